@@ -1,0 +1,28 @@
+"""The built-in passes. `training` returns the list that most users want."""
+
+from ._all_reduce import AllReduce
+from ._amp import Amp
+from ._backward import Backward
+from ._clip import ClipByGlobalNorm
+from ._feed_gradients import FeedGradients
+from ._fuse_optimizer import FuseOptimizer
+from ._gradient_merge import GradientMerge
+from ._loss_scale import LossScale
+from ._optimizers import Adam, AdamW, Lamb, Sgd
+from ._training import training
+
+__all__ = [
+    "Adam",
+    "AdamW",
+    "AllReduce",
+    "Amp",
+    "Backward",
+    "ClipByGlobalNorm",
+    "FeedGradients",
+    "FuseOptimizer",
+    "GradientMerge",
+    "Lamb",
+    "LossScale",
+    "Sgd",
+    "training",
+]

@@ -1,0 +1,189 @@
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch.fx import Node
+
+from stepgraph._ir.body import SEED, WEIGHT, Phase, Table
+from stepgraph._ir.builtin import grad
+from stepgraph._ir.draft import Draft
+from stepgraph._ir.errors import StepgraphError, listing, suggest
+from stepgraph._ir.nodes import (
+    Info,
+    Role,
+    annotate,
+    info,
+    is_computation,
+    is_float,
+    items,
+    tensor_type,
+    value_type,
+)
+from stepgraph._ir.ordering import ancestors
+from stepgraph._ir.passes import Pass
+from stepgraph._ir.types import HALF_DTYPES, at_least_fp32
+from stepgraph._ir.variables import gradient_name
+
+from ._options import Patterns, check_names, refuse, select_parameters
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backward(Pass):
+    """Append a `grad` op for each forward op between the trained parameters and the output `loss`.
+
+    `freeze` are patterns of parameters to leave untrained. `inputs` are feeds whose gradients can
+    be fetched too. `weight` names a scalar output, such as a token count, that weights this run in
+    every later mean over runs or ranks.
+    """
+
+    loss: str = "loss"
+    freeze: Patterns = ()
+    inputs: Sequence[str] = ()
+    weight: str | None = None
+
+    defining: ClassVar[bool] = True
+    phase: ClassVar[Phase] = Phase.BACKWARD
+    _rank: ClassVar[int] = 1
+    _provides: ClassVar[str] = "gradients"
+
+    def __post_init__(self) -> None:
+        check_names(self, "freeze", "inputs")
+        for option, value in (("loss", self.loss), ("weight", self.weight or "")):
+            if not isinstance(value, str):
+                refuse(self, option, value, "the name of an output")
+
+    def rewrite(self, draft: Draft) -> None:
+        for name in select_parameters(draft._body, self.freeze, "freeze"):
+            draft._change(name, trainable=False)
+        readers = trained_readers(draft)
+        for name in self.inputs:
+            readers[name] = [self._differentiable_feed(draft, name)]
+        loss = _scalar_output(draft, self.loss, "loss")
+        draft._body.loss = self.loss
+        with draft._emitting(Info(Role.BACKWARD)):
+            seed = draft.emit(
+                aten.ones.default, tensor_type(loss).shape, dtype=tensor_type(loss).dtype
+            )
+        draft._tables[Table.SIGNALS][SEED] = annotate(seed, name=gradient_name(self.loss))
+        starts = {node for nodes in readers.values() for node in nodes}
+        cotangents = _differentiate(draft, loss, seed, starts)
+        for name, nodes in readers.items():
+            if parts := [cotangents[node] for node in nodes if node in cotangents]:
+                provide_gradient(draft, name, parts)
+            elif name in self.inputs:
+                cause = f"{self.loss!r} has no gradient with respect to the feed {name!r}."
+                raise StepgraphError(cause, "take it out of inputs")
+        if not draft._tables[Table.RAW]:
+            raise StepgraphError(
+                f"{self.loss!r} does not depend on any trained parameter.",
+                "check freeze and requires_grad, and that the loss is not computed under no_grad",
+            )
+        if self.weight is not None:
+            self._bind_weight(draft, _scalar_output(draft, self.weight, "weight"))
+        draft.note(f"{len(draft._tables[Table.GRADIENTS])} parameters get gradients")
+
+    @staticmethod
+    def _differentiable_feed(draft: Draft, name: str) -> Node:
+        if name not in draft._body.feeds:
+            cause = f"inputs names {name!r}, which is not a feed."
+            raise StepgraphError(cause, suggest(name, draft._body.feeds))
+        if not is_float(feed := draft._placeholder(name)):
+            cause = f"The feed {name!r} is {tensor_type(feed)}, and only floats have gradients."
+            raise StepgraphError(cause, "take it out of inputs")
+        return feed
+
+    @staticmethod
+    def _bind_weight(draft: Draft, weight: Node) -> None:
+        with draft._emitting(Info(Role.GRADIENT)):
+            scalar = draft.emit(aten.reshape.default, weight, [])
+            draft._tables[Table.SIGNALS][WEIGHT] = draft._cast(scalar, torch.float32)
+
+
+def trained_readers(draft: Draft) -> dict[str, list[Node]]:
+    """The placeholders through which the forward reads each trained parameter.
+
+    Half-precision ones get an fp32 master here, and are read through a copy from then on.
+    """
+    readers = {}
+    for name, variable in draft._body.parameters().items():
+        if not (variable.trainable and variable.type.dtype.is_floating_point):
+            continue
+        parameter, dtype = draft._placeholder(name), variable.type.dtype
+        if dtype in HALF_DTYPES:
+            draft._change(name, type=variable.type._with(torch.float32), model_dtype=dtype)
+            if name in draft._tables[Table.WRITES]:
+                with draft._emitting(Info()):
+                    written = draft._cast(draft._tables[Table.WRITES][name], torch.float32)
+                draft._tables[Table.WRITES][name] = written
+            parameter.replace_all_uses_with(draft._copy_in(name, dtype))
+        readers[name] = [parameter, *map(draft._placeholder, draft._copies.get(name, ()))]
+    return readers
+
+
+def provide_gradient(draft: Draft, name: str, parts: Sequence[Node]) -> None:
+    """Make the sum of `parts`, in at least fp32, the gradient of a parameter or a feed."""
+    dtype = at_least_fp32(tensor_type(draft._placeholder(name)).dtype)
+    with draft._emitting(Info(Role.BACKWARD)):
+        total, *rest = (draft._cast(part, dtype) for part in parts)
+        for part in rest:
+            total = draft.emit(aten.add.Tensor, total, part)
+    draft._tables[Table.RAW][name] = draft.outputs[gradient_name(name)] = total
+    if name not in draft._body.feeds:
+        draft._tables[Table.GRADIENTS][name] = total
+
+
+def _scalar_output(draft: Draft, name: str, option: str) -> Node:
+    if name not in draft.outputs:
+        raise StepgraphError(
+            f"The program has no output {name!r} to use as the {option}; it has {listing(draft.outputs)}.",
+            f"return {name!r} from the exported function, or name another with {option}="
+            + (", or insert Loss(...) before it" if option == "loss" else ""),
+        )
+    found = tensor_type(draft.outputs[name])
+    if any(size != 1 for size in found.shape):
+        cause = f"The {option} {name!r} is {found}, not a scalar."
+        raise StepgraphError(cause, "reduce it, with .mean() or .sum(), in the exported function")
+    return draft.outputs[name]
+
+
+def _results(node: Node) -> list[Node | None]:
+    """The node that stands for each of an op's results."""
+    types = value_type(node)
+    return [items(node).get(i) for i in range(len(types))] if isinstance(types, tuple) else [node]
+
+
+def _differentiate(
+    draft: Draft, loss: Node, seed: Node, starts: Iterable[Node]
+) -> dict[Node, Node]:
+    """Reverse-mode differentiation. Returns the gradient of every value that has one."""
+    relevant, active = ancestors([loss]), set(starts)
+    reaches: dict[Node, list[list[Node]]] = {}  # for each result, the inputs its gradient reaches
+    for node in draft.step.nodes:
+        wrt = [n for n in node.all_input_nodes if n in active]
+        if wrt and node in relevant and is_computation(node):
+            positions = draft._body.inference.dependencies(node, wrt)
+            reaches[node] = [[wrt[i] for i in sorted(found)] for found in positions]
+            active.update(
+                r for r, found in zip(_results(node), positions, strict=True) if r and found
+            )
+
+    cotangents = {loss: seed} if loss in active else {}
+    for node in reversed(reaches):
+        given = [cotangents.get(result) if result else None for result in _results(node)]
+        wrt = list({n: None for g, to in zip(given, reaches[node], strict=True) if g for n in to})
+        if not wrt:
+            continue
+        about = dataclasses.replace(info(node), role=Role.BACKWARD, name="", site="")
+        with draft._emitting(about):
+            for value, part in zip(wrt, draft.emit_many(grad, node, given, wrt), strict=True):
+                name = gradient_name(info(value).name) if info(value).name else ""
+                if value in cotangents:
+                    part = draft.emit(aten.add.Tensor, cotangents[value], annotate(part, name=name))
+                cotangents[value] = annotate(part, name=name)
+    return cotangents

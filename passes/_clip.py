@@ -1,0 +1,35 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from stepgraph._ir.body import Phase
+from stepgraph._ir.builtin import global_norm
+from stepgraph._ir.draft import Draft
+from stepgraph._ir.passes import Pass
+from stepgraph._ops.gradients import clip_factor, scale
+
+from ._options import check_number
+
+
+@dataclass(frozen=True)
+class ClipByGlobalNorm(Pass):
+    """Multiply all gradients by min(1, max_norm / (norm + 1e-6)), where norm is their joint L2 norm.
+
+    Before AllReduce it clips each rank's own gradient, and before GradientMerge each run's.
+    """
+
+    max_norm: float
+
+    defining: ClassVar[bool] = True
+    phase: ClassVar[Phase] = Phase.GRADIENT
+
+    def __post_init__(self) -> None:
+        check_number(self, "max_norm", positive=True)
+
+    def rewrite(self, draft: Draft) -> None:
+        norm = draft.emit(global_norm, *draft._norm_arguments())
+        draft._report_norm(norm)
+        factor = draft.emit(clip_factor, norm, self.max_norm)
+        for name, gradient in draft.gradients.items():
+            draft._set_gradient(name, draft.emit(scale, gradient, factor))

@@ -1,0 +1,72 @@
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch.fx import Node
+
+from stepgraph._ir.body import SEED, Phase, Table
+from stepgraph._ir.draft import Draft
+from stepgraph._ir.nodes import Info, Role, annotate, tensor_type
+from stepgraph._ir.passes import Pass
+from stepgraph._ir.variables import LOSS_SCALE, gradient_name
+from stepgraph._ops.gradients import next_loss_scale, scale
+
+from ._options import check_count, check_flags, check_number
+
+aten = torch.ops.aten
+GOOD_UPDATES = "@good_updates"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossScale(Pass):
+    """Start the backward from `@loss_scale` rather than 1, and divide the gradients by it.
+
+    That keeps small fp16 gradients from vanishing. A `dynamic` scale halves after each skipped
+    update, down to 1, and doubles after `growth_interval` applied ones in a row.
+    """
+
+    init: float = 65536.0
+    dynamic: bool = True
+    growth_interval: int = 2000
+
+    defining: ClassVar[bool] = True
+    phase: ClassVar[Phase] = Phase.BACKWARD
+    _rank: ClassVar[int] = 2
+    _provides: ClassVar[str] = "a loss scale"
+
+    def __post_init__(self) -> None:
+        check_number(self, "init", positive=True, below=1e38)
+        check_flags(self, "dynamic")
+        check_count(self, "growth_interval")
+
+    def rewrite(self, draft: Draft) -> None:
+        gradients = draft.gradients
+        loss_scale = draft.add_state(LOSS_SCALE, torch.tensor(self.init, dtype=torch.float32))
+        if seed := draft._tables[Table.SIGNALS].get(SEED):  # fed gradients come unscaled
+            with draft.before(seed):
+                scaled = draft._cast(loss_scale, tensor_type(seed).dtype)
+                draft.replace(
+                    seed, draft.emit(aten.expand.default, scaled, tensor_type(seed).shape)
+                )
+            with draft._emitting(Info(Role.GRADIENT)):
+                inverse = annotate(draft.emit(aten.reciprocal.default, loss_scale), name="@unscale")
+
+                @functools.cache
+                def unscaled(gradient: Node, name: str) -> Node:
+                    return annotate(draft.emit(scale, gradient, inverse), name=gradient_name(name))
+
+                for name, raw in draft._tables[Table.RAW].items():
+                    draft.outputs[gradient_name(name)] = unscaled(raw, name)
+                for name, gradient in gradients.items():
+                    gradients[name] = unscaled(gradient, name)
+            draft.prune()
+        if self.dynamic:
+            good = draft.add_state(GOOD_UPDATES, torch.tensor(0))
+            new = draft.emit_many(
+                next_loss_scale, loss_scale, good, draft.skipped, self.growth_interval
+            )
+            for name, value in zip((LOSS_SCALE, GOOD_UPDATES), new, strict=True):
+                draft._assign(Table.ALWAYS, name, annotate(value, name=name))

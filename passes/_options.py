@@ -1,0 +1,102 @@
+"""Checks of a pass's options when it is made, and selection by name when it is applied."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NoReturn
+
+from stepgraph._ir.body import Body
+from stepgraph._ir.errors import StepgraphError, listing, suggest
+from stepgraph._ir.nodes import info, is_computation
+
+Patterns = Sequence[str]
+
+
+def refuse(owner: object, option: str, value: Any, wanted: str) -> NoReturn:
+    name = owner if isinstance(owner, str) else type(owner).__name__
+    raise StepgraphError(f"{name} cannot take {option}={value!r}.", f"pass {wanted}")
+
+
+def store(owner: object, option: str, value: Any) -> None:
+    """Replace an option of a frozen pass by its plain, immutable form."""
+    object.__setattr__(owner, option, value)
+
+
+def number(
+    owner: object, option: str, value: Any, *, positive: bool = False, below: float = math.inf
+) -> float:
+    valid = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (valid and 0 <= value < below and (value > 0 or not positive)):
+        upper = f" and below {below}" if below < math.inf else ""
+        refuse(owner, option, value, f"a number {'above 0' if positive else 'from 0'}{upper}")
+    return float(value)
+
+
+def check_number(owner: object, option: str, **bounds: Any) -> None:
+    store(owner, option, number(owner, option, getattr(owner, option), **bounds))
+
+
+def check_count(owner: object, option: str) -> None:
+    value = getattr(owner, option)
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < 1:
+        refuse(owner, option, value, "a whole number of at least 1")
+    store(owner, option, int(value))
+
+
+def check_flags(owner: object, *options: str) -> None:
+    for option in options:
+        if not isinstance(getattr(owner, option), bool):
+            refuse(owner, option, getattr(owner, option), "True or False")
+
+
+def check_choice(owner: object, option: str, choices: Iterable[str]) -> None:
+    if getattr(owner, option) not in (choices := list(choices)):
+        refuse(owner, option, getattr(owner, option), f"one of {listing(map(repr, choices))}")
+
+
+def names(owner: object, option: str, value: Any) -> tuple[str, ...]:
+    """A list of names or patterns. A lone string counts as a list of one."""
+    found = [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value)
+    if not all(isinstance(name, str) for name in found):
+        refuse(owner, option, value, "a list of strings")
+    return tuple(sorted(found) if isinstance(value, set | frozenset) else found)
+
+
+def check_names(owner: object, *options: str) -> None:
+    for option in options:
+        store(owner, option, names(owner, option, getattr(owner, option)))
+
+
+def select_parameters(body: Body, patterns: Patterns, option: str) -> set[str]:
+    """The parameters that match a pattern under any of their names."""
+    known = {key: name for name, v in body.parameters().items() for key in (name, *v.keys)}
+    return {known[key] for key in _matches(known, patterns, option, "parameter")}
+
+
+def select_modules(body: Body, patterns: Patterns, option: str) -> set[str]:
+    """The paths of the modules that match a pattern, and of those inside them."""
+    paths = {info(node).module for node in body.graph.nodes if is_computation(node)}
+    known = dict.fromkeys(parent for path in sorted(paths) for parent in enclosing_modules(path))
+    chosen = _matches(known, patterns, option, "module")
+    return {path for path in paths if not chosen.isdisjoint(enclosing_modules(path))}
+
+
+def enclosing_modules(path: str) -> list[str]:
+    """`a.b.c` gives `a`, `a.b` and `a.b.c`."""
+    parts = path.split(".") if path else []
+    return [".".join(parts[: end + 1]) for end in range(len(parts))]
+
+
+def _matches(known: dict[str, Any], patterns: Patterns, option: str, what: str) -> set[str]:
+    chosen: set[str] = set()
+    for pattern in patterns:
+        found = [pattern] if pattern in known else [n for n in known if fnmatchcase(n, pattern)]
+        if not found:
+            raise StepgraphError(
+                f"The pattern {pattern!r} in {option} matches no {what}.", suggest(pattern, known)
+            )
+        chosen.update(found)
+    return chosen

@@ -1,0 +1,44 @@
+from __future__ import annotations
+
+from stepgraph._ir.body import Phase
+from stepgraph._ir.passes import Pass
+
+from ._all_reduce import AllReduce
+from ._amp import Amp
+from ._backward import Backward
+from ._clip import ClipByGlobalNorm
+from ._fuse_optimizer import FuseOptimizer
+from ._gradient_merge import GradientMerge
+from ._loss_scale import LossScale
+from ._options import Patterns, refuse
+
+
+def training(
+    optimizer: Pass,
+    *,
+    precision: str,
+    merge_steps: int = 1,
+    max_norm: float | None = None,
+    weight: str | None = None,
+    freeze: Patterns = (),
+) -> list[Pass]:
+    """The passes that turn a forward program into a fast training step, in order.
+
+    `precision` is "fp32", "bf16" or "fp16", which brings a dynamic loss scale. `weight` and
+    `freeze` go to Backward. The result is a plain list, to apply as it is or to edit.
+    """
+    if precision not in ("fp32", "bf16", "fp16"):
+        refuse("training", "precision", precision, "'fp32', 'bf16' or 'fp16'")
+    if not isinstance(optimizer, Pass) or optimizer.phase not in (Phase.OPTIMIZER, Phase.ANY):
+        refuse("training", "optimizer", optimizer, "an optimizer pass, such as Lamb(1e-3)")
+    passes: list[Pass | None] = [
+        Amp(precision) if precision != "fp32" else None,
+        Backward(weight=weight, freeze=freeze),
+        LossScale() if precision == "fp16" else None,
+        GradientMerge(merge_steps) if merge_steps != 1 else None,
+        AllReduce(),
+        ClipByGlobalNorm(max_norm) if max_norm is not None else None,
+        optimizer,
+        FuseOptimizer(),
+    ]
+    return [chosen for chosen in passes if chosen]

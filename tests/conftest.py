@@ -1,0 +1,36 @@
+import os
+import tempfile
+
+import pytest
+import torch
+
+from tests.support.ranks import RankPools
+
+# Tests must neither read nor fill the user's cache of compiled programs.
+os.environ["STEPGRAPH_CACHE"] = tempfile.mkdtemp(prefix="stepgraph-test-cache-")
+torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def on_ranks():
+    """`on_ranks(2, function, *args)` calls a module-level function on each rank; see RankPools."""
+    pools = RankPools()
+    yield pools.run
+    pools.close()

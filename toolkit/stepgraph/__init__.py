@@ -1,0 +1,54 @@
+"""stepgraph: one static program for the whole training step, rewritten by passes and checked.
+
+The public interface is `__all__` here and in `stepgraph.passes`, `stepgraph.nn` and
+`stepgraph.testing`. Anything whose name starts with an underscore is private.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import passes as passes
+    from ._comparison.compare import compare as compare
+    from ._comparison.report import Report as Report
+    from ._frontend.export import export as export
+    from ._ir.body import Phase as Phase
+    from ._ir.draft import Draft as Draft
+    from ._ir.errors import StepgraphError as StepgraphError
+    from ._ir.passes import Pass as Pass
+    from ._ir.program import Program as Program
+    from ._runtime.executor import Executor as Executor
+    from ._runtime.scope import Scope as Scope
+
+__version__ = "0.1.0"
+
+# Importing torch takes seconds, so each name is imported when it is first used.
+_HOMES = {
+    "Draft": "._ir.draft",
+    "Executor": "._runtime.executor",
+    "Pass": "._ir.passes",
+    "Phase": "._ir.body",
+    "Program": "._ir.program",
+    "Report": "._comparison.report",
+    "Scope": "._runtime.scope",
+    "StepgraphError": "._ir.errors",
+    "compare": "._comparison.compare",
+    "export": "._frontend.export",
+}
+_SUBMODULES = ("passes",)
+__all__ = [*_HOMES, *_SUBMODULES]  # noqa: PLE0604
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f".{name}", __name__)
+    if name in _HOMES:
+        globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)
+        return globals()[name]
+    raise AttributeError(f"module 'stepgraph' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

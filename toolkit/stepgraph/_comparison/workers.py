@@ -1,0 +1,87 @@
+"""Runs comparisons on several local ranks. Workers are fresh interpreters, not forks or spawns,
+so the user's script needs no `if __name__ == "__main__"`."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from stepgraph._ir.errors import StepgraphError
+from stepgraph._runtime import groups
+
+from .trials import Job, Outcome, examine
+
+
+def examine_until_divergence(jobs: Sequence[Job], ranks: int) -> list[Outcome]:
+    """The outcomes of the jobs in turn, up to and including the first that diverges."""
+    if ranks > 1:
+        return _on_workers(jobs, ranks)
+    outcomes: list[Outcome] = []
+    for job in jobs:
+        outcomes.append(examine(job))
+        if outcomes[-1].diverged:
+            break
+    return outcomes
+
+
+def _on_workers(jobs: Sequence[Job], ranks: int) -> list[Outcome]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "jobs").write_bytes(pickle.dumps(jobs))
+        workers = [_start(folder, rank, ranks) for rank in range(ranks)]
+        try:
+            while any(w.poll() is None for w in workers) and not any(w.poll() for w in workers):
+                time.sleep(0.05)
+            failed = [rank for rank, worker in enumerate(workers) if worker.poll()]
+        finally:
+            for worker in workers:
+                worker.kill()
+                worker.wait()
+        for error in sorted(folder.glob("error*")):
+            raise pickle.loads(error.read_bytes())
+        if failed:
+            log = (folder / f"log{failed[0]}").read_text(errors="replace")[-2000:]
+            cause = f"Rank {failed[0]} of the comparison died:\n{log}"
+            raise StepgraphError(cause, "compare on one rank first, or with smaller batches")
+        return pickle.loads((folder / "outcomes").read_bytes())
+
+
+def _start(folder: Path, rank: int, ranks: int) -> subprocess.Popen[bytes]:
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    place["OMP_NUM_THREADS"] = max(1, torch.get_num_threads() // ranks)
+    environment = os.environ | {key: str(value) for key, value in place.items()}
+    command = [sys.executable, "-m", __name__, str(folder)]
+    with (folder / f"log{rank}").open("wb") as log:
+        return subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+
+
+def _work(folder: Path) -> None:
+    import stepgraph._ops  # noqa: F401  (registers the ops that the jobs name)
+
+    jobs, rank = pickle.loads((folder / "jobs").read_bytes()), int(os.environ["RANK"])
+    try:
+        groups.start_process_group(
+            groups.choose_device(jobs[0].device), (folder / "store").as_uri()
+        )
+        outcomes = examine_until_divergence(jobs, 1)
+    except StepgraphError as error:
+        (folder / f"partial{rank}").write_bytes(pickle.dumps(error))
+        (folder / f"partial{rank}").rename(folder / f"error{rank}")
+        raise
+    if rank == 0:
+        (folder / "outcomes").write_bytes(pickle.dumps(outcomes))
+    dist.barrier()
+    os._exit(0)  # tearing down NCCL while CUDA graphs hold its kernels can hang
+
+
+if __name__ == "__main__":
+    _work(Path(sys.argv[1]))

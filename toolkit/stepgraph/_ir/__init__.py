@@ -1,0 +1,1 @@
+"""The program representation: graphs, types, passes, the verifier and the printer."""

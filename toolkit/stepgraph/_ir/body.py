@@ -1,0 +1,157 @@
+"""The data of a program: one graph for the whole training step, and the state around it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from .builtin import bind
+from .inference import Inference
+from .nodes import Role, info, is_bind, operand
+from .records import from_records, to_records
+from .sizes import Size
+from .types import TensorType
+from .variables import FlatBuffer, Kind, Variable
+
+
+class Table(str, Enum):
+    """The ways in which values leave the graph. A `bind` node makes one entry."""
+
+    OUTPUTS = "outputs"  # what `run` can fetch, by name
+    RAW = "raw"  # each parameter's gradient as the backward leaves it, loss scale included
+    GRADIENTS = "gradients"  # each parameter's gradient as it stands, for the next pass
+    SIGNALS = "signals"  # single values that later passes look for; see below
+    WRITES = "writes"  # state assigned by every run
+    UPDATES = "updates"  # state assigned by an update, unless it is skipped
+    ALWAYS = "always"  # state assigned by an update, skipped or not
+
+
+ASSIGNMENTS = (Table.WRITES, Table.UPDATES, Table.ALWAYS)
+# The signals: the gradient that starts the backward, this gradient's weight in a mean, and the
+# flag that turns the update off.
+SEED, WEIGHT, SKIP = "seed", "weight", "skip"
+
+
+class Phase(IntEnum):
+    """Passes go in this order. A pass of phase ANY goes anywhere."""
+
+    ANY = 0
+    FORWARD = 1
+    BACKWARD = 2
+    GRADIENT = 3
+    OPTIMIZER = 4
+    LAST = 5
+
+
+@dataclass(frozen=True)
+class Applied:
+    """One line of a program's history."""
+
+    name: str
+    text: str  # the pass with its options, as it is written in Python
+    defining: bool
+    phase: Phase
+    rank: int = 0  # orders passes within a phase
+    provides: str = ""  # no two passes of a program provide the same thing
+    note: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.text}: {self.note}" if self.note else self.text
+
+
+@dataclass
+class Body:
+    """Placeholders read feeds and state as they are when a run starts; the graph is functional.
+
+    Nodes of Role.UPDATE form the update block, which runs once in `every` runs.
+    """
+
+    graph: Graph = field(default_factory=Graph)
+    feeds: dict[str, TensorType] = field(default_factory=dict)
+    variables: dict[str, Variable] = field(default_factory=dict)
+    buffers: dict[str, FlatBuffer] = field(default_factory=dict)
+    values: dict[str, Tensor] = field(default_factory=dict)  # whole, on the CPU, never written
+    example: dict[str, Tensor] = field(default_factory=dict)  # likewise, for feeds that have one
+    dims: dict[str, int] = field(default_factory=dict)  # each dynamic size in the example
+    conditions: tuple[Size, ...] = ()  # what the model assumes of those sizes
+    axes: dict[str, int] = field(default_factory=dict)  # mesh axes that passes fixed
+    loss: str | None = None  # the output that Backward differentiates
+    every: int = 1
+    reduced: bool = False  # the current gradients are the same on all data ranks
+    alarms: dict[str, str] = field(default_factory=dict)  # flag variable -> warning when it is set
+    history: tuple[Applied, ...] = ()
+
+    def copy(self, order: Iterable[Node] | None = None) -> Body:
+        """A body that shares only the tensors with this one. `order` picks and orders the nodes."""
+        graph, copies = Graph(), {}
+        for node in self.graph.nodes if order is None else order:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        mappings = {name: dict(x) for name, x in vars(self).items() if isinstance(x, dict)}
+        return dataclasses.replace(self, graph=graph, **mappings)  # type: ignore[arg-type]
+
+    def __getstate__(self) -> dict[str, object]:
+        # A Graph pickles as a linked list, which overflows the stack; send a flat one.
+        return {**vars(self), "graph": to_records(self.graph)}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, graph=from_records(state["graph"]))  # type: ignore[arg-type]
+
+    @property
+    def inference(self) -> Inference:
+        return Inference.of(self.dims, self.axes)
+
+    def binds(self, table: Table) -> dict[str, Node]:
+        found = self.graph.find_nodes(op="call_function", target=bind)
+        return {str(node.args[2]): node for node in found if node.args[1] == table}
+
+    def table(self, table: Table) -> dict[str, Node]:
+        return {name: operand(node) for name, node in self.binds(table).items()}
+
+    def placeholders(self) -> dict[str, Node]:
+        return {info(node).name: node for node in self.graph.find_nodes(op="placeholder")}
+
+    def input_type(self, name: str) -> TensorType | None:
+        """The type that a placeholder of this name has. A flat buffer's leaves out its padding."""
+        if name in self.buffers:
+            buffer = self.buffers[name]
+            count = sum(self.variables[member].type.numel() for member in buffer.members)
+            return TensorType(buffer.dtype, (count,))
+        return self.variables[name].type if name in self.variables else self.feeds.get(name)
+
+    def parameters(self) -> dict[str, Variable]:
+        return {name: v for name, v in self.variables.items() if v.kind is Kind.PARAMETER}
+
+    def homes(self) -> dict[str, FlatBuffer]:
+        """The flat buffer of each variable that lives in one."""
+        return {name: buffer for buffer in self.buffers.values() for name in buffer.members}
+
+    def assigned(self, tables: Iterable[Table] = ASSIGNMENTS) -> set[str]:
+        """The variables that runs assign, directly or through their flat buffer."""
+        names = {name for table in tables for name in self.binds(table)}
+        packed = (self.buffers[name].members for name in names if name in self.buffers)
+        return (names - self.buffers.keys()).union(*packed)
+
+    def model_outputs(self) -> dict[str, Node]:
+        """The outputs other than gradients."""
+        return {n: v for n, v in self.table(Table.OUTPUTS).items() if not n.endswith("@GRAD")}
+
+    def default_fetch(self) -> list[str]:
+        return [self.loss] if self.loss else list(self.model_outputs())
+
+    def trains(self) -> bool:
+        """Whether updates change parameters."""
+        return not self.assigned((Table.UPDATES, Table.ALWAYS)).isdisjoint(self.parameters())
+
+
+def in_update(node: Node) -> bool:
+    return info(node).role is Role.UPDATE
+
+
+def table_of(node: Node) -> Table | None:
+    """The table that a bind node fills; None for other nodes."""
+    return Table(node.args[1]) if is_bind(node) else None

@@ -1,0 +1,46 @@
+"""What an op may know about the run that it is part of."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .mesh import DATA, Mesh
+from .sizes import Dims
+from .variables import FlatBuffer, FlatLayout, Piece, Variable
+
+
+@dataclass(frozen=True)
+class Context:
+    device: torch.device
+    dims: Dims = field(default_factory=dict)
+    mesh: Mesh = field(default_factory=Mesh)
+    variables: Mapping[str, Variable] = field(default_factory=dict)
+    buffers: Mapping[str, FlatBuffer] = field(default_factory=dict)
+    # Lives as long as the executor's state, so it may hold tables of pointers into that state.
+    scratch: dict[Any, Any] = field(default_factory=dict)
+    # Ops record here which implementation they chose: op name -> "CUDA kernel", or why not.
+    kernels: dict[str, str] = field(default_factory=dict)
+
+    def members(self, buffer: str) -> list[Variable]:
+        return [self.variables[name] for name in self.buffers[buffer].members]
+
+    def layout(self, buffer: str, axis: str | None) -> FlatLayout:
+        """The buffer cut along `axis`. Its padding is the same for any axis within the data ranks."""
+        key = ("layout", buffer, axis)
+        if key not in self.scratch:
+            counts = [member.type.numel() for member in self.members(buffer)]
+            self.scratch[key] = FlatLayout(counts, self.mesh.size(axis), self.mesh.size(DATA))
+        layout: FlatLayout = self.scratch[key]
+        return layout
+
+    def pieces(self, buffer: str, axis: str | None) -> list[Piece]:
+        """What this rank holds of the buffer cut along `axis`."""
+        key = ("pieces", buffer, axis)
+        if key not in self.scratch:
+            self.scratch[key] = self.layout(buffer, axis).pieces(self.mesh.rank(axis))
+        pieces: list[Piece] = self.scratch[key]
+        return pieces

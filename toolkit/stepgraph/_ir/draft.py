@@ -1,0 +1,315 @@
+"""The private, editable copy of a program that a pass rewrites."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from .body import ASSIGNMENTS, SKIP, Body, Table
+from .builtin import any_nonfinite, bind, cast
+from .errors import StepgraphError, suggest
+from .nodes import Info, Role, annotate, info, is_bind, operand, tensor_type, value_type
+from .op import is_op
+from .ordering import ancestors, inputs_first
+from .types import HALF_DTYPES, TensorType, dtype_name
+from .variables import GRAD_NORM, LEARNING_RATE, UPDATE_COUNT, Kind, Variable, gradient_name
+
+
+class _Entries(MutableMapping[str, Node]):
+    """One Table, backed by its bind nodes, so that it follows any edit of the graph."""
+
+    def __init__(self, draft: Draft, table: Table) -> None:
+        self._draft, self._table = draft, table
+        self._binds = draft._body.binds(table)
+
+    def __getitem__(self, name: str) -> Node:
+        return operand(self._binds[name])
+
+    def __setitem__(self, name: str, node: Node) -> None:
+        if not isinstance(node, Node):
+            raise StepgraphError(
+                f"The {self._table.value} entry {name!r} must be a node, not {type(node).__name__}.",
+                "make the value with draft.emit",
+            )
+        if name in self._binds:
+            self._binds[name].update_arg(0, node)
+        else:
+            self._binds[name] = self._draft.step.call_function(
+                bind, (node, self._table.value, name)
+            )
+
+    def __delitem__(self, name: str) -> None:
+        self._draft.step.erase_node(self._binds.pop(name))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._binds))
+
+    def __len__(self) -> int:
+        return len(self._binds)
+
+
+class Draft:
+    """A program while a pass rewrites it.
+
+    Edit `step` with torch.fx, or use the methods here, which also infer types as they go. Nodes
+    may be put anywhere: when the pass returns, they are sorted so that inputs come first, and the
+    result is verified.
+    """
+
+    def __init__(self, body: Body) -> None:
+        self._body = body.copy()
+        self._tables = {table: _Entries(self, table) for table in Table}
+        self._placeholders = self._body.placeholders()
+        self._notes: list[str] = []
+        self._template: Info | None = None
+        self._copies: dict[str, list[str]] = {}
+        for variable in self._body.variables.values():
+            if variable.kind is Kind.COPY and variable.source:
+                self._copies.setdefault(variable.source, []).append(variable.name)
+
+    @property
+    def step(self) -> Graph:
+        """The whole training step: forward, backward and update."""
+        return self._body.graph
+
+    @property
+    def outputs(self) -> MutableMapping[str, Node]:
+        """What `run` can fetch. A new entry's name must contain `@`, unless it is `loss`."""
+        return self._tables[Table.OUTPUTS]
+
+    @property
+    def gradients(self) -> MutableMapping[str, Node]:
+        """Each trained parameter's gradient as it stands. Assign to an entry to replace it."""
+        if not self._tables[Table.GRADIENTS]:
+            raise StepgraphError(
+                "It needs gradients, but no earlier pass provides them.",
+                "insert Backward() before it",
+            )
+        return self._tables[Table.GRADIENTS]
+
+    @property
+    def parameters(self) -> Mapping[str, TensorType]:
+        return {name: variable.type for name, variable in self._body.parameters().items()}
+
+    @property
+    def skipped(self) -> Node:
+        """Whether this update is skipped, because a final gradient is not finite on some rank."""
+        signals = self._tables[Table.SIGNALS]
+        if SKIP not in signals:
+            with self._emitting(Info(Role.UPDATE)):
+                signals[SKIP] = self.emit(any_nonfinite, *self._norm_arguments())
+        return signals[SKIP]
+
+    @property
+    def updates_applied(self) -> Node:
+        """`@step`: how many updates were applied before this one."""
+        if UPDATE_COUNT not in self._body.variables:
+            self.add_state(UPDATE_COUNT, torch.tensor(0))
+        return self._placeholder(UPDATE_COUNT)
+
+    def learning_rate(self, initial: float) -> Node:
+        """`@lr`, which users can assign between runs. It starts as `initial`."""
+        if LEARNING_RATE not in self._body.variables:
+            scalar = TensorType(torch.float64, ())
+            self._declare(Variable(LEARNING_RATE, scalar, Kind.STATE, fill=initial))
+        return self.read(LEARNING_RATE)
+
+    def emit(self, op: Any, *args: Any, **kwargs: Any) -> Node:
+        """Add a call of an ATen overload, such as `aten.mul.Tensor`, and return its node.
+
+        It joins the update if there are gradients and the forward if not; see also `before`.
+        """
+        if not is_op(op):
+            raise StepgraphError(
+                f"{op!r} is not an op that a program can hold.",
+                "name an ATen overload in full, such as torch.ops.aten.mul.Tensor",
+            )
+        node = self.step.call_function(op, args, kwargs)
+        for argument in node.all_input_nodes:
+            self.type_of(argument)
+        role = Role.UPDATE if self._tables[Table.RAW] else Role.FORWARD
+        node.meta.update(info=self._template or Info(role), type=self._body.inference.type_of(node))
+        return node
+
+    def emit_many(self, op: Any, *args: Any, **kwargs: Any) -> list[Node]:
+        """Like `emit`, for an op with several results: a node for each."""
+        node = self.emit(op, *args, **kwargs)
+        results = value_type(node)
+        if not isinstance(results, tuple):
+            raise StepgraphError(f"{op} has one result.", "use draft.emit")
+        return [self.emit(operator.getitem, node, index) for index in range(len(results))]
+
+    @contextmanager
+    def before(self, node: Node) -> Iterator[None]:
+        """Emit just before `node`, in its block, with its module and source line."""
+        template = dataclasses.replace(node.meta.get("info", Info()), name="", site="")
+        with self.step.inserting_before(node), self._emitting(template):
+            yield
+
+    def replace(self, old: Node, new: Node) -> None:
+        """Make everything that reads `old` read `new`, except `new` itself."""
+        old.replace_all_uses_with(new, lambda user: user is not new)
+        if "info" in old.meta and "info" in new.meta and not info(new).site and new.args:
+            annotate(new, name=info(new).name or info(old).name, site=info(old).site)
+
+    def type_of(self, node: Node) -> TensorType:
+        """The dtype and shape of a node's value."""
+        if "type" not in node.meta:  # made with torch.fx rather than with emit
+
+            def untyped(of: Node) -> list[Node]:
+                return [n for n in of.all_input_nodes if "type" not in n.meta]
+
+            for pending in inputs_first([node], untyped):
+                pending.meta["type"] = self._body.inference.type_of(pending)
+        found: TensorType = node.meta["type"]
+        return found
+
+    def add_state(
+        self, name: str, initial: torch.Tensor | float | None = None, *, like: str | None = None
+    ) -> Node:
+        """Declare state that checkpoints keep, and return its value. The name must contain `@`.
+
+        `add_state("w@m", 0.0, like="w")` is shaped like `w` and filled with zeros;
+        `add_state("w@average", like="w")` starts as a copy of `w`;
+        `add_state("@count", torch.tensor(0))` starts as that tensor.
+        """
+        if isinstance(initial, torch.Tensor) and like is None:
+            self._declare(Variable(name, TensorType._of(initial), Kind.STATE))
+            self._body.values[name] = initial.detach().to("cpu", copy=True)
+        elif like is not None and not isinstance(initial, torch.Tensor):
+            source = like if initial is None else None
+            self._declare(
+                self._shaped_like(like, name, Kind.STATE, source=source, fill=initial or 0)
+            )
+        else:
+            raise StepgraphError(
+                f"The state {name!r} needs exactly one thing to take its shape from.",
+                "pass a tensor, or like= with the name of a parameter",
+            )
+        return self._placeholder(name)
+
+    def read(self, name: str) -> Node:
+        """The value of a feed or of state: what was last assigned to it, if anything was."""
+        for table in reversed(ASSIGNMENTS):
+            if name in self._tables[table]:
+                return self._tables[table][name]
+        return self._placeholder(name)
+
+    def assign(self, name: str, value: Node) -> None:
+        """Store `value` when the run ends. In the update, it is stored unless that is skipped."""
+        role = self._template.role if self._template else None
+        in_update = role is Role.UPDATE or (role is None and bool(self._tables[Table.RAW]))
+        self._assign(Table.UPDATES if in_update else Table.WRITES, name, value)
+
+    def prune(self) -> None:
+        """Remove the ops whose results nothing needs."""
+        live = ancestors(node for node in self.step.nodes if is_bind(node))
+        for node in reversed(inputs_first(self.step.nodes)):
+            if node not in live and node.op != "placeholder":
+                self.step.erase_node(node)
+
+    def note(self, text: str) -> None:
+        """Say in the program's history what the pass did."""
+        self._notes.append(text)
+
+    # What follows serves the built-in passes, which also reach into `_body` and `_tables`.
+
+    @contextmanager
+    def _emitting(self, template: Info) -> Iterator[None]:
+        previous, self._template = self._template, template
+        try:
+            yield
+        finally:
+            self._template = previous
+
+    def _variable(self, name: str) -> Variable:
+        if name not in self._body.variables:
+            raise StepgraphError(
+                f"The program has no state named {name!r}.", suggest(name, self._body.variables)
+            )
+        return self._body.variables[name]
+
+    def _change(self, name: str, **changes: Any) -> None:
+        self._body.variables[name] = dataclasses.replace(self._variable(name), **changes)
+        if name in self._placeholders:
+            self._placeholders[name].meta["type"] = self._body.variables[name].type
+
+    def _shaped_like(self, model: str, name: str, kind: Kind, **fields: Any) -> Variable:
+        like = self._variable(model)
+        return Variable(name, like.type, kind, split=like.split, order=like.order, **fields)
+
+    def _declare(self, variable: Variable) -> None:
+        if "@" not in variable.name or self._body.input_type(variable.name):
+            raise StepgraphError(
+                f"New state cannot be named {variable.name!r}.",
+                "choose a name that is not in use and contains '@', such as 'weight@average'",
+            )
+        self._body.variables[variable.name] = variable
+
+    def _constant(self, value: torch.Tensor) -> Node:
+        """A placeholder that always reads `value`."""
+        taken = self._body.variables
+        name = next(n for i in range(len(taken) + 1) if (n := f"@constant{i}") not in taken)
+        self._declare(Variable(name, TensorType._of(value), Kind.CONSTANT))
+        self._body.values[name] = value
+        return self._placeholder(name)
+
+    def _add_feed(self, name: str, type: TensorType) -> Node:
+        self._body.feeds[name] = type
+        return self._placeholder(name)
+
+    def _placeholder(self, name: str) -> Node:
+        if name not in self._placeholders or self._placeholders[name]._erased:
+            type = self._body.input_type(name) or self._variable(name).type
+            node = self._placeholders[name] = self.step.placeholder(name)
+            node.meta.update(info=Info(name=name, site=name), type=type)
+        return self._placeholders[name]
+
+    def _assign(self, table: Table, name: str, value: Node) -> None:
+        if name not in self._body.buffers and self._variable(name).kind is Kind.CONSTANT:
+            raise StepgraphError(f"{name!r} is a constant.", "declare state with draft.add_state")
+        self._tables[table][name] = value
+        for copy in self._copies.get(name, ()):
+            dtype = self._variable(copy).type.dtype
+            with self._emitting(Info(Role.GRADIENT if table is Table.WRITES else Role.UPDATE)):
+                self._tables[table][copy] = self.emit(cast, value, dtype)
+
+    def _cast(self, node: Node, dtype: torch.dtype) -> Node:
+        return node if tensor_type(node).dtype == dtype else self.emit(cast, node, dtype)
+
+    def _copy_in(self, name: str, dtype: torch.dtype) -> Node:
+        """A variable that holds `name` in `dtype`, and is kept up to date."""
+        copy = f"{name}@{dtype_name(dtype)}"
+        if copy not in self._body.variables:
+            variable = self._shaped_like(name, copy, Kind.COPY, source=name)
+            self._declare(dataclasses.replace(variable, type=variable.type._with(dtype)))
+            self._copies.setdefault(name, []).append(copy)
+            for table in ASSIGNMENTS:
+                if name in self._tables[table]:
+                    self._assign(table, name, self._tables[table][name])
+        return self._placeholder(copy)
+
+    def _half_copy(self, name: str) -> Variable | None:
+        copies = (self._variable(copy) for copy in self._copies.get(name, ()))
+        return next((copy for copy in copies if copy.type.dtype in HALF_DTYPES), None)
+
+    def _norm_arguments(self) -> tuple[Any, ...]:
+        """The arguments of `global_norm` and `any_nonfinite` for the current gradients."""
+        axes = [self._variable(name).split_axis for name in self.gradients]
+        nodes = list(self.gradients.values())
+        return (nodes, axes) if any(axes) else (nodes,)
+
+    def _report_norm(self, norm: Node) -> None:
+        """Offer `norm` as `@grad_norm`, unless an earlier pass has measured the gradients."""
+        if GRAD_NORM not in self._body.variables:
+            self._declare(Variable(GRAD_NORM, tensor_type(norm), Kind.REPORT))
+            self._assign(Table.ALWAYS, GRAD_NORM, norm)
+
+    def _set_gradient(self, name: str, node: Node) -> None:
+        self._tables[Table.GRADIENTS][name] = annotate(node, name=gradient_name(name))

@@ -1,0 +1,32 @@
+"""The one exception that users catch."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class StepgraphError(Exception):
+    """A mistake that the user can mend. `cause` says what is wrong, `fix` what to do about it."""
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(cause, fix)
+        self.cause = cause
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.cause}\n  fix: {self.fix}"
+
+
+def listing(names: Iterable[object], most: int = 6) -> str:
+    """`names` as a phrase, cut short if there are many."""
+    texts = [str(name) for name in names]
+    rest = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return (", ".join(texts[:most]) + rest) or "none"
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """The remedy for an unknown name: the nearest known one, or else the choices."""
+    choices = list(known)
+    nearest = difflib.get_close_matches(str(name), choices, n=1)
+    return f"did you mean {nearest[0]!r}?" if nearest else f"choose from: {listing(choices)}"

@@ -1,0 +1,56 @@
+"""What it means to run one node."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from .context import Context
+from .op import Op
+from .sizes import Size
+
+
+def resolve(node: Node, value_of: Callable[[Node], Any], context: Context) -> tuple[Any, Any]:
+    """The node's arguments and keywords, with values for its input nodes and its Sizes."""
+
+    def lookup(argument: Any) -> Any:
+        if isinstance(argument, Node):
+            return value_of(argument)
+        return argument.evaluate(context.dims) if isinstance(argument, Size) else argument
+
+    return map_aggregate(node.args, lookup), map_aggregate(node.kwargs, lookup)
+
+
+def call(node: Node, value_of: Callable[[Node], Any], context: Context) -> Any:
+    """Run the node's op. Programs name no device, so ops that take one get the context's."""
+    args, kwargs = resolve(node, value_of, context)
+    target: Any = node.target
+    if isinstance(target, Op):
+        return target(context, *args, **kwargs) if target.takes_context else target(*args, **kwargs)
+    if isinstance(target, OpOverload) and _takes_device(target):
+        kwargs = {**kwargs, "device": context.device}
+    return target(*args, **kwargs)
+
+
+@functools.cache
+def _takes_device(target: OpOverload) -> bool:
+    return any(a.name == "device" and a.kwarg_only for a in target._schema.arguments)
+
+
+@contextmanager
+def plain_torch(device: torch.device) -> Iterator[None]:
+    """Shut out the caller's autocast, gradient and inference modes: the program has its own."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        yield

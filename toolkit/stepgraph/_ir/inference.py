@@ -1,0 +1,140 @@
+"""Types of nodes, found by running their ops on fake tensors.
+
+Answers are remembered by op and argument types, so a model's repeated layers cost one layer, and
+checking a whole graph again after a pass costs a dictionary lookup a node.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from .context import Context
+from .errors import StepgraphError
+from .evaluation import call, plain_torch
+from .mesh import TENSOR, Mesh
+from .nodes import describe, is_item, item_index, operand, tensor_type, value_type
+from .op import Op
+from .sizes import Dim, Size
+from .symbolic import FakeWorld
+from .tape import Tape
+from .types import TensorType, ValueType
+
+_CPU = torch.device("cpu")
+
+
+class Inference:
+    """Answers for programs with the given example sizes and mesh axes."""
+
+    def __init__(self, dims: Mapping[str, int], axes: Mapping[str, int]) -> None:
+        self._world = FakeWorld(dims, symbols=dims)
+        ranks = max([1, *(n for axis, n in axes.items() if axis != TENSOR)]) * axes.get(TENSOR, 1)
+        mesh = Mesh(axes, ranks, groups={axis: axis for axis in Mesh(axes).axes})
+        self._context = Context(_CPU, self._world.dims, mesh)
+        self._known: dict[Hashable, Any] = {}
+
+    @staticmethod
+    def of(dims: Mapping[str, int], axes: Mapping[str, int]) -> Inference:
+        return _shared(tuple(dims.items()), tuple(axes.items()))
+
+    def type_of(self, node: Node) -> ValueType:
+        """The type of a call's result, from the types of its inputs."""
+        if is_item(node):
+            whole = value_type(operand(node))
+            if not isinstance(whole, tuple):
+                raise _ill_typed(node, TypeError("only an op with several results has items"))
+            return whole[item_index(node)]
+        if isinstance(node.target, Op) and node.target.infer:
+            args, kwargs = map_arg((node.args, node.kwargs), value_type)
+            inferred: ValueType = node.target.infer(*args, **kwargs)
+            return inferred
+        key = _key(node)
+        if key not in self._known:
+            with self._faking(node):
+                found = self._world.freeze(call(node, self._fake, self._context))
+                parts = found if isinstance(found, tuple) else (found,)
+                if not all(isinstance(part, TensorType | None) for part in parts):
+                    raise TypeError("it gives a Python value, and a program's values are tensors")
+            self._known[key] = found
+        known: ValueType = self._known[key]
+        return known
+
+    def dependencies(self, node: Node, wrt: Sequence[Node]) -> tuple[frozenset[int], ...]:
+        """For each result of `node`, the positions in `wrt` that its gradient reaches."""
+        key = (
+            _key(node),
+            _key_of((node.args, node.kwargs), lambda n: n in wrt and wrt.index(n) + 1),
+        )
+        if key not in self._known:
+
+            def run(attached: list[torch.Tensor]) -> Any:
+                given = dict(zip(wrt, attached, strict=True))
+                return call(
+                    node, lambda n: given[n] if n in given else self._fake(n), self._context
+                )
+
+            tape = Tape()
+            with self._faking(node):
+                tape.record(run, [self._fake(n) for n in wrt])
+            self._known[key] = tape.dependencies()
+        known: tuple[frozenset[int], ...] = self._known[key]
+        return known
+
+    def simplify(self, text: str) -> Dim:
+        """The size that `text` spells, in the form that inferred types use."""
+        with self._world.assuming_nothing():
+            size: Dim = self._world.freeze(Size(text).evaluate(self._world.dims))
+        return size
+
+    def _fake(self, node: Node) -> torch.Tensor:
+        return self._world.tensor(tensor_type(node))
+
+    @contextmanager
+    def _faking(self, node: Node) -> Iterator[None]:
+        # Fake tensors log a traceback of their own before they raise.
+        logger = logging.getLogger("torch._subclasses.fake_tensor")
+        was_disabled, logger.disabled = logger.disabled, True
+        try:
+            with plain_torch(_CPU), self._world.assuming_nothing():
+                yield
+        except StepgraphError:
+            raise
+        except Exception as error:
+            raise _ill_typed(node, error) from error
+        finally:
+            logger.disabled = was_disabled
+
+
+@functools.lru_cache(maxsize=8)
+def _shared(dims: tuple[tuple[str, int], ...], axes: tuple[tuple[str, int], ...]) -> Inference:
+    return Inference(dict(dims), dict(axes))
+
+
+def _key(node: Node) -> Hashable:
+    return node.target, _key_of((node.args, node.kwargs), value_type)
+
+
+def _key_of(argument: Any, of_node: Any) -> Any:
+    if isinstance(argument, Node):
+        return of_node(argument)
+    if isinstance(argument, list | tuple):
+        return tuple(_key_of(item, of_node) for item in argument)
+    if isinstance(argument, dict):
+        return tuple((name, _key_of(item, of_node)) for name, item in argument.items())
+    return type(argument), argument  # 1, 1.0 and True are equal, but promote differently
+
+
+def _ill_typed(node: Node, error: Exception) -> StepgraphError:
+    types = ", ".join(map(str, map_arg(node.args, lambda n: n.meta.get("type"))))
+    reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+    return StepgraphError(
+        f"{describe(node)} cannot take ({types}): {reason}",
+        "give the op arguments of the dtypes and shapes that it expects",
+    )

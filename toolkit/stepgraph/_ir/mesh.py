@@ -1,0 +1,65 @@
+"""How ranks are arranged along named axes.
+
+Ranks form a grid of `data` x `tensor`, with tensor ranks adjacent. Any other axis that a program
+declares (`expert`, `node`) is a run of consecutive data ranks, and `NAME_replica` joins the ranks
+that hold the same place in each run. `world` is everyone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+DATA, TENSOR, WORLD = "data", "tensor", "world"
+_REPLICA = "_replica"
+
+
+def replica_axis(axis: str) -> str:
+    """The axis that, together with `axis`, spans the data ranks."""
+    return axis.removesuffix(_REPLICA) if axis.endswith(_REPLICA) else axis + _REPLICA
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """One rank's place in the grid. `groups` names the process group of each axis longer than 1."""
+
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    world_size: int = 1
+    world_rank: int = 0
+    groups: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def axes(self) -> list[str]:
+        inner = [axis for axis in self.sizes if axis != TENSOR]
+        return [WORLD, DATA, TENSOR, *inner, *map(replica_axis, inner)]
+
+    def size(self, axis: str | None) -> int:
+        return self._stride_and_size(axis)[1]
+
+    def rank(self, axis: str | None) -> int:
+        stride, size = self._stride_and_size(axis)
+        return self.world_rank // stride % size
+
+    def peers(self, axis: str) -> list[int]:
+        """The world ranks along `axis` through this one, in order."""
+        stride, size = self._stride_and_size(axis)
+        first = self.world_rank - self.rank(axis) * stride
+        return [first + index * stride for index in range(size)]
+
+    def is_first_holder(self, cut_along: Collection[str | None]) -> bool:
+        """Whether this rank is the first of those that hold its piece of a tensor cut that way.
+
+        Summing over all ranks what first holders contribute counts every element once.
+        """
+        strides = [self._stride_and_size(axis) for axis in set(cut_along)]
+        return self.world_rank == sum(self.world_rank // s % n * s for s, n in strides)
+
+    def _stride_and_size(self, axis: str | None) -> tuple[int, int]:
+        if axis is None:
+            return 1, 1
+        tensor = self.sizes.get(TENSOR, 1)
+        data = self.world_size // tensor
+        if axis in (WORLD, TENSOR, DATA):
+            return {WORLD: (1, self.world_size), TENSOR: (1, tensor), DATA: (tensor, data)}[axis]
+        run = min(self.sizes[axis.removesuffix(_REPLICA)], data)
+        return (tensor * run, data // run) if axis.endswith(_REPLICA) else (tensor, run)

@@ -1,0 +1,115 @@
+"""What a node carries besides its op and arguments, and small questions about nodes."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from torch.fx import Node
+
+from .builtin import bind, grad
+from .op import op_name
+from .types import TensorType, ValueType
+
+
+class Role(Enum):
+    """Where in the training step a node belongs. The first three make up the `step` block."""
+
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    GRADIENT = "gradient"  # work on the finished gradients that every run does
+    UPDATE = "update"  # work that only the last run of a merge window does
+
+
+@dataclass(frozen=True)
+class Info:
+    role: Role = Role.FORWARD
+    name: str = ""  # for people; need not be unique. A placeholder's is what it reads
+    module: str = ""  # the path of the module that ran it
+    source: str = ""  # file:line in the user's code
+    # The same in a program and in its baseline; seeds random ops and lines values up.
+    site: str = ""
+    full_precision: bool = False  # the model switched autocast off here
+    checkpoint: int | None = None  # which torch.utils.checkpoint region it ran in
+
+
+def info(node: Node) -> Info:
+    found: Info = node.meta["info"]
+    return found
+
+
+def annotate(node: Node, **changes: Any) -> Node:
+    node.meta["info"] = dataclasses.replace(info(node), **changes)
+    return node
+
+
+def value_type(node: Node) -> ValueType:
+    found: ValueType = node.meta["type"]
+    return found
+
+
+def tensor_type(node: Node) -> TensorType:
+    found = node.meta["type"]
+    assert isinstance(found, TensorType), f"{node} is not a single tensor"
+    return found
+
+
+def is_float(node: object) -> bool:
+    found = node.meta["type"] if isinstance(node, Node) else None
+    return isinstance(found, TensorType) and found.dtype.is_floating_point
+
+
+def is_bind(node: Node) -> bool:
+    return node.target is bind
+
+
+def is_item(node: Node) -> bool:
+    return node.target is operator.getitem
+
+
+def is_computation(node: Node) -> bool:
+    """Whether the node is an op that users would count."""
+    return node.op == "call_function" and not is_bind(node) and not is_item(node)
+
+
+def operand(node: Node, position: int = 0) -> Node:
+    """A positional argument that is known to be a node."""
+    found = node.args[position]
+    assert isinstance(found, Node), f"argument {position} of {node} is not a node"
+    return found
+
+
+def items(node: Node) -> dict[int, Node]:
+    """The nodes that pick out the results of an op with several."""
+    return {item_index(user): user for user in node.users if is_item(user)}
+
+
+def item_index(node: Node) -> int:
+    index = node.args[1]
+    assert isinstance(index, int)
+    return index
+
+
+def grad_parts(node: Node) -> tuple[Node, list[Node | None], list[Node]]:
+    """A grad node's forward node, cotangents and differentiated inputs."""
+    forward, cotangents, wrt = node.args
+    return forward, list(cotangents), list(wrt)  # type: ignore[return-value, arg-type]
+
+
+def value_inputs(node: Node) -> list[Node]:
+    """The nodes whose values it reads. A grad only names its forward op and that op's inputs."""
+    if node.target is grad:
+        return [cotangent for cotangent in grad_parts(node)[1] if cotangent is not None]
+    return node.all_input_nodes
+
+
+def describe(node: Node) -> str:
+    """The node in an error message: `linear in encoder.fc (model.py:7)`."""
+    about = node.meta.get("info", Info())
+    if node.op == "placeholder":
+        return repr(about.name)
+    module = f" in {about.module}" if about.module else ""
+    return op_name(node.target) + module + (f" ({about.source})" if about.source else "")

@@ -1,0 +1,146 @@
+"""What a node can call: an ATen overload, `getitem`, or one of our own ops."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+
+OPS: dict[str, Op] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """One of our ops. Its definition, in plain torch, is its meaning; autograd differentiates it.
+
+    A definition whose first parameter is called `context` is handed the run's Context.
+    """
+
+    definition: Callable[..., Any]
+    # Run as it is, between compiled segments, rather than traced: it launches a kernel on flat
+    # buffers or talks to other ranks. Such an op needs `infer`, and has no gradient. It alone may
+    # write into its arguments, and only into flat buffers, which it then returns.
+    direct: bool = False
+    # The result's type from the arguments' types, instead of running the definition on fakes.
+    infer: Callable[..., Any] | None = None
+    # It starts a transfer and returns at once, so it should run as early as it can.
+    overlaps: bool = False
+    # The argument that holds its dropout probability, if it draws a mask inside.
+    dropout: str | None = None
+    # What Amp casts its floating-point arguments to; None leaves them as they come.
+    precision: Literal["half", "full"] | None = None
+    signature: inspect.Signature = field(init=False)
+    takes_context: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        parameters = list(inspect.signature(self.definition).parameters.values())
+        takes_context = parameters[0].name == "context"
+        object.__setattr__(self, "takes_context", takes_context)
+        object.__setattr__(self, "signature", inspect.Signature(parameters[takes_context:]))
+        object.__setattr__(self, "__name__", self.definition.__name__)
+
+    @property
+    def name(self) -> str:
+        return self.definition.__name__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.definition(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Callable[[str], Op], tuple[str]]:
+        return _registered, (self.name,)
+
+
+def _registered(name: str) -> Op:
+    return OPS[name]
+
+
+def op(**properties: Any) -> Callable[[Callable[..., Any]], Op]:
+    """Decorator: register a function as an op of that name."""
+
+    def register(definition: Callable[..., Any]) -> Op:
+        OPS[definition.__name__] = Op(definition, **properties)
+        return OPS[definition.__name__]
+
+    return register
+
+
+# The functional forms that export gives, under the names that users know.
+_FAMILIAR_NAMES = {
+    "native_dropout": "dropout",
+    "cross_entropy_loss": "cross_entropy",
+    "_native_batch_norm_legit": "batch_norm",
+    "_native_batch_norm_legit_functional": "batch_norm",
+    "_native_batch_norm_legit_no_training": "batch_norm",
+}
+
+
+def familiar_name(name: str) -> str:
+    return _FAMILIAR_NAMES.get(name, name)
+
+
+def op_name(target: Any) -> str:
+    """The name in program text, in `op_counts` and in Amp's lists: `add` for `aten.add.Tensor`."""
+    if isinstance(target, OpOverload):
+        return familiar_name(target.overloadpacket.__name__)
+    return str(getattr(target, "__name__", target))
+
+
+def is_op(target: Any) -> bool:
+    return isinstance(target, Op | OpOverload) or target is operator.getitem
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """A node's arguments by name, in order, defaults included."""
+    target = node.target
+    if isinstance(target, Op):
+        bound = target.signature.bind(*node.args, **node.kwargs)
+        bound.apply_defaults()
+        return dict(bound.arguments)
+    assert isinstance(target, OpOverload), target
+    return {
+        parameter.name: node.args[position]
+        if position < len(node.args)
+        else node.kwargs.get(parameter.name, parameter.default_value)
+        for position, parameter in enumerate(target._schema.arguments)
+    }
+
+
+def set_argument(node: Node, name: str, value: Any) -> None:
+    """Change one argument, whether it was given by position, by keyword or not at all."""
+    position = list(arguments(node)).index(name)
+    if position < len(node.args):
+        node.update_arg(position, value)
+    else:
+        node.update_kwarg(name, value)
+
+
+def dropout_argument(node: Node) -> str | None:
+    """The name of the argument that holds this node's dropout probability, if it has one."""
+    if isinstance(node.target, Op):
+        return node.target.dropout
+    return _DROPOUT_ARGUMENTS.get(op_name(node.target)) if node.op == "call_function" else None
+
+
+_DROPOUT_ARGUMENTS = {
+    "dropout": "p",
+    "scaled_dot_product_attention": "dropout_p",
+    **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), "dropout"),
+}
+
+
+def is_random(node: Node) -> bool:
+    """Whether running the node twice can give two results."""
+    if name := dropout_argument(node):
+        values = arguments(node)
+        return bool(values[name]) and values.get("train") is not False
+    target = node.target
+    return isinstance(target, OpOverload) and torch.Tag.nondeterministic_seeded in target.tags

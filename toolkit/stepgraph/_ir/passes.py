@@ -1,0 +1,119 @@
+"""What a pass is, the order in which passes may go, and how one is run."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from torch.fx.node import map_arg
+
+from .body import Applied, Body, Phase, Table
+from .draft import Draft
+from .errors import StepgraphError
+from .sealing import seal
+from .verifier import check_same_interface, verified
+
+
+class Pass:
+    """A rewrite of a program. Subclass it as a frozen dataclass whose fields are the options.
+
+    A pass is *optimizing* unless it sets `defining = True`: it promises the same results, and
+    `sg.compare` holds it to that. A defining pass changes what is computed, and is applied to the
+    baseline too. `phase` says where in a pipeline it may stand.
+    """
+
+    defining: ClassVar[bool] = False
+    phase: ClassVar[Phase] = Phase.ANY
+    _rank: ClassVar[int | None] = None  # orders passes within a phase
+    _provides: ClassVar[str] = ""  # a program has at most one pass that provides this
+
+    def rewrite(self, draft: Draft) -> None:
+        """Edit `draft`, a private copy of the program."""
+        raise StepgraphError("It does not say what to do.", "define rewrite(self, draft) in it")
+
+    def _record(self) -> Applied:
+        options = []
+        for field in dataclasses.fields(self) if dataclasses.is_dataclass(self) else ():
+            value = getattr(self, field.name)
+            if field.default is dataclasses.MISSING and not field.kw_only:
+                options.append(repr(value))
+            elif repr(value) != repr(field.default):
+                options.append(f"{field.name}={value!r}")
+        name = type(self).__name__
+        text = f"{name}({', '.join(options)})"
+        return Applied(name, text, self.defining, self.phase, self._rank or 0, self._provides)
+
+
+def check_pipeline(history: Sequence[Applied], passes: Sequence[Any]) -> None:
+    """Refuse a wrong order before any work is done, and say what to move."""
+    for given in passes:
+        if not isinstance(given, Pass):
+            is_class = isinstance(given, type) and issubclass(given, Pass)
+            raise StepgraphError(
+                f"apply takes passes, but got {given.__name__ if is_class else type(given).__name__}"
+                f"{', the class itself' if is_class else ''}.",
+                f"write {given.__name__}()" if is_class else "write apply(*passes) for a list",
+            )
+    pipeline = [*history, *(given._record() for given in passes)]
+    for position in range(len(history), len(pipeline)):
+        later = pipeline[position]
+        for earlier in pipeline[:position]:
+            if later.provides and later.provides == earlier.provides:
+                cause = f"provides {later.provides}, which {earlier.name} already does."
+                raise _failure(pipeline, position, cause, "keep only one of the two")
+        for earlier in pipeline[:position]:
+            if _must_precede(later, earlier):
+                fix = f"move {later.name} before {earlier.name}"
+                raise _failure(pipeline, position, f"cannot come after {earlier.name}.", fix)
+
+
+def _must_precede(later: Applied, earlier: Applied) -> bool:
+    if later.phase is Phase.ANY:
+        return later.defining and earlier.phase is Phase.LAST
+    if later.phase is earlier.phase:
+        return 0 < later.rank < earlier.rank
+    return later.phase < earlier.phase
+
+
+def _failure(pipeline: Sequence[Applied], position: int, cause: str, fix: str) -> StepgraphError:
+    names = ", ".join(applied.name for applied in pipeline)
+    head = f"{pipeline[position].name} (pass {position + 1} of {len(pipeline)})"
+    return StepgraphError(f"{head} {cause}\n  pipeline: {names}", fix)
+
+
+def run_pass(body: Body, given: Pass, rest: Sequence[Pass] = ()) -> Body:
+    """`body` after one pass, verified. `rest` are the passes to come, for error messages."""
+    applied = given._record()
+    draft = Draft(body)
+    draft._body.history = (*body.history, applied)
+    gradients = dict(draft._tables[Table.GRADIENTS])
+    try:
+        given.rewrite(draft)
+        if given.defining and body.trains() and gradients != dict(draft._tables[Table.GRADIENTS]):
+            raise StepgraphError(
+                "It changes the gradients after the optimizer has used them.",
+                f"move {applied.name} before the optimizer",
+            )
+        seal(draft)
+        result = verified(draft._body)
+        if not given.defining:
+            check_same_interface(body, result)
+    except StepgraphError as error:
+        pipeline = [*draft._body.history, *(following._record() for following in rest)]
+        providers = [p.name for p in pipeline[len(body.history) + 1 :] if p.provides == "gradients"]
+        early = providers and error.fix.startswith("insert Backward")
+        fix = f"move {providers[0]} before {applied.name}" if early else error.fix
+        failure = _failure(pipeline, len(body.history), f"failed. {error.cause}", fix)
+        raise failure from error.__cause__
+    notes = (
+        draft._notes if _structure(result) != _structure(body) else ["nothing to do", *draft._notes]
+    )
+    result.history = (*body.history, dataclasses.replace(applied, note="; ".join(notes)))
+    return result
+
+
+def _structure(body: Body) -> list[Any]:
+    index = {node: position for position, node in enumerate(body.graph.nodes)}
+    nodes = [(n.target, map_arg((n.args, n.kwargs), lambda a: (index[a],))) for n in index]
+    return [body.variables, body.every, body.axes, body.reduced, nodes]

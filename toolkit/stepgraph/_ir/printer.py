@@ -1,0 +1,138 @@
+"""A program as text. Two programs with the same text compute the same thing from the same state."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .body import ASSIGNMENTS, Body, Table, in_update, table_of
+from .builtin import grad
+from .nodes import grad_parts, info, is_computation, is_item, items, value_type
+from .op import op_name
+from .types import dtype_name
+from .variables import SKIPPED, Kind, Variable
+
+_WIDTH = 100
+
+
+def program_text(body: Body, *, comments: bool = True) -> str:
+    printer = _Printer(body, comments)
+    return "\n".join([*printer.declarations(), *printer.blocks()])
+
+
+class _Printer:
+    def __init__(self, body: Body, comments: bool) -> None:
+        self._body, self._comments = body, comments
+        self._names = {node: name for name, node in body.placeholders().items()}
+        self._taken = Counter({*body.feeds, *body.variables, *body.buffers})
+        for name, node in body.table(Table.OUTPUTS).items():
+            if node not in self._names:
+                self._names[node] = self._unique(name)
+
+    def declarations(self) -> list[str]:
+        body = self._body
+        lines = _wrapped("feed", [f"{name}: {type}" for name, type in body.feeds.items()])
+        lines += _wrapped("where", [str(condition) for condition in body.conditions])
+        lines += _wrapped("mesh", [f"{axis}={size}" for axis, size in body.axes.items()])
+        for kind in Kind:
+            found = [variable for variable in body.variables.values() if variable.kind is kind]
+            lines += _wrapped(kind.value, [_declaration(variable) for variable in found])
+        for buffer in body.buffers.values():
+            sharded = f" sharded({buffer.axis})" if buffer.axis else ""
+            first, *rest = buffer.members
+            head = f"{buffer.name}: {body.input_type(buffer.name)}{sharded} holds {first}"
+            lines += _wrapped("flat", [head, *rest])
+        return lines
+
+    def blocks(self) -> list[str]:
+        step: list[str] = []
+        update: list[str] = []
+        for node in self._body.graph.nodes:
+            if is_computation(node):
+                (update if in_update(node) else step).append(self._statement(node))
+            elif (table := table_of(node)) in ASSIGNMENTS:
+                guard = f" unless {SKIPPED}" if table is Table.UPDATES else ""
+                line = f"  {node.args[2]} <- {self._argument(node.args[0])}{guard}"
+                (step if table is Table.WRITES else update).append(line)
+        outputs = [
+            name if (value := self._name(node)) == name else f"{name} = {value}"
+            for name, node in self._body.table(Table.OUTPUTS).items()
+        ]
+        if update:
+            update.insert(0, f"update every {self._body.every}:")
+        return ["step:", *step, *update, *_wrapped("fetch", outputs)]
+
+    def _statement(self, node: Node) -> str:
+        results = value_type(node)
+        if isinstance(results, tuple):
+            picked = items(node)
+            count = max(picked, default=0) + 1
+            left = ", ".join(self._typed(picked[i]) if i in picked else "_" for i in range(count))
+        else:
+            left = self._typed(node)
+        if node.target is grad:
+            forward, cotangents, _ = grad_parts(node)
+            call = f"grad[{self._name(forward)}]({', '.join(map(self._argument, cotangents))})"
+        else:
+            keywords = [f"{key}={self._argument(value)}" for key, value in node.kwargs.items()]
+            call = (
+                f"{op_name(node.target)}({', '.join([*map(self._argument, node.args), *keywords])})"
+            )
+        about = info(node)
+        comment = " ".join(filter(None, (about.module, os.path.basename(about.source))))
+        return f"  {left} = {call}" + (f"  # {comment}" if comment and self._comments else "")
+
+    def _typed(self, node: Node) -> str:
+        return f"{self._name(node)}: {value_type(node)}"
+
+    def _name(self, node: Node) -> str:
+        if node not in self._names:
+            if isinstance(value_type(node), tuple) and items(node):
+                return self._name(items(node)[min(items(node))])
+            producer: Any = node.args[0] if is_item(node) else node
+            self._names[node] = self._unique(info(node).name or op_name(producer.target))
+        return self._names[node]
+
+    def _unique(self, name: str) -> str:
+        unique = name
+        while unique in self._taken:
+            unique = f"{name}.{self._taken[name]}"
+            self._taken[name] += 1
+        self._taken[unique] += 1
+        return unique
+
+    def _argument(self, argument: Any) -> str:
+        if isinstance(argument, Node):
+            return self._name(argument)
+        if isinstance(argument, list | tuple):
+            return f"[{', '.join(map(self._argument, argument))}]"
+        if isinstance(argument, torch.dtype):
+            return dtype_name(argument)
+        return repr(argument).removeprefix("torch.")
+
+
+def _declaration(variable: Variable) -> str:
+    words = [f"{variable.name}: {variable.type}"]
+    if variable.kind is Kind.PARAMETER and not variable.trainable:
+        words.append("frozen")
+    if variable.split:
+        words.append(f"split({variable.split.axis}, dim {variable.split.dim})")
+    if variable.order:
+        words.append(f"order({','.join(map(str, variable.order))})")
+    if variable.per_rank:
+        words.append("per rank")
+    return " ".join(words)
+
+
+def _wrapped(keyword: str, entries: list[str]) -> list[str]:
+    lines: list[str] = []
+    for entry in entries:
+        if lines and len(lines[-1]) + len(entry) + 2 <= _WIDTH:
+            lines[-1] += f", {entry}"
+        else:
+            lines.append(f"{'' if lines else keyword:<6} {entry}")
+    return lines

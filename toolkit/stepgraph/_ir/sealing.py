@@ -1,0 +1,52 @@
+"""The bookkeeping that every update gets, whichever pass wrote it: the skip and the counters."""
+
+from __future__ import annotations
+
+import torch
+
+from .body import SKIP, Table
+from .builtin import any_nonfinite, global_norm
+from .draft import Draft
+from .nodes import Info, Role
+from .types import TensorType
+from .variables import GRAD_NORM, SKIP_STREAK, SKIPPED, UPDATE_COUNT, Kind, Variable
+
+aten = torch.ops.aten
+
+# A dynamic loss scale falls from its default to its floor in 16 skips.
+_ALARMING_STREAK = 25
+_STALLED = "@stalled"
+
+
+def seal(draft: Draft) -> None:
+    """Bring the bookkeeping up to date with what a pass has just done."""
+    tables, body = draft._tables, draft._body
+    if not tables[Table.GRADIENTS] or not (tables[Table.UPDATES] or SKIP in tables[Table.SIGNALS]):
+        return
+    # Passes ask whether the update is skipped before later passes have finished the gradients.
+    skipped = draft.skipped
+    if skipped.target is any_nonfinite:
+        skipped.args = draft._norm_arguments()
+    wants_counters = body.trains() or UPDATE_COUNT in body.variables
+    if wants_counters and SKIPPED not in body.variables:
+        with draft._emitting(Info(Role.UPDATE)):
+            _add_counters(draft)
+    if body.trains() and GRAD_NORM not in body.variables:
+        with draft._emitting(Info(Role.UPDATE)):
+            draft._report_norm(draft.emit(global_norm, *draft._norm_arguments()))
+
+
+def _add_counters(draft: Draft) -> None:
+    draft.assign(UPDATE_COUNT, draft.emit(aten.add.Tensor, draft.updates_applied, 1))
+    for name, dtype in ((SKIPPED, torch.bool), (_STALLED, torch.bool), (SKIP_STREAK, torch.int64)):
+        draft._declare(Variable(name, TensorType(dtype, ()), Kind.REPORT))
+    longer = draft.emit(aten.add.Tensor, draft.read(SKIP_STREAK), 1)
+    streak = draft.emit(aten.mul.Tensor, longer, draft.skipped)
+    draft._assign(Table.ALWAYS, SKIPPED, draft.skipped)
+    draft._assign(Table.ALWAYS, SKIP_STREAK, streak)
+    draft._assign(Table.ALWAYS, _STALLED, draft.emit(aten.ge.Scalar, streak, _ALARMING_STREAK))
+    draft._body.alarms[_STALLED] = (
+        f"The last {_ALARMING_STREAK} updates were all skipped, because their gradients were not "
+        "finite; a dynamic loss scale falls no lower than 1. The weights are unharmed. Look for "
+        "NaN in the data, or lower the learning rate or a static loss scale."
+    )

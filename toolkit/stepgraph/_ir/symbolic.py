@@ -1,0 +1,129 @@
+"""The bridge between our Sizes and torch's symbolic integers and fake tensors (private APIs)."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo.source import ConstantSource
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from .errors import StepgraphError
+from .sizes import Size, evaluate
+from .types import TensorType
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_INFIX = {
+    "FloorDiv": "//", "CleanDiv": "//", "Mod": "%", "PythonMod": "%",
+    "IntTrueDiv": "/", "FloatTrueDiv": "/", "Pow": "**", "FloatPow": "**", "PowByNatural": "**",
+}  # fmt: skip
+_CALLS = {
+    "Max": "max", "Min": "min", "Abs": "abs", "ToFloat": "float", "TruncToInt": "int",
+    "CeilToInt": "ceil", "ceiling": "ceil", "FloorToInt": "floor", "floor": "floor",
+    "RoundToInt": "round", "OpaqueUnaryFn_sqrt": "sqrt",
+}  # fmt: skip
+
+
+def to_size(expression: Any, names: Mapping[Any, str | int]) -> Any:
+    """A sympy expression as a plain number or a Size. `names` names or fixes its symbols."""
+    renamed = sympy.sympify(expression).xreplace(
+        {
+            symbol: sympy.Symbol(name, integer=True, positive=True)
+            if isinstance(name, str)
+            else sympy.Integer(name)
+            for symbol, name in names.items()
+        }
+    )
+    size = Size(_text(renamed))
+    return size if renamed.free_symbols else size.evaluate({})
+
+
+def _text(expression: Any) -> str:
+    kind = type(expression).__name__
+    if expression.is_Symbol or expression.is_Integer or kind in ("BooleanTrue", "BooleanFalse"):
+        return str(expression)
+    if expression.is_Rational:
+        return f"({expression})"
+    if expression.is_Float:
+        return repr(float(expression))
+    if expression.is_Add:
+        return " + ".join(map(_text, expression.as_ordered_terms())).replace("+ -", "- ")
+    if expression.is_Mul:
+        return "*".join(map(_operand, expression.args))
+    if expression.is_Relational:
+        return f"{_text(expression.lhs)} {expression.rel_op} {_text(expression.rhs)}"
+    if kind in _INFIX:
+        return _INFIX[kind].join(map(_operand, expression.args))
+    if kind in _CALLS:
+        return f"{_CALLS[kind]}({', '.join(map(_text, expression.args))})"
+    if kind in ("And", "Or"):
+        return f" {kind.lower()} ".join(map(_operand, expression.args))
+    if kind == "Not":
+        return f"not {_operand(expression.args[0])}"
+    if kind in ("Identity", "TruncToFloat") and expression.args[0].is_integer:
+        return _text(expression.args[0])
+    raise StepgraphError(
+        f"The size {expression} cannot be written in a program.",
+        "fix the dimension that it depends on, by leaving it out of dynamic=",
+    )
+
+
+def _operand(expression: Any) -> str:
+    return _text(expression) if expression.is_Atom else f"({_text(expression)})"
+
+
+class FakeWorld:
+    """Tensors without data, whose sizes are symbols named after a program's dimensions."""
+
+    def __init__(self, dims: Mapping[str, int], symbols: Collection[str]) -> None:
+        self._shapes = ShapeEnv(duck_shape=False)
+        self.mode = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
+        self.dims: dict[str, Any] = dict(dims)
+        self._names: dict[Any, str | int] = {}
+        for name, example in dims.items():
+            if name in symbols and example > 1:  # torch treats sizes 0 and 1 as constants
+                source = ConstantSource(f"dim_{name}")
+                symbol = self._shapes.create_symbol(example, source, DimDynamic.DYNAMIC)
+                self.dims[name] = self._shapes.create_symintnode(symbol, hint=example)
+                self._names[symbol] = name
+
+    @contextmanager
+    def assuming_nothing(self) -> Iterator[None]:
+        """Run fake ops whose questions about sizes get the example's answer, and are forgotten."""
+        with self.mode, self._shapes.suppress_guards():
+            yield
+
+    def tensor(self, type: TensorType, device: torch.device | str = "cpu") -> torch.Tensor:
+        shape = [evaluate(dim, self.dims) for dim in type.shape]
+        with self.mode:
+            return torch.empty(shape, dtype=type.dtype, device=device)
+
+    def like(self, real: torch.Tensor) -> torch.Tensor:
+        with self.mode:
+            return torch.empty_strided(
+                real.shape, real.stride(), dtype=real.dtype, device=real.device
+            )
+
+    def freeze(self, value: Any) -> Any:
+        """The type of a fake value: a TensorType, a tuple of them, or a number."""
+        if isinstance(value, torch.Tensor):
+            return TensorType(value.dtype, tuple(self.freeze(dim) for dim in value.shape))
+        if isinstance(value, SYMBOLIC):
+            expression = value.node.expr
+            if not expression.free_symbols <= self._names.keys():
+                raise ValueError("its size depends on the data, and a program's sizes are static")
+            return to_size(expression, self._names)
+        if isinstance(value, list | tuple):
+            return tuple(self.freeze(item) for item in value)
+        return value
+
+    def assumptions(self) -> list[Size]:
+        """What the code traced or compiled so far takes for granted about the sizes."""
+        guards = [to_size(guard.expr, self._names) for guard in self._shapes.guards]
+        at_least_two = [Size(f"{name} >= 2") for name in self._names.values()]
+        return at_least_two + [guard for guard in dict.fromkeys(guards) if isinstance(guard, Size)]

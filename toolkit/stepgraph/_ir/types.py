@@ -1,0 +1,54 @@
+"""The types of values in a program."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from .sizes import Dim, Dims, evaluate
+
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+DTYPE_NAMES = {
+    torch.float64: "f64", torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16",
+    torch.int64: "i64", torch.int32: "i32", torch.int16: "i16", torch.int8: "i8",
+    torch.uint8: "u8", torch.bool: "bool", torch.complex64: "c64", torch.complex128: "c128",
+}  # fmt: skip
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return DTYPE_NAMES.get(dtype, str(dtype).removeprefix("torch."))
+
+
+def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which sums and updates of `dtype` values are computed."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """A dtype and a shape, printed as `f32[batch,4]`. Dynamic sizes are expressions, not ints."""
+
+    dtype: torch.dtype
+    shape: tuple[Dim, ...]
+
+    def __repr__(self) -> str:
+        return f"{dtype_name(self.dtype)}[{','.join(map(str, self.shape))}]"
+
+    def numel(self) -> int:
+        """The element count of a type whose sizes are all fixed."""
+        return math.prod(self._at({}))
+
+    def _at(self, dims: Dims) -> tuple[int, ...]:
+        return tuple(evaluate(dim, dims) for dim in self.shape)
+
+    def _with(self, dtype: torch.dtype) -> TensorType:
+        return TensorType(dtype, self.shape)
+
+    @staticmethod
+    def _of(tensor: torch.Tensor) -> TensorType:
+        return TensorType(tensor.dtype, tuple(tensor.shape))
+
+
+ValueType = TensorType | tuple["TensorType | None", ...] | None

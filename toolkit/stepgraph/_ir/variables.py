@@ -1,0 +1,148 @@
+"""A program's state: named variables, and the flat buffers that hold some of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+
+from .types import TensorType
+
+LEARNING_RATE, UPDATE_COUNT, LOSS_SCALE = "@lr", "@step", "@loss_scale"
+GRAD_NORM, SKIPPED, SKIP_STREAK = "@grad_norm", "@skipped", "@skip_streak"
+
+
+def gradient_name(name: str) -> str:
+    return f"{name}@GRAD"
+
+
+class Kind(Enum):
+    PARAMETER = "param"
+    BUFFER = "buffer"
+    CONSTANT = "const"  # never assigned, and private to its program
+    STATE = "state"  # added by a pass
+    WINDOW = "window"  # a partial sum of the current merge window; zero after each update
+    REPORT = "report"  # says what the latest updates did; no result depends on it
+    COPY = "copy"  # its source in another dtype; refreshed whenever the source is assigned
+
+
+@dataclass(frozen=True)
+class Split:
+    """Index i of dimension `dim` belongs to rank (i // block) % ranks of a mesh axis.
+
+    `length` is that dimension in the whole tensor. Zeros pad it where the ranks do not divide it.
+    """
+
+    axis: str
+    dim: int
+    block: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Variable:
+    """One logical tensor of state. Its type is that of the part which one rank's graph sees."""
+
+    name: str
+    type: TensorType
+    kind: Kind
+    trainable: bool = False
+    # Its names in the model's state_dict: several if tied, none if it is not saved there.
+    keys: tuple[str, ...] = ()
+    # The dtype in the model, where the program keeps an fp32 master instead.
+    model_dtype: torch.dtype | None = None
+    # Without a stored value, it starts as the variable `source`, or else filled with `fill`.
+    source: str | None = None
+    fill: float = 0.0
+    per_rank: bool = False  # data ranks hold different values
+    split: Split | None = None
+    order: tuple[int, ...] | None = None  # its dimensions from slowest to fastest in memory
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        shape = list(self.type._at({}))
+        if self.split:
+            shape[self.split.dim] = self.split.length
+        return tuple(shape)
+
+    @property
+    def split_axis(self) -> str | None:
+        return self.split.axis if self.split else None
+
+
+@dataclass(frozen=True)
+class FlatBuffer:
+    """Variables of one dtype, stored end to end. With an `axis`, each rank keeps one even shard."""
+
+    name: str
+    dtype: torch.dtype
+    members: tuple[str, ...]
+    axis: str | None = None
+
+
+ALIGNMENT = 64  # elements: 128 bytes of half precision
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The part of one member that lies in one shard."""
+
+    member: int  # its index among the members
+    start: int  # where the piece starts in the member
+    offset: int  # where it starts in the shard
+    count: int
+
+
+@dataclass(frozen=True)
+class FlatLayout:
+    """Where tensors lie in a flat buffer that is cut into `shards`. Padding is zero, and stays so."""
+
+    counts: Sequence[int]
+    shards: int
+    ranks: int  # the size is padded so that it could be cut for this many, a multiple of `shards`
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        return [0, *accumulate(round_up(count, ALIGNMENT) for count in self.counts)]
+
+    @property
+    def shard_size(self) -> int:
+        return round_up(self.offsets[-1], ALIGNMENT * self.ranks) // self.shards
+
+    @property
+    def size(self) -> int:
+        return self.shard_size * self.shards
+
+    def shard(self, rank: int) -> slice:
+        return slice(rank * self.shard_size, (rank + 1) * self.shard_size)
+
+    def pieces(self, rank: int) -> list[Piece]:
+        shard = self.shard(rank)
+        found = []
+        for member, count in enumerate(self.counts):
+            offset = self.offsets[member]
+            begin, end = max(offset, shard.start), min(offset + count, shard.stop)
+            if begin < end:
+                found.append(Piece(member, begin - offset, begin - shard.start, end - begin))
+        return found
+
+
+def flatten(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
+    """The elements in the order in which a variable stores them."""
+    return (tensor.permute(*order) if order else tensor).contiguous().view(-1)
+
+
+def unflatten(flat: torch.Tensor, variable: Variable) -> torch.Tensor:
+    """The view of stored elements that has the variable's shape."""
+    shape, order = variable.type._at({}), variable.order
+    if not order:
+        return flat.view(shape)
+    return flat.view([shape[dim] for dim in order]).permute(*map(order.index, range(len(order))))

@@ -1,0 +1,200 @@
+"""Turns an edited graph back into a valid program body, or says what is wrong with it."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from .body import ASSIGNMENTS, Body, Table, in_update, table_of
+from .builtin import grad
+from .errors import StepgraphError, listing
+from .nodes import (
+    Info,
+    Role,
+    annotate,
+    describe,
+    grad_parts,
+    info,
+    is_bind,
+    operand,
+    tensor_type,
+    value_type,
+)
+from .op import is_op
+from .ordering import inputs_first
+from .sizes import Size
+from .types import TensorType
+
+_LITERALS = (int, float, str, type(None), torch.dtype, torch.memory_format, torch.layout, Size)
+
+
+def verified(edited: Body) -> Body:
+    """A sorted, typed and checked copy: inputs, the step block, the update block, the binds."""
+    nodes = list(edited.graph.nodes)
+    for node in nodes:
+        _check_form(node)
+    _fill_in_infos(edited, inputs_first(nodes))
+    nodes.sort(key=lambda node: (node.op != "placeholder", is_bind(node), in_update(node)))
+    body = edited.copy(n for n in inputs_first(nodes) if n.users or n.op != "placeholder")
+    inference, homes = body.inference, body.homes()
+    for node in body.graph.nodes:
+        if node.op == "placeholder":
+            node.meta["type"] = _input_type(body, node, homes)
+            continue
+        node.meta["type"] = inference.type_of(node)
+        _check_block(node)
+        if node.target is grad:
+            _check_grad(body, node)
+        elif is_bind(node):
+            _check_bind(body, node)
+    return body
+
+
+def check_same_interface(before: Body, after: Body) -> None:
+    """An optimizing pass may change how results are computed, not which there are."""
+    old, new = before.table(Table.OUTPUTS), after.table(Table.OUTPUTS)
+    changed = [name for name in old if name not in new] + [
+        f"{name} ({tensor_type(old[name])} became {tensor_type(new[name])})"
+        for name in old
+        if name in new and not _same(after, tensor_type(old[name]), tensor_type(new[name]))
+    ]
+    if changed or before.feeds != after.feeds:
+        raise StepgraphError(
+            f"It is an optimizing pass, but it changed {listing(changed or ['the feeds'])}.",
+            "keep the feeds and outputs, or set `defining = True` in the pass",
+        )
+
+
+def _same(body: Body, a: Any, b: Any) -> bool:
+    """Equal types. Sizes can be spelled in several ways, so they are compared on the example."""
+    tensors = isinstance(a, TensorType) and isinstance(b, TensorType)
+    return tensors and (a == b or (a.dtype == b.dtype and a._at(body.dims) == b._at(body.dims)))
+
+
+def _check_form(node: Node) -> None:
+    if node.op == "placeholder" and "info" in node.meta:
+        return
+    if node.op != "call_function" or not is_op(node.target):
+        raise StepgraphError(
+            f"The graph holds a {node.op} of {node.target!r}, which is not an op.",
+            "call ATen overloads, such as torch.ops.aten.mul.Tensor, and read state with draft.read",
+        )
+    if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
+        raise StepgraphError(
+            f"{describe(node)} writes into its argument, but a program's ops are functional.",
+            "use the form of the op that returns a new tensor, and draft.assign to change state",
+        )
+
+    def check_argument(argument: Any) -> Any:
+        if isinstance(argument, Node):
+            if argument.graph is not node.graph or argument._erased:
+                raise StepgraphError(
+                    f"{describe(node)} reads a node that is not in the graph.",
+                    "use only nodes of this draft, and keep none between calls of rewrite",
+                )
+        elif not isinstance(argument, _LITERALS):
+            raise StepgraphError(
+                f"{describe(node)} has a {type(argument).__name__} as an argument.",
+                "pass nodes and plain literals; hold a tensor with draft.add_state, and leave "
+                "out devices, which the executor supplies",
+            )
+        return argument
+
+    map_aggregate((node.args, node.kwargs), check_argument)
+
+
+def _fill_in_infos(body: Body, order: list[Node]) -> None:
+    """Nodes made with torch.fx belong where their readers do; new nodes get a site."""
+    for node in reversed(order):
+        if is_bind(node):
+            node.meta["info"] = Info()
+        elif "info" not in node.meta:
+            node.meta["info"] = dataclasses.replace(_nearest_info(node), name="", site="")
+    defining = sum(applied.defining for applied in body.history)
+    latest_defines = not body.history or body.history[-1].defining
+    # Only defining passes also run on the baseline, so only their sites can match across the two.
+    prefix = f"{defining}" if latest_defines else f"{defining}+{len(body.history)}"
+    fresh = (node for node in order if not is_bind(node) and not info(node).site)
+    for count, node in enumerate(fresh):
+        annotate(node, site=f"{prefix}:{count}")
+
+
+def _nearest_info(node: Node) -> Info:
+    readers = [info(user) for user in node.users if not is_bind(user)]
+    if readers:
+        return min(readers, key=lambda found: list(Role).index(found.role))
+    tables = {table_of(user) for user in node.users}
+    if tables and tables <= {Table.GRADIENTS, Table.SIGNALS, Table.UPDATES, Table.ALWAYS}:
+        return Info(Role.UPDATE)
+    known = [info(n) for n in node.all_input_nodes if "info" in n.meta]
+    return max(known, key=lambda found: list(Role).index(found.role), default=Info())
+
+
+def _input_type(body: Body, node: Node, homes: dict[str, Any]) -> TensorType:
+    name = info(node).name
+    found = body.input_type(name)
+    if found is None:
+        raise StepgraphError(f"The graph reads {name!r}, which is not declared.", "declare it")
+    if name in homes and homes[name].axis:
+        raise StepgraphError(
+            f"A pass reads {name!r}, but each rank holds only a shard of it.",
+            "use FuseOptimizer(shard=False)",
+        )
+    return found
+
+
+def _check_block(node: Node) -> None:
+    every_run = table_of(node) in (Table.OUTPUTS, Table.WRITES, Table.RAW)
+    if every_run or not (is_bind(node) or in_update(node)):
+        for argument in node.all_input_nodes:
+            if in_update(argument):
+                reader = repr(node.args[2]) if is_bind(node) else describe(node)
+                raise StepgraphError(
+                    f"{reader} is computed on every run, but reads {describe(argument)}, which "
+                    "belongs to the update.",
+                    "emit that op inside `with draft.before(node)` of a forward node, or keep "
+                    "its value in state with draft.add_state and draft.assign",
+                )
+
+
+def _check_grad(body: Body, node: Node) -> None:
+    forward, cotangents, wrt = grad_parts(node)
+    results = value_type(forward)
+    results = results if isinstance(results, tuple) else (results,)
+    fits = (
+        forward.op == "call_function"
+        and sum(u.target is grad and u.args[0] is forward for u in forward.users) == 1
+        and set(wrt) <= set(forward.all_input_nodes)
+        and len(cotangents) == len(results)
+        and all(
+            cotangent is None or _same(body, value_type(cotangent), result)
+            for cotangent, result in zip(cotangents, results, strict=True)
+        )
+    )
+    if not fits:
+        raise StepgraphError(
+            f"{describe(forward)} no longer has the inputs and results that its backward is for.",
+            "move the pass before Backward, which then differentiates the rewritten ops",
+        )
+
+
+def _check_bind(body: Body, node: Node) -> None:
+    table, name, found = table_of(node), str(node.args[2]), value_type(operand(node))
+    if not isinstance(found, TensorType):
+        raise StepgraphError(
+            f"{name!r} is given all the results of {describe(operand(node))}.",
+            "pick one of them, as draft.emit_many does",
+        )
+    if table in (*ASSIGNMENTS, Table.GRADIENTS):
+        expected = None if name in body.feeds else body.input_type(name)
+        if not _same(body, found, expected):
+            what = "gradient" if table is Table.GRADIENTS else "new value"
+            raise StepgraphError(
+                f"The {what} of {name!r} is {found}, but the state is {expected or 'unknown'}.",
+                "cast or reshape the value to match",
+            )

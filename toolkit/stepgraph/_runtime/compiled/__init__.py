@@ -1,0 +1,1 @@
+"""The compiled back end: trace the interpreter, cut, compile with Inductor, capture."""

@@ -1,0 +1,66 @@
+"""Chooses, for each run, the compiled code and the CUDA graph that fit its sizes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from stepgraph._ir.body import Body
+from stepgraph._ir.context import Context
+
+from ..groups import can_be_captured
+from ..schedule import Schedule
+from ..storage import Storage
+from .cuda_graphs import GraphCache
+from .lowered import Lowered, lower
+
+
+class CompiledBackend:
+    """Compiles for exact sizes. With `generalize`, a size that has once changed becomes a symbol."""
+
+    name = "compiled"
+
+    def __init__(self, body: Body, storage: Storage, *, generalize: bool) -> None:
+        self._body, self._storage, self._generalize = body, storage, generalize
+        self.lowered: dict[Schedule, list[Lowered]] = {}
+        self._first_dims: Mapping[str, int] = {}
+        self._varying: set[str] = set()
+        self._input_names: dict[Schedule, list[str]] = {}
+        context = storage.context
+        on_gpu = context.device.type == "cuda"
+        self.graphs = GraphCache() if on_gpu and can_be_captured(context.mesh) else None
+        if on_gpu:
+            context.kernels["CUDA graph"] = "yes" if self.graphs else "no (gloo cannot be captured)"
+
+    def run(
+        self, schedule: Schedule, feeds: Mapping[str, Tensor], dims: Mapping[str, int]
+    ) -> dict[str, Tensor]:
+        def run_lowered(given: Mapping[str, Tensor]) -> list[Tensor]:
+            state, context = (
+                self._storage.tensors,
+                dataclasses.replace(self._storage.context, dims=dims),
+            )
+            lowered = self._code_for(schedule, context)
+            inputs = [given[n] if n in given else state[n] for n in self._input_names[schedule]]
+            return lowered.run(schedule, inputs, context)
+
+        if self.graphs:
+            results = self.graphs.run((schedule, *sorted(dims.items())), run_lowered, feeds)
+        else:
+            results = run_lowered(feeds)
+        return dict(zip(schedule.fetches, results, strict=True))
+
+    def _code_for(self, schedule: Schedule, context: Context) -> Lowered:
+        dims, known = context.dims, self.lowered.setdefault(schedule, [])
+        if found := next((lowered for lowered in known if lowered.fits(dims)), None):
+            return found
+        self._first_dims = self._first_dims or dims
+        if self._generalize:
+            self._varying |= {name for name, size in dims.items() if size != self._first_dims[name]}
+        symbols = sorted(name for name in self._varying & dims.keys() if dims[name] > 1)
+        self._input_names[schedule] = schedule.input_names
+        known.append(lower(self._body, schedule, self._storage.tensors, symbols, context))
+        context.kernels.update(known[-1].kernels)
+        return known[-1]

@@ -1,0 +1,85 @@
+"""A bounded set of CUDA graphs that share one pool of memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Run = Callable[[Mapping[str, Tensor]], list[Tensor]]
+
+MOST_GRAPHS = 128
+_MOST_COUNTED = 4096
+
+
+@dataclass(frozen=True)
+class _Captured:
+    graph: torch.cuda.CUDAGraph
+    feeds: dict[str, Tensor]
+    results: list[Tensor]
+
+
+class GraphCache:
+    """The first run of a kind is not captured. It is the warm-up, so no step is ever run twice.
+
+    Graphs may overwrite each other's memory, since results are copied out right after a replay.
+    """
+
+    def __init__(self) -> None:
+        self._captured: dict[Hashable, _Captured] = {}
+        self._uses: Counter[Hashable] = Counter()
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = _capture_stream()
+
+    def run(self, key: Hashable, function: Run, feeds: Mapping[str, Tensor]) -> list[Tensor]:
+        self._uses[key] += 1
+        if key not in self._captured and not self._admit(key, function, feeds):
+            return function(feeds)
+        captured = self._captured[key]
+        if feeds:
+            torch._foreach_copy_([captured.feeds[name] for name in feeds], list(feeds.values()))
+        captured.graph.replay()
+        return [result.clone() for result in captured.results]
+
+    def _admit(self, key: Hashable, function: Run, feeds: Mapping[str, Tensor]) -> bool:
+        if len(self._uses) > _MOST_COUNTED:
+            self._uses = Counter({kept: self._uses[kept] for kept in self._captured})
+        if self._uses[key] < 2:
+            return False
+        if len(self._captured) >= MOST_GRAPHS:
+            # Capturing costs several steps, so only a much more frequent shape displaces another.
+            rarest = min(self._captured, key=self._uses.__getitem__)
+            if self._uses[key] < 2 * self._uses[rarest]:
+                return False
+            del self._captured[rarest]
+        self._captured[key] = self._capture(function, feeds)
+        return True
+
+    def _capture(self, function: Run, feeds: Mapping[str, Tensor]) -> _Captured:
+        if not self._captured:
+            torch.cuda.empty_cache()  # or the warm-up's memory would stay beside the pool
+        graph = torch.cuda.CUDAGraph()
+        static = {name: torch.empty_like(feed) for name, feed in feeds.items()}
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            # Other threads, such as a data loader's, may go on using CUDA meanwhile.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                results = function(static)
+            finally:
+                graph.capture_end()
+        return _Captured(graph, static, results)
+
+
+_streams: dict[int, torch.cuda.Stream] = {}
+
+
+def _capture_stream() -> torch.cuda.Stream:
+    """One for each device, because cuBLAS keeps a workspace for every stream that it meets."""
+    device = torch.cuda.current_device()
+    if device not in _streams:
+        _streams[device] = torch.cuda.Stream(device)
+    return _streams[device]

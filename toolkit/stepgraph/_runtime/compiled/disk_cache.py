@@ -1,0 +1,107 @@
+"""Keeps lowered programs on disk, so that a second start neither traces nor compiles.
+
+An entry's name hashes everything that shaped it, so a stale one is never looked up. It starts
+with a checksum, so a damaged one is rebuilt. Entries hold code: the folder is the user's alone.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import logging
+import os
+import pickle
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_log = logging.getLogger("stepgraph")
+_LIMIT_BYTES = 4 << 30
+
+
+def folder() -> Path | None:
+    """STEPGRAPH_CACHE, where an empty value means no cache; by default ~/.cache/stepgraph."""
+    chosen = os.environ.get("STEPGRAPH_CACHE")
+    if chosen is None:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stepgraph")
+    return Path(chosen) if chosen else None
+
+
+def key_of(device: torch.device, *parts: object) -> str:
+    backends = torch.backends.cuda
+    environment = [
+        _source_digest(),
+        sys.version,
+        torch.__version__,
+        torch.get_default_dtype(),
+        torch.are_deterministic_algorithms_enabled(),
+        sorted(item for item in os.environ.items() if item[0].startswith("TORCHINDUCTOR_")),
+    ]
+    if device.type == "cuda":
+        properties = torch.cuda.get_device_properties(device)
+        attention = ("flash", "mem_efficient", "cudnn", "math")
+        environment += [
+            (device, properties.name, properties.multi_processor_count),
+            torch.backends.cudnn.version(),
+            torch.backends.cudnn.enabled,
+            backends.matmul.fp32_precision,
+            [getattr(backends, f"{kind}_sdp_enabled")() for kind in attention],
+        ]
+    else:
+        environment += [torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()]
+    return hashlib.sha256(repr((environment, parts)).encode()).hexdigest()
+
+
+def load(key: str) -> Any:
+    """The entry, or None."""
+    if (home := folder()) is None:
+        return None
+    try:
+        data = (home / key).read_bytes()
+        os.utime(home / key)
+    except OSError:
+        return None
+    checksum, payload = data[:32], data[32:]
+    if checksum != hashlib.sha256(key.encode() + payload).digest():
+        _log.warning("The cache entry %s is damaged, and is being rebuilt.", home / key)
+        return None
+    return pickle.loads(payload)
+
+
+def store(key: str, entry: Any) -> None:
+    if (home := folder()) is None:
+        return
+    payload = pickle.dumps(entry)
+    try:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=home, prefix=key, delete=False) as file:
+            file.write(hashlib.sha256(key.encode() + payload).digest() + payload)
+        os.replace(file.name, home / key)
+        _evict(home)
+    except OSError as error:
+        _log.warning(
+            "Compiled code is not cached (%s). Set STEPGRAPH_CACHE to another folder.", error
+        )
+
+
+def _evict(home: Path) -> None:
+    """Drop the entries that were used least recently, beyond the limit."""
+    ours = home.glob("[0-9a-f]" * 64 + "*")
+    entries = sorted(((path.stat(), path) for path in ours), key=lambda e: -e[0].st_mtime)
+    total = 0
+    for status, path in entries:
+        total += status.st_size
+        if total > _LIMIT_BYTES:
+            path.unlink(missing_ok=True)
+
+
+@functools.cache
+def _source_digest() -> str:
+    package, digest = Path(__file__).parents[2], hashlib.sha256()
+    for part in ("_ir", "_ops", "_runtime"):
+        for path in sorted((package / part).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,132 @@
+"""A schedule as compiled segments and the calls between them."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepgraph._ir.body import Body
+from stepgraph._ir.collectives import exchange
+from stepgraph._ir.context import Context
+from stepgraph._ir.evaluation import call
+from stepgraph._ir.nodes import value_type
+from stepgraph._ir.printer import program_text
+from stepgraph._ir.sizes import Size, evaluate
+from stepgraph._ir.symbolic import FakeWorld
+from stepgraph._ir.types import TensorType
+
+from ..schedule import Schedule
+from . import disk_cache, inductor
+from .segments import Instruction, cut
+from .tracing import trace
+
+_log = logging.getLogger("stepgraph")
+
+
+@dataclass
+class Lowered:
+    instructions: list[Instruction]
+    segments: list[Any]
+    fetches: list[int]
+    slots: int
+    assumptions: list[Size]  # it is valid for the sizes that meet all of these
+    kernels: dict[str, str]  # what the traced ops chose
+
+    def fits(self, dims: Mapping[str, int]) -> bool:
+        return all(assumption.evaluate(dims) for assumption in self.assumptions)
+
+    def run(self, schedule: Schedule, inputs: Sequence[Tensor], context: Context) -> list[Tensor]:
+        slots: list[Any] = [*inputs, *[None] * (self.slots - len(inputs))]
+        for instruction in self.instructions:
+            arguments = [
+                slots[x] if isinstance(x, int) else x.evaluate(context.dims)
+                for x in instruction.inputs
+            ]
+            results = self._call(instruction, arguments, schedule, context)
+            for slot, result in zip(instruction.outputs, results, strict=True):
+                if slot is not None:
+                    slots[slot] = result
+            arguments = results = result = None
+            for slot in instruction.frees:
+                slots[slot] = None
+        return [slots[slot] for slot in self.fetches]
+
+    def _call(
+        self, instruction: Instruction, arguments: list[Any], schedule: Schedule, context: Context
+    ) -> Any:
+        if instruction.kind == "exchange":
+            return [exchange(*arguments, *instruction.what)]
+        if instruction.kind == "direct":
+            node = schedule.nodes[instruction.what]
+            values = dict(zip(node.all_input_nodes, arguments, strict=True))
+            results = call(node, values.__getitem__, context)
+            return results if isinstance(value_type(node), tuple) else [results]
+        for position, strides in instruction.strides.items():
+            wanted = tuple(evaluate(stride, context.dims) for stride in strides)
+            arguments[position] = _with_strides(arguments[position], wanted)
+        return self.segments[instruction.what](*arguments)
+
+
+def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    actual = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    if all(size <= 1 or have == want for size, have, want in actual):
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def lower(
+    body: Body,
+    schedule: Schedule,
+    state: Mapping[str, Tensor],
+    symbols: Sequence[str],
+    context: Context,
+) -> Lowered:
+    """Code for the context's sizes, and for other values of the `symbols` too where it can be."""
+    fixed = {name: size for name, size in context.dims.items() if name not in symbols}
+    types = (value_type(node) for node in schedule.nodes)
+    fp16 = any(isinstance(t, TensorType) and t.dtype == torch.float16 for t in types)
+    settings = inductor.options(fp16=fp16)
+    targets = [str(node.target) for node in schedule.nodes]
+    program = (program_text(body, comments=False), schedule.blocks, list(schedule.fetches), targets)
+    key = disk_cache.key_of(context.device, program, fixed, symbols, context.mesh, settings)
+    # Symbolic code may hold only for some sizes; then other sizes need a further entry.
+    while (stored := disk_cache.load(key)) and not stored.fits(context.dims):
+        key = disk_cache.key_of(context.device, key)
+    if stored:
+        try:
+            return dataclasses.replace(
+                stored, segments=list(map(inductor.deserialize, stored.segments))
+            )
+        except Exception as error:
+            _log.warning("Cached code did not load (%s), and is being rebuilt.", error)
+
+    inductor.start_workers(context.device)
+    world = FakeWorld(context.dims, symbols)
+    fakes = {
+        name: world.tensor(body.feeds[name], context.device)
+        if name in body.feeds
+        else world.like(state[name])
+        for name in schedule.input_names
+    }
+    traced_context = dataclasses.replace(context, kernels={})
+    parts = cut(trace(schedule, fakes, symbols, world, traced_context), symbols, world)
+    segments = [inductor.compile_segment(*segment, world, settings) for segment in parts.segments]
+    assumptions = [Size(f"{name} == {size}") for name, size in fixed.items()] + world.assumptions()
+    lowered = Lowered(
+        parts.instructions,
+        segments,
+        parts.fetches,
+        parts.slots,
+        assumptions,
+        traced_context.kernels,
+    )
+    serialized = list(map(inductor.serialize, segments)) if disk_cache.folder() else [None]
+    if all(serialized):
+        disk_cache.store(key, dataclasses.replace(lowered, segments=serialized))
+    return lowered

@@ -1,0 +1,186 @@
+"""`sg.Executor`: runs a program on a device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepgraph._ir.body import Table
+from stepgraph._ir.context import Context
+from stepgraph._ir.errors import StepgraphError, suggest
+from stepgraph._ir.evaluation import plain_torch
+from stepgraph._ir.mesh import DATA, Mesh
+from stepgraph._ir.program import Program
+from stepgraph._ir.variables import Kind
+
+from . import groups, startup
+from .alarms import Alarms
+from .backends import check_backend, make_backend
+from .feeds import checked_feeds, on_device
+from .randomness import rank_stream
+from .schedule import Blocks, Schedule, make_schedule
+from .scope import Scope
+from .storage import Storage
+
+
+class Executor:
+    """Runs a program, on the GPU if there is one, and as one rank of many under torchrun.
+
+    `backend` is "reference" (op by op), "compiled" (generated kernels in a CUDA graph, for each
+    shape) or "auto": the reference on a CPU, and on a GPU compiled code that all shapes share.
+    State that `scope` already has is used; the rest starts from the program's initial values.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        *,
+        device: torch.device | str | None = None,
+        backend: str = "auto",
+        scope: Scope | None = None,
+    ) -> None:
+        if not isinstance(program, Program):
+            cause = f"Executor runs a Program, not a {type(program).__name__}."
+            raise StepgraphError(cause, "make one with sg.export(model, inputs)")
+        if not isinstance(scope, Scope | None):
+            cause = f"scope must be a Scope, not a {type(scope).__name__}."
+            raise StepgraphError(cause, "pass another executor's .scope, or use program.with_state")
+        check_backend(backend)
+        self._program, self._body = program, program._body
+        self._device = groups.choose_device(device)
+        self._scope = Scope() if scope is None else scope
+        body = self._body
+        with self._running():
+            self._mesh = self._join()
+            startup.check_ranks(body, self._mesh)
+            context = Context(self._device, {}, self._mesh, body.variables, body.buffers)
+            self._storage = Storage(body, context)
+            self._backend = make_backend(backend, body, self._storage)
+            startup.fill(body, self._storage, self._scope)
+        self._assigned = [n for n in body.assigned() if body.variables[n].kind is not Kind.COPY]
+        self._alarms = Alarms(body.alarms, self._storage.tensors)
+        self._outputs = list(body.table(Table.OUTPUTS))
+        self._default_fetch = body.default_fetch()
+        self._schedules: dict[tuple[Blocks, tuple[str, ...]], Schedule] = {}
+
+    @property
+    def program(self) -> Program:
+        return self._program
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def scope(self) -> Scope:
+        """The state by name: parameters, `NAME@m`, `NAME@v`, `@lr`, `@loss_scale`, `@step`."""
+        return self._scope
+
+    @property
+    def data_rank(self) -> int:
+        """Which share of the data this process should read."""
+        return self._mesh.rank(DATA)
+
+    @property
+    def data_size(self) -> int:
+        """How many shares of the data there are."""
+        return self._mesh.size(DATA)
+
+    def run(self, feed: Mapping[str, Any], fetch: Sequence[str] | None = None) -> dict[str, Tensor]:
+        """Run one step, and the update if it is due. The results belong to the caller.
+
+        `fetch` lists outputs, `NAME@GRAD`, `@grad_norm` and `@skipped`. By default it is the loss
+        of a training program, and all outputs of any other.
+        """
+        body, scope = self._body, self._scope
+        names = (
+            self._default_fetch if fetch is None else [fetch] if isinstance(fetch, str) else fetch
+        )
+        sources = {name: self._source(name) for name in names}
+        with self._running():
+            tensors, dims = checked_feeds(body, feed)
+            feeds = {n: on_device(t, body.feeds[n].dtype, self._device) for n, t in tensors.items()}
+            due = body.every == 1 or scope._merged_runs + 1 >= body.every
+            computed = [source for source in sources.values() if source not in body.variables]
+            results = self._execute(Blocks.BOTH if due else Blocks.STEP, computed, feeds, dims)
+            if body.every > 1:
+                scope._merged_runs = 0 if due else scope._merged_runs + 1
+            return {name: self._fetched(source, results) for name, source in sources.items()}
+
+    def flush(self) -> None:
+        """Apply the gradients merged since the last update, if there are any. Collective."""
+        if self._body.every > 1 and self._scope._merged_runs:
+            with self._running():
+                self._execute(Blocks.UPDATE, (), {}, {})
+            self._scope._merged_runs = 0
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A copy of the weights and buffers, as `model.load_state_dict` takes them. Collective."""
+        state = {}
+        for name, variable in self._body.variables.items():
+            if variable.keys:
+                value = self._scope[name].to(variable.model_dtype or variable.type.dtype)
+                state.update(dict.fromkeys(variable.keys, value))
+        return state
+
+    def _join(self) -> Mesh:
+        return groups.join(self._body.axes, self._device)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        on_gpu = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+        with on_gpu, plain_torch(self._device):
+            yield
+
+    def _execute(
+        self,
+        blocks: Blocks,
+        fetch: Sequence[str],
+        feeds: Mapping[str, Tensor],
+        dims: Mapping[str, int],
+    ) -> dict[str, Tensor]:
+        key = (blocks, tuple(sorted(set(fetch))))
+        if key not in self._schedules:
+            self._schedules[key] = make_schedule(self._body, *key, overlap=self.data_size > 1)
+        self._scope._refresh(self._storage)
+        with rank_stream(self._device, self._mesh):
+            results = self._backend.run(self._schedules[key], feeds, dims)
+        self._scope._wrote(self._storage, self._assigned)
+        self._alarms.poll()
+        return results
+
+    def _fetched(self, source: str, results: Mapping[str, Tensor]) -> Tensor:
+        if source not in results:
+            return self._storage.read(source)
+        parameter, _, suffix = source.rpartition("@")
+        return (
+            self._storage.whole_of(parameter, results[source])
+            if suffix == "GRAD"
+            else results[source]
+        )
+
+    def _source(self, name: str) -> str:
+        """The output or the report that a fetch names."""
+        variables = self._body.variables
+        reports = (n for n, variable in variables.items() if variable.kind is Kind.REPORT)
+        if name in self._outputs or (name in variables and variables[name].kind is Kind.REPORT):
+            return name
+        parameter, _, suffix = str(name).rpartition("@")
+        parameter = self._scope._aliases.get(parameter, parameter)
+        if suffix == "GRAD" and f"{parameter}@GRAD" in self._outputs:
+            return f"{parameter}@GRAD"
+        if suffix == "GRAD" and self._body.input_type(parameter):
+            raise StepgraphError(
+                f"{parameter!r} has no gradient in this program.",
+                "apply Backward, with a feed named in its inputs=; frozen and unused parameters get none",
+            )
+        fix = (
+            f"read exe.scope[{name!r}]"
+            if name in variables
+            else suggest(name, [*self._outputs, *reports])
+        )
+        raise StepgraphError(f"{name!r} cannot be fetched.", fix)

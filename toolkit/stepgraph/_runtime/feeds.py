@@ -1,0 +1,99 @@
+"""Checks a run's feeds against the program, and moves them to the device."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from stepgraph._ir.body import Body
+from stepgraph._ir.errors import StepgraphError, listing, suggest
+from stepgraph._ir.sizes import Size
+from stepgraph._ir.types import TensorType
+
+
+def checked_feeds(body: Body, feed: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, int]]:
+    """The feeds as tensors, still where they were, and the dynamic sizes that they give."""
+    if not isinstance(feed, Mapping):
+        cause = f"The feed must map names to tensors, but is a {type(feed).__name__}."
+        raise StepgraphError(cause, f"pass a dict with {listing(map(repr, body.feeds))}")
+    for name in feed:
+        if name not in body.feeds:
+            raise StepgraphError(f"The program has no feed {name!r}.", suggest(name, body.feeds))
+    if missing := [f"{name!r} ({type})" for name, type in body.feeds.items() if name not in feed]:
+        raise StepgraphError(
+            f"The feed lacks {listing(missing)}.", "pass every one of program.feeds"
+        )
+    tensors = {name: _as_tensor(name, feed[name], type) for name, type in body.feeds.items()}
+    dims: dict[str, int] = {}
+    for name, type in body.feeds.items():
+        for dim, size in zip(type.shape, tensors[name].shape, strict=False):
+            if isinstance(dim, Size) and dim.text in body.dims:
+                dims.setdefault(dim.text, size)
+    for name, type in body.feeds.items():
+        shape = tuple(tensors[name].shape)
+        if len(shape) != len(type.shape) or (
+            len(dims) == len(body.dims) and shape != type._at(dims)
+        ):
+            where = f", where {_spelled(dims)}" if dims else ""
+            raise StepgraphError(
+                f"The feed {name!r} has shape {list(shape)}, but the program takes {type}{where}.",
+                "feed that shape, or name the dimension in export's dynamic=",
+            )
+    if empty := [name for name, size in dims.items() if size == 0]:
+        raise StepgraphError(f"The feeds are empty: {empty[0]} is 0.", "leave this batch out")
+    for condition in body.conditions:
+        if not condition.evaluate(dims):
+            raise StepgraphError(
+                f"The feeds have {_spelled(dims)}, but the model was traced for {condition}.",
+                "feed sizes that meet this, or export again with an example of these sizes",
+            )
+    return tensors, dims
+
+
+def on_device(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        # On a stream of its own the copy does not wait for the previous step, yet it has ended
+        # when this returns, so the caller may reuse its buffer.
+        with torch.cuda.stream(_copy_stream(device)):
+            tensor = tensor.to(device)
+        tensor.record_stream(torch.cuda.current_stream(device))
+    tensor = tensor.to(device, dtype).contiguous()
+    return tensor if tensor.data_ptr() % 16 == 0 else tensor.clone()
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _as_tensor(name: str, value: Any, expected: TensorType) -> Tensor:
+    try:
+        tensor = value.detach() if isinstance(value, Tensor) else _from_array(value)
+    except (TypeError, ValueError, RuntimeError):
+        cause = f"The feed {name!r} is a {type(value).__name__} that does not hold numbers."
+        raise StepgraphError(cause, f"pass a tensor or an array of {expected}") from None
+    given, wanted = tensor.dtype, expected.dtype
+    if given != wanted and not torch.can_cast(given, wanted):
+        cause = f"The feed {name!r} is {given}, but the program takes {expected}."
+        raise StepgraphError(cause, "convert it yourself, since converting could change its values")
+    narrows = given != wanted and not wanted.is_floating_point and given.itemsize >= wanted.itemsize
+    if narrows and not torch.equal(tensor.to(wanted).to(given), tensor):
+        raise StepgraphError(f"The feed {name!r} has values beyond {wanted}.", f"feed {expected}")
+    return tensor.clone() if tensor.is_inference() else tensor
+
+
+def _from_array(value: Any) -> Tensor:
+    array = numpy.asarray(value)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # we only read
+        return torch.as_tensor(array if array.flags.c_contiguous else array.copy())
+
+
+def _spelled(dims: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} = {size}" for name, size in dims.items())

@@ -1,0 +1,103 @@
+"""Runs a schedule op by op. This is the reference back end, and what the compiled one traces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from stepgraph._ir.builtin import grad
+from stepgraph._ir.context import Context
+from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.evaluation import call
+from stepgraph._ir.nodes import describe, grad_parts, info, value_inputs
+from stepgraph._ir.op import is_random
+from stepgraph._ir.tape import Tape
+
+from .randomness import derived_seed, generator_of, seeded
+from .schedule import Schedule
+
+
+class Interpreter:
+    """Frees each value after its last use, so that it needs no more memory than eager PyTorch."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        backward = (grad_parts(node) for node in schedule.nodes if node.target is grad)
+        self._taped = {forward: wrt for forward, _, wrt in backward}
+        self._results = set(schedule.results)
+        last_use = {node: node for node in schedule.nodes}
+        last_use |= {used: node for node in schedule.nodes for used in value_inputs(node)}
+        self._dead_after: dict[Node, list[Node]] = {node: [] for node in schedule.nodes}
+        for used, node in last_use.items():
+            if used not in self._results:
+                self._dead_after[node].append(used)
+
+    def run(self, inputs: Mapping[str, Tensor], context: Context) -> dict[str, Tensor]:
+        """Returns the fetches, and assigns to the state among `inputs` once all nodes have run."""
+        schedule, tapes = self.schedule, dict[Node, Tape]()
+        borrowed = {tensor.untyped_storage()._cdata for tensor in inputs.values()}
+
+        def owned(value: Any) -> Any:
+            # A result that is a view of a feed or of state would change when they do.
+            return value.clone() if value.untyped_storage()._cdata in borrowed else value
+
+        values: dict[Node, Any] = {node: inputs[name] for node, name in schedule.inputs.items()}
+        results = {node: owned(values[node]) for node in schedule.inputs if node in self._results}
+        for node in schedule.nodes:
+            try:
+                values[node] = self.evaluate(node, values, tapes, context)
+            except (IndexError, ValueError) as error:
+                cause = f"{describe(node)} failed: {error}"
+                raise StepgraphError(cause, "check the values in the feeds") from error
+            if node in self._results:
+                results[node] = owned(values[node])
+            for dead in self._dead_after[node]:
+                del values[dead]
+        _commit(schedule, results, inputs)
+        return {name: results[node] for name, node in schedule.fetches.items()}
+
+    def evaluate(
+        self, node: Node, values: dict[Node, Any], tapes: dict[Node, Tape], context: Context
+    ) -> Any:
+        if node.target is grad:
+            forward, cotangents, _ = grad_parts(node)
+            return tapes.pop(forward).backward([values[c] if c else None for c in cotangents])
+        if node not in self._taped:
+            return self.call(node, values.__getitem__, context)
+        wrt = self._taped[node]
+
+        def run(attached: list[Tensor]) -> Any:
+            given = dict(zip(wrt, attached, strict=True))
+            return self.call(node, lambda n: given[n] if n in given else values[n], context)
+
+        tapes[node] = Tape()
+        return tapes[node].record(run, [values[n] for n in wrt])
+
+    def call(self, node: Node, value_of: Callable[[Node], Any], context: Context) -> Any:
+        return call(node, value_of, context)
+
+
+def _commit(
+    schedule: Schedule, results: Mapping[Node, Tensor], state: Mapping[str, Tensor]
+) -> None:
+    for write in schedule.writes:
+        value, variable = results[write.value], state[write.name]
+        if write.guarded and schedule.skipped:
+            otherwise = results[write.otherwise] if write.otherwise else variable
+            value = torch.where(results[schedule.skipped], otherwise, value)
+        variable.copy_(value)
+
+
+class SeededInterpreter(Interpreter):
+    """Seeds each random op by its site, so that two forms of a program draw the same numbers."""
+
+    def call(self, node: Node, value_of: Callable[[Node], Any], context: Context) -> Any:
+        if not is_random(node):
+            return call(node, value_of, context)
+        seed = derived_seed(generator_of(context.device).initial_seed(), info(node).site)
+        with seeded(context.device, seed):
+            return call(node, value_of, context)

@@ -1,0 +1,121 @@
+"""One executor's state as it lies in memory, and its translation to whole, logical tensors."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from stepgraph._ir import collectives
+from stepgraph._ir.body import Body
+from stepgraph._ir.context import Context
+from stepgraph._ir.variables import FlatBuffer, Kind, Piece, Variable, flatten, unflatten
+
+
+class Storage:
+    """Tensors here are never replaced, only written, so kernels and CUDA graphs can point at them.
+
+    A logical tensor is *whole*. Along a model axis a rank has a *part* of it (Variable.split), and
+    in a sharded flat buffer a *piece* of that part.
+    """
+
+    def __init__(self, body: Body, context: Context) -> None:
+        self.variables, self.context = body.variables, context
+        self.tensors: dict[str, Tensor] = {}  # by the names that placeholders read
+        self._pieces: dict[str, tuple[FlatBuffer, Piece | None]] = {}
+        self._copies: dict[str, list[str]] = {}
+        for buffer in body.buffers.values():
+            self._allocate_flat(buffer)
+        for name, variable in body.variables.items():
+            if name not in self.tensors and name not in self._pieces:
+                self.tensors[name] = unflatten(
+                    self._zeros(variable.type.numel(), variable.type.dtype), variable
+                )
+            if variable.kind is Kind.COPY and variable.source:
+                self._copies.setdefault(variable.source, []).append(name)
+
+    def is_sharded(self, name: str) -> bool:
+        """Whether reading it needs other ranks."""
+        return name in self._pieces or self.context.mesh.size(self.variables[name].split_axis) > 1
+
+    def piece(self, name: str) -> tuple[int, Tensor]:
+        """What this rank holds of its part, flat and in stored order: its start, and a view."""
+        if name not in self._pieces:
+            return 0, flatten(self.tensors[name], self.variables[name].order)
+        buffer, piece = self._pieces[name]
+        piece = piece or Piece(0, 0, 0, 0)
+        return piece.start, self.tensors[buffer.name][piece.offset : piece.offset + piece.count]
+
+    def read(self, name: str) -> Tensor:
+        """A copy of the whole tensor. Collective if it is sharded."""
+        variable, mesh = self.variables[name], self.context.mesh
+        if name in self._pieces:
+            start, piece = self.piece(name)
+            flat = self._zeros(variable.type.numel(), piece.dtype)
+            flat[start : start + len(piece)] = piece
+            part = unflatten(
+                collectives.all_reduce(flat, mesh, self._pieces[name][0].axis), variable
+            )
+        else:
+            part = self.tensors[name]
+        return self.whole_of(name, part).clone(memory_format=torch.contiguous_format)
+
+    def write(self, name: str, whole: Tensor) -> None:
+        """Assign this rank's share of the whole tensor, and of its copies in other dtypes."""
+        variable = self.variables[name]
+        part = self.part_of(name, whole.to(self.context.device, variable.type.dtype))
+        if name in self._pieces:
+            start, piece = self.piece(name)
+            piece.copy_(flatten(part, variable.order)[start : start + len(piece)])
+        else:
+            self.tensors[name].copy_(part)
+        for copy in self._copies.get(name, ()):
+            self.tensors[copy].copy_(part)
+
+    def part_of(self, name: str, whole: Tensor) -> Tensor:
+        """This rank's part of a tensor that is split as `name` is, such as its gradient."""
+        variable, mesh = self.variables.get(name), self.context.mesh
+        if not (variable and variable.split):
+            return whole
+        axis = variable.split.axis
+        return cut_into_parts(whole, variable, mesh.size(axis))[mesh.rank(axis)]
+
+    def whole_of(self, name: str, part: Tensor) -> Tensor:
+        """The inverse of `part_of`. Collective if `name` is split."""
+        variable = self.variables.get(name)
+        if not (variable and variable.split):
+            return part
+        return join_parts(
+            collectives.all_gather(part, self.context.mesh, variable.split.axis), variable
+        )
+
+    def _allocate_flat(self, buffer: FlatBuffer) -> None:
+        layout = self.context.layout(buffer.name, buffer.axis)
+        flat = self.tensors[buffer.name] = self._zeros(layout.shard_size, buffer.dtype)
+        pieces = {piece.member: piece for piece in self.context.pieces(buffer.name, buffer.axis)}
+        for index, name in enumerate(buffer.members):
+            if layout.shards > 1:
+                self._pieces[name] = (buffer, pieces.get(index))
+            else:
+                stored = flat[layout.offsets[index] :][: layout.counts[index]]
+                self.tensors[name] = unflatten(stored, self.variables[name])
+
+    def _zeros(self, count: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(count, dtype=dtype, device=self.context.device)
+
+
+def cut_into_parts(whole: Tensor, variable: Variable, ranks: int) -> Tensor:
+    """Every rank's part of a split variable, stacked."""
+    assert variable.split
+    dim, block = variable.split.dim, variable.split.block
+    padding = list(whole.shape)
+    padding[dim] = variable.type._at({})[dim] * ranks - whole.shape[dim]
+    padded = torch.cat([whole, whole.new_zeros(padding)], dim)
+    return padded.unflatten(dim, (-1, ranks, block)).movedim(dim + 1, 0).flatten(dim + 1, dim + 2)
+
+
+def join_parts(parts: Tensor, variable: Variable) -> Tensor:
+    """The inverse of `cut_into_parts`."""
+    assert variable.split
+    dim, block = variable.split.dim, variable.split.block
+    joined = parts.unflatten(dim + 1, (-1, block)).movedim(0, dim + 1).flatten(dim, dim + 2)
+    return joined.narrow(dim, 0, variable.split.length)
