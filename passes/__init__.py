@@ -7,6 +7,7 @@ from ._clip import ClipByGlobalNorm
 from ._feed_gradients import FeedGradients
 from ._fuse_optimizer import FuseOptimizer
 from ._gradient_merge import GradientMerge
+from ._loss import Loss
 from ._loss_scale import LossScale
 from ._optimizers import Adam, AdamW, Lamb, Sgd
 from ._training import training
@@ -22,6 +23,7 @@ __all__ = [
     "FuseOptimizer",
     "GradientMerge",
     "Lamb",
+    "Loss",
     "LossScale",
     "Sgd",
     "training",
