@@ -1,0 +1,40 @@
+# Each target sets up what it needs in .venv. To use an environment of your own instead:
+#   make test PYTHON=python
+VENV := .venv
+PYTHON := $(VENV)/bin/python
+SANITIZER := compute-sanitizer
+# More arguments for the demo or for pytest, such as ARGS="-k golden".
+ARGS :=
+
+ifeq ($(origin PYTHON),file)
+FOR_SAMPLES := $(VENV)/.has-samples
+FOR_DEV := $(VENV)/.has-dev
+endif
+
+.PHONY: demo test lint sanitize
+
+demo: $(FOR_SAMPLES)
+	$(PYTHON) samples/digits.py $(ARGS)
+
+test: $(FOR_DEV)
+	$(PYTHON) -m pytest $(ARGS)
+
+lint: $(FOR_DEV)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy -p stepgraph
+
+# Without torch's caching allocator, an access past the end of a tensor is one past an allocation.
+sanitize: $(FOR_DEV)
+	for tool in memcheck racecheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool $$tool --error-exitcode 1 \
+	    --kernel-name kns=stepgraph $(PYTHON) -m tests.support.exercise_kernels || exit 1; \
+	done
+
+$(VENV)/bin/python:
+	python3 -m venv $(VENV)
+
+# Python sources are live in an editable install; the kernels are rebuilt when they change.
+$(VENV)/.has-%: pyproject.toml CMakeLists.txt $(wildcard csrc/*) | $(VENV)/bin/python
+	$(PYTHON) -m pip install --editable '.[$*]'
+	touch $@

@@ -1,0 +1,45 @@
+"""Launches every optimizer kernel, for compute-sanitizer to watch: see `make sanitize`."""
+
+import torch
+
+from stepgraph import passes as P
+from tests.support.displace import Misalign
+from tests.support.updates import fed_program, random_like, run_updates
+
+CHUNK = 8192  # kChunk in csrc/optimizer.h
+SIZES = (0, 1, 3, 127, CHUNK, 2 * CHUNK + 5)
+MORE_THAN_ONE_LAUNCH_CARRIES = 449  # see AddressBatch in csrc/segments.cu
+
+
+def beyond_resident_blocks():
+    """An element count that LAMB cannot keep on the chip, so that it takes a second pass."""
+    gpu = torch.cuda.get_device_properties()
+    return gpu.multi_processor_count * (gpu.max_threads_per_multi_processor // 256) * CHUNK + 5
+
+
+def exercise(title, sizes, dtype, *passes, runs=2):
+    tensors = {f"p{index}": torch.randn(size).to(dtype) for index, size in enumerate(sizes)}
+    program = fed_program(tensors, *passes, P.FuseOptimizer())
+    gradients = [random_like(tensors) for _ in range(runs)]
+    exe = run_updates(program, gradients, "cuda")
+    assert exe.scope["@step"] > 0, title
+    print(f"ran: {title}", flush=True)
+
+
+def main():
+    clip, lamb = P.ClipByGlobalNorm(1.0), P.Lamb(0.1, no_decay=["p2"], always_adapt=False)
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        exercise(f"LAMB in {dtype}", SIZES, dtype, clip, lamb)
+    exercise("Adam", SIZES, torch.float32, P.Adam(0.1))
+    exercise("AdamW", SIZES, torch.bfloat16, P.AdamW(0.1))
+    exercise("SGD", SIZES, torch.float32, P.Sgd(0.1))
+    exercise("SGD with momentum", SIZES, torch.float16, P.Sgd(0.1, momentum=0.9))
+    exercise("a norm and a merge", SIZES, torch.float16, clip, P.GradientMerge(2), lamb)
+    exercise("misaligned gradients", SIZES, torch.float32, Misalign(1, torch.float16), lamb)
+    exercise("many tensors", [3] * MORE_THAN_ONE_LAUNCH_CARRIES, torch.float32, lamb, runs=1)
+    exercise("second pass", [beyond_resident_blocks()], torch.float16, P.Lamb(0.1), runs=1)
+    torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    main()
