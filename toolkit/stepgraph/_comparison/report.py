@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import json
+import math
+
 from .measures import Finding
 from .trials import Outcome
 
@@ -21,6 +24,16 @@ class Report:
     def culprit(self) -> str | None:
         """The class name of the first pass that diverges, the back end's name, or None."""
         return self._culprit
+
+    def to_json(self) -> str:
+        """The verdict and the worst tensors, as JSON text."""
+        outcome = self._outcome
+        tensors = [
+            vars(f) | {"ok": f.ok, "error": f.error if math.isfinite(f.error) else None}
+            for f in _worst(outcome.findings)
+        ]
+        verdict = {"version": 1, "ok": self.ok, "culprit": self.culprit}
+        return json.dumps(verdict | {"tensors": tensors, "problems": outcome.gaps}, indent=2)
 
     def __bool__(self) -> bool:
         return self.ok

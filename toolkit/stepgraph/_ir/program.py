@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
 import os
 from collections import Counter
 from collections.abc import Mapping
 from types import MappingProxyType
+from typing import Literal
 
 import torch
 
@@ -67,18 +69,33 @@ class Program:
         nodes = filter(is_computation, self._body.graph.nodes)
         return Counter(op_name(node.target) for node in nodes)
 
-    def apply(self, *passes: Pass) -> Program:
-        """A new, verified program: this one after each of the passes in turn."""
+    def apply(self, *passes: Pass, show: Literal["program", "diff"] | None = None) -> Program:
+        """A new, verified program: this one after each of the passes in turn.
+
+        `show` prints the "program" after each pass, or the "diff" that the pass made.
+        """
+        if show not in (None, "program", "diff"):
+            raise StepgraphError(f"apply cannot show {show!r}.", "pass 'program' or 'diff'")
         check_pipeline(self._body.history, passes)
         body, baseline = self._body, self._baseline
         for position, given in enumerate(passes):
             rest = passes[position + 1 :]
             rewritten = run_pass(body, given, rest)
+            if show:
+                text = program_text(rewritten) if show == "program" else _diff(body, rewritten)
+                print(f"=== {rewritten.history[-1]}\n{text}".rstrip(), flush=True)
             if given.defining:
                 baseline = rewritten if baseline is body else run_pass(baseline, given, rest)
             body = rewritten
         lineage = self._lineage or Lineage(self, ())
         return Program(body, baseline, Lineage(lineage.origin, lineage.passes + passes))
+
+    def diff(self, other: Program) -> str:
+        """The unified diff from this program's text to `other`'s; empty if they read the same."""
+        if not isinstance(other, Program):
+            cause = f"diff takes a Program, not a {type(other).__name__}."
+            raise StepgraphError(cause, "pass one, such as program.baseline()")
+        return _diff(self._body, other._body)
 
     def baseline(self) -> Program:
         """This program without its optimizing passes."""
@@ -139,3 +156,8 @@ class Program:
             self._lineage.origin._with_values(values), self._lineage.passes
         )
         return Program(body, baseline, lineage)
+
+
+def _diff(before: Body, after: Body) -> str:
+    old, new = (program_text(body).splitlines() for body in (before, after))
+    return "\n".join(difflib.unified_diff(old, new, "before", "after", n=2, lineterm=""))
