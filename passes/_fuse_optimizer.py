@@ -10,7 +10,7 @@ from torch.fx import Node
 from stepgraph._ir.body import Phase, Table, in_update, table_of
 from stepgraph._ir.builtin import global_norm, grad
 from stepgraph._ir.draft import Draft
-from stepgraph._ir.mesh import DATA, TENSOR, replica_axis
+from stepgraph._ir.mesh import DATA, NODE, data_axis
 from stepgraph._ir.nodes import Info, Role, annotate, info, items, operand
 from stepgraph._ir.op import arguments, op_name
 from stepgraph._ir.ordering import ancestors
@@ -21,7 +21,7 @@ from stepgraph._ops import flat, fused_optimizer, gradients
 from stepgraph._ops.shards import Group
 
 from ._buckets import Treatment, plan_buckets
-from ._options import check_flags, check_number
+from ._options import check_count, check_flags, check_number, refuse
 from ._update_chain import Stage, find_stages, find_updates
 from ._weight_copies import read_half_copies, unwidened
 
@@ -35,18 +35,25 @@ class FuseOptimizer(Pass):
 
     Unscale, merge, all-reduce, clip, the updates and the casts of weights become buckets of about
     `bucket_mb` megabytes and one `distributed_fused_lamb`, `_adam` or `_sgd`. With `shard`, each
-    data rank keeps and updates only its share of the moments and masters. Ops of other passes stay
-    in effect; the gradient work before them stays unfused.
+    data rank keeps and updates only its share of the moments and masters. With `group_size`, each
+    run of that many data ranks, such as one machine's, shares out a copy of its own: gradients are
+    reduced within the groups and then across them, and weights are gathered only within. Ops of
+    other passes stay in effect; the gradient work before them stays unfused.
     """
 
     shard: bool = True
     bucket_mb: float = 32.0
+    group_size: int | None = None
 
     phase: ClassVar[Phase] = Phase.LAST
 
     def __post_init__(self) -> None:
         check_flags(self, "shard")
         check_number(self, "bucket_mb", positive=True)
+        if self.group_size is not None:
+            check_count(self, "group_size")
+            if not self.shard:
+                refuse(self, "group_size", self.group_size, "shard=True with it")
 
     def rewrite(self, draft: Draft) -> None:
         updates = find_updates(draft)
@@ -58,6 +65,8 @@ class FuseOptimizer(Pass):
             if any(node.op != "placeholder" for node in state):
                 draft.note(f"{name} is assigned before its update, which works in place when fused")
                 return
+        if self.group_size:
+            draft._body.axes[NODE] = self.group_size
         casts = read_half_copies(draft)
         fusion = _Fusion(self, draft, updates)
         fusion.run()
@@ -74,7 +83,7 @@ class _Fusion:
         self._draft, self._updates, self._tables = draft, updates, draft._tables
         self._stages = find_stages(updates)
         self.origin = {n: unwidened(draft, n, node) for n, node in self._stages[0].nodes.items()}
-        treatments = {name: self._treatment(name, options.shard) for name in updates}
+        treatments = {name: self._treatment(name, options) for name in updates}
         self.buckets = plan_buckets(draft, treatments, self.origin, int(options.bucket_mb * 2**18))
         self._values: list[Node] = []  # each bucket, so far
         self._factor: Node | None = None
@@ -109,7 +118,7 @@ class _Fusion:
                 draft.replace(node, norm)
         self._tables[Table.GRADIENTS].clear()
 
-    def _treatment(self, name: str, shard: bool) -> Treatment:
+    def _treatment(self, name: str, options: FuseOptimizer) -> Treatment:
         draft, update = self._draft, self._updates[name]
         variable, copy = draft._variable(name), draft._half_copy(name)
         own_ops = {update, self._tables[Table.UPDATES].get(copy.name) if copy else None}
@@ -119,11 +128,27 @@ class _Fusion:
             for user in readers
         )
         split = variable.split_axis
-        axis = DATA if split in (None, TENSOR) else replica_axis(str(split))
+        axis = data_axis(split)
+        shard_axis = NODE if options.group_size and axis == DATA else axis
+        shard = options.shard and not self._others_touch_moments(name)
         copy_dtype = copy.type.dtype if copy else None
         return Treatment(
-            variable.type.dtype, copy_dtype, whole, axis, split, axis if shard else None
+            variable.type.dtype, copy_dtype, whole, axis, split, shard_axis if shard else None
         )
+
+    def _others_touch_moments(self, name: str) -> bool:
+        """Their ops work on whole tensors, so every rank must then keep this parameter's whole."""
+        update = self._updates[name]
+        for position, old in enumerate(arguments(update)["moments"], 1):
+            moment, new = info(old).name, items(update)[position]
+            if (
+                self._tables[Table.UPDATES][moment] is not new
+                or moment in self._tables[Table.ALWAYS]
+            ):
+                return True
+            if any(u is not update and not _stores(u, moment) for u in (*old.users, *new.users)):
+                return True
+        return False
 
     def _final_clip(self) -> float | None:
         """The limit, if the last stage is a clip, which the fused op does itself."""

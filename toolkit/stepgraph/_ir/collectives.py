@@ -29,6 +29,11 @@ def all_gather(x: Tensor, mesh: Mesh, axis: str | None) -> Tensor:
     return x.unsqueeze(0) if mesh.size(axis) == 1 else _along(x, mesh, axis, "gather")
 
 
+def broadcast(x: Tensor, mesh: Mesh, axis: str | None) -> Tensor:
+    """The first rank's tensor."""
+    return _along(x, mesh, axis, "first")
+
+
 def all_to_all(x: Tensor, mesh: Mesh, axis: str | None) -> Tensor:
     """Part i of the first dimension goes to rank i; the result holds the parts by sender."""
     return _along(x, mesh, axis, "all_to_all")
@@ -46,6 +51,10 @@ def exchange(x: Tensor, kind: str, group: str, ranks: int) -> Tensor:
     result = _exchanged(x, kind, group, ranks)
     if kind == "gather":
         dist.all_gather(list(result.unbind()), x.contiguous(), group=GROUPS[group])
+    elif kind == "first":
+        if result.numel():  # as bytes, since NCCL lacks some dtypes
+            raw = result.copy_(x).view(-1).view(torch.uint8)
+            dist.broadcast(raw, group=GROUPS[group], group_src=0)
     elif kind == "all_to_all":
         dist.all_to_all_single(result, x.contiguous(), group=GROUPS[group])
     else:

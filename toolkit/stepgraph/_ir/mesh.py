@@ -11,12 +11,18 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 DATA, TENSOR, WORLD = "data", "tensor", "world"
+NODE = "node"  # the data ranks that share out one copy of the optimizer's state
 _REPLICA = "_replica"
 
 
 def replica_axis(axis: str) -> str:
     """The axis that, together with `axis`, spans the data ranks."""
     return axis.removesuffix(_REPLICA) if axis.endswith(_REPLICA) else axis + _REPLICA
+
+
+def data_axis(split_axis: str | None) -> str:
+    """The axis of the ranks that hold the same part of a tensor, and see different data."""
+    return DATA if split_axis in (None, TENSOR) else replica_axis(str(split_axis))
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,15 @@ class Mesh:
         stride, size = self._stride_and_size(axis)
         first = self.world_rank - self.rank(axis) * stride
         return [first + index * stride for index in range(size)]
+
+    def holders(self, cut_along: Collection[str | None]) -> list[int]:
+        """The world ranks that hold the same piece as this one of a tensor cut that way."""
+        strides = [self._stride_and_size(axis) for axis in cut_along]
+        return [
+            rank
+            for rank in range(self.world_size)
+            if all(rank // s % n == self.world_rank // s % n for s, n in strides)
+        ]
 
     def is_first_holder(self, cut_along: Collection[str | None]) -> bool:
         """Whether this rank is the first of those that hold its piece of a tensor cut that way.

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from stepgraph._ir import collectives
 from stepgraph._ir.builtin import squared_norm
 from stepgraph._ir.context import Context
-from stepgraph._ir.mesh import DATA
+from stepgraph._ir.mesh import DATA, replica_axis
 from stepgraph._ir.op import op
 from stepgraph._ir.types import TensorType, at_least_fp32
 from stepgraph._ir.variables import flatten, unflatten
@@ -56,7 +57,8 @@ def reduce_scatter(
 ) -> Bucket:
     """Start summing `bucket * factor` along `axis`, leaving each rank its shard along `shard`.
 
-    The sum is in fp32 whatever the gradients' dtype, so it equals the unfused all-reduce.
+    The sum is in fp32 whatever the gradients' dtype, so it equals the unfused all-reduce. If
+    `shard` is a group within `axis`, only the shards travel between the groups.
     """
     mesh, dtype = context.mesh, context.buffers[bucket.buffer].dtype
     factor = bucket.times(factor)
@@ -68,13 +70,35 @@ def reduce_scatter(
     layout = context.layout(bucket.buffer, shard)
     flat = torch.empty(layout.size, dtype=dtype, device=context.device)
     _gather(context, flat, bucket, factor, add=False)
-    group = collectives.process_group(mesh, axis)
-    if shard is None:
-        work = dist.all_reduce(flat, group=group, async_op=True)
-        return Bucket(bucket.buffer, flat, finish=work.wait)
-    own = flat[layout.shard(mesh.rank(shard))]
+    if shard is None or mesh.size(shard) == 1:
+        work = dist.all_reduce(flat, group=collectives.process_group(mesh, axis), async_op=True)
+        return Bucket(bucket.buffer, flat, shard, finish=work.wait)
+    own, group = flat[layout.shard(mesh.rank(shard))], collectives.process_group(mesh, shard)
     work = collectives.reduce_scatter_into(own, flat, group=group, async_op=True)
-    return Bucket(bucket.buffer, own, shard, finish=work.wait)
+    if mesh.size(shard) == mesh.size(axis):
+        return Bucket(bucket.buffer, own, shard, finish=work.wait)
+    across = collectives.process_group(mesh, replica_axis(shard))
+    return Bucket(bucket.buffer, own, shard, finish=_then_all_reduce(work, own, across))
+
+
+def _then_all_reduce(first: Any, own: Tensor, group: dist.ProcessGroup) -> Callable[[], object]:
+    """Sum the shard across the groups once `first` has summed it within. Returns how to wait."""
+    if own.is_cuda and "cuda:nccl" in dist.get_backend_config(group):
+        # On a stream of its own, only the second transfer waits for the first: the backward goes on.
+        with torch.cuda.stream(_relay_stream(own.device)):
+            first.wait()
+            return dist.all_reduce(own, group=group, async_op=True).wait
+
+    def finish() -> None:  # gloo waits on the host, so the second transfer starts when it is needed
+        first.wait()
+        dist.all_reduce(own, group=group)
+
+    return finish
+
+
+@functools.cache
+def _relay_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 @op(direct=True, infer=_first)
@@ -122,6 +146,11 @@ def member(context: Context, flat: Tensor, buffer: str, index: int, shape: Seque
     stored = flat[layout.offsets[index] :][: layout.counts[index]]
     view = unflatten(stored, context.members(buffer)[index])
     return view.clone(memory_format=torch.contiguous_format)
+
+
+@op()
+def from_first_rank(context: Context, x: Tensor, axis: str) -> Tensor:
+    return collectives.broadcast(x, context.mesh, axis)
 
 
 def _gather(

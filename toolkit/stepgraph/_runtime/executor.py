@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -13,18 +15,23 @@ from stepgraph._ir.body import Table
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError, suggest
 from stepgraph._ir.evaluation import plain_torch
-from stepgraph._ir.mesh import DATA, Mesh
+from stepgraph._ir.mesh import DATA, TENSOR, Mesh
+from stepgraph._ir.op import is_random
 from stepgraph._ir.program import Program
 from stepgraph._ir.variables import Kind
 
 from . import groups, startup
 from .alarms import Alarms
-from .backends import check_backend, make_backend
+from .backends import ReferenceBackend, check_backend, make_backend
+from .checkpoints import loading, saving
+from .checkpoints.reader import as_folder
 from .feeds import checked_feeds, on_device
 from .randomness import rank_stream
+from .replicas import with_shared_draws
 from .schedule import Blocks, Schedule, make_schedule
 from .scope import Scope
 from .storage import Storage
+from .team import Team, TeamStorage
 
 
 class Executor:
@@ -33,6 +40,8 @@ class Executor:
     `backend` is "reference" (op by op), "compiled" (generated kernels in a CUDA graph, for each
     shape) or "auto": the reference on a CPU, and on a GPU compiled code that all shapes share.
     State that `scope` already has is used; the rest starts from the program's initial values.
+    `timeout` is how many seconds a rank waits for the others before it raises; it becomes the
+    process group's. By default it is the group's own, or 600 if the executor starts the group.
     """
 
     def __init__(
@@ -42,6 +51,7 @@ class Executor:
         device: torch.device | str | None = None,
         backend: str = "auto",
         scope: Scope | None = None,
+        timeout: float | None = None,
     ) -> None:
         if not isinstance(program, Program):
             cause = f"Executor runs a Program, not a {type(program).__name__}."
@@ -49,18 +59,22 @@ class Executor:
         if not isinstance(scope, Scope | None):
             cause = f"scope must be a Scope, not a {type(scope).__name__}."
             raise StepgraphError(cause, "pass another executor's .scope, or use program.with_state")
+        if timeout is not None and not (
+            isinstance(timeout, int | float) and 0 < timeout < math.inf
+        ):
+            cause = f"timeout must be a positive number of seconds, not {timeout!r}."
+            raise StepgraphError(cause, "pass one, such as timeout=1800, or leave it out")
         check_backend(backend)
         self._program, self._body = program, program._body
         self._device = groups.choose_device(device)
         self._scope = Scope() if scope is None else scope
-        body = self._body
         with self._running():
-            self._mesh = self._join()
-            startup.check_ranks(body, self._mesh)
-            context = Context(self._device, {}, self._mesh, body.variables, body.buffers)
-            self._storage = Storage(body, context)
-            self._backend = make_backend(backend, body, self._storage)
-            startup.fill(body, self._storage, self._scope)
+            self._world = groups.join_world(self._device, timeout)
+            self._team = Team(self._world)
+            with self._team.explained("Executor()"):
+                self._start(backend)
+        body = self._body
+        self._team.runs = 0 if body.trains() else None
         self._assigned = [n for n in body.assigned() if body.variables[n].kind is not Kind.COPY]
         self._alarms = Alarms(body.alarms, self._storage.tensors)
         self._outputs = list(body.table(Table.OUTPUTS))
@@ -101,7 +115,7 @@ class Executor:
             self._default_fetch if fetch is None else [fetch] if isinstance(fetch, str) else fetch
         )
         sources = {name: self._source(name) for name in names}
-        with self._running():
+        with self._running(), self._team.explained("run()"):
             tensors, dims = checked_feeds(body, feed)
             feeds = {n: on_device(t, body.feeds[n].dtype, self._device) for n, t in tensors.items()}
             due = body.every == 1 or scope._merged_runs + 1 >= body.every
@@ -109,23 +123,82 @@ class Executor:
             results = self._execute(Blocks.BOTH if due else Blocks.STEP, computed, feeds, dims)
             if body.every > 1:
                 scope._merged_runs = 0 if due else scope._merged_runs + 1
+            if self._team.runs is not None:
+                self._team.runs += 1
             return {name: self._fetched(source, results) for name, source in sources.items()}
 
     def flush(self) -> None:
         """Apply the gradients merged since the last update, if there are any. Collective."""
-        if self._body.every > 1 and self._scope._merged_runs:
-            with self._running():
+        if self._body.every == 1:
+            return
+        with self._running(), self._team.together("flush()"):
+            if self._scope._merged_runs:
                 self._execute(Blocks.UPDATE, (), {}, {})
-            self._scope._merged_runs = 0
+                self._scope._merged_runs = 0
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the weights and buffers, as `model.load_state_dict` takes them. Collective."""
         state = {}
-        for name, variable in self._body.variables.items():
-            if variable.keys:
-                value = self._scope[name].to(variable.model_dtype or variable.type.dtype)
-                state.update(dict.fromkeys(variable.keys, value))
+        with self._team.together("state_dict()"):
+            for name, variable in self._body.variables.items():
+                if variable.keys:
+                    value = self._scope[name].to(variable.model_dtype or variable.type.dtype)
+                    state.update(dict.fromkeys(variable.keys, value))
         return state
+
+    def save(self, folder: str | os.PathLike[str], extra: Any = None) -> None:
+        """Write all state, with the random generators' and rank 0's `extra`, a JSON value.
+
+        If this fails or is killed, the folder's previous checkpoint stays whole. Collective.
+        """
+        path, merged_runs = as_folder(folder), self._scope._merged_runs
+        with self._running():
+            self._refresh()
+            pending = merged_runs if self._body.every > 1 else 0
+            saving.save(path, extra, self._body, self._storage, self._team, pending)
+
+    def load(self, folder: str | os.PathLike[str]) -> Any:
+        """Resume from what `save` wrote, on any number of ranks, and return its `extra`.
+
+        If it raises because of the checkpoint, no state has changed on any rank. Collective.
+        """
+        path = as_folder(folder)
+        with self._running():
+            return loading.load(path, self._body, self._storage, self._scope, self._team)
+
+    def _start(self, backend: str) -> None:
+        if self._world:
+            startup.check_same_program(self._body, self._team)
+        self._mesh = mesh = self._join()
+        startup.check_ranks(self._body, mesh)
+        if self.data_size > 1:
+            self._body = with_shared_draws(self._body)
+        body = self._body
+        context = Context(self._device, {}, mesh, body.variables, body.buffers)
+        self._storage = TeamStorage(body, context, self._team)
+        self._backend = make_backend(backend, body, self._storage)
+        with self._team.together("Executor()"):
+            startup.fill(body, self._storage, self._scope, self._team)
+        self._tensor_group = None
+        if self._world:
+            self._world.users.add(self)
+            draws = any(n.op == "call_function" and is_random(n) for n in body.graph.nodes)
+            if draws and mesh.size(TENSOR) > 1:
+                self._tensor_group = self._world.host_group(mesh, TENSOR)
+
+    def _release(self) -> None:
+        """The process group is about to end."""
+        self._backend = ReferenceBackend(self._storage)
+        self._tensor_group = None
+
+    def _refresh(self) -> None:
+        """Take over what the scope's other executors have written."""
+        latest, stale = self._scope._latest, self._scope._stale[self._storage]
+        holders = ((name, latest[name]) for name in stale) if self._world else ()
+        sharded = any(isinstance(held, Storage) and held.is_sharded(n) for n, held in holders)
+        doing = "a read of another executor's sharded state"
+        with self._team.together(doing) if sharded else nullcontext():
+            self._scope._refresh(self._storage)
 
     def _join(self) -> Mesh:
         return groups.join(self._body.axes, self._device)
@@ -146,9 +219,14 @@ class Executor:
         key = (blocks, tuple(sorted(set(fetch))))
         if key not in self._schedules:
             self._schedules[key] = make_schedule(self._body, *key, overlap=self.data_size > 1)
-        self._scope._refresh(self._storage)
-        with rank_stream(self._device, self._mesh):
+        self._team.check_alive()
+        self._refresh()
+        with rank_stream(self._device, self._mesh, self._tensor_group):
             results = self._backend.run(self._schedules[key], feeds, dims)
+        if self._world and self._device.type == "cuda":
+            done = torch.cuda.Event()
+            done.record()
+            self._world.watchdog.expect(done, self._world.timeout)
         self._scope._wrote(self._storage, self._assigned)
         self._alarms.poll()
         return results

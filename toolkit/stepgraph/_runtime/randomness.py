@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
 
 from stepgraph._ir.mesh import DATA, Mesh
 
@@ -36,9 +39,13 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
 
 
 @contextmanager
-def rank_stream(device: torch.device, mesh: Mesh) -> Iterator[None]:
-    """Scripts seed all ranks alike, yet their dropout masks must differ."""
-    if mesh.size(DATA) == 1:
+def rank_stream(device: torch.device, mesh: Mesh, tensor_group: Any = None) -> Iterator[None]:
+    """Data ranks draw different masks, however the script seeds them.
+
+    The ranks of `tensor_group` compute the same activations, so they all follow the generator of
+    the first. The group carries CPU tensors.
+    """
+    if mesh.size(DATA) == 1 and tensor_group is None:
         yield
         return
     generator = generator_of(device)
@@ -47,5 +54,23 @@ def rank_stream(device: torch.device, mesh: Mesh) -> Iterator[None]:
         generator.set_offset(position[1] + 4)
     else:
         position = (int(torch.randint(2**62, (), generator=generator)), 0)
-    with seeded(device, derived_seed(*position, mesh.rank(DATA))):
+    seed = derived_seed(*position, mesh.rank(DATA))
+    if tensor_group is not None:
+        shared = torch.tensor([seed], device="cpu")
+        dist.broadcast(shared, group=tensor_group, group_src=0)
+        seed = int(shared)
+    with seeded(device, seed):
         yield
+
+
+def random_state(device: torch.device) -> dict[str, Tensor]:
+    """The state of the generators that a script on `device` draws from, by device type."""
+    return {each.type: generator_of(each).get_state() for each in (torch.device("cpu"), device)}
+
+
+def restore_random_state(device: torch.device, state: Mapping[str, Tensor]) -> None:
+    torch.default_generator.set_state(state["cpu"])
+    if device.type in state:
+        generator_of(device).set_state(state[device.type])
+    else:  # saved without a GPU
+        generator_of(device).manual_seed(derived_seed(state["cpu"].tolist()))

@@ -1,0 +1,165 @@
+"""Loads a checkpoint: every rank reads and checks its share, and only then does any state change."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepgraph._ir.body import Body
+from stepgraph._ir.errors import StepgraphError, listing
+from stepgraph._ir.mesh import DATA, data_axis
+from stepgraph._ir.variables import Kind, Variable, flatten
+
+from ..randomness import restore_random_state
+from ..scope import Scope
+from ..storage import Storage
+from ..team import Team
+from . import contents
+from .manifest import RANDOM_STATE, Entry
+from .reader import Reader
+
+
+def load(folder: Path, body: Body, storage: Storage, scope: Scope, team: Team) -> Any:
+    """Returns the checkpoint's `extra`."""
+    doing, staged = f"load({str(folder)!r})", _Staged(body, storage, scope)
+
+    def check_same(reports: list[list[str]]) -> None:
+        if any(files != reports[0] for files in reports):
+            raise StepgraphError(
+                f"The ranks see different checkpoints in {str(folder)!r}.",
+                "load from a file system that all the machines share",
+            )
+
+    team.agree(doing, lambda: staged.read(folder), check_same)
+    with team.together(doing):
+        staged.assign()
+    return staged.extra
+
+
+class _Staged:
+    """This rank's share of a checkpoint, in the host's memory."""
+
+    def __init__(self, body: Body, storage: Storage, scope: Scope) -> None:
+        self._body, self._storage, self._scope = body, storage, scope
+        self._mesh = storage.context.mesh
+        self._pieces: dict[str, Tensor] = {}
+        self._random: dict[str, Tensor] = {}
+        self._merged_runs = 0
+        self.extra: Any = None
+
+    def read(self, folder: Path) -> list[str]:
+        """Returns what identifies the checkpoint."""
+        reader, mesh = Reader(folder), self._mesh
+        manifest = reader.manifest
+        reader.check_sizes(sorted(manifest.files)[mesh.world_rank :: mesh.world_size])
+        self._check_window(reader)
+        for name, entry in self._match(reader).items():
+            self._pieces[name] = self._piece(reader, entry, self._body.variables[name])
+        for name, entry in manifest.tensors.items():
+            if name.startswith(RANDOM_STATE):
+                state = reader.whole(entry, mesh.world_rank % entry.replicas)
+                self._random[name.removeprefix(RANDOM_STATE)] = state
+        self.extra = manifest.extra
+        return sorted(manifest.files)[:1]
+
+    def assign(self) -> None:
+        storage, variables = self._storage, self._body.variables
+        for name, values in self._pieces.items():
+            storage.piece(name)[1].copy_(values)
+        changed = set(self._pieces)
+        for name, variable in variables.items():
+            fresh = contents.belongs_to_window(variable) or variable.kind is Kind.REPORT
+            if name in self._pieces or not (fresh or variable.kind is Kind.COPY):
+                continue
+            if variable.source:
+                storage.write(name, storage.read(variable.source))
+            else:
+                storage.piece(name)[1].fill_(variable.fill)
+            if fresh:
+                changed.add(name)
+        scope = self._scope
+        scope._stale[storage] -= changed
+        scope._last_writer = None  # `_wrote` takes a streak of calls to have the same names
+        scope._wrote(storage, changed)
+        scope._last_writer, scope._merged_runs = None, self._merged_runs
+        restore_random_state(storage.context.device, self._random)
+
+    def _check_window(self, reader: Reader) -> None:
+        manifest, body = reader.manifest, self._body
+        if not manifest.merged_runs or not (body.trains() or body.every > 1):
+            return
+        ranks = self._mesh.size(DATA)
+        if (manifest.merge_steps, manifest.data_ranks) != (body.every, ranks):
+            raise StepgraphError(
+                f"The checkpoint holds half a merge: {manifest.merged_runs} of "
+                f"{manifest.merge_steps} runs, on {manifest.data_ranks} data ranks. That cannot "
+                f"carry over to a merge of {body.every} on {ranks}.",
+                "load it as it was saved, call flush(), and save again",
+            )
+        self._merged_runs = manifest.merged_runs
+
+    def _match(self, reader: Reader) -> dict[str, Entry]:
+        """The entry for each of the program's variables. Tied tensors answer to any of their names."""
+        body, stored = self._body, reader.manifest.tensors
+        entries = {key: e for name, e in stored.items() for key in (*e.variable.keys, name)}
+        wanted = contents.kept(body, mid_merge=self._merged_runs > 0)
+        found = {
+            name: entries[key]
+            for name, variable in wanted.items()
+            for key in (*variable.keys, name)
+            if key in entries
+        }
+        used, optional = {entry.variable.name for entry in found.values()}, contents.optional(body)
+        missing = [name for name in wanted if name not in found and name not in optional]
+        surplus = [name for name, e in stored.items() if name not in used and not e.optional]
+        if not body.trains():
+            # It has no use for an optimizer's state, unless its scope is shared with one that has.
+            surplus = [n for n in surplus if stored[n].variable.keys or n in self._scope]
+        for names, where in (
+            (missing, "The checkpoint lacks {}, which the program needs."),
+            (surplus, "The checkpoint holds {}, which the program has no place for."),
+        ):
+            if names:
+                raise StepgraphError(
+                    where.format(listing(map(repr, names))),
+                    "load it with the model and the defining passes that saved it; to take only "
+                    "the weights, load it into the forward program and use its state_dict()",
+                )
+        return found
+
+    def _piece(self, reader: Reader, entry: Entry, variable: Variable) -> Tensor:
+        saved, mesh, name = entry.variable, self._mesh, variable.name
+        converts = saved.type.dtype.is_floating_point and variable.type.dtype.is_floating_point
+        if saved.whole_shape != variable.whole_shape or not (
+            converts or saved.type.dtype == variable.type.dtype
+        ):
+            raise StepgraphError(
+                f"{name!r} is {saved.type.dtype} {list(saved.whole_shape)} in the checkpoint, but "
+                f"{variable.type.dtype} {list(variable.whole_shape)} in the program.",
+                "load it into a program of the model that was saved",
+            )
+        replica = self._replica(entry, variable)
+        start, piece = self._storage.piece(name)
+        parts, part = mesh.size(variable.split_axis), mesh.rank(variable.split_axis)
+        if (saved.split, saved.order, entry.parts) == (variable.split, variable.order, parts):
+            return reader.range(entry, replica, part, start, len(piece))
+        if not len(piece):
+            return torch.empty(0)
+        # It was cut or ordered in another way: go through the whole tensor, one at a time.
+        own = self._storage.part_of(name, reader.whole(entry, replica))
+        return flatten(own, variable.order)[start : start + len(piece)].clone()
+
+    def _replica(self, entry: Entry, variable: Variable) -> int:
+        axis = data_axis(variable.split_axis)
+        if entry.replicas == self._mesh.size(axis):
+            return self._mesh.rank(axis)
+        if variable.kind in (Kind.STATE, Kind.WINDOW) and entry.replicas_differ():
+            raise StepgraphError(
+                f"Each of {entry.replicas} ranks saved its own value of {variable.name!r}, and "
+                f"these cannot carry over to {self._mesh.size(axis)}.",
+                "resume on as many ranks, or assign it one value on every rank before saving",
+            )
+        return 0  # such as batch-norm statistics: each rank's are an estimate of the same thing

@@ -1,0 +1,143 @@
+"""The list of what a checkpoint holds, and where. docs/checkpoints.md describes the format."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.types import DTYPE_NAMES, TensorType, dtype_name
+from stepgraph._ir.variables import Kind, Split, Variable
+
+FORMAT, VERSION = "stepgraph-checkpoint", 1
+MANIFEST = "manifest.json"
+RANDOM_STATE = "@random_state."  # followed by a device type
+
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+
+class Chunk(NamedTuple):
+    """`count` elements from `start` of one part of one replica of a tensor, in stored order."""
+
+    replica: int
+    part: int
+    start: int
+    count: int  # type: ignore[assignment]
+    file: str
+    crc32: int
+
+    def key(self, name: str) -> str:
+        """Its name within the file."""
+        return f"{name}/{self.replica}/{self.part}/{self.start}"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One logical tensor. A replica is one data rank's value of state that differs between them."""
+
+    variable: Variable
+    parts: int
+    replicas: int
+    optional: bool  # a program may lack it, or have it without the checkpoint having it
+    chunks: list[Chunk]
+
+    def replicas_differ(self) -> bool:
+        pieces = {(chunk.part, chunk.start) for chunk in self.chunks}
+        return len({(chunk.part, chunk.start, chunk.crc32) for chunk in self.chunks}) > len(pieces)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    tensors: dict[str, Entry]
+    files: dict[str, int]  # their sizes in bytes
+    data_ranks: int
+    merge_steps: int
+    merged_runs: int
+    extra: Any
+
+    def to_text(self) -> str:
+        content = {**vars(self), "tensors": {n: _entry_fields(e) for n, e in self.tensors.items()}}
+        document = {"format": FORMAT, "version": VERSION, "sha256": _digest(content)}
+        return json.dumps(document | {"content": content}) + "\n"
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        document = json.loads((folder / MANIFEST).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        cause = f"There is no checkpoint in {str(folder)!r}: it has no {MANIFEST}."
+        raise StepgraphError(cause, "name a folder that exe.save wrote") from None
+    except (OSError, ValueError) as error:
+        raise damaged(folder, f"{MANIFEST} cannot be read ({error})") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        cause = f"{str(folder / MANIFEST)!r} is not the manifest of a stepgraph checkpoint."
+        raise NotACheckpoint(cause, "name another folder")
+    if document.get("version") != VERSION:
+        raise StepgraphError(
+            f"The checkpoint in {str(folder)!r} has format version {document.get('version')}, and "
+            f"this stepgraph reads version {VERSION}.",
+            "upgrade stepgraph",
+        )
+    content = document.get("content")
+    if not isinstance(content, dict) or document.get("sha256") != _digest(content):
+        raise damaged(folder, f"{MANIFEST} does not match its checksum")
+    try:
+        tensors = {name: _entry(name, fields) for name, fields in content["tensors"].items()}
+        manifest = Manifest(**content | {"tensors": tensors})
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise damaged(folder, f"{MANIFEST} is malformed ({error!r})") from None
+    named = {chunk.file for entry in tensors.values() for chunk in entry.chunks}
+    if any(name not in manifest.files or Path(name).name != name for name in named):
+        raise damaged(folder, f"{MANIFEST} names a file that is not part of it")
+    return manifest
+
+
+class NotACheckpoint(StepgraphError):
+    """The folder has some other program's manifest."""
+
+
+def damaged(folder: Path, what: str) -> StepgraphError:
+    return StepgraphError(
+        f"The checkpoint in {str(folder)!r} is damaged: {what}. Nothing was loaded.",
+        "copy the whole folder again, or load an earlier checkpoint",
+    )
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+def _entry_fields(entry: Entry) -> dict[str, Any]:
+    variable, split = entry.variable, entry.variable.split
+    return {
+        "kind": variable.kind.value,
+        "dtype": dtype_name(variable.type.dtype),
+        "part_shape": variable.type._at({}),
+        "keys": variable.keys,
+        "order": variable.order,
+        "split": split
+        and {"axis": split.axis, "dim": split.dim, "block": split.block, "length": split.length},
+        "parts": entry.parts,
+        "replicas": entry.replicas,
+        "optional": entry.optional,
+        "chunks": entry.chunks,
+    }
+
+
+def _entry(name: str, fields: dict[str, Any]) -> Entry:
+    dtype = _DTYPES.get(fields["dtype"]) or getattr(torch, fields["dtype"])
+    variable = Variable(
+        name,
+        TensorType(dtype, tuple(fields["part_shape"])),
+        Kind(fields["kind"]),
+        keys=tuple(fields["keys"]),
+        split=fields["split"] and Split(**fields["split"]),
+        order=fields["order"] and tuple(fields["order"]),
+    )
+    chunks = [Chunk(*chunk) for chunk in fields["chunks"]]
+    return Entry(variable, fields["parts"], fields["replicas"], fields["optional"], chunks)

@@ -1,0 +1,86 @@
+"""Reads ranges of a checkpoint's tensors, checking each chunk that it touches."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.variables import unflatten
+
+from ..storage import join_parts
+from .manifest import RANDOM_STATE, Chunk, Entry, damaged, read_manifest
+
+
+class Reader:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.manifest = folder, read_manifest(folder)
+        self._files: dict[str, Any] = {}
+
+    def check_sizes(self, names: Iterable[str]) -> None:
+        for name in names:
+            try:
+                size = (self.folder / name).stat().st_size
+            except OSError as error:
+                raise damaged(self.folder, f"{name} is missing ({error.strerror})") from None
+            if size != self.manifest.files[name]:
+                what = f"{name} has {size} bytes instead of {self.manifest.files[name]}"
+                raise damaged(self.folder, what)
+
+    def range(self, entry: Entry, replica: int, part: int, start: int, count: int) -> Tensor:
+        """Elements of one part, flat and in stored order."""
+        result, filled = torch.empty(count, dtype=entry.variable.type.dtype, device="cpu"), start
+        for chunk in sorted(c for c in entry.chunks if (c.replica, c.part) == (replica, part)):
+            end = min(start + count, chunk.start + chunk.count)
+            if chunk.start <= filled < end:
+                values = self._chunk(entry, chunk)[filled - chunk.start : end - chunk.start]
+                result[filled - start : end - start], filled = values, end
+        if filled != start + count:
+            raise damaged(self.folder, f"a part of {entry.variable.name!r} is missing")
+        return result
+
+    def whole(self, entry: Entry, replica: int = 0) -> Tensor:
+        variable = entry.variable
+        parts = [
+            unflatten(self.range(entry, replica, part, 0, variable.type.numel()), variable)
+            for part in range(entry.parts)
+        ]
+        whole = join_parts(torch.stack(parts), variable) if variable.split else parts[0]
+        return whole.contiguous()
+
+    def _chunk(self, entry: Entry, chunk: Chunk) -> Tensor:
+        name, dtype = entry.variable.name, entry.variable.type.dtype
+        try:
+            if chunk.file not in self._files:
+                self._files[chunk.file] = safe_open(self.folder / chunk.file, "pt")
+            values = self._files[chunk.file].get_tensor(chunk.key(name))
+        except (OSError, SafetensorError) as error:
+            raise damaged(self.folder, f"{chunk.file} cannot be read ({error})") from None
+        if values.nbytes != chunk.count * dtype.itemsize or checksum(values) != chunk.crc32:
+            raise damaged(self.folder, f"{name!r} in {chunk.file} does not match its checksum")
+        return values.view(-1).view(dtype)
+
+
+def checksum(values: Tensor) -> int:
+    return zlib.crc32(values.view(-1).view(torch.uint8).numpy())
+
+
+def as_folder(folder: str | os.PathLike[str]) -> Path:
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise StepgraphError(f"{folder!r} is not the name of a folder.", "pass a str or a Path")
+    return Path(folder)
+
+
+def read_checkpoint(folder: str | os.PathLike[str]) -> dict[str, Tensor]:
+    """Every whole tensor by logical name, on the CPU. Of per-rank state, it is rank 0's."""
+    reader = Reader(as_folder(folder))
+    reader.check_sizes(reader.manifest.files)
+    tensors = reader.manifest.tensors.items()
+    return {n: reader.whole(entry) for n, entry in tensors if not n.startswith(RANDOM_STATE)}

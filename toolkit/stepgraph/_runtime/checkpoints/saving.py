@@ -1,0 +1,149 @@
+"""Writes a checkpoint. Nothing is gathered: each rank writes its shards, and a share of the rest."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from stepgraph._ir.body import Body
+from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.mesh import DATA, WORLD, data_axis
+from stepgraph._ir.types import TensorType
+from stepgraph._ir.variables import Kind, Variable
+
+from ..randomness import random_state
+from ..replicas import per_rank_state
+from ..storage import Storage
+from ..team import Team
+from . import contents
+from .folder import Replacement
+from .manifest import RANDOM_STATE, Chunk, Entry, Manifest
+from .reader import checksum
+
+CHUNK_ELEMENTS = 2**20  # a reader checks whole chunks, so this bounds what it reads in vain
+FILE_BYTES = 2**28  # a file is built in memory, so this bounds what a save takes of it
+
+
+def save(
+    folder: Path, extra: Any, body: Body, storage: Storage, team: Team, merged_runs: int
+) -> None:
+    doing, mesh = f"save({str(folder)!r})", storage.context.mesh
+    share = _Share(body, storage, mid_merge=merged_runs > 0)
+
+    def begin(reports: list[None]) -> tuple[str, bool]:
+        begun = Replacement.begin(folder)
+        return begun.token, begun.first
+
+    replacement = Replacement(folder, *team.agree(doing, lambda: _check_extra(extra), begin))
+
+    def commit(reports: list[dict[str, Any]]) -> None:
+        files = {name: size for report in reports for name, size in report["files"].items()}
+        for name, *chunk in (row for report in reports for row in report["chunks"]):
+            share.entries[name].chunks.append(Chunk(*chunk))
+        replacement.commit(
+            Manifest(share.entries, files, mesh.size(DATA), body.every, merged_runs, extra)
+        )
+
+    try:
+        team.agree(doing, lambda: share.write(replacement), commit)
+    except StepgraphError:
+        if team.rank == 0:
+            replacement.abandon()
+        raise
+
+
+class _Share:
+    """What the checkpoint will hold, and the chunks of it that fall to this rank."""
+
+    def __init__(self, body: Body, storage: Storage, *, mid_merge: bool) -> None:
+        self._mesh = mesh = storage.context.mesh
+        self.entries: dict[str, Entry] = {}
+        # By the axes that cut them: the name, replica, part, start and values of each piece.
+        self._pieces: dict[tuple[str | None, ...], list[tuple[str, int, int, int, Tensor]]] = {}
+        homes, optional = body.homes(), contents.optional(body)
+        per_rank = per_rank_state(body) if mesh.size(DATA) > 1 else set()
+        for name, variable in contents.kept(body, mid_merge=mid_merge).items():
+            shard_axis = homes[name].axis if name in homes else None
+            differs = name in per_rank and mesh.size(shard_axis) == 1
+            replica_axis = data_axis(variable.split_axis) if differs else None
+            self._add(variable, storage.piece(name), shard_axis, replica_axis, name in optional)
+        for device_type, state in random_state(storage.context.device).items():
+            variable = Variable(RANDOM_STATE + device_type, TensorType._of(state), Kind.STATE)
+            self._add(variable, (0, state), None, WORLD, True)
+
+    def write(self, replacement: Replacement) -> dict[str, Any]:
+        files: dict[str, int] = {}
+        rows: list[tuple[Any, ...]] = []
+        for index, batch in enumerate(self._batches()):
+            tensors = {chunk.key(name): values for name, chunk, values in batch}
+            data = safetensors.torch.save(tensors)
+            file = replacement.write(f"rank{self._mesh.world_rank}-{index}.safetensors", data)
+            files[file] = len(data)
+            rows += [(name, *chunk._replace(file=file)) for name, chunk, _ in batch]
+        return {"files": files, "chunks": rows}
+
+    def _add(
+        self,
+        variable: Variable,
+        piece: tuple[int, Tensor],
+        shard_axis: str | None,
+        replica_axis: str | None,
+        optional: bool,
+    ) -> None:
+        mesh, name, split_axis = self._mesh, variable.name, variable.split_axis
+        parts, replicas = mesh.size(split_axis), mesh.size(replica_axis)
+        self.entries[name] = Entry(variable, parts, replicas, optional, [])
+        pieces = self._pieces.setdefault((shard_axis, split_axis, replica_axis), [])
+        pieces.append((name, mesh.rank(replica_axis), mesh.rank(split_axis), *piece))
+
+    def _own_chunks(self) -> Iterator[tuple[str, Chunk, Tensor]]:
+        """The ranks that hold the same pieces deal out their chunks alike, without talking."""
+        for axes, pieces in self._pieces.items():
+            loads = dict.fromkeys(self._mesh.holders(axes), 0)
+            for name, replica, part, start, piece in pieces:
+                for offset in range(0, len(piece), CHUNK_ELEMENTS):
+                    view = piece[offset : offset + CHUNK_ELEMENTS]
+                    writer = min(loads, key=loads.__getitem__)
+                    loads[writer] += view.nbytes
+                    if writer == self._mesh.world_rank:
+                        values = view.to("cpu", copy=True)
+                        place = (replica, part, start + offset, len(view))
+                        if values.is_complex():  # safetensors lacks these dtypes
+                            values = torch.view_as_real(values)
+                        yield name, Chunk(*place, "", checksum(values)), values
+
+    def _batches(self) -> Iterator[list[tuple[str, Chunk, Tensor]]]:
+        batch, size = [], 0
+        for item in self._own_chunks():
+            batch.append(item)
+            size += item[2].nbytes
+            if size >= FILE_BYTES:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
+
+
+def _check_extra(extra: Any) -> None:
+    def check_keys(value: Any) -> None:
+        if isinstance(value, dict):
+            if odd := [key for key in value if not isinstance(key, str)]:
+                raise TypeError(f"the key {odd[0]!r} would come back as a string")
+            value = list(value.values())
+        for item in value if isinstance(value, list | tuple) else ():
+            check_keys(item)
+
+    try:
+        json.dumps(extra)
+        check_keys(extra)
+    except (TypeError, ValueError) as error:
+        raise StepgraphError(
+            f"extra cannot be stored as JSON: {error}.",
+            "use only None, numbers, strings, lists, and dicts with string keys",
+        ) from None
