@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from . import passes as passes
     from ._comparison.compare import compare as compare
     from ._comparison.report import Report as Report
+    from ._formats.program_file import load as load
     from ._frontend.export import export as export
     from ._ir.body import Phase as Phase
     from ._ir.draft import Draft as Draft
@@ -36,6 +37,7 @@ _HOMES = {
     "StepgraphError": "._ir.errors",
     "compare": "._comparison.compare",
     "export": "._frontend.export",
+    "load": "._formats.program_file",
 }
 _SUBMODULES = ("passes",)
 __all__ = [*_HOMES, *_SUBMODULES]  # noqa: PLE0604

@@ -1,0 +1,1 @@
+"""Ways to write a program down: the program file, and ONNX."""
