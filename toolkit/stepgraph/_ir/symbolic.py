@@ -8,6 +8,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -95,7 +96,7 @@ class FakeWorld:
     @contextmanager
     def assuming_nothing(self) -> Iterator[None]:
         """Run fake ops whose questions about sizes get the example's answer, and are forgotten."""
-        with self.mode, self._shapes.suppress_guards():
+        with self.mode, enable_python_dispatcher(), self._shapes.suppress_guards():
             yield
 
     def tensor(self, type: TensorType, device: torch.device | str = "cpu") -> torch.Tensor:
