@@ -3,13 +3,19 @@
 from ._all_reduce import AllReduce
 from ._amp import Amp
 from ._backward import Backward
+from ._channels_last import ChannelsLast
 from ._clip import ClipByGlobalNorm
 from ._feed_gradients import FeedGradients
+from ._fuse_batch_norm import FuseBatchNorm
+from ._fuse_cross_entropy import FuseCrossEntropy
+from ._fuse_linears import FuseLinears
+from ._fuse_norm import FuseNorm
 from ._fuse_optimizer import FuseOptimizer
 from ._gradient_merge import GradientMerge
 from ._loss import Loss
 from ._loss_scale import LossScale
 from ._optimizers import Adam, AdamW, Lamb, Sgd
+from ._simplify import Simplify
 from ._training import training
 
 __all__ = [
@@ -18,13 +24,19 @@ __all__ = [
     "AllReduce",
     "Amp",
     "Backward",
+    "ChannelsLast",
     "ClipByGlobalNorm",
     "FeedGradients",
+    "FuseBatchNorm",
+    "FuseCrossEntropy",
+    "FuseLinears",
+    "FuseNorm",
     "FuseOptimizer",
     "GradientMerge",
     "Lamb",
     "Loss",
     "LossScale",
     "Sgd",
+    "Simplify",
     "training",
 ]

@@ -6,11 +6,17 @@ from stepgraph._ir.passes import Pass
 from ._all_reduce import AllReduce
 from ._amp import Amp
 from ._backward import Backward
+from ._channels_last import ChannelsLast
 from ._clip import ClipByGlobalNorm
+from ._fuse_batch_norm import FuseBatchNorm
+from ._fuse_cross_entropy import FuseCrossEntropy
+from ._fuse_linears import FuseLinears
+from ._fuse_norm import FuseNorm
 from ._fuse_optimizer import FuseOptimizer
 from ._gradient_merge import GradientMerge
 from ._loss_scale import LossScale
 from ._options import Patterns, refuse
+from ._simplify import Simplify
 
 
 def training(
@@ -33,6 +39,12 @@ def training(
         refuse("training", "optimizer", optimizer, "an optimizer pass, such as Lamb(1e-3)")
     passes: list[Pass | None] = [
         Amp(precision) if precision != "fp32" else None,
+        Simplify(),
+        FuseCrossEntropy(),
+        FuseNorm(),
+        FuseLinears(),
+        FuseBatchNorm(),
+        ChannelsLast(),
         Backward(weight=weight, freeze=freeze),
         LossScale() if precision == "fp16" else None,
         GradientMerge(merge_steps) if merge_steps != 1 else None,

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from ._ir.passes import Pass as Pass
     from ._ir.program import Program as Program
     from ._runtime.executor import Executor as Executor
+    from ._runtime.profiling import Profile as Profile
+    from ._runtime.profiling import profile as profile
     from ._runtime.scope import Scope as Scope
 
 __version__ = "0.1.0"
@@ -31,6 +33,7 @@ _HOMES = {
     "Executor": "._runtime.executor",
     "Pass": "._ir.passes",
     "Phase": "._ir.body",
+    "Profile": "._runtime.profiling",
     "Program": "._ir.program",
     "Report": "._comparison.report",
     "Scope": "._runtime.scope",
@@ -38,6 +41,7 @@ _HOMES = {
     "compare": "._comparison.compare",
     "export": "._frontend.export",
     "load": "._formats.program_file",
+    "profile": "._runtime.profiling",
 }
 _SUBMODULES = ("passes",)
 __all__ = [*_HOMES, *_SUBMODULES]  # noqa: PLE0604

@@ -3,6 +3,28 @@
 Importing this package registers them all, which a loaded program relies on.
 """
 
-from . import flat, fused_optimizer, gradients, optimizers, precision
+from . import (
+    batch_norm,
+    cross_entropy,
+    dropout,
+    flat,
+    fused_optimizer,
+    gradients,
+    linear,
+    norm,
+    optimizers,
+    precision,
+)
 
-__all__ = ["flat", "fused_optimizer", "gradients", "optimizers", "precision"]
+__all__ = [
+    "batch_norm",
+    "cross_entropy",
+    "dropout",
+    "flat",
+    "fused_optimizer",
+    "gradients",
+    "linear",
+    "norm",
+    "optimizers",
+    "precision",
+]

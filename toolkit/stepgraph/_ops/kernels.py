@@ -52,4 +52,38 @@ def stream(device: torch.device) -> int:
 
 
 def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+    """0 stands for a tensor that is absent or empty."""
+    return tensor.data_ptr() if tensor is not None and tensor.numel() else 0
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """Contiguous and 16-byte aligned, as the layer kernels need. A view may be neither."""
+    aligned = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    return tensor if aligned else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def matrix_of(tensor: Tensor) -> Any:
+    """The tensor's shape as rows of its last dimension."""
+    return extension().Matrix(tensor.shape[:-1].numel(), tensor.shape[-1])
+
+
+def partial_sums(like: Tensor, columns: int) -> Tensor:
+    """Room for a kernel's partial column sums."""
+    return like.new_empty((extension().most_partial_rows(), columns), dtype=torch.float32)
+
+
+def width_obstacle(*widths: Any) -> str:
+    """Why the layer kernels cannot take rows of these widths; empty if they can."""
+    if not all(isinstance(width, int) for width in widths):
+        return "the width varies"
+    odd = [width for width in widths if width % 8 or not width]
+    return f"the width {odd[0]} is not a multiple of 8" if odd else ""
+
+
+def addresses(**tensors: Tensor | None) -> dict[str, int]:
+    return {name: address(tensor) for name, tensor in tensors.items()}
+
+
+def room(like: Tensor, wanted: bool, shape: Any, dtype: torch.dtype) -> Tensor:
+    """Room for a result. A torch op cannot return None, so one that is not wanted is empty."""
+    return like.new_empty(shape if wanted else (0,), dtype=dtype)

@@ -1,0 +1,1 @@
+"""Measurements of stepgraph beside stock PyTorch. Run `python -m benchmarks.run`."""

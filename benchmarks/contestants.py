@@ -1,0 +1,204 @@
+"""What one worker process measures.
+
+Each is a generator. Up to its `yield` it sets up, beside other workers; after it, it has the GPU to
+itself and returns its figures.
+"""
+
+from __future__ import annotations
+
+import gc
+import random
+import time
+from collections.abc import Callable, Generator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import stepgraph as sg
+from stepgraph import passes as P
+
+from . import peers
+from .timing import captured, copy_bandwidth, kernel_times, milliseconds, peak_megabytes
+from .workloads import LEARNING_RATE, MAX_NORM, WEIGHT_DECAY, Batch, Workload, masked_tokens
+
+Figures = dict[str, Any]
+Contest = Generator[None, None, Figures]
+
+_FLOOR_BYTES = 30  # read the half gradient twice, read and write master, m and v, write the copy
+_LENGTHS, _LENGTH_BATCHES = range(16, 129), 500
+
+
+def _training(workload: Workload, model: nn.Module, batch: Batch, **options: Any) -> sg.Program:
+    forward = sg.export(model, batch, fn=workload.loss, **options)
+    optimizer = P.Lamb(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
+    return forward.apply(*P.training(optimizer, precision=workload.precision, max_norm=MAX_NORM))
+
+
+def _seconds_since(start: float) -> float:
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def _release() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _started(workload: Workload) -> tuple[sg.Executor, Batch, Figures]:
+    model, batch = workload.build()
+    start = time.perf_counter()
+    program = _training(workload, model, batch)
+    del model
+    _release()
+    executor = sg.Executor(program)
+    executor.run(batch)
+    memory = peak_megabytes(lambda: executor.run(batch))  # this run captures
+    return executor, batch, {"setup_s": _seconds_since(start), "peak_mb": memory}
+
+
+def stepgraph(workload: Workload) -> Contest:
+    executor, batch, figures = _started(workload)
+    for _ in range(30):  # until a loss scale has settled, so that no timed update is skipped
+        executor.run(batch)
+    yield
+    before = int(executor.scope["@step"])
+    figures["ms"] = milliseconds(lambda: executor.run(batch))
+    figures["updates_while_timed"] = int(executor.scope["@step"]) - before
+    figures["kernels"] = kernel_times(lambda: executor.run(batch))
+    return {"stepgraph": figures}
+
+
+def check(workload: Workload) -> Contest:
+    """A second start, from the disk cache; then the comparison, on rows enough for float64."""
+    executor, batch, figures = _started(workload)
+    program = executor.program
+    del executor
+    _release()
+    rows = max(2, min(8, 1024 // next(iter(batch.values())).shape[-1]))
+    report = sg.compare(program, [{name: x[:rows] for name, x in batch.items()}])
+    _release()
+    yield
+    return {
+        "stepgraph": {"cached_setup_s": figures["setup_s"], "ok": report.ok, "report": str(report)}
+    }
+
+
+def strongest_peer(workload: Workload) -> Contest:
+    model, batch = workload.build()
+    start = time.perf_counter()
+    peer = peers.CompiledPeer(workload, model)
+    steps, figures = {}, dict[str, Figures]()
+    for name, optimizer in (("peer", peers.foreach_lamb), ("peer_adamw", peers.fused_adamw)):
+        step = peer.step(batch, optimizer(peer.parameters, peer.loss_scale))
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            side.wait_stream(torch.cuda.default_stream())
+            step(), step()
+        torch.cuda.synchronize()
+        model.zero_grad()
+        memory = peak_megabytes(lambda: steps.update({name: (captured(step), step)}))  # noqa: B023
+        # The second one's memory and set-up would include the first's.
+        figures[name] = {"setup_s": _seconds_since(start), "peak_mb": memory} if not figures else {}
+    yield
+    for name, (replay, _) in steps.items():
+        figures[name]["ms"] = milliseconds(replay)
+    return figures
+
+
+def unfused(workload: Workload) -> Contest:
+    """Eager PyTorch, and stepgraph's own baseline on the reference back end."""
+    model, batch = workload.build()
+    baseline = _training(workload, model, batch).baseline()
+    run = peers.eager(workload, model)
+    run(batch)
+    eager = {"peak_mb": peak_megabytes(lambda: run(batch))}
+    held = torch.cuda.memory_allocated() / 2**20
+    executor = sg.Executor(baseline, backend="reference")
+    own = {"peak_mb": peak_megabytes(lambda: executor.run(batch)) - held}
+    _release()
+    yield
+    eager["ms"] = milliseconds(lambda: run(batch), 30)
+    own["ms"] = milliseconds(lambda: executor.run(batch), 30)
+    return {"eager": eager, "baseline": own}
+
+
+def _update_programs(model: nn.Module) -> dict[str, sg.Program]:
+    """The update alone, for bf16 weights with the model's shapes."""
+    weights = nn.ParameterList(p.detach().bfloat16() for p in model.parameters())
+    fed = sg.export(weights, {"x": torch.ones(2)}, fn=lambda _, x: x.sum()).apply(
+        P.FeedGradients(), P.AllReduce(), P.ClipByGlobalNorm(MAX_NORM)
+    )
+    optimizers = {"lamb": P.Lamb(LEARNING_RATE), "adamw": P.AdamW(LEARNING_RATE)}
+    return {name: fed.apply(optimizer, P.FuseOptimizer()) for name, optimizer in optimizers.items()}
+
+
+def _random_gradients(program: sg.Program) -> dict[str, Tensor]:
+    return {n: torch.randn(t.shape, dtype=t.dtype, device="cuda") for n, t in program.feeds.items()}  # type: ignore[arg-type]
+
+
+def update(workload: Workload) -> Contest:
+    model, _ = workload.build()
+    parameters, steps, executors = list(model.parameters()), dict[str, Callable[[], object]](), []
+    for name, program in _update_programs(model).items():
+        executors.append(executor := sg.Executor(program))
+        gradients = _random_gradients(program)
+        executor.run(gradients), executor.run(gradients)
+        # The graph itself: `run` would also copy the fed gradients in, which a backward does not.
+        (replayable,) = executor._backend.graphs._captured.values()  # type: ignore[attr-defined]
+        steps[name] = replayable.graph.replay
+    stock = peers.fused_adamw(parameters)
+    for parameter in parameters:
+        parameter.grad = torch.randn_like(parameter)
+    stock(given := [p.grad for p in parameters if p.grad is not None])
+    steps["torch_adamw"] = captured(lambda: stock(given))
+    yield
+    floor = _FLOOR_BYTES * sum(p.numel() for p in parameters) / copy_bandwidth()
+    return {"update": {"floor_ms": floor} | {f"{n}_ms": milliseconds(s) for n, s in steps.items()}}
+
+
+def check_update(workload: Workload) -> Contest:
+    programs = _update_programs(workload.build()[0])
+    yield  # float64 copies of a large model need the GPU's memory to themselves
+    reports = [sg.compare(p, [_random_gradients(p)]) for p in programs.values()]
+    return {"update": {"ok": all(reports), "report": "\n".join(map(str, reports))}}
+
+
+def _varying(name: str, run: Callable[[Batch], object]) -> Contest:
+    """Mean milliseconds over batches of random lengths, the second time through them."""
+    chooser = random.Random(0)
+    with torch.device("cuda"):
+        batches = [masked_tokens(chooser.choice(_LENGTHS)) for _ in range(_LENGTH_BATCHES)]
+    reserved = []
+    for index, batch in enumerate(batches, 1):
+        run(batch)
+        if index % 100 == 0:
+            reserved.append(torch.cuda.memory_reserved() / 2**20)
+    yield
+    start = time.perf_counter()
+    for batch in batches:
+        run(batch)
+    mean = _seconds_since(start) * 1000 / len(batches)
+    return {
+        f"lengths_{name}": {
+            "ms": mean,
+            "reserved_mb": [*reserved, torch.cuda.memory_reserved() / 2**20],
+        }
+    }
+
+
+def lengths_stepgraph(workload: Workload) -> Contest:
+    program = _training(workload, *workload.build(), dynamic={"input_ids": ["batch", "seq"]})
+    return _varying("stepgraph", sg.Executor(program).run)
+
+
+def lengths_compiled(workload: Workload) -> Contest:
+    peer = peers.CompiledPeer(workload, workload.build()[0], dynamic=True)
+    stock = peers.fused_adamw(peer.parameters)  # the fastest update that stock PyTorch has
+    return _varying("compiled", lambda batch: peer.step(batch, stock)())
+
+
+def lengths_eager(workload: Workload) -> Contest:
+    model = workload.build()[0]
+    return _varying(
+        "eager", peers.eager(workload, model, peers.fused_adamw(list(model.parameters())))
+    )

@@ -1,0 +1,65 @@
+"""How time and memory are measured."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable
+
+import torch
+
+Step = Callable[[], object]
+
+
+def milliseconds(step: Step, repeats: int = 40) -> float:
+    """The median of warm calls, by CUDA events."""
+    for _ in range(5):
+        step()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    events[0].record()
+    for event in events[1:]:
+        step()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(a.elapsed_time(b) for a, b in zip(events, events[1:], strict=False))
+
+
+def peak_megabytes(work: Step) -> float:
+    """All that is allocated at the peak of `work`: weights, optimizer state and activations."""
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    work()
+    return torch.cuda.max_memory_allocated() / 2**20
+
+
+def kernel_times(step: Step, repeats: int = 5) -> dict[str, tuple[float, int]]:
+    """Each kernel's milliseconds and launches in one step, largest first."""
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
+    ) as profiler:
+        for _ in range(repeats):
+            step()
+        torch.cuda.synchronize()
+    events = sorted(profiler.key_averages(), key=lambda event: -event.device_time_total)
+    return {
+        event.key[:160]: (
+            round(event.device_time_total / 1000 / repeats, 4),
+            event.count // repeats,
+        )
+        for event in events
+        if event.device_time_total
+    }
+
+
+def copy_bandwidth() -> float:
+    """Bytes read plus written per millisecond, by a large copy."""
+    source = torch.randn(2**28, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / milliseconds(lambda: target.copy_(source))
+
+
+def captured(step: Step) -> Step:
+    """`step` as a CUDA graph. It must have run before."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay

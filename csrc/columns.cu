@@ -1,0 +1,226 @@
+// Elementwise work on a linear layer's output that also yields the gradient of its bias.
+//
+// Bytes per element (half precision)
+//   bias_activation_forward:   reads x, writes y (4)
+//   bias_activation_backward:  reads x and dy, writes dx (6); the bias gradient costs no more
+//   join_columns:              reads and writes once (4), likewise
+//
+// Launch: a block is 32 x 8 threads over 256 columns and every gridDim.y-th group of rows, so a
+// thread stays on its 8 columns and keeps their bias and sums in registers.
+#include <algorithm>
+
+#include "columns.cuh"
+
+namespace stepgraph {
+namespace {
+
+constexpr int kLanes = 32, kRowsAtOnce = 8, kBlocksPerSm = 3;
+
+__global__ void finish_column_sums_kernel(const float* partials, int rows, int count, int width,
+                                          const __grid_constant__ ColumnTargets targets) {
+  __shared__ float scratch[32][33];
+  const int which = blockIdx.y;
+  if (!targets.at[which]) return;
+  int column = blockIdx.x * 32 + threadIdx.x;
+  float sum = 0;
+  if (column < width) {
+#pragma unroll 4
+    for (int row = threadIdx.y; row < rows; row += 32) {
+      sum += partials[(static_cast<std::int64_t>(row) * count + which) * width + column];
+    }
+  }
+  scratch[threadIdx.y][threadIdx.x] = sum;
+  __syncthreads();
+  sum = warp_sum(scratch[threadIdx.x][threadIdx.y]);
+  column = blockIdx.x * 32 + threadIdx.y;
+  if (threadIdx.x != 0 || column >= width) return;
+  switch (targets.dtype[which]) {
+    case Dtype::f32: as<float>(targets.at[which])[column] = sum; break;
+    case Dtype::f16: as<__half>(targets.at[which])[column] = static_cast<__half>(sum); break;
+    case Dtype::bf16: as<__nv_bfloat16>(targets.at[which])[column] = static_cast<__nv_bfloat16>(sum); break;
+  }
+}
+
+// `Work` says what a row's 8 elements are made from (`fetch`) and how (`finish`). Fetching several
+// rows before finishing any keeps enough loads in flight.
+template <typename T, typename Work>
+__global__ void __launch_bounds__(kLanes* kRowsAtOnce, kBlocksPerSm)
+    columns_kernel(const __grid_constant__ Work shared, T* out, Matrix shape, float* partials) {
+  __shared__ Octet scratch[kLanes * kRowsAtOnce];
+  constexpr int kDepth = sizeof(T) == 4 ? Work::kDepth / 2 : Work::kDepth;
+  const int column = (blockIdx.x * kLanes + threadIdx.x) * 8;
+  const int stride = gridDim.y * kRowsAtOnce;
+  Octet sums{};
+  if (column < shape.width) {
+    const auto work = shared.at(column, shape.width);
+    for (std::int64_t first = blockIdx.y * kRowsAtOnce + threadIdx.y; first < shape.rows; first += kDepth * stride) {
+      decltype(work.fetch(0)) fetched[kDepth];
+#pragma unroll
+      for (int d = 0; d < kDepth; ++d) {
+        if (first + d * stride < shape.rows) fetched[d] = work.fetch(first + d * stride);
+      }
+#pragma unroll
+      for (int d = 0; d < kDepth; ++d) {
+        if (first + d * stride >= shape.rows) break;
+        const Octet result = work.finish(fetched[d]);
+        store(out + (first + d * stride) * shape.width + column, result);
+#pragma unroll
+        for (int k = 0; k < 8; ++k) sums.at[k] += Work::kSums ? result.at[k] : 0;
+      }
+    }
+  }
+  if (!Work::kSums || !partials) return;
+  sums = sum_over_y(sums, scratch);
+  if (threadIdx.y == 0 && column < shape.width) {
+    store(partials + static_cast<std::int64_t>(blockIdx.y) * shape.width + column, sums);
+  }
+}
+
+template <typename T, typename Work>
+void launch(Work work, Address out, Address sums, Dtype dtype, Matrix shape, Address partials, Address stream) {
+  const int across = ceil_div(shape.width, kLanes * 8);
+  const int wave = std::clamp(multiprocessors() * kBlocksPerSm / across, 1, most_partial_rows());
+  const int down = static_cast<int>(std::clamp<std::int64_t>(ceil_div<std::int64_t>(shape.rows, kRowsAtOnce), 1, wave));
+  columns_kernel<<<dim3(across, down), dim3(kLanes, kRowsAtOnce), 0, as_stream(stream)>>>(
+      work, as<T>(out), shape, sums ? as<float>(partials) : nullptr);
+  check_launch("columns");
+  if (sums) finish_column_sums(as<float>(partials), down, 1, shape.width, {{sums}, {dtype}}, as_stream(stream));
+}
+
+struct Activated {
+  float value, slope;
+};
+
+// Half precision gets the hardware's approximations, whose error is far below its own rounding.
+template <Activation kKind, bool kExact>
+__device__ __forceinline__ Activated activate(float x) {
+  auto exponential = [](float v) { return kExact ? expf(v) : __expf(v); };
+  auto reciprocal = [](float v) { return kExact ? 1 / v : __fdividef(1, v); };
+  if constexpr (kKind == Activation::relu) {
+    return {x < 0 ? 0 : x, x > 0 ? 1.f : 0.f};
+  } else if constexpr (kKind == Activation::gelu) {
+    const float bell = exponential(-0.5f * x * x);
+    float below;  // the normal distribution's mass below x
+    if constexpr (kExact) {
+      below = 0.5f * erfcf(-x * 0.70710678f);
+    } else {  // Abramowitz and Stegun 26.2.17, within 7.5e-8
+      const float t = reciprocal(1 + 0.2316419f * fabsf(x));
+      const float tail = bell * t * (0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576013f + t * 0.530702714f))));
+      below = x < 0 ? tail : 1 - tail;
+    }
+    return {x * below, below + 0.39894228f * x * bell};
+  } else {  // x * sigmoid(z): z = x for SiLU, and GELU's 0.5 * (1 + tanh(u)) is sigmoid(2u)
+    constexpr bool kSilu = kKind == Activation::silu;
+    const float z = kSilu ? x : x * (1.59576912f + 0.0713548163f * x * x);
+    const float dz = kSilu ? 1 : 1.59576912f + 0.214064449f * x * x;
+    const float gate = reciprocal(1 + exponential(-z));
+    return {x * gate, gate + x * gate * (1 - gate) * dz};
+  }
+}
+
+template <typename T, Activation kKind, bool kBackward>
+struct ActivationWork {
+  static constexpr bool kSums = kBackward;
+  static constexpr int kDepth = kBackward ? 2 : 4;
+  const T *x, *bias, *dy;
+
+  struct AtColumn {
+    const T *x, *dy;
+    int width;
+    Octet bias;
+    struct Row {
+      Pack<T, 8> x, dy;
+    };
+    __device__ Row fetch(std::int64_t row) const {
+      return {load_raw<8>(x + row * width), kBackward ? load_raw<8>(dy + row * width) : Pack<T, 8>{}};
+    }
+    __device__ Octet finish(const Row& row) const {
+      Octet result = convert<float>(row.x);
+#pragma unroll
+      for (int k = 0; k < 8; ++k) {
+        const Activated a = activate<kKind, sizeof(T) == 4>(result.at[k] + bias.at[k]);
+        result.at[k] = kBackward ? a.slope * static_cast<float>(row.dy.at[k]) : a.value;
+      }
+      return result;
+    }
+  };
+
+  __device__ AtColumn at(int column, int width) const {
+    return {x + column, dy + column, width, bias ? load<8>(bias + column) : Octet{}};
+  }
+};
+
+template <bool kBackward>
+void launch_activation(Activation kind, Dtype dtype, Address x, Address bias, Address dy, Address out,
+                       Address sums, Matrix shape, Address partials, Address stream) {
+  dispatch(dtype, [&](auto zero) {
+    using T = decltype(zero);
+    auto run = [&](auto work) {
+      work.x = as<const T>(x), work.bias = as<const T>(bias), work.dy = as<const T>(dy);
+      launch<T>(work, out, sums, dtype, shape, partials, stream);
+    };
+    switch (kind) {
+      case Activation::gelu: return run(ActivationWork<T, Activation::gelu, kBackward>{});
+      case Activation::gelu_tanh: return run(ActivationWork<T, Activation::gelu_tanh, kBackward>{});
+      case Activation::relu: return run(ActivationWork<T, Activation::relu, kBackward>{});
+      case Activation::silu: return run(ActivationWork<T, Activation::silu, kBackward>{});
+    }
+  });
+}
+
+template <typename T>
+struct JoinWork {
+  static constexpr bool kSums = true;
+  static constexpr int kDepth = 4;
+  const T* parts[kMostParts];
+  int widths[kMostParts];
+
+  struct AtColumn {
+    const T* source;
+    int width;
+    __device__ Pack<T, 8> fetch(std::int64_t row) const { return load_raw<8>(source + row * width); }
+    __device__ Octet finish(const Pack<T, 8>& row) const { return convert<float>(row); }
+  };
+
+  __device__ AtColumn at(int column, int) const {
+    int part = 0;
+    while (column >= widths[part]) column -= widths[part++];
+    return {parts[part] + column, widths[part]};
+  }
+};
+
+}  // namespace
+
+int most_partial_rows() { return multiprocessors(); }
+
+void finish_column_sums(const float* partials, int rows, int count, int width, ColumnTargets targets,
+                        cudaStream_t stream) {
+  finish_column_sums_kernel<<<dim3(ceil_div(width, 32), count), dim3(32, 32), 0, stream>>>(partials, rows, count, width, targets);
+  check_launch("finish_column_sums");
+}
+
+void bias_activation_forward(Activation kind, Dtype dtype, Address x, Address bias, Address y,
+                             Matrix shape, Address stream) {
+  launch_activation<false>(kind, dtype, x, bias, 0, y, 0, shape, 0, stream);
+}
+
+void bias_activation_backward(Activation kind, Dtype dtype, Address x, Address bias, Address dy,
+                              Address dx, Address dbias, Matrix shape, Address partials, Address stream) {
+  launch_activation<true>(kind, dtype, x, bias, dy, dx, dbias, shape, partials, stream);
+}
+
+void join_columns(Dtype dtype, const std::vector<Address>& parts, const std::vector<int>& widths,
+                  Address joined, Address sums, std::int64_t rows, Address partials, Address stream) {
+  if (parts.size() > kMostParts || parts.size() != widths.size()) throw std::invalid_argument("join_columns: parts");
+  dispatch(dtype, [&](auto zero) {
+    using T = decltype(zero);
+    JoinWork<T> work{};
+    Matrix shape{rows, 0};
+    for (std::size_t i = 0; i < parts.size(); ++i) {
+      work.parts[i] = as<const T>(parts[i]), work.widths[i] = widths[i], shape.width += widths[i];
+    }
+    launch<T>(work, joined, sums, dtype, shape, partials, stream);
+  });
+}
+
+}  // namespace stepgraph

@@ -1,0 +1,110 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch.fx import Node
+
+from stepgraph._ir.body import Phase
+from stepgraph._ir.draft import Draft
+from stepgraph._ir.nodes import info, is_item, items, operand, tensor_type, value_type
+from stepgraph._ir.op import arguments, op_name
+from stepgraph._ir.passes import Pass
+from stepgraph._ir.patterns import uncast
+from stepgraph._ops.linear import ACTIVATIONS, MOST_PARTS, bias_activation, split_linear
+
+from ._dense_layers import Dense
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class FuseLinears(Pass):
+    """Merge linear layers that read the same input, such as Q, K and V, into one matmul, and move
+    a layer's bias into the activation that follows it. Their backward sums the bias gradient on
+    its way, rather than in a pass of its own."""
+
+    phase: ClassVar[Phase] = Phase.FORWARD
+
+    def rewrite(self, draft: Draft) -> None:
+        merged = sum(_merge(draft, layers) for layers in _siblings(draft))
+        splits = sum(_absorb_split(draft, node) for node in list(draft.step.nodes))
+        activations = sum(_fuse_activation(draft, node) for node in list(draft.step.nodes))
+        if merged or splits or activations:
+            draft.prune()
+            draft.note(
+                f"{merged} layers merged, {splits} splits and {activations} activations fused"
+            )
+
+
+def _siblings(draft: Draft) -> list[list[Dense]]:
+    """Groups of layers with one input, whose weights are state and so cannot depend on each other."""
+    groups: dict[Any, list[Dense]] = {}
+    for node in draft.step.nodes:
+        layer = Dense.at(node)
+        if layer and all(uncast(n).op == "placeholder" for n in (layer.weight, layer.bias) if n):
+            about, variable = info(node), draft._body.variables.get(info(uncast(layer.weight)).name)
+            owner = variable and draft._body.variables[variable.source or variable.name]
+            # Joined to a trained weight, a frozen one would have its gradient computed too.
+            trained = owner and owner.trainable
+            key = (layer.x, layer.transposed, trained, about.full_precision, about.checkpoint)
+            groups.setdefault(key, []).append(layer)
+    parts = (g[i : i + MOST_PARTS] for g in groups.values() for i in range(0, len(g), MOST_PARTS))
+    return [part for part in parts if len(part) > 1]
+
+
+def _merge(draft: Draft, layers: list[Dense]) -> int:
+    first = layers[0]
+    widths = [tensor_type(layer.node).shape[-1] for layer in layers]
+    with draft.before(first.node):
+        weight = draft.emit(aten.cat.default, [layer.linear_weight(draft) for layer in layers])
+        bias = None
+        if any(layer.bias for layer in layers):
+            dtype = tensor_type(first.node).dtype
+            biases = [
+                layer.bias or draft.emit(aten.zeros.default, [width], dtype=dtype)
+                for layer, width in zip(layers, widths, strict=True)
+            ]
+            bias = draft.emit(aten.cat.default, biases)
+        # An earlier merge may have replaced the node that these layers read.
+        x = Dense.at(first.node).x  # type: ignore[union-attr]
+        results = draft.emit_many(split_linear, x, weight, bias, widths)
+    for layer, result in zip(layers, results, strict=True):
+        draft.replace(layer.node, result)
+    return len(layers)
+
+
+def _absorb_split(draft: Draft, node: Node) -> bool:
+    """A layer that the model already merged, and splits along its last dimension."""
+    if (
+        op_name(node.target) not in ("split", "split_with_sizes", "chunk")
+        or node.op == "placeholder"
+    ):
+        return False
+    layer, parts = Dense.feeding(operand(node)), value_type(node)
+    shape = tensor_type(operand(node)).shape
+    assert isinstance(parts, tuple)
+    along_last = arguments(node)["dim"] in (-1, len(shape) - 1)
+    if not (layer and along_last and len(parts) <= MOST_PARTS and all(map(is_item, node.users))):
+        return False
+    widths = [part.shape[-1] for part in parts if part]
+    with draft.before(layer.node):
+        x = draft.emit(aten.reshape.default, layer.x, [*shape[:-1], tensor_type(layer.x).shape[-1]])
+        results = draft.emit_many(split_linear, x, layer.linear_weight(draft), layer.bias, widths)
+    for index, item in items(node).items():
+        draft.replace(item, results[index])
+    return True
+
+
+def _fuse_activation(draft: Draft, node: Node) -> bool:
+    name = op_name(node.target)
+    if node.op == "placeholder" or name not in ACTIVATIONS:
+        return False
+    layer = Dense.feeding(operand(node))
+    if not (layer and layer.bias):
+        return False
+    name = "gelu_tanh" if arguments(node).get("approximate") == "tanh" else name
+    with draft.before(node):
+        draft.replace(node, draft.emit(bias_activation, operand(node), layer.give_up_bias(), name))
+    return True

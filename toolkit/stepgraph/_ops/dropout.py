@@ -1,0 +1,47 @@
+"""Dropout as a mask of one bit an element, drawn apart from the op that applies it.
+
+That op is then deterministic, so it can be recomputed and tested exactly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from stepgraph._ir.context import Context
+from stepgraph._ir.op import op
+from stepgraph._ir.types import at_least_fp32
+
+_BITS = 15  # of randomness for each element, so one 64-bit draw serves four
+
+
+@op(dropout="p")
+def dropout_mask(
+    context: Context, shape: Sequence[int], p: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Which elements to keep, 8 a byte along the last dimension, and the factor for those kept."""
+    device, octets = context.device, (*shape[:-1], shape[-1] // 8)
+    threshold = round(p * 2**_BITS)
+    if p == 0:
+        bits = torch.full(octets, 255, dtype=torch.uint8, device=device)
+    elif device.type == "cuda" and dtype != torch.float64 and 0 < threshold < 2**_BITS:
+        draws = [torch.randint(2 ** (4 * _BITS), octets, device=device) for _ in range(2)]
+        numbers = [(draw >> _BITS * k) & (2**_BITS - 1) for draw in draws for k in range(4)]
+        first, *rest = ((number >= threshold) * 2**k for k, number in enumerate(numbers))
+        bits, p = sum(rest, first).to(torch.uint8), threshold / 2**_BITS
+    else:  # the very mask that aten's dropout would draw
+        _, kept = torch.native_dropout(torch.ones(shape, dtype=dtype, device=device), p, True)
+        bits = (kept.view(*octets, 8) * _bit_values(device)).sum(-1).to(torch.uint8)
+    factor = 1 / (1 - p) if p < 1 else 0.0
+    return bits, torch.full((), factor, dtype=at_least_fp32(dtype), device=device)
+
+
+def unpack_mask(bits: Tensor) -> Tensor:
+    """1 for each element that is kept, else 0."""
+    return (bits.unsqueeze(-1).to(torch.int64) // _bit_values(bits.device) % 2).flatten(-2)
+
+
+def _bit_values(device: torch.device) -> Tensor:
+    return 2 ** torch.arange(8, device=device)

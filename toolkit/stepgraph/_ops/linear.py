@@ -1,0 +1,145 @@
+"""Ops around a linear layer whose kernels also yield the gradient of its bias."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stepgraph._ir.context import Context
+from stepgraph._ir.op import op
+from stepgraph._ir.types import at_least_fp32
+
+from .kernels import (
+    DTYPE_CODES,
+    address,
+    dense,
+    extension,
+    matrix_of,
+    partial_sums,
+    stream,
+    use_kernel,
+    width_obstacle,
+)
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "silu": F.silu,
+}
+MOST_PARTS = 4  # kMostParts in csrc/layers.h
+
+
+@op()
+def bias_activation(context: Context, x: Tensor, bias: Tensor, activation: str) -> Tensor:
+    """activation(x + bias), where the bias runs along the last dimension."""
+    function, bias = ACTIVATIONS[activation], bias.to(x.dtype).expand(x.shape[-1])
+    if use_kernel(context, "bias_activation", x.dtype, obstacle=width_obstacle(x.shape[-1])):
+        return _BiasActivation.apply(x, bias, activation)
+    return function(x.to(at_least_fp32(x.dtype)) + bias).to(x.dtype)
+
+
+@op(precision="half")
+def split_linear(
+    context: Context, x: Tensor, weight: Tensor, bias: Tensor | None, widths: Sequence[int]
+) -> Sequence[Tensor]:
+    """linear(x, weight, bias), split along the last dimension: Q, K and V from one matmul."""
+    obstacle = width_obstacle(*widths) if len(widths) <= MOST_PARTS else "it has over 4 parts"
+    if use_kernel(context, "split_linear", x.dtype, obstacle=obstacle):
+        return _SplitLinear.apply(x, weight, bias, list(widths))
+    return F.linear(x, weight, bias).split(list(widths), -1)
+
+
+def weight_gradient(weight: Tensor, rows: Tensor, cotangent: Tensor) -> Tensor:
+    """That of `rows @ weight.T`, laid out as the weight is, so that the optimizer reads it as is."""
+    return cotangent.t() @ rows if weight.stride(-1) == 1 else (rows.t() @ cotangent).t()
+
+
+class _BiasActivation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor, activation: str) -> Tensor:
+        ctx.save_for_backward(x, bias)
+        ctx.activation = activation
+        return _activate(x, bias, activation)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        return *_activate_backward(*ctx.saved_tensors, cotangent, ctx.activation), None
+
+
+class _SplitLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, widths: list[int]) -> Any:
+        ctx.save_for_backward(x, weight)
+        return F.linear(x, weight, bias).split(widths, -1)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        joined, sums = _join([part.reshape(-1, part.shape[-1]) for part in cotangents])
+        return (
+            (joined @ weight).reshape(x.shape) if needs[0] else None,
+            weight_gradient(weight, x.reshape(-1, x.shape[-1]), joined) if needs[1] else None,
+            sums if needs[2] else None,
+            None,
+        )
+
+
+def _kind(activation: str, x: Tensor) -> tuple[Any, int]:
+    return getattr(extension().Activation, activation), DTYPE_CODES[x.dtype]
+
+
+@torch.library.custom_op("stepgraph::bias_activation_forward", mutates_args=())
+def _activate(x: Tensor, bias: Tensor, activation: str) -> Tensor:
+    tensors = dense(x), dense(bias), x.new_empty(x.shape)
+    extension().bias_activation_forward(
+        *_kind(activation, x), *map(address, tensors), matrix_of(x), stream(x.device)
+    )
+    return tensors[-1]
+
+
+@torch.library.custom_op("stepgraph::bias_activation_backward", mutates_args=())
+def _activate_backward(
+    x: Tensor, bias: Tensor, cotangent: Tensor, activation: str
+) -> tuple[Tensor, Tensor]:
+    results = x.new_empty(x.shape), bias.new_empty(bias.shape)
+    tensors, partials = (*map(dense, (x, bias, cotangent)), *results), partial_sums(x, len(bias))
+    extension().bias_activation_backward(
+        *_kind(activation, x),
+        *map(address, tensors),
+        matrix_of(x),
+        address(partials),
+        stream(x.device),
+    )
+    return results
+
+
+@torch.library.custom_op("stepgraph::join_columns", mutates_args=())
+def _join(parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The matrices side by side, and the sums of the columns."""
+    parts, (joined, sums) = [dense(part) for part in parts], _join_results(parts)
+    partials = partial_sums(joined, len(sums))
+    extension().join_columns(
+        DTYPE_CODES[joined.dtype],
+        [address(part) for part in parts],
+        [part.shape[1] for part in parts],
+        *(address(joined), address(sums), len(joined), address(partials), stream(joined.device)),
+    )
+    return joined, sums
+
+
+@_join.register_fake
+def _join_results(parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    width = sum(part.shape[1] for part in parts)
+    return parts[0].new_empty((parts[0].shape[0], width)), parts[0].new_empty(width)
+
+
+_activate.register_fake(lambda x, bias, activation: x.new_empty(x.shape))
+_activate_backward.register_fake(
+    lambda x, bias, *_: (x.new_empty(x.shape), bias.new_empty(bias.shape))
+)

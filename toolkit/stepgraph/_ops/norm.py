@@ -1,0 +1,213 @@
+"""Layer and RMS norm, fused with the bias, dropout and residual add before and the cast after."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepgraph._ir.context import Context
+from stepgraph._ir.op import op
+from stepgraph._ir.types import at_least_fp32
+
+from .dropout import unpack_mask
+from .kernels import (
+    DTYPE_CODES,
+    address,
+    addresses,
+    dense,
+    extension,
+    matrix_of,
+    partial_sums,
+    room,
+    stream,
+    use_kernel,
+    width_obstacle,
+)
+
+_WIDEST = 6144  # kWidestNorm in csrc/layers.h
+
+
+@op()
+def add_norm(
+    context: Context,
+    residual: Tensor,
+    x: Tensor | None,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    keep_scale: Tensor | None,
+    weight: Tensor | None,
+    shift: Tensor | None,
+    *,
+    eps: float,
+    rms: bool,
+    dtypes: list[torch.dtype],
+) -> tuple[Tensor, ...]:
+    """`total = residual + dropout(x + bias)`, then its norm over the last dimension in each dtype.
+
+    Returns `(total, *normalized)`. `mask` and `keep_scale` come from `dropout_mask`.
+    """
+    width, given = residual.shape[-1], [t.dtype for t in (x, bias) if t is not None]
+    narrow = next(
+        (d for d in (*given, *dtypes, residual.dtype) if d != torch.float32), torch.float32
+    )
+    carried = torch.promote_types(residual.dtype, given[0]) if given else residual.dtype
+    obstacle = width_obstacle(width) or (f"the width is over {_WIDEST}" if width > _WIDEST else "")
+    if any(d != narrow for d in given) or not {residual.dtype, *dtypes} <= {narrow, torch.float32}:
+        obstacle = "its dtypes are mixed"
+    if use_kernel(context, "add_norm", narrow, obstacle=obstacle):
+        _check_shapes(residual, x, bias, mask, keep_scale, weight, shift)
+        weight, shift, keep_scale = (
+            t if t is None else t.float() for t in (weight, shift, keep_scale)
+        )
+        wanted = torch.float32 in dtypes, narrow in dtypes and narrow != torch.float32
+        operands = (residual.to(carried), x, bias, mask, keep_scale, weight, shift)
+        total, wide, half = _AddNorm.apply(*operands, eps, rms, narrow, *wanted)
+        total = residual if x is None else total
+        return total, *(wide if dtype == torch.float32 else half for dtype in dtypes)
+
+    compute = at_least_fp32(carried)
+    total = residual
+    if x is not None:
+        branch = x.to(compute) if bias is None else x.to(compute) + bias
+        if mask is not None and keep_scale is not None:
+            branch = branch * (unpack_mask(mask) * keep_scale)
+        total = (residual + branch).to(carried)
+    y = total.to(compute)
+    y = y if rms else y - y.mean(-1, keepdim=True)
+    y = y * torch.rsqrt((y * y).mean(-1, keepdim=True) + eps)
+    y = y if weight is None else y * weight
+    y = y if shift is None else y + shift
+    return total, *(y.to(dtype) for dtype in dtypes)
+
+
+def _check_shapes(residual: Tensor, *others: Tensor | None) -> None:
+    """The kernels trust these, and a program may come from a file."""
+    shape, row = tuple(residual.shape), (residual.shape[-1],)
+    expected = (shape, row, (*shape[:-1], row[0] // 8), (), row, row)
+    fits = all(t is None or tuple(t.shape) == s for t, s in zip(others, expected, strict=True))
+    if not fits or (others[2] is None) != (others[3] is None):
+        raise ValueError("the shapes of its operands do not agree")
+
+
+class _AddNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        residual, x, _, mask, keep_scale, weight, _, _, ctx.rms, ctx.narrow, *ctx.wanted = arguments
+        total, wide, half, statistics = _forward(*arguments)
+        ctx.has_branch = x is not None
+        ctx.save_for_backward(
+            total if ctx.has_branch else residual, statistics, mask, keep_scale, weight
+        )
+        ctx.set_materialize_grads(False)
+        return total, wide, half
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        needs = [ctx.needs_input_grad[i] for i in (0, 1, 2, 5, 6)]
+        found = _backward(*ctx.saved_tensors, *cotangents, ctx.rms, ctx.narrow, needs)
+        residual, x, bias, weight, shift = (
+            g if n else None for g, n in zip(found, needs, strict=True)
+        )
+        return residual, x, bias, None, None, weight, shift, *[None] * 5
+
+
+def _dense(*tensors: Tensor | None) -> list[Any]:
+    return [tensor if tensor is None else dense(tensor) for tensor in tensors]
+
+
+@torch.library.custom_op("stepgraph::add_norm_forward", mutates_args=())
+def _forward(
+    residual: Tensor,
+    x: Tensor | None,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    keep_scale: Tensor | None,
+    weight: Tensor | None,
+    shift: Tensor | None,
+    eps: float,
+    rms: bool,
+    narrow: torch.dtype,
+    wide: bool,
+    half: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    results = _forward_results(
+        residual, x, bias, mask, keep_scale, weight, shift, eps, rms, narrow, wide, half
+    )
+    residual, x, bias, mask, weight, shift = _dense(residual, x, bias, mask, weight, shift)
+    total, y_wide, y_narrow, statistics = results
+    operands = extension().AddNorm(
+        **addresses(x=x, bias=bias, mask=mask, keep_scale=keep_scale, residual=residual),
+        **addresses(weight=weight, shift=shift, statistics=statistics),
+        **addresses(sum=total, y_wide=y_wide, y_narrow=y_narrow),
+        narrow=DTYPE_CODES[narrow],
+        carried=DTYPE_CODES[residual.dtype],
+        rms=rms,
+    )
+    extension().add_norm_forward(operands, matrix_of(residual), eps, stream(residual.device))
+    return results
+
+
+@_forward.register_fake
+def _forward_results(
+    residual: Tensor, x: Tensor | None, *rest: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    *_, narrow, wide, half = rest
+    return (
+        room(residual, x is not None, residual.shape, residual.dtype),
+        room(residual, wide, residual.shape, torch.float32),
+        room(residual, half, residual.shape, narrow),
+        room(residual, True, (*residual.shape[:-1], 2), torch.float32),
+    )
+
+
+@torch.library.custom_op("stepgraph::add_norm_backward", mutates_args=())
+def _backward(
+    total: Tensor,
+    statistics: Tensor,
+    mask: Tensor | None,
+    keep_scale: Tensor | None,
+    weight: Tensor | None,
+    d_total: Tensor | None,
+    d_wide: Tensor | None,
+    d_half: Tensor | None,
+    rms: bool,
+    narrow: torch.dtype,
+    needs: list[bool],
+) -> list[Tensor]:
+    results = _backward_results(total, narrow, needs)
+    total, mask, weight, d_total, d_wide, d_half = _dense(
+        total, mask, weight, d_total, d_wide, d_half
+    )
+    native = extension()
+    operands = native.AddNorm(
+        **addresses(
+            sum=total, statistics=statistics, mask=mask, keep_scale=keep_scale, weight=weight
+        ),
+        narrow=DTYPE_CODES[narrow],
+        carried=DTYPE_CODES[total.dtype],
+        rms=rms,
+    )
+    gradients = native.AddNorm(
+        **addresses(sum=d_total, y_wide=d_wide, y_narrow=d_half),
+        **addresses(
+            **dict(zip(("residual", "x", "bias", "weight", "shift"), results, strict=True))
+        ),
+    )
+    partials = partial_sums(total, 3 * total.shape[-1])
+    native.add_norm_backward(
+        operands, gradients, matrix_of(total), address(partials), stream(total.device)
+    )
+    return results
+
+
+@_backward.register_fake
+def _backward_results(total: Tensor, *rest: Any) -> list[Tensor]:
+    *_, narrow, needs = rest
+    row = total.shape[-1:]
+    shapes, dtypes = (
+        (total.shape, total.shape, row, row, row),
+        (total.dtype, narrow, narrow, *[torch.float32] * 2),
+    )
+    return [room(total, *wanted) for wanted in zip(needs, shapes, dtypes, strict=True)]
