@@ -18,6 +18,13 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef):
+    # A shared fixture is made before `_seed` runs, and must not depend on which test came before.
+    if fixturedef.scope != "function":
+        torch.manual_seed(1)
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

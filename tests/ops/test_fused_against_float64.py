@@ -142,7 +142,8 @@ def test_an_update_never_waits_for_the_host(backend):
         exe.run(feed)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        for _ in range(16):
+        for step in range(16):
+            exe.scope["@lr"] = 0.01 / (1 + step)
             exe.run(feed)
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -25,24 +25,25 @@ def checked_feeds(body: Body, feed: Mapping[str, Any]) -> tuple[dict[str, Tensor
     for name in feed:
         if name not in body.feeds:
             raise StepgraphError(f"The program has no feed {name!r}.", suggest(name, body.feeds))
-    if missing := [f"{name!r} ({type})" for name, type in body.feeds.items() if name not in feed]:
+    declared = body.feeds.items()
+    if missing := [f"{name!r} ({wanted})" for name, wanted in declared if name not in feed]:
         raise StepgraphError(
             f"The feed lacks {listing(missing)}.", "pass every one of program.feeds"
         )
-    tensors = {name: _as_tensor(name, feed[name], type) for name, type in body.feeds.items()}
+    tensors = {name: _checked_tensor(name, feed[name], wanted) for name, wanted in declared}
     dims: dict[str, int] = {}
-    for name, type in body.feeds.items():
-        for dim, size in zip(type.shape, tensors[name].shape, strict=False):
+    for name, wanted in declared:
+        for dim, size in zip(wanted.shape, tensors[name].shape, strict=False):
             if isinstance(dim, Size) and dim.text in body.dims:
                 dims.setdefault(dim.text, size)
-    for name, type in body.feeds.items():
+    for name, wanted in declared:
         shape = tuple(tensors[name].shape)
-        if len(shape) != len(type.shape) or (
-            len(dims) == len(body.dims) and shape != type._at(dims)
+        if len(shape) != len(wanted.shape) or (
+            len(dims) == len(body.dims) and shape != wanted._at(dims)
         ):
             where = f", where {_spelled(dims)}" if dims else ""
             raise StepgraphError(
-                f"The feed {name!r} has shape {list(shape)}, but the program takes {type}{where}.",
+                f"The feed {name!r} has shape {list(shape)}, but must be {wanted}{where}.",
                 "feed that shape, or name the dimension in export's dynamic=",
             )
     if empty := [name for name, size in dims.items() if size == 0]:
@@ -72,27 +73,47 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _as_tensor(name: str, value: Any, expected: TensorType) -> Tensor:
+def as_tensor(value: Any, what: str) -> Tensor:
+    """A tensor, an array or numbers as a dense tensor, which may share their memory."""
     try:
         tensor = value.detach() if isinstance(value, Tensor) else _from_array(value)
     except (TypeError, ValueError, RuntimeError):
-        cause = f"The feed {name!r} is a {type(value).__name__} that does not hold numbers."
-        raise StepgraphError(cause, f"pass a tensor or an array of {expected}") from None
+        cause = f"{what} is a {type(value).__name__} that does not hold an array of numbers."
+        raise StepgraphError(cause, "pass a tensor, an array or a number") from None
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        cause = f"{what} is a sparse, nested or meta tensor."
+        raise StepgraphError(cause, "pass a dense tensor that holds its values")
+    return tensor
+
+
+def keeps_its_values(tensor: Tensor, dtype: torch.dtype) -> bool:
+    """Whether converting to `dtype` changes nothing, beyond the rounding of floating point."""
+    if tensor.is_complex():
+        return dtype.is_complex
+    if torch.can_cast(torch.float32, dtype) or tensor.dtype in (dtype, torch.bool):
+        return True
+    if dtype == torch.int64 and tensor.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32):
+        return True  # without a look at the values, which would wait for the device
+    return torch.equal(tensor.to(dtype).double(), tensor.double())
+
+
+def _checked_tensor(name: str, value: Any, expected: TensorType) -> Tensor:
+    tensor = as_tensor(value, f"The feed {name!r}")
     given, wanted = tensor.dtype, expected.dtype
     if given != wanted and not torch.can_cast(given, wanted):
         cause = f"The feed {name!r} is {given}, but the program takes {expected}."
         raise StepgraphError(cause, "convert it yourself, since converting could change its values")
-    narrows = given != wanted and not wanted.is_floating_point and given.itemsize >= wanted.itemsize
-    if narrows and not torch.equal(tensor.to(wanted).to(given), tensor):
+    if not keeps_its_values(tensor, wanted):
         raise StepgraphError(f"The feed {name!r} has values beyond {wanted}.", f"feed {expected}")
     return tensor.clone() if tensor.is_inference() else tensor
 
 
 def _from_array(value: Any) -> Tensor:
     array = numpy.asarray(value)
+    array = numpy.asarray(array, array.dtype.newbyteorder("="), order="C")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # we only read
-        return torch.as_tensor(array if array.flags.c_contiguous else array.copy())
+        return torch.as_tensor(array if min(array.strides, default=0) >= 0 else array.copy())
 
 
 def _spelled(dims: Mapping[str, int]) -> str:

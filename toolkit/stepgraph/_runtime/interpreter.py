@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.fx import Node
 
 from stepgraph._ir.builtin import grad
@@ -50,7 +51,9 @@ class Interpreter:
         for node in schedule.nodes:
             try:
                 values[node] = self.evaluate(node, values, tapes, context)
-            except (IndexError, ValueError) as error:
+            except (IndexError, ValueError, RuntimeError) as error:
+                if not _blames_the_data(node, error):
+                    raise
                 cause = f"{describe(node)} failed: {error}"
                 raise StepgraphError(cause, "check the values in the feeds") from error
             if node in self._results:
@@ -79,6 +82,12 @@ class Interpreter:
 
     def call(self, node: Node, value_of: Callable[[Node], Any], context: Context) -> Any:
         return call(node, value_of, context)
+
+
+def _blames_the_data(node: Node, error: Exception) -> bool:
+    """ATen refuses bad values with a bare RuntimeError too; its subclasses mean other trouble."""
+    from_aten = type(error) is RuntimeError and isinstance(node.target, OpOverload)
+    return from_aten or not isinstance(error, RuntimeError)
 
 
 def _commit(

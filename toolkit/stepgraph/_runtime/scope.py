@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepgraph._ir.errors import StepgraphError, suggest
-from stepgraph._ir.variables import Kind
+from stepgraph._ir.errors import StepgraphError, listing, suggest
+from stepgraph._ir.variables import Kind, Variable
 
+from .feeds import as_tensor, keeps_its_values
 from .storage import Storage
 
 
@@ -42,14 +43,14 @@ class Scope(Mapping[str, Tensor]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         name = self._aliases.get(name, name)
-        tensor = _as_tensor(name, value)
+        tensor = as_tensor(value, f"The value for {name!r}")
         holder = self._latest.get(name)
         if not isinstance(holder, Storage):
             if self._stale and holder is None:
                 raise _UnknownName(f"The scope has no {name!r}.", suggest(name, self._latest))
             self._latest[name] = tensor.clone()
             return
-        _check_shape(name, tensor.shape, holder)
+        _check_value(holder.variables[name], tensor)
         with torch.inference_mode(False), torch.no_grad():
             for storage, stale in self._stale.items():
                 if name in storage.variables:
@@ -66,32 +67,50 @@ class Scope(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self._latest)
 
+    def __repr__(self) -> str:
+        return f"<Scope: {listing(self._latest)}>"
+
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
     def _attach(self, storage: Storage) -> list[str]:
         """Give a new executor what the scope has. Returns the names that it must fill itself."""
         shared = [v for v in storage.variables.values() if v.kind not in (Kind.CONSTANT, Kind.COPY)]
-        known = {v.name: key for v in shared for key in (*v.keys, v.name) if key in self._latest}
-        for name, key in known.items():
-            holder = self._latest[key]
-            shape = (
-                holder.shape if isinstance(holder, Tensor) else holder.variables[key].whole_shape
-            )
-            _check_shape(name, shape, storage)
+        known = {v.name: key for v in shared if (key := self._source_of(v)) is not None}
         for variable in shared:
-            name = variable.name
+            name, holder = variable.name, self._latest.get(variable.name)
             if name in known:
                 storage.write(name, self[known[name]])
-            if not isinstance(self._latest.get(name), Storage):
+            # Reads come from the widest copy: a trainer's master, not an evaluator's half weight.
+            if not isinstance(holder, Storage) or _width(holder, name) < _width(storage, name):
                 self._latest[name] = storage
             for key in set(variable.keys) - {name}:
-                if not isinstance(self._latest.get(key), Storage):
-                    self._latest.pop(key, None)
-                    self._aliases[key] = name
+                self._latest.pop(key, None)
+                self._aliases[key] = name
         self._stale[storage] = set()
         self._last_writer = None
         return [variable.name for variable in shared if variable.name not in known]
+
+    def _source_of(self, variable: Variable) -> str | None:
+        """The name under which the scope has a value for `variable`, once it is known to fit."""
+        names = dict.fromkeys((variable.name, *variable.keys))
+        found = [name for name in (self._aliases.get(n, n) for n in names) if name in self._latest]
+        for name in found:
+            holder = self._latest[name]
+            if isinstance(holder, Tensor):
+                _check_value(variable, holder)
+                if name != found[0] and not _equal(holder, self[found[0]]):
+                    cause = f"{listing(names)} are tied, but the scope gives them different values."
+                    raise StepgraphError(cause, "assign only one of them")
+            elif name != variable.name:
+                raise StepgraphError(
+                    f"{variable.name!r} and {name!r} are not tied alike in this program and in "
+                    "another that uses the scope.",
+                    "export both programs from one model, or give this one a scope of its own",
+                )
+            else:
+                _check_shape(variable, holder.variables[name].whole_shape)
+        return found[0] if found else None
 
     def _refresh(self, storage: Storage) -> None:
         """Before a run: fetch what other executors have written since."""
@@ -115,20 +134,25 @@ class _UnknownName(StepgraphError, KeyError):
     """Also a KeyError, so that `get` works."""
 
 
-def _as_tensor(name: str, value: Any) -> Tensor:
-    try:
-        if isinstance(value, float):
-            return torch.tensor(value, dtype=torch.float64)
-        return torch.as_tensor(value).detach()
-    except (TypeError, ValueError, RuntimeError):
-        cause = f"{name!r} cannot be set to a {type(value).__name__}."
-        raise StepgraphError(cause, "assign a tensor, an array or a number") from None
+def _width(storage: Storage, name: str) -> int:
+    return storage.variables[name].type.dtype.itemsize
 
 
-def _check_shape(name: str, shape: Collection[int], storage: Storage) -> None:
-    expected = storage.variables[name].whole_shape
-    if tuple(shape) != expected:
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and torch.allclose(a, b.to(a), rtol=0, atol=0, equal_nan=True)
+
+
+def _check_value(variable: Variable, value: Tensor) -> None:
+    _check_shape(variable, value.shape)
+    if not keeps_its_values(value, variable.type.dtype):
+        cause = f"{variable.name!r} is {variable.type.dtype}, which cannot hold the given values."
+        raise StepgraphError(cause, "round or convert them yourself")
+
+
+def _check_shape(variable: Variable, shape: Collection[int]) -> None:
+    if tuple(shape) != variable.whole_shape:
         raise StepgraphError(
-            f"{name!r} has shape {list(expected)} in the program, but {list(shape)} in the scope.",
+            f"{variable.name!r} has shape {list(variable.whole_shape)} in the program, but is "
+            f"given {list(shape)}.",
             "assign the whole tensor, and share a scope only between programs of one model",
         )

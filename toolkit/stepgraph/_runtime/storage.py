@@ -62,7 +62,11 @@ class Storage:
     def write(self, name: str, whole: Tensor) -> None:
         """Assign this rank's share of the whole tensor, and of its copies in other dtypes."""
         variable = self.variables[name]
-        part = self.part_of(name, whole.to(self.context.device, variable.type.dtype))
+        device, dtype = self.context.device, variable.type.dtype
+        if whole.dim() == 0 and whole.is_cpu:
+            # A copy would wait for the device, and a schedule assigns `@lr` before every step.
+            whole = torch.full((), whole.to(dtype).item(), dtype=dtype, device=device)
+        part = self.part_of(name, whole.to(device, dtype))
         if name in self._pieces:
             start, piece = self.piece(name)
             piece.copy_(flatten(part, variable.order)[start : start + len(piece)])
