@@ -16,6 +16,7 @@ from ._loss import Loss
 from ._loss_scale import LossScale
 from ._optimizers import Adam, AdamW, Lamb, Sgd
 from ._simplify import Simplify
+from ._tensor_parallel import TensorParallel
 from ._training import training
 
 __all__ = [
@@ -38,5 +39,6 @@ __all__ = [
     "LossScale",
     "Sgd",
     "Simplify",
+    "TensorParallel",
     "training",
 ]

@@ -14,6 +14,8 @@ from . import (
     norm,
     optimizers,
     precision,
+    tensor_parallel,
+    vocabulary,
 )
 
 __all__ = [
@@ -27,4 +29,6 @@ __all__ = [
     "norm",
     "optimizers",
     "precision",
+    "tensor_parallel",
+    "vocabulary",
 ]

@@ -1,0 +1,135 @@
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
+
+from torch.fx import Node
+
+from stepgraph._ir.body import Body, Phase
+from stepgraph._ir.draft import Draft
+from stepgraph._ir.errors import StepgraphError, listing
+from stepgraph._ir.mesh import TENSOR
+from stepgraph._ir.nodes import describe, info
+from stepgraph._ir.op import arguments, op_name
+from stepgraph._ir.passes import Pass
+
+from ._options import Patterns, check_count, check_names, select_modules
+from ._sharding_plan import Misfit, Plan
+from ._sharding_rewrite import carry_out
+
+# What these have fused no longer shows where it could be cut.
+_HIDING_PASSES = ("FuseLinears", "FuseCrossEntropy")
+
+
+@dataclass(frozen=True)
+class TensorParallel(Pass):
+    """Shard attention, MLPs and the vocabulary over `size` ranks, which all get the same feeds.
+
+        h = gelu(linear(enter_region(x), w1, b1))     # w1, b1: cut by outputs
+        y = leave_region(linear(h, w2), b2)           # w2: cut by inputs
+
+    The regions are found in the graph, for any model. `skip` are patterns of modules to leave
+    whole. The program's history says what was sharded, and which op blocked the rest.
+    """
+
+    size: int
+    _: KW_ONLY
+    skip: Patterns = ()
+
+    phase: ClassVar[Phase] = Phase.FORWARD
+    _provides: ClassVar[str] = "a tensor axis"
+
+    def __post_init__(self) -> None:
+        check_count(self, "size")
+        check_names(self, "skip")
+
+    def rewrite(self, draft: Draft) -> None:
+        body = draft._body
+        skipped = select_modules(body, self.skip, "skip")
+        if self.size == 1:
+            return
+        for applied in body.history:
+            if applied.name in _HIDING_PASSES and not applied.note.startswith("nothing to do"):
+                raise StepgraphError(
+                    f"It cannot shard the ops that {applied.name} has fused.",
+                    f"move TensorParallel before {applied.name}",
+                )
+        draft.prune()
+        plan = Plan(body, self.size, skipped)
+        if plan.misfits:
+            raise self._refusal(plan.misfits)
+        report = list(_report(plan, skipped))
+        if plan.needs:
+            carry_out(plan, draft)
+            draft.note(_share(body))
+        for line in report:
+            draft.note(line)
+
+    def _refusal(self, misfits: list[Misfit]) -> StepgraphError:
+        first = misfits[0]
+        sizes = [size for size in first.sizes if all(size in other.sizes for other in misfits)]
+        modules = list(dict.fromkeys(_general(info(misfit.end).module) for misfit in misfits))
+        fixes = [f"use a size that divides the heads and widths ({listing(sizes)})"] * bool(sizes)
+        fixes += [f"leave it whole with skip={modules}"] * all(modules)
+        return StepgraphError(
+            f"The region that ends at {describe(first.end)} does not divide by {self.size}: "
+            f"{describe(first.why.node)} {first.why.reason}.",
+            ", or ".join(fixes) or "change the model's sizes",
+        )
+
+
+def _share(body: Body) -> str:
+    parameters = body.parameters().values()
+    held = sum(variable.type.numel() for variable in parameters)
+    whole = sum(body.values[variable.name].numel() for variable in parameters)
+    split = sum(variable.split_axis == TENSOR for variable in parameters)
+    return f"split {split} of {len(parameters)} parameters, so a rank holds {held / whole:.0%}"
+
+
+def _report(plan: Plan, skipped: set[str]) -> Iterator[str]:
+    """A phrase for each finding. Layers that differ only in their number share one."""
+
+    def weights(nodes: Iterable[Node]) -> str:
+        found = (
+            plan.projections[node].weight if node in plan.projections else arguments(node)["weight"]
+            for node in nodes
+        )
+        names = (_general(name) for weight in found for name in plan.parameters_of(weight))
+        return ", ".join(dict.fromkeys(names))
+
+    def place(node: Node) -> str:
+        return _general(describe(node))
+
+    phrases = [
+        f"columns of {weights(reversed(region.columns))} with rows of {weights([region.end])}"
+        for region in plan.regions
+    ]
+    if plan.lookups or plan.heads:
+        phrases.append(f"vocabulary of {weights([*plan.lookups, *plan.heads])}")
+    phrases += [f"{op_name(loss.target)} on parts of the logits" for loss in plan.losses]
+    whole = [node for node in plan.projections if node not in plan.needs]
+    for node in whole:
+        why = plan.blocked.get(node)
+        if info(node).module in skipped:
+            phrases.append(f"whole: {weights([node])}, as skip asks")
+        elif why:
+            phrases.append(f"whole: {weights([node])}, as {place(why.node)} {_general(why.reason)}")
+    for node, why in plan.blocked.items():
+        if node not in plan.projections:
+            phrases.append(f"whole: the logits of the loss, as {place(why.node)} {why.reason}")
+    cut = [*plan.lookups, *plan.heads, *(n for r in plan.regions for n in (*r.columns, r.end))]
+    stored = {plan.parameters_of(n)[0] for n in plan.layouts if n.op == "placeholder"}
+    for node in cut:
+        names = weights([node]).split(", ")
+        if not any(_general(name) in names for name in stored):
+            phrases.append(f"stored whole, for another op that reads it: {', '.join(names)}")
+    for phrase, count in Counter(phrases).items():
+        yield phrase if count == 1 else f"{phrase} ({count} times)"
+
+
+def _general(text: str) -> str:
+    """`h.3.mlp` as `h.*.mlp`, which is also a pattern for all such modules."""
+    return re.sub(r"(?<=[A-Za-z_]\.)\d+(?=\.[A-Za-z_])", "*", text)
