@@ -1,5 +1,7 @@
 import pickle
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -84,7 +86,13 @@ def test_with_state_refuses_another_models(program, state, message):
         program.with_state(state)
 
 
-def test_it_can_be_sent_to_another_process(program):
+def test_a_process_that_has_imported_no_pass_can_unpickle_it(program):
+    script = "import pickle, sys; print(pickle.load(sys.stdin.buffer))"
+    printed = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps(program))
+    assert printed.decode().strip() == str(program)
+
+
+def test_a_pickled_copy_trains_alike(program):
     received = pickle.loads(pickle.dumps(program))
     assert (str(received), str(received.baseline())) == (str(program), str(program.baseline()))
     assert_same_bits(trained(received), trained(program))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import operator
 from collections.abc import Callable
@@ -55,11 +56,12 @@ class Op:
     def __repr__(self) -> str:
         return self.name
 
-    def __reduce__(self) -> tuple[Callable[[str], Op], tuple[str]]:
-        return _registered, (self.name,)
+    def __reduce__(self) -> tuple[Callable[[str, str], Op], tuple[str, str]]:
+        return _registered, (self.definition.__module__, self.name)
 
 
-def _registered(name: str) -> Op:
+def _registered(module: str, name: str) -> Op:
+    importlib.import_module(module)  # a new process has yet to register it
     return OPS[name]
 
 
