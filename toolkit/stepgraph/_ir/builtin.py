@@ -19,11 +19,18 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype)
 
 
-@op(infer=lambda forward, cotangents, wrt: tuple(wrt))
-def grad(forward: Any, cotangents: Sequence[Tensor | None], wrt: Sequence[Any]) -> Any:
+@op(infer=lambda forward, cotangents, wrt, again=(): tuple(wrt))
+def grad(
+    forward: Any,
+    cotangents: Sequence[Tensor | None],
+    wrt: Sequence[Any],
+    *,
+    again: Sequence[Tensor | None] = (),
+) -> Any:
     """The gradients of the inputs `wrt` of the node `forward`, given those of its results.
 
-    It reads the tape that `forward` left, not the values of `forward` or `wrt`.
+    It reads the tape that `forward` left, not the values of `forward` or `wrt`. `again` may give,
+    for each of `wrt`, an equal value computed later, which the tape then does not keep.
     """
     raise NotImplementedError("the interpreter runs grad from the forward op's tape")
 

@@ -99,10 +99,16 @@ def grad_parts(node: Node) -> tuple[Node, list[Node | None], list[Node]]:
     return forward, list(cotangents), list(wrt)  # type: ignore[return-value, arg-type]
 
 
+def given_again(node: Node) -> dict[int, Node]:
+    """The inputs that a grad node hands back to its tape, by their position in `wrt`."""
+    again: Any = node.kwargs.get("again", ())
+    return {position: value for position, value in enumerate(again) if value is not None}
+
+
 def value_inputs(node: Node) -> list[Node]:
     """The nodes whose values it reads. A grad only names its forward op and that op's inputs."""
     if node.target is grad:
-        return [cotangent for cotangent in grad_parts(node)[1] if cotangent is not None]
+        return [*filter(None, grad_parts(node)[1]), *given_again(node).values()]
     return node.all_input_nodes
 
 

@@ -76,7 +76,9 @@ class _Printer:
             left = self._typed(node)
         if node.target is grad:
             forward, cotangents, _ = grad_parts(node)
-            call = f"grad[{self._name(forward)}]({', '.join(map(self._argument, cotangents))})"
+            given = [*map(self._argument, cotangents)]
+            given += [f"{key}={self._argument(value)}" for key, value in node.kwargs.items()]
+            call = f"grad[{self._name(forward)}]({', '.join(given)})"
         else:
             keywords = [f"{key}={self._argument(value)}" for key, value in node.kwargs.items()]
             call = (

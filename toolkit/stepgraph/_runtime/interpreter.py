@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,12 +15,15 @@ from stepgraph._ir.builtin import grad
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.evaluation import call
-from stepgraph._ir.nodes import describe, grad_parts, info, value_inputs
+from stepgraph._ir.loans import Loan
+from stepgraph._ir.nodes import describe, given_again, grad_parts, info, value_inputs
 from stepgraph._ir.op import is_random
 from stepgraph._ir.tape import Tape
 
 from .randomness import derived_seed, generator_of, seeded
 from .schedule import Schedule
+
+_Tapes = dict[Node, tuple[Tape, Loan]]
 
 
 class Interpreter:
@@ -27,8 +31,7 @@ class Interpreter:
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
-        backward = (grad_parts(node) for node in schedule.nodes if node.target is grad)
-        self._taped = {forward: wrt for forward, _, wrt in backward}
+        self._grads = {grad_parts(node)[0]: node for node in schedule.nodes if node.target is grad}
         self._results = set(schedule.results)
         last_use = {node: node for node in schedule.nodes}
         last_use |= {used: node for node in schedule.nodes for used in value_inputs(node)}
@@ -39,7 +42,7 @@ class Interpreter:
 
     def run(self, inputs: Mapping[str, Tensor], context: Context) -> dict[str, Tensor]:
         """Returns the fetches, and assigns to the state among `inputs` once all nodes have run."""
-        schedule, tapes = self.schedule, dict[Node, Tape]()
+        schedule, tapes = self.schedule, _Tapes()
         borrowed = {tensor.untyped_storage()._cdata for tensor in inputs.values()}
 
         def owned(value: Any) -> Any:
@@ -63,22 +66,23 @@ class Interpreter:
         _commit(schedule, results, inputs)
         return {name: results[node] for name, node in schedule.fetches.items()}
 
-    def evaluate(
-        self, node: Node, values: dict[Node, Any], tapes: dict[Node, Tape], context: Context
-    ) -> Any:
+    def evaluate(self, node: Node, values: dict[Node, Any], tapes: _Tapes, context: Context) -> Any:
         if node.target is grad:
             forward, cotangents, _ = grad_parts(node)
-            return tapes.pop(forward).backward([values[c] if c else None for c in cotangents])
-        if node not in self._taped:
+            tape, loan = tapes.pop(forward)
+            loan.repay({position: values[n] for position, n in given_again(node).items()})
+            return tape.backward([values[c] if c else None for c in cotangents])
+        if node not in self._grads:
             return self.call(node, values.__getitem__, context)
-        wrt = self._taped[node]
+        wrt, lent = grad_parts(self._grads[node])[2], given_again(self._grads[node])
+        tape, loan = tapes[node] = Tape(), Loan()
 
         def run(attached: list[Tensor]) -> Any:
             given = dict(zip(wrt, attached, strict=True))
-            return self.call(node, lambda n: given[n] if n in given else values[n], context)
+            with loan.lending({p: attached[p] for p in lent}) if lent else nullcontext():
+                return self.call(node, lambda n: given[n] if n in given else values[n], context)
 
-        tapes[node] = Tape()
-        return tapes[node].record(run, [values[n] for n in wrt])
+        return tape.record(run, [values[n] for n in wrt])
 
     def call(self, node: Node, value_of: Callable[[Node], Any], context: Context) -> Any:
         return call(node, value_of, context)
