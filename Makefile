@@ -19,10 +19,17 @@ demo: $(FOR_SAMPLES)
 test: $(FOR_DEV)
 	$(PYTHON) -m pytest $(ARGS)
 
+# The checkers need the package as one tree, as it is in a wheel, so they read a copy. PathFinder
+# goes first so that import-linter finds that copy and not the editable install.
 lint: $(FOR_DEV)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
-	$(PYTHON) -m mypy -p stepgraph
+	rm -rf build/lint && mkdir -p build/lint
+	cp -R toolkit/stepgraph build/lint && cp -R passes build/lint/stepgraph
+	$(PYTHON) -m mypy build/lint/stepgraph
+	$(PYTHON) -c "import sys; from importlib.machinery import PathFinder; \
+	  from importlinter.cli import lint_imports_command; sys.path.insert(0, 'build/lint'); \
+	  sys.meta_path.insert(0, PathFinder); lint_imports_command(['--no-cache'])"
 
 # Without torch's caching allocator, an access past the end of a tensor is one past an allocation.
 sanitize: $(FOR_DEV)
@@ -37,4 +44,4 @@ $(VENV)/bin/python:
 # Python sources are live in an editable install; the kernels are rebuilt when they change.
 $(VENV)/.has-%: pyproject.toml CMakeLists.txt $(wildcard csrc/*) | $(VENV)/bin/python
 	$(PYTHON) -m pip install --editable '.[$*]'
-	touch $@
+	touch $@ $(FOR_SAMPLES)
