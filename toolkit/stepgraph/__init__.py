@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from . import passes as passes
     from ._comparison.compare import compare as compare
     from ._comparison.report import Report as Report
+    from ._formats.onnx_file import to_onnx as to_onnx
     from ._formats.program_file import load as load
     from ._frontend.export import export as export
+    from ._frontend.onnx.importer import from_onnx as from_onnx
     from ._ir.body import Phase as Phase
     from ._ir.draft import Draft as Draft
     from ._ir.errors import StepgraphError as StepgraphError
@@ -40,8 +42,10 @@ _HOMES = {
     "StepgraphError": "._ir.errors",
     "compare": "._comparison.compare",
     "export": "._frontend.export",
+    "from_onnx": "._frontend.onnx.importer",
     "load": "._formats.program_file",
     "profile": "._runtime.profiling",
+    "to_onnx": "._formats.onnx_file",
 }
 _SUBMODULES = ("passes",)
 __all__ = [*_HOMES, *_SUBMODULES]  # noqa: PLE0604

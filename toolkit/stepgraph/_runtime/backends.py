@@ -15,7 +15,7 @@ from .interpreter import Interpreter
 from .schedule import Schedule
 from .storage import Storage
 
-NAMES = ("auto", "reference", "compiled")
+NAMES = ("auto", "reference", "compiled", "onnxruntime")
 
 
 class Backend(Protocol):
@@ -54,6 +54,10 @@ def check_backend(name: str) -> None:
 def make_backend(name: str, body: Body, storage: Storage) -> Backend:
     if name == "reference" or (name == "auto" and storage.context.device.type == "cpu"):
         return ReferenceBackend(storage)
+    if name == "onnxruntime":
+        from .onnx.backend import OnnxRuntimeBackend
+
+        return OnnxRuntimeBackend(body, storage)
     from .compiled.backend import CompiledBackend  # imports Inductor, which takes seconds
 
     return CompiledBackend(body, storage, generalize=name == "auto")

@@ -1,0 +1,140 @@
+"""One run of a program as a pure function in an ONNX graph: from feeds and state to new state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from stepgraph._ir.body import ASSIGNMENTS, Body, Table
+from stepgraph._ir.builtin import grad
+from stepgraph._ir.context import Context
+from stepgraph._ir.errors import StepgraphError, listing
+from stepgraph._ir.evaluation import plain_torch, resolve
+from stepgraph._ir.nodes import describe, grad_parts, info
+from stepgraph._ir.onnx_types import ONNX_CODES
+from stepgraph._ir.op import Op
+from stepgraph._ir.sizes import Size
+from stepgraph._ir.symbolic import FakeWorld
+from stepgraph._ir.types import TensorType
+
+from ..interpreter import Interpreter
+from ..schedule import Blocks, Schedule
+from .graph import Graph, Term
+from .pointwise import where
+from .tracer import Tracer
+from .unfused import UNFUSED
+
+aten = torch.ops.aten
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Lowered:
+    fetches: dict[str, Term]
+    after_step: dict[str, Term]  # the state that the step block assigns
+    after_run: dict[str, Term]  # the state that the whole schedule assigns
+    assumptions: list[Size]  # what the lowering takes for granted, beyond the program's conditions
+
+
+def check_expressible(body: Body) -> None:
+    if split := [axis for axis, size in body.axes.items() if size > 1]:
+        raise StepgraphError(
+            f"ONNX has no collectives, but the program is split along its {listing(split)} axis.",
+            "use program.baseline(), which is the same program for one device",
+        )
+    types = {**body.feeds, **{name: variable.type for name, variable in body.variables.items()}}
+    if odd := [f"{name} ({type})" for name, type in types.items() if type.dtype not in ONNX_CODES]:
+        cause = f"ONNX cannot compute with {listing(odd)}."
+        raise StepgraphError(cause, "use real floating-point, integer or boolean tensors")
+
+
+def lower(
+    g: Graph, body: Body, schedule: Schedule, dims: Mapping[str, int], read: Callable[[str], Term]
+) -> Lowered:
+    """`read` gives a feed or a variable. Sizes stay dynamic; `dims` answer questions about them."""
+    world = FakeWorld(dims, symbols=dims)
+    tracer = Tracer(g, world)
+    context = Context(_CPU, world.dims, variables=body.variables, buffers=body.buffers)
+    interpreter, tapes = _Interpreter(schedule, tracer), dict[Any, Any]()
+
+    def stand_in(name: str) -> Any:
+        if name in body.buffers:
+            return [stand_in(member) for member in body.buffers[name].members]
+        term = read(name)
+        return tracer.tensor(term, TensorType(term.dtype, term.shape))
+
+    values = {node: stand_in(name) for node, name in schedule.inputs.items()}
+    with plain_torch(_CPU), torch.device(_CPU), tracer.tracing():
+        for node in schedule.nodes:
+            g.label = "/".join(["", *filter(None, info(node).module.split("."))]) or "@"
+            try:
+                values[node] = interpreter.evaluate(node, values, tapes, context)
+            except NotImplementedError as error:
+                raise _refusal(node, error) from error
+    g.label = "@"
+
+    def assigned(tables: Collection[Table], buffers_only: bool) -> dict[str, Term]:
+        found = {}
+        for name, node in (entry for table in tables for entry in body.table(table).items()):
+            if name in body.buffers:
+                terms = map(tracer.term, values[node])
+                found.update(zip(body.buffers[name].members, terms, strict=True))
+            elif not buffers_only:
+                found[name] = tracer.term(values[node])
+        return found
+
+    tables = {Blocks.STEP: ASSIGNMENTS[:1], Blocks.UPDATE: ASSIGNMENTS[1:]}
+    state = assigned(tables.get(schedule.blocks, ASSIGNMENTS), buffers_only=True)
+    for write in schedule.writes:
+        new = tracer.term(values[write.value])
+        if write.guarded and schedule.skipped:
+            old = tracer.term(values[write.otherwise]) if write.otherwise else state.get(write.name)
+            new = choose(tracer.term(values[schedule.skipped]), old or read(write.name), new)
+        state[write.name] = new
+    return Lowered(
+        {name: tracer.term(values[node]) for name, node in schedule.fetches.items()},
+        {} if schedule.blocks is Blocks.UPDATE else assigned([Table.WRITES], buffers_only=False),
+        state,
+        # Inequalities only choose between equivalent ways, or repeat the program's conditions.
+        [found for found in world.assumptions() if " == " in found.text],
+    )
+
+
+def choose(condition: Term, a: Term, b: Term) -> Term:
+    chosen: Term = where(a.g, TensorType(a.dtype, ()), condition, a, b)
+    return chosen.to(a.dtype)
+
+
+class _Interpreter(Interpreter):
+    def __init__(self, schedule: Schedule, tracer: Tracer) -> None:
+        super().__init__(schedule)
+        self._tracer = tracer
+
+    def call(self, node: Node, value_of: Callable[[Node], Any], context: Context) -> Any:
+        target = node.target
+        if isinstance(target, Op) and target.direct:
+            if target not in UNFUSED:
+                raise NotImplementedError("it works on device memory or talks to other ranks")
+            args, kwargs = resolve(node, value_of, context)
+            return UNFUSED[target](context, *args, **kwargs)
+        # Torch would flatten these to two dimensions, which hides their pattern from runtimes.
+        if target in (aten.linear.default, aten.matmul.default) and not torch.is_grad_enabled():
+            return self._tracer.whole(target, *resolve(node, value_of, context))
+        return super().call(node, value_of, context)
+
+
+def _refusal(node: Node, error: Exception) -> StepgraphError:
+    what = (
+        f"The gradient of {describe(grad_parts(node)[0])}"
+        if node.target is grad
+        else describe(node)
+    )
+    reason = str(error).strip().splitlines()[0]
+    return StepgraphError(
+        f"{what} cannot be written in ONNX: {reason}.",
+        "write that part of the model with other ops, or keep the program as an .sgp file",
+    )

@@ -1,0 +1,405 @@
+"""The other ATen ops that are ONNX operators: making, moving, reducing, and the layers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from stepgraph._ir.sizes import Dim, Size
+from stepgraph._ir.types import TensorType, at_least_fp32
+
+from .graph import Graph, Term
+from .pointwise import RULES, Rule, as_terms, computable, rule
+
+_END = 2**63 - 1
+
+
+def _product(sizes: Sequence[Dim]) -> Dim:
+    if all(isinstance(size, int) for size in sizes):
+        return math.prod(sizes)  # type: ignore[arg-type]
+    return Size("*".join(f"({size})" for size in sizes))
+
+
+def _expanded(g: Graph, x: Term, shape: Sequence[Dim]) -> Term:
+    return g("Expand", x, list(shape)) if shape else x
+
+
+def _filled(position: int | None = None, fill: float = 0) -> Rule:
+    def run(g: Graph, out: TensorType, *args: Any) -> Term:
+        value = fill if position is None else args[position]
+        return _expanded(g, g.term(value, out.dtype).to(out.dtype), out.shape)
+
+    return run
+
+
+for _form in ("{}", "{}_like", "new_{}"):
+    RULES.update({_form.format(name): _filled() for name in ("empty", "zeros")})
+    RULES.update({_form.format("ones"): _filled(fill=1), _form.format("full"): _filled(-1)})
+RULES.update(
+    dict.fromkeys(("empty_strided", "new_empty_strided", "empty_permuted", "zero"), _filled())
+)
+RULES.update(dict.fromkeys(("scalar_tensor", "fill"), _filled(-1)))
+
+
+@rule("rand", "rand_like", "uniform")
+def uniform(g: Graph, out: TensorType, like: Any, low: float = 0, high: float = 1) -> Term:
+    blank = _expanded(g, g.term(0, torch.float32), out.shape)
+    return g("RandomUniformLike", blank, low=float(low), high=float(high))
+
+
+@rule("randn", "randn_like")
+def normal(g: Graph, out: TensorType, like: Any) -> Term:
+    return g("RandomNormalLike", _expanded(g, g.term(0, torch.float32), out.shape))
+
+
+@rule("bernoulli")
+def bernoulli(g: Graph, out: TensorType, x: Term, p: Any = None) -> Term:
+    chance = g.term(x if p is None else p, torch.float32).to(torch.float32)
+    return g("Less", uniform(g, out, x), chance)
+
+
+@rule("arange")
+def arange(g: Graph, out: TensorType, *bounds: Any) -> Term:
+    """Counted in integers: Range would add up rounding errors, and might count otherwise."""
+    start, _, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    whole = [g.term(n, torch.int64) for n in (0, out.shape[0], 1)]
+    steps = g("Range", *whole).to(torch.float64 if out.dtype.is_floating_point else torch.int64)
+    return steps if (start, step) == (0, 1) else steps * step + start
+
+
+RULES["iota"] = lambda g, out, count, *, start, step, **_: arange(g, out, start, None, step)
+
+
+@rule("alias", "clone", "contiguous", "convert_element_type", "detach", "_to_copy", "view_of")
+@rule("lift_fresh", "lift_fresh_copy")
+def same(g: Graph, out: TensorType, x: Term, *how: Any) -> Term:
+    return x
+
+
+@rule("view", "reshape", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
+@rule("split_dim", "collapse_view", "collapse")
+def reshape(g: Graph, out: TensorType, x: Term, *how: Any) -> Term:
+    if x.shape == out.shape:
+        return x
+    if 0 in out.shape:  # otherwise a zero would copy the input's size
+        return g("Reshape", x, list(out.shape), allowzero=1)
+    dynamic = [size for size in out.shape if isinstance(size, Size)]
+    if len(dynamic) == 1:
+        return g("Reshape", x, [-1 if isinstance(size, Size) else size for size in out.shape])
+    return g("Reshape", x, list(out.shape), allowzero=int(bool(dynamic)))
+
+
+@rule("expand")
+def expand(g: Graph, out: TensorType, x: Term, *how: Any, **_: Any) -> Term:
+    return x if x.shape == out.shape else _expanded(g, x, out.shape)
+
+
+@rule("broadcast_in_dim")
+def broadcast_in_dim(g: Graph, out: TensorType, x: Term, shape: Any, kept: Sequence[int]) -> Term:
+    added = [axis for axis in range(len(shape)) if axis not in kept]
+    return _expanded(g, g("Unsqueeze", x, added) if added else x, out.shape)
+
+
+@rule("permute", "transpose.default")
+def permute(g: Graph, out: Any, x: Term, order: Sequence[int]) -> Term:
+    order = [axis % x.rank for axis in order]
+    return x if order == sorted(order) else g("Transpose", x, perm=order)
+
+
+@rule("t", "transpose.int")
+def transpose(g: Graph, out: Any, x: Term, a: int = 0, b: int = -1) -> Term:
+    order = list(range(x.rank))
+    if order:
+        order[a], order[b] = order[b], order[a]
+    return permute(g, out, x, order)
+
+
+@rule("slice")
+def slice_out(
+    g: Graph, out: TensorType, x: Term, axis: int, start: Any, stop: Any, step: Any
+) -> Term:
+    if not start and stop in (None, _END) and step == 1:
+        return x
+    return g("Slice", x, [start or 0], [_END if stop is None else stop], [axis], [step])
+
+
+@rule("flip", "rev")
+def flip(g: Graph, out: TensorType, x: Term, axes: Sequence[int]) -> Term:
+    count = len(axes) if x.rank else 0
+    return g("Slice", x, [-1] * count, [-_END] * count, list(axes), [-1] * count) if count else x
+
+
+@rule("cat")
+def concat(g: Graph, out: TensorType, parts: Sequence[Term], axis: int) -> Term:
+    kept = [part.to(out.dtype) for part in parts if part.rank == len(out.shape)]
+    return g("Concat", *kept, axis=axis)
+
+
+@rule("constant_pad_nd")
+def pad(g: Graph, out: TensorType, x: Term, amounts: Sequence[Dim], fill: Any) -> Term:
+    """Pads first and cuts afterwards, since runtimes disagree about negative padding."""
+    axes, sides = [-1 - i for i in range(len(amounts) // 2)], [*amounts[::2], *amounts[1::2]]
+    added = [max(n, 0) if isinstance(n, int) else Size(f"max({n}, 0)") for n in sides]
+    dtype = computable(x.dtype)
+    result = (
+        g("Pad", x.to(dtype), added, g.term(fill, x.dtype).to(dtype), axes) if any(added) else x
+    )
+    if added == sides:
+        return result
+    starts = [max(-n, 0) if isinstance(n, int) else Size(f"max(-({n}), 0)") for n in amounts[::2]]
+    stops = [Size(f"{start} + {out.shape[axis]}") for start, axis in zip(starts, axes, strict=True)]
+    return g("Slice", result, starts, stops, axes)
+
+
+def _triangle(upper: int) -> Rule:
+    def run(g: Graph, out: TensorType, x: Term, diagonal: Dim) -> Term:
+        dtype = x.dtype if x.dtype.is_floating_point else torch.int64
+        return g("Trilu", x.to(dtype), g.term(diagonal, torch.int64), upper=upper)
+
+    return run
+
+
+RULES.update(
+    copy=lambda g, out, x, source, *_: expand(g, out, source),
+    select=lambda g, out, x, axis, index: g("Gather", x, g.term(index, torch.int64), axis=axis),
+    embedding=lambda g, out, table, index, *_: g("Gather", table, index, axis=0),
+    index_select=lambda g, out, x, axis, index: g(
+        "Gather", x, g("Reshape", index, [-1]), axis=axis
+    ),
+    gather=lambda g, out, x, axis, index, **_: g("GatherElements", x, index, axis=axis),
+    repeat=lambda g, out, x, counts: g("Tile", g("Expand", x, [1] * len(counts)), list(counts)),
+    tril=_triangle(0),
+    triu=_triangle(1),
+)
+
+
+@rule("scatter", "scatter_add", "scatter_reduce")
+def scatter(
+    g: Graph,
+    out: TensorType,
+    x: Term,
+    axis: int,
+    index: Term,
+    source: Any,
+    reduce: str = "",
+    **how: Any,
+) -> Any:
+    """ScatterND is avoided throughout: ONNX Runtime adds duplicates there from racing threads."""
+    reduction = {"": "none", "sum": "add", "add": "add", "prod": "mul", "multiply": "mul"}
+    reduction |= {"amax": "max", "amin": "min"}
+    if reduce not in reduction or not how.get("include_self", True):
+        return NotImplemented
+    dtype = at_least_fp32(x.dtype) if reduce and x.dtype.is_floating_point else computable(x.dtype)
+    if not isinstance(source, Term):
+        source = _expanded(g, g.term(source, x.dtype), index.shape)
+    elif source.shape != index.shape:  # torch lets it be larger
+        source = g("Slice", source, [0] * index.rank, list(index.shape))
+    operands = (x.to(dtype), index, source.to(dtype))
+    return g("ScatterElements", *operands, axis=axis, reduction=reduction[reduce])
+
+
+RULES["scatter_add"] = lambda *args: scatter(*args, "add")
+
+
+def _reduced(g: Graph, operator: str, x: Term, axes: Any, keep: bool) -> Term:
+    chosen = [axes] if isinstance(axes, int) else list(axes or range(x.rank))
+    return g(operator, x, chosen, keepdims=int(keep)) if x.rank else x
+
+
+def _accumulating(operator: str) -> Rule:
+    def run(
+        g: Graph, out: TensorType, x: Term, axes: Any = None, keep: bool = False, **_: Any
+    ) -> Term:
+        dtype = at_least_fp32(out.dtype) if out.dtype.is_floating_point else torch.int64
+        return _reduced(g, operator, x.to(out.dtype).to(dtype), axes, keep)
+
+    return run
+
+
+def _any(g: Graph, out: Any, x: Term, axes: Any = None, keep: bool = False) -> Term:
+    if axes == []:  # unlike the other reductions, any and all take this for none
+        return x.to(torch.bool)
+    return _reduced(g, "ReduceSum", x.to(torch.bool).to(torch.float32), axes, keep).to(torch.bool)
+
+
+def _all(g: Graph, out: Any, x: Term, *how: Any) -> Term:
+    return g(
+        "Not", _any(g, out, Term(g, g("Not", x.to(torch.bool)).name, torch.bool, x.shape), *how)
+    )
+
+
+def _nans(g: Graph, x: Term) -> Term:
+    return Term(g, g("IsNaN", x).name, torch.bool, x.shape)
+
+
+def _extreme(operator: str) -> Rule:
+    """NaN wins in torch; ONNX leaves that open, and ONNX Runtime overlooks it."""
+
+    def run(g: Graph, out: Any, x: Term, axes: Any = None, keep: bool = False, **_: Any) -> Term:
+        found = _reduced(g, operator, x.to(computable(x.dtype)), axes, keep)
+        if not x.dtype.is_floating_point:
+            return found
+        return g("Where", _any(g, out, _nans(g, x), axes or None, keep), math.nan, found)
+
+    return run
+
+
+def _position(operator: str) -> Rule:
+    def run(g: Graph, out: Any, x: Term, axis: int | None, keep: bool) -> Term:
+        if axis is None or not x.rank:
+            flat = Term(g, g("Reshape", x, [-1]).name, x.dtype, (_product(x.shape),))
+            return g("Reshape", run(g, out, flat, 0, True), [1] * x.rank if keep else [])
+        found = g(operator, x.to(computable(x.dtype)), axis=axis, keepdims=int(keep))
+        if not x.dtype.is_floating_point:
+            return found
+        first_nan = g("ArgMax", _nans(g, x).to(torch.float32), axis=axis, keepdims=int(keep))
+        return g("Where", _any(g, out, _nans(g, x), axis, keep), first_nan, found)
+
+    return run
+
+
+RULES.update(
+    sum=_accumulating("ReduceSum"),
+    mean=_accumulating("ReduceMean"),
+    prod=_accumulating("ReduceProd"),
+    any=_any,
+    all=_all,
+    amax=_extreme("ReduceMax"),
+    amin=_extreme("ReduceMin"),
+    argmax=_position("ArgMax"),
+    argmin=_position("ArgMin"),
+)
+for _name in ("max", "min"):
+    RULES[f"{_name}.default"] = RULES[f"a{_name}"]
+    RULES[f"{_name}.dim"] = lambda *args, n=_name: (RULES[f"a{n}"](*args), RULES[f"arg{n}"](*args))
+
+
+@rule("cumsum")
+def cumsum(g: Graph, out: TensorType, x: Term, axis: int) -> Term:
+    dtype = at_least_fp32(out.dtype) if out.dtype.is_floating_point else torch.int64
+    return g("CumSum", x.to(out.dtype).to(dtype), g.term(axis, torch.int64)) if x.rank else x
+
+
+@rule("topk")
+def top_k(g: Graph, out: Any, x: Term, k: Dim, axis: int, largest: bool, *_: Any) -> list[Term]:
+    """TopK keeps equal elements in order. NaN ranks as infinity, which torch puts just below it."""
+    keys = x.to(computable(x.dtype))
+    keys = g("Where", g("IsNaN", x), math.inf, x) if x.dtype.is_floating_point else keys
+    _, index = g.several("TopK", [None, torch.int64], keys, [k], axis=axis, largest=int(largest))
+    return [g("GatherElements", x, index, axis=axis), index]
+
+
+@rule("sort")
+def sort(g: Graph, out: Any, x: Term, dim: int = -1, descending: bool = False, **_: Any) -> Any:
+    return top_k(g, out, x, x.shape[dim], dim, descending)
+
+
+def _softmax(operator: str) -> Rule:
+    return lambda g, out, x, axis, _: (
+        g(operator, x.to(out.dtype), axis=axis) if x.rank else NotImplemented
+    )
+
+
+RULES.update(_softmax=_softmax("Softmax"), _log_softmax=_softmax("LogSoftmax"))
+
+
+@rule("mm", "bmm", "mv", "dot", "matmul")
+def matmul(g: Graph, out: TensorType, a: Term, b: Term) -> Term:
+    return g("MatMul", *as_terms(g, computable(out.dtype), a, b))
+
+
+@rule("linear")
+def linear(g: Graph, out: TensorType, x: Term, weight: Term, bias: Term | None) -> Term:
+    if x.rank == weight.rank == 2 and x.dtype.is_floating_point:
+        return g("Gemm", x, weight, *([bias] if bias else []), transB=1)
+    product = matmul(g, out, x, transpose(g, None, weight))
+    return product + bias if bias else product
+
+
+@rule("addmm", "baddbmm")
+def add_product(
+    g: Graph, out: TensorType, bias: Term, a: Term, b: Term, *, beta: Any = 1, alpha: Any = 1
+) -> Term:
+    product = matmul(g, out, a, b) if alpha == 1 else matmul(g, out, a, b) * alpha
+    return product + (bias if beta == 1 else bias * beta) if beta else product
+
+
+def per_axis(values: Sequence[int] | int, rank: int) -> list[int]:
+    """torch lets one number stand for all the spatial axes."""
+    given = [values] if isinstance(values, int) else list(values)
+    return given * rank if len(given) == 1 else given
+
+
+@rule("convolution")
+def convolution(g: Graph, out: TensorType, x: Term, weight: Term, bias: Any, *how: Any) -> Term:
+    strides, padding, dilations, transposed, extra, groups = how
+    rank = weight.rank - 2
+    attributes = {
+        "strides": per_axis(strides, rank),
+        "pads": per_axis(padding, rank) * 2,
+        "dilations": per_axis(dilations, rank),
+        **({"output_padding": per_axis(extra, rank)} if transposed else {}),
+    }
+    operator = "ConvTranspose" if transposed else "Conv"
+    return g(operator, x, weight, *([bias] if bias else []), group=groups, **attributes)
+
+
+def _pooling(rank: int, x: Term, kernel: Any, strides: Any, padding: Any) -> dict[str, Any]:
+    window = {"kernel_shape": per_axis(kernel, rank), "strides": per_axis(strides or kernel, rank)}
+    return window | {"pads": per_axis(padding, rank) * 2}
+
+
+def _max_pool(rank: int) -> Rule:
+    def run(g: Graph, out: Any, x: Term, *how: Any) -> list[Term]:
+        *window, dilations, ceil_mode = how
+        if (
+            ceil_mode
+        ):  # earlier opsets count a window that starts in the padding, and torch does not
+            g.opset = max(g.opset, 22)
+        attributes = _pooling(rank, x, *window) | {"dilations": per_axis(dilations, rank)}
+        batched = x if x.rank == rank + 2 else g("Unsqueeze", x, [0])
+        dtypes = [None, torch.int64]
+        found, index = g.several("MaxPool", dtypes, batched, ceil_mode=int(ceil_mode), **attributes)
+        # ONNX counts through the whole tensor, and torch within one plane.
+        results = [found, g("Mod", index, _product(x.shape[-rank:]))]
+        return results if batched is x else [g("Squeeze", result, [0]) for result in results]
+
+    return run
+
+
+def _average_pool(rank: int) -> Rule:
+    def run(g: Graph, out: TensorType, x: Term, *how: Any) -> Any:
+        *window, ceil_mode, include_padding, divisor = how
+        if ceil_mode or divisor or x.rank != rank + 2:
+            return NotImplemented
+        attributes = _pooling(rank, x, *window)
+        return g("AveragePool", x, count_include_pad=int(include_padding), **attributes)
+
+    return run
+
+
+for _rank in (2, 3):
+    RULES[f"max_pool{_rank}d_with_indices"] = _max_pool(_rank)
+    RULES[f"avg_pool{_rank}d"] = _average_pool(_rank)
+
+
+@rule("native_layer_norm")
+def layer_norm(g: Graph, out: Any, x: Term, shape: Any, scale: Any, bias: Any, eps: float) -> Any:
+    if x.dtype == torch.float64 or any(part and part.dtype != x.dtype for part in (scale, bias)):
+        return NotImplemented  # its statistics are fp32 at most
+    operands = (x, scale or _expanded(g, g.term(1, x.dtype), shape), *([bias] if bias else []))
+    dtypes = [None, torch.float32, torch.float32]
+    return g.several("LayerNormalization", dtypes, *operands, axis=-len(shape), epsilon=eps)
+
+
+@rule("_native_batch_norm_legit_no_training")
+def batch_norm(g: Graph, out: Any, x: Term, *rest: Any) -> Any:
+    *state, _, eps = rest
+    if x.dtype == torch.float64 or None in state:
+        return NotImplemented
+    dtype = x.dtype if all(part.dtype == x.dtype for part in state) else torch.float32
+    result = g("BatchNormalization", *(part.to(dtype) for part in (x, *state)), epsilon=eps)
+    return [result, *(_filled()(g, unused) for unused in out[1:])]
