@@ -222,6 +222,28 @@ def _norm(call: _Call) -> _Pairs:
     return _elementwise(call)
 
 
+def _fused_norm(call: _Call) -> _Pairs:
+    call.refuse_if(call.from_end == 1)
+    return _elementwise(call)
+
+
+def _custom_gradient(call: _Call) -> _Pairs:
+    """An autograd Function, such as a hand-written GELU. Its backward must be elementwise too."""
+    given = call.arguments
+    alike = all(shape_of(node) == call.shape for node in (*given["values"], *given["inputs"]))
+    if not alike or not all(_is_elementwise_step(*step) for step in given["steps"]):
+        raise Blocked(call.node, f"has a backward, {given['name']}'s, that is not elementwise")
+    return _elementwise(call)
+
+
+def _is_elementwise_step(name: str, args: Any, keywords: Any) -> bool:
+    packet, _, overload = name.partition(".")
+    if overload and torch.Tag.pointwise in getattr(getattr(torch.ops.aten, packet), overload).tags:
+        return True
+    names_sizes = any(isinstance(argument, list | tuple) and argument for argument in args)
+    return _RULES.get(packet) is _elementwise and not names_sizes
+
+
 def _triangle(call: _Call) -> _Pairs:
     call.refuse_if(call.from_end <= 2)
     return _elementwise(call)
@@ -347,7 +369,7 @@ _RULES: dict[str, Callable[[_Call], _Pairs]] = {
     for names, rule in {
         """alias cast clone contiguous detach expand fill full_like masked_fill ones_like
         saturating_cast where zeros_like gelu silu mish softplus hardswish leaky_relu elu
-        __and__ __or__ ones zeros full""": _elementwise,
+        __and__ __or__ ones zeros full scalar_tensor""": _elementwise,
         "dropout": _dropout,
         "reshape view _unsafe_view flatten unflatten squeeze unsqueeze": _reshape,
         "transpose permute t mT numpy_T movedim swapaxes": _transpose,
@@ -358,6 +380,8 @@ _RULES: dict[str, Callable[[_Call], _Pairs]] = {
         "select_scatter": _select_scatter,
         "index_select": _index_select,
         "layer_norm rms_norm": _norm,
+        "add_norm": _fused_norm,
+        "custom_gradient": _custom_gradient,
         "tril triu": _triangle,
         "pad constant_pad_nd": _pad,
         "slice narrow": _slice,

@@ -23,6 +23,7 @@ def switch_stream(device: int, own: bool) -> None:
 
 
 switch_stream.register_fake(lambda device, own: None)
+SWITCH = torch.ops.stepgraph.switch_stream.default  # as it appears in a trace
 
 
 @contextmanager
