@@ -1,0 +1,65 @@
+"""The built-in passes by name, for recipes and for `stepgraph passes`."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import textwrap
+from collections.abc import Iterable
+from typing import Any
+
+from stepgraph import passes
+from stepgraph._ir.body import Phase
+from stepgraph._ir.errors import StepgraphError, suggest
+
+
+def find(name: str) -> Any:
+    """A pass's class, or the function `training`."""
+    if name not in passes.__all__:
+        fix = nearest(name, passes.__all__)
+        fix = fix if fix.endswith("?") else "`stepgraph passes` lists them"
+        raise StepgraphError(f"There is no pass {name!r}.", fix)
+    return getattr(passes, name)
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """Like `suggest`, but `SGD` finds `Sgd`."""
+    by_lower = {choice.lower(): choice for choice in known}
+    return suggest(by_lower.get(name.lower(), name), by_lower.values())
+
+
+def signature(name: str) -> str:
+    found = inspect.signature(find(name))
+    bare = [p.replace(annotation=p.empty) for p in found.parameters.values()]
+    return f"{name}{inspect.Signature(bare)}"
+
+
+def manual(name: str) -> str:
+    return f"{signature(name)}\n\n{textwrap.indent(inspect.getdoc(find(name)) or '', '    ')}"
+
+
+def overview() -> str:
+    lines = []
+    for phase, names in itertools.groupby(sorted(passes.__all__, key=_place), _phase):
+        lines.append(f"{phase.name.lower()} phase:" if phase is not None else "lists of passes:")
+        for name in names:
+            optimizing = phase is not None and not find(name).defining
+            purpose = (inspect.getdoc(find(name)) or "").partition("\n\n")[0]
+            lines.append(_filled(signature(name) + "  [optimizing]" * optimizing, 2, 8))
+            lines.append(_filled(purpose, 6, 6))
+    return "\n".join(lines)
+
+
+def _phase(name: str) -> Phase | None:
+    return getattr(find(name), "phase", None)
+
+
+def _place(name: str) -> tuple[int, bool, int]:
+    found, phase = find(name), _phase(name)
+    return (
+        (len(Phase), False, 0) if phase is None else (phase, not found.defining, found._rank or 0)
+    )
+
+
+def _filled(text: str, first: int, rest: int) -> str:
+    return textwrap.fill(text, 100, initial_indent=" " * first, subsequent_indent=" " * rest)
