@@ -37,7 +37,8 @@ def _first(first: Any, *args: Any, **kwargs: Any) -> Any:
 def pack(context: Context, gradients: Sequence[Tensor], buffer: str) -> Bucket:
     """The gradients of the members of `buffer`, as one flat tensor."""
     pairs = zip(gradients, context.members(buffer), strict=True)
-    return Bucket(buffer, [flatten(gradient, member.order) for gradient, member in pairs])
+    # The view fails for any other length: kernels trust it.
+    return Bucket(buffer, [flatten(g, each.order).view(each.type.numel()) for g, each in pairs])
 
 
 @op(direct=True, infer=_first)
@@ -84,7 +85,7 @@ def reduce_scatter(
 def _then_all_reduce(first: Any, own: Tensor, group: dist.ProcessGroup) -> Callable[[], object]:
     """Sum the shard across the groups once `first` has summed it within. Returns how to wait."""
     if own.is_cuda and "cuda:nccl" in dist.get_backend_config(group):
-        # On a stream of its own, only the second transfer waits for the first: the backward goes on.
+        # On a stream of its own, so that the backward does not wait for the first transfer.
         with torch.cuda.stream(_relay_stream(own.device)):
             first.wait()
             return dist.all_reduce(own, group=group, async_op=True).wait

@@ -254,7 +254,8 @@ class Executor:
         if suffix == "GRAD" and self._body.input_type(parameter):
             raise StepgraphError(
                 f"{parameter!r} has no gradient in this program.",
-                "apply Backward, with a feed named in its inputs=; frozen and unused parameters get none",
+                "apply Backward, with a feed named in its inputs=; "
+                "frozen and unused parameters get none",
             )
         fix = (
             f"read exe.scope[{name!r}]"

@@ -8,6 +8,7 @@ import gc
 import os
 import secrets
 import sys
+import traceback
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -128,24 +129,21 @@ class World:
         return self._host_groups[name]
 
     def shutdown(self) -> None:
-        self._forget()
         if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+            torch.cuda.synchronize(self._device)  # the watchdog bounds this
+        self.abort()
+
+    def abort(self) -> None:
+        global _world
+        _world, self.ended = None, True
+        atexit.unregister(self._exit)
         self.watchdog.forget()
         for user in list(self.users):
             user._release()
-        gc.collect()
-
-    def abort(self) -> None:
-        self._forget()
-        self.watchdog.forget()
-
-    def _forget(self) -> None:
-        global _world
-        _world, self.ended = None, True
         GROUPS.clear()
         self._host_groups.clear()
-        atexit.unregister(self._exit)
+        if self._device.type == "cuda":
+            gc.collect()  # discarded executors may still hold graphs
 
     def _new_group(self, mesh: Mesh, axis: str, backend: str | None = None) -> Any:
         places = (dataclasses.replace(mesh, world_rank=rank) for rank in range(mesh.world_size))
@@ -156,11 +154,17 @@ class World:
         if os.getpid() != self._process:  # a fork, such as a data loader's worker
             return
         self.roll_call.leave()
-        if hasattr(sys, "last_value"):
-            # After an uncaught exception the peers may be stuck, and NCCL would wait for them.
-            for group in {self.group, *GROUPS.values()}:
+        if crash := getattr(sys, "last_traceback", None):
+            # The peers may be stuck now, and an orderly end would wait for them.
+            traceback.clear_frames(crash)
+            groups = {self.group, *GROUPS.values()}
+            self.shutdown()
+            for group in groups:
                 group.abort()
-        dist.destroy_process_group() if self._ours else self.shutdown()
+        elif self._ours:
+            dist.destroy_process_group()
+        else:
+            self.shutdown()
 
 
 _world: World | None = None
@@ -225,7 +229,8 @@ def _checked_mesh(axes: Mapping[str, int], ranks: int, rank: int) -> Mesh:
         # Groups that shard the optimizer are an upper limit: fewer ranks make one smaller group.
         if available % size and not (axis == NODE and available < size):
             raise StepgraphError(
-                f"The program's {axis} axis has size {size}, which does not divide {available} ranks.",
+                f"The program's {axis} axis has size {size}, which does not divide "
+                f"{available} ranks.",
                 f"start a multiple of {size} ranks with torchrun, or change the size in the pass",
             )
     return mesh

@@ -1,4 +1,4 @@
-"""Random draws follow torch's default generators; on several data ranks each gets its own stream."""
+"""Random draws follow torch's default generators, and each data rank gets its own stream."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which state differs between data ranks, and keeping random draws from making the weights differ."""
+"""Which state differs between data ranks, and how the weights are kept from differing."""
 
 from __future__ import annotations
 

@@ -45,7 +45,8 @@ def check_same_program(body: Body, team: Team) -> None:
 def check_ranks(body: Body, mesh: Mesh) -> None:
     if mesh.size(DATA) > 1 and body.trains() and not body.reduced:
         raise StepgraphError(
-            f"The program trains on {mesh.size(DATA)} ranks without AllReduce, so they would drift apart.",
+            f"The program trains on {mesh.size(DATA)} ranks without AllReduce, "
+            "so they would drift apart.",
             "insert AllReduce() before the optimizer",
         )
 

@@ -71,8 +71,8 @@ class Watchdog:
 
     def _give_up(self, timeout: float) -> NoReturn:
         cause = (
-            f"A run on rank {self._rank} did not finish within the timeout of {timeout:g} s: another "
-            f"rank has died, or has not made the same run. {self._whereabouts()}"
+            f"A run on rank {self._rank} did not finish within the timeout of {timeout:g} s: "
+            f"another rank has died, or has not made the same run. {self._whereabouts()}"
         )
         error = StepgraphError(cause.strip(), SAME_CALLS)
         print(f"stepgraph.StepgraphError: {error}", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Loads a checkpoint: every rank reads and checks its share, and only then does any state change."""
+"""Loads a checkpoint: every rank reads and checks its share, before any state changes."""
 
 from __future__ import annotations
 
@@ -102,7 +102,7 @@ class _Staged:
         self._merged_runs = manifest.merged_runs
 
     def _match(self, reader: Reader) -> dict[str, Entry]:
-        """The entry for each of the program's variables. Tied tensors answer to any of their names."""
+        """The entry for each variable. Tied tensors answer to any of their names."""
         body, stored = self._body, reader.manifest.tensors
         entries = {key: e for name, e in stored.items() for key in (*e.variable.keys, name)}
         wanted = contents.kept(body, mid_merge=self._merged_runs > 0)

@@ -1,4 +1,4 @@
-"""Writes a checkpoint. Nothing is gathered: each rank writes its shards, and a share of the rest."""
+"""Writes a checkpoint. Each rank writes its shards, and a share of what all ranks hold."""
 
 from __future__ import annotations
 
