@@ -29,6 +29,8 @@ def linear_cross_entropy(
     label_smoothing: float,
 ) -> Tensor:
     """cross_entropy(linear(x, weight, bias), target) for a matrix x, in at least fp32."""
+    if x.dim() != 2 or weight.dim() != 2:
+        raise ValueError("its input and its weight must be matrices")
     if use_kernel(context, "linear_cross_entropy", x.dtype):
         target = target.to(torch.int64).expand(x.shape[0])
         losses = _LinearCrossEntropy.apply(x, weight, bias, target, ignore_index, label_smoothing)

@@ -87,8 +87,9 @@ def _check_shapes(residual: Tensor, *others: Tensor | None) -> None:
     shape, row = tuple(residual.shape), (residual.shape[-1],)
     expected = (shape, row, (*shape[:-1], row[0] // 8), (), row, row)
     fits = all(t is None or tuple(t.shape) == s for t, s in zip(others, expected, strict=True))
-    if not fits or (others[2] is None) != (others[3] is None):
-        raise ValueError("the shapes of its operands do not agree")
+    mask, keep_scale = others[2:4]
+    if not fits or (mask is not None and (keep_scale is None or mask.dtype != torch.uint8)):
+        raise ValueError("its operands do not fit together")
 
 
 class _AddNorm(torch.autograd.Function):

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from stepgraph._ir.streams import register_own_stream
+
 Run = Callable[[Mapping[str, Tensor]], list[Tensor]]
 
 MOST_GRAPHS = 128
@@ -62,6 +64,7 @@ class GraphCache:
         if not self._captured:
             torch.cuda.empty_cache()  # or the warm-up's memory would stay beside the pool
         graph = torch.cuda.CUDAGraph()
+        register_own_stream(graph)
         static = {name: torch.empty_like(feed) for name, feed in feeds.items()}
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):

@@ -18,6 +18,7 @@ from stepgraph._ir.evaluation import call
 from stepgraph._ir.nodes import value_type
 from stepgraph._ir.printer import program_text
 from stepgraph._ir.sizes import Size, evaluate
+from stepgraph._ir.streams import switch_stream
 from stepgraph._ir.symbolic import FakeWorld
 from stepgraph._ir.types import TensorType
 
@@ -62,6 +63,9 @@ class Lowered:
     ) -> Any:
         if instruction.kind == "exchange":
             return [exchange(*arguments, *instruction.what)]
+        if instruction.kind == "switch":
+            switch_stream(*instruction.what)
+            return []
         if instruction.kind == "direct":
             node = schedule.nodes[instruction.what]
             values = dict(zip(node.all_input_nodes, arguments, strict=True))

@@ -18,6 +18,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from stepgraph._ir.ordering import inputs_first
 from stepgraph._ir.sizes import Dim, Size
+from stepgraph._ir.streams import SWITCH
 from stepgraph._ir.symbolic import FakeWorld
 
 aten = torch.ops.aten
@@ -27,7 +28,7 @@ aten = torch.ops.aten
 class Instruction:
     """One call in a lowered run. Values live in numbered slots; the inputs fill the first ones."""
 
-    kind: Literal["segment", "direct", "exchange"]
+    kind: Literal["segment", "direct", "exchange", "switch"]
     what: Any  # a segment's number, a direct op's place in the schedule, or an exchange's options
     inputs: list[int | Size]
     outputs: list[int | None]
@@ -76,6 +77,9 @@ class _Cutter:
         self.segments: dict[str, tuple[GraphModule, list[Any]]] = {}
 
     def add_call(self, node: Node) -> None:
+        if node.target is SWITCH:
+            self.instructions.append(Instruction("switch", node.args, [], []))
+            return
         if node.target is torch.ops.stepgraph.exchange.default:
             inputs, outputs = [self.slots[node.args[0]]], [self._new_slot(node)]
             self.instructions.append(Instruction("exchange", node.args[1:], inputs, outputs))
@@ -149,7 +153,8 @@ _STRICT_VIEWS = (aten.view.default, aten._unsafe_view.default)
 
 
 def _is_cut(node: Node) -> bool:
-    return node.target in (torch.ops.stepgraph.direct.default, torch.ops.stepgraph.exchange.default)
+    ours = torch.ops.stepgraph
+    return node.target in (ours.direct.default, ours.exchange.default, SWITCH)
 
 
 def _mutates(node: Node) -> bool:

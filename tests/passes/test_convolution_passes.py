@@ -1,0 +1,59 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import stepgraph as sg
+from stepgraph import passes as P
+from tests.support.fusions import Net, assert_equals_eager
+
+
+@pytest.mark.parametrize(
+    ("window", "padding", "size"),
+    [(7, 3, (16, 16)), (3, 1, (9, 12)), (2, 0, (7, 8)), ((3, 4), (0, 2), (10, 9))],
+)
+def test_a_narrow_stem_folds_its_pixels_into_channels(window, padding, size, device):
+    model = Net(lambda m, x: m.stem(x), stem=nn.Conv2d(3, 8, window, 2, padding))
+    program = assert_equals_eager(
+        model, {"x": torch.randn(2, 3, *size)}, P.ChannelsLast(), device=device
+    )
+    assert program.op_counts()["pixel_unshuffle"] == 2
+
+
+def residual_net():
+    def function(m, x):
+        x = F.max_pool2d(m.first(m.stem(x)).relu(), 3, 2, 1)
+        x = (m.second(m.conv(x)) + x).relu()
+        return m.third(m.up(x)) + m.fourth(F.interpolate(x, scale_factor=2))
+
+    norms = {name: nn.BatchNorm2d(8) for name in ("first", "second", "third", "fourth")}
+    layers = {"stem": nn.Conv2d(5, 8, 3), "conv": nn.Conv2d(8, 8, 3, padding=1, groups=2)}
+    return Net(function, up=nn.ConvTranspose2d(8, 8, 2, 2), **layers, **norms)
+
+
+def test_batch_norms_take_in_the_add_the_relu_and_the_pool(device):
+    feed, other = {"x": torch.randn(4, 5, 9, 9)}, {"x": torch.randn(3, 5, 9, 9)}
+    passes = P.FuseBatchNorm(), P.ChannelsLast()
+    counts = assert_equals_eager(
+        residual_net(), feed, *passes, device=device, other_feeds=[other]
+    ).op_counts()
+    assert counts["fused_batch_norm"] == 4
+    assert not {"batch_norm", "relu", "max_pool2d"} & counts.keys()
+
+
+def test_batch_norm_in_eval_mode_is_left_alone():
+    program = sg.export(residual_net().eval(), {"x": torch.randn(4, 5, 9, 9)}).apply(
+        P.FuseBatchNorm()
+    )
+    assert "nothing to do" in program.history[-1]
+
+
+def test_weights_are_stored_channels_last_and_read_as_the_model_has_them(device):
+    model = residual_net()
+    forward = sg.export(model, {"x": torch.randn(4, 5, 9, 9)})
+    program = forward.apply(*P.training(P.Lamb(1e-2), precision="bf16"))
+    exe = sg.Executor(program, device=device)
+    assert exe._storage.tensors["conv.weight@bf16"].is_contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(exe.state_dict(), model.state_dict(), check_device=False)
+    report = sg.compare(program, device=device)
+    assert report, report

@@ -1,0 +1,125 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import stepgraph as sg
+from stepgraph import passes as P
+from tests.support.fusions import Net, assert_equals_eager
+
+LENGTHS = {"x": ["batch", "seq"]}
+
+
+def simplified(function, *passes, **options):
+    model = Net(function, fc=nn.Linear(8, 8))
+    return assert_equals_eager(model, {"x": torch.randn(3, 6, 8)}, *passes, P.Simplify(), **options)
+
+
+def test_ops_that_do_nothing_go():
+    def function(m, x):
+        y = m.fc(x).view(-1, 8).view(-1, 6, 8).clone()[:, :] * 1 + 0
+        return torch.cat([y[:, :0], y], 1)
+
+    counts = simplified(function).op_counts()
+    assert not {"clone", "slice", "cat", "add"} & counts.keys()
+    assert counts["mul"] == 1  # the loss's own
+
+
+def test_a_slice_that_is_whole_only_for_the_example_stays():
+    longer = [{"x": torch.randn(2, 5, 8)}]
+    program = simplified(lambda m, x: m.fc(x)[:, ::2], dynamic=LENGTHS, other_feeds=longer)
+    assert program.op_counts()["slice"] == 1
+
+
+def test_common_ops_are_computed_once_but_random_ones_are_not():
+    def function(m, x):
+        return F.dropout(m.fc(x).tanh(), 0.5) + F.dropout(m.fc(x).tanh(), 0.5)
+
+    counts = simplified(function).op_counts()
+    assert (counts["linear"], counts["tanh"], counts["dropout"]) == (1, 1, 2)
+
+
+def test_an_int_and_a_float_literal_are_not_the_same_op():
+    def function(m, x):
+        index = torch.arange(8, device=x.device)
+        return m.fc(x)[..., index * 2 // 2] + index * 2.0
+
+    assert simplified(function).op_counts()["mul"] == 3
+
+
+def test_constants_are_folded():
+    program = simplified(lambda m, x: m.fc(x) * torch.tensor([0.5] * 8).exp().sqrt())
+    assert not {"exp", "sqrt"} & program.op_counts().keys()
+
+
+@pytest.mark.parametrize(
+    ("spelled", "op"),
+    [
+        (
+            lambda h: 0.5 * h * (1 + torch.tanh(math.sqrt(2 / math.pi) * (h + 0.044715 * h**3))),
+            "gelu",
+        ),
+        (lambda h: h * 0.5 * (1 + torch.erf(h / math.sqrt(2))), "gelu"),
+        (lambda h: h * h.sigmoid(), "silu"),
+        (lambda h: h * (1.702 * h).sigmoid(), "sigmoid"),
+        (lambda h: 0.5 * h * (1 + torch.tanh(0.8 * (h + 0.044715 * h**3))), "tanh"),
+    ],
+)
+def test_spelled_out_activations_are_recognized_and_near_misses_are_not(spelled, op):
+    assert simplified(lambda m, x: spelled(m.fc(x))).op_counts()[op] == 1
+
+
+def test_a_cast_up_and_back_goes_but_one_down_and_back_stays():
+    def casts(function):
+        forward = sg.export(Net(function, fc=nn.Linear(8, 8)), {"x": torch.randn(3, 8)})
+        return forward.apply(P.Backward(freeze=["fc.bias"]), P.Simplify()), forward
+
+    up, forward = casts(lambda m, x: m.fc(x.double().float()))
+    down, _ = casts(lambda m, x: m.fc(x.half().float()))
+    assert up.op_counts()["cast"] == forward.op_counts()["cast"] - 2
+    assert down.op_counts()["cast"] == forward.op_counts()["cast"]
+
+
+def attention(mask_of):
+    def function(m, x):
+        index = torch.arange(x.shape[1], device=x.device)
+        h = m.fc(x).unsqueeze(1)
+        return F.scaled_dot_product_attention(h, h, h, mask_of(index[:, None], index[None], x))
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("mask_of", "kind"),
+    [
+        (lambda q, k, x: (q >= 0) & (k >= 0), "all-true"),
+        (lambda q, k, x: k <= q, "causal"),
+        (lambda q, k, x: torch.where(k <= q, 0.0, torch.finfo(torch.float32).min), "causal"),
+        (lambda q, k, x: (k <= q) & (k > q - 20), None),  # causal up to length 20 only
+        (lambda q, k, x: k // 16 == q // 16, None),  # all true up to length 16 only
+        (lambda q, k, x: (k - q) * 0.1, None),
+        (lambda q, k, x: (k <= q) | (x[0, :, 0] > 99), None),  # depends on the data
+    ],
+)
+def test_masks_are_folded_only_if_that_holds_at_every_length(mask_of, kind):
+    others = [{"x": torch.randn(2, 30, 8)}]
+    note = simplified(attention(mask_of), dynamic=LENGTHS, other_feeds=others).history[-1]
+    assert f"1 {kind} attention masks" in note if kind else "attention" not in note
+
+
+def test_a_window_beyond_a_fixed_length_is_causal():
+    window = attention(lambda q, k, x: (k <= q) & (k > q - 20))
+    assert "causal" in simplified(window).history[-1]
+
+
+def test_after_the_optimizer_it_leaves_the_training_step_right():
+    model = Net(lambda m, x: m.fc(x.clone()).clone().tanh() + m.fc(x).tanh(), fc=nn.Linear(8, 8))
+    passes = P.training(P.Lamb(1e-2), precision="fp16", merge_steps=2, max_norm=1.0)
+    defining = [p for p in passes if p.defining]
+    forward = sg.export(model, {"x": torch.randn(3, 8)})
+    for pipeline in ([P.Simplify(), P.FuseOptimizer()], [P.FuseOptimizer(), P.Simplify()]):
+        program = forward.apply(*defining, *pipeline)
+        assert program.op_counts()["distributed_fused_lamb"] == 1
+        assert sg.compare(program, device="cpu")

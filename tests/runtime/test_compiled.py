@@ -1,0 +1,142 @@
+"""The compiled back end. On a CPU it generates C++, which is slow to build, so programs are tiny."""
+
+import logging
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import stepgraph as sg
+from stepgraph import passes as P
+from stepgraph._runtime.compiled import backend, cuda_graphs, inductor, lowered
+from tests.support.models import Mlp, mlp_batch
+
+
+@pytest.fixture(scope="module")
+def program():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
+    forward = sg.export(model, mlp_batch(), fn=lambda m, x, label: F.cross_entropy(m(x), label))
+    return forward.apply(P.Backward(), P.Sgd(0.1, momentum=0.9), P.FuseOptimizer())
+
+
+@pytest.fixture
+def traces(monkeypatch, tmp_path):
+    """The symbols of each trace that is made, under an empty cache."""
+    monkeypatch.setenv("STEPGRAPH_CACHE", str(tmp_path))
+    made, trace = [], lowered.trace
+    monkeypatch.setattr(lowered, "trace", lambda *args: made.append(args[2]) or trace(*args))
+    return made
+
+
+def assert_follows_reference(exe, batches, rates=None):
+    reference = sg.Executor(exe.program, device=exe.device, backend="reference")
+    found, expected = [], []
+    for index, batch in enumerate(batches):
+        for executor, losses in ((exe, found), (reference, expected)):
+            if rates:
+                executor.scope["@lr"] = rates[index]
+            losses.append(executor.run(batch))
+    torch.testing.assert_close(
+        found, expected, rtol=1e-4, atol=1e-5
+    )  # read only now: each is its own
+    torch.testing.assert_close(dict(exe.scope), dict(reference.scope), rtol=1e-3, atol=1e-5)
+
+
+def test_a_second_start_neither_traces_nor_compiles(program, device, traces, tmp_path, caplog):
+    def start():
+        exe = sg.Executor(program, device=device, backend="compiled")
+        assert_follows_reference(exe, [mlp_batch() for _ in range(3)])
+
+    start(), start()
+    assert len(traces) == 1
+
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1] + b"?")
+    with caplog.at_level(logging.WARNING):
+        start(), start()
+    assert len(traces) == 2 and "damaged" in caplog.text
+
+
+def test_a_changed_program_does_not_get_the_cached_code(traces, monkeypatch):
+    monkeypatch.setattr(inductor, "compile_segment", lambda module, *_: module)
+    monkeypatch.setattr(inductor, "serialize", lambda module: [module])
+    monkeypatch.setattr(inductor, "deserialize", lambda stored: stored[0])
+    for factor in (2.0, 3.0, 2.0):
+        scaled = sg.export(nn.Identity(), {"x": torch.ones(2)}, fn=lambda _, x, k=factor: x * k)
+        exe = sg.Executor(scaled, device="cpu", backend="compiled")
+        assert exe.run({"x": torch.ones(2)})["output"].tolist() == [factor] * 2
+    assert len(traces) == 2
+
+
+def test_varying_sizes_share_one_compilation(program, device, traces):
+    exe = sg.Executor(program, device=device)
+    exe._backend = backend.CompiledBackend(program._body, exe._storage, generalize=True)
+    assert_follows_reference(exe, [mlp_batch(rows) for rows in (6, 7, 9, 6, 7, 12, 7, 5, 9)])
+    assert traces == [[], ["batch"]]
+
+
+@pytest.mark.gpu
+def test_the_rate_and_the_bias_correction_are_live_in_replays():
+    program = sg.export(Mlp(), mlp_batch()).apply(*P.training(P.Lamb(1e-2), precision="fp32"))
+    exe, rates = sg.Executor(program), [1e-3 * min(step + 1, 20 - step) for step in range(20)]
+    assert_follows_reference(exe, [mlp_batch() for _ in rates], rates)
+    assert len(exe._backend.graphs._captured) == 1
+
+
+@pytest.mark.gpu
+def test_replays_draw_new_masks_and_follow_the_generator():
+    model = nn.Sequential(nn.Linear(4, 64), nn.Dropout(0.5))
+    feed = {"input": torch.randn(8, 4)}
+    exe = sg.Executor(sg.export(model, feed))
+
+    def three_runs():
+        torch.manual_seed(5)
+        return torch.stack([exe.run(feed)["output"] for _ in range(3)])
+
+    first = three_runs()  # the first of these is not captured, yet draws alike
+    assert not torch.equal(first[1], first[2])
+    assert torch.equal(first, three_runs())
+
+
+@pytest.mark.gpu
+def test_the_graph_cache_is_bounded_and_memory_levels_off(program, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "MOST_GRAPHS", 4)
+    exe, reserved = sg.Executor(program), []
+    sizes = [*torch.randint(2, 20, (60,)).tolist(), *[30] * 40]
+    assert_follows_reference(exe, [mlp_batch(rows) for rows in sizes[:20]])
+    for _ in range(3):
+        for rows in sizes:
+            exe.run(mlp_batch(rows))
+        reserved.append(torch.cuda.memory_reserved())
+    kept = exe._backend.graphs._captured
+    assert len(kept) == 4 and any(("batch", 30) in key for key in kept)
+    assert reserved[2] <= reserved[1]
+
+
+@pytest.mark.gpu
+def test_a_step_never_waits_for_the_device():
+    passes = P.training(P.Lamb(1e-2), precision="fp16", merge_steps=2, max_norm=1.0)
+    exe = sg.Executor(sg.export(Mlp(), mlp_batch()).apply(*passes))
+    batch = {name: x.cuda() for name, x in mlp_batch().items()}
+    for _ in range(4):
+        exe.run(batch)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(40):
+            exe.run(batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert exe.scope["@step"] > 10
+
+
+def test_a_profile_names_ops_and_modules(device):
+    program = sg.export(Mlp(), mlp_batch()).apply(P.Backward(), P.Lamb(1e-2), P.FuseOptimizer())
+    profile = sg.profile(program, device=device)
+    for name in ("linear", "grad[layer_norm]", "distributed_fused_lamb"):
+        assert profile.by_op[name] > 0
+    assert profile.by_module["first"] > 0
+    assert sum(profile.by_module.values()) == pytest.approx(sum(profile.by_op.values()))
+    assert any("lamb_kernel" in name for name in profile.by_kernel) == (device == "cuda")
+    assert "ms by module" in str(profile)
