@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -27,6 +27,7 @@ from stepgraph._ir.ordering import ancestors
 from stepgraph._ir.passes import Pass
 from stepgraph._ir.types import HALF_DTYPES, at_least_fp32
 from stepgraph._ir.variables import gradient_name
+from stepgraph._ops.gradients import zero_if_weightless
 
 from ._options import Patterns, check_names, refuse, select_parameters
 
@@ -72,7 +73,8 @@ class Backward(Pass):
             )
         draft._tables[Table.SIGNALS][SEED] = annotate(seed, name=gradient_name(self.loss))
         starts = {node for nodes in readers.values() for node in nodes}
-        cotangents = _differentiate(draft, loss, seed, starts)
+        weight = None if self.weight is None else self._bind_weight(draft, self.weight)
+        cotangents = _differentiate(draft, loss, seed, starts, weight)
         for name, nodes in readers.items():
             if parts := [cotangents[node] for node in nodes if node in cotangents]:
                 provide_gradient(draft, name, parts)
@@ -84,8 +86,6 @@ class Backward(Pass):
                 f"{self.loss!r} does not depend on any trained parameter.",
                 "check freeze and requires_grad, and that the loss is not computed under no_grad",
             )
-        if self.weight is not None:
-            self._bind_weight(draft, _scalar_output(draft, self.weight, "weight"))
         draft.note(f"{len(draft._tables[Table.GRADIENTS])} parameters get gradients")
 
     @staticmethod
@@ -99,10 +99,11 @@ class Backward(Pass):
         return feed
 
     @staticmethod
-    def _bind_weight(draft: Draft, weight: Node) -> None:
-        with draft._emitting(Info(Role.GRADIENT)):
-            scalar = draft.emit(aten.reshape.default, weight, [])
-            draft._tables[Table.SIGNALS][WEIGHT] = draft._cast(scalar, torch.float32)
+    def _bind_weight(draft: Draft, name: str) -> Node:
+        with draft._emitting(Info(Role.BACKWARD)):
+            scalar = draft.emit(aten.reshape.default, _scalar_output(draft, name, "weight"), [])
+            draft._tables[Table.SIGNALS][WEIGHT] = weight = draft._cast(scalar, torch.float32)
+        return weight
 
 
 def trained_readers(draft: Draft) -> dict[str, list[Node]]:
@@ -112,9 +113,14 @@ def trained_readers(draft: Draft) -> dict[str, list[Node]]:
     """
     readers = {}
     for name, variable in draft._body.parameters().items():
-        if not (variable.trainable and variable.type.dtype.is_floating_point):
-            continue
         parameter, dtype = draft._placeholder(name), variable.type.dtype
+        if variable.trainable and dtype.is_complex:
+            raise StepgraphError(
+                f"The parameter {name!r} is complex, and only real parameters can be trained.",
+                "freeze it, or hold it as real pairs and call torch.view_as_complex in the model",
+            )
+        if not (variable.trainable and dtype.is_floating_point):
+            continue
         if dtype in HALF_DTYPES:
             draft._change(name, type=variable.type._with(torch.float32), model_dtype=dtype)
             if name in draft._tables[Table.WRITES]:
@@ -145,11 +151,14 @@ def _scalar_output(draft: Draft, name: str, option: str) -> Node:
             f"return {name!r} from the exported function, or name another with {option}="
             + (", or insert Loss(...) before it" if option == "loss" else ""),
         )
-    found = tensor_type(draft.outputs[name])
-    if any(size != 1 for size in found.shape):
-        cause = f"The {option} {name!r} is {found}, not a scalar."
+    if not _is_scalar(draft.outputs[name]):
+        cause = f"The {option} {name!r} is {tensor_type(draft.outputs[name])}, not a scalar."
         raise StepgraphError(cause, "reduce it, with .mean() or .sum(), in the exported function")
     return draft.outputs[name]
+
+
+def _is_scalar(node: Node) -> bool:
+    return all(size == 1 for size in tensor_type(node).shape)
 
 
 def _results(node: Node) -> list[Node | None]:
@@ -159,7 +168,7 @@ def _results(node: Node) -> list[Node | None]:
 
 
 def _differentiate(
-    draft: Draft, loss: Node, seed: Node, starts: Iterable[Node]
+    draft: Draft, loss: Node, seed: Node, starts: set[Node], weight: Node | None
 ) -> dict[Node, Node]:
     """Reverse-mode differentiation. Returns the gradient of every value that has one."""
     relevant, active = ancestors([loss]), set(starts)
@@ -183,6 +192,8 @@ def _differentiate(
         with draft._emitting(about):
             for value, part in zip(wrt, draft.emit_many(grad, node, given, wrt), strict=True):
                 name = gradient_name(info(value).name) if info(value).name else ""
+                if weight and value not in starts and _is_scalar(value):
+                    part = draft.emit(zero_if_weightless, part, weight)
                 if value in cotangents:
                     part = draft.emit(aten.add.Tensor, cotangents[value], annotate(part, name=name))
                 cotangents[value] = annotate(part, name=name)

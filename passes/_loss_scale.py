@@ -8,8 +8,10 @@ import torch
 from torch.fx import Node
 
 from stepgraph._ir.body import SEED, Phase, Table
+from stepgraph._ir.builtin import cast
 from stepgraph._ir.draft import Draft
-from stepgraph._ir.nodes import Info, Role, annotate, tensor_type
+from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.nodes import Info, Role, annotate, operand, tensor_type
 from stepgraph._ir.passes import Pass
 from stepgraph._ir.variables import LOSS_SCALE, gradient_name
 from stepgraph._ops.gradients import next_loss_scale, scale
@@ -38,14 +40,19 @@ class LossScale(Pass):
     _provides: ClassVar[str] = "a loss scale"
 
     def __post_init__(self) -> None:
-        check_number(self, "init", positive=True, below=1e38)
+        check_number(self, "init", positive=True)
         check_flags(self, "dynamic")
         check_count(self, "growth_interval")
 
     def rewrite(self, draft: Draft) -> None:
-        gradients = draft.gradients
+        # With only feeds to differentiate, no parameter has a gradient.
+        gradients = draft._tables[Table.GRADIENTS] if draft._tables[Table.RAW] else draft.gradients
+        if self.dynamic and not gradients:
+            cause = "A dynamic scale follows the updates, but no parameter is trained."
+            raise StepgraphError(cause, "pass dynamic=False")
         loss_scale = draft.add_state(LOSS_SCALE, torch.tensor(self.init, dtype=torch.float32))
         if seed := draft._tables[Table.SIGNALS].get(SEED):  # fed gradients come unscaled
+            self._check_reachable(draft)
             with draft.before(seed):
                 scaled = draft._cast(loss_scale, tensor_type(seed).dtype)
                 draft.replace(
@@ -70,3 +77,15 @@ class LossScale(Pass):
             )
             for name, value in zip((LOSS_SCALE, GOOD_UPDATES), new, strict=True):
                 draft._assign(Table.ALWAYS, name, annotate(value, name=name))
+
+    def _check_reachable(self, draft: Draft) -> None:
+        """The scale is the gradient of the loss, so it must fit the dtype that computed the loss."""
+        loss = draft.outputs[str(draft._body.loss)]
+        computed = operand(loss) if loss.target is cast else loss
+        in_fp16 = torch.float16 in (tensor_type(loss).dtype, tensor_type(computed).dtype)
+        if in_fp16 and not self.dynamic and self.init > torch.finfo(torch.float16).max:
+            raise StepgraphError(
+                f"The loss is computed in fp16, which cannot hold init={self.init}, so every "
+                "update would be skipped.",
+                "pass an init of at most 32768, or dynamic=True",
+            )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -13,6 +12,9 @@ from stepgraph._ir.errors import StepgraphError, listing, suggest
 from stepgraph._ir.nodes import info, is_computation
 
 Patterns = Sequence[str]
+
+# Options meet fp32 tensors, where numbers beyond these would become zero or inf.
+_SMALLEST, _LARGEST = 1e-37, 1e38
 
 
 def refuse(owner: object, option: str, value: Any, wanted: str) -> NoReturn:
@@ -26,12 +28,12 @@ def store(owner: object, option: str, value: Any) -> None:
 
 
 def number(
-    owner: object, option: str, value: Any, *, positive: bool = False, below: float = math.inf
+    owner: object, option: str, value: Any, *, positive: bool = False, below: float = _LARGEST
 ) -> float:
     valid = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (valid and 0 <= value < below and (value > 0 or not positive)):
-        upper = f" and below {below}" if below < math.inf else ""
-        refuse(owner, option, value, f"a number {'above 0' if positive else 'from 0'}{upper}")
+    if not (valid and (_SMALLEST if positive else 0) <= value < below):
+        upper = f"below {below}" if below < _LARGEST else "within the range of fp32"
+        refuse(owner, option, value, f"a number {'above' if positive else 'from'} 0 and {upper}")
     return float(value)
 
 
@@ -78,10 +80,16 @@ def select_parameters(body: Body, patterns: Patterns, option: str) -> set[str]:
 
 def select_modules(body: Body, patterns: Patterns, option: str) -> set[str]:
     """The paths of the modules that match a pattern, and of those inside them."""
+    return set(outermost_modules(body, patterns, option))
+
+
+def outermost_modules(body: Body, patterns: Patterns, option: str) -> dict[str, str]:
+    """For each path that `select_modules` gives, the outermost matching module that holds it."""
     paths = {info(node).module for node in body.graph.nodes if is_computation(node)}
     known = dict.fromkeys(parent for path in sorted(paths) for parent in enclosing_modules(path))
     chosen = _matches(known, patterns, option, "module")
-    return {path for path in paths if not chosen.isdisjoint(enclosing_modules(path))}
+    holders = {path: [m for m in enclosing_modules(path) if m in chosen] for path in paths}
+    return {path: found[0] for path, found in holders.items() if found}
 
 
 def enclosing_modules(path: str) -> list[str]:

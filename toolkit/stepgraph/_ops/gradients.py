@@ -18,6 +18,12 @@ def scale(gradient: Tensor, factor: Tensor) -> Tensor:
 
 
 @op()
+def zero_if_weightless(cotangent: Tensor, weight: Tensor) -> Tensor:
+    """A mean over no tokens divides by zero. Its run adds nothing, rather than NaN, to a merge."""
+    return torch.where((weight == 0) & ~cotangent.isfinite(), 0, cotangent)
+
+
+@op()
 def accumulate(gradient: Tensor, total: Tensor) -> Tensor:
     return total + gradient
 
