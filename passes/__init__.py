@@ -15,6 +15,7 @@ from ._gradient_merge import GradientMerge
 from ._loss import Loss
 from ._loss_scale import LossScale
 from ._optimizers import Adam, AdamW, Lamb, Sgd
+from ._recompute import Recompute
 from ._simplify import Simplify
 from ._tensor_parallel import TensorParallel
 from ._training import training
@@ -37,6 +38,7 @@ __all__ = [
     "Lamb",
     "Loss",
     "LossScale",
+    "Recompute",
     "Sgd",
     "Simplify",
     "TensorParallel",

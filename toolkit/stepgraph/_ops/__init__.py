@@ -14,6 +14,7 @@ from . import (
     norm,
     optimizers,
     precision,
+    recompute,
     tensor_parallel,
     vocabulary,
 )
@@ -29,6 +30,7 @@ __all__ = [
     "norm",
     "optimizers",
     "precision",
+    "recompute",
     "tensor_parallel",
     "vocabulary",
 ]
