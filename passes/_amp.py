@@ -147,7 +147,7 @@ class _Conversion:
         return torch.float32 if rules.lacks_half_kernel(op_name(node.target)) else None
 
     def _narrows_result(self, node: Node, x: Node) -> bool:
-        """A norm computes in fp32, but hands on half precision if allowed to, or if O2 gave it so."""
+        """A norm computes in fp32, but gives half precision if allowed, or if O2 gave it that."""
         name = op_name(node.target)
         if name not in rules.NORMS - rules.MIXED_NORMS - self._denied:
             return False

@@ -147,7 +147,8 @@ def provide_gradient(draft: Draft, name: str, parts: Sequence[Node]) -> None:
 def _scalar_output(draft: Draft, name: str, option: str) -> Node:
     if name not in draft.outputs:
         raise StepgraphError(
-            f"The program has no output {name!r} to use as the {option}; it has {listing(draft.outputs)}.",
+            f"The program has no output {name!r} to use as the {option}; "
+            f"it has {listing(draft.outputs)}.",
             f"return {name!r} from the exported function, or name another with {option}="
             + (", or insert Loss(...) before it" if option == "loss" else ""),
         )

@@ -79,7 +79,7 @@ class LossScale(Pass):
                 draft._assign(Table.ALWAYS, name, annotate(value, name=name))
 
     def _check_reachable(self, draft: Draft) -> None:
-        """The scale is the gradient of the loss, so it must fit the dtype that computed the loss."""
+        """The scale is the gradient of the loss, so it must fit the dtype of the loss."""
         loss = draft.outputs[str(draft._body.loss)]
         computed = operand(loss) if loss.target is cast else loss
         in_fp16 = torch.float16 in (tensor_type(loss).dtype, tensor_type(computed).dtype)

@@ -188,7 +188,7 @@ def test_a_tape_does_not_keep_what_it_was_lent(part):
 
 
 def test_the_compiled_step_recomputes_from_the_masks_that_it_drew(device):
-    """The loss is linear in `gain`, so the gradient times `gain` is the loss, whatever the masks."""
+    """The loss is linear in `gain`, so it is the gradient times `gain`, whatever the masks."""
 
     class Gain(nn.Module):
         def __init__(self):

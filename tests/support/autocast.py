@@ -1,4 +1,4 @@
-"""What CUDA's torch.autocast does to a program's ops. Without a GPU it is asked with fake tensors."""
+"""What CUDA's torch.autocast does to a program. Without a GPU it is asked with fake tensors."""
 
 from contextlib import contextmanager, nullcontext
 
