@@ -30,8 +30,11 @@ def resolve(node: Node, value_of: Callable[[Node], Any], context: Context) -> tu
 
 def call(node: Node, value_of: Callable[[Node], Any], context: Context) -> Any:
     """Run the node's op. Programs name no device, so ops that take one get the context's."""
-    args, kwargs = resolve(node, value_of, context)
-    target: Any = node.target
+    return call_op(node.target, *resolve(node, value_of, context), context)
+
+
+def call_op(target: Any, args: Any, kwargs: Any, context: Context) -> Any:
+    """Like `call`, for arguments that are already values."""
     if isinstance(target, Op):
         return target(context, *args, **kwargs) if target.takes_context else target(*args, **kwargs)
     if isinstance(target, OpOverload) and _takes_device(target):

@@ -6,6 +6,7 @@ Importing this package registers them all, which a loaded program relies on.
 from . import (
     batch_norm,
     cross_entropy,
+    custom_gradient,
     dropout,
     flat,
     fused_optimizer,
@@ -22,6 +23,7 @@ from . import (
 __all__ = [
     "batch_norm",
     "cross_entropy",
+    "custom_gradient",
     "dropout",
     "flat",
     "fused_optimizer",

@@ -1,0 +1,90 @@
+"""Answers the model's questions about data, where the answer is the same on every run."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_aggregate, map_arg
+
+from stepgraph._ir.context import Context
+from stepgraph._ir.evaluation import call_op
+from stepgraph._ir.op import is_random, op_name
+from stepgraph._ir.ordering import inputs_first
+from stepgraph._ir.variables import Kind
+
+from .fakes import CPU, map_tensors, tensors_in
+from .recording import result_of
+from .source import refusal
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+aten = torch.ops.aten
+
+
+def known_answer(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The result of an op that fakes cannot run, such as `item` or `nonzero`."""
+    if op is aten.index.Tensor:  # only its masks must be known
+        masks = [x for x in tensors_in(args[1]) if x.dtype in (torch.bool, torch.uint8)]
+        indices: list[Any] = []
+        for index in args[1]:
+            if any(index is mask for mask in masks):
+                indices += known_answer(recorder, aten.where.default, (index,), {})
+            else:
+                indices.append(index)
+        return recorder.record(op, (args[0], indices), {})
+    gives_tensor = "Tensor" in str(op._schema.returns[0].type)
+    question = f"calls {op_name(op)}, whose result's size depends on data" if gives_tensor else ""
+    args, kwargs = map_tensors(lambda x: contents(recorder, x, question), (args, kwargs))
+    with recorder.fakes.for_real():
+        return call_op(op, args, kwargs, Context(CPU))
+
+
+def contents(recorder: Recorder, tensor: Tensor, question: str = "") -> Tensor:
+    """The real tensor, if it is made of constants alone. Dynamic sizes in it become fixed."""
+    target = recorder.read(tensor)
+    settled = _settled_comparison(target)
+    nodes = inputs_first([target]) if settled is None else []
+    for node in nodes:
+        held = recorder.inputs.get(node)
+        if held and held.kind is Kind.CONSTANT:
+            recorder.state[held].locked = "whose value it has also read into Python"
+        elif node.op == "placeholder" or is_random(node):
+            source = repr(node.target) if node.op == "placeholder" else "a random draw"
+            raise refusal(
+                f"{question or 'reads a value into Python'}: it comes from {source}, and a "
+                "static program would keep what it was during export",
+                "stay with tensors of fixed sizes: torch.where for a branch, a mask for a selection",
+            )
+    values: dict[Node, Any] = {}
+    with recorder.fakes.for_real():
+        if settled is not None:
+            return torch.full([int(size) for size in result_of(target).shape], settled)
+        for node in nodes:
+            if node.op == "placeholder":
+                values[node] = recorder.inputs[node].snapshot()
+            else:
+                literals = map_aggregate((node.args, node.kwargs), _concrete)
+                args, kwargs = map_arg(literals, values.__getitem__)
+                values[node] = call_op(node.target, args, kwargs, Context(CPU))
+    found: Tensor = values[target]
+    return found
+
+
+def _concrete(argument: Any) -> Any:
+    kinds = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+    return kinds[type(argument)](argument) if type(argument) in kinds else argument
+
+
+def _settled_comparison(node: Node) -> bool | None:
+    """A draw from [0, 1) against a bound outside it: layer drop with a probability of zero."""
+    if node.target not in (aten.lt.Scalar, aten.ge.Scalar):
+        return None
+    draw, bound = node.args
+    is_uniform = isinstance(draw, Node) and draw.target is aten.rand.default
+    if not is_uniform or not isinstance(bound, int | float) or 0 < bound < 1:
+        return None
+    return (bound >= 1) == (node.target is aten.lt.Scalar)

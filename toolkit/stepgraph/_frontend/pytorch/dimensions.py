@@ -1,0 +1,139 @@
+"""Which dimensions of the feeds are dynamic, what they are called, and what the model assumes."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from stepgraph._ir.sizes import RESERVED_NAMES, Size
+from stepgraph._ir.symbolic import SYMBOLIC, to_size
+from stepgraph._ir.types import TensorType
+
+from .fakes import Fakes
+from .source import refusal
+
+Axis = tuple[str, int]  # a feed, and one of its dimensions
+
+
+def is_dimension_name(name: object) -> bool:
+    is_word = isinstance(name, str) and name.isascii() and name.isidentifier()
+    return is_word and not keyword.iskeyword(str(name)) and name not in RESERVED_NAMES
+
+
+def attempts(example: Mapping[str, Tensor], named: Collection[Axis]) -> list[list[Axis]]:
+    """The sets of axes to try as dynamic, the largest first. The last has only the named ones."""
+    sizes = {(f, d): size for f, x in example.items() for d, size in enumerate(x.shape) if size}
+    like_named = {sizes[axis] for axis in named}
+    every = [axis for axis, size in sizes.items() if axis[1] == 0 or size in like_named]
+    batch = next((size for (_, dim), size in sizes.items() if dim == 0), None)
+    # A size of 1 may be there to broadcast.
+    rows = [a for a in every if a in named or sizes[a] > 1 or (a[1] == 0 and batch == 1)]
+    larger = [axis for axis in every if axis in named or sizes[axis] > 1]
+    choices = (every, rows, larger, [axis for axis in every if axis in named])
+    return [list(axes) for axes in dict.fromkeys(map(tuple, choices))]
+
+
+class Dimensions:
+    """Each of the `free` axes starts as a symbol of its own; tracing shows which must agree."""
+
+    def __init__(
+        self, example: Mapping[str, Tensor], named: Mapping[Axis, str], free: Collection[Axis]
+    ) -> None:
+        self.fakes, self._example, self._named = Fakes(), example, named
+        # torch takes a size of 1 for a constant, so it is traced as 2 and checked afterwards.
+        self._hints = {(feed, dim): max(example[feed].shape[dim], 2) for feed, dim in free}
+        self._sizes = {a: self.fakes.size(f"axis{i}", n) for i, (a, n) in enumerate(self._hints.items())}
+        self._symbols = {axis: size.node.expr for axis, size in self._sizes.items()}
+        self._names: dict[Any, str | int] = {}
+        self._frozen: dict[Any, Any] = {}
+        self.dims: dict[str, int] = {}
+        self.conditions: list[Size] = []
+
+    def symbolic_feeds(self) -> dict[str, Tensor]:
+        return {
+            feed: self.fakes.tensor(
+                x.dtype, [self._sizes.get((feed, dim), n) for dim, n in enumerate(x.shape)]
+            )
+            for feed, x in self._example.items()
+        }
+
+    def feed_types(self) -> dict[str, TensorType]:
+        def size(axis: Axis, fixed: int) -> Any:
+            name = self._names[self._symbols[axis]] if axis in self._symbols else fixed
+            return Size(name) if isinstance(name, str) else name
+
+        return {
+            feed: TensorType(x.dtype, tuple(size((feed, d), n) for d, n in enumerate(x.shape)))
+            for feed, x in self._example.items()
+        }
+
+    def example_sizes(self) -> dict[str, int] | None:
+        """The dynamic sizes in the example; None if it does not fit the feeds' types."""
+        found: dict[str, int] = {}
+        for (feed, dim), symbol in self._symbols.items():
+            name, size = self._names[symbol], self._example[feed].shape[dim]
+            if size != (found.setdefault(name, size) if isinstance(name, str) else name):
+                return None
+        return found
+
+    def values(self, dims: Mapping[str, int]) -> dict[Any, int]:
+        """What each of torch's symbols is when the dimensions have these sizes."""
+        return {s: dims[name] if isinstance(name, str) else name for s, name in self._names.items()}
+
+    def frozen(self, value: Any) -> Any:
+        """A symbolic number as a Size or a plain number; anything else as it is."""
+        if not isinstance(value, SYMBOLIC):
+            return value
+        expression = value.node.expr
+        if expression not in self._frozen:
+            self._frozen[expression] = to_size(expression, self._names)
+        return self._frozen[expression]
+
+    def resolve(self) -> None:
+        """After the trace: name the symbols that it left free, and fix the others."""
+        shapes = self.fakes.shapes
+        guards = [guard.expr for guard in shapes.guards]
+        for axis in sorted(self._sizes, key=lambda axis: (axis not in self._named, axis[1])):
+            name = self._name(axis, [shapes.replace(guard) for guard in guards])
+            self._names[self._symbols[axis]] = name
+            if isinstance(name, str):
+                self.dims[name] = self._hints[axis]
+        found = (to_size(guard, self._names) for guard in guards)
+        self.conditions = list(dict.fromkeys(c for c in found if isinstance(c, Size)))
+
+    def _name(self, axis: Axis, guards: list[Any]) -> str | int:
+        expression, hint, (feed, dim) = self._sizes[axis].node.expr, self._hints[axis], axis
+        if expression.is_number and axis in self._named:
+            fixed_at = self.fakes.shapes.fixed_at
+            raise refusal(
+                f"needs dimension {dim} of {feed!r} to be {hint}, so it cannot be the dynamic "
+                f"{self._named[axis]!r}",
+                "take the name out of dynamic=, or keep that size out of loops, int() and fixed shapes",
+                fixed_at.get(self._symbols[axis]) or next(iter(fixed_at.values()), ""),
+            )
+        if expression.is_number or axis in self._named:
+            return self._named.get(axis, hint)
+        symbols = expression.free_symbols
+        linked = symbols.union(*(g.free_symbols for g in guards if g.free_symbols & symbols))
+
+        def distance(other: Axis) -> tuple[bool, bool]:
+            return self._sizes[other].node.expr != expression, other[1] != dim
+
+        for other in sorted(self._sizes, key=distance):
+            name = self._names.get(self._symbols[other])
+            agrees = self._hints[other] == hint and self._sizes[other].node.expr.free_symbols & linked
+            if agrees and isinstance(name, str):
+                return name
+        if dim:
+            return hint
+        # Feeds with equally many rows are one batch, even where no op compares them.
+        rows = (self._names.get(s) for (_, d), s in self._symbols.items() if d == 0)
+        same = [name for name in rows if isinstance(name, str) and self.dims[name] == hint]
+        name = same[0] if same else "batch"
+        while not same and name in self.dims:
+            name = re.sub(r"\W|^(?=\d)", "_", feed, flags=re.ASCII) + "_rows" if name == "batch" else name + "_"
+        return name

@@ -1,0 +1,130 @@
+"""Tells whether two traces compute the same, without running either."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Collection, Hashable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+
+from stepgraph._ir.builtin import cast
+from stepgraph._ir.op import is_random, op_name
+from stepgraph._ir.ordering import ancestors, reachable
+from stepgraph._ir.symbolic import SYMBOLIC
+
+from .fakes import Result, spelling
+from .recording import facts, result_of
+from .state import Held
+
+if TYPE_CHECKING:
+    from .tracing import Trace
+
+# These keep the elements and their order if they keep their number. At size 1, torch and models
+# leave out or add many of them. What `detach` does shows in which inputs get a gradient.
+_RESHAPES = frozenset(["reshape", "squeeze", "unsqueeze", "expand", "slice", "clone", "detach"])
+# These align their arguments from the last dimension, so leading sizes of 1 do not matter.
+_BROADCASTING = frozenset(
+    ["linear", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy",
+     "binary_cross_entropy_with_logits", "native_dropout", cast.name]
+)  # fmt: skip
+
+
+class Fingerprints:
+    """A digest of each node's computation, with the symbols in its sizes replaced by `sizes`.
+
+    The placeholders in `stale` are inputs of an earlier call, and so equal nothing.
+    """
+
+    def __init__(
+        self, trace: Trace, sizes: Mapping[Any, int] | None = None, stale: Collection[Node] = ()
+    ) -> None:
+        self._trace, self._sizes = trace, sizes or {}
+        self._numbers: dict[Any, Any] = {}
+        self._digests: dict[Node, bytes] = {}
+        self._differentiated = reachable(trace.outputs.values(), _gradient_targets)
+        draws = 0
+        for node in sorted(ancestors(trace.results().values()), key=lambda n: facts(n).position):
+            if node.op == "placeholder":
+                held = trace.state.get(node)
+                what: Hashable = (node in stale, identity(held) if held else node.target)
+            elif self._only_reshapes(node):
+                self._digests[node] = self._digests[node.all_input_nodes[0]]
+                continue
+            else:
+                draws += is_random(node)
+                arguments = self._spelled((node.args, tuple(node.kwargs.items())), _aligns(node))
+                given = _gradient_targets(node) if node in self._differentiated else []
+                gradients = [self._digests[n] for n in given]
+                what = (str(node.target), arguments, gradients, is_random(node) and draws)
+            self._digests[node] = hashlib.blake2b(repr(what).encode(), digest_size=16).digest()
+
+    def difference(self, other: Fingerprints) -> Node | None:
+        """The first op that only one of the traces has; None if they give the same results."""
+        if self._results() == other._results():
+            return None
+        for one, two in ((other, self), (self, other)):
+            known = set(two._digests.values())
+            for node, digest in one._digests.items():
+                if digest not in known and node.op != "placeholder":
+                    return node
+        return next(iter(other._trace.outputs.values()))
+
+    def _results(self) -> dict[object, Any]:
+        results = self._trace.results().items()
+        return {name: (self._spelled(node, True), facts(node).flows) for name, node in results}
+
+    def _only_reshapes(self, node: Node) -> bool:
+        if op_name(node.target) not in _RESHAPES:
+            return False
+        counts = (math.prod(self._shape(n)) for n in (node, node.all_input_nodes[0]))
+        return bool(next(counts) == next(counts))
+
+    def _shape(self, node: Node) -> list[Any]:
+        is_tensor = isinstance(facts(node).result, Result)
+        return [self._number(size) for size in result_of(node).shape] if is_tensor else []
+
+    def _number(self, size: Any) -> Any:
+        expression = spelling(size)
+        if not self._sizes or isinstance(expression, int):
+            return expression
+        if expression not in self._numbers:
+            kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(size)]
+            self._numbers[expression] = kind(expression.subs(self._sizes))
+        return self._numbers[expression]
+
+    def _spelled(self, argument: Any, aligned: bool) -> Any:
+        if isinstance(argument, Node):
+            shape = self._shape(argument)
+            while aligned and shape[:1] == [1]:
+                del shape[0]
+            return self._digests[argument], shape
+        if isinstance(argument, list | tuple):
+            return [self._spelled(item, aligned) for item in argument]
+        number = self._number(argument) if isinstance(argument, SYMBOLIC) else argument
+        return f"{number:.12g}" if isinstance(number, float) else number
+
+
+def _gradient_targets(node: Node) -> list[Node]:
+    return [n for n in node.all_input_nodes if facts(n).flows] if facts(node).flows else []
+
+
+def _aligns(node: Node) -> bool:
+    op = node.target
+    if not isinstance(op, OpOverload):
+        return op is cast
+    reduces_all = op in (torch.ops.aten.mean.default, torch.ops.aten.sum.default)
+    return reduces_all or torch.Tag.pointwise in op.tags or op.__name__.split(".")[0] in _BROADCASTING
+
+
+def identity(held: Held) -> Hashable:
+    """The model's tensors are known by name, and other constants by what they hold."""
+    if held.places:
+        return held.name
+    if held.digest is None:
+        data = held.snapshot().resolve_conj().reshape(-1).view(torch.uint8).numpy()
+        held.digest = (held.tensor.dtype, tuple(held.tensor.shape), hashlib.blake2b(data).digest())
+    return held.digest

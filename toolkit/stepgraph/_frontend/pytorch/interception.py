@@ -1,0 +1,268 @@
+"""Sees what never reaches the dispatcher: modules, regions, custom Functions, some Tensor methods.
+
+Every patch is undone when the trace ends, and leaves other threads alone.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+from unittest import mock
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from stepgraph._ir.nodes import Info
+
+from . import functions
+from .constants import contents
+from .fakes import is_fake, same_shape, whole_ops
+from .recorder import Recorder
+from .source import is_users, refusal
+
+_OWN_GRADIENTS = "a program has one backward: move that into a pass, or an autograd Function"
+_HOOK_FIX = "change the gradient in an autograd Function, which is kept, or in a pass"
+
+
+@contextmanager
+def intercepting(
+    recorder: Recorder, model: nn.Module, namespaces: Iterable[dict[str, Any]]
+) -> Iterator[None]:
+    """`namespaces` are the globals of the model's code, where `len(x)` is to stay symbolic."""
+    with ExitStack() as stack:
+        patches = _Patches(recorder, stack)
+        patches.modules(model)
+        patches.autocast()
+        patches.checkpoints_and_functions()
+        patches.seeds()
+        for namespace in namespaces:
+            if "len" not in namespace:
+                namespace["len"] = _length
+                stack.callback(namespace.pop, "len")
+        # Libraries ask, and then leave out their shortcuts that depend on data.
+        for flag in ("_is_compiling_flag", "_is_exporting_flag"):
+            stack.enter_context(mock.patch.object(torch.compiler, flag, True))
+        with whole_ops(), _Methods(recorder), recorder:
+            yield
+
+
+def _length(sized: Any) -> Any:
+    """Python's `len` must return an int, which would fix the batch size."""
+    return sized.shape[0] if isinstance(sized, Tensor) and sized.dim() else len(sized)
+
+
+def _refuse(recorder: Recorder, what: str, fix: str) -> NoReturn:
+    with recorder.working():
+        raise refusal(what, fix)
+
+
+class _Patches:
+    def __init__(self, recorder: Recorder, stack: ExitStack) -> None:
+        self._recorder, self._recording, self._stack = recorder, recorder.recording, stack
+        self._thread = threading.get_ident()
+
+    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """In this thread, a call of the function `owner.name` becomes `wrapper(original, ...)`."""
+        original = getattr(owner, name)
+
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != self._thread:
+                return original(*args, **kwargs)
+            return wrapper(original, *args, **kwargs)
+
+        self._set(owner, name, patched)
+
+    def _set(self, owner: Any, name: str, value: Any) -> None:
+        if name in vars(owner):
+            self._stack.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self._stack.callback(delattr, owner, name)
+        setattr(owner, name, value)
+
+    def modules(self, model: nn.Module) -> None:
+        paths = {id(module): path for path, module in model.named_modules()}
+
+        def call(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            path = paths.get(id(module), self._recording.where.module)
+            self._check(module, path or type(module).__name__)
+            with self._recording.within(module=path):
+                result = original(module, *args, **kwargs)
+            if isinstance(result, Tensor) and path:
+                self._recorder.name(result, _short_name(path))
+            return result
+
+        self._wrap(nn.Module, "_call_impl", call)
+
+    def _check(self, module: nn.Module, path: str) -> None:
+        hooks = (*module._get_backward_hooks(), module._get_backward_pre_hooks())
+        if any(hooks) and torch.is_grad_enabled():
+            _refuse(self._recorder, f"has a backward hook on {path}", _HOOK_FIX)
+        if isinstance(module, nn.SyncBatchNorm) and module.training:
+            _refuse(
+                self._recorder,
+                f"has a SyncBatchNorm, {path}, but a program's batch statistics are each rank's own",
+                "use BatchNorm or GroupNorm there, or put it in eval mode",
+            )
+
+    def autocast(self) -> None:
+        outer: list[Info] = []
+
+        def enter(original: Any, region: Any) -> Any:
+            if region._enabled and region.fast_dtype != torch.float32:
+                _refuse(
+                    self._recorder,
+                    "turns autocast on, whose casts depend on the device",
+                    "take the autocast out, and apply Amp; its only= and skip= choose modules",
+                )
+            outer.append(self._recording.where)
+            self._recording.where = dataclasses.replace(outer[-1], full_precision=True)
+            return region
+
+        def leave(original: Any, region: Any, *error: Any) -> None:
+            self._recording.where = outer.pop()
+
+        def is_enabled(original: Any, *args: Any) -> bool:
+            # Hugging Face's models enter their full-precision regions only if this says yes.
+            return sys._getframe(2).f_code.co_name == "maybe_autocast" or original(*args)
+
+        self._wrap(torch.autocast, "__enter__", enter)
+        self._wrap(torch.autocast, "__exit__", leave)
+        self._wrap(torch, "is_autocast_enabled", is_enabled)
+
+    def checkpoints_and_functions(self) -> None:
+        recorder, numbers, module = self._recorder, itertools.count(), torch.utils.checkpoint
+
+        def region() -> Any:
+            outer = self._recording.where.checkpoint
+            return self._recording.within(checkpoint=next(numbers) if outer is None else outer)
+
+        def around(*args: Any, **kwargs: Any) -> Iterator[None]:
+            with region():
+                yield
+
+        def reentrant(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
+            # As in eager PyTorch, nothing inside gets a gradient unless an input needs one.
+            tracked = any(isinstance(x, Tensor) and x.requires_grad for x in args)
+            with region(), torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
+                return function(*args)
+
+        for name in vars(module).copy():
+            if name.startswith("_checkpoint_without_reentrant_generator"):
+                self._wrap(module, name, around)
+
+        base = torch.autograd.Function
+        original = vars(base)["apply"]
+        known = {cls: functions.Function.of(cls) for cls in _subclasses(base) if _is_users(cls)}
+
+        def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != self._thread:
+                return original.__get__(None, cls)(*args, **kwargs)
+            if cls is module.CheckpointFunction:
+                return reentrant(*args)
+            function = known.get(cls) or functions.Function.of(cls)
+            return functions.apply(recorder, function, *args, **kwargs)
+
+        self._set(base, "apply", classmethod(apply))
+        # `f = Foo.apply`, bound before the trace, escapes that; autograd then calls `forward`.
+        for cls, function in known.items():
+            self._set(cls, "forward", staticmethod(functools.partial(self._forward, function)))
+            self._set(cls, "setup_context", staticmethod(base.setup_context))
+
+    def _forward(self, function: functions.Function, ctx: Any, *args: Any, **kwargs: Any) -> Any:
+        """What a patched `forward` does."""
+        if threading.get_ident() != self._thread or not hasattr(ctx, "next_functions"):
+            if not function.setup_context:
+                return function.forward(ctx, *args, **kwargs)
+            if not hasattr(ctx, "next_functions"):  # called by name, so `ctx` is an argument
+                return function.forward(ctx, *args, **kwargs)
+            result = function.forward(*args, **kwargs)
+            function.setup_context(ctx, args, result)
+            return result
+        # Autograd has turned gradients off; it left edges only if they were on.
+        needed = any(isinstance(x, Tensor) and x.requires_grad for x in args)
+        with torch.set_grad_enabled(bool(ctx.next_functions) or not needed):
+            result = functions.apply(self._recorder, function, *args, **kwargs)
+
+        def own(output: Any) -> Any:  # autograd would cut an input that is returned as it is
+            return self._recorder.alias(output) if any(output is x for x in args) else output
+
+        with self._recorder.working():
+            return tuple(map(own, result)) if isinstance(result, tuple) else own(result)
+
+    def seeds(self) -> None:
+        def reseed(*args: Any, **kwargs: Any) -> None:
+            _refuse(
+                self._recorder,
+                "sets the state of torch's random generator, which a program only draws from",
+                "seed outside the model, or keep fixed random numbers in a buffer",
+            )
+
+        for owner, name in itertools.product(
+            (torch, torch.random, torch.cuda), ("manual_seed", "seed", "set_rng_state")
+        ):
+            self._wrap(owner, name, reseed)
+
+
+def _subclasses(cls: type) -> set[type]:
+    return {found for child in cls.__subclasses__() for found in (child, *_subclasses(child))}
+
+
+def _is_users(function: Any) -> bool:
+    return is_users(getattr(sys.modules.get(function.__module__), "__file__", None) or "")
+
+
+def _short_name(path: str) -> str:
+    """`query` for `layers.0.attention.query`, and `layers_0` for `layers.0`."""
+    parts = path.split(".")
+    words = [index for index, part in enumerate(parts) if not part.isdigit()]
+    return "_".join(parts[words[-1] :] if words else ["module", *parts])
+
+
+class _Methods(TorchFunctionMode):
+    """The Tensor methods that read data or change gradients without calling an op."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, kwargs, name = self._recorder, kwargs or {}, getattr(func, "__name__", "")
+        if name in ("__get__", "__set__") and func.__self__ is _DATA:
+            with recorder.working():
+                return self._set_data(*args) if args[1:] else self._data(args[0])
+        if name in ("tolist", "numpy", "__array__"):
+            with recorder.working():
+                real = contents(recorder, args[0])
+            with recorder.fakes.for_real():
+                return func(real, *args[1:], **kwargs)
+        if name in ("register_hook", "register_post_accumulate_grad_hook"):
+            _refuse(recorder, "registers a hook on a gradient", _HOOK_FIX)
+        if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+            _refuse(recorder, "computes gradients itself", _OWN_GRADIENTS)
+        if func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], torch.SymInt):
+            return torch.scalar_tensor(args[0], dtype=kwargs.get("dtype") or torch.int64)
+        if func is Tensor.detach_:
+            return torch.ops.aten.detach_(args[0])
+        return func(*args, **kwargs)
+
+    def _data(self, tensor: Tensor) -> Tensor:
+        return self._recorder.alias(tensor, tracked=False, unchecked=True)
+
+    def _set_data(self, tensor: Tensor, new: Tensor) -> None:
+        if not (is_fake(tensor) and same_shape(tensor.shape, new.shape)) or tensor.dtype != new.dtype:
+            raise refusal(
+                "gives a tensor another shape or dtype through .data", "compute a new tensor instead"
+            )
+        with torch.no_grad():
+            self._recorder.write(self._data(tensor), new)
+
+
+_DATA = vars(torch._C.TensorBase)["data"]

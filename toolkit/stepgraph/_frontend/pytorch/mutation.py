@@ -1,0 +1,102 @@
+"""An op that writes, as the op that returns the new value, followed by a write."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from stepgraph._ir.op import op_name
+
+from .fakes import is_fake, same_shape, tensors_in
+from .memory import Value
+from .source import refusal
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+_PLACEMENT = ("dtype", "layout", "device", "pin_memory")
+
+
+def by_name(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments in the order of its schema, defaults included."""
+    return {
+        parameter.name: args[position]
+        if position < len(args)
+        else kwargs.get(parameter.name, parameter.default_value)
+        for position, parameter in enumerate(op._schema.arguments)
+    }
+
+
+def run_functionally(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    functional = _functional_form(op)
+    if functional is None:
+        raise refusal(
+            f"calls {op}, which writes into an argument and has no form that does not",
+            "use ops that return new tensors",
+        )
+    if torch.Tag.inplace_view in op.tags:
+        return _change_view(recorder, op, functional, *args)
+    given, schema = by_name(op, args, kwargs), op._schema
+    written = [given[p.name] for p in schema.arguments if p.alias_info and p.alias_info.is_write]
+    outs = {p.name for p in schema.arguments if p.is_out}
+    if not outs and not op_name(op).endswith("_") and not op_name(op).startswith("__i"):
+        args, kwargs = _split(functional, given)
+    else:
+        missing = functional._schema.arguments[len(args) :]
+        needed = {p.name for p in missing if not p.has_default_value()} - kwargs.keys()
+        kwargs = {n: x for n, x in given.items() if n in needed or n in kwargs.keys() - outs}
+    results, targets = tensors_in(functional(*args, **kwargs)), tensors_in(written)
+    # A functional form returns the op's own results first, if it has any besides its arguments.
+    own = results[: len(results) - len(targets)]
+    for target, new in zip(targets, results[len(own) :], strict=True):
+        if target.shape != new.shape and not same_shape(target.shape, new.shape):
+            raise refusal(
+                f"has {op_name(op)} resize a tensor from {list(target.shape)} to {list(new.shape)}",
+                "use the op's result, not out= or the in-place form",
+            )
+        recorder.write(target, new)
+    returned = own or written
+    return None if not schema.returns else returned[0] if len(returned) == 1 else tuple(returned)
+
+
+def _split(op: OpOverload, given: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    parameters = op._schema.arguments
+    args = [given[p.name] for p in parameters if not p.kwarg_only]
+    return args, {p.name: given[p.name] for p in parameters if p.kwarg_only and p.name in given}
+
+
+def _change_view(
+    recorder: Recorder, op: OpOverload, functional: OpOverload, x: Tensor, *args: Any
+) -> Tensor:
+    """`unsqueeze_` and its kin make the same Python object stand for a view of what it was."""
+    old = recorder.value(x)
+    if not is_fake(x) or any(value is old for value in recorder.state.values()):
+        raise refusal(f"calls {op_name(op)} on its state", "use the form without the underscore")
+    old.tensor = recorder.bind(recorder.fakes.like(x), old)
+    old.tensor.requires_grad = x.requires_grad
+    view = functional(old.tensor, *args)
+    new = recorder.value(view)
+    recorder.fakes.give_layout(x, view)
+    x.requires_grad = view.requires_grad
+    return recorder.bind(x, Value(x, new.node, new.parent, new.view))
+
+
+@functools.cache
+def _functional_form(op: OpOverload) -> OpOverload | None:
+    name = op._schema.name.partition("::")[2]
+    stem = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    library = getattr(torch.ops, op.namespace)
+    for packet in filter(None, (getattr(library, n, None) for n in (f"{stem}_functional", stem))):
+        for overload in (getattr(packet, each) for each in packet.overloads()):
+            if not overload._schema.is_mutable and _parameters(overload) == _parameters(op):
+                return overload  # type: ignore[no-any-return]
+    return None
+
+
+def _parameters(op: OpOverload) -> list[str]:
+    kept = (p for p in op._schema.arguments if not p.is_out)
+    return [str(p.type) for p in kept if not (p.kwarg_only and p.name in _PLACEMENT)]

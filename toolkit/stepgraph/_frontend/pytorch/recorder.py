@@ -1,0 +1,204 @@
+"""The dispatch mode that turns each op of the model into functional nodes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.fx import Node
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from stepgraph._ir.builtin import cast
+from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.op import op_name
+from stepgraph._ir.variables import Kind
+
+from . import rules
+from .constants import known_answer
+from .fakes import CPU, NEEDS_DATA, Fakes, Result, is_fake, map_tensors, takes, tensors_in
+from .memory import Memory, Value, View
+from .recording import Recording, facts, has_gradients
+from .source import refusal
+from .state import Held, check_dense
+
+aten = torch.ops.aten
+_PLACEMENT = ("device", "pin_memory", "layout", "non_blocking")
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, fakes: Fakes, state: Sequence[Held]) -> None:
+        super().__init__()
+        self.fakes, self.recording = fakes, Recording(fakes)
+        self.memory = Memory(self.recording)
+        self.held = {id(held.tensor): held for held in state}
+        self.inputs: dict[Node, Held] = {}  # the placeholders that read real tensors
+        self.state: dict[Held, Value] = {}
+        self.refused: StepgraphError | None = None  # kept, in case the model catches it
+        self._values: dict[int, Value] = {}
+        self._alive: list[Tensor] = []  # so that no id is used twice
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.prim.device.default:
+            return CPU
+        with self.working():
+            return self._dispatch(op, args, kwargs or {})
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Around our own handling of tensors, while the model waits."""
+        try:
+            with torch._C.DisableTorchFunction():
+                yield
+        except StepgraphError as error:
+            self.refused = self.refused or error
+            raise
+
+    def bind(self, tensor: Tensor, value: Value) -> Tensor:
+        self._values[id(tensor)] = value
+        self._alive.append(tensor)
+        return tensor
+
+    def fresh(self, result: Result, node: Node, requires_grad: bool = False) -> Tensor:
+        """A tensor for the model, with memory of its own, that stands for `node`."""
+        tensor = self.fakes.tensor(result.dtype, result.shape, result.strides)
+        tensor.requires_grad = requires_grad and has_gradients(result.dtype)
+        return self.bind(tensor, Value(tensor, node))
+
+    def value(self, tensor: Tensor) -> Value:
+        if id(tensor) not in self._values:
+            self._adopt(tensor)
+        return self._values[id(tensor)]
+
+    def read(self, tensor: Tensor) -> Node:
+        value = self.value(tensor)
+        node = self.memory.read(value)
+        held = self.inputs.get(node)
+        if held and held.trainable and not value.tensor.requires_grad:  # frozen for a while
+            return self.recording.detached(node)
+        return node
+
+    def write(self, target: Tensor, new: Tensor) -> Tensor:
+        tracked, value = torch.is_grad_enabled(), self.value(target)
+        if new.dtype != target.dtype:
+            new = self.record(cast, (new, target.dtype), {})
+        if tracked and new.requires_grad and not value.tensor.requires_grad:
+            value.tensor.requires_grad = True
+        self.memory.write(value, self.read(new), tracked)
+        return target
+
+    def hold(self, held: Held) -> Value:
+        """Make a real tensor an input of the graph, from here on."""
+        earlier = self.state.get(held)
+        fake = earlier.tensor if earlier else self.fakes.like(held.tensor)
+        fake.requires_grad = held.trainable
+        if held.kind is Kind.PARAMETER:
+            fake._is_param = True  # type: ignore[attr-defined]
+        node = self.recording.input(held.name, fake, flows=held.trainable)
+        self.inputs[node], self.state[held] = held, Value(fake, node)
+        self.bind(held.tensor, self.state[held])
+        self.bind(fake, self.state[held])
+        return self.state[held]
+
+    def record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Add a functional op as it is, and return tensors that stand for its results."""
+        kwargs = {name: x for name, x in kwargs.items() if name not in _PLACEMENT}
+        given = [self.value(tensor).tensor for tensor in tensors_in((args, kwargs))]
+        try:
+            results = self.fakes.run(op, args, kwargs)
+        except NEEDS_DATA:
+            return known_answer(self, op, args, kwargs)
+        parts = results if isinstance(results, list | tuple) else [results]
+        if not any(isinstance(part, Result) for part in parts):
+            return results  # a question about dtypes or sizes
+        if isinstance(results, Result) and results.is_argument and op is not cast:
+            return tensors_in((args, kwargs))[results.shares or 0]
+        if not given and takes(op, "dtype"):  # the default dtype may be another when it runs
+            kwargs["dtype"] = parts[0].dtype
+        # A cast that changes nothing returns its argument, gradient and all, even under no_grad.
+        tracked = torch.is_grad_enabled() or (op is cast and results.is_argument)
+        node_args, node_kwargs = map_tensors(self.read, (args, kwargs))
+        node = self.recording.add(op, node_args, node_kwargs, results, tracked)
+        tracked = tracked and op is not aten.detach.default
+        needs_grad = tracked and any(x.requires_grad for x in given) and not _reads_only_sizes(op)
+
+        def tensor(result: Result | None, index: int | None) -> Tensor | None:
+            if result is None:
+                return None
+            own = node if index is None else self.recording.item(node, index)
+            made = self.fresh(result, own, needs_grad)
+            if result.shares is not None:
+                value = Value(made, own, self.value(given[result.shares]))
+                if len(given) == 1 and args[0] is not None and not node_kwargs:
+                    value.view = View(op, tuple(node_args[1:]), index, tracked)
+                else:
+                    value.base.locked = f"that {op_name(op)} has returned a view of"
+                self.bind(made, value)
+            return made
+
+        if isinstance(results, Result):
+            return tensor(results, None)
+        return type(results)(tensor(result, index) for index, result in enumerate(results))
+
+    def alias(self, tensor: Tensor, **view: Any) -> Tensor:
+        """Another tensor with the same contents and memory, for which no op is recorded."""
+        parent, made = self.value(tensor), self.fakes.like(tensor)
+        how = dataclasses.replace(View(aten.alias.default), **view)
+        made.requires_grad = how.tracked and parent.tensor.requires_grad
+        node = self.read(tensor) if how.tracked else self.recording.detached(self.read(tensor))
+        return self.bind(made, Value(made, node, parent, how))
+
+    def name(self, tensor: Tensor, name: str) -> None:
+        """Call the tensor's node `name` in the program's text, unless it has a name."""
+        value = self._values.get(id(tensor))
+        if value and not (about := facts(value.node)).info.name:
+            about.info = dataclasses.replace(about.info, name=name)
+
+    def _dispatch(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        rule = rules.rule_for(op)
+        if rule is not None:
+            with self:
+                result = rule(self, op, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        for tensor in tensors_in((args, kwargs)):
+            self._check_trained(tensor)
+        if any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values())):
+            raise refusal(
+                "draws from a generator of its own",
+                "leave generator= out: a program draws from torch's default generator",
+            )
+        return self.record(op, args, kwargs)
+
+    def _check_trained(self, tensor: Tensor) -> None:
+        if is_fake(tensor) or not (tensor.requires_grad and torch.is_grad_enabled()):
+            return
+        self.value(tensor)
+        held = self.held[id(tensor)]
+        if held.kind is not Kind.PARAMETER:
+            raise refusal(
+                f"uses {held.name if held.places else 'a tensor'}, which requires a gradient but "
+                "is not one of its parameters, so nothing would train it",
+                "make it part of the model (an nn.ModuleDict can hold several modules), or freeze it",
+            )
+
+    def _adopt(self, tensor: Tensor) -> None:
+        if is_fake(tensor):
+            raise refusal(
+                "uses a tensor that is left over from another trace, in a cache outside the model",
+                "keep cached tensors in buffers, or compute them on every call",
+            )
+        check_dense(tensor, "A tensor that the model uses")
+        held = self.held.setdefault(id(tensor), Held(tensor, Kind.CONSTANT, ["a constant"]))
+        value = self.hold(held)
+        if not held.places:
+            value.locked = "that is not part of the model, so a program could not keep the write"
+
+
+def _reads_only_sizes(op: Any) -> bool:
+    name = op_name(op)
+    return name.endswith("_like") or name.startswith("new_")

@@ -1,0 +1,122 @@
+"""The graph that a trace leaves. Its sizes are still torch's symbols, and it has no variables."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from stepgraph._ir.nodes import Info
+
+from .fakes import Fakes, Result
+from .source import current_line
+
+aten = torch.ops.aten
+
+
+@dataclass
+class Facts:
+    """What is known of one recorded node."""
+
+    result: Any  # a Result, or a sequence of them
+    info: Info
+    tracked: bool = True  # it ran with gradients enabled
+    # In the graph as it stands, a gradient could flow from it to a parameter or a feed.
+    flows: bool = False
+    position: float = 0  # orders the nodes, inputs first
+
+
+def facts(node: Node) -> Facts:
+    found: Facts = node.meta["facts"]
+    return found
+
+
+def result_of(node: Node) -> Result:
+    found: Result = facts(node).result
+    return found
+
+
+def carries_gradient(node: Node) -> bool:
+    return facts(node).tracked and facts(node).flows
+
+
+def has_gradients(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+class Recording:
+    def __init__(self, fakes: Fakes) -> None:
+        self.fakes, self.graph = fakes, Graph()
+        self.where = Info()  # the module and the regions that the model is in
+        self._detached: dict[Node, Node] = {}
+        self._count = 0
+
+    @contextmanager
+    def within(self, **region: Any) -> Iterator[None]:
+        outer, self.where = self.where, dataclasses.replace(self.where, **region)
+        try:
+            yield
+        finally:
+            self.where = outer
+
+    def mark(self) -> int:
+        """Nodes recorded from now on have a greater position."""
+        self._count += 1
+        return self._count
+
+    def input(self, name: str, like: torch.Tensor, *, flows: bool = False) -> Node:
+        result = Result(like.dtype, tuple(like.shape), like.stride())
+        return self._node("placeholder", name, (), {}, Facts(result, Info(name=name), True, flows))
+
+    def add(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any, tracked: bool) -> Node:
+        """Record a call whose result is known. Values that leave `no_grad` here are detached."""
+        if tracked and op is not aten.detach.default:
+            args, kwargs = map_arg((args, kwargs), self.outside_no_grad)
+        about = Facts(result, dataclasses.replace(self.where, source=current_line()), tracked)
+        node = self._node("call_function", op, args, kwargs, about)
+        stops = op is aten.detach.default or (
+            isinstance(result, Result) and not has_gradients(result.dtype)
+        )
+        about.flows = not stops and any(facts(n).flows for n in node.all_input_nodes)
+        return node
+
+    def item(self, node: Node, index: int) -> Node:
+        whole = facts(node)
+        result = whole.result[index]
+        about = Facts(result, whole.info, whole.tracked, whole.flows and has_gradients(result.dtype))
+        return self._node("call_function", operator.getitem, (node, index), {}, about)
+
+    def emit(self, op: Any, *args: Any, **kwargs: Any) -> Node:
+        """Record a call that the model did not make itself, as if gradients were enabled."""
+
+        def fake(node: Node) -> torch.Tensor:
+            return self.fakes.tensor(result_of(node).dtype, result_of(node).shape)
+
+        result = self.fakes.run(op, map_arg(args, fake), dict(map_arg(kwargs, fake)))
+        return self.add(op, args, kwargs, result, True)
+
+    def detached(self, node: Node) -> Node:
+        if not facts(node).flows:
+            return node
+        if node not in self._detached:
+            info = dataclasses.replace(facts(node).info, name="")
+            about = Facts(facts(node).result, info)
+            self._detached[node] = self._node("call_function", aten.detach.default, (node,), {}, about)
+            about.position = facts(node).position + 0.5
+        return self._detached[node]
+
+    def outside_no_grad(self, node: Node) -> Node:
+        return node if facts(node).tracked else self.detached(node)
+
+    def _node(self, kind: str, target: Any, args: Any, kwargs: Any, about: Facts) -> Node:
+        about.position = self._count = self._count + 1
+        node = self.graph.create_node(kind, target, tuple(args), kwargs, name=f"n{self._count}")
+        node.meta["facts"] = about
+        return node

@@ -1,0 +1,278 @@
+"""Ops that are not recorded as they come: each has a rule that says it in other ops.
+
+A rule gets the recorder, the op and its arguments, and runs under the recorder, so it is written in
+plain torch. One that returns NotImplemented leaves the op to be recorded as it is.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch._ops import OpOverload
+
+from stepgraph._ir.builtin import cast
+from stepgraph._ir.op import op_name
+
+from .fakes import same_shape, spelling
+from .mutation import by_name, run_functionally
+from .recording import facts
+from .source import refusal
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+aten = torch.ops.aten
+Rule = Callable[..., Any]
+_RULES: dict[str, Rule] = {}
+
+
+def _rule(*names: str) -> Callable[[Rule], Rule]:
+    """Register a rule for every overload of the ATen ops, or for "library::op"."""
+
+    def register(rule: Rule) -> Rule:
+        _RULES.update({name if "::" in name else f"aten::{name}": rule for name in names})
+        return rule
+
+    return register
+
+
+@functools.cache
+def rule_for(op: OpOverload) -> Rule | None:
+    schema = op._schema
+    if schema.name in _RULES and not any(argument.is_out for argument in schema.arguments):
+        return _RULES[schema.name]
+    if op.namespace == "profiler":
+        return _unrecorded
+    if "c10d" in op.namespace:
+        return _collective
+    if op_name(op).startswith("_assert"):
+        return lambda *args, **kwargs: None
+    is_view = any(returned.alias_info for returned in schema.returns) and not schema.is_mutable
+    if op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
+        # flatten, chunk or T become the few views that passes know; a library's op loses its name.
+        if is_view or op.namespace != "aten":
+            return _decomposed
+    if schema.is_mutable:
+        return run_functionally
+    return None if schema.returns else _effect
+
+
+@_rule("feature_dropout", "alpha_dropout", "feature_alpha_dropout", "rrelu", "expand_as")
+@_rule("feature_dropout_", "alpha_dropout_", "feature_alpha_dropout_", "rrelu_")
+@_rule("unsafe_chunk", "meshgrid", "broadcast_tensors")
+def _decomposed(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    return op.decompose(*args, **kwargs)
+
+
+def _unrecorded(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    with recorder.fakes.for_real():
+        return op(*args, **kwargs)
+
+
+def _collective(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    raise refusal(
+        f"talks to other ranks itself ({op_name(op)}), but a program is the same for any number",
+        "export the model of one rank, and apply AllReduce or TensorParallel",
+    )
+
+
+def _effect(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    raise refusal(
+        f"calls {op}, which returns nothing, so a program would drop whatever it does",
+        "take the call out of the exported function",
+    )
+
+
+@_rule("record_stream", "_linalg_check_errors", "sym_constrain_range_for_size")
+def _ignored(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> None:
+    return None
+
+
+@_rule("as_strided", "as_strided_", "resize_", "resize_as_", "set_")
+def _raw_memory(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    raise refusal(
+        f"calls {op_name(op)}, which depends on how a tensor lies in memory; passes change that",
+        "use reshape, unfold, indexing or a new tensor instead",
+    )
+
+
+@_rule("lift_fresh", "lift_fresh_copy")
+def _literal(recorder: Recorder, op: OpOverload, x: Tensor) -> Tensor:
+    """`torch.tensor(...)`: a constant, in memory that the model may write."""
+    made = recorder.fakes.like(x)
+    return recorder.fresh(recorder.fakes.run(aten.clone.default, (made,), {}), recorder.read(x))
+
+
+@_rule("pin_memory", "resolve_conj", "resolve_neg", "positive")
+def _same(recorder: Recorder, op: OpOverload, x: Tensor, *args: Any) -> Tensor:
+    return x
+
+
+@_rule("alias")
+def _alias(recorder: Recorder, op: OpOverload, x: Tensor) -> Tensor:
+    return recorder.alias(x, tracked=torch.is_grad_enabled())
+
+
+@_rule("to", "_to_copy", "type_as")
+def _to(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Tensor:
+    given = by_name(op, args, kwargs)
+    x = given["self"]
+    dtype = given["other"].dtype if "other" in given else given["dtype"] or x.dtype
+    if dtype == x.dtype:
+        if given.get("copy") or op is aten._to_copy.default:
+            return x.clone()
+        # `.float()` changes nothing now, but asks for full precision once Amp has been applied.
+        if given.get("dtype") != torch.float32:
+            return x
+    return _plainly(recorder, cast, x, dtype)
+
+
+@_rule("view", "_unsafe_view", "reshape")
+def _reshape(recorder: Recorder, op: OpOverload, x: Tensor, shape: Any) -> Tensor:
+    """Always `reshape`: a pass may hand it a tensor that lies otherwise in memory."""
+    if op is aten.view.dtype:
+        return _plainly(recorder, op, _dense(recorder, x), shape)
+    return _plainly(recorder, aten.reshape.default, x, shape)
+
+
+@_rule("view_as_complex")
+def _view_as_complex(recorder: Recorder, op: OpOverload, x: Tensor) -> Tensor:
+    return _plainly(recorder, op, _dense(recorder, x))
+
+
+def _dense(recorder: Recorder, x: Tensor) -> Tensor:
+    dense = x.clone(memory_format=torch.contiguous_format)
+    for tensor in (x, dense):
+        recorder.value(tensor).base.locked = "that it also views in another dtype"
+    return dense
+
+
+@_rule("squeeze")
+def _squeeze(recorder: Recorder, op: OpOverload, x: Tensor, dims: Any = None) -> Any:
+    """Names the dimensions, so that a value keeps its rank when a dynamic size is 1."""
+    dims = range(x.dim()) if dims is None else [dims] if isinstance(dims, int) else dims
+    ones = [dim for dim in dims if x.dim() and x.shape[dim] == 1]
+    if len(ones) == 1:
+        return _plainly(recorder, aten.squeeze.dim, x, ones[0])
+    return _plainly(recorder, aten.squeeze.dims, x, ones) if ones else aten.alias(x)
+
+
+@_rule("slice")
+def _slice(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    x, dim, start, end, step = by_name(op, args, kwargs).values()
+    to_the_end = end is None or spelling(end) in (2**63 - 1, spelling(x.shape[dim]))
+    if spelling(start) in (None, 0) and to_the_end and spelling(step) == 1:
+        return aten.alias(x)
+    return NotImplemented
+
+
+@_rule("expand")
+def _expand(recorder: Recorder, op: OpOverload, x: Tensor, shape: Any, **_: Any) -> Any:
+    return aten.alias(x) if same_shape(x.shape, shape) else _plainly(recorder, op, x, shape)
+
+
+@_rule("empty", "empty_strided", "new_empty", "new_empty_strided", "empty_like")
+def _empty(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Tensor:
+    """Zeros, so that two runs of a program agree even where the model never writes."""
+    given = by_name(op, args, kwargs)
+    like = given.get("self")
+    dtype = given["dtype"] or (None if like is None else like.dtype)
+    return torch.zeros(given["size"] if like is None or "size" in given else like.shape, dtype=dtype)
+
+
+@_rule("copy_", "fill_", "zero_")
+def _overwrite(recorder: Recorder, op: OpOverload, x: Tensor, new: Any = 0, *_: Any) -> Tensor:
+    if not isinstance(new, Tensor):
+        new = torch.full(x.shape, new, dtype=x.dtype)
+    new = new if new.dtype == x.dtype else new.to(x.dtype)
+    return recorder.write(x, new.expand(x.shape))
+
+
+@_rule("index_put")
+def _index_put(
+    recorder: Recorder, op: OpOverload, x: Tensor, indices: Any, new: Tensor, add: bool = False
+) -> Any:
+    """`x[mask] = number` as a `where`, which never waits for the mask to reach the host."""
+    *skipped, mask = indices
+    is_mask = mask is not None and mask.dtype == torch.bool and all(i is None for i in skipped)
+    if add or new.dim() or not is_mask:
+        return NotImplemented
+    for _ in range(x.dim() - len(skipped) - mask.dim()):
+        mask = mask.unsqueeze(-1)
+    return torch.where(mask, new if new.dtype == x.dtype else new.to(x.dtype), x)
+
+
+@_rule("dropout")
+def _dropout(recorder: Recorder, op: OpOverload, x: Tensor, p: float, train: bool) -> Tensor:
+    return aten.native_dropout(x, p, True)[0] if train and p else x
+
+
+@_rule("rrelu_with_noise", "rrelu_with_noise_")
+def _rrelu(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Tensor:
+    """torch's functional form of this op has no gradient for negative inputs."""
+    x, _, lower, upper, training, generator = by_name(op, args, kwargs).values()
+    slope = (lower + upper) / 2
+    if training:
+        slope = torch.empty_like(x).uniform_(lower, upper, generator=generator)
+    result = torch.where(x > 0, x, x * slope)
+    return x.copy_(result) if op is aten.rrelu_with_noise_.default else result
+
+
+@_rule("batch_norm", "native_batch_norm", "_native_batch_norm_legit")
+def _batch_norm(recorder: Recorder, op: OpOverload, *args: Any) -> Any:
+    if op is aten._native_batch_norm_legit.no_stats:
+        return NotImplemented
+    x, weight, bias, mean, variance, training, momentum, eps = args[:8]
+    if mean is None:
+        results = aten._native_batch_norm_legit.no_stats(x, weight, bias, True, momentum, eps)
+    elif not training:
+        results = aten._native_batch_norm_legit_no_training(*args[:5], momentum, eps)
+    else:
+        results = aten._native_batch_norm_legit_functional(*args[:8])
+        with torch.no_grad():  # the op gives its new statistics no gradient
+            for statistic, new in zip((mean, variance), results[3:], strict=True):
+                facts(recorder.read(new)).flows = False
+                statistic.copy_(new)
+    return results[0] if op is aten.batch_norm.default else tuple(results[:3])
+
+
+@_rule("instance_norm")
+def _instance_norm(recorder: Recorder, op: OpOverload, *args: Any) -> Any:
+    """With running statistics it writes them, though its schema does not say so."""
+    x, weight, bias, mean, variance, own_statistics, momentum, eps, cudnn = args
+    if mean is None or not own_statistics:
+        return NotImplemented
+    with torch.no_grad():
+        dims = list(range(2, x.dim()))
+        mean.lerp_(x.mean(dims).mean(0).to(mean.dtype), momentum)
+        variance.lerp_(x.var(dims).mean(0).to(variance.dtype), momentum)
+    return op(x, weight, bias, None, None, True, momentum, eps, cudnn)
+
+
+@_rule("embedding", "embedding_bag")
+def _dense_gradient(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    given = by_name(op, args, kwargs)
+    return op(*(given | {"sparse": False}).values()) if given["sparse"] else NotImplemented
+
+
+@_rule("_grouped_mm", "transformers::grouped_mm_fallback")
+def _grouped_mm(
+    recorder: Recorder, op: OpOverload, x: Tensor, weights: Tensor, ends: Any = None, *rest: Any
+) -> Any:
+    """Row i times the matrix of the group that it lies in. All groups multiply all rows."""
+    if x.dim() != 2 or weights.dim() != 3 or any(option is not None for option in rest):
+        return NotImplemented
+    passed = torch.arange(x.shape[0]).unsqueeze(0) >= ends.unsqueeze(1)
+    mine = passed.sum(0) == torch.arange(weights.shape[0]).unsqueeze(1)
+    rows = torch.where(mine.unsqueeze(2), x, 0)
+    return rows.transpose(0, 1).flatten(1) @ weights.flatten(0, 1)
+
+
+def _plainly(recorder: Recorder, op: Any, *args: Any) -> Tensor:
+    found: Tensor = recorder.record(op, args, {})
+    return found

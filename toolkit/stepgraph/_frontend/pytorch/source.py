@@ -1,0 +1,70 @@
+"""Finds the user's line: the innermost one that is neither torch's, Python's nor ours."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
+
+import torch
+
+import stepgraph
+from stepgraph._ir.errors import StepgraphError
+
+_LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (torch, stepgraph))
+_PYTHON = os.path.dirname(contextlib.__file__) + os.sep
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    is_pythons = file.startswith((_PYTHON, "<frozen")) and "-packages" not in file
+    return not (is_pythons or file.startswith(_LIBRARIES))
+
+
+def _first_of(frames: Iterable[tuple[FrameType, int]]) -> str:
+    files = ((frame.f_code.co_filename, line) for frame, line in frames)
+    return next((f"{file}:{line}" for file, line in files if is_users(file)), "")
+
+
+def current_line() -> str:
+    return _first_of(traceback.walk_stack(sys._getframe()))
+
+
+def line_of(error: BaseException) -> str:
+    return _first_of(reversed(list(traceback.walk_tb(error.__traceback__)))) or current_line()
+
+
+def line_that_causes(happened: Callable[[], bool], run: Callable[[], object]) -> str:
+    """The line of `run` after which `happened` first holds. Slow, so only for error messages."""
+    latest, found = current_line(), False
+
+    def on_event(frame: FrameType, event: str, _: Any) -> Any:
+        nonlocal latest, found
+        if found or not is_users(frame.f_code.co_filename):
+            return None
+        found = happened()
+        if not found and event == "line":
+            latest = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        elif not found and event == "return" and frame.f_back:
+            latest = _first_of(traceback.walk_stack(frame.f_back))
+        return on_event
+
+    previous = sys.gettrace()
+    sys.settrace(on_event)
+    try:
+        with contextlib.suppress(Exception):
+            run()
+    finally:
+        sys.settrace(previous)
+    return latest
+
+
+def refusal(what: str, fix: str, line: str | None = None) -> StepgraphError:
+    """`what` completes the sentence "The model ..."."""
+    line = current_line() if line is None else line
+    return StepgraphError(f"The model {what}." + (f"\n  at:  {line}" if line else ""), fix)

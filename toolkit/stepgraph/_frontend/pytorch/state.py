@@ -1,0 +1,100 @@
+"""The model's tensors: their names, which are tied, and which cannot be made variables."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.types import TensorType
+from stepgraph._ir.variables import Kind, Variable
+
+
+@dataclass(eq=False)
+class Held:
+    """One real tensor that the model can reach, and every place where a module keeps it."""
+
+    tensor: Tensor
+    kind: Kind  # CONSTANT for anything that is neither a parameter nor a buffer
+    names: list[str] = field(default_factory=list)
+    keys: list[str] = field(default_factory=list)  # its names in the state_dict
+    places: list[tuple[dict[str, Tensor | None], str]] = field(default_factory=list)
+    digest: Hashable = None  # of its contents, once that has been asked for
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def trainable(self) -> bool:
+        return self.kind is Kind.PARAMETER and self.tensor.requires_grad
+
+    def variable(self, name: str, kind: Kind) -> Variable:
+        return Variable(name, TensorType._of(self.tensor), kind, self.trainable, tuple(self.keys))
+
+    def snapshot(self) -> Tensor:
+        return self.tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def held_by(model: nn.Module) -> list[Held]:
+    """Parameters, then buffers, then tensors that are plain attributes. Tied ones appear once."""
+    modules = list(model.named_modules(remove_duplicate=False))
+    found: dict[int, Held] = {}
+    for kind in (Kind.PARAMETER, Kind.BUFFER, Kind.CONSTANT):
+        for path, module in modules:
+            tables = {Kind.PARAMETER: module._parameters, Kind.BUFFER: module._buffers}
+            table: dict[str, Tensor | None] = tables.get(kind, vars(module))  # type: ignore[assignment]
+            for key, tensor in table.items():
+                if not isinstance(tensor, Tensor):
+                    continue
+                name = f"{path}.{key}" if path else key
+                held = found.setdefault(id(tensor), Held(tensor, kind))
+                held.names.append(name)
+                held.places.append((table, key))
+                if kind is not Kind.CONSTANT:
+                    check_dense(tensor, f"The model's {name!r}")
+                    if key not in module._non_persistent_buffers_set:
+                        held.keys.append(name)
+    return list(found.values())
+
+
+def check_dense(tensor: Tensor, subject: str) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise StepgraphError(f"{subject} has no shape yet.", "call the model once before export")
+    if tensor.is_meta:
+        raise StepgraphError(f"{subject} is on the meta device.", "give it values before export")
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if is_wrapper or tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise StepgraphError(
+            f"{subject} is sparse, nested, quantized or a tensor subclass, and a program holds "
+            "only plain dense tensors.",
+            "convert it before export",
+        )
+
+
+def check_separate(tensors: Iterable[Held], changing: set[Held]) -> None:
+    """Two variables cannot share memory, so that a change of one would show in the other."""
+    spans = sorted(
+        ((str(h.tensor.device), h.tensor.data_ptr(), h) for h in tensors if h.tensor.numel()),
+        key=lambda span: span[:2],
+    )
+    for (device, start, first), (other_device, other_start, second) in itertools.pairwise(spans):
+        overlaps = device == other_device and other_start < start + _dense_bytes(first.tensor)
+        if overlaps and not changing.isdisjoint((first, second)):
+            raise StepgraphError(
+                f"{first.name!r} and {second.name!r} are two tensors that share memory, and a "
+                "program would let them drift apart.",
+                "tie them by assigning the same tensor to both, or clone one",
+            )
+
+
+def _dense_bytes(tensor: Tensor) -> int:
+    """The length of the gapless run of elements that the tensor starts with."""
+    count = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        count *= size if stride == count else 1
+    return count * tensor.element_size()

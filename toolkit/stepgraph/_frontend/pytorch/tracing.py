@@ -1,0 +1,221 @@
+"""Calls the model on fakes, and leaves it, and everything around it, as it was."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+
+from stepgraph._ir.errors import StepgraphError, listing
+from stepgraph._ir.variables import Kind
+
+from .effects import Surroundings, alike, random_state, set_random_state
+from .fakes import Fakes, same_shape
+from .fingerprints import Fingerprints
+from .interception import intercepting
+from .recorder import Recorder
+from .recording import facts, has_gradients
+from .source import line_of, line_that_causes, refusal
+from .state import Held, held_by
+
+
+@dataclass
+class Trace:
+    """One call of the model."""
+
+    feeds: dict[str, Node] = field(default_factory=dict)
+    state: dict[Node, Held] = field(default_factory=dict)
+    outputs: dict[str, Node] = field(default_factory=dict)
+    writes: dict[Held, Node] = field(default_factory=dict)
+
+    def results(self) -> dict[object, Node]:
+        return {**self.outputs, **self.writes}  # type: ignore[dict-item]
+
+
+class ModelFailed(StepgraphError):
+    """The model raised an error of its own; at other sizes it may not."""
+
+
+class Tracer:
+    def __init__(self, model: nn.Module, fn: Callable[..., Any] | None) -> None:
+        self._model, self._fn = model, fn
+        self.state = held_by(model)
+        self._around = Surroundings(model, fn)
+
+    def trace(self, fakes: Fakes, feeds: Mapping[str, Tensor], *, twice: bool = False) -> Trace:
+        """`twice` calls the model again, to check that every call does what the first did."""
+        recorder = Recorder(fakes, self.state)
+        namespaces = self._around.namespaces.values()
+        with self._undoing() as before, _quiet():
+            for held in self.state:
+                if held.kind is not Kind.CONSTANT:
+                    fake = recorder.hold(held).tensor
+                    for table, key in held.places:
+                        table[key] = fake
+
+            def call() -> Trace:
+                with intercepting(recorder, self._model, namespaces):
+                    return self._call(recorder, feeds)
+
+            drawn = random_state()
+            first = call()
+            if random_state() != drawn:
+                set_random_state(drawn)
+                raise refusal(
+                    "draws from Python's or NumPy's random generator, and a program would repeat "
+                    "that one draw for ever",
+                    "draw with torch, or make the draw a feed",
+                    line_that_causes(lambda: random_state() != drawn, call),
+                )
+            if twice:
+                self._check_repeats(recorder, first, call, before)
+        return first
+
+    @contextmanager
+    def _undoing(self) -> Iterator[list[dict[Any, Any]]]:
+        before, drawn = self._around.snapshot(), random_state()
+        try:
+            with torch.random.fork_rng(devices=[]):
+                yield before
+        finally:
+            self._around.restore(before)
+            set_random_state(drawn)
+
+    def _call(self, recorder: Recorder, feeds: Mapping[str, Tensor]) -> Trace:
+        trace, inputs = Trace(), {}
+        with recorder.working():
+            for name, like in feeds.items():
+                node = recorder.recording.input(name, like, flows=has_gradients(like.dtype))
+                trace.feeds[name], inputs[name] = node, recorder.fresh(facts(node).result, node)
+        try:
+            with torch.enable_grad():
+                result = self._fn(self._model, **inputs) if self._fn else self._model(**inputs)
+        except Exception as error:
+            if recorder.refused or isinstance(error, StepgraphError):
+                raise recorder.refused or error from None
+            reason = (str(error).strip().splitlines() or [""])[0]
+            failure = refusal(
+                f"fails while it is traced, with {type(error).__name__}: {reason.rstrip('.')}",
+                "check that it runs on the example, and computes with torch's ops alone",
+                line_of(error),
+            )
+            raise ModelFailed(failure.cause, failure.fix) from error
+        if recorder.refused:
+            raise recorder.refused
+        with recorder.working():
+            for name, tensor in _named(result).items():
+                trace.outputs[name] = recorder.recording.outside_no_grad(recorder.read(tensor))
+            trace.writes = self._writes(recorder)
+        trace.state = dict(recorder.inputs)
+        return trace
+
+    def _writes(self, recorder: Recorder) -> dict[Held, Node]:
+        """State that was written in place or assigned. The next call starts from new inputs."""
+        writes = {}
+        for held, value in list(recorder.state.items()):
+            original = held.tensor if held.kind is Kind.CONSTANT else value.tensor
+            current = [table.get(key) for table, key in held.places]
+            if any(tensor is not original for tensor in current):
+                writes[held] = recorder.read(_assigned(held, current))
+                for table, key in held.places:
+                    table[key] = original
+            elif value.writes:
+                writes[held] = value.node
+            if held.kind is Kind.PARAMETER and value.tensor.requires_grad != held.trainable:
+                raise refusal(
+                    f"changes whether {held.name} requires a gradient",
+                    "set requires_grad before export, or pass freeze= to Backward",
+                )
+            if held in writes or held.trainable:
+                recorder.hold(held)
+        return writes
+
+    def _check_repeats(
+        self, recorder: Recorder, first: Trace, call: Callable[[], Trace], before: Any
+    ) -> None:
+        """A cache that the first call fills is harmless; a counter or a carried tensor is not."""
+        between = self._around.snapshot()
+        second = call()
+        for name, read in self._around.changes(between):
+            value = read()
+            raise refusal(
+                f"changes {name} on every call, and a program runs no Python",
+                "keep counters and statistics in buffers, and return what is to be collected",
+                line_that_causes(lambda: not alike(value, read()), call),  # noqa: B023
+            )
+        changing = {held for held in first.state.values() if held.trainable or held in first.writes}
+        stale = {node for node, held in first.state.items() if held in changing}
+        # The inputs that `_writes` made for the second call are also listed in the first.
+        stale = set(first.feeds.values()) | (stale - _latest(first.state))
+        difference = Fingerprints(first).difference(Fingerprints(second, stale=stale))
+        if difference is not None:
+            names = [name for name, _ in self._around.changes(before)]
+            cause = f", after the first changed {listing(names)}" if names else ""
+            raise refusal(
+                f"computes something else on its second call{cause}; a program runs no Python",
+                "keep what one call leaves for the next in a buffer of a fixed shape, or call "
+                "the model once before export if it only sets itself up",
+                facts(difference).info.source or None,
+            )
+
+
+def _latest(state: Mapping[Node, Held]) -> set[Node]:
+    return set({held: node for node, held in state.items()}.values())
+
+
+def _assigned(held: Held, current: Sequence[Tensor | None]) -> Tensor:
+    """The tensor that the model has put in the place of `held`."""
+    new, old = current[0], held.tensor
+    if held.kind is Kind.PARAMETER:
+        raise refusal(f"replaces its parameter {held.name}", "write into it, under torch.no_grad()")
+    if any(tensor is not new for tensor in current):
+        raise refusal(f"unties {listing(held.names)} by assigning to one", "use copy_ instead")
+    if not isinstance(new, Tensor) or new.dtype != old.dtype or not same_shape(new.shape, old.shape):
+        found = f"{new.dtype} {list(new.shape)}" if isinstance(new, Tensor) else repr(new)
+        raise refusal(
+            f"assigns {found} to {held.name}, which is {old.dtype} {list(old.shape)}",
+            "state keeps its dtype and shape: give it those from the start",
+        )
+    return new
+
+
+def _named(result: Any) -> dict[str, Tensor]:
+    if isinstance(result, Tensor):
+        return {"output" if result.dim() else "loss": result}
+    if isinstance(result, tuple) and hasattr(result, "_asdict"):
+        result = result._asdict()
+    entries = result.items() if isinstance(result, Mapping) else ()
+    outputs = {name: value for name, value in entries if isinstance(value, Tensor)}
+    if not outputs:
+        raise StepgraphError(
+            f"The model returns a {type(result).__name__}, which is neither a tensor nor a "
+            "mapping with tensors in it.",
+            'pass fn=, a function that calls the model and returns {"loss": ..., "logits": ...}',
+        )
+    for name in outputs:
+        if not isinstance(name, str) or not name or "@" in name:
+            cause = f"An output cannot be named {name!r}."
+            raise StepgraphError(cause, "use a string without '@', which marks stepgraph's names")
+    return outputs
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Shut out the caller's modes, torch's own warnings, and its choices between CPU libraries."""
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module=r"(torch|stepgraph)(\.|$)")
+        logger = logging.getLogger("torch._subclasses.fake_tensor")
+        stack.callback(setattr, logger, "disabled", logger.disabled)
+        logger.disabled = True
+        # They ask about the batch size, and the answers would become conditions of the program.
+        for backend in (torch.backends.mkldnn, torch.backends.nnpack):
+            stack.callback(backend.set_flags, *backend.set_flags(False))
+        yield
