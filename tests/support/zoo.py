@@ -164,7 +164,9 @@ class UNet(nn.Module):
             return nn.Sequential(conv, nn.BatchNorm2d(after), nn.ReLU(inplace=True))
 
         self.down = nn.ModuleList([block(3, 4), block(4, 8), block(8, 8)])
-        self.grow = nn.ModuleList([nn.ConvTranspose2d(8, 8, 2, 2), nn.Upsample(None, 2, "bilinear")])
+        self.grow = nn.ModuleList(
+            [nn.ConvTranspose2d(8, 8, 2, 2), nn.Upsample(None, 2, "bilinear")]
+        )
         self.up = nn.ModuleList([block(16, 8), block(12, 4)])
         self.head = nn.Conv2d(4, CLASSES, 1)
 

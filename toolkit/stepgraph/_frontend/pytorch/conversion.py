@@ -12,6 +12,7 @@ from torch.fx.node import map_aggregate
 
 from stepgraph._ir.body import Body, Table
 from stepgraph._ir.draft import Draft
+from stepgraph._ir.nodes import is_item, operand
 from stepgraph._ir.op import op_name
 from stepgraph._ir.ordering import ancestors
 from stepgraph._ir.variables import Kind
@@ -42,8 +43,10 @@ def convert(trace: Trace, state: Sequence[Held], dimensions: Dimensions) -> Body
     for position, node in enumerate([node for node in needed if node not in nodes]):
         args, kwargs = map_aggregate((node.args, node.kwargs), converted)
         nodes[node] = draft.step.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
-        site = f"{op_name(node.target)}_{position}"
-        nodes[node].meta["info"] = dataclasses.replace(facts(node).info, site=site)
+        about, name = facts(node).info, op_name((operand(node) if is_item(node) else node).target)
+        nodes[node].meta["info"] = dataclasses.replace(
+            about, name=about.name or name, site=f"{name}_{position}"
+        )
     for name, node in trace.outputs.items():
         draft.outputs[name] = nodes[node]
     for held, node in trace.writes.items():

@@ -46,7 +46,9 @@ class Dimensions:
         self.fakes, self._example, self._named = Fakes(), example, named
         # torch takes a size of 1 for a constant, so it is traced as 2 and checked afterwards.
         self._hints = {(feed, dim): max(example[feed].shape[dim], 2) for feed, dim in free}
-        self._sizes = {a: self.fakes.size(f"axis{i}", n) for i, (a, n) in enumerate(self._hints.items())}
+        self._sizes = {
+            a: self.fakes.size(f"axis{i}", n) for i, (a, n) in enumerate(self._hints.items())
+        }
         self._symbols = {axis: size.node.expr for axis, size in self._sizes.items()}
         self._names: dict[Any, str | int] = {}
         self._frozen: dict[Any, Any] = {}
@@ -125,7 +127,9 @@ class Dimensions:
 
         for other in sorted(self._sizes, key=distance):
             name = self._names.get(self._symbols[other])
-            agrees = self._hints[other] == hint and self._sizes[other].node.expr.free_symbols & linked
+            agrees = (
+                self._hints[other] == hint and self._sizes[other].node.expr.free_symbols & linked
+            )
             if agrees and isinstance(name, str):
                 return name
         if dim:
@@ -135,5 +139,9 @@ class Dimensions:
         same = [name for name in rows if isinstance(name, str) and self.dims[name] == hint]
         name = same[0] if same else "batch"
         while not same and name in self.dims:
-            name = re.sub(r"\W|^(?=\d)", "_", feed, flags=re.ASCII) + "_rows" if name == "batch" else name + "_"
+            name = (
+                re.sub(r"\W|^(?=\d)", "_", feed, flags=re.ASCII) + "_rows"
+                if name == "batch"
+                else name + "_"
+            )
         return name

@@ -69,7 +69,9 @@ class Surroundings:
         if isinstance(value, nn.Module):
             self._seen[id(value)] = value
             self._mapping(vars(value), lambda key: f"{name}.{key}", 0, skip="_modules")
-            self._mapping(value._modules, lambda key: f"{name}.{key}", 0 if children else _DEPTH + 1)
+            self._mapping(
+                value._modules, lambda key: f"{name}.{key}", 0 if children else _DEPTH + 1
+            )
             self._visit(type(value).forward, name, 0)
         elif depth <= _DEPTH:
             self._seen[id(value)] = value
@@ -79,7 +81,9 @@ class Surroundings:
         if isinstance(value, dict):
             registered = name.endswith(("._buffers", "._parameters"))
             form = f"{name.rpartition('.')[0]}.{{}}" if registered else f"{name}[{{!r}}]"
-            self._mapping(value, lambda key: form.replace("{!r}", repr(key)).replace("{}", str(key)), depth)
+            self._mapping(
+                value, lambda key: form.replace("{!r}", repr(key)).replace("{}", str(key)), depth
+            )
         elif isinstance(value, list | set | collections.deque | tuple):
             if not isinstance(value, tuple):
                 self._add(name, lambda: dict(enumerate(value)), functools.partial(_refill, value))
@@ -107,7 +111,9 @@ class Surroundings:
             self._add(name, functools.partial(_contents, cell), functools.partial(_fill, cell))
             self._visit(_contents(cell).get(0), name, depth + 1)
         names = [name for name in code.co_names if name in namespace]
-        self.places.append(Place(str, lambda: {n: namespace.get(n) for n in names}, namespace.update))
+        self.places.append(
+            Place(str, lambda: {n: namespace.get(n) for n in names}, namespace.update)
+        )
         for name in names:
             self._visit(namespace[name], name, depth + 1)
 

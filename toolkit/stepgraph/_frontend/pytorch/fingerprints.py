@@ -117,7 +117,9 @@ def _aligns(node: Node) -> bool:
     if not isinstance(op, OpOverload):
         return op is cast
     reduces_all = op in (torch.ops.aten.mean.default, torch.ops.aten.sum.default)
-    return reduces_all or torch.Tag.pointwise in op.tags or op.__name__.split(".")[0] in _BROADCASTING
+    return (
+        reduces_all or torch.Tag.pointwise in op.tags or op.__name__.split(".")[0] in _BROADCASTING
+    )
 
 
 def identity(held: Held) -> Hashable:

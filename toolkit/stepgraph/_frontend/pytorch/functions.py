@@ -159,7 +159,9 @@ def _trace_backward(
     live: list[int],
 ) -> tuple[list[Node], dict[int, Node]]:
     """Placeholders for the gradients of the outputs `live`, and the inputs' gradients by position."""
-    given = [torch.zeros(x.shape, dtype=x.dtype) if isinstance(x, Tensor) else None for x in outputs]
+    given = [
+        torch.zeros(x.shape, dtype=x.dtype) if isinstance(x, Tensor) else None for x in outputs
+    ]
     cotangents = []
     with recorder.working():
         for position in live:

@@ -257,9 +257,13 @@ class _Methods(TorchFunctionMode):
         return self._recorder.alias(tensor, tracked=False, unchecked=True)
 
     def _set_data(self, tensor: Tensor, new: Tensor) -> None:
-        if not (is_fake(tensor) and same_shape(tensor.shape, new.shape)) or tensor.dtype != new.dtype:
+        if (
+            not (is_fake(tensor) and same_shape(tensor.shape, new.shape))
+            or tensor.dtype != new.dtype
+        ):
             raise refusal(
-                "gives a tensor another shape or dtype through .data", "compute a new tensor instead"
+                "gives a tensor another shape or dtype through .data",
+                "compute a new tensor instead",
             )
         with torch.no_grad():
             self._recorder.write(self._data(tensor), new)

@@ -121,13 +121,15 @@ class Memory:
         return recording.item(recording.add(custom_gradient, args, {}, [result_of(new)], True), 0)
 
     def _apply(self, view: View, parent: Node) -> Node:
+        if view.op is aten.alias.default:
+            return parent
         node = self._recording.emit(view.op, parent, *view.args)
         return node if view.index is None else self._recording.item(node, view.index)
 
     def _scatter(self, view: View, parent: Node, new: Node) -> Node:
         """`parent`, with `new` in the place that `view` shows."""
         emit, op, shape = self._recording.emit, view.op, list(result_of(parent).shape)
-        if op in (cast, aten.detach.default, aten.alias.default):
+        if op in (cast, aten.alias.default):
             return new
         if op in _SCATTERS:
             return emit(_SCATTERS[op], parent, new, *view.args)

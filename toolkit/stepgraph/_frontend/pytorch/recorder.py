@@ -123,7 +123,6 @@ class Recorder(TorchDispatchMode):
         tracked = torch.is_grad_enabled() or (op is cast and results.is_argument)
         node_args, node_kwargs = map_tensors(self.read, (args, kwargs))
         node = self.recording.add(op, node_args, node_kwargs, results, tracked)
-        tracked = tracked and op is not aten.detach.default
         needs_grad = tracked and any(x.requires_grad for x in given) and not _reads_only_sizes(op)
 
         def tensor(result: Result | None, index: int | None) -> Tensor | None:

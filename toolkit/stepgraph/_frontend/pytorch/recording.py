@@ -77,20 +77,20 @@ class Recording:
 
     def add(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any, tracked: bool) -> Node:
         """Record a call whose result is known. Values that leave `no_grad` here are detached."""
-        if tracked and op is not aten.detach.default:
+        if tracked:
             args, kwargs = map_arg((args, kwargs), self.outside_no_grad)
         about = Facts(result, dataclasses.replace(self.where, source=current_line()), tracked)
         node = self._node("call_function", op, args, kwargs, about)
-        stops = op is aten.detach.default or (
-            isinstance(result, Result) and not has_gradients(result.dtype)
-        )
+        stops = isinstance(result, Result) and not has_gradients(result.dtype)
         about.flows = not stops and any(facts(n).flows for n in node.all_input_nodes)
         return node
 
     def item(self, node: Node, index: int) -> Node:
         whole = facts(node)
         result = whole.result[index]
-        about = Facts(result, whole.info, whole.tracked, whole.flows and has_gradients(result.dtype))
+        about = Facts(
+            result, whole.info, whole.tracked, whole.flows and has_gradients(result.dtype)
+        )
         return self._node("call_function", operator.getitem, (node, index), {}, about)
 
     def emit(self, op: Any, *args: Any, **kwargs: Any) -> Node:
@@ -108,7 +108,9 @@ class Recording:
         if node not in self._detached:
             info = dataclasses.replace(facts(node).info, name="")
             about = Facts(facts(node).result, info)
-            self._detached[node] = self._node("call_function", aten.detach.default, (node,), {}, about)
+            self._detached[node] = self._node(
+                "call_function", aten.detach.default, (node,), {}, about
+            )
             about.position = facts(node).position + 0.5
         return self._detached[node]
 

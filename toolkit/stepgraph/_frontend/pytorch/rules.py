@@ -113,9 +113,9 @@ def _same(recorder: Recorder, op: OpOverload, x: Tensor, *args: Any) -> Tensor:
     return x
 
 
-@_rule("alias")
+@_rule("alias", "detach")
 def _alias(recorder: Recorder, op: OpOverload, x: Tensor) -> Tensor:
-    return recorder.alias(x, tracked=torch.is_grad_enabled())
+    return recorder.alias(x, tracked=torch.is_grad_enabled() and op is aten.alias.default)
 
 
 @_rule("to", "_to_copy", "type_as")
@@ -182,7 +182,9 @@ def _empty(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Ten
     given = by_name(op, args, kwargs)
     like = given.get("self")
     dtype = given["dtype"] or (None if like is None else like.dtype)
-    return torch.zeros(given["size"] if like is None or "size" in given else like.shape, dtype=dtype)
+    return torch.zeros(
+        given["size"] if like is None or "size" in given else like.shape, dtype=dtype
+    )
 
 
 @_rule("copy_", "fill_", "zero_")

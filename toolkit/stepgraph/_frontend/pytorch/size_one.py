@@ -34,7 +34,9 @@ def conditions_down_to_one(tracer: Tracer, trace: Trace, dimensions: Dimensions)
     allowed = [name for name in dims if holds_at_one(name)]
     for name in allowed:
         conditions = [
-            Size(f"{name} == 1 or ({c})") if c.names == {name} and not satisfied(c, {name: 1}) else c
+            Size(f"{name} == 1 or ({c})")
+            if c.names == {name} and not satisfied(c, {name: 1})
+            else c
             for c in conditions
         ]
     conditions = conditions + [Size(f"{name} >= 2") for name in dims if name not in allowed]

@@ -177,7 +177,11 @@ def _assigned(held: Held, current: Sequence[Tensor | None]) -> Tensor:
         raise refusal(f"replaces its parameter {held.name}", "write into it, under torch.no_grad()")
     if any(tensor is not new for tensor in current):
         raise refusal(f"unties {listing(held.names)} by assigning to one", "use copy_ instead")
-    if not isinstance(new, Tensor) or new.dtype != old.dtype or not same_shape(new.shape, old.shape):
+    if (
+        not isinstance(new, Tensor)
+        or new.dtype != old.dtype
+        or not same_shape(new.shape, old.shape)
+    ):
         found = f"{new.dtype} {list(new.shape)}" if isinstance(new, Tensor) else repr(new)
         raise refusal(
             f"assigns {found} to {held.name}, which is {old.dtype} {list(old.shape)}",
