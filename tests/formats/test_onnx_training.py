@@ -1,10 +1,12 @@
 """Whole training steps as ONNX files, run by stock ONNX Runtime against the reference back end."""
 
+import functools
 import time
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
@@ -49,3 +51,85 @@ def test_merge_clip_loss_scale_and_skip(tmp_path, optimizer, fused):
     state = assert_same_training(program, batches, tmp_path / "step.onnx")
     assert state["@step"] == 3
     assert state["last.weight@merged"].any()
+
+
+def resnet(full):
+    torchvision = pytest.importorskip("torchvision")
+    if full:
+        model, side = torchvision.models.resnet18(num_classes=10), 64
+    else:
+        block = torchvision.models.resnet.BasicBlock
+        shortcut = nn.Sequential(nn.Conv2d(4, 8, 1, 2, bias=False), nn.BatchNorm2d(8))
+        stem = (nn.Conv2d(3, 4, 7, 2, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU())
+        head = (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 10))
+        model = nn.Sequential(*stem, nn.MaxPool2d(3, 2, 1), block(4, 8, 2, shortcut), *head)
+        side = 32
+
+    def batch(rows=8):
+        return {"image": torch.randn(rows, 3, side, side), "label": torch.randint(10, (rows,))}
+
+    forward = sg.export(model, batch(), fn=lambda m, image, label: F.cross_entropy(m(image), label))
+    return forward, [batch(8 + run % 3) for run in range(10)]
+
+
+def language_model(kind, layers):
+    transformers = pytest.importorskip("transformers")
+    if kind == "bert":
+        config = transformers.BertConfig(
+            vocab_size=50, hidden_size=16, num_hidden_layers=layers, num_attention_heads=2,
+            intermediate_size=32, max_position_embeddings=32, hidden_dropout_prob=0,
+            attention_probs_dropout_prob=0,
+        )  # fmt: skip
+        model = transformers.BertForMaskedLM(config)
+    else:
+        config = transformers.GPT2Config(
+            vocab_size=50, n_embd=16, n_layer=layers, n_head=2, n_positions=32, use_cache=False,
+            resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, bos_token_id=0, eos_token_id=0,
+        )  # fmt: skip
+        model = transformers.GPT2LMHeadModel(config)
+
+    def batch(rows=3, length=9):
+        ids, mask = torch.randint(50, (rows, length)), torch.ones(rows, length, dtype=torch.int64)
+        mask[0, -2:] = 0
+        return {
+            "input_ids": ids,
+            "attention_mask": mask,
+            "labels": ids.masked_fill(mask == 0, -100),
+        }
+
+    forward = sg.export(model.train(), batch(), dynamic={"input_ids": ["batch", "seq"]})
+    return forward, [batch(1 + run % 4, 5 + run) for run in range(10)]
+
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+MODELS = {
+    "small-resnet": lambda: resnet(full=False),
+    "resnet18": lambda: resnet(full=True),
+    "bert": lambda: language_model("bert", 1),
+    "gpt2": lambda: language_model("gpt2", 1),
+    "bert-4-layers": lambda: language_model("bert", 4),
+    "gpt2-4-layers": lambda: language_model("gpt2", 4),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "small-resnet",
+        "bert",
+        "gpt2",
+        slow("resnet18"),
+        slow("bert-4-layers"),
+        slow("gpt2-4-layers"),
+    ],
+)
+def test_ten_steps_match_in_every_state_tensor(tmp_path, name):
+    forward, batches = MODELS[name]()
+    optimizer = P.Sgd(1e-3, momentum=0.9) if "resnet" in name else P.AdamW(1e-3, eps=1e-6)
+    program = forward.apply(*P.training(optimizer, precision="fp32", max_norm=1.0))
+    start = time.process_time()
+    state = assert_same_training(program, batches, tmp_path / "step.onnx", rtol=1e-4, atol=1e-5)
+    print(
+        f"FIGURE {name}: {len(state)} state tensors, {time.process_time() - start:.0f} CPU seconds"
+    )
+    assert state["@step"] == 10

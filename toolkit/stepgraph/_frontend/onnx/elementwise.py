@@ -61,7 +61,6 @@ RULES.update(
     Elu=lambda g, x, *, alpha: g(aten.elu.default, x, alpha),
     Selu=lambda g, x, *, alpha, gamma: g(aten.elu.default, x, alpha, gamma),
     Celu=lambda g, x, *, alpha: g(aten.celu.default, x, alpha),
-    Gelu=lambda g, x, *, approximate: g(aten.gelu.default, x, approximate=approximate),
     LeakyRelu=lambda g, x, *, alpha: g(aten.leaky_relu.default, x, alpha),
     HardSigmoid=lambda g, x, *, alpha, beta: g(aten.clamp.default, x * alpha + beta, 0, 1),
     ThresholdedRelu=lambda g, x, *, alpha: g(
@@ -73,6 +72,14 @@ RULES.update(
     # torch's prelu lines the slope up with axis 1; ONNX broadcasts it from the right.
     PRelu=lambda g, x, slope: g(aten.where.self, g(aten.gt.Scalar, x, 0), x, x * slope),
 )
+
+
+@rule("Gelu")
+def gelu(g: Builder, x: Value, *, approximate: str) -> Value:
+    """On the CPU, torch's exact form has too few digits in the left tail for ONNX's tests."""
+    if approximate != "none" or x.dtype != torch.float32:
+        return g(aten.gelu.default, x, approximate=approximate)
+    return x * 0.5 * g(aten.erfc.default, x * -math.sqrt(0.5))
 
 
 @rule("Div")

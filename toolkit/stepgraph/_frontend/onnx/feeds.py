@@ -46,6 +46,8 @@ def feed_types(graph: Any) -> dict[str, TensorType]:
                 raise NotImplementedError("it is not a tensor of known rank")
             dtype = torch_dtype(tensor.elem_type)
         except NotImplementedError as error:
+            if not any(entry.name in node.input for node in graph.node):
+                continue  # no node needs it, and no feed could hold it
             raise NotImplementedError(
                 f"the input {entry.name!r}{read_by(graph, entry.name)}: {error}"
             ) from None

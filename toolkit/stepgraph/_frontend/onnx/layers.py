@@ -35,7 +35,8 @@ def gemm(
     transA: int,
     transB: int,
 ) -> Value:
-    a, c = a.permute(1, 0) if transA else a, c if beta else None
+    a = g(aten.transpose.int, a, -1, -2) if transA and a.rank > 1 else a
+    c = c if beta else None
     if (
         transB
         and alpha == 1
@@ -50,6 +51,31 @@ def gemm(
 @rule("Einsum")
 def einsum(g: Builder, *operands: Value, equation: str) -> Value:
     return g(aten.einsum.default, equation.replace(" ", ""), list(operands)).to(operands[0].dtype)
+
+
+@rule("Attention")
+def attention(
+    g: Builder,
+    *inputs: Any,
+    is_causal: int,
+    scale: float | None = None,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+) -> Any:
+    """The forms that torch's fused attention has. Caches and the like follow ONNX's definition."""
+    (q, k, v), mask = inputs[:3], (*inputs, None)[3]
+    if any(inputs[4:]) or any(g.outputs[1:]) or v.dtype != q.dtype:
+        return NotImplemented
+    if mask and (is_causal or mask.rank < 2 or mask.dtype not in (torch.bool, q.dtype)):
+        return NotImplemented
+    if mask and not g.holds(mask.shape[-1] == k.shape[-2]):  # a short mask is padded
+        return NotImplemented
+    if q.rank == 3:
+        counts = zip((q, k, v), (q_num_heads, kv_num_heads, kv_num_heads), strict=True)
+        q, k, v = (x.reshape(*x.shape[:2], n, -1).permute(0, 2, 1, 3) for x, n in counts)
+    how = {"scale": scale, "enable_gqa": not g.same(q.shape[1], k.shape[1])}
+    y = g(aten.scaled_dot_product_attention.default, q, k, v, mask, 0.0, bool(is_causal), **how)
+    return y.permute(0, 2, 1, 3).reshape(y.shape[0], y.shape[2], -1) if inputs[0].rank == 3 else y
 
 
 def _moments(g: Builder, x: Value, axes: list[int]) -> tuple[Value, Value]:

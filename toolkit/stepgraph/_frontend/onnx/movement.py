@@ -182,6 +182,10 @@ def padded(x: Value, margins: Sequence[Sequence[Any]], fill: float = 0) -> Value
     amounts = [amount for pair in reversed(margins) for amount in pair]
     if all(isinstance(amount, int) and amount == 0 for amount in amounts):
         return x
+    cuts = [min(amount, 0) if isinstance(amount, int) else 0 for amount in amounts]
+    if any(cuts):  # torch cuts first, and so cannot cut into the padding of the other side
+        added = [amount - cut for amount, cut in zip(amounts, cuts, strict=True)]
+        x, amounts = x.g(aten.constant_pad_nd.default, x, added, fill), cuts
     return x.g(aten.constant_pad_nd.default, x, amounts, fill)
 
 
@@ -289,7 +293,9 @@ def scatter(
     if reduction in ("none", "add"):
         op = aten.scatter.src if reduction == "none" else aten.scatter_add.default
         return g(op, x, axis, index, updates)
-    how = {"mul": "prod", "max": "amax", "min": "amin"}[reduction]
+    how = {"mul": "prod", "max": "amax", "min": "amin"}.get(reduction)
+    if how is None:
+        raise NotImplementedError(f"its reduction is {reduction!r}")
     return g(aten.scatter_reduce.two, x, axis, index, updates, how)
 
 

@@ -52,8 +52,8 @@ def _check_operators(model: Any, path: Path) -> None:
     if not all(isinstance(text, str) for node in nodes for text in (node.domain, node.op_type)):
         raise StepgraphError(f"{path} has names that are not text.", "export or download it again")
     missing = {f"{n.domain}.{n.op_type}".lstrip(".") for n in nodes if not has_rule(n, opset)}
-    if opset < OLDEST_OPSET:
-        used = listing(sorted({node.op_type for node in nodes}))
+    if missing and opset < OLDEST_OPSET:
+        used = listing(sorted(missing))
         raise StepgraphError(
             f"{path} uses opset {opset} ({used}), and stepgraph reads {OLDEST_OPSET} and later.",
             "upgrade the file with onnx.version_converter",

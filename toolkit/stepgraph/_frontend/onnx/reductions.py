@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from stepgraph._ir.types import at_least_fp32
+
 from .table import RULES, Rule, rule, setting
 from .values import Builder, Value
 
@@ -65,7 +67,11 @@ def _l2(g: Builder, x: Value, axes: list[int], keep: bool) -> Value:
 
 
 def _log_sum_exp(g: Builder, x: Value, axes: list[int], keep: bool) -> Value:
-    return g(aten.logsumexp.default, x, axes, keep).to(x.dtype) if axes else x
+    return (
+        g(aten.logsumexp.default, x.to(at_least_fp32(x.dtype)), axes, keep).to(x.dtype)
+        if axes
+        else x
+    )
 
 
 def _reduction(reduce: Reduce) -> Rule:
@@ -133,6 +139,16 @@ def _normalizing(function: Callable[[Builder, Value, int], Value]) -> Rule:
     return run
 
 
+def _log_softmax(g: Builder, x: Value, axis: int) -> Value:
+    """ONNX wants a log probability such as -1e-9 kept, and torch's rounds it to zero."""
+    if _is_empty(x, [axis]):
+        return x
+    wide, top = x.to(at_least_fp32(x.dtype)), g(aten.argmax.default, x, axis, True)
+    shifted = wide - g(aten.gather.default, wide, axis, top)
+    others = g(aten.scatter.value, g(aten.exp.default, shifted), axis, top, 0)
+    return (shifted - g(aten.log1p.default, _sum(g, others, [axis], True))).to(x.dtype)
+
+
 def _hardmax(g: Builder, x: Value, axis: int) -> Value:
     positions = g.arange(x.shape[axis]).along(axis, x.rank)
     return g(aten.eq.Tensor, g(aten.argmax.default, x, axis, True), positions).to(x.dtype)
@@ -144,7 +160,7 @@ RULES.update(
     CumSum=_scan(aten.cumsum.default, 0),
     CumProd=_scan(aten.cumprod.default, 1),
     Softmax=_normalizing(lambda g, x, axis: g(aten.softmax.int, x, axis)),
-    LogSoftmax=_normalizing(lambda g, x, axis: g(aten.log_softmax.int, x, axis)),
+    LogSoftmax=_normalizing(_log_softmax),
     Hardmax=_normalizing(_hardmax),
 )
 

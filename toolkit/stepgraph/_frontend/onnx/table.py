@@ -2,7 +2,8 @@
 
 A rule takes the Builder, the node's inputs by position (None for one left out), and its attributes
 by keyword, with the defaults of the file's opset filled in. It returns a Value or several, and
-raises NotImplementedError for a form that it does not cover.
+raises NotImplementedError for a form that it does not cover. If it returns NotImplemented, or if
+there is no rule, the function by which the ONNX standard defines the operator is inlined.
 """
 
 from __future__ import annotations

@@ -151,6 +151,10 @@ class Builder:
         self.conditions[frozen if answer else self._world.freeze(torch.sym_not(condition))] = None
         return answer
 
+    def same(self, a: Any, b: Any) -> bool:
+        """Whether two sizes are equal, whatever the feeds."""
+        return self._world.freeze(a - b) == 0
+
     def fixed(self, size: Any) -> int:
         """A size as an int. If it is dynamic, the program takes only the example's."""
         example = int(evaluate(self._world.freeze(size), self._dims))

@@ -16,14 +16,15 @@ from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.nodes import Info, annotate, info
 from stepgraph._ir.onnx_types import ONNX_CODES, from_proto
 
-from . import elementwise, layers, movement, reductions, windows  # noqa: F401  (they fill RULES)
+from . import elementwise, layers, movement, reductions, resize, windows  # noqa: F401  (they fill RULES)
+from .recurrent import LONGEST_LOOP
 from .table import RULES, Rule
 from .values import Builder, Value
 
 aten = torch.ops.aten
 # The rules follow the operators' definitions in these opsets.
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
-MOST_NODES, DEEPEST_NESTING, LONGEST_LOOP = 200_000, 32, 1024
+MOST_NODES, DEEPEST_NESTING = 200_000, 32
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,16 @@ def has_rule(node: Any, opset: int) -> bool:
     schema = _schema(node.op_type, opset) if node.domain in ("", "ai.onnx") else None
     if schema is None or schema.since_version > NEWEST_OPSET:
         return False
-    has_body = schema.has_function or schema.has_context_dependent_function
-    return node.op_type in (*RULES, "If", "Loop", "Scan") or bool(has_body)
+    if opset < OLDEST_OPSET:  # fine, if the operator did not change in between
+        return (
+            has_rule(node, OLDEST_OPSET)
+            and schema.since_version == _schema(node.op_type, OLDEST_OPSET).since_version
+        )
+    return node.op_type in (*RULES, "If", "Loop", "Scan") or _has_definition(schema)
+
+
+def _has_definition(schema: Any) -> bool:
+    return bool(schema.has_function or schema.has_context_dependent_function)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -95,7 +104,7 @@ class Walker:
             raise NotImplementedError(f"it asks for more than {len(results)} outputs")
         for name, value in zip(node.output, results, strict=False):
             frame.values[name] = value
-            if len(frame.within) == 1 and value.node is not None and not info(value.node).name:
+            if name and len(frame.within) == 1 and value.node and not info(value.node).name:
                 annotate(value.node, name=node.op_type.lower())
 
     def _results(self, node: Any, inputs: list[Any], given: dict[str, Any], frame: _Frame) -> Any:
@@ -111,15 +120,18 @@ class Walker:
         }
         control = {"If": self._if, "Loop": self._loop, "Scan": self._scan}.get(node.op_type)
         rule = control or RULES.get(node.op_type)
-        if rule is None:  # ONNX defines it by other operators
-            body = _definition(schema, node, inputs, given, frame.opset)
-            return self._inline(body, inputs, defaults | given, frame)
         options = {name: _plain(attribute) for name, attribute in (defaults | given).items()}
-        for name in _unknown_to(rule, tuple(options)):
-            if name not in defaults or options.pop(name) != _plain(defaults[name]):
-                raise NotImplementedError(f"stepgraph does not cover its attribute {name!r}")
+        unknown = _unknown_to(rule, tuple(options)) if rule else []
+        changed = [n for n in unknown if n not in defaults or options.pop(n) != _plain(defaults[n])]
         self._g.opset, self._g.outputs = frame.opset, node.output
-        return rule(frame if control else self._g, *inputs, **options)
+        if rule and not changed:
+            results = rule(frame if control else self._g, *inputs, **options)
+            if results is not NotImplemented:
+                return results
+        if changed and not _has_definition(schema):
+            raise NotImplementedError(f"stepgraph does not cover its attribute {changed[0]!r}")
+        body = _definition(schema, node, inputs, given, frame.opset)
+        return self._inline(body, inputs, defaults | given, frame)
 
     def _inline(
         self, function: Any, inputs: list[Any], given: dict[str, Any], frame: _Frame

@@ -25,6 +25,7 @@ _SETTINGS = {
     "Resize": (1, 2), "Upsample": (1,), "OneHot": (1, 2), "Clip": (1, 2), "Pad": (2,), "Pow": (1,),
     "Range": (0, 1, 2), "Dropout": (1,), "QuantizeLinear": (1,), "DequantizeLinear": (1,),
     "NegativeLogLikelihoodLoss": (2,), "SoftmaxCrossEntropyLoss": (2,), "RotaryEmbedding": (1, 2),
+    "Attention": (3,),
 }  # fmt: skip
 _MASK_VALUE = 1e4  # exporters' masks hold -1e4, -1e9 or less; no trained weight is that large
 

@@ -184,6 +184,15 @@ def average_pool(
         settings = (window.even, bool(ceil_mode), bool(count_include_pad))
         return g(_op("avg_pool{}d", window), x, window.kernel, window.strides, *settings)
     wide, overhang = x.to(at_least_fp32(x.dtype)), window.overhang(x, ceil_mode)
+    if (
+        count_include_pad
+        and set(window.dilations) != {1}
+        and any(g.holds(n > 0) for _, n in overhang)
+    ):
+        raise NotImplementedError(
+            "ONNX's tests and ONNX Runtime disagree on the divisor of a dilated window that "
+            "reaches beyond counted padding"
+        )
     counted = padded(g.full([1, 1, *x.shape[2:]], 1, wide.dtype), window.margins, count_include_pad)
     sums = _window_sums(g, padded(padded(wide, window.margins), overhang), window)
     return (sums / _window_sums(g, padded(counted, overhang), window)).to(x.dtype)

@@ -1,0 +1,105 @@
+"""The node cases of the installed onnx package: each passes, or is refused by operator name."""
+
+import re
+import warnings
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import numpy_helper
+
+import stepgraph as sg
+from stepgraph._ir.onnx_types import from_proto
+from tests.support.onnx import run_program
+
+# Their expected outputs are one draw of NumPy's generator; test_operators.py checks distributions.
+RANDOM = re.compile(r"test_(bernoulli|training_dropout(?!.*zero_ratio))")
+# These miss their tolerance by rounding, and do not count as passed. The first spell out
+# log(sum(exp(x))) yet expect the digits of log1p, so ONNX's own evaluator misses them too. The
+# second expect NumPy's rounding of each fp16 step to within one unit in the last place.
+ROUNDING = re.compile(
+    r"test_(logsoftmax_small_log_prob.*_expanded(_ver18)?$|attention_4d_causal_fp16)"
+)
+
+
+def as_proto(value, name):
+    if isinstance(value, onnx.TensorProto):
+        return onnx.TensorProto.FromString(
+            value.SerializeToString() + onnx.TensorProto(name=name).SerializeToString()
+        )
+    return numpy_helper.from_array(np.asarray(value), name)
+
+
+def imported(case, path, inputs):
+    """Shapes and axes come as inputs here. Store the fewest that make the case static."""
+    names = [entry.name for entry in case.model.graph.input]
+    pairs = [
+        (n, x)
+        for n, x in zip(names, inputs, strict=False)
+        if isinstance(x, np.ndarray | np.generic | onnx.TensorProto)
+    ]
+    protos = [as_proto(x, name) for name, x in pairs]
+    small = [p for p in protos if len(p.dims) <= 1 and np.prod(p.dims) <= 12]
+    for stored in ([], [p for p in small if p is not protos[0]], small):
+        model = onnx.ModelProto.FromString(case.model.SerializeToString())
+        model.graph.initializer.extend(stored)
+        onnx.save(model, path)
+        try:
+            program = sg.from_onnx(path, tie=False)
+        except sg.StepgraphError as error:
+            if "depends on data" not in error.cause or stored is small:
+                raise
+        else:
+            return program, {p.name: from_proto(p) for p in protos if p.name in program.feeds}
+
+
+def judged(case, found, outputs):
+    kind = "random" if RANDOM.match(case.name) else "passed"
+    for entry, value in zip(case.model.graph.output, outputs, strict=True):
+        expected, actual = from_proto(as_proto(value, "")), found[entry.name]
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        # As onnx's own runner does, allow bfloat16 two units in the last place.
+        rtol = max(case.rtol, 2**-6) if actual.dtype == torch.bfloat16 else case.rtol
+        tolerance = {"rtol": rtol, "atol": case.atol} if actual.is_floating_point() else {}
+        if ROUNDING.match(case.name) and not torch.allclose(actual, expected, **tolerance):
+            kind, tolerance = "rounding", {"rtol": 0, "atol": torch.finfo(actual.dtype).eps}
+        if kind != "random":
+            torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance)
+    return kind
+
+
+def verdict(case, path):
+    ((inputs, outputs),) = case.data_sets
+    try:
+        program, feed = imported(case, path, inputs)
+    except sg.StepgraphError as error:
+        named = any(node.op_type in error.cause for node in case.model.graph.node)
+        return "refused" if named else "wrong", error.cause
+    try:
+        return judged(case, run_program(program, feed), outputs), ""
+    except (AssertionError, RuntimeError, sg.StepgraphError) as error:
+        return "wrong", str(error)
+
+
+def node_cases():
+    from onnx.backend.test.loader import load_model_tests
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = load_model_tests(kind="node")
+    if cases[0].model is None:  # older releases ship them as files, but can still build them
+        from onnx.backend.test.case.node import collect_testcases
+
+        cases = collect_testcases(None)
+    return cases
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_node_cases_pass_or_are_refused_by_name(tmp_path):
+    verdicts = {case.name: verdict(case, tmp_path / "case.onnx") for case in node_cases()}
+    counts = Counter(kind for kind, _ in verdicts.values())
+    print(f"FIGURE onnx {onnx.__version__} node cases: {dict(counts)}")
+    assert {name: why for name, (kind, why) in verdicts.items() if kind == "wrong"} == {}
+    assert counts["passed"] >= 1000
