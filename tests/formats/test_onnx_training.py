@@ -17,12 +17,14 @@ from tests.support.onnx import run, train, written
 def assert_same_training(program, batches, path, **tolerance):
     runs, state = train(written(program, path), batches)
     exe = sg.Executor(program, device="cpu", backend="reference")
+    before = dict(exe.scope)
     for batch, outputs in zip(batches, runs, strict=True):
         torch.testing.assert_close(
             outputs["loss"], exe.run(batch)["loss"], equal_nan=True, **tolerance
         )
     state.pop("@merged_runs", None)
-    assert set(state) == set(exe.scope) - {"@lr"}
+    for name in set(exe.scope) - set(state):  # the file leaves out only what never changes
+        assert torch.equal(exe.scope[name], before[name]), name
     torch.testing.assert_close(state, {n: exe.scope[n] for n in state}, equal_nan=True, **tolerance)
     return state
 

@@ -228,6 +228,20 @@ DECOMPOSITIONS["var.default"] = lambda x, axes, correction: var_mean(
 )[0]
 
 
+@_decomposes("native_group_norm")
+def group_norm(x: Tensor, scale: Any, bias: Any, *rest: Any) -> tuple[Tensor, ...]:
+    batch, channels, plane, groups, eps = rest
+    wide = x.reshape(batch, groups, channels // groups * plane)
+    wide = wide.to(torch.promote_types(x.dtype, torch.float32))
+    variance, mean = var_mean(wide, [2], correction=0, keepdim=True)
+    inverse = (variance + eps).rsqrt()
+    y = ((wide - mean) * inverse).reshape(batch, channels, plane)
+    y = y if scale is None else y * scale.unsqueeze(1)
+    y = y if bias is None else y + bias.unsqueeze(1)
+    kept = (x if scale is None else scale).dtype
+    return y.reshape(x.shape).to(x.dtype), mean.squeeze(2).to(kept), inverse.squeeze(2).to(kept)
+
+
 @_decomposes("diagonal")
 def diagonal(x: Tensor, offset: int, first: int, second: int) -> Tensor:
     moved = x.movedim((first, second), (-2, -1))

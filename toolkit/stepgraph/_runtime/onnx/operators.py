@@ -214,6 +214,12 @@ def _accumulating(operator: str) -> Rule:
         g: Graph, out: TensorType, x: Term, axes: Any = None, keep: bool = False, **_: Any
     ) -> Term:
         dtype = at_least_fp32(out.dtype) if out.dtype.is_floating_point else torch.int64
+        if operator == "ReduceSum" and x.dtype == dtype == torch.int64:
+            # ONNX Runtime adds integers as doubles, so sum the two halves of each apart.
+            high = x / 2**32
+            halves = (Term(g, half.name, dtype, x.shape) for half in (high, x - high * 2**32))
+            high, low = (_reduced(g, operator, half, axes, keep) for half in halves)
+            return high * 2**32 + low
         return _reduced(g, operator, x.to(out.dtype).to(dtype), axes, keep)
 
     return run
@@ -285,9 +291,11 @@ def cumsum(g: Graph, out: TensorType, x: Term, axis: int) -> Term:
 
 @rule("topk")
 def top_k(g: Graph, out: Any, x: Term, k: Dim, axis: int, largest: bool, *_: Any) -> list[Term]:
-    """TopK keeps equal elements in order. NaN ranks as infinity, which torch puts just below it."""
+    """TopK keeps equal elements in order. It has no place for NaN, which torch puts above inf."""
     keys = x.to(computable(x.dtype))
-    keys = g("Where", g("IsNaN", x), math.inf, x) if x.dtype.is_floating_point else keys
+    if x.dtype.is_floating_point:
+        finite = g("Min", x.to(torch.float64), torch.finfo(torch.float64).max)
+        keys = g("Where", g("IsNaN", x), math.inf, finite)
     _, index = g.several("TopK", [None, torch.int64], keys, [k], axis=axis, largest=int(largest))
     return [g("GatherElements", x, index, axis=axis), index]
 

@@ -114,12 +114,8 @@ def _floor_divide(g: Graph, a: Term, b: Term) -> Term:
     exact = (a - _remainder(g, a, b)) / b
     if not a.dtype.is_floating_point:
         return exact
-    usual = g(
-        "Where",
-        g("IsInf", b),
-        g("Where", g("Less", a * b, 0), g.term(-1, a.dtype), 0),
-        g("Round", exact),
-    )
+    by_infinity = a - a - g("Less", a * b, 0).to(a.dtype)  # 0, -1 or NaN
+    usual = g("Where", g("Equal", g("Abs", b), math.inf), by_infinity, g("Round", exact))
     return g("Where", g("Equal", b, 0), a / b, usual)
 
 
