@@ -73,14 +73,14 @@ def test_a_bad_fetch_is_refused_before_the_run(training, name, message):
 
 def test_results_never_alias_feeds_or_state(device):
     def step(model, x):
-        return {"loss": model(x).sum(), "fed": x.view(-1), "turned": model.weight.t()}
+        return {"loss": model(x).sum(), "fed": x.view(-1), "weight": model.weight.t()}
 
     linear, x = nn.Linear(2, 2), torch.ones(3, 2, device=device)
     forward = sg.export(linear, {"x": x.cpu()}, fn=step)
     program = forward.apply(P.Backward(), P.Sgd(1.0), P.FuseOptimizer())
     exe = sg.Executor(program, device=device, backend="reference")
-    results = exe.run({"x": x}, ["fed", "turned", "@grad_norm"])
-    assert torch.equal(results["turned"].cpu(), linear.weight.t())  # as it was before the update
+    results = exe.run({"x": x}, ["fed", "weight", "@grad_norm"])
+    assert torch.equal(results["weight"].cpu(), linear.weight.t())  # as it was before the update
     before = state_of(exe)
     for result in results.values():
         result.zero_()

@@ -181,6 +181,44 @@ def test_the_order_in_memory_may_differ(on_ranks, tmp_path, on_writer):
     on_ranks(2, between_orders, tmp_path, on_writer)
 
 
+class Blocked(nn.Module):
+    """A padded, tied embedding, and a weight whose parts are not contiguous in the whole."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(11, 6)
+        self.up, self.down = nn.Linear(6, 24), nn.Linear(12, 6)
+
+    def forward(self, ids):
+        gate, value = self.up(self.embedding(ids)).chunk(2, -1)
+        return F.cross_entropy(F.linear(self.down(gate.tanh() * value), self.embedding.weight), ids)
+
+
+def with_tensor_ranks(size, folder, saving):
+    exported = sg.export(Blocked(), {"ids": torch.arange(11)})
+    passes = P.Backward(), P.AllReduce(), P.Lamb(0.1), P.FuseOptimizer()
+    split = exported.apply(*[P.TensorParallel(size)] * (size > 1), *passes)
+    exe = sg.Executor(split, device="cpu")
+    assert size == 1 or all(exe._body.variables[f"{n}.weight@m"].split for n in ("up", "embedding"))
+    if saving:
+        exe.run({"ids": torch.arange(11)})
+        exe.save(folder)
+    else:
+        exe.load(folder)
+    return state(exe), exe.run({"ids": torch.arange(11)})["loss"]
+
+
+@pytest.mark.parametrize("writers", [(4, 2), (1, 1)], ids=["split", "whole"])
+def test_any_tensor_parallel_size_reads_any_other(on_ranks, tmp_path, writers):
+    ranks, size = writers
+    saved, loss = on_ranks(ranks, with_tensor_ranks, size, tmp_path, True)[0]
+    assert_identical(read_checkpoint(tmp_path), saved)
+    for ranks, size in [(1, 1), (2, 2), (3, 3)]:
+        for loaded, next_loss in on_ranks(ranks, with_tensor_ranks, size, tmp_path, False):
+            assert_identical(loaded, saved)
+            torch.testing.assert_close(next_loss, loss)
+
+
 def test_empty_scalar_and_frozen_tensors_are_kept(tmp_path):
     def make():
         tensors = {"none": torch.ones(0, 3), "one": torch.randn(()), "frozen": torch.randn(2)}

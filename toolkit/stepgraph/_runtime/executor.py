@@ -119,7 +119,7 @@ class Executor:
             tensors, dims = checked_feeds(body, feed)
             feeds = {n: on_device(t, body.feeds[n].dtype, self._device) for n, t in tensors.items()}
             due = body.every == 1 or scope._merged_runs + 1 >= body.every
-            computed = [source for source in sources.values() if source not in body.variables]
+            computed = [source for source in sources.values() if source in self._outputs]
             results = self._execute(Blocks.BOTH if due else Blocks.STEP, computed, feeds, dims)
             if body.every > 1:
                 scope._merged_runs = 0 if due else scope._merged_runs + 1

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stepgraph._ir.mesh import DATA, Mesh
+from stepgraph._ir.mesh import DATA, TENSOR, Mesh
+from stepgraph._ir.streams import own_stream_seeded
 
 
 def generator_of(device: torch.device) -> torch.Generator:
@@ -59,7 +60,8 @@ def rank_stream(device: torch.device, mesh: Mesh, tensor_group: Any = None) -> I
         shared = torch.tensor([seed], device="cpu")
         dist.broadcast(shared, group=tensor_group, group_src=0)
         seed = int(shared)
-    with seeded(device, seed):
+    own = own_stream_seeded(device, derived_seed(seed, TENSOR, mesh.rank(TENSOR)))
+    with seeded(device, seed), nullcontext() if tensor_group is None else own:
         yield
 
 
