@@ -49,6 +49,46 @@ def test_a_transformer_is_sharded_and_equals_eager(on_ranks, name):
     assert counts == [ALL_REDUCES[name]] * 2
 
 
+@pytest.mark.parametrize("sharded", [False, True], ids=["whole", "sharded"])
+@pytest.mark.parametrize("fused", [False, True], ids=["plain-norm", "fused-norm"])
+@pytest.mark.parametrize("name", BLOOMS)
+def test_shardformers_bloom_scenario(on_ranks, name, fused, sharded):
+    passes = [P.TensorParallel(2)] * sharded + [P.FuseNorm()] * fused
+    program, split = run_against_eager(on_ranks, name, *passes)
+    assert program.op_counts()["add_norm"] == 4 * fused
+    for ending in ("query_key_value.weight", "word_embeddings.weight"):
+        assert any(key.endswith(ending) for key in split) == sharded
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_the_other_forward_passes_keep_the_result_and_the_sharding(on_ranks, name):
+    _, alone = run_against_eager(on_ranks, name, P.TensorParallel(2))
+    fusions = [P.FuseCrossEntropy(), P.FuseLinears()]
+    program, split = run_against_eager(
+        on_ranks, name, P.Simplify(), P.FuseNorm(), P.TensorParallel(2), *fusions
+    )
+    assert split == alone
+    assert program.op_counts()["split_linear"] >= 1
+    for fusion in fusions:
+        fix = f"move TensorParallel before {type(fusion).__name__}"
+        with pytest.raises(sg.StepgraphError, match=fix):
+            exported(name)[1].apply(fusion, P.TensorParallel(2))
+
+
+def test_layers_that_share_a_position_bias_at_lengths_that_vary(on_ranks):
+    model, batch = make_model("t5"), make_batch("t5")
+    model.config.num_layers = 2
+    model = type(model)(model.config)
+    dynamic = {"input_ids": ["batch", "source"], "labels": ["batch", "target"]}
+    forward = sg.export(model, batch, fn=step, dynamic=dynamic)
+    program = forward.apply(P.TensorParallel(2), P.Backward())
+    batch = {name: x[:2, : 3 if name == "labels" else 5].clone() for name, x in batch.items()}
+    observed = on_ranks(2, sharding.observe, program, batch)
+    sharding.assert_all_ranks_match(observed, sharding.eager(model, batch, step))
+    assert "SelfAttention.o.weight (2 times)" in program.history[0]
+    assert sum("attention_bias" in key for key in sharding.split_parameters(model, observed)) == 2
+
+
 def test_the_history_says_what_was_sharded_and_what_blocked_the_rest():
     (line,) = exported("bert")[1].apply(P.TensorParallel(2)).history
     assert (
@@ -82,8 +122,10 @@ def assert_sound(on_ranks, program, ranks=2, backend="gloo", device="cpu"):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bloom-lm"])
-def test_dropout_drops_what_the_unsharded_program_drops(on_ranks, name):
-    program = exported(name, 0.3)[1].apply(P.TensorParallel(2), P.Backward())
+def test_dropout_drops_what_the_unsharded_program_drops_even_when_recomputed(on_ranks, name):
+    passes = [P.TensorParallel(2), P.FuseNorm(), P.Backward(), P.Recompute(["*.h.*"])]
+    program = exported(name, 0.3)[1].apply(*passes)
+    assert "run again" in program.history[-1]
     assert {"sharded_attention", "sharded_dropout"} & program.op_counts().keys()
     assert_sound(on_ranks, program)
     first, second = on_ranks(2, seeded_apart, program, make_batch(name))

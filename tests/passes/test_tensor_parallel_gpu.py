@@ -35,10 +35,12 @@ def test_bloom_compiled_equals_eager(on_ranks, precision):
     (model, forward), batch = bloom(), make_batch("bloom-lm")
     recipe = P.training(P.Lamb(1e-3), precision=precision, max_norm=1.0)
     program = forward.apply(P.TensorParallel(2), *recipe)
+    assert program.op_counts()["add_norm"] == 4
     expected = sharding.eager(model, batch, step)
     worst = 0.0
     for runs, kernels in on_ranks(2, first_steps, program, batch, backend="nccl"):
         assert kernels["CUDA graph"] == "yes"
+        assert kernels["add_norm"] == "CUDA kernel"
         for run in runs:
             if precision == "fp32":
                 torch.testing.assert_close(run, expected, atol=1e-5, rtol=0)
