@@ -169,6 +169,29 @@ def test_a_model_that_is_already_in_half_precision(own, dtype, level, device):
     assert dtypes == {name: tensor.dtype for name, tensor in model.state_dict().items()}
 
 
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_a_custom_backward_runs_on_the_dtypes_that_it_was_written_for(level):
+    class Reversed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x @ weight
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            x, weight = ctx.saved_tensors
+            return -cotangent @ weight.t(), x.t() @ cotangent
+
+    def step(model, x):
+        return Reversed.apply(model(x), model.weight).square().mean()
+
+    model, batch = nn.Linear(4, 4), {"x": torch.randn(3, 4)}
+    program = sg.export(model, batch, fn=step).apply(P.Amp("fp16", level=level), P.Backward())
+    (found,) = sg.Executor(program, device="cpu").run(batch, ["weight@GRAD"]).values()
+    step(model, **batch).backward()
+    torch.testing.assert_close(found, model.weight.grad, rtol=0, atol=2e-3)
+
+
 def test_float64_is_left_alone():
     assert "nothing to do" in exported(torch.float64)[1].apply(P.Amp("fp16")).history[-1]
 
