@@ -131,6 +131,11 @@ def write_running_statistics(body):
     step.update(op="aten.batch_norm.default", args=[*step["args"], False])
 
 
+def call_in_a_custom_backward(body):
+    x, steps = [input_of(body, "x")], [["_unsafe_index.Tensor", ["%0", ["%1"]], []]]
+    body["graph"].append({"op": "stepgraph.custom_gradient", "args": ["f", x, x, x, steps, ["%2"]]})
+
+
 NOT_ALLOWED = "not one that a program file may hold"
 FORGERIES = {
     # Ops
@@ -145,6 +150,7 @@ FORGERIES = {
     "attribute": (set_op("aten.tanh.__class__"), "unknown to torch"),
     "unknown-own": (set_op("stepgraph.lambb"), "did you mean 'lamb'"),
     "hidden-write": (write_running_statistics, "running statistics"),
+    "in-a-custom-backward": (call_in_a_custom_backward, NOT_ALLOWED),
     "newer-torch": (set_op(TANH, approximate=True), "upgrade torch"),
     "device": (set_op("aten.ones_like.default", device="meta"), "names a device"),
     "ill-typed": (set_op("aten.mm.default"), "mm.* cannot take"),

@@ -96,6 +96,9 @@ class Rules:
         require(is_shard_axis(self._body, axis), f"{axis!r} cannot shard a buffer")
         return _Bucket(name, flat.dtype, flat.counts, axis)
 
+    def _op_backward_reached(self, cotangent: Any) -> None:
+        require(isinstance(cotangent, TensorType), "it is not given a tensor")
+
     def _op_pack(self, gradients: list[Any], buffer: str) -> _Bucket:
         bucket = self._bucket(buffer, None)
         for gradient, count in zip(gradients, bucket.counts, strict=True):

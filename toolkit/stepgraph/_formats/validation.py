@@ -17,8 +17,10 @@ from stepgraph._ir.op import arguments
 from stepgraph._ir.sizes import RESERVED_NAMES, Size
 from stepgraph._ir.types import TensorType
 from stepgraph._ir.variables import FlatBuffer, Kind, Variable
+from stepgraph._ops.custom_gradient import custom_gradient
 
 from .codecs import Invalid, shown
+from .known_ops import op_named
 
 # Their schemas do not say so, but with this flag they write into their running statistics.
 _HIDDEN_WRITES = {"batch_norm": "training", "instance_norm": "use_input_stats"}
@@ -113,10 +115,20 @@ def _check_graph(body: Body) -> None:
             require(_has_form(node, Node, int), "a getitem does not name a node and an index")
         elif isinstance(node.target, OpOverload):
             _check_aten_call(node, node.target)
+        elif node.target is custom_gradient:
+            _check_steps(arguments(node)["steps"])
     require(body.table(Table.OUTPUTS) or body.assigned(), "the graph has no results")
     require(body.loss is None or (Table.OUTPUTS.value, body.loss) in seen, "the loss is no output")
     guarded = not body.binds(Table.UPDATES) or SKIP in body.binds(Table.SIGNALS)
     require(guarded, "the update does not say when it is skipped")
+
+
+def _check_steps(steps: Any) -> None:
+    """A custom backward names its ops in literals. They are held to the same list as nodes."""
+    for name, _, _ in steps:
+        if name not in ("cast", "getitem"):
+            packet = op_named(f"aten.{name}").overloadpacket.__name__
+            require(packet not in _HIDDEN_WRITES, f"a custom backward may not call {packet}")
 
 
 def _has_form(node: Node, *types: type) -> bool:
