@@ -26,7 +26,7 @@ from . import functions
 from .constants import contents
 from .fakes import is_fake, same_shape, whole_ops
 from .recorder import Recorder
-from .source import is_users, refusal
+from .source import current_line, is_users, refusal
 
 _OWN_GRADIENTS = "a program has one backward: move that into a pass, or an autograd Function"
 _HOOK_FIX = "change the gradient in an autograd Function, which is kept, or in a pass"
@@ -99,7 +99,13 @@ class _Patches:
                 self._recorder.name(result, _short_name(path))
             return result
 
+        def assign(original: Any, module: nn.Module, name: str, value: Any) -> None:
+            path = f"{paths.get(id(module), '?')}.{name}".removeprefix(".")
+            self._recorder.assigned_at[path] = current_line()
+            original(module, name, value)
+
         self._wrap(nn.Module, "_call_impl", call)
+        self._wrap(nn.Module, "__setattr__", assign)
 
     def _check(self, module: nn.Module, path: str) -> None:
         hooks = (*module._get_backward_hooks(), module._get_backward_pre_hooks())

@@ -39,6 +39,7 @@ class Recorder(TorchDispatchMode):
         self.inputs: dict[Node, Held] = {}  # the placeholders that read real tensors
         self.state: dict[Held, Value] = {}
         self.refused: StepgraphError | None = None  # kept, in case the model catches it
+        self.assigned_at: dict[str, str] = {}  # the latest line to set each attribute
         self._values: dict[int, Value] = {}
         self._alive: list[Tensor] = []  # so that no id is used twice
 

@@ -123,7 +123,7 @@ class Tracer:
             original = held.tensor if held.kind is Kind.CONSTANT else value.tensor
             current = [table.get(key) for table, key in held.places]
             if any(tensor is not original for tensor in current):
-                writes[held] = recorder.read(_assigned(held, current))
+                writes[held] = recorder.read(_assigned(held, current, recorder.assigned_at))
                 for table, key in held.places:
                     table[key] = original
             elif value.writes:
@@ -170,24 +170,23 @@ def _latest(state: Mapping[Node, Held]) -> set[Node]:
     return set({held: node for node, held in state.items()}.values())
 
 
-def _assigned(held: Held, current: Sequence[Tensor | None]) -> Tensor:
+def _assigned(held: Held, current: Sequence[Tensor | None], lines: Mapping[str, str]) -> Tensor:
     """The tensor that the model has put in the place of `held`."""
     new, old = current[0], held.tensor
+    line = next((lines[name] for name in held.names if name in lines), None)
     if held.kind is Kind.PARAMETER:
-        raise refusal(f"replaces its parameter {held.name}", "write into it, under torch.no_grad()")
+        fix = "write into it, under torch.no_grad()"
+        raise refusal(f"replaces its parameter {held.name}", fix, line)
     if any(tensor is not new for tensor in current):
-        raise refusal(f"unties {listing(held.names)} by assigning to one", "use copy_ instead")
-    if (
-        not isinstance(new, Tensor)
-        or new.dtype != old.dtype
-        or not same_shape(new.shape, old.shape)
-    ):
-        found = f"{new.dtype} {list(new.shape)}" if isinstance(new, Tensor) else repr(new)
-        raise refusal(
-            f"assigns {found} to {held.name}, which is {old.dtype} {list(old.shape)}",
-            "state keeps its dtype and shape: give it those from the start",
-        )
-    return new
+        raise refusal(f"unties {listing(held.names)} by assigning to one", "use copy_", line)
+    if isinstance(new, Tensor) and new.dtype == old.dtype and same_shape(new.shape, old.shape):
+        return new
+    found = f"{new.dtype} {list(new.shape)}" if isinstance(new, Tensor) else repr(new)
+    raise refusal(
+        f"assigns {found} to {held.name}, which is {old.dtype} {list(old.shape)}",
+        "state keeps its dtype and shape: give it those from the start",
+        line,
+    )
 
 
 def _named(result: Any) -> dict[str, Tensor]:

@@ -1,0 +1,54 @@
+"""Real architectures go through `P.training` as they are, and match eager PyTorch."""
+
+import pytest
+import torch
+
+import stepgraph as sg
+from stepgraph import passes as P
+from tests.support.eager import eager_step
+from tests.support.zoo import ZOO
+
+RATE = 0.01
+# One of each family runs in CI; the others take a minute more, and run with the slow tests.
+QUICK = {"resnet", "swin", "unet", "lstm", "transformer", "bert", "gpt2", "bloom", "mixtral", "t5"}
+QUICK |= {"whisper", "lora"}
+
+
+def assert_near(found, expected, tolerance):
+    """Each tensor by its norm. A gradient that is zero in theory is judged against the others."""
+    assert found.keys() == expected.keys()
+    gradients = [x.double().norm() for name, x in expected.items() if name.endswith("@GRAD")]
+    floor = 0.01 * max(gradients, default=1e-3)
+    for name, wanted in expected.items():
+        assert (found[name].dtype, found[name].shape) == (wanted.dtype, wanted.shape), name
+        error = (found[name].cpu().double() - wanted.cpu().double()).norm()
+        assert error <= tolerance * (wanted.double().norm() + floor), name
+
+
+def assert_trains_like_eager(name, batches, device, backend, tolerance):
+    architecture = ZOO[name]
+    model = architecture.model().to(device)
+    forward = architecture.export(model)
+    program = forward.apply(*P.training(P.Sgd(RATE), precision="fp32"))
+    exe = sg.Executor(program, device=device, backend=backend)
+    optimizer = torch.optim.SGD(model.parameters(), RATE)
+    for sizes in batches:
+        batch = {feed: x.to(device) for feed, x in architecture.batch(*sizes).items()}
+        expected = eager_step(model, batch, architecture.fn)
+        optimizer.step()
+        assert_near(exe.run(batch, fetch=list(expected)), expected, tolerance)
+        assert_near(exe.state_dict(), model.state_dict(), tolerance)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in ZOO]
+)
+def test_matches_eager_at_other_sizes_and_at_batch_one(name):
+    assert_trains_like_eager(name, [(3, 7), (1, 5)], "cpu", "reference", 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["resnet", "vit", "unet", "bert", "bloom", "llama", "mixtral"])
+def test_matches_eager_when_compiled(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    assert_trains_like_eager(name, [(3, 7)] * 3, "cuda", "compiled", 2e-3)
