@@ -164,7 +164,7 @@ def differentiated(tmp_path_factory):
     program = sg.export(model, {"x": torch.randn(2, 4, 7, 6)}, fn=layers).apply(P.Backward())
     opened = written(program, tmp_path_factory.mktemp("onnx") / "layers.onnx")
     pairs = []
-    for batch in (1, 3):
+    for batch in (3, 5):
         x = torch.randn(batch, 4, 7, 6)
         expected = layers(model, x)
         model.zero_grad()

@@ -90,8 +90,6 @@ def _imported(
         raise StepgraphError(
             f"{file}: no node gives the output {listing(missing)}.", "export it again"
         )
-    if not all(isinstance(name, str) for name in (*values, *names)):
-        raise StepgraphError(f"{file} has names that are not text.", "export or download it again")
     for name in names:
         draft.outputs[name] = g.node_of(values[name])
     draft.prune()

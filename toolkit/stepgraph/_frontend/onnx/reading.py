@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError, Message
 
-from stepgraph._ir.errors import StepgraphError, listing
+from stepgraph._ir.errors import StepgraphError, listing, suggest
 
 from .walk import MOST_NODES, OLDEST_OPSET, has_rule, opset_of
 
@@ -31,8 +31,12 @@ def read_model(path: Path) -> Any:
     if not (model.ir_version and model.graph.output and model.opset_import):
         what = "is not an ONNX model, or is cut short" if size else "is empty"
         raise StepgraphError(f"{path} {what}.", "export or download it again")
+    if len(model.graph.node) > MOST_NODES:
+        cause = f"{path} has {len(model.graph.node)} nodes, and the limit is {MOST_NODES}."
+        raise StepgraphError(cause, "import the model in parts")
+    tensors = list(_tensors(model, path))
     _check_operators(model, path)
-    for tensor in _tensors(model):
+    for tensor in tensors:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             _load_external(tensor, path)
     return model
@@ -44,13 +48,8 @@ def _check_operators(model: Any, path: Path) -> None:
     if opset > installed:
         cause = f"{path} uses opset {opset}, and the installed onnx package ends at {installed}."
         raise StepgraphError(cause, "pip install --upgrade onnx")
-    if len(model.graph.node) > MOST_NODES:
-        cause = f"{path} has {len(model.graph.node)} nodes, and the limit is {MOST_NODES}."
-        raise StepgraphError(cause, "import the model in parts")
     local = {(function.domain, function.name) for function in model.functions}
     nodes = [node for node in model.graph.node if (node.domain, node.op_type) not in local]
-    if not all(isinstance(text, str) for node in nodes for text in (node.domain, node.op_type)):
-        raise StepgraphError(f"{path} has names that are not text.", "export or download it again")
     missing = {f"{n.domain}.{n.op_type}".lstrip(".") for n in nodes if not has_rule(n, opset)}
     if missing and opset < OLDEST_OPSET:
         used = listing(sorted(missing))
@@ -61,19 +60,33 @@ def _check_operators(model: Any, path: Path) -> None:
     if missing:
         raise StepgraphError(
             f"{path} uses operators that stepgraph cannot import: {listing(sorted(missing), 20)}.",
-            "export the model without them, or from PyTorch with sg.export",
+            _remedy(missing),
         )
 
 
-def _tensors(message: Any) -> Iterator[Any]:
-    """Every tensor in the model: initializers and attributes, in subgraphs and functions too."""
+def _remedy(missing: set[str]) -> str:
+    standard = [schema.name for schema in onnx.defs.get_all_schemas()]
+    for name in sorted(missing.difference(standard)):
+        if (nearest := suggest(name, standard)).endswith("?") and "." not in name:
+            return nearest
+    return "export the model without them, or from PyTorch with sg.export"
+
+
+def _tensors(message: Any, path: Path) -> Iterator[Any]:
+    """Every tensor in the model, in subgraphs and functions too. Checks the names on the way."""
     if isinstance(message, onnx.TensorProto):
         yield message
-    elif not isinstance(message, onnx.ValueInfoProto):
-        for field, value in message.ListFields():
-            if field.message_type:
-                for part in [value] if isinstance(value, Message) else value:
-                    yield from _tensors(part)
+    for field in message.DESCRIPTOR.fields:
+        if field.type not in (field.TYPE_MESSAGE, field.TYPE_STRING):
+            continue
+        value = getattr(message, field.name)
+        if isinstance(value, Message) and not message.HasField(field.name):
+            continue
+        for part in [value] if isinstance(value, Message | str | bytes) else value:
+            if isinstance(part, bytes):  # protobuf hands back what is not UTF-8 as it is
+                raise StepgraphError(f"{path} has names that are not text.", "export it again")
+            if isinstance(part, Message):
+                yield from _tensors(part, path)
 
 
 def _load_external(tensor: Any, model: Path) -> None:

@@ -49,8 +49,13 @@ class Tracer(TorchDispatchMode):
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        with self._world.mode, enable_python_dispatcher(), sdpa_kernel(SDPBackend.MATH), self:
-            yield
+        """Composite ops must take their portable routes, not those of the CPU's special kernels."""
+        had_mkldnn, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
+        try:
+            with self._world.mode, enable_python_dispatcher(), sdpa_kernel(SDPBackend.MATH), self:
+                yield
+        finally:
+            torch.backends.mkldnn.enabled = had_mkldnn
 
     def tensor(self, term: Term, type: TensorType) -> Tensor:
         """A fake tensor that stands for `term`."""
