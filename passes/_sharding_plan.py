@@ -17,11 +17,13 @@ from stepgraph._ir.body import Body
 from stepgraph._ir.nodes import describe, info, is_bind, is_float, is_item, items
 from stepgraph._ir.op import arguments, op_name
 from stepgraph._ir.ordering import ancestors, descendants, reachable
-from stepgraph._ir.variables import Kind
+from stepgraph._ir.variables import Kind, round_up
 
 from ._layouts import Blocked, Cutter, Layout, Needs, shape_of
 
 _MOST_RANKS = 64  # among which to look for sizes that would divide
+_BOTTLENECK = 4  # a projection that widens by more, as a low-rank adapter's does, ends no region
+_ALIGNMENT, _ALIGNED_FROM = 8, 512  # half-precision matmuls are slow at other sizes
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,9 @@ class Plan:
         return node not in self.needs and info(node).module not in self._skipped
 
     def _block(self, length: int) -> int:
-        return -(-length // self.cutter.ranks)
+        """How much of a vocabulary a rank holds, padding included."""
+        share = -(-length // self.cutter.ranks)
+        return round_up(share, _ALIGNMENT) if share >= _ALIGNED_FROM else share
 
     def _find_lookups(self) -> dict[str, int]:
         """Shard the vocabularies, and return the length of each by its parameter.
@@ -168,6 +172,8 @@ class Plan:
 
     def _ending_at(self, row: Node, cutter: Cutter) -> Region:
         projection = self.projections[row]
+        if projection.inputs * _BOTTLENECK < projection.outputs:
+            raise Blocked(row, "has too few inputs to be worth an all-reduce")
         if projection.inputs % cutter.ranks:
             reason = f"cannot share its {projection.inputs} inputs out among {cutter.ranks} ranks"
             raise Blocked(row, reason, uneven=True)

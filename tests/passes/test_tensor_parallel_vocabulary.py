@@ -84,6 +84,14 @@ def test_a_rank_that_holds_only_padding(on_ranks):
     assert observed[3][1]["words.weight"] == 2 * 4
 
 
+def test_the_parts_of_a_long_vocabulary_are_padded_to_a_multiple_of_eight(on_ranks):
+    model, feed = Tagger(flat, words=1030), batch(1030)
+    feed = {name: x[:, ::20] for name, x in feed.items()}
+    observed = on_ranks(2, observe, sharded(model, feed), feed)
+    assert_all_ranks_match(observed, eager(model, feed))
+    assert observed[0][1]["words.weight"] == 520 * 4
+
+
 def refusals(program, feeds):
     exe, causes = sg.Executor(program, device="cpu"), []
     for feed in feeds:
