@@ -22,7 +22,7 @@ from stepgraph._ir.variables import Kind, round_up
 from ._layouts import Blocked, Cutter, Layout, Needs, shape_of
 
 _MOST_RANKS = 64  # among which to look for sizes that would divide
-_BOTTLENECK = 4  # a projection that widens by more, as a low-rank adapter's does, ends no region
+_BOTTLENECK = 4  # a projection that widens this much, as a low-rank adapter's does, ends no region
 _ALIGNMENT, _ALIGNED_FROM = 8, 512  # half-precision matmuls are slow at other sizes
 
 
@@ -172,7 +172,7 @@ class Plan:
 
     def _ending_at(self, row: Node, cutter: Cutter) -> Region:
         projection = self.projections[row]
-        if projection.inputs * _BOTTLENECK < projection.outputs:
+        if projection.inputs * _BOTTLENECK <= projection.outputs:
             raise Blocked(row, "has too few inputs to be worth an all-reduce")
         if projection.inputs % cutter.ranks:
             reason = f"cannot share its {projection.inputs} inputs out among {cutter.ranks} ranks"

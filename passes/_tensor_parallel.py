@@ -100,8 +100,9 @@ def _report(plan: Plan, skipped: set[str]) -> Iterator[str]:
         names = (_general(name) for weight in found for name in plan.parameters_of(weight))
         return ", ".join(dict.fromkeys(names))
 
-    def place(node: Node) -> str:
-        return _general(describe(node))
+    def cause(node: Node) -> str:
+        why = plan.blocked[node]
+        return _general(f"{'it' if why.node is node else describe(why.node)} {why.reason}")
 
     phrases = [
         f"columns of {weights(reversed(region.columns))} with rows of {weights([region.end])}"
@@ -110,16 +111,13 @@ def _report(plan: Plan, skipped: set[str]) -> Iterator[str]:
     if plan.lookups or plan.heads:
         phrases.append(f"vocabulary of {weights([*plan.lookups, *plan.heads])}")
     phrases += [f"{op_name(loss.target)} on parts of the logits" for loss in plan.losses]
-    whole = [node for node in plan.projections if node not in plan.needs]
-    for node in whole:
-        why = plan.blocked.get(node)
+    for node in plan.projections:
         if info(node).module in skipped:
             phrases.append(f"whole: {weights([node])}, as skip asks")
-        elif why:
-            phrases.append(f"whole: {weights([node])}, as {place(why.node)} {_general(why.reason)}")
-    for node, why in plan.blocked.items():
-        if node not in plan.projections:
-            phrases.append(f"whole: the logits of the loss, as {place(why.node)} {why.reason}")
+        elif node in plan.blocked and node not in plan.needs:
+            phrases.append(f"whole: {weights([node])}, as {cause(node)}")
+    losses = (node for node in plan.blocked if node not in plan.projections)
+    phrases += [f"whole: the logits of the loss, as {cause(node)}" for node in losses]
     cut = [*plan.lookups, *plan.heads, *(n for r in plan.regions for n in (*r.columns, r.end))]
     stored = {plan.parameters_of(n)[0] for n in plan.layouts if n.op == "placeholder"}
     for node in cut:

@@ -75,6 +75,7 @@ def test_the_other_forward_passes_keep_the_result_and_the_sharding(on_ranks, nam
             exported(name)[1].apply(fusion, P.TensorParallel(2))
 
 
+@pytest.mark.slow
 def test_layers_that_share_a_position_bias_at_lengths_that_vary(on_ranks):
     model, batch = make_model("t5"), make_batch("t5")
     model.config.num_layers = 2
@@ -133,8 +134,15 @@ def test_dropout_drops_what_the_unsharded_program_drops_even_when_recomputed(on_
     assert first[0] != first[1]
 
 
-@pytest.mark.parametrize("level", ["O1", "O2"])
-@pytest.mark.parametrize("order", [1, -1], ids=["before-amp", "after-amp"])
+@pytest.mark.parametrize(
+    ("order", "level"),
+    [
+        pytest.param(1, "O1", id="before-O1"),
+        pytest.param(-1, "O2", id="after-O2"),
+        pytest.param(1, "O2", id="before-O2", marks=pytest.mark.slow),
+        pytest.param(-1, "O1", id="after-O1", marks=pytest.mark.slow),
+    ],
+)
 def test_it_composes_with_amp(on_ranks, order, level):
     passes = [P.TensorParallel(2), P.Amp("bf16", level=level)][::order]
     program = exported("gpt2")[1].apply(*passes, P.Backward(), P.Sgd(0.1), P.FuseOptimizer())
