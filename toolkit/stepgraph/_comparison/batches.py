@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,49 +16,96 @@ from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.evaluation import call
 from stepgraph._ir.nodes import tensor_type
+from stepgraph._ir.sizes import Size
 from stepgraph._runtime.feeds import checked_feeds
 from stepgraph._runtime.randomness import derived_seed, seeded
 
+Batch = dict[str, Tensor]
+
+MOST_BATCHES = 64
 _CPU = torch.device("cpu")
+
+
+def collect(body: Body, batches: Iterable[Mapping[str, Any]]) -> list[Batch]:
+    """Checked copies of the user's batches: one more than MOST_BATCHES if there are more."""
+    if not isinstance(batches, Iterable):
+        cause = f"batches must be feeds, but is a {type(batches).__name__}."
+        raise StepgraphError(cause, "pass a list of dicts, as `run` takes them")
+    feeds = [batches] if isinstance(batches, Mapping) else batches
+    checked = (checked_feeds(body, feed)[0] for feed in itertools.islice(feeds, MOST_BATCHES + 1))
+    # Every side must start from the very same numbers, so round them here.
+    found = [
+        {name: x.to(_CPU, body.feeds[name].dtype, copy=True) for name, x in batch.items()}
+        for batch in checked
+    ]
+    if not found:
+        raise StepgraphError("batches is empty.", "pass at least one feed, or None for the example")
+    return found
 
 
 @dataclass(frozen=True)
 class Batches:
-    """The user's batches in a cycle, or else variations of the program's example."""
+    """The user's batches, or else the program's example, in a cycle that varies them."""
 
     body: Body
-    given: Sequence[Mapping[str, Any]]
+    given: Sequence[Batch]
 
-    def feeds(
-        self, run: int, rank: int, ranks: int, draws: Mapping[str, Node]
-    ) -> dict[str, Tensor]:
-        """`draws` are random ops that have become feeds."""
-        index = run * ranks + rank
-        with seeded(_CPU, derived_seed("compare", index)):
-            batch = (
-                self.given[index % len(self.given)] if self.given else self._example(index, ranks)
-            )
-            tensors, dims = checked_feeds(self.body, batch)
-            context = Context(_CPU, dims)
+    def batch(self, index: int) -> Batch:
+        if not self.given:
+            return _varied(self.body.example, index) | self._invented(index)
+        turn, place = divmod(index, len(self.given))
+        return _varied(self.given[place], turn)
 
-            def stand_in(node: Node) -> Tensor:
-                found = tensor_type(node)
-                return torch.full(found._at(dims), 0.5).to(found.dtype)
-
-            # Every side must start from the very same numbers, so round them first.
-            tensors = {name: x.to(self.body.feeds[name].dtype) for name, x in tensors.items()}
-            return tensors | {name: call(node, stand_in, context) for name, node in draws.items()}
-
-    def _example(self, index: int, ranks: int) -> dict[str, Tensor]:
-        batch = dict(self.body.example)
+    def enlarged(self, batch: Batch) -> Batch:
+        """One more row, where the program allows it: a pass may have taken a size for granted."""
+        leading = {type.shape[0] for type in self.body.feeds.values() if type.shape}
+        larger = dict(batch)
         for name, type in self.body.feeds.items():
-            if name not in batch and not type.dtype.is_floating_point:
+            for dim, size in enumerate(type.shape):
+                if isinstance(size, Size) and size in leading:
+                    larger[name] = torch.cat([larger[name], larger[name].narrow(dim, 0, 1)], dim)
+        try:
+            return checked_feeds(self.body, larger)[0]
+        except StepgraphError:
+            return batch
+
+    def dims(self, batch: Batch) -> dict[str, int]:
+        return checked_feeds(self.body, batch)[1]
+
+    def draw(self, draws: Mapping[str, Node], batch: Batch, index: int) -> Batch:
+        """Values for the random ops that have become feeds."""
+        context = Context(_CPU, self.dims(batch))
+
+        def stand_in(node: Node) -> Tensor:
+            found = tensor_type(node)
+            return torch.full(found._at(context.dims), 0.5).to(found.dtype)
+
+        with seeded(_CPU, derived_seed("draws", index)):
+            return {name: call(node, stand_in, context) for name, node in draws.items()}
+
+    def _invented(self, index: int) -> Batch:
+        """The feeds that have no example, such as fed gradients."""
+        lacking = {n: type for n, type in self.body.feeds.items() if n not in self.body.example}
+        for name, type in lacking.items():
+            if not type.dtype.is_floating_point:
                 cause = f"The program has no example of the feed {name!r}."
                 raise StepgraphError(cause, "pass batches=[...] to compare")
-            if name not in batch:  # fed gradients
-                batch[name] = torch.randn(type._at(self.body.dims)).to(type.dtype)
-        # Were every run and rank to see one batch, a lost merge or reduction would not show.
-        varied = next((name for name, x in self.body.example.items() if x.dim()), None)
-        if varied and (ranks > 1 or self.body.every > 1):
-            batch[varied] = batch[varied].roll(index, -1)
-        return batch
+        with seeded(_CPU, derived_seed("feeds", index)):
+            return {n: torch.randn(t._at(self.body.dims)).to(t.dtype) for n, t in lacking.items()}
+
+
+def _varied(batch: Batch, turn: int) -> Batch:
+    """Other valid feeds for each turn. One batch for all would hide a lost merge or reduction."""
+    if not turn:
+        return dict(batch)
+    for name, x in batch.items():
+        # Shrinking keeps signs and ranges; a tensor of two values is a mask, and must stay one.
+        if x.is_floating_point() and x.numel() and ((x != x.min()) & (x != x.max())).any():
+            return batch | {name: x * (1 - 0.5 * (turn * 0.618 % 1))}
+    rows = next((len(x) for x in batch.values() if x.dim()), 0)
+    if rows > 1:
+        picked = torch.arange(rows)
+        picked[turn % rows] = (turn + 1) % rows
+        return {n: x[picked] if x.dim() and len(x) == rows else x for n, x in batch.items()}
+    name = next((n for n, x in batch.items() if x.dim() and x.shape[-1] > 1), "")
+    return batch | ({name: batch[name].roll(turn, -1)} if name else {})

@@ -1,166 +1,138 @@
-"""How far apart two runs are, and how far they may be.
-
-No one tolerance separates bugs from bf16 rounding: harmless rewrites reach 5 times the baseline's
-error, and a dropped bias only 1.7 times. So logic is tested in float64, and rounding by itself.
-"""
+"""How far apart the sides' tensors are. Sums stay on the device, and a run's are read at once."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum
 
 import torch
 from torch import Tensor
 
-from stepgraph._ir.body import ASSIGNMENTS, Body
-from stepgraph._ir.nodes import Role, info, is_computation, is_float, tensor_type
-from stepgraph._ir.op import op_name
-from stepgraph._ir.ordering import descendants
+_CHUNK = 2**23  # elements; bounds the float64 temporaries of a tensor as large as GPT-2's logits
+_MASKED = -1e4  # the least that models use to mask a score
+UNMASKED = " (unmasked)"
 
-from .sides import Observation
 
-LOGIC, ROUNDING, CLOSENESS = "logic", "rounding", "closeness"
-OUTPUT, GRADIENT, STATE = "output", "gradient", "state"
+class Stage(str, Enum):
+    START = "start"  # the state before any run
+    OUTPUT = "output"
+    GRADIENT = "gradient"
+    STATE = "state"  # the state after a run
+    SKIP = "skip"  # the state after an update that a NaN was planted in
+    FLUSH = "flush"  # the state after flushing a partial merge
 
-_LOGIC_TOLERANCE = 1e-6
-_ROUNDING_FACTOR = 10
-_NOISE_FLOOR = 1e-3  # of a typical gradient element, for gradients that should be zero
-_BRANCH_ALLOWANCE = 0.03  # one flipped ReLU or maximum changes a gradient by much more than eps
-_BRANCHING_OPS = ("relu", "max", "min", "topk", "sort", "hardtanh", "hardswish", "clamp", "abs")
-_FP32_EPS, _TF32_EPS = 2.0**-24, 2.0**-11
+    @property
+    def is_state(self) -> bool:
+        return self not in (Stage.OUTPUT, Stage.GRADIENT)
 
 
 @dataclass(frozen=True)
-class Finding:
-    """One tensor in one run. `error` and `allowed` are L2 norms, relative to the reference's."""
+class Sample:
+    """One tensor in one run, as L2 norms. The reference is the last side's tensor."""
 
-    test: str
-    stage: str
+    stage: Stage
     name: str
     run: int
-    error: float
-    allowed: float
-    rank: int = 0
-
-    @property
-    def ok(self) -> bool:
-        return self.error <= self.allowed
-
-    @property
-    def severity(self) -> float:
-        return self.error / self.allowed if self.allowed else math.inf if self.error else 0.0
+    count: int
+    error: float  # of the candidate
+    own_error: float  # of the baseline, where a float64 run is the reference
+    size: float  # of the reference's finite elements
+    change: float  # how far the run moved this state
+    nonfinite: tuple[int, int]  # elements of the candidate's and of the baseline's
 
 
-@dataclass(frozen=True)
-class Precision:
-    """What rounding can be expected of a baseline."""
+class Meter:
+    """Takes the candidate's, the baseline's and perhaps the exact value of each tensor."""
 
-    eps: float
-    branches: bool
-    from_forward: frozenset[str]  # state that is computed from the forward's values
+    def __init__(self, run: int) -> None:
+        self._run = run
+        self._pending: list[tuple[Stage, str, int]] = []
+        self._rows: list[Tensor] = []
+        self._changes: dict[str, Tensor] = {}
 
-    @staticmethod
-    def of(body: Body, device: torch.device) -> Precision:
-        nodes = list(body.graph.nodes)
-        dtypes = {tensor_type(node).dtype for node in nodes if is_float(node)}
-        eps = max((torch.finfo(dtype).eps / 2 for dtype in dtypes), default=_FP32_EPS)
-        forward = [n for n in nodes if is_computation(n) and info(n).role is Role.FORWARD]
-        names = {op_name(node.target) for node in forward}
-        cudnn = any(name.startswith(("conv", "lstm", "gru", "rnn")) for name in names)
-        if device.type == "cuda" and (cudnn or torch.backends.cuda.matmul.fp32_precision == "tf32"):
-            eps = max(eps, _TF32_EPS)
-        tainted = descendants(forward)
-        written = (item for table in ASSIGNMENTS for item in body.table(table).items())
-        return Precision(
-            eps,
-            any(part in name for name in names for part in _BRANCHING_OPS),
-            frozenset(name for name, node in written if node in tainted),
-        )
+    def add_change(self, name: str, after: Tensor, before: Tensor) -> None:
+        if after.shape == before.shape:
+            parts = zip(_chunks(after, 1), _chunks(before, 1), strict=True)
+            squares = [_squares((a - b).nan_to_num(0, 0, 0)) for a, b in parts]
+            self._changes[name] = torch.stack(squares).sum()
 
+    def add(
+        self, stage: Stage, name: str, tensors: Sequence[Tensor], scales: Sequence[float] = ()
+    ) -> None:
+        """Each tensor is first divided by its scale."""
+        self._measure(stage, name, tensors, scales or [1] * len(tensors), unmasked=False)
+        if stage is Stage.OUTPUT and tensors[-1].is_floating_point() and tensors[-1].numel() > 1:
+            # Masked logits of -1e9 would drown any error in the others.
+            self._measure(stage, name + UNMASKED, tensors, [1] * len(tensors), unmasked=True)
 
-def logic_findings(
-    run: int, candidate: Observation, baseline: Observation, before: Mapping[str, Tensor]
-) -> Iterator[Finding]:
-    """Both ran in float64. A change of state is judged against its own size, not the state's."""
-    floor = _typical(baseline.gradients) * _NOISE_FLOOR
-    for stage, name, (found, expected) in _aligned(candidate, baseline):
-        size = _norm(expected)
-        if stage == STATE and name in before:
-            size = _norm(expected.double() - before[name].double()) + 1e-6 * size
-        size += floor * math.sqrt(expected.numel()) if stage == GRADIENT else 1e-9
-        yield _finding(
-            LOGIC, stage, name, run, _distance(found, expected), _LOGIC_TOLERANCE * size, size
-        )
+    def read(self) -> list[Sample]:
+        rows = torch.stack(self._rows).tolist() if self._rows else []
+        samples: list[Sample] = []
+        for (stage, name, count), row in zip(self._pending, rows, strict=True):
+            norms = [math.inf if math.isnan(x) else math.sqrt(x) for x in row]
+            error, own_error, apart, size, change = norms[:4] + norms[-1:]
+            if math.isinf(own_error):  # the baseline overflows, and the candidate may do as it does
+                error, own_error = min(error, apart), 0.0
+            if not (name.endswith(UNMASKED) and size == samples[-1].size):
+                nonfinite = int(row[4]), int(row[5])
+                numbers = error, own_error, size, change
+                samples.append(Sample(stage, name, self._run, count, *numbers, nonfinite))
+        return samples
 
-
-def rounding_findings(
-    run: int,
-    candidate: Observation,
-    baseline: Observation,
-    exact: Observation,
-    precision: Precision,
-) -> Iterator[Finding]:
-    """The candidate may be 10 times as far from the float64 result as the baseline is."""
-    floor = _typical(exact.gradients) * _NOISE_FLOOR
-    for stage, name, (found, own, expected) in _aligned(candidate, baseline, exact):
-        size, eps = _norm(expected), precision.eps
-        if stage == STATE and name not in precision.from_forward:
-            eps = _FP32_EPS
-        size += floor * math.sqrt(expected.numel()) if stage == GRADIENT else 0
-        # Where the baseline itself overflows, the candidate should do as the baseline does.
-        if math.isinf(_distance(own, expected)):
-            expected = own
-        allowed = _ROUNDING_FACTOR * (_distance(own, expected) + eps * size)
-        error = _distance(found, expected)
-        if precision.branches and stage == GRADIENT:
-            allowed += _BRANCH_ALLOWANCE * size
-        if not expected.is_floating_point() and stage == OUTPUT and math.isfinite(error):
-            # An argmax can flip on a rounding, so count the elements that differ.
-            error, size = float((found != expected).sum()), float(expected.numel())
-            allowed = _ROUNDING_FACTOR * (float((own != expected).sum()) + eps * size)
-        yield _finding(ROUNDING, stage, name, run, error, allowed, size)
+    def _measure(
+        self,
+        stage: Stage,
+        name: str,
+        tensors: Sequence[Tensor],
+        scales: Sequence[float],
+        *,
+        unmasked: bool,
+    ) -> None:
+        reference = tensors[-1]
+        row = torch.zeros(7, dtype=torch.float64, device=reference.device)
+        whole_numbers = not (reference.is_floating_point() or reference.is_complex())
+        if any(tensor.shape != reference.shape for tensor in tensors):
+            row[0] = math.inf
+        else:
+            for parts in zip(*map(_chunks, tensors, scales), strict=True):
+                if unmasked:
+                    masked = torch.stack([part <= _MASKED for part in parts]).all(0)
+                    parts = tuple(part.masked_fill(masked, 0) for part in parts)
+                row[:6] += _sums(parts, whole_numbers, exact_infinities=stage is Stage.OUTPUT)
+        if stage.is_state and name in self._changes:
+            row[6] = self._changes[name]
+        self._pending.append((stage, name, reference.numel()))
+        self._rows.append(row)
 
 
-def closeness_findings(
-    run: int, candidate: Observation, baseline: Observation, rtol: float
-) -> Iterator[Finding]:
-    floor = _typical(baseline.gradients) * 0.1
-    for stage, name, (found, expected) in _aligned(candidate, baseline):
-        size = _norm(expected) + (floor * math.sqrt(expected.numel()) if stage == GRADIENT else 0)
-        yield _finding(CLOSENESS, stage, name, run, _distance(found, expected), rtol * size, size)
+def _chunks(tensor: Tensor, scale: float) -> Iterator[Tensor]:
+    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    for chunk in real.reshape(-1).split(_CHUNK):
+        yield chunk.double() if scale == 1 else chunk.double() / scale
 
 
-def _aligned(*sides: Observation) -> Iterator[tuple[str, str, list[Tensor]]]:
-    """The tensors that all sides have. A scaled gradient that overflowed says nothing."""
-    tables = {OUTPUT: [s.outputs for s in sides], GRADIENT: [s.gradients for s in sides]}
-    if any((side.loss_scale or 0) > 1 and side.overflowed for side in sides):
-        del tables[GRADIENT]
-    tables[STATE] = [side.state for side in sides]
-    for stage, found in tables.items():
-        for name in found[-1]:
-            if all(name in table for table in found):
-                yield stage, name, [table[name] for table in found]
+def _sums(parts: Sequence[Tensor], whole_numbers: bool, *, exact_infinities: bool) -> Tensor:
+    """Squares of three distances and of the size, then two counts of non-finite elements."""
+    bad = [~part.isfinite() for part in parts]
+
+    def apart(i: int, j: int) -> Tensor:
+        a, b = parts[i], parts[j]
+        if whole_numbers:  # an index is right or wrong, not near
+            return (a != b).sum(dtype=torch.float64)
+        # In an overflow, inf and NaN depend on the order of a sum. In an output, -inf means something.
+        alike = (a == b) | (a.isnan() & b.isnan()) if exact_infinities else bad[i] & bad[j]
+        return _squares((a - b).masked_fill_(alike, 0))
+
+    error = apart(0, -1)
+    others = (apart(1, -1), apart(0, 1)) if len(parts) > 2 else (torch.zeros_like(error), error)
+    size = _squares(
+        torch.ones_like(parts[-1]) if whole_numbers else parts[-1].masked_fill(bad[-1], 0)
+    )
+    counts = (flags.sum(dtype=torch.float64) for flags in bad[:2])
+    return torch.stack([error, *others, size, *counts])
 
 
-def _finding(
-    test: str, stage: str, name: str, run: int, error: float, allowed: float, size: float
-) -> Finding:
-    return Finding(test, stage, name, run, error / (size or 1), allowed / (size or 1))
-
-
-def _norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor.double().nan_to_num(0, 0, 0)))
-
-
-def _distance(found: Tensor, expected: Tensor) -> float:
-    """Infinite unless the shapes agree and the same elements are finite."""
-    if found.shape != expected.shape or not torch.equal(found.isfinite(), expected.isfinite()):
-        return math.inf
-    return _norm(found.double() - expected.double())
-
-
-def _typical(gradients: Mapping[str, Tensor]) -> float:
-    """The root mean square of all their elements."""
-    count = sum(gradient.numel() for gradient in gradients.values())
-    return math.sqrt(sum(_norm(gradient) ** 2 for gradient in gradients.values()) / (count or 1))
+def _squares(x: Tensor) -> Tensor:
+    return torch.dot(x, x)

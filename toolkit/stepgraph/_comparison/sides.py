@@ -2,48 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from stepgraph._ir.body import Body, Table
+from stepgraph._ir.context import Context
 from stepgraph._ir.mesh import Mesh
+from stepgraph._ir.nodes import info
+from stepgraph._ir.op import is_random
 from stepgraph._ir.program import Program
+from stepgraph._ir.tape import Tape
 from stepgraph._ir.variables import LOSS_SCALE, Kind
 from stepgraph._runtime import groups
 from stepgraph._runtime.backends import ReferenceBackend
 from stepgraph._runtime.executor import Executor
-from stepgraph._runtime.interpreter import SeededInterpreter
+from stepgraph._runtime.interpreter import Interpreter
+from stepgraph._runtime.randomness import derived_seed, generator_of, seeded
+from stepgraph._runtime.schedule import Schedule
 
 from .variants import GIVEN, RAW
+
+Watcher = Callable[[Node, Any], None]
 
 
 @dataclass(frozen=True)
 class Observation:
-    """What one run gave. Gradients are whole, in float64, and free of the loss scale."""
+    """What one run gave. Gradients are whole, and still carry the loss scale."""
 
     outputs: dict[str, Tensor]
     gradients: dict[str, Tensor]
-    state: dict[str, Tensor]
-    loss_scale: float | None
-
-    @property
-    def overflowed(self) -> bool:
-        return not all(gradient.isfinite().all() for gradient in self.gradients.values())
+    loss_scale: float
 
 
 class Side(Executor):
-    """`axes` are the candidate's, so that every side gives each rank the same share of the data."""
+    """`axes` are the candidate's, so that every side gives each rank the same share of the data.
+
+    On the reference back end, `watcher` is shown every value.
+    """
 
     def __init__(
-        self, body: Body, axes: Mapping[str, int], device: torch.device, backend: str = "reference"
+        self,
+        body: Body,
+        axes: Mapping[str, int],
+        device: torch.device,
+        backend: str,
+        watcher: Watcher | None,
     ) -> None:
         self._axes = {**axes, **body.axes}
         super().__init__(Program(body), device=device, backend=backend)
         if isinstance(self._backend, ReferenceBackend):
-            self._backend = ReferenceBackend(self._storage, SeededInterpreter)
+            interpreter: Any = functools.partial(_SeededInterpreter, watcher=watcher)
+            self._backend = ReferenceBackend(self._storage, interpreter)
+        self.body, self.mesh, self.backend_name = body, self._mesh, self._backend.name
         self._gradient_names = list(body.table(Table.RAW))
         self._fetch = list(body.model_outputs())
 
@@ -51,34 +68,61 @@ class Side(Executor):
         return groups.join(self._axes, self._device)
 
     @property
-    def backend_name(self) -> str:
-        return self._backend.name
-
-    @property
     def kernels(self) -> dict[str, str]:
         return dict(self._storage.context.kernels)
 
-    def observe(self, feeds: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> Observation:
-        """Run once. A program that takes `given` gradients updates from those."""
-        scaled = LOSS_SCALE in self.scope and self._body.loss is not None
-        loss_scale = float(self.scope[LOSS_SCALE]) if scaled else None
-        parts = {
-            n + GIVEN: self._storage.part_of(n, g) * (loss_scale or 1) for n, g in given.items()
-        }
-        available = {**feeds, **parts}
-        results = self.run({name: available[name] for name in self._body.feeds}, self._fetch)
+    def reading_state(self) -> AbstractContextManager[object]:
+        """Ranks then meet once, and not for each sharded tensor."""
+        return self._team.together("a comparison")
+
+    def observe(
+        self, feeds: Mapping[str, Tensor], leader: Observation | None, also: Sequence[str] = ()
+    ) -> Observation:
+        """Run once. A follower updates from its `leader`'s gradients."""
+        scaled = LOSS_SCALE in self.scope and self.body.loss is not None
+        loss_scale = float(self.scope[LOSS_SCALE]) if scaled else 1.0
+        available = dict(feeds)
+        for name, gradient in leader.gradients.items() if leader else ():
+            assert leader is not None
+            part, ratio = self._storage.part_of(name, gradient), loss_scale / leader.loss_scale
+            available[name + GIVEN] = part if ratio == 1 else part.double() * ratio
+        results = self.run({n: available[n] for n in self.body.feeds}, [*self._fetch, *also])
         gradients = {
-            name: self._storage.whole_of(name, results.pop(name + RAW)).double() / (loss_scale or 1)
+            name: self._storage.whole_of(name, results.pop(name + RAW))
             for name in self._gradient_names
         }
-        return Observation(results, gradients, self.state(), loss_scale)
+        return Observation(results, gradients, loss_scale)
 
-    def state(self) -> dict[str, Tensor]:
-        """All state but copies and constants, assigned or not: a pass may have lost an assignment."""
-        private = (Kind.COPY, Kind.CONSTANT)
-        return {n: self.scope[n] for n, v in self._body.variables.items() if v.kind not in private}
 
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        for name, value in state.items():
-            if name in self.scope:
-                self.scope[name] = value
+def public_state(body: Body) -> list[str]:
+    """All state but copies and constants, assigned or not: a pass may have lost an assignment."""
+    return [n for n, v in body.variables.items() if v.kind not in (Kind.COPY, Kind.CONSTANT)]
+
+
+class _SeededInterpreter(Interpreter):
+    """Seeds each random op by its site, so that two forms of a program draw the same numbers."""
+
+    def __init__(self, schedule: Schedule, watcher: Watcher | None) -> None:
+        super().__init__(schedule)
+        self._watcher = watcher
+
+    def evaluate(
+        self, node: Node, values: dict[Node, Any], tapes: dict[Node, Tape], context: Context
+    ) -> Any:
+        value = super().evaluate(node, values, tapes, context)
+        if self._watcher:
+            self._watcher(node, value)
+        return value
+
+    def call(self, node: Node, value_of: Callable[[Node], Any], context: Context) -> Any:
+        if not is_random(node):
+            return super().call(node, value_of, context)
+
+        def afresh(argument: Node) -> Tensor:
+            # Draws follow the input's strides and alignment, which a harmless pass may change.
+            value: Tensor = value_of(argument)
+            return value.clone(memory_format=torch.contiguous_format)
+
+        seed = derived_seed(generator_of(context.device).initial_seed(), info(node).site)
+        with seeded(context.device, seed):
+            return super().call(node, afresh, context)

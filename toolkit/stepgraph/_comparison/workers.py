@@ -9,8 +9,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,25 +19,19 @@ import torch.distributed as dist
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._runtime import groups
 
-from .trials import Job, Outcome, examine
+from .jobs import Job
+
+Result = TypeVar("Result")
 
 
-def examine_until_divergence(jobs: Sequence[Job], ranks: int) -> list[Outcome]:
-    """The outcomes of the jobs in turn, up to and including the first that diverges."""
-    if ranks > 1:
-        return _on_workers(jobs, ranks)
-    outcomes: list[Outcome] = []
-    for job in jobs:
-        outcomes.append(examine(job))
-        if outcomes[-1].diverged:
-            break
-    return outcomes
-
-
-def _on_workers(jobs: Sequence[Job], ranks: int) -> list[Outcome]:
+def on_ranks(ranks: int, function: Callable[..., Result], job: Job, *args: Any) -> Result:
+    """What rank 0 gets from `function(job, *args)`. One rank is this process itself."""
+    if ranks == 1:
+        return function(job, *args)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "jobs").write_bytes(pickle.dumps(jobs))
+        with (folder / "call").open("wb") as file:
+            pickle.dump((function, job, args), file)
         workers = [_start(folder, rank, ranks) for rank in range(ranks)]
         try:
             while any(w.poll() is None for w in workers) and not any(w.poll() for w in workers):
@@ -52,13 +47,14 @@ def _on_workers(jobs: Sequence[Job], ranks: int) -> list[Outcome]:
             log = (folder / f"log{failed[0]}").read_text(errors="replace")[-2000:]
             cause = f"Rank {failed[0]} of the comparison died:\n{log}"
             raise StepgraphError(cause, "compare on one rank first, or with smaller batches")
-        return pickle.loads((folder / "outcomes").read_bytes())
+        return pickle.loads((folder / "result").read_bytes())
 
 
 def _start(folder: Path, rank: int, ranks: int) -> subprocess.Popen[bytes]:
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     place["OMP_NUM_THREADS"] = max(1, torch.get_num_threads() // ranks)
     environment = os.environ | {key: str(value) for key, value in place.items()}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # so that they import this very stepgraph
     command = [sys.executable, "-m", __name__, str(folder)]
     with (folder / f"log{rank}").open("wb") as log:
         return subprocess.Popen(command, env=environment, stdout=log, stderr=log)
@@ -67,18 +63,17 @@ def _start(folder: Path, rank: int, ranks: int) -> subprocess.Popen[bytes]:
 def _work(folder: Path) -> None:
     import stepgraph._ops  # noqa: F401  (registers the ops that the jobs name)
 
-    jobs, rank = pickle.loads((folder / "jobs").read_bytes()), int(os.environ["RANK"])
+    function, job, args = pickle.loads((folder / "call").read_bytes())
+    rank = int(os.environ["RANK"])
     try:
-        groups.start_process_group(
-            groups.choose_device(jobs[0].device), (folder / "store").as_uri()
-        )
-        outcomes = examine_until_divergence(jobs, 1)
+        groups.start_process_group(groups.choose_device(job.device), (folder / "store").as_uri())
+        result = function(job, *args)
     except StepgraphError as error:
         (folder / f"partial{rank}").write_bytes(pickle.dumps(error))
         (folder / f"partial{rank}").rename(folder / f"error{rank}")
         raise
     if rank == 0:
-        (folder / "outcomes").write_bytes(pickle.dumps(outcomes))
+        (folder / "result").write_bytes(pickle.dumps(result))
     dist.barrier()
     os._exit(0)  # tearing down NCCL while CUDA graphs hold its kernels can hang
 

@@ -14,6 +14,8 @@ from .errors import StepgraphError
 from .sealing import seal
 from .verifier import check_same_interface, verified
 
+NOTHING_TO_DO = "nothing to do"
+
 
 class Pass:
     """A rewrite of a program. Subclass it as a frozen dataclass whose fields are the options.
@@ -107,7 +109,7 @@ def run_pass(body: Body, given: Pass, rest: Sequence[Pass] = ()) -> Body:
         failure = _failure(pipeline, len(body.history), f"failed. {error.cause}", fix)
         raise failure from error.__cause__
     notes = (
-        draft._notes if _structure(result) != _structure(body) else ["nothing to do", *draft._notes]
+        draft._notes if _structure(result) != _structure(body) else [NOTHING_TO_DO, *draft._notes]
     )
     result.history = (*body.history, dataclasses.replace(applied, note="; ".join(notes)))
     return result
@@ -116,4 +118,5 @@ def run_pass(body: Body, given: Pass, rest: Sequence[Pass] = ()) -> Body:
 def _structure(body: Body) -> list[Any]:
     index = {node: position for position, node in enumerate(body.graph.nodes)}
     nodes = [(n.target, map_arg((n.args, n.kwargs), lambda a: (index[a],))) for n in index]
-    return [body.variables, body.every, body.axes, body.reduced, nodes]
+    values = {name: id(value) for name, value in body.values.items()}
+    return [values, body.variables, body.every, body.axes, body.reduced, nodes]

@@ -1,0 +1,163 @@
+"""Lines up the random ops of two programs, so that they differ only where the programs do.
+
+A random op that has no partner, or a dropout whose partner has another probability, is left on in
+every test. So a lost, added, redrawn or changed dropout shows as any other bug does.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Node
+
+from stepgraph._ir.body import Body
+from stepgraph._ir.builtin import grad
+from stepgraph._ir.draft import Draft
+from stepgraph._ir.nodes import (
+    Info,
+    annotate,
+    describe,
+    info,
+    is_computation,
+    items,
+    tensor_type,
+    value_type,
+)
+from stepgraph._ir.op import arguments, dropout_argument, is_random, op_name, set_argument
+from stepgraph._ir.types import TensorType
+from stepgraph._ir.verifier import verified
+
+from .sites import shared_sites
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Paired:
+    """Two programs in which partners share a site, and no other two random ops do."""
+
+    candidate: Body
+    baseline: Body
+    sites: frozenset[str]  # of the partners
+    has_dropout: bool
+    switched_off: list[str]  # partners that cannot be made to draw the same numbers
+
+
+def pair_draws(candidate: Body, baseline: Body) -> Paired:
+    if not (_random_nodes(candidate) or _random_nodes(baseline)):
+        return Paired(candidate, baseline, frozenset(), False, [])
+    drafts = Draft(candidate), Draft(baseline)
+    for draft in drafts:
+        draft.prune()
+    ours, theirs = (_with_own_sites(_random_nodes(draft._body)) for draft in drafts)
+    pairs = _partners(ours, theirs, shared_sites(candidate, baseline))
+    for node in ours:
+        annotate(node, site=info(pairs[node]).site if node in pairs else f"{info(node).site} alone")
+    unlike = [
+        pair for pair in pairs.items() if _manner(pair[0], candidate) != _manner(pair[1], baseline)
+    ]
+    switched_off = [describe(partner) for _, partner in unlike]
+    sites = frozenset(info(node).site for node in pairs)
+    has_dropout = any(map(dropout_argument, pairs))
+    for pair in unlike:
+        for draft, node in zip(drafts, pair, strict=True):
+            if not _switch_off(node):
+                with draft.before(node):
+                    _stand_in(draft, node, _filled(draft, tensor_type(node), 0.5))
+    candidate, baseline = (verified(draft._body) for draft in drafts)
+    return Paired(candidate, baseline, sites, has_dropout, switched_off)
+
+
+def without_randomness(body: Body, sites: Collection[str]) -> tuple[Body, dict[str, Node]]:
+    """Dropout is off, and other draws are feeds: kernels and dtypes each draw in their own way.
+
+    Also returns the node that each new feed stands for.
+    """
+    if not sites:
+        return body, {}
+    draft, draws = Draft(body), {}
+    for original, node in zip(_random_nodes(body), _random_nodes(draft._body), strict=True):
+        if info(node).site in sites and not _switch_off(node):
+            feed = f"@draw {info(node).site}"
+            draws[feed] = original
+            with draft._emitting(Info()):
+                _stand_in(draft, node, draft._add_feed(feed, tensor_type(node)))
+    draft.prune()
+    return verified(draft._body), draws
+
+
+def _random_nodes(body: Body) -> list[Node]:
+    return [node for node in body.graph.nodes if is_computation(node) and is_random(node)]
+
+
+def _with_own_sites(nodes: list[Node]) -> list[Node]:
+    """A copy of a random op has the original's site, yet draws other numbers."""
+    seen: Counter[str] = Counter()
+    for node in nodes:
+        site = info(node).site
+        annotate(node, site=f"{site} again {seen[site]}" if seen[site] else site)
+        seen[site] += 1
+    return nodes
+
+
+def _partners(
+    ours: list[Node], theirs: list[Node], is_shared: Callable[[str], bool]
+) -> dict[Node, Node]:
+    """By site; then, for ops that a pass made anew, in order."""
+    by_site = {(info(n).site, _promise(n)): n for n in theirs if is_shared(info(n).site)}
+    pairs = {n: by_site[key] for n in ours if (key := (info(n).site, _promise(n))) in by_site}
+    taken = set(pairs.values())
+    waiting: dict[Hashable, list[Node]] = {}
+    for node in reversed(theirs):
+        if node not in taken:
+            waiting.setdefault(_promise(node), []).append(node)
+    for node in ours:
+        if node not in pairs and waiting.get(_promise(node)):
+            pairs[node] = waiting[_promise(node)].pop()
+    return pairs
+
+
+def _promise(node: Node) -> Hashable:
+    """What a rewrite must keep of a random op."""
+    name = dropout_argument(node)
+    return float(arguments(node)[name]) if name else op_name(node.target).removesuffix("_like")
+
+
+def _manner(node: Node, body: Body) -> Hashable:
+    """Ops of one manner draw the same numbers from one seed. `dropout_mask` draws as `dropout`."""
+    result = value_type(node)
+    first = result[0] if isinstance(result, tuple) else result
+    assert first is not None
+    name = op_name(node.target).removesuffix("_mask").removesuffix("_like")
+    return name, math.prod(first._at(body.dims))
+
+
+def _switch_off(node: Node) -> bool:
+    """Make it draw nothing, if it has a switch for that."""
+    if name := dropout_argument(node):
+        set_argument(node, name, 0.0)
+        return True
+    switch = next((name for name in ("train", "training") if name in arguments(node)), None)
+    if switch:
+        set_argument(node, switch, False)
+    return bool(switch) or not isinstance(value_type(node), TensorType)
+
+
+def _stand_in(draft: Draft, node: Node, value: Node) -> None:
+    """Put `value` in the place of a random op. Nothing flows back through a draw."""
+    for backward in [u for u in node.users if u.target is grad and u.args[0] is node]:
+        for item in items(backward).values():
+            with draft.before(item):
+                item.replace_all_uses_with(_filled(draft, tensor_type(item), 0))
+            draft.step.erase_node(item)
+        draft.step.erase_node(backward)
+    node.replace_all_uses_with(value)
+    draft.step.erase_node(node)
+
+
+def _filled(draft: Draft, type: TensorType, value: float) -> Node:
+    return draft.emit(aten.full.default, list(type.shape), value, dtype=type.dtype)

@@ -1,0 +1,83 @@
+"""Puts one candidate and its baseline through the tests."""
+
+from __future__ import annotations
+
+import torch
+
+from stepgraph._ir.body import Body, Table
+from stepgraph._ir.errors import listing
+from stepgraph._ir.variables import SKIPPED, Kind
+from stepgraph._runtime.groups import choose_device
+
+from . import variants
+from .draws import pair_draws, without_randomness
+from .folding import unrounded_constants
+from .jobs import Job, Outcome
+from .tolerances import Closeness, Logic, Rounding
+from .trials import Trial
+
+
+def examine(job: Job) -> Outcome:
+    """Collective under torch.distributed; all ranks get the same outcome."""
+    device = choose_device(job.device)
+    outcome = Outcome(device=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU")
+    outcome.faults = _structural_faults(job.candidate, job.baseline, strict=job.rtol is None)
+    if outcome.faults:
+        return outcome
+    paired = pair_draws(job.candidate, job.baseline)
+    if paired.switched_off:
+        names = listing(paired.switched_off, 3)
+        outcome.notes.append(f"off in all tests, since the programs draw them otherwise: {names}")
+    victim = variants.choose_victim(job.baseline) if SKIPPED in job.candidate.variables else None
+    candidate = variants.leading(paired.candidate, victim)
+    baseline = variants.following(paired.baseline)
+    if job.rtol is None:
+        wide = [variants.in_float64(candidate), variants.in_float64(baseline)]
+        wide[0].values |= unrounded_constants(candidate, baseline, wide[1])
+        Trial(job, Logic(), wide, device, "reference", {}).run(outcome)
+        if outcome.diverged or outcome.gaps or job.logic_only:
+            return outcome
+
+    if paired.has_dropout:
+        tested = "; the logic test had it on" if job.rtol is None else ""
+        outcome.notes.append(f"dropout was off in the programs' own precision{tested}")
+    candidate, _ = without_randomness(candidate, paired.sites)
+    baseline, draws = without_randomness(baseline, paired.sites)
+    if job.rtol is None:
+        bodies = [candidate, baseline, variants.in_float64(baseline) if paired.sites else wide[1]]
+        Trial(job, Rounding(baseline, device), bodies, device, job.backend, draws).run(outcome)
+    else:
+        test = Closeness(job.rtol, baseline.parameters())
+        Trial(job, test, [candidate, baseline], device, job.backend, draws).run(outcome)
+    return outcome
+
+
+def _structural_faults(candidate: Body, baseline: Body, *, strict: bool) -> list[str]:
+    """What would make tensors go uncompared. Unless `strict`, passes' own state may be lacking."""
+    kept = (Kind.PARAMETER, Kind.BUFFER, *([Kind.STATE] if strict else []))
+    state = {n: v for n, v in baseline.variables.items() if v.kind in kept}
+    ours, theirs = (set(body.table(Table.RAW)) for body in (candidate, baseline))
+    lost = [
+        name
+        for name, variable in state.items()
+        if name not in candidate.variables and (variable.keys or variable.kind is not Kind.BUFFER)
+    ]
+    reshaped = [
+        name
+        for name, variable in baseline.variables.items()
+        if name in candidate.variables
+        and variable.kind not in (Kind.CONSTANT, Kind.COPY)
+        and candidate.variables[name].whole_shape != variable.whole_shape
+    ]
+    differences = {
+        "the program lacks the output": baseline.model_outputs().keys() - candidate.model_outputs(),
+        "the program lacks the state": lost,
+        "the programs differ in the shape of": reshaped,
+        "only the baseline has a gradient for": theirs - ours,
+        "only the program has a gradient for": ours - theirs,
+    }
+    faults = [f"{what} {listing(sorted(names))}" for what, names in differences.items() if names]
+    if candidate.every != baseline.every:
+        every = f"every {candidate.every} runs, and the baseline every {baseline.every}"
+        faults.append(f"the program updates {every}")
+    return faults
