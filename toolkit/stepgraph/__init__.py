@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import passes as passes
+    from . import testing as testing
     from ._comparison.compare import compare as compare
     from ._comparison.report import Report as Report
     from ._formats.onnx_file import to_onnx as to_onnx
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from ._ir.draft import Draft as Draft
     from ._ir.errors import StepgraphError as StepgraphError
     from ._ir.passes import Pass as Pass
+    from ._ir.patterns import Pattern as Pattern
     from ._ir.program import Program as Program
     from ._runtime.executor import Executor as Executor
     from ._runtime.profiling import Profile as Profile
@@ -34,6 +36,7 @@ _HOMES = {
     "Draft": "._ir.draft",
     "Executor": "._runtime.executor",
     "Pass": "._ir.passes",
+    "Pattern": "._ir.patterns",
     "Phase": "._ir.body",
     "Profile": "._runtime.profiling",
     "Program": "._ir.program",
@@ -47,7 +50,7 @@ _HOMES = {
     "profile": "._runtime.profiling",
     "to_onnx": "._formats.onnx_file",
 }
-_SUBMODULES = ("passes",)
+_SUBMODULES = ("passes", "testing")
 __all__ = [*_HOMES, *_SUBMODULES]  # noqa: PLE0604
 
 

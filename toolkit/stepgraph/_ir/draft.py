@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
 
 from .body import ASSIGNMENTS, SKIP, Body, Table
 from .builtin import any_nonfinite, bind, cast
 from .errors import StepgraphError, suggest
-from .nodes import Info, Role, annotate, info, is_bind, operand, tensor_type, value_type
-from .op import is_op
-from .ordering import ancestors, inputs_first
+from .functions import trace
+from .nodes import Info, Role, annotate, info, is_bind, is_float, operand, tensor_type, value_type
+from .op import is_op, op_name
+from .ordering import ancestors, inputs_first, reachable
 from .types import HALF_DTYPES, TensorType, dtype_name
 from .variables import GRAD_NORM, LEARNING_RATE, UPDATE_COUNT, Kind, Variable, gradient_name
 
@@ -54,6 +56,11 @@ class _Entries(MutableMapping[str, Node]):
         return len(self._binds)
 
 
+def _is_fresh(node: Node) -> bool:
+    """Whether the running pass made it: the verifier gives every node a site."""
+    return not node.meta.get("info", Info()).site
+
+
 class Draft:
     """A program while a pass rewrites it.
 
@@ -68,6 +75,7 @@ class Draft:
         self._placeholders = self._body.placeholders()
         self._notes: list[str] = []
         self._template: Info | None = None
+        self._unplaced: set[Node] = set()  # emitted with no word of where they belong
         self._copies: dict[str, list[str]] = {}
         for variable in self._body.variables.values():
             if variable.kind is Kind.COPY and variable.source:
@@ -95,6 +103,7 @@ class Draft:
 
     @property
     def parameters(self) -> Mapping[str, TensorType]:
+        """The type of each of the model's parameters, trained or not."""
         return {name: variable.type for name, variable in self._body.parameters().items()}
 
     @property
@@ -120,30 +129,26 @@ class Draft:
             self._declare(Variable(LEARNING_RATE, scalar, Kind.STATE, fill=initial))
         return self.read(LEARNING_RATE)
 
-    def emit(self, op: Any, *args: Any, **kwargs: Any) -> Node:
-        """Add a call of an ATen overload, such as `aten.mul.Tensor`, and return its node.
+    def emit(self, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Node:
+        """Add a call of `op` on nodes, tensors and literals, and return the node of its result.
 
-        It joins the update if there are gradients and the forward if not; see also `before`.
+        `op` is an ATen op, such as `aten.mul`, or any function of tensors, which is traced into
+        such ops. They join the update if there are gradients, and the forward if not; but see
+        `before` and `replace`.
         """
-        if not is_op(op):
-            raise StepgraphError(
-                f"{op!r} is not an op that a program can hold.",
-                "name an ATen overload in full, such as torch.ops.aten.mul.Tensor",
-            )
-        node = self.step.call_function(op, args, kwargs)
-        for argument in node.all_input_nodes:
-            self.type_of(argument)
-        role = Role.UPDATE if self._tables[Table.RAW] else Role.FORWARD
-        node.meta.update(info=self._template or Info(role), type=self._body.inference.type_of(node))
-        return node
+        found = self._call(op, args, kwargs)
+        if isinstance(found, list):
+            raise StepgraphError(f"{op_name(op)} has several results.", "use draft.emit_many")
+        return found
 
-    def emit_many(self, op: Any, *args: Any, **kwargs: Any) -> list[Node]:
-        """Like `emit`, for an op with several results: a node for each."""
-        node = self.emit(op, *args, **kwargs)
-        results = value_type(node)
-        if not isinstance(results, tuple):
-            raise StepgraphError(f"{op} has one result.", "use draft.emit")
-        return [self.emit(operator.getitem, node, index) for index in range(len(results))]
+    def emit_many(self, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Node]:
+        """Like `emit`, for an op or a function with several results: a node for each."""
+        found = self._call(op, args, kwargs)
+        if isinstance(found, list):
+            return found
+        if not isinstance(value_type(found), tuple):
+            raise StepgraphError(f"{op_name(op)} has one result.", "use draft.emit")
+        return self._split(found)
 
     @contextmanager
     def before(self, node: Node) -> Iterator[None]:
@@ -153,9 +158,25 @@ class Draft:
             yield
 
     def replace(self, old: Node, new: Node) -> None:
-        """Make everything that reads `old` read `new`, except `new` itself."""
-        old.replace_all_uses_with(new, lambda user: user is not new)
-        if "info" in old.meta and "info" in new.meta and not info(new).site and new.args:
+        """Make everything that reads `old` read `new`, which may itself be computed from `old`.
+
+        Ops just emitted for `new` take over `old`'s block, module and source line.
+        """
+        if not (isinstance(old, Node) and isinstance(new, Node)):
+            cause = f"replace takes two nodes, not {type(old).__name__} and {type(new).__name__}."
+            raise StepgraphError(cause, "make the new value with draft.emit")
+        fresh = reachable(
+            [new], lambda n: [i for i in n.all_input_nodes if _is_fresh(i) and i is not old]
+        )
+        old.replace_all_uses_with(new, lambda user: user not in fresh)
+        if "info" not in old.meta:
+            return
+        for node in fresh & self._unplaced:
+            node.meta["info"] = dataclasses.replace(info(old), name=info(node).name, site="")
+        self._unplaced -= fresh
+        if "info" not in new.meta:
+            new.meta["info"] = dataclasses.replace(info(old), name="", site="")
+        if not info(new).site and new.args:
             annotate(new, name=info(new).name or info(old).name, site=info(old).site)
 
     def type_of(self, node: Node) -> TensorType:
@@ -202,9 +223,15 @@ class Draft:
         return self._placeholder(name)
 
     def assign(self, name: str, value: Node) -> None:
-        """Store `value` when the run ends. In the update, it is stored unless that is skipped."""
+        """Store `value` when the run ends. In the update, it is stored unless that is skipped.
+
+        A float is rounded to the state's dtype.
+        """
         role = self._template.role if self._template else None
         in_update = role is Role.UPDATE or (role is None and bool(self._tables[Table.RAW]))
+        dtype = self._variable(name).type.dtype if name in self._body.variables else None
+        if isinstance(value, Node) and self.type_of(value) and is_float(value):
+            value = self._cast(value, dtype) if dtype and dtype.is_floating_point else value
         self._assign(Table.UPDATES if in_update else Table.WRITES, name, value)
 
     def prune(self) -> None:
@@ -227,6 +254,35 @@ class Draft:
             yield
         finally:
             self._template = previous
+
+    def _call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node | list[Node]:
+        if not callable(op):
+            raise StepgraphError(
+                f"{op!r} is neither an op nor a function.",
+                "pass an ATen op, such as torch.ops.aten.mul, or a function of tensors",
+            )
+        if not is_op(op):
+            return trace(self, op, args, kwargs)
+        node = self.step.call_function(op, *map_aggregate((args, kwargs), self._as_node))
+        for argument in node.all_input_nodes:
+            self.type_of(argument)
+        role = Role.UPDATE if self._tables[Table.RAW] else Role.FORWARD
+        node.meta.update(info=self._template or Info(role), type=self._body.inference.type_of(node))
+        if not self._template:
+            self._unplaced.add(node)
+        return node
+
+    def _split(self, node: Node) -> list[Node]:
+        results = value_type(node)
+        assert isinstance(results, tuple)
+        return [self.emit(operator.getitem, node, index) for index in range(len(results))]
+
+    def _as_node(self, argument: Any) -> Any:
+        """A tensor becomes a constant, with the value that it has now."""
+        if not isinstance(argument, torch.Tensor):
+            return argument
+        with torch.inference_mode(False):
+            return self._constant(argument.detach().to("cpu", copy=True))
 
     def _variable(self, name: str) -> Variable:
         if name not in self._body.variables:
