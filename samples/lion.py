@@ -1,4 +1,4 @@
-"""The Lion optimizer (Chen et al. 2023, "Symbolic Discovery of Optimization Algorithms") as a pass."""
+"""Lion as a pass. Chen et al. 2023, Symbolic Discovery of Optimization Algorithms."""
 
 from dataclasses import dataclass
 from typing import ClassVar

@@ -130,12 +130,14 @@ def random_recipe(seed, precision):
     merging, clip = P.GradientMerge(merge), max_norm and P.ClipByGlobalNorm(max_norm)
     on_gradients = [merging, *some(P.AllReduce()), *([clip] if clip else [])]
     rng.shuffle(on_gradients)
-    passes = some(SplitAdd(), SpellOutLinear())
+    passes = some(SplitAdd()) + ([SpellOutLinear()] if rng.random() < 0.3 else [])
     if precision != "fp32":
         passes.append(P.Amp(precision, level=rng.choice(["O1", "O1", "O2"])))
-    passes.append(P.Backward())
+    fusions = some(P.Simplify(), P.FuseCrossEntropy(), P.FuseNorm(), P.FuseLinears())
+    passes += [*fusions, P.Backward()]
     if precision == "fp16" or rng.random() < 0.2:
         passes.append(P.LossScale(init=rng.choice([128.0, 65536.0]), growth_interval=2))
+    passes += [P.Recompute(["layers.0"])] if rng.random() < 0.3 else []
     fuse = P.FuseOptimizer(shard=rng.random() < 0.5, bucket_mb=rng.choice([2**-11, 32.0]))
     passes += [*on_gradients, optimizer, *([fuse] if rng.random() < 0.8 else [])]
     early = bool(clip) and on_gradients.index(clip) < on_gradients.index(merging)

@@ -28,8 +28,10 @@ from stepgraph._ir.nodes import (
     value_type,
 )
 from stepgraph._ir.op import arguments, dropout_argument, is_random, op_name, set_argument
+from stepgraph._ir.sizes import evaluate
 from stepgraph._ir.types import TensorType
 from stepgraph._ir.verifier import verified
+from stepgraph._ops.dropout import dropout_mask
 
 from .sites import shared_sites
 
@@ -128,12 +130,13 @@ def _promise(node: Node) -> Hashable:
 
 
 def _manner(node: Node, body: Body) -> Hashable:
-    """Ops of one manner draw the same numbers from one seed. `dropout_mask` draws as `dropout`."""
+    """Ops of one manner draw the same numbers from one seed."""
+    if node.target is dropout_mask:  # in float64 it draws as aten's dropout does
+        return "dropout", math.prod(evaluate(size, body.dims) for size in arguments(node)["shape"])
     result = value_type(node)
     first = result[0] if isinstance(result, tuple) else result
     assert first is not None
-    name = op_name(node.target).removesuffix("_mask").removesuffix("_like")
-    return name, math.prod(first._at(body.dims))
+    return op_name(node.target).removesuffix("_like"), math.prod(first._at(body.dims))
 
 
 def _switch_off(node: Node) -> bool:

@@ -121,7 +121,7 @@ def _sums(parts: Sequence[Tensor], whole_numbers: bool, *, exact_infinities: boo
         a, b = parts[i], parts[j]
         if whole_numbers:  # an index is right or wrong, not near
             return (a != b).sum(dtype=torch.float64)
-        # In an overflow, inf and NaN depend on the order of a sum. In an output, -inf means something.
+        # An overflow is inf or NaN by the order of a sum, but an output's -inf means something.
         alike = (a == b) | (a.isnan() & b.isnan()) if exact_infinities else bad[i] & bad[j]
         return _squares((a - b).masked_fill_(alike, 0))
 

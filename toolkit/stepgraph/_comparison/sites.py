@@ -13,7 +13,7 @@ _MADE_BY_A_PASS = re.compile(r"(\d+)(\+\d+)?:\d+")
 
 
 def shared_sites(one: Body, other: Body) -> Callable[[str], bool]:
-    """Once the histories part, a pass sees other graphs in the two, and counts its nodes otherwise."""
+    """Once the histories part, a pass sees two graphs, and numbers its nodes otherwise."""
     both = zip(one.history, other.history, strict=False)
     common = itertools.takewhile(lambda pair: pair[0].text == pair[1].text, both)
     defining = sum(applied.defining for applied, _ in common)

@@ -26,7 +26,7 @@ from .sides import Observation, Side, public_state
 from .tolerances import Logic, Test
 from .variants import GIVEN, POISON
 
-# The first update hides wrong betas and bias corrections, and a CUDA graph starts at the second run.
+# The first update hides wrong betas and bias corrections; a CUDA graph starts at the second run.
 UPDATES = 3
 _MOST_OVERFLOWS = 40  # windows, for a loss scale to fall far enough
 _MOST_LONE_OVERFLOWS = 5  # windows in which the candidate overflows and the baseline does not
@@ -220,7 +220,7 @@ class Trial:
         self._overflows += flags[2]
 
     def _disturb_state(self) -> None:
-        """Assign as a user may: biases of zero and gains of one would hide that a pass lost them."""
+        """Assign as a user may: biases of zero and gains of one would hide a pass's mistakes."""
         baseline, scope = self._job.baseline, self._leader.scope
         values: dict[str, Tensor] = {}
         if LEARNING_RATE in self._state:
@@ -273,7 +273,7 @@ class Trial:
         body, gaps = self._bodies[0], []
         if body.table(Table.RAW) and not self._saw_gradients:
             gaps.append(
-                f"in {self._runs} runs, the gradients were never finite and other than zero"
+                f"in {self._runs} runs, the gradients were always zero or not finite"
             )
         elif not self._is_exercised():
             gaps.append(f"in {self._runs} runs, only {self._updates} of {UPDATES} updates applied")

@@ -36,7 +36,7 @@ class _Entries(MutableMapping[str, Node]):
     def __setitem__(self, name: str, node: Node) -> None:
         if not isinstance(node, Node):
             raise StepgraphError(
-                f"The {self._table.value} entry {name!r} must be a node, not {type(node).__name__}.",
+                f"{self._table.value}[{name!r}] must be a node, not {type(node).__name__}.",
                 "make the value with draft.emit",
             )
         if name in self._binds:

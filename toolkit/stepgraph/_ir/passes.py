@@ -51,12 +51,11 @@ def check_pipeline(history: Sequence[Applied], passes: Sequence[Any]) -> None:
     """Refuse a wrong order before any work is done, and say what to move."""
     for given in passes:
         if not isinstance(given, Pass):
-            is_class = isinstance(given, type) and issubclass(given, Pass)
-            raise StepgraphError(
-                f"apply takes passes, but got {given.__name__ if is_class else type(given).__name__}"
-                f"{', the class itself' if is_class else ''}.",
-                f"write {given.__name__}()" if is_class else "write apply(*passes) for a list",
-            )
+            if isinstance(given, type) and issubclass(given, Pass):
+                cause = f"apply takes passes, but got {given.__name__}, the class itself."
+                raise StepgraphError(cause, f"write {given.__name__}()")
+            cause = f"apply takes passes, but got {type(given).__name__}."
+            raise StepgraphError(cause, "write apply(*passes) for a list")
     pipeline = [*history, *(given._record() for given in passes)]
     for position in range(len(history), len(pipeline)):
         later = pipeline[position]
