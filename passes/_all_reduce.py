@@ -7,7 +7,7 @@ import torch
 
 from stepgraph._ir.body import WEIGHT, Phase, Table
 from stepgraph._ir.draft import Draft
-from stepgraph._ir.mesh import DATA, TENSOR, replica_axis
+from stepgraph._ir.mesh import DATA, data_axis
 from stepgraph._ir.nodes import annotate
 from stepgraph._ir.passes import Pass
 from stepgraph._ops.gradients import all_reduce, scale
@@ -43,8 +43,7 @@ class AllReduce(Pass):
                 share = annotate(draft.emit(aten.div.Tensor, weight, some), name="@share")
         for name, gradient in gradients.items():
             # A tensor that is split within the data ranks is summed over the holders of each part.
-            split = draft._variable(name).split_axis
-            axis = DATA if split in (None, TENSOR) else replica_axis(str(split))
+            axis = data_axis(draft._variable(name).split_axis)
             weighted = draft.emit(scale, gradient, share) if share else gradient
             draft._set_gradient(
                 name, draft.emit(all_reduce, weighted, axis, self.avg and not share)

@@ -82,7 +82,7 @@ def _regions(body: Body, chosen: Mapping[str, str], grads: Mapping[Node, Node]) 
             continue
         # Two calls of a module in a row, as of a shared layer, show by reading the same weights.
         weights = _weights(body, node)
-        if key != current or (isinstance(key, str) and weights and weights == first_use):
+        if key != current or (isinstance(key, str) and first_use and first_use <= weights):
             regions.append([])
             current, first_use = key, set()
         first_use = first_use or weights

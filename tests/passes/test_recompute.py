@@ -120,6 +120,13 @@ def test_each_call_of_a_shared_module_is_a_region():
     assert_same_training(program, "cpu")
 
 
+def test_shared_calls_are_told_apart_when_a_fused_op_spans_two():
+    forward = exported(calls=(0, 0, 0))[1].apply(P.FuseNorm(), P.FuseLinears())
+    program = forward.apply(P.Backward(), P.Recompute("blocks.0"), P.Sgd(0.1))
+    assert program.history[3].endswith("in 3 regions run again")
+    torch.testing.assert_close(train(program, "cpu"), train(program.baseline(), "cpu"))
+
+
 def test_buffers_are_written_once_and_read_as_the_forward_read_them():
     # Spectral norm's result depends on the very buffers that it updates.
     normed = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
