@@ -68,6 +68,7 @@ def test_weights_beyond_protobuf_go_to_a_data_file(forward, tmp_path, monkeypatc
     [
         (lambda model, x: torch.lgamma(x), r"lgamma \(.*test_onnx_file.py:\d+\) cannot be written"),
         (lambda model, x: torch.fft.rfft(x).abs(), "fft_rfft .*cannot be written"),
+        (lambda model, x: x.view(torch.int32), "view .*cannot be written"),
         (lambda model, x: {"x": x + 1}, "'x' names both an output and a feed"),
     ],
 )
@@ -80,6 +81,16 @@ def test_what_cannot_be_expressed_is_named_and_no_file_is_harmed(tmp_path, funct
     with pytest.raises(sg.StepgraphError, match=message):
         sg.to_onnx(program, path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["older"]
+
+
+def test_fractions_of_sizes_are_not_truncated(tmp_path):
+    def masked(model, x):
+        return x * (torch.arange(x.shape[0]) < x.shape[0] * 0.5)
+
+    program, x = sg.export(nn.Identity(), {"x": torch.ones(4)}, fn=masked), torch.ones(5)
+    assert torch.equal(
+        run(written(program, tmp_path / "m.onnx"), {"x": x})["output"], masked(None, x)
+    )
 
 
 def test_wrong_arguments(forward, tmp_path):

@@ -62,6 +62,7 @@ VALUES = {
     "amax": lambda a, b, i, j: torch.stack([(a + b).amax(1), (a + b)[:, :9].amin(1)]),
     "argmax": lambda a, b, i, j: torch.stack([(a * b).argmax(1), (a * b)[:, :9].argmin(1)]),
     "sort": lambda a, b, i, j: b.abs().sort(stable=True, descending=True)[1],
+    "histogram": lambda a, b, i, j: a.histc(4, -1, 7),
     "nan_to_num": lambda a, b, i, j: a.nan_to_num(),
     "half_by_tiny": lambda a, b, i, j: a.half() * 1e-8,
     "negative_padding": lambda a, b, i, j: F.pad(i * j, (-2, 3, 1, -1), value=4),

@@ -55,6 +55,29 @@ def test_merge_clip_loss_scale_and_skip(tmp_path, optimizer, fused):
     assert state["last.weight@merged"].any()
 
 
+def test_fp16_with_recomputation(tmp_path):
+    forward = sg.export(Mlp(), mlp_batch())
+    early = (P.Amp("fp16", level="O2"), P.Backward(), P.Recompute(modules=["first", "norm"]))
+    program = forward.apply(*early, P.LossScale(init=256.0), P.Sgd(0.1), P.FuseOptimizer())
+    batches = [mlp_batch(rows) for rows in (6, 1, 3)]
+    state = assert_same_training(program, batches, tmp_path / "step.onnx", rtol=5e-3, atol=5e-4)
+    assert (state["@step"], state["first.weight"].dtype) == (3, torch.float32)
+
+
+def test_fused_dropout_draws_a_new_mask_each_run(tmp_path):
+    def step(model, x):
+        y = F.layer_norm(x + F.dropout(x @ model.weight.T + model.bias, 0.25), [64])
+        return (y * torch.arange(64.0)).sum()
+
+    batch = {"x": torch.randn(1, 64)}
+    program = sg.export(nn.Linear(64, 64), batch, fn=step).apply(P.FuseNorm(), P.Backward())
+    assert program.op_counts()["dropout_mask"] == 1
+    opened = written(program, tmp_path / "step.onnx")
+    dropped = torch.stack([run(opened, batch)["bias@GRAD"] == 0 for _ in range(50)])
+    assert dropped.float().mean().item() == pytest.approx(0.25, abs=0.04)
+    assert len(dropped.unique(dim=0)) == 50
+
+
 def resnet(full):
     torchvision = pytest.importorskip("torchvision")
     if full:

@@ -97,8 +97,11 @@ def node_cases():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_node_cases_pass_or_are_refused_by_name(tmp_path):
-    verdicts = {case.name: verdict(case, tmp_path / "case.onnx") for case in node_cases()}
+@pytest.mark.parametrize("expanded", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_node_cases_pass_or_are_refused_by_name(tmp_path, expanded):
+    """An expanded case repeats another, with the operator replaced by its definition."""
+    cases = [case for case in node_cases() if expanded or "_expanded" not in case.name]
+    verdicts = {case.name: verdict(case, tmp_path / "case.onnx") for case in cases}
     counts = Counter(kind for kind, _ in verdicts.values())
     print(f"FIGURE onnx {onnx.__version__} node cases: {dict(counts)}")
     assert {name: why for name, (kind, why) in verdicts.items() if kind == "wrong"} == {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from stepgraph._ir.body import Body, Table
-from stepgraph._ir.errors import StepgraphError, suggest
+from stepgraph._ir.errors import StepgraphError, listing, suggest
 from stepgraph._ir.nodes import tensor_type
 from stepgraph._ir.onnx_types import raw_bytes, require
 from stepgraph._ir.program import Program
@@ -89,7 +90,10 @@ def _graph_of(body: Body, fetch: list[str]) -> Graph:
         state[MERGED_RUNS] = g("Where", due, 0, runs)
     outputs = {n: (term, tensor_type(schedule.fetches[n])) for n, term in lowered.fetches.items()}
     outputs |= {name + NEXT: (term, g.inputs[name]) for name, term in state.items()}
-    conditions = list(dict.fromkeys([*body.conditions, *lowered.assumptions]))
+    if narrower := [found for found in lowered.assumptions if found not in body.conditions]:
+        message = f"The ONNX file takes only sizes with {listing(narrower)}, as the example has."
+        warnings.warn(message, stacklevel=3)
+    conditions = [*body.conditions, *narrower]
     for position, (name, (term, type)) in enumerate(outputs.items()):
         if name in terms and term.name != name:
             cause = f"{name!r} names both an output and a feed or a weight, which ONNX forbids."

@@ -101,5 +101,5 @@ def _imported(
         found = example[name] if example else made_up(type, body.dims, limit, seed)
         if found is not None:
             body.example[name] = found
-    body.conditions = tuple(g.conditions)
+    body.conditions = g.conditions()
     return verified(body)

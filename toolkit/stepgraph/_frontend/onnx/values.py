@@ -115,7 +115,7 @@ class Builder:
         self.draft, self._dims = draft, draft._body.dims
         self._world = FakeWorld(self._dims, symbols=self._dims)
         self._constants: dict[Any, Node] = {}
-        self.conditions: dict[Size, None] = {}
+        self._answers: dict[Size, None] = {}
         self.index_limits: dict[Node, int] = {}  # the rows of the table that a feed indexes
         # Of the ONNX node that is being imported:
         self.info = Info()
@@ -148,8 +148,14 @@ class Builder:
         if not isinstance(frozen, Size):
             return bool(frozen)
         answer = bool(frozen.evaluate(self._dims))
-        self.conditions[frozen if answer else self._world.freeze(torch.sym_not(condition))] = None
+        self._answers[frozen if answer else self._world.freeze(torch.sym_not(condition))] = None
         return answer
+
+    def conditions(self) -> tuple[Size, ...]:
+        """What `holds` has answered, and what torch assumed wherever a rule compared sizes itself."""
+        usual = {Size(f"{name} >= 2") for name in self._dims}
+        assumed = dict.fromkeys(found for found in self._world.assumptions() if found not in usual)
+        return tuple(self._answers | assumed)
 
     def same(self, a: Any, b: Any) -> bool:
         """Whether two sizes are equal, whatever the feeds."""

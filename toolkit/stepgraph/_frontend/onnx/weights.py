@@ -38,7 +38,7 @@ class Weights:
         self.nodes = [node for node in graph.node if not self._takes_alias(node)]
         self._buffers, settings = self._inputs(_STATISTICS), self._inputs(_SETTINGS)
         floats = [name for name, tensor in self._tensors.items() if tensor.is_floating_point()]
-        special = self._buffers | settings
+        special = self._buffers | settings | {n for n in floats if n.startswith("@constant")}
         usual = [n for n in floats if n not in special and _looks_trained(self._tensors[n])]
         self._trained = set(usual) if trainable is None else _select(floats, trainable)
         self._parameters = self._trained.union(usual)

@@ -74,7 +74,6 @@ class _Session:
                 read(name)
         lowered = lower(g, body, schedule, dims, read)
         self._assumptions = lowered.assumptions
-        self._ones = {name for name, size in dims.items() if size == 1}  # traced as constants
         self._fetches = {name: tensor_type(node) for name, node in schedule.fetches.items()}
         self._state = {name: body.variables[name].type for name in lowered.after_run}
         for name, term in lowered.fetches.items():
@@ -89,9 +88,7 @@ class _Session:
         self._session = _start(g, context) if self._fetches or self._state else None
 
     def fits(self, dims: Mapping[str, int]) -> bool:
-        return all(dims[name] == 1 for name in self._ones) and all(
-            assumption.evaluate(dims) for assumption in self._assumptions
-        )
+        return all(assumption.evaluate(dims) for assumption in self._assumptions)
 
     def run(
         self, tensors: Mapping[str, Tensor], dims: Mapping[str, int]

@@ -242,6 +242,29 @@ def group_norm(x: Tensor, scale: Any, bias: Any, *rest: Any) -> tuple[Tensor, ..
     return y.reshape(x.shape).to(x.dtype), mean.squeeze(2).to(kept), inverse.squeeze(2).to(kept)
 
 
+@_decomposes("histc")
+def histogram(x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
+    if low == high:
+        raise NotImplementedError("its range depends on data")
+    x, wide = x.flatten(), x.flatten().to(torch.promote_types(x.dtype, torch.float32))
+    inside = (wide >= low) & (wide <= high)
+    place = torch.where(inside, (wide - low) * bins / (high - low), 0).long().clamp(max=bins - 1)
+    return x.new_zeros(bins).scatter_add(0, place, inside.to(x.dtype))
+
+
+@_decomposes("_grouped_mm")
+def grouped_matmul(a: Tensor, b: Tensor, ends: Any, bias: Any, dtype: Any) -> Any:
+    """Each expert computes all the rows and keeps its own, since ONNX has no ragged product."""
+    if a.dim() != 2 or ends is None or bias is not None:
+        return NotImplemented
+    places = torch.arange(a.shape[0] if b.dim() == 3 else b.shape[0])
+    group = (places.unsqueeze(1) >= ends).sum(1)
+    own = (group == torch.arange(ends.shape[0]).unsqueeze(1)).unsqueeze(2)
+    if b.dim() == 3:
+        return torch.where(own, a @ b, 0).sum(0).to(dtype or a.dtype)
+    return (torch.where(own.mT, a, 0) @ torch.where(own, b, 0)).to(dtype or a.dtype)
+
+
 @_decomposes("diagonal")
 def diagonal(x: Tensor, offset: int, first: int, second: int) -> Tensor:
     moved = x.movedim((first, second), (-2, -1))

@@ -134,6 +134,10 @@ class Graph:
             return self.constant(list(value), torch.int64)
         return self._sizes(lambda: self("Concat", *map(self._size, value), axis=0))
 
+    def is_real(self, size: Size) -> bool:
+        """Whether it comes to a float, as `seq / 2` does."""
+        return self._sizes(lambda: self._size(size)).dtype.is_floating_point
+
     def _sizes(self, build: Any) -> Term:
         label, self.label = self.label, SIZES
         term: Term = build()
@@ -219,12 +223,8 @@ class Graph:
 
     def model(self, stored: Mapping[str, Any] | None = None) -> Any:
         """The ModelProto. `stored` says where in a data file the initializers of those names lie."""
-        from stepgraph import __version__
-
         onnx = require("onnx")
-        model = onnx.ModelProto(
-            ir_version=IR_VERSION, producer_name="stepgraph", producer_version=__version__
-        )
+        model = onnx.ModelProto(ir_version=IR_VERSION, producer_name="stepgraph")
         graph, used = model.graph, {type.dtype for type in self.inputs.values()}
         graph.name = "step"
         for name, tensor in self.initializers.items():

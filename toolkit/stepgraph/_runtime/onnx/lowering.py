@@ -13,15 +13,15 @@ from stepgraph._ir.body import ASSIGNMENTS, Body, Table
 from stepgraph._ir.builtin import grad
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError, listing
-from stepgraph._ir.evaluation import plain_torch, resolve
+from stepgraph._ir.evaluation import call, plain_torch, resolve
 from stepgraph._ir.nodes import describe, grad_parts, info
 from stepgraph._ir.onnx_types import ONNX_CODES
 from stepgraph._ir.op import Op
 from stepgraph._ir.sizes import Size
 from stepgraph._ir.symbolic import FakeWorld
+from stepgraph._ir.tape import Tape
 from stepgraph._ir.types import TensorType
 
-from ..interpreter import Interpreter
 from ..schedule import Blocks, Schedule
 from .graph import Graph, Term
 from .pointwise import where
@@ -59,7 +59,7 @@ def lower(
     world = FakeWorld(dims, symbols=dims)
     tracer = Tracer(g, world)
     context = Context(_CPU, world.dims, variables=body.variables, buffers=body.buffers)
-    interpreter, tapes = _Interpreter(schedule, tracer), dict[Any, Any]()
+    evaluator = _Evaluator(schedule, tracer, context)
 
     def stand_in(name: str) -> Any:
         if name in body.buffers:
@@ -72,8 +72,10 @@ def lower(
         for node in schedule.nodes:
             g.label = "/".join(["", *filter(None, info(node).module.split("."))]) or "@"
             try:
-                values[node] = interpreter.evaluate(node, values, tapes, context)
-            except NotImplementedError as error:
+                values[node] = evaluator.evaluate(node, values)
+            except StepgraphError:
+                raise
+            except Exception as error:  # torch's decompositions refuse in many ways
                 raise _refusal(node, error) from error
     g.label = "@"
 
@@ -100,7 +102,8 @@ def lower(
         {} if schedule.blocks is Blocks.UPDATE else assigned([Table.WRITES], buffers_only=False),
         state,
         # Inequalities only choose between equivalent ways, or repeat the program's conditions.
-        [found for found in world.assumptions() if " == " in found.text],
+        [found for found in world.assumptions() if " == " in found.text]
+        + [Size(f"{name} == 1") for name, size in dims.items() if size == 1],  # traced as constants
     )
 
 
@@ -109,22 +112,36 @@ def choose(condition: Term, a: Term, b: Term) -> Term:
     return chosen.to(a.dtype)
 
 
-class _Interpreter(Interpreter):
-    def __init__(self, schedule: Schedule, tracer: Tracer) -> None:
-        super().__init__(schedule)
-        self._tracer = tracer
+class _Evaluator:
+    """The reference interpreter's work on a node, less its care for memory: tapes keep all."""
 
-    def call(self, node: Node, value_of: Callable[[Node], Any], context: Context) -> Any:
-        target = node.target
+    def __init__(self, schedule: Schedule, tracer: Tracer, context: Context) -> None:
+        self._tracer, self._context = tracer, context
+        backward = (grad_parts(node) for node in schedule.nodes if node.target is grad)
+        self._tapes = {forward: (Tape(), wrt) for forward, _, wrt in backward}
+
+    def evaluate(self, node: Node, values: Mapping[Node, Any]) -> Any:
+        target, context = node.target, self._context
+        if target is grad:
+            forward, cotangents, _ = grad_parts(node)
+            return self._tapes[forward][0].backward([values[c] if c else None for c in cotangents])
+        if node in self._tapes:
+            tape, wrt = self._tapes[node]
+
+            def run(attached: list[torch.Tensor]) -> Any:
+                given = dict(zip(wrt, attached, strict=True))
+                return call(node, lambda n: given[n] if n in given else values[n], context)
+
+            return tape.record(run, [values[n] for n in wrt])
         if isinstance(target, Op) and target.direct:
             if target not in UNFUSED:
                 raise NotImplementedError("it works on device memory or talks to other ranks")
-            args, kwargs = resolve(node, value_of, context)
+            args, kwargs = resolve(node, values.__getitem__, context)
             return UNFUSED[target](context, *args, **kwargs)
-        # Torch would flatten these to two dimensions, which hides their pattern from runtimes.
-        if target in (aten.linear.default, aten.matmul.default) and not torch.is_grad_enabled():
-            return self._tracer.whole(target, *resolve(node, value_of, context))
-        return super().call(node, value_of, context)
+        # torch would flatten these to two dimensions, which hides their pattern from runtimes.
+        if target in (aten.linear.default, aten.matmul.default):
+            return self._tracer.whole(target, *resolve(node, values.__getitem__, context))
+        return call(node, values.__getitem__, context)
 
 
 def _refusal(node: Node, error: Exception) -> StepgraphError:
@@ -133,7 +150,7 @@ def _refusal(node: Node, error: Exception) -> StepgraphError:
         if node.target is grad
         else describe(node)
     )
-    reason = str(error).strip().splitlines()[0]
+    reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
     return StepgraphError(
         f"{what} cannot be written in ONNX: {reason}.",
         "write that part of the model with other ops, or keep the program as an .sgp file",

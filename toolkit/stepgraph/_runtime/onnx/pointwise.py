@@ -82,7 +82,8 @@ def _common_dtype(*operands: Any) -> torch.dtype:
 
 def _comparison(operator: str) -> Rule:
     def run(g: Graph, out: TensorType, a: Any, b: Any) -> Term:
-        dtype = computable(_common_dtype(a, b))
+        kinds = (0.0 if isinstance(x, Size) and g.is_real(x) else x for x in (a, b))
+        dtype = computable(_common_dtype(*kinds))
         return g(operator, *(g.term(x, dtype).to(dtype) for x in (a, b)))
 
     return run

@@ -96,7 +96,10 @@ class Tracer(TorchDispatchMode):
     def _lowered(self, func: Any, args: Any, kwargs: Any) -> Any:
         """The op's results: by its rule, or else by ours or torch's definition of it in other ops."""
         name = func.overloadpacket.__name__
-        keys = (f"{name}.{func._overloadname}", name) if func.namespace in ("aten", "prims") else ()
+        # Rules go by name, so keep from them the overloads that write, or that reinterpret bits.
+        plain = not func._schema.is_mutable and func is not torch.ops.aten.view.dtype
+        known = plain and func.namespace in ("aten", "prims")
+        keys = (f"{name}.{func._overloadname}", name) if known else ()
         formal = [p for p in func._schema.arguments[len(args) :] if not p.kwarg_only]
         given = (*args, *(kwargs.get(p.name, p.default_value) for p in formal))
         options = {

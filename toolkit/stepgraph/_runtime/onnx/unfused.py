@@ -14,7 +14,7 @@ from torch import Tensor
 from stepgraph._ir.builtin import global_norm, is_overflow
 from stepgraph._ir.context import Context
 from stepgraph._ir.op import Op
-from stepgraph._ops import flat, fused_optimizer, optimizers
+from stepgraph._ops import flat, fused_optimizer, optimizers, recompute
 from stepgraph._ops.gradients import clip_factor, scale
 from stepgraph._ops.shards import Group
 
@@ -78,6 +78,7 @@ def _update(op: Op) -> Callable[..., Any]:
 
 # Each takes the context, and then the op's arguments. On one rank there is nothing to exchange.
 UNFUSED: dict[Op, Callable[..., Any]] = {
+    recompute.backward_reached: lambda context, x: recompute.backward_reached(x),
     flat.pack: _pack,
     flat.as_bucket: lambda context, members, buffer: members,
     flat.reduce_scatter: lambda context, bucket, factor, *how: _scaled(bucket, factor),
