@@ -15,6 +15,7 @@ from stepgraph._ir.nodes import is_float, is_item, item_index, operand, tensor_t
 from stepgraph._ir.op import arguments, is_random, op_name
 from stepgraph._ir.patterns import Pattern
 from stepgraph._ir.types import TensorType
+from stepgraph._ops.tensor_parallel import enter_region
 
 aten = torch.ops.aten
 
@@ -106,9 +107,12 @@ class Identities:
         if source.target is cast and is_float(source) and _widens(source):
             return self._draft._cast(operand(source), dtype)
         # A narrowing cast moves up to the op that makes the value, which can then write it narrow.
-        if source.target is aten.reshape.default and len(source.users) == 1 and not _widens(node):
+        passes_on = source.target in (aten.reshape.default, enter_region)
+        if passes_on and len(source.users) == 1 and not _widens(node):
             inner = self._draft.emit(cast, operand(source), dtype)
             inner = self._fewer_casts(inner) or inner
+            if source.target is enter_region:  # its backward then sends half the bytes
+                return self._draft.emit(enter_region, inner)
             return self._draft.emit(aten.reshape.default, inner, list(tensor_type(node).shape))
         return None
 

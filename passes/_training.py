@@ -16,6 +16,7 @@ from ._fuse_optimizer import FuseOptimizer
 from ._gradient_merge import GradientMerge
 from ._loss_scale import LossScale
 from ._options import Patterns, refuse
+from ._recompute import Recompute
 from ._simplify import Simplify
 
 
@@ -27,11 +28,13 @@ def training(
     max_norm: float | None = None,
     weight: str | None = None,
     freeze: Patterns = (),
+    recompute: Patterns = (),
 ) -> list[Pass]:
     """The passes that turn a forward program into a fast training step, in order.
 
     `precision` is "fp32", "bf16" or "fp16", which brings a dynamic loss scale. `weight` and
-    `freeze` go to Backward. The result is a plain list, to apply as it is or to edit.
+    `freeze` go to Backward, and the module patterns `recompute` to Recompute. The result is a plain
+    list, to apply as it is or to edit.
     """
     if precision not in ("fp32", "bf16", "fp16"):
         refuse("training", "precision", precision, "'fp32', 'bf16' or 'fp16'")
@@ -46,6 +49,7 @@ def training(
         FuseBatchNorm(),
         ChannelsLast(),
         Backward(weight=weight, freeze=freeze),
+        Recompute(modules=recompute),
         LossScale() if precision == "fp16" else None,
         GradientMerge(merge_steps) if merge_steps != 1 else None,
         AllReduce(),

@@ -51,7 +51,8 @@ def fused_batch_norm(
     compute = at_least_fp32(x.dtype)
     weight, bias, mean, variance = (tensor.to(compute).expand(x.shape[1]) for tensor in state)
     obstacle = width_obstacle(x.shape[1])
-    if x.dim() != 4 or (pool and (residual is not None or not pool_fits_kernel(*pool))):
+    pools = pool_fits_kernel(*pool) and min(x.shape[2:]) + 2 * pool[2] >= pool[0] if pool else False
+    if x.dim() != 4 or (pool and (residual is not None or not pools)):
         obstacle = "its input or its pool is unusual"
     if use_kernel(context, "fused_batch_norm", x.dtype, obstacle=obstacle):
         pixels = x.permute(0, 2, 3, 1)
