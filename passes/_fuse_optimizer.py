@@ -260,7 +260,7 @@ def _scales(stage: Stage) -> bool:
 
 
 def _stores(node: Node, name: str) -> bool:
-    return table_of(node) is Table.UPDATES and node.args[2] == name
+    return table_of(node) is Table.UPDATES and str(node.args[2]) == name
 
 
 def _in_update_block(node: Node) -> bool:

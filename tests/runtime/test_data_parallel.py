@@ -180,6 +180,24 @@ def test_gradient_noise_never_drives_the_replicas_apart(on_ranks, after, spread,
     assert first.std() == pytest.approx(spread, rel=0.05)
 
 
+def compiled_with_noise():
+    passes = P.Backward(), P.AllReduce(), Noise(), P.Lamb(0.02), *FUSIONS["replicated"]
+    results = []
+    for built in (forward().apply(*passes), program(merge=2, weight="count")):
+        exe = sg.Executor(built, device="cpu", backend="compiled")
+        train(exe, range(4))
+        results.append(state(exe))
+    reference = sg.Executor(built, device="cpu")
+    train(reference, range(4))
+    torch.testing.assert_close(results[1], state(reference), **CLOSE)
+    return results
+
+
+@pytest.mark.slow
+def test_compiled_gloo_ranks_stay_alike_and_equal_the_reference(on_ranks):
+    assert_identical(*on_ranks(2, compiled_with_noise))
+
+
 class InTensorGroupsOfTwo(sg.Pass):
     def rewrite(self, draft):
         draft._body.axes["tensor"] = 2

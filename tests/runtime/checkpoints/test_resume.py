@@ -135,6 +135,8 @@ def own_state_round_trip(folder):
     train(exe, range(2))
     exe.save(folder)
     other.load(folder)
+    reordered = forward().apply(P.Backward(), P.AllReduce(), Momentum(), P.Sgd(0.1))
+    assert "saved its own value" in error_of(sg.Executor(reordered, device="cpu").load, folder)
     return exe.scope["last.bias@trace"], other.scope["last.bias@trace"], state(other)
 
 

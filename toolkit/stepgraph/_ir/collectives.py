@@ -6,6 +6,8 @@ the compiled back end can cut there. None is differentiable by itself.
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -69,5 +71,7 @@ def _exchanged(x: Tensor, kind: str, group: str, ranks: int) -> Tensor:
 
 
 # Newer releases of torch renamed these two, and warn about the old names.
-reduce_scatter_into = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-all_gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_into: Any = (
+    getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+)
+all_gather_into: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor

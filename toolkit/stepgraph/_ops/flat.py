@@ -19,7 +19,7 @@ from stepgraph._ir.op import op
 from stepgraph._ir.types import TensorType, at_least_fp32
 from stepgraph._ir.variables import flatten, unflatten
 
-from .bucket import Bucket, scaled
+from .bucket import Bucket, Span, scaled
 from .kernels import use_kernel
 from .segments import table_for
 
@@ -127,7 +127,7 @@ def flat_norm(context: Context, buckets: Sequence[Bucket], factor: Tensor | None
         spans, total = bucket.spans(context, bucket.axis), bucket.times(factor)
         if kernel:
             key = ("norm", bucket.buffer, bucket.axis)
-            table = table_for(context, key, spans, lambda spans=spans: [{}] * len(spans))
+            table = table_for(context, key, spans, functools.partial(_no_fields, spans))
             squares = table.squared_norm(total).sum()
         else:
             zero = torch.zeros((), dtype=torch.float64, device=context.device)
@@ -152,6 +152,10 @@ def member(context: Context, flat: Tensor, buffer: str, index: int, shape: Seque
 @op()
 def from_first_rank(context: Context, x: Tensor, axis: str) -> Tensor:
     return collectives.broadcast(x, context.mesh, axis)
+
+
+def _no_fields(spans: Sequence[Span]) -> list[dict[str, Any]]:
+    return [{}] * len(spans)
 
 
 def _gather(

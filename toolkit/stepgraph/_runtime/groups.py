@@ -83,7 +83,8 @@ class World:
     """What this process keeps for as long as torch's default process group lives."""
 
     def __init__(self, device: torch.device, timeout: float | None, *, ours: bool) -> None:
-        self.group, self._ours = dist.group.WORLD, ours
+        self.group: Any = dist.group.WORLD
+        self._ours = ours
         self.ended = False
         self.users: weakref.WeakSet[HoldsGraphs] = weakref.WeakSet()
         self._process, self._device = os.getpid(), device

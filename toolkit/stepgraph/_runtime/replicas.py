@@ -48,10 +48,12 @@ def with_shared_draws(body: Body) -> Body:
     for draw in _draws_after_reduction(body):
         several = not isinstance(value_type(draw), TensorType)
         for value in filter(is_item, list(draw.users)) if several else [draw]:
+            users = list(value.users)
             with body.graph.inserting_after(value):
                 shared = body.graph.call_function(flat.from_first_rank, (value, DATA))
             shared.meta.update(value.meta)
-            value.replace_all_uses_with(shared, lambda user, new=shared: user is not new)
+            for user in users:
+                user.replace_input_with(value, shared)
     return body
 
 

@@ -14,6 +14,7 @@ from stepgraph._ir.mesh import DATA, data_axis
 from stepgraph._ir.variables import Kind, Variable, flatten
 
 from ..randomness import restore_random_state
+from ..replicas import per_rank_state
 from ..scope import Scope
 from ..storage import Storage
 from ..team import Team
@@ -45,6 +46,7 @@ class _Staged:
     def __init__(self, body: Body, storage: Storage, scope: Scope) -> None:
         self._body, self._storage, self._scope = body, storage, scope
         self._mesh = storage.context.mesh
+        self._per_rank = per_rank_state(body) if self._mesh.size(DATA) > 1 else set()
         self._pieces: dict[str, Tensor] = {}
         self._random: dict[str, Tensor] = {}
         self._merged_runs = 0
@@ -153,13 +155,14 @@ class _Staged:
         return flatten(own, variable.order)[start : start + len(piece)].clone()
 
     def _replica(self, entry: Entry, variable: Variable) -> int:
-        axis = data_axis(variable.split_axis)
+        axis = data_axis(variable.split_axis) if variable.name in self._per_rank else None
         if entry.replicas == self._mesh.size(axis):
             return self._mesh.rank(axis)
         if variable.kind in (Kind.STATE, Kind.WINDOW) and entry.replicas_differ():
             raise StepgraphError(
                 f"Each of {entry.replicas} ranks saved its own value of {variable.name!r}, and "
-                f"these cannot carry over to {self._mesh.size(axis)}.",
-                "resume on as many ranks, or assign it one value on every rank before saving",
+                f"these cannot carry over to a program that keeps {self._mesh.size(axis)}.",
+                "resume with the same passes on as many ranks, or give it one value on all ranks "
+                "before saving",
             )
         return 0  # such as batch-norm statistics: each rank's are an estimate of the same thing

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import json
 from dataclasses import dataclass
@@ -88,7 +89,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise damaged(folder, f"{MANIFEST} does not match its checksum")
     try:
         tensors = {name: _entry(name, fields) for name, fields in content["tensors"].items()}
-        manifest = Manifest(**content | {"tensors": tensors})
+        manifest = dataclasses.replace(Manifest(**content), tensors=tensors)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise damaged(folder, f"{MANIFEST} is malformed ({error!r})") from None
     named = {chunk.file for entry in tensors.values() for chunk in entry.chunks}

@@ -69,7 +69,7 @@ class Reader:
 
 
 def checksum(values: Tensor) -> int:
-    return zlib.crc32(values.view(-1).view(torch.uint8).numpy())
+    return zlib.crc32(values.view(-1).view(torch.uint8).numpy().data)
 
 
 def as_folder(folder: str | os.PathLike[str]) -> Path:
