@@ -4,7 +4,7 @@ import dataclasses
 import operator
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch.fx import Node
@@ -142,7 +142,8 @@ class _Replay:
         return [n for n in inputs if n in self._replayable]
 
     def _copy(self, node: Node) -> Node:
-        target, args, kwargs = node.target, node.args, node.kwargs
+        target: Any = node.target
+        args, kwargs = node.args, node.kwargs
         if _is_dropped_out(node):
             dropout = operand(node)
             target = replay_dropout

@@ -1,5 +1,6 @@
 """Recompute changes what the backward keeps, and no result."""
 
+import contextlib
 import copy
 import functools
 
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._ir.loans import Loan
+from stepgraph.passes import _recompute
 
 
 class Block(nn.Module):
@@ -163,21 +165,37 @@ class PeakBytes(TorchDispatchMode):
         return result
 
 
-def test_the_reference_back_end_keeps_less():
-    def peak(*recompute):
-        program = exported(calls=(0,) * 8)[1].apply(P.Backward(), *recompute)
-        exe, batch = sg.Executor(program, device="cpu"), make_batch(64)
-        with PeakBytes() as counter:
-            exe.run(batch, ["stem.weight@GRAD"])
-        return counter.peak
+def peak_bytes(program):
+    exe, batch = sg.Executor(program, device="cpu"), make_batch(64)
+    with PeakBytes() as counter:
+        exe.run(batch, ["stem.weight@GRAD"])
+    return counter.peak
 
-    assert peak(P.Recompute("blocks.0")) < 0.35 * peak()
+
+def test_the_reference_back_end_keeps_less():
+    program = exported(calls=(0,) * 8)[1].apply(P.Backward(), P.Recompute("blocks.0"))
+    assert peak_bytes(program) < 0.35 * peak_bytes(program.baseline())
 
 
 def test_attention_with_dropout_is_handed_its_inputs_again():
     text = str(exported(p=0.5)[1].apply(P.Backward(), P.Recompute("blocks.1")))
     (line,) = (line for line in text.splitlines() if "again=" in line)
     assert "grad[scaled_dot_product_attention" in line and "None" not in line
+
+
+def test_a_fused_attention_kernel_gives_up_its_inputs(monkeypatch):
+    """The CPU has such a kernel only without dropout, so that one is passed off as random."""
+    attention = torch.ops.aten.scaled_dot_product_attention.default
+    monkeypatch.setattr(_recompute, "is_random", lambda node: node.target is attention)
+    forward = exported(calls=(0,) * 8)[1]
+    program = forward.apply(P.Backward(), P.Recompute("blocks.0"), P.Sgd(0.1))
+    assert program.op_counts()["scaled_dot_product_attention"] == 8
+    assert_same_training(program, "cpu")
+    lending = peak_bytes(program)
+    monkeypatch.setattr(Loan, "lending", lambda self, tensors: contextlib.nullcontext())
+    monkeypatch.setattr(Loan, "repay", lambda self, tensors: None)
+    qkv_bytes = 64 * 8 * 48 * 4
+    assert peak_bytes(program) - lending >= 7 * qkv_bytes
 
 
 @pytest.mark.parametrize("part", [lambda x: x, lambda x: x.t()[1:]], ids=["whole", "view"])
@@ -189,6 +207,8 @@ def test_a_tape_does_not_keep_what_it_was_lent(part):
         y = part(x).sin().sum()
     del x
     assert storage.expired()
+    with pytest.raises(ValueError, match="not like the one"):
+        loan.repay({0: torch.zeros(2, 4)})
     loan.repay({0: (leaf.detach() * 2).t().contiguous().t()})
     expected = torch.autograd.grad(part(leaf * 2).sin().sum(), leaf)
     torch.testing.assert_close(torch.autograd.grad(y, leaf), expected)

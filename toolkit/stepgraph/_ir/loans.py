@@ -15,9 +15,11 @@ class Loan:
 
     def __init__(self) -> None:
         self._repaid: dict[int, Tensor] = {}
+        self._types: dict[int, Any] = {}
 
     def lending(self, tensors: Mapping[int, Tensor]) -> AbstractContextManager[Any]:
         """Record the op within this. The hooks live as long as the tape, and hold no tensor."""
+        self._types = {key: (tensor.shape, tensor.dtype) for key, tensor in tensors.items()}
         keys, repaid = {id(tensor): key for key, tensor in tensors.items()}, self._repaid
 
         def pack(saved: Tensor) -> Any:
@@ -42,4 +44,7 @@ class Loan:
 
     def repay(self, tensors: Mapping[int, Tensor]) -> None:
         """Give equal tensors back, under the same keys."""
+        # A program file may name any tensor here, and backward kernels trust the sizes of theirs.
+        if any((t.shape, t.dtype) != self._types.get(key) for key, t in tensors.items()):
+            raise ValueError("a recomputed input is not like the one that the op ran on")
         self._repaid.update(tensors)
