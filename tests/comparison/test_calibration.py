@@ -35,14 +35,14 @@ def test_a_bug_in_the_collectives_is_blamed(on_ranks, name, precision):
         assert (ok, culprit) == (False, name), text
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-def test_the_same_program_without_a_bug_passes_on_two_ranks(on_ranks, precision):
-    for ok, culprit, text in on_ranks(2, verdict, None, precision):
+@pytest.mark.parametrize(("name", "precision"), cases([None]))
+def test_the_same_program_without_a_bug_passes_on_two_ranks(on_ranks, name, precision):
+    for ok, culprit, text in on_ranks(2, verdict, name, precision):
         assert (ok, culprit) == (True, None), text
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=() if n < 10 else pytest.mark.slow) for n in range(200)]
+    "seed", [pytest.param(n, marks=() if n < 5 else pytest.mark.slow) for n in range(200)]
 )
 def test_a_correct_program_raises_no_alarm(seed):
     _, forward = random_model(seed // 5, dropout=0.1 * (seed // 5 % 2))

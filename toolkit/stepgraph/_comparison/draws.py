@@ -28,10 +28,12 @@ from stepgraph._ir.nodes import (
     value_type,
 )
 from stepgraph._ir.op import arguments, dropout_argument, is_random, op_name, set_argument
+from stepgraph._ir.ordering import reachable
 from stepgraph._ir.sizes import evaluate
 from stepgraph._ir.types import TensorType
 from stepgraph._ir.verifier import verified
 from stepgraph._ops.dropout import dropout_mask
+from stepgraph._ops.recompute import after, replay_dropout
 
 from .sites import shared_sites
 
@@ -93,7 +95,15 @@ def without_randomness(body: Body, sites: Collection[str]) -> tuple[Body, dict[s
 
 
 def _random_nodes(body: Body) -> list[Node]:
-    return [node for node in body.graph.nodes if is_computation(node) and is_random(node)]
+    ops = filter(is_computation, body.graph.nodes)
+    return [node for node in ops if is_random(node) and node.target is not replay_dropout]
+
+
+def _replays(dropout: Node) -> list[Node]:
+    """The ops of Recompute's that apply this dropout's mask again."""
+    masks = [items(dropout)[1]] if 1 in items(dropout) else []
+    kept = reachable(masks, lambda node: (user for user in node.users if user.target is after))
+    return [user for mask in kept for user in mask.users if user.target is replay_dropout]
 
 
 def _with_own_sites(nodes: list[Node]) -> list[Node]:
@@ -143,6 +153,8 @@ def _switch_off(node: Node) -> bool:
     """Make it draw nothing, if it has a switch for that."""
     if name := dropout_argument(node):
         set_argument(node, name, 0.0)
+        for replay in _replays(node):
+            set_argument(replay, "p", 0.0)
         return True
     switch = next((name for name in ("train", "training") if name in arguments(node)), None)
     if switch:

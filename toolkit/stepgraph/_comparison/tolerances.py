@@ -63,9 +63,6 @@ class Finding:
 
 class Test:
     name: ClassVar[str]
-    # A gradient that should be zero is all noise, so it is measured against this share of the
-    # root mean square of all gradients.
-    _noise_floor: ClassVar[float] = 1e-3
 
     def judge(self, samples: Sequence[Sample]) -> list[Finding]:
         raise NotImplementedError
@@ -78,6 +75,13 @@ class Test:
         """For an intermediate value, in the search for the first that diverges."""
         raise NotImplementedError
 
+    def _floor(self, size: float, typical: float) -> float:
+        """What is added to a gradient's size, since one that should be zero is all noise.
+
+        `typical` is the size of as many elements of all the gradients, on average.
+        """
+        return 1e-3 * typical
+
     def _sizes(self, samples: Sequence[Sample]) -> list[float]:
         squares: dict[int, float] = defaultdict(float)
         counts: dict[int, int] = defaultdict(int)
@@ -86,7 +90,7 @@ class Test:
                 squares[sample.run] += sample.size**2
                 counts[sample.run] += sample.count
         return [
-            s.size + self._noise_floor * math.sqrt(squares[s.run] * s.count / counts[s.run])
+            s.size + self._floor(s.size, math.sqrt(squares[s.run] * s.count / counts[s.run]))
             if s.stage is Stage.GRADIENT and s.count
             else s.size
             for s in samples
@@ -125,7 +129,6 @@ class Closeness(Test):
     parameters: Collection[str]
 
     name: ClassVar[str] = "closeness"
-    _noise_floor: ClassVar[float] = 0.1
 
     def judge(self, samples: Sequence[Sample]) -> list[Finding]:
         findings = []
@@ -140,6 +143,9 @@ class Closeness(Test):
 
     def allowed_inside(self, own_error: float, size: float) -> float:
         return self.rtol * size
+
+    def _floor(self, size: float, typical: float) -> float:
+        return 0.1 * typical
 
 
 class Rounding(Test):
@@ -189,6 +195,11 @@ class Rounding(Test):
 
     def allowed_inside(self, own_error: float, size: float) -> float:
         return _ROUNDING_FACTOR * (own_error + self._eps * size)
+
+    def _floor(self, size: float, typical: float) -> float:
+        # A bias before a batch norm has no gradient in float64. What the two sides hold instead is
+        # the rounding of the terms that cancelled.
+        return typical if size < 1e-5 * typical else 1e-3 * typical
 
 
 def _forgiving_flips(history: list[Finding]) -> list[Finding]:
