@@ -30,6 +30,7 @@ LINES = f"# naïve comment (\n{AMP},  # it's here\n\nBackward(),\n{LAMB},\n"
         f"Amp(\u201cfp16\u201d),\xa0Backward(), {LAMB}",
         f'{AMP}\nBackward ()\nLamb(\n  0.001,  # rate\n  no_decay=("*.bias", "a#b;c",),\n)',
         LINES,
+        f"\x1b[32m{AMP}\x1b[0m, Backward(), {LAMB}",
     ],
 )
 def test_ways_to_type_the_same_passes(text):

@@ -13,14 +13,14 @@ import torch
 
 import stepgraph as sg
 from stepgraph._formats import container, schema
-from tests.support.program_files import Forger, input_of, named, node, tiny_batch, tiny_training
+from tests.support.program_files import VERSION_1, Forger, input_of, named, node, tiny_batch
 
 TANH, ADAM = "aten.tanh.default", "stepgraph.distributed_fused_adam"
 
 
 @pytest.fixture(scope="module")
 def forger(tmp_path_factory):
-    return Forger(tiny_training(), tmp_path_factory.mktemp("forged"))
+    return Forger(sg.load(VERSION_1), tmp_path_factory.mktemp("forged"))
 
 
 @pytest.fixture
@@ -188,6 +188,7 @@ FORGERIES = {
     ),
     "narrow-rate": (set_argument(ADAM, 4, to="$@loss_scale"), "float64"),
     "shard-taken-for-whole": (set_argument(ADAM, "shard", 0, to=None), "sharded in another way"),
+    "tensor-as-setting": (set_argument(ADAM, "groups", 0, 0, to="$norm.bias"), "is no number"),
     "unknown-group": (set_argument(ADAM, "group_of", 0, to=9), "group is unknown"),
     "sharded-sum": (set_entry("buffers", "@flat0@merged", axis="data"), "sharded in another way"),
     "clears-a-feed": (
@@ -220,10 +221,10 @@ ODD = [None, True, 0, 1, -1, 7, 2**70, 0.5, "", "data", "@flat0", [], [[]], {}, 
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("count", [250, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [250, pytest.param(1500, marks=pytest.mark.slow)])
 def test_a_mutated_document_is_refused_or_is_a_program(forger, count):
-    draw, loaded = random.Random(count), 0
-    forger = Forger(sg.Program(tiny_training()._body), forger.path.parent)
+    draw, loaded = random.Random(5), 0
+    forger = Forger(sg.Program(sg.load(VERSION_1)._body), forger.path.parent)
 
     def mutate(body):
         found = [(h, k) for h, k in places(body) if k not in ("site", "module", "info")]

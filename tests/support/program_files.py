@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,8 @@ from torch import nn
 import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._formats import container
+
+VERSION_1 = Path(__file__).parents[1] / "data" / "version1.sgp"
 
 
 class Tiny(nn.Module):

@@ -11,6 +11,7 @@ import codecs
 import inspect
 import io
 import operator
+import re
 import tokenize
 import warnings
 from pathlib import Path
@@ -26,6 +27,7 @@ MAX_BYTES = 256 << 10
 MAX_NESTING = 16
 
 _EXAMPLE = "write passes as in Python: Amp('fp16'), Backward(), Lamb(lr=1e-3)"
+_COLORS = re.compile(r"\x1b\[[0-9;]*m")  # left by a copy from a terminal
 _MODULES = ("P", "passes", "sg.passes", "stepgraph.passes")
 _ARITHMETIC: dict[type, Any] = {
     ast.Add: operator.add,
@@ -58,7 +60,7 @@ def parse(text: str, origin: str) -> list[Pass]:
     if "\0" in text:
         raise StepgraphError(f"{origin} is not text.", "save it as UTF-8")
     text = text.encode(errors="replace").decode().replace("\r\n", "\n").translate(_PLAIN)
-    recipe = _Recipe(text, origin)
+    recipe = _Recipe(_COLORS.sub("", text), origin)
     if not (found := recipe.passes(recipe.tree())):
         raise StepgraphError(f"{origin} names no pass.", _EXAMPLE)
     return found

@@ -114,6 +114,7 @@ class Rules:
     ) -> _Bucket:
         _laid(bucket, _Bucket, None)
         _factor(factor)
+        _numbers(mean)
         # On an axis of one rank the bucket stays whole, so its shard must then be the whole too.
         within = axis in Mesh(self._body.axes).axes and (shard in (None, axis) or axis == DATA)
         require(within, f"{shard!r} does not lie within {axis!r}")
@@ -142,14 +143,18 @@ class Rules:
     def _op_distributed_fused_lamb(
         self, *operands: Any, betas: Any, eps: float, **rest: Any
     ) -> Any:
+        first, second = betas
+        _numbers(first, second, eps)
         return self._update(2, *operands, **rest)
 
     def _op_distributed_fused_adam(self, *operands: Any, decoupled: bool, **rest: Any) -> Any:
+        _numbers(decoupled)
         return self._op_distributed_fused_lamb(*operands, **rest)
 
     def _op_distributed_fused_sgd(
         self, *operands: Any, momentum: float, nesterov: bool, **rest: Any
     ) -> Any:
+        _numbers(momentum, nesterov)
         return self._update(1 if momentum else 0, *operands, **rest)
 
     def _update(
@@ -187,8 +192,13 @@ class Rules:
                 fits = copy.counts == layout.counts and copy.dtype in HALF_DTYPES
                 require(fits, f"{copy.buffer!r} is no half-precision copy of {name!r}")
         settings = [Group(*group) for group in groups]
+        for group in settings:
+            _numbers(group.weight_decay, group.lr_scale, group.adapt)
+            require(group.norm_dtype in (None, *HALF_DTYPES), "a norm has no half-precision dtype")
+        _numbers(0 if max_norm is None else max_norm)
         require(len(group_of) == sum(len(m.counts) for m in masters), "a group is missing")
-        require(set(group_of) <= set(range(len(settings))), "a group is unknown")
+        known = all(type(index) is int and 0 <= index < len(settings) for index in group_of)
+        require(known, "a group is unknown")
         state = state_of(masters, moments, copies)
         for flat in state:  # the kernels' tables of addresses are made once for each buffer
             require(flat.buffer not in self._updated, f"{flat.buffer!r} is updated twice")
@@ -208,6 +218,11 @@ def _tensor(found: Any, count: int, *dtypes: torch.dtype) -> None:
     fixed = isinstance(found, TensorType) and all(isinstance(dim, int) for dim in found.shape)
     fits = fixed and found.numel() == count and found.dtype in dtypes
     require(fits, f"{found} is not {count} elements of {dtypes[0]}")
+
+
+def _numbers(*settings: Any) -> None:
+    for setting in settings:
+        require(isinstance(setting, int | float) and 0 <= setting < 2**63, "a setting is no number")
 
 
 def _factor(found: Any) -> None:
