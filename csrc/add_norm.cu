@@ -48,13 +48,15 @@ __device__ __forceinline__ void store_if(Address base, std::int64_t index, const
 }
 
 template <typename Narrow, typename Carried>
-__global__ void __launch_bounds__(kMostThreads, 2) forward_kernel(AddNorm op, Matrix shape, float eps) {
+__global__ void __launch_bounds__(kMostThreads, 2)
+    forward_kernel(AddNorm op, Matrix shape, float eps) {
   const std::int64_t row = static_cast<std::int64_t>(blockIdx.x) * blockDim.y + threadIdx.y;
   if (row >= shape.rows) return;
   const int column = threadIdx.x * 8;
   const bool inside = column < shape.width;
   const std::int64_t index = row * shape.width + column;
-  const auto x = load_if<Narrow>(op.x, index, inside), bias = load_if<Narrow>(op.bias, column, inside);
+  const auto x = load_if<Narrow>(op.x, index, inside),
+             bias = load_if<Narrow>(op.bias, column, inside);
   const auto residual = load_if<Carried>(op.residual, index, inside);
   const unsigned kept = inside && op.mask ? as<const std::uint8_t>(op.mask)[index / 8] : 0xff;
   const float keep_scale = op.mask ? *as<const float>(op.keep_scale) : 1;
@@ -62,9 +64,11 @@ __global__ void __launch_bounds__(kMostThreads, 2) forward_kernel(AddNorm op, Ma
   float total = 0;
 #pragma unroll
   for (int k = 0; k < 8; ++k) {
-    const float branch = (static_cast<float>(x.at[k]) + static_cast<float>(bias.at[k])) * (kept >> k & 1 ? keep_scale : 0);
+    const float branch = (static_cast<float>(x.at[k]) + static_cast<float>(bias.at[k])) *
+                         (kept >> k & 1 ? keep_scale : 0);
     // Rounded as it is stored, so that the backward sees what was normalized.
-    sum.at[k] = static_cast<float>(static_cast<Carried>(static_cast<float>(residual.at[k]) + branch));
+    sum.at[k] =
+        static_cast<float>(static_cast<Carried>(static_cast<float>(residual.at[k]) + branch));
     total += sum.at[k];
   }
   if (inside) store_if<Carried>(op.sum, index, sum);
@@ -78,7 +82,8 @@ __global__ void __launch_bounds__(kMostThreads, 2) forward_kernel(AddNorm op, Ma
   if (!inside) return;
   const Octet weight = load_if<float>(op.weight, column), shift = load_if<float>(op.shift, column);
 #pragma unroll
-  for (int k = 0; k < 8; ++k) sum.at[k] = sum.at[k] * rstd * (op.weight ? weight.at[k] : 1) + shift.at[k];
+  for (int k = 0; k < 8; ++k)
+    sum.at[k] = sum.at[k] * rstd * (op.weight ? weight.at[k] : 1) + shift.at[k];
   store_if<float>(op.y_wide, index, sum);
   store_if<Narrow>(op.y_narrow, index, sum);
 }
@@ -92,9 +97,11 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   const float keep_scale = op.mask ? *as<const float>(op.keep_scale) : 1;
   Octet dweight{}, dshift{}, dbias{};
   RowSums row_sums;
-  for (std::int64_t row = blockIdx.x * blockDim.y + threadIdx.y; row < shape.rows; row += gridDim.x * blockDim.y) {
+  for (std::int64_t row = blockIdx.x * blockDim.y + threadIdx.y; row < shape.rows;
+       row += gridDim.x * blockDim.y) {
     const std::int64_t index = row * shape.width + column;
-    const auto sum = load_if<Carried>(op.sum, index, inside), dsum = load_if<Carried>(d.sum, index, inside);
+    const auto sum = load_if<Carried>(op.sum, index, inside),
+               dsum = load_if<Carried>(d.sum, index, inside);
     const auto dy_narrow = load_if<Narrow>(d.y_narrow, index, inside);
     Octet g = load_if<float>(d.y_wide, index, inside);
     const unsigned kept = inside && op.mask ? as<const std::uint8_t>(op.mask)[index / 8] : 0xff;
@@ -115,7 +122,8 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     const float offset = op.rms ? 0 : along.x / shape.width, slope = along.y / shape.width;
 #pragma unroll
     for (int k = 0; k < 8; ++k) {
-      g.at[k] = (g.at[k] - offset - normal.at[k] * slope) * statistics.y + static_cast<float>(dsum.at[k]);
+      g.at[k] =
+          (g.at[k] - offset - normal.at[k] * slope) * statistics.y + static_cast<float>(dsum.at[k]);
     }
     store_if<Carried>(d.residual, index, g);
 #pragma unroll
@@ -124,7 +132,8 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   }
   auto leave = [&](int which, const Octet& own) {
     const Octet sums = sum_over_y(own, scratch);
-    if (threadIdx.y == 0 && inside) store(partials + (blockIdx.x * 3 + which) * shape.width + column, sums);
+    if (threadIdx.y == 0 && inside)
+      store(partials + (blockIdx.x * 3 + which) * shape.width + column, sums);
   };
   if (d.weight) leave(0, dweight);
   if (d.shift) leave(1, dshift);
@@ -138,7 +147,9 @@ dim3 block_for(int width, int threads) {
 
 template <typename Body>
 void dispatch_pair(const AddNorm& op, Body body) {
-  dispatch(op.narrow, [&](auto narrow) { op.carried == Dtype::f32 ? body(narrow, float{}) : body(narrow, narrow); });
+  dispatch(op.narrow, [&](auto narrow) {
+    op.carried == Dtype::f32 ? body(narrow, float{}) : body(narrow, narrow);
+  });
 }
 
 }  // namespace
@@ -148,16 +159,19 @@ void add_norm_forward(AddNorm op, Matrix shape, float eps, Address stream) {
   const dim3 block = block_for(shape.width, kMostThreads / 2);
   const unsigned blocks = static_cast<unsigned>(ceil_div<std::int64_t>(shape.rows, block.y));
   dispatch_pair(op, [&](auto narrow, auto carried) {
-    forward_kernel<decltype(narrow), decltype(carried)><<<blocks, block, 0, as_stream(stream)>>>(op, shape, eps);
+    forward_kernel<decltype(narrow), decltype(carried)>
+        <<<blocks, block, 0, as_stream(stream)>>>(op, shape, eps);
   });
   check_launch("add_norm_forward");
 }
 
 void add_norm_backward(AddNorm op, AddNorm d, Matrix shape, Address partials, Address stream) {
   const dim3 block = block_for(shape.width, kMostThreads);
-  const int blocks = static_cast<int>(std::clamp<std::int64_t>(ceil_div<std::int64_t>(shape.rows, block.y), 1, most_partial_rows()));
+  const int blocks = static_cast<int>(std::clamp<std::int64_t>(
+      ceil_div<std::int64_t>(shape.rows, block.y), 1, most_partial_rows()));
   dispatch_pair(op, [&](auto narrow, auto carried) {
-    backward_kernel<decltype(narrow), decltype(carried)><<<blocks, block, 0, as_stream(stream)>>>(op, d, shape, as<float>(partials));
+    backward_kernel<decltype(narrow), decltype(carried)>
+        <<<blocks, block, 0, as_stream(stream)>>>(op, d, shape, as<float>(partials));
   });
   check_launch("add_norm_backward");
   if (d.weight || d.shift || d.bias) {

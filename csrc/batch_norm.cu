@@ -38,14 +38,17 @@ struct Launch {
     const int across = std::min(shape.width / 8, 8);
     block = dim3(across, kThreads / across);
     const int groups = ceil_div(shape.width / 8, across);
-    const int wave = std::max(multiprocessors() * (pools ? kPoolBlocksPerSm : kBlocksPerSm) / groups, 1);
-    grid = dim3(groups, static_cast<int>(std::min<std::int64_t>(ceil_div<std::int64_t>(shape.rows, block.y * 2), wave)));
+    const int wave =
+        std::max(multiprocessors() * (pools ? kPoolBlocksPerSm : kBlocksPerSm) / groups, 1);
+    grid = dim3(groups, static_cast<int>(std::min<std::int64_t>(
+                            ceil_div<std::int64_t>(shape.rows, block.y * 2), wave)));
   }
 };
 
 // Calls `use(row, fetch(row))` on this thread's rows, with kDepth fetches in flight.
 template <int kDepth, bool kBackwards, typename Fetch, typename Use>
-__device__ __forceinline__ void for_rows(const Place& place, std::int64_t rows, Fetch fetch, Use use) {
+__device__ __forceinline__ void for_rows(const Place& place, std::int64_t rows, Fetch fetch,
+                                         Use use) {
   auto row = [&](std::int64_t step) { return kBackwards ? rows - 1 - step : step; };
   std::int64_t step = place.first;
   for (; step + (kDepth - 1) * place.stride < rows; step += kDepth * place.stride) {
@@ -59,7 +62,8 @@ __device__ __forceinline__ void for_rows(const Place& place, std::int64_t rows, 
 }
 
 // Leaves the block's sums of `a` and `b` as its row of partials, which are [blocks][2][width].
-__device__ __forceinline__ void leave_sums(const Octet& a, const Octet& b, float* partials, int width) {
+__device__ __forceinline__ void leave_sums(const Octet& a, const Octet& b, float* partials,
+                                           int width) {
   __shared__ float all[16][kThreads + 8];
   const int thread = threadIdx.y * blockDim.x + threadIdx.x;
 #pragma unroll
@@ -73,33 +77,39 @@ __device__ __forceinline__ void leave_sums(const Octet& a, const Octet& b, float
 }
 
 // For blocks of 8 channels x 128 threads: both totals of a channel, where threadIdx.y is 0.
-__device__ __forceinline__ float2 channel_totals(const float* partials, int blocks, int width, int channel) {
+__device__ __forceinline__ float2 channel_totals(const float* partials, int blocks, int width,
+                                                 int channel) {
   __shared__ float2 of_warp[32][8];
   float2 sum{0, 0};
 #pragma unroll 5
   for (int block = threadIdx.y; block < blocks; block += 128) {
-    sum.x += partials[block * 2 * width + channel], sum.y += partials[(block * 2 + 1) * width + channel];
+    sum.x += partials[block * 2 * width + channel],
+        sum.y += partials[(block * 2 + 1) * width + channel];
   }
   for (int step = 8; step < 32; step *= 2) {
-    sum.x += __shfl_xor_sync(0xffffffffu, sum.x, step), sum.y += __shfl_xor_sync(0xffffffffu, sum.y, step);
+    sum.x += __shfl_xor_sync(0xffffffffu, sum.x, step),
+        sum.y += __shfl_xor_sync(0xffffffffu, sum.y, step);
   }
   if (threadIdx.y % 4 == 0) of_warp[threadIdx.y / 4][threadIdx.x] = sum;
   __syncthreads();
   sum = {0, 0};
   if (threadIdx.y == 0) {
-    for (int warp = 0; warp < 32; ++warp) sum.x += of_warp[warp][threadIdx.x].x, sum.y += of_warp[warp][threadIdx.x].y;
+    for (int warp = 0; warp < 32; ++warp)
+      sum.x += of_warp[warp][threadIdx.x].x, sum.y += of_warp[warp][threadIdx.x].y;
   }
   return sum;
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm) statistics_kernel(const T* x, Matrix shape, float* partials) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    statistics_kernel(const T* x, Matrix shape, float* partials) {
   const Place place;
   Octet sums{}, squares{};
   if (place.column < shape.width) {
     const Octet origin = load<8>(x + place.column);
     for_rows<4, false>(
-        place, shape.rows, [&](std::int64_t row) { return load_raw<8>(x + row * shape.width + place.column); },
+        place, shape.rows,
+        [&](std::int64_t row) { return load_raw<8>(x + row * shape.width + place.column); },
         [&](std::int64_t, const Pack<T, 8>& raw) {
 #pragma unroll
           for (int k = 0; k < 8; ++k) {
@@ -112,9 +122,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) statistics_kernel(cons
 }
 
 template <typename T>
-__global__ void finish_statistics_kernel(BatchNorm op, Matrix shape, const float* partials, int blocks,
-                                         const float* mean, const float* variance, float* new_mean,
-                                         float* new_variance, float momentum, float eps) {
+__global__ void finish_statistics_kernel(BatchNorm op, Matrix shape, const float* partials,
+                                         int blocks, const float* mean, const float* variance,
+                                         float* new_mean, float* new_variance, float momentum,
+                                         float eps) {
   const int channel = blockIdx.x * 8 + threadIdx.x;
   const float2 totals = channel_totals(partials, blocks, shape.width, channel);
   if (threadIdx.y != 0) return;
@@ -125,7 +136,8 @@ __global__ void finish_statistics_kernel(BatchNorm op, Matrix shape, const float
   as<float>(op.saved)[channel] = center;
   as<float>(op.saved)[shape.width + channel] = 1 / sqrtf(spread + eps);
   new_mean[channel] = (1 - momentum) * mean[channel] + momentum * center;
-  new_variance[channel] = (1 - momentum) * variance[channel] + momentum * spread * count / (count - 1);
+  new_variance[channel] =
+      (1 - momentum) * variance[channel] + momentum * spread * count / (count - 1);
 }
 
 struct Normalizer {
@@ -138,7 +150,9 @@ struct Normalizer {
 #pragma unroll
     for (int k = 0; k < 8; ++k) scale.at[k] *= weight.at[k];
   }
-  __device__ __forceinline__ float operator()(float x, int k) const { return (x - mean.at[k]) * scale.at[k] + bias.at[k]; }
+  __device__ __forceinline__ float operator()(float x, int k) const {
+    return (x - mean.at[k]) * scale.at[k] + bias.at[k];
+  }
 };
 
 // Applies the ReLU, if there is one, and stores y.
@@ -160,7 +174,8 @@ struct Inputs {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm) normalize_kernel(BatchNorm op, Matrix shape) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    normalize_kernel(BatchNorm op, Matrix shape) {
   const Place place;
   if (place.column >= shape.width) return;
   const Normalizer normalize(op, place.column, shape.width);
@@ -173,14 +188,17 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) normalize_kernel(Batch
       [&](std::int64_t row, const Inputs<T>& in) {
         Octet y;
 #pragma unroll
-        for (int k = 0; k < 8; ++k) y.at[k] = normalize(static_cast<float>(in.x.at[k]), k) + static_cast<float>(in.other.at[k]);
+        for (int k = 0; k < 8; ++k)
+          y.at[k] =
+              normalize(static_cast<float>(in.x.at[k]), k) + static_cast<float>(in.other.at[k]);
         store_result<T>(op, row * shape.width + place.column, y);
       });
 }
 
 // kSize is the window's size where it is the usual 3, so that its loads overlap; else 0.
 template <typename T, int kSize>
-__global__ void __launch_bounds__(kThreads, kPoolBlocksPerSm) normalize_and_pool_kernel(BatchNorm op, Matrix pooled) {
+__global__ void __launch_bounds__(kThreads, kPoolBlocksPerSm)
+    normalize_and_pool_kernel(BatchNorm op, Matrix pooled) {
   const Place place;
   if (place.column >= pooled.width) return;
   const Normalizer normalize(op, place.column, pooled.width);
@@ -190,7 +208,10 @@ __global__ void __launch_bounds__(kThreads, kPoolBlocksPerSm) normalize_and_pool
     const unsigned row = pooled.rows - 1 - step, line = row / pool.pooled_width;
     const int left = row % pool.pooled_width * pool.stride - pool.padding;
     const int top = line % pool.pooled_height * pool.stride - pool.padding;
-    const T* image = as<const T>(op.x) + static_cast<std::int64_t>(line / pool.pooled_height) * pool.height * pool.width * pooled.width + place.column;
+    const T* image = as<const T>(op.x) +
+                     static_cast<std::int64_t>(line / pool.pooled_height) * pool.height *
+                         pool.width * pooled.width +
+                     place.column;
     Octet best, picked{};
     int position[8] = {};
 #pragma unroll
@@ -199,13 +220,16 @@ __global__ void __launch_bounds__(kThreads, kPoolBlocksPerSm) normalize_and_pool
     for (int cell = 0; cell < size * size; ++cell) {
       // Outside the image, the nearest pixel is read instead. It is in the window too, and ties
       // keep the first, so the choice is the one that max_pool2d makes.
-      const int y = min(max(top + cell / size, 0), pool.height - 1), x = min(max(left + cell % size, 0), pool.width - 1);
-      const Octet values = load<8>(image + static_cast<std::int64_t>(y * pool.width + x) * pooled.width);
+      const int y = min(max(top + cell / size, 0), pool.height - 1),
+                x = min(max(left + cell % size, 0), pool.width - 1);
+      const Octet values =
+          load<8>(image + static_cast<std::int64_t>(y * pool.width + x) * pooled.width);
 #pragma unroll
       for (int k = 0; k < 8; ++k) {
         const float value = normalize(values.at[k], k);
         if (value > best.at[k] || value != value) {
-          best.at[k] = value, picked.at[k] = values.at[k], position[k] = (y - top) * size + x - left;
+          best.at[k] = value, picked.at[k] = values.at[k],
+          position[k] = (y - top) * size + x - left;
         }
       }
     }
@@ -222,7 +246,8 @@ __global__ void __launch_bounds__(kThreads, kPoolBlocksPerSm) normalize_and_pool
 // Sums g and g * (x - mean), where g is y's gradient after the ReLU.
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    gradient_sums_kernel(BatchNorm op, const T* x, Matrix shape, const T* dy, Address dy2, T* gated, float* partials) {
+    gradient_sums_kernel(BatchNorm op, const T* x, Matrix shape, const T* dy, Address dy2, T* gated,
+                         float* partials) {
   struct Row {
     Inputs<T> in;
     Pack<T, 8> dy2;
@@ -236,14 +261,18 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
         [&](std::int64_t row) {
           const std::int64_t index = row * shape.width + place.column;
           const unsigned alive = op.alive ? as<const std::uint8_t>(op.alive)[index / 8] : 0xff;
-          return Row{{load_raw<8>(x + index), load_raw<8>(dy + index), alive}, load_if<T>(dy2, index)};
+          return Row{{load_raw<8>(x + index), load_raw<8>(dy + index), alive},
+                     load_if<T>(dy2, index)};
         },
         [&](std::int64_t row, const Row& r) {
           Octet g;
 #pragma unroll
           for (int k = 0; k < 8; ++k) {
-            g.at[k] = r.in.alive >> k & 1 ? static_cast<float>(r.in.other.at[k]) + static_cast<float>(r.dy2.at[k]) : 0;
-            sums.at[k] += g.at[k], products.at[k] += g.at[k] * (static_cast<float>(r.in.x.at[k]) - mean.at[k]);
+            g.at[k] = r.in.alive >> k & 1
+                          ? static_cast<float>(r.in.other.at[k]) + static_cast<float>(r.dy2.at[k])
+                          : 0;
+            sums.at[k] += g.at[k],
+                products.at[k] += g.at[k] * (static_cast<float>(r.in.x.at[k]) - mean.at[k]);
           }
           if (gated) store(gated + row * shape.width + place.column, g);
         });
@@ -252,12 +281,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 }
 
 // dx = terms[0] * g + terms[1] * (x - mean) + terms[2]
-__global__ void finish_gradient_kernel(BatchNorm op, Matrix shape, const float* partials, int blocks,
-                                       float* terms, float* dweight, float* dbias) {
+__global__ void finish_gradient_kernel(BatchNorm op, Matrix shape, const float* partials,
+                                       int blocks, float* terms, float* dweight, float* dbias) {
   const int channel = blockIdx.x * 8 + threadIdx.x;
   const float2 totals = channel_totals(partials, blocks, shape.width, channel);
   if (threadIdx.y != 0) return;
-  const float rstd = as<const float>(op.saved)[shape.width + channel], scale = as<const float>(op.weight)[channel] * rstd;
+  const float rstd = as<const float>(op.saved)[shape.width + channel],
+              scale = as<const float>(op.weight)[channel] * rstd;
   dbias[channel] = totals.x, dweight[channel] = totals.y * rstd;
   terms[channel] = scale;
   terms[shape.width + channel] = -scale * rstd * rstd * totals.y / shape.rows;
@@ -266,7 +296,8 @@ __global__ void finish_gradient_kernel(BatchNorm op, Matrix shape, const float* 
 
 // The gradient that reaches one pixel from the windows that picked it.
 template <typename T>
-__device__ __forceinline__ Octet unpooled(const BatchNorm& op, const T* g, unsigned pixel, int column, int width) {
+__device__ __forceinline__ Octet unpooled(const BatchNorm& op, const T* g, unsigned pixel,
+                                          int column, int width) {
   const Pool pool = op.pool;
   const unsigned line = pixel / pool.width, image = line / pool.height, stride = pool.stride;
   const unsigned x = pixel % pool.width + pool.padding, y = line % pool.height + pool.padding;
@@ -275,38 +306,49 @@ __device__ __forceinline__ Octet unpooled(const BatchNorm& op, const T* g, unsig
   // At most two windows overlap each way. All four loads are issued whether they count or not.
 #pragma unroll
   for (int corner = 0; corner < 4; ++corner) {
-    const unsigned py = last_y - corner / 2, px = last_x - corner % 2, dy = y - py * stride, dx = x - px * stride;
-    const bool counts = py < pool.pooled_height && px < pool.pooled_width && dy < pool.size && dx < pool.size;
-    const std::int64_t row = (image * pool.pooled_height + py) * pool.pooled_width + px, index = row * width + column;
+    const unsigned py = last_y - corner / 2, px = last_x - corner % 2, dy = y - py * stride,
+                   dx = x - px * stride;
+    const bool counts =
+        py < pool.pooled_height && px < pool.pooled_width && dy < pool.size && dx < pool.size;
+    const std::int64_t row = (image * pool.pooled_height + py) * pool.pooled_width + px,
+                       index = row * width + column;
     Bytes positions{};
     Pack<T, 8> values{};
-    if (counts) positions = as<const Bytes>(op.position)[index / 8], values = load_raw<8>(g + index);
+    if (counts)
+      positions = as<const Bytes>(op.position)[index / 8], values = load_raw<8>(g + index);
 #pragma unroll
-    for (int k = 0; k < 8; ++k) sum.at[k] += positions.at[k] == dy * pool.size + dx ? static_cast<float>(values.at[k]) : 0;
+    for (int k = 0; k < 8; ++k)
+      sum.at[k] += positions.at[k] == dy * pool.size + dx ? static_cast<float>(values.at[k]) : 0;
   }
   return sum;
 }
 
 template <typename T, bool kPooled>
 __global__ void __launch_bounds__(kThreads, kPooled ? kPoolBlocksPerSm : kBlocksPerSm)
-    input_gradient_kernel(BatchNorm op, Matrix shape, const T* g, const std::uint8_t* alive, const float* terms, T* dx) {
+    input_gradient_kernel(BatchNorm op, Matrix shape, const T* g, const std::uint8_t* alive,
+                          const float* terms, T* dx) {
   const Place place;
   if (place.column >= shape.width) return;
-  const Octet mean = load<8>(as<const float>(op.saved) + place.column), of_g = load<8>(terms + place.column);
-  const Octet of_x = load<8>(terms + shape.width + place.column), constant = load<8>(terms + 2 * shape.width + place.column);
+  const Octet mean = load<8>(as<const float>(op.saved) + place.column),
+              of_g = load<8>(terms + place.column);
+  const Octet of_x = load<8>(terms + shape.width + place.column),
+              constant = load<8>(terms + 2 * shape.width + place.column);
   for_rows<4 / sizeof(T), true>(
       place, shape.rows,
       [&](std::int64_t row) {
         const std::int64_t index = row * shape.width + place.column;
-        return Inputs<T>{load_raw<8>(as<const T>(op.x) + index), kPooled ? Pack<T, 8>{} : load_raw<8>(g + index),
+        return Inputs<T>{load_raw<8>(as<const T>(op.x) + index),
+                         kPooled ? Pack<T, 8>{} : load_raw<8>(g + index),
                          alive ? alive[index / 8] : 0xffu};
       },
       [&](std::int64_t row, const Inputs<T>& in) {
-        Octet d = kPooled ? unpooled(op, g, row, place.column, shape.width) : convert<float>(in.other);
+        Octet d =
+            kPooled ? unpooled(op, g, row, place.column, shape.width) : convert<float>(in.other);
 #pragma unroll
         for (int k = 0; k < 8; ++k) {
           const float centered = static_cast<float>(in.x.at[k]) - mean.at[k];
-          d.at[k] = (in.alive >> k & 1 ? d.at[k] * of_g.at[k] : 0) + centered * of_x.at[k] + constant.at[k];
+          d.at[k] = (in.alive >> k & 1 ? d.at[k] * of_g.at[k] : 0) + centered * of_x.at[k] +
+                    constant.at[k];
         }
         store(dx + row * shape.width + place.column, d);
       });
@@ -314,7 +356,8 @@ __global__ void __launch_bounds__(kThreads, kPooled ? kPoolBlocksPerSm : kBlocks
 
 Matrix result_shape(const BatchNorm& op, Matrix shape) {
   const Pool& pool = op.pool;
-  if (pool.size) shape.rows = shape.rows / (pool.height * pool.width) * pool.pooled_height * pool.pooled_width;
+  if (pool.size)
+    shape.rows = shape.rows / (pool.height * pool.width) * pool.pooled_height * pool.pooled_width;
   return shape;
 }
 
@@ -324,8 +367,9 @@ const dim3 kFinishBlock(8, 128);
 
 int batch_norm_scratch_rows() { return 2 * kBlocksPerSm * multiprocessors() + 3; }
 
-void batch_norm_forward(BatchNorm op, Matrix shape, Address mean, Address variance, Address new_mean,
-                        Address new_variance, float momentum, float eps, Address scratch, Address stream) {
+void batch_norm_forward(BatchNorm op, Matrix shape, Address mean, Address variance,
+                        Address new_mean, Address new_variance, float momentum, float eps,
+                        Address scratch, Address stream) {
   const cudaStream_t on = as_stream(stream);
   const Matrix result = result_shape(op, shape);
   const Launch in(shape), out(result, op.pool.size);
@@ -333,8 +377,8 @@ void batch_norm_forward(BatchNorm op, Matrix shape, Address mean, Address varian
     using T = decltype(zero);
     statistics_kernel<<<in.grid, in.block, 0, on>>>(as<const T>(op.x), shape, as<float>(scratch));
     finish_statistics_kernel<T><<<shape.width / 8, kFinishBlock, 0, on>>>(
-        op, shape, as<float>(scratch), in.grid.y, as<float>(mean), as<float>(variance), as<float>(new_mean),
-        as<float>(new_variance), momentum, eps);
+        op, shape, as<float>(scratch), in.grid.y, as<float>(mean), as<float>(variance),
+        as<float>(new_mean), as<float>(new_variance), momentum, eps);
     const auto kernel = op.pool.size == 0   ? normalize_kernel<T>
                         : op.pool.size == 3 ? normalize_and_pool_kernel<T, 3>
                                             : normalize_and_pool_kernel<T, 0>;
@@ -343,22 +387,26 @@ void batch_norm_forward(BatchNorm op, Matrix shape, Address mean, Address varian
   check_launch("batch_norm_forward");
 }
 
-void batch_norm_backward(BatchNorm op, Matrix shape, Address dy, Address dy2, Address gated, Address dx,
-                         Address dweight, Address dbias, Address scratch, Address stream) {
+void batch_norm_backward(BatchNorm op, Matrix shape, Address dy, Address dy2, Address gated,
+                         Address dx, Address dweight, Address dbias, Address scratch,
+                         Address stream) {
   const cudaStream_t on = as_stream(stream);
   const Matrix result = result_shape(op, shape);
   const Launch in(shape, op.pool.size), out(result);
   float *terms = as<float>(scratch), *partials = terms + 3 * shape.width;
   dispatch(op.dtype, [&](auto zero) {
     using T = decltype(zero);
-    gradient_sums_kernel<<<out.grid, out.block, 0, on>>>(op, as<const T>(op.pool.size ? op.picked : op.x), result,
-                                                         as<const T>(dy), dy2, as<T>(gated), partials);
-    finish_gradient_kernel<<<shape.width / 8, kFinishBlock, 0, on>>>(op, shape, partials, out.grid.y, terms,
-                                                                     as<float>(dweight), as<float>(dbias));
+    gradient_sums_kernel<<<out.grid, out.block, 0, on>>>(
+        op, as<const T>(op.pool.size ? op.picked : op.x), result, as<const T>(dy), dy2,
+        as<T>(gated), partials);
+    finish_gradient_kernel<<<shape.width / 8, kFinishBlock, 0, on>>>(
+        op, shape, partials, out.grid.y, terms, as<float>(dweight), as<float>(dbias));
     if (!dx) return;
-    const auto kernel = op.pool.size ? input_gradient_kernel<T, true> : input_gradient_kernel<T, false>;
+    const auto kernel =
+        op.pool.size ? input_gradient_kernel<T, true> : input_gradient_kernel<T, false>;
     kernel<<<in.grid, in.block, 0, on>>>(op, shape, as<const T>(gated ? gated : dy),
-                                         as<const std::uint8_t>(gated ? 0 : op.alive), terms, as<T>(dx));
+                                         as<const std::uint8_t>(gated ? 0 : op.alive), terms,
+                                         as<T>(dx));
   });
   check_launch("batch_norm_backward");
 }

@@ -37,7 +37,9 @@ __global__ void finish_column_sums_kernel(const float* partials, int rows, int c
   switch (targets.dtype[which]) {
     case Dtype::f32: as<float>(targets.at[which])[column] = sum; break;
     case Dtype::f16: as<__half>(targets.at[which])[column] = static_cast<__half>(sum); break;
-    case Dtype::bf16: as<__nv_bfloat16>(targets.at[which])[column] = static_cast<__nv_bfloat16>(sum); break;
+    case Dtype::bf16:
+      as<__nv_bfloat16>(targets.at[which])[column] = static_cast<__nv_bfloat16>(sum);
+      break;
   }
 }
 
@@ -53,7 +55,8 @@ __global__ void __launch_bounds__(kLanes* kRowsAtOnce, kBlocksPerSm)
   Octet sums{};
   if (column < shape.width) {
     const auto work = shared.at(column, shape.width);
-    for (std::int64_t first = blockIdx.y * kRowsAtOnce + threadIdx.y; first < shape.rows; first += kDepth * stride) {
+    for (std::int64_t first = blockIdx.y * kRowsAtOnce + threadIdx.y; first < shape.rows;
+         first += kDepth * stride) {
       decltype(work.fetch(0)) fetched[kDepth];
 #pragma unroll
       for (int d = 0; d < kDepth; ++d) {
@@ -77,14 +80,18 @@ __global__ void __launch_bounds__(kLanes* kRowsAtOnce, kBlocksPerSm)
 }
 
 template <typename T, typename Work>
-void launch(Work work, Address out, Address sums, Dtype dtype, Matrix shape, Address partials, Address stream) {
+void launch(Work work, Address out, Address sums, Dtype dtype, Matrix shape, Address partials,
+            Address stream) {
   const int across = ceil_div(shape.width, kLanes * 8);
   const int wave = std::clamp(multiprocessors() * kBlocksPerSm / across, 1, most_partial_rows());
-  const int down = static_cast<int>(std::clamp<std::int64_t>(ceil_div<std::int64_t>(shape.rows, kRowsAtOnce), 1, wave));
+  const int down = static_cast<int>(
+      std::clamp<std::int64_t>(ceil_div<std::int64_t>(shape.rows, kRowsAtOnce), 1, wave));
   columns_kernel<<<dim3(across, down), dim3(kLanes, kRowsAtOnce), 0, as_stream(stream)>>>(
       work, as<T>(out), shape, sums ? as<float>(partials) : nullptr);
   check_launch("columns");
-  if (sums) finish_column_sums(as<float>(partials), down, 1, shape.width, {{sums}, {dtype}}, as_stream(stream));
+  if (sums)
+    finish_column_sums(as<float>(partials), down, 1, shape.width, {{sums}, {dtype}},
+                       as_stream(stream));
 }
 
 struct Activated {
@@ -105,7 +112,10 @@ __device__ __forceinline__ Activated activate(float x) {
       below = 0.5f * erfcf(-x * 0.70710678f);
     } else {  // Abramowitz and Stegun 26.2.17, within 7.5e-8
       const float t = reciprocal(1 + 0.2316419f * fabsf(x));
-      const float tail = bell * t * (0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576013f + t * 0.530702714f))));
+      const float tail =
+          bell * t *
+          (0.127414796f +
+           t * (-0.142248368f + t * (0.710706871f + t * (-0.726576013f + t * 0.530702714f))));
       below = x < 0 ? tail : 1 - tail;
     }
     return {x * below, below + 0.39894228f * x * bell};
@@ -132,7 +142,8 @@ struct ActivationWork {
       Pack<T, 8> x, dy;
     };
     __device__ Row fetch(std::int64_t row) const {
-      return {load_raw<8>(x + row * width), kBackward ? load_raw<8>(dy + row * width) : Pack<T, 8>{}};
+      return {load_raw<8>(x + row * width),
+              kBackward ? load_raw<8>(dy + row * width) : Pack<T, 8>{}};
     }
     __device__ Octet finish(const Row& row) const {
       Octet result = convert<float>(row.x);
@@ -151,8 +162,8 @@ struct ActivationWork {
 };
 
 template <bool kBackward>
-void launch_activation(Activation kind, Dtype dtype, Address x, Address bias, Address dy, Address out,
-                       Address sums, Matrix shape, Address partials, Address stream) {
+void launch_activation(Activation kind, Dtype dtype, Address x, Address bias, Address dy,
+                       Address out, Address sums, Matrix shape, Address partials, Address stream) {
   dispatch(dtype, [&](auto zero) {
     using T = decltype(zero);
     auto run = [&](auto work) {
@@ -178,7 +189,9 @@ struct JoinWork {
   struct AtColumn {
     const T* source;
     int width;
-    __device__ Pack<T, 8> fetch(std::int64_t row) const { return load_raw<8>(source + row * width); }
+    __device__ Pack<T, 8> fetch(std::int64_t row) const {
+      return load_raw<8>(source + row * width);
+    }
     __device__ Octet finish(const Pack<T, 8>& row) const { return convert<float>(row); }
   };
 
@@ -193,9 +206,10 @@ struct JoinWork {
 
 int most_partial_rows() { return multiprocessors(); }
 
-void finish_column_sums(const float* partials, int rows, int count, int width, ColumnTargets targets,
-                        cudaStream_t stream) {
-  finish_column_sums_kernel<<<dim3(ceil_div(width, 32), count), dim3(32, 32), 0, stream>>>(partials, rows, count, width, targets);
+void finish_column_sums(const float* partials, int rows, int count, int width,
+                        ColumnTargets targets, cudaStream_t stream) {
+  finish_column_sums_kernel<<<dim3(ceil_div(width, 32), count), dim3(32, 32), 0, stream>>>(
+      partials, rows, count, width, targets);
   check_launch("finish_column_sums");
 }
 
@@ -205,13 +219,16 @@ void bias_activation_forward(Activation kind, Dtype dtype, Address x, Address bi
 }
 
 void bias_activation_backward(Activation kind, Dtype dtype, Address x, Address bias, Address dy,
-                              Address dx, Address dbias, Matrix shape, Address partials, Address stream) {
+                              Address dx, Address dbias, Matrix shape, Address partials,
+                              Address stream) {
   launch_activation<true>(kind, dtype, x, bias, dy, dx, dbias, shape, partials, stream);
 }
 
 void join_columns(Dtype dtype, const std::vector<Address>& parts, const std::vector<int>& widths,
-                  Address joined, Address sums, std::int64_t rows, Address partials, Address stream) {
-  if (parts.size() > kMostParts || parts.size() != widths.size()) throw std::invalid_argument("join_columns: parts");
+                  Address joined, Address sums, std::int64_t rows, Address partials,
+                  Address stream) {
+  if (parts.size() > kMostParts || parts.size() != widths.size())
+    throw std::invalid_argument("join_columns: parts");
   dispatch(dtype, [&](auto zero) {
     using T = decltype(zero);
     JoinWork<T> work{};

@@ -1,4 +1,5 @@
-// Column sums without atomics: each block leaves a row of partial sums, and a small kernel adds them.
+// Column sums without atomics: each block leaves a row of partial sums, and a small kernel adds
+// them.
 #pragma once
 
 #include "common.cuh"
@@ -10,7 +11,8 @@ using Octet = Pack<float, 8>;
 
 // 8 elements of an optional operand; zeros if it is absent.
 template <typename T>
-__device__ __forceinline__ Pack<T, 8> load_if(Address base, std::int64_t index, bool inside = true) {
+__device__ __forceinline__ Pack<T, 8> load_if(Address base, std::int64_t index,
+                                              bool inside = true) {
   Pack<T, 8> raw{};
   if (inside && base) raw = load_raw<8>(as<const T>(base) + index);
   return raw;
@@ -22,8 +24,8 @@ struct ColumnTargets {
 };
 
 // partials is [rows][count][width]. Target k, where present, gets the sums of partials[:][k][:].
-void finish_column_sums(const float* partials, int rows, int count, int width, ColumnTargets targets,
-                        cudaStream_t stream);
+void finish_column_sums(const float* partials, int rows, int count, int width,
+                        ColumnTargets targets, cudaStream_t stream);
 
 // Adds `own` over the threads that share threadIdx.x; those with y = 0 get the sum.
 // `scratch` holds one Octet a thread. All threads must call it.

@@ -32,8 +32,8 @@ __device__ __forceinline__ float block_max(float value) {
 
 template <typename T>
 __global__ void __launch_bounds__(1024)
-    cross_entropy_kernel(T* logits, const std::int64_t* targets, float* losses, int width, int classes,
-                         std::int64_t ignore_index, float smoothing, float gain) {
+    cross_entropy_kernel(T* logits, const std::int64_t* targets, float* losses, int width,
+                         int classes, std::int64_t ignore_index, float smoothing, float gain) {
   auto exponential = [](float v) { return sizeof(T) == 4 ? expf(v) : __expf(v); };
   T* row = logits + static_cast<std::int64_t>(blockIdx.x) * width;
   const std::int64_t given = targets[blockIdx.x];
@@ -52,7 +52,10 @@ __global__ void __launch_bounds__(1024)
     float highest = top;
 #pragma unroll
     for (int k = 0; k < 8; ++k) {
-      if (k < count) total += x.at[k]; else x.at[k] = -INFINITY;
+      if (k < count)
+        total += x.at[k];
+      else
+        x.at[k] = -INFINITY;
       highest = fmaxf(highest, x.at[k]);
     }
     mass *= exponential(top - highest);
@@ -69,7 +72,9 @@ __global__ void __launch_bounds__(1024)
   const float row_top = block_max(top);
   const float log_mass = valid ? logf(block_sum(mass * exponential(top - row_top))) : NAN;
   const float mean = smoothing > 0 ? block_sum(total) / classes : 0;
-  if (threadIdx.x == 0) losses[blockIdx.x] = log_mass + (1 - smoothing) * (row_top - chosen) + smoothing * (row_top - mean);
+  if (threadIdx.x == 0)
+    losses[blockIdx.x] =
+        log_mass + (1 - smoothing) * (row_top - chosen) + smoothing * (row_top - mean);
   if (gain == 0) return;
 
   const float scale = gain * expf(-log_mass), floor = gain * smoothing / classes;
@@ -92,7 +97,8 @@ __global__ void __launch_bounds__(1024)
 }  // namespace
 
 void cross_entropy(Dtype dtype, Address logits, Address targets, Address losses, Matrix shape,
-                   int classes, std::int64_t ignore_index, float smoothing, float gain, Address stream) {
+                   int classes, std::int64_t ignore_index, float smoothing, float gain,
+                   Address stream) {
   if (shape.rows == 0) return;
   const int threads = std::min(ceil_div(shape.width, 32 * 8 * 4) * 32, 512);
   dispatch(dtype, [&](auto zero) {

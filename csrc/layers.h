@@ -18,7 +18,8 @@ int most_partial_rows();
 
 constexpr int kWidestNorm = 6144;
 
-// sum = residual + dropout(x + bias);  y = norm(sum) * weight + shift, written in one or two dtypes.
+// sum = residual + dropout(x + bias);  y = norm(sum) * weight + shift, written in one or two
+// dtypes.
 struct AddNorm {
   Address x, bias, mask, keep_scale;  // x and bias are `narrow`; the mask has a bit an element
   Address residual, sum;              // `carried`
@@ -30,25 +31,29 @@ struct AddNorm {
 
 void add_norm_forward(AddNorm op, Matrix shape, float eps, Address stream);
 // `gradients` holds, in the same fields, those of the outputs (read) and of the inputs (written).
-void add_norm_backward(AddNorm op, AddNorm gradients, Matrix shape, Address partials, Address stream);
+void add_norm_backward(AddNorm op, AddNorm gradients, Matrix shape, Address partials,
+                       Address stream);
 
 enum class Activation { gelu, gelu_tanh, relu, silu };
 
 void bias_activation_forward(Activation kind, Dtype dtype, Address x, Address bias, Address y,
                              Matrix shape, Address stream);
 void bias_activation_backward(Activation kind, Dtype dtype, Address x, Address bias, Address dy,
-                              Address dx, Address dbias, Matrix shape, Address partials, Address stream);
+                              Address dx, Address dbias, Matrix shape, Address partials,
+                              Address stream);
 
 constexpr int kMostParts = 4;
 
 // joined = the parts side by side; sums = its column sums.
 void join_columns(Dtype dtype, const std::vector<Address>& parts, const std::vector<int>& widths,
-                  Address joined, Address sums, std::int64_t rows, Address partials, Address stream);
+                  Address joined, Address sums, std::int64_t rows, Address partials,
+                  Address stream);
 
 // losses = each row's cross-entropy over its first `classes` logits. Unless `gain` is 0, the
 // logits are overwritten with gain times the loss's gradient, and the padding with zeros.
 void cross_entropy(Dtype dtype, Address logits, Address targets, Address losses, Matrix shape,
-                   int classes, std::int64_t ignore_index, float smoothing, float gain, Address stream);
+                   int classes, std::int64_t ignore_index, float smoothing, float gain,
+                   Address stream);
 
 // A square max-pool over images whose pixels are a matrix's rows. A size of 0 means no pool.
 struct Pool {
@@ -68,11 +73,13 @@ struct BatchNorm {
 };
 
 int batch_norm_scratch_rows();  // `scratch` holds this many rows of fp32 channels
-void batch_norm_forward(BatchNorm op, Matrix shape, Address mean, Address variance, Address new_mean,
-                        Address new_variance, float momentum, float eps, Address scratch, Address stream);
+void batch_norm_forward(BatchNorm op, Matrix shape, Address mean, Address variance,
+                        Address new_mean, Address new_variance, float momentum, float eps,
+                        Address scratch, Address stream);
 // y's gradient is dy + dy2. `gated` gets it after the ReLU, which is the residual's gradient; it
 // may be absent if there is no dy2, residual or pool.
-void batch_norm_backward(BatchNorm op, Matrix shape, Address dy, Address dy2, Address gated, Address dx,
-                         Address dweight, Address dbias, Address scratch, Address stream);
+void batch_norm_backward(BatchNorm op, Matrix shape, Address dy, Address dy2, Address gated,
+                         Address dx, Address dweight, Address dbias, Address scratch,
+                         Address stream);
 
 }  // namespace stepgraph

@@ -67,7 +67,8 @@ __device__ __forceinline__ float adam_direction(const Scalars& s, float m, float
 
 // Advances one element's moments and returns u.
 template <Rule kRule>
-__device__ __forceinline__ float direction(const Scalars& s, float decay, float g, float p, float& m, float& v) {
+__device__ __forceinline__ float direction(const Scalars& s, float decay, float g, float p,
+                                           float& m, float& v) {
   g = __fmul_rn(__fmul_rn(g, s.factor), s.clip);
   if constexpr (kRule == Rule::adam || kRule == Rule::sgd) g = mul_add(decay, p, g);
   if constexpr (kRule == Rule::sgd) {
@@ -97,14 +98,16 @@ struct State {
 
   // Reads g, p, m and v at i, writes m and v, and returns u.
   template <Rule kRule, typename T>
-  __device__ __forceinline__ Quad advance(const Scalars& s, const T* gradient, int i, int count, Quad& p4) const {
+  __device__ __forceinline__ Quad advance(const Scalars& s, const T* gradient, int i, int count,
+                                          Quad& p4) const {
     constexpr bool kSgd = kRule == Rule::sgd;
     p4 = load<4>(p + i);
     Quad m4 = kSgd && !m ? Quad{} : load_once(m + i);
     Quad v4 = kSgd ? Quad{} : load_once(v + i);
     Quad u = load_bounded<4>(gradient, i, count);
 #pragma unroll
-    for (int k = 0; k < 4; ++k) u.at[k] = direction<kRule>(s, decay, u.at[k], p4.at[k], m4.at[k], v4.at[k]);
+    for (int k = 0; k < 4; ++k)
+      u.at[k] = direction<kRule>(s, decay, u.at[k], p4.at[k], m4.at[k], v4.at[k]);
     if (!kSgd || m) store_once(m + i, m4);
     if (!kSgd) store_once(v + i, v4);
     return u;
@@ -127,7 +130,8 @@ __device__ __forceinline__ float squares(Quad q, Dtype rounded_to = Dtype::f32) 
 
 __device__ __forceinline__ float lamb_rate(const Scalars& s, const Segment& segment, Norms norms) {
   const bool adapts = segment.adapt && norms.parameter > 0 && norms.update > 0;
-  return static_cast<float>(s.lr * segment.lr_scale * (adapts ? sqrt(norms.parameter) / sqrt(norms.update) : 1.0));
+  return static_cast<float>(s.lr * segment.lr_scale *
+                            (adapts ? sqrt(norms.parameter) / sqrt(norms.update) : 1.0));
 }
 
 __device__ __forceinline__ Norms load_fresh(const Norms* norms) {  // past L1, which may be stale
@@ -148,7 +152,8 @@ __global__ void __launch_bounds__(kNormPartials)
   Scalars s;
   s.lr = *lr;
   s.factor = factor ? *factor : 1.f;
-  s.clip = options.max_norm > 0 ? fminf(1.f, static_cast<float>(options.max_norm) / (norm + 1e-6f)) : 1.f;
+  s.clip = options.max_norm > 0 ? fminf(1.f, static_cast<float>(options.max_norm) / (norm + 1e-6f))
+                                : 1.f;
   s.beta1 = options.beta1, s.rest1 = 1 - options.beta1, s.unbias1 = 1 / (1 - pow(options.beta1, t));
   s.beta2 = options.beta2, s.rest2 = 1 - options.beta2, s.unbias2 = 1 / (1 - pow(options.beta2, t));
   s.eps = options.eps;
@@ -178,8 +183,8 @@ __global__ void __launch_bounds__(kThreads) elementwise_kernel(DeviceTable table
 }
 
 // Publishes this chunk's norms. The last block of a segment to arrive sums them all.
-__device__ __forceinline__ void publish(const DeviceTable& table, int chunk, int segment_index, Norms own,
-                                        Norms* shared_norms) {
+__device__ __forceinline__ void publish(const DeviceTable& table, int chunk, int segment_index,
+                                        Norms own, Norms* shared_norms) {
   const Segment& segment = table.segments[segment_index];
   cuda::atomic_ref<int, cuda::thread_scope_device> arrived(table.arrived[segment_index]);
   own = {block_sum(own.parameter), block_sum(own.update)};
@@ -202,7 +207,8 @@ __device__ __forceinline__ void publish(const DeviceTable& table, int chunk, int
   }
 }
 
-__global__ void __launch_bounds__(kThreads, SG_BLOCKS) lamb_kernel(DeviceTable table, Norms* shared_norms) {
+__global__ void __launch_bounds__(kThreads, SG_BLOCKS)
+    lamb_kernel(DeviceTable table, Norms* shared_norms) {
   __shared__ Quad kept[kChunk / 4];  // u; each thread reads back only what it wrote
   __shared__ Scalars s;
   __shared__ int ticket;
@@ -232,7 +238,8 @@ __global__ void __launch_bounds__(kThreads, SG_BLOCKS) lamb_kernel(DeviceTable t
     if (segment.two_pass) continue;
     if (threadIdx.x == 0) {
       cuda::atomic_ref<int, cuda::thread_scope_device> arrived(table.arrived[chunk.segment_index]);
-      while (segment.adapt && arrived.load(cuda::memory_order_acquire) <= segment.chunks) __nanosleep(100);
+      while (segment.adapt && arrived.load(cuda::memory_order_acquire) <= segment.chunks)
+        __nanosleep(100);
       rate = lamb_rate(s, segment, load_fresh(table.segment_norms + chunk.segment_index));
     }
     __syncthreads();
@@ -251,19 +258,23 @@ __global__ void __launch_bounds__(kThreads, SG_BLOCKS) lamb_kernel(DeviceTable t
   }
 }
 
-__global__ void __launch_bounds__(kThreads) lamb_second_pass_kernel(DeviceTable table, const Norms* shared_norms) {
+__global__ void __launch_bounds__(kThreads)
+    lamb_second_pass_kernel(DeviceTable table, const Norms* shared_norms) {
   const Scalars s = *table.scalars;
   if (s.skipped) return;
   const Chunk chunk(table, table.second_pass[blockIdx.x]);
   const Segment& segment = table.segments[chunk.segment_index];
   const State state(segment, chunk);
   const bool shared = segment.shared_row >= 0;
-  const float rate = lamb_rate(s, segment, shared ? shared_norms[segment.shared_row] : table.segment_norms[chunk.segment_index]);
+  const float rate = lamb_rate(
+      s, segment,
+      shared ? shared_norms[segment.shared_row] : table.segment_norms[chunk.segment_index]);
   for (int i = threadIdx.x * 4; i < chunk.count; i += kStride) {
     const Quad p = load_once(state.p + i), m = load_once(state.m + i), v = load_once(state.v + i);
     Quad u;
 #pragma unroll
-    for (int k = 0; k < 4; ++k) u.at[k] = mul_add(state.decay, p.at[k], adam_direction(s, m.at[k], v.at[k]));
+    for (int k = 0; k < 4; ++k)
+      u.at[k] = mul_add(state.decay, p.at[k], adam_direction(s, m.at[k], v.at[k]));
     state.apply(i, p, u, rate);
   }
 }
@@ -272,7 +283,9 @@ __global__ void __launch_bounds__(kThreads) lamb_second_pass_kernel(DeviceTable 
 
 int resident_lamb_blocks() {
   int per_multiprocessor = 0;
-  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_multiprocessor, lamb_kernel, kThreads, 0), "occupancy");
+  check(
+      cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_multiprocessor, lamb_kernel, kThreads, 0),
+      "occupancy");
   return per_multiprocessor * multiprocessors();
 }
 
@@ -282,9 +295,10 @@ void update(const Table& table, Options options, Address norm_partials, Address 
   DeviceTable device = table.device();
   Norms* shared = as<Norms>(shared_norms);
   const cudaStream_t on = as_stream(stream);
-  prepare_kernel<<<1, kNormPartials, 0, on>>>(
-      device, options, as<const double>(norm_partials), as<const float>(factor), as<const double>(lr),
-      as<const std::int64_t>(step), as<float>(norm), as<bool>(skipped), shared, shared_rows);
+  prepare_kernel<<<1, kNormPartials, 0, on>>>(device, options, as<const double>(norm_partials),
+                                              as<const float>(factor), as<const double>(lr),
+                                              as<const std::int64_t>(step), as<float>(norm),
+                                              as<bool>(skipped), shared, shared_rows);
   check_launch("prepare");
   if (device.chunks == 0) return;
   if (options.rule == Rule::lamb) {

@@ -25,7 +25,8 @@ __global__ void __launch_bounds__(kThreads, 8)
   const float factor = factor_or_null ? *factor_or_null : 1.f;
   double sum = 0;
   // Last chunk first, so that the update finds the first ones still in L2.
-  for (int index = table.chunks - 1 - static_cast<int>(blockIdx.x); index >= 0; index -= kNormPartials) {
+  for (int index = table.chunks - 1 - static_cast<int>(blockIdx.x); index >= 0;
+       index -= kNormPartials) {
     const Chunk chunk(table, index);
     if (!table.segments[chunk.segment_index].counted) continue;
     with_gradient(table, chunk, [&](auto gradient) {
@@ -127,7 +128,8 @@ void Table::set_gradients(const std::vector<Address>& gradients, Address stream)
     throw std::invalid_argument("set_gradients: one address for each segment");
   }
   for (std::size_t first = 0; first < gradients.size(); first += AddressBatch::kSize) {
-    const int count = static_cast<int>(std::min<std::size_t>(gradients.size() - first, AddressBatch::kSize));
+    const int count =
+        static_cast<int>(std::min<std::size_t>(gradients.size() - first, AddressBatch::kSize));
     AddressBatch batch{};
     std::copy_n(gradients.begin() + first, count, batch.at);
     set_gradients_kernel<<<1, count, 0, as_stream(stream)>>>(device_.gradients + first, batch);
@@ -143,8 +145,8 @@ void Table::squared_norm(Address factor, Address partials, Address stream) const
 
 void Table::gather(Address flat, Address factor, bool add, Address stream) const {
   if (device_.chunks == 0) return;
-  gather_kernel<<<device_.chunks, kThreads, 0, as_stream(stream)>>>(
-      device_, as<float>(flat), as<const float>(factor), add);
+  gather_kernel<<<device_.chunks, kThreads, 0, as_stream(stream)>>>(device_, as<float>(flat),
+                                                                    as<const float>(factor), add);
   check_launch("gather");
 }
 

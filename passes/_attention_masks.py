@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.node import map_aggregate
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
 from stepgraph._ir.evaluation import call
-from stepgraph._ir.nodes import info, tensor_type
+from stepgraph._ir.nodes import info, literals, tensor_type
 from stepgraph._ir.op import Op, arguments, is_random, set_argument
 from stepgraph._ir.ordering import inputs_first
 from stepgraph._ir.sizes import Size, evaluate
@@ -22,14 +20,14 @@ from stepgraph._ir.variables import Kind
 
 aten = torch.ops.aten
 FULL, CAUSAL = "all-true", "causal"
-_LONGEST_PROBE = 10_000
+_LONGEST = 10_000
 _FORBIDDING = -1e4  # added to a score, this leaves a weight of exactly 0
 
 
 class MaskFolder:
     """A mask made from sizes and constants alone is computed here, at several sizes.
 
-    A sliding window looks causal until the length passes it, so one of those sizes lies beyond all
+    A sliding window looks causal until the length passes it, so one length lies beyond all
     the numbers that the mask is made from.
     """
 
@@ -49,7 +47,7 @@ class MaskFolder:
             *(tensor_type(given[name]).shape[-2] for name in ("query", "key")),
         )
         if key not in self._kinds:
-            self._kinds[key] = self._kind(*key)
+            self._kinds[key] = self._kind(given["attn_mask"], *key[1:])
         if not (kind := self._kinds[key]):
             return []
         set_argument(node, "attn_mask", None)
@@ -60,10 +58,9 @@ class MaskFolder:
         nodes = inputs_first([mask])
         if not all(map(self._is_fixed, nodes)):
             return None
-        possible = {FULL, CAUSAL}
-        for dims in self._probes(nodes, {*_names(queries), *_names(keys)}):
-            if dims is None:
-                return None
+        probes = self._probes(nodes, {*_names(queries), *_names(keys)})
+        possible = {FULL, CAUSAL} if probes else set()
+        for dims in probes:
             try:
                 allowed = _allowed(self._evaluate(nodes, dims))
             except (RuntimeError, IndexError):
@@ -78,7 +75,7 @@ class MaskFolder:
             }
             if not possible:
                 return None
-        return min(possible)
+        return min(possible, default=None)
 
     def _is_fixed(self, node: Node) -> bool:
         if node.op == "placeholder":  # a buffer will not do: users can assign it
@@ -86,36 +83,30 @@ class MaskFolder:
             return variable is not None and variable.kind is Kind.CONSTANT
         return not (is_random(node) or (isinstance(node.target, Op) and node.target.takes_context))
 
-    def _probes(self, nodes: list[Node], lengths: set[str]) -> Iterator[dict[str, int] | None]:
-        """Sizes to try; None if the sizes that would settle it are too large."""
-        body, literals = self._body, list[Any]()
-        for node in nodes:
-            map_aggregate((node.args, node.kwargs), literals.append)
-            if node.op == "placeholder":
-                value = body.values[info(node).name]
-                literals += [*value.shape, *([value.item()] if value.numel() == 1 else [])]
-        numbers = {
-            abs(x) for x in literals if isinstance(x, int | float) and _FORBIDDING < x < 2**24
-        }
-        used = sorted({name for x in literals for name in _names(x)} | lengths)
-        small = {
-            name: 2 if name in used and name not in lengths else n for name, n in body.dims.items()
-        }
-        yield small
-        for sizes in itertools.product((1, 2, 5), repeat=len(used)):
-            if self._allows(dims := {**small, **dict(zip(used, sizes, strict=True))}):
-                yield dims
+    def _probes(self, nodes: list[Node], lengths: set[str]) -> list[dict[str, int]]:
+        """Sizes to try; none if those that would settle it are too large."""
+        given = [x for node in nodes for x in self._literals(node)]
+        used = sorted(lengths.union(*map(_names, given)))
+        numbers = {abs(x) for x in given if isinstance(x, int | float) and _FORBIDDING < x < 2**24}
         beyond = int(sum(numbers)) + 3
-        for names in {*((name,) for name in used), tuple(sorted(lengths))} - {()}:
-            base = {
-                n: min(size, 2) if n not in lengths or len(names) == 1 else size
-                for n, size in small.items()
-            }
-            base = base if self._allows(base) else small
-            longest = range(min(beyond, _LONGEST_PROBE), 0, -1)
-            size = next((n for n in longest if self._allows(base | dict.fromkeys(names, n))), 0)
-            if size:
-                yield base | dict.fromkeys(names, size) if size < _LONGEST_PROBE else None
+        rows = [name for name in used if name not in lengths]
+        base = self._body.dims | dict.fromkeys(rows, 2)
+        base = base if self._allows(base) else self._body.dims
+        small = itertools.product((1, 2, 5), repeat=len(used))
+        probes = [base, *(base | dict(zip(used, sizes, strict=True)) for sizes in small)]
+        probes += [base | {name: self._body.dims[name]} for name in rows]
+        for names in {*((name,) for name in lengths), tuple(sorted(lengths))} - {()}:
+            longest = (base | dict.fromkeys(names, n) for n in range(min(beyond, _LONGEST), 0, -1))
+            probes.append(next(filter(self._allows, longest), base))
+            if probes[-1][names[0]] == _LONGEST:
+                return []
+        return list(filter(self._allows, probes))
+
+    def _literals(self, node: Node) -> list[Any]:
+        if node.op != "placeholder":
+            return literals(node)
+        value = self._body.values[info(node).name]
+        return [*value.shape, *([value.item()] if value.numel() == 1 else [])]
 
     def _allows(self, dims: dict[str, int]) -> bool:
         return all(condition.evaluate(dims) for condition in self._body.conditions)

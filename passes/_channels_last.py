@@ -12,6 +12,7 @@ from stepgraph._ir.nodes import info, tensor_type
 from stepgraph._ir.op import arguments, set_argument
 from stepgraph._ir.passes import Pass
 from stepgraph._ir.patterns import uncast
+from stepgraph._ir.sizes import evaluate
 
 aten = torch.ops.aten
 _CONVOLUTIONS = (aten.conv2d.default, aten.conv2d.padding, aten.conv_transpose2d.input)
@@ -66,29 +67,34 @@ def _is_narrow_stem(node: Node) -> bool:
     if node.target is not aten.conv2d.default:
         return False
     given = arguments(node)
-    _, channels, *size = tensor_type(given["input"]).shape
-    plain = (
-        _pair(given["stride"]) == [2, 2]
-        and _pair(given["dilation"]) == [1, 1]
+    halves = _pair(given["stride"]) == [2, 2] and _pair(given["dilation"]) == [1, 1]
+    sizes = (*tensor_type(given["input"]).shape[1:], *tensor_type(given["weight"]).shape)
+    if not all(isinstance(size, int) for size in (*sizes, *given["padding"])):
+        return False
+    return (
+        halves
         and given["groups"] == 1
+        and 4 * _fixed_sizes(given["input"], 1)[0] <= _FOLDED_CHANNELS
     )
-    sizes = (channels, *size, *given["padding"], *tensor_type(given["weight"]).shape)
-    return plain and all(isinstance(n, int) for n in sizes) and 4 * channels <= _FOLDED_CHANNELS  # type: ignore[operator]
+
+
+def _fixed_sizes(node: Node, first: int) -> list[int]:
+    return [evaluate(size, {}) for size in tensor_type(node).shape[first:]]
 
 
 def _fold_pixels(draft: Draft, node: Node) -> None:
     given = arguments(node)
-    channels, *size = tensor_type(given["input"]).shape[1:]
-    window, result = tensor_type(given["weight"])._at({})[2:], tensor_type(node).shape[2:]
+    channels, *size = _fixed_sizes(given["input"], 1)
+    window, result = _fixed_sizes(given["weight"], 2), _fixed_sizes(node, 2)
     image_padding: list[Any] = []
     for n, k, out, before in zip(size, window, result, _pair(given["padding"]), strict=True):
-        covered = 2 * (out - 1) + k + k % 2  # type: ignore[operator]
+        covered = 2 * (out - 1) + k + k % 2
         image_padding = [before, covered - n - before, *image_padding]
     paddings = {"input": image_padding, "weight": [0, window[1] % 2, 0, window[0] % 2]}
     for name, padding in paddings.items():
         padded = draft.emit(aten.constant_pad_nd.default, given[name], padding)
         folded = draft.emit(aten.pixel_unshuffle.default, padded, 2)
-        more_channels = [0, 0, 0, 0, 0, _FOLDED_CHANNELS - 4 * channels]  # type: ignore[operator]
+        more_channels = [0, 0, 0, 0, 0, _FOLDED_CHANNELS - 4 * channels]
         set_argument(node, name, draft.emit(aten.constant_pad_nd.default, folded, more_channels))
     set_argument(node, "stride", [1, 1])
     set_argument(node, "padding", [0, 0])

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from stepgraph._ir.draft import Draft
-from stepgraph._ir.nodes import is_float, operand, tensor_type
+from stepgraph._ir.nodes import annotate, is_float, operand, tensor_type
 from stepgraph._ir.op import arguments
 
 aten = torch.ops.aten
@@ -56,6 +56,10 @@ class Dense:
         if self.bias:
             self.node.target = aten.mm.default if self.transposed else aten.linear.default
             self.node.args, self.node.kwargs = (self.x, self.weight), {}
+            changed = self.node
+            # Neither it nor its reshapes hold the baseline's values any more.
+            while changed is self.node or reshapes_rows(changed):
+                changed = next(iter(annotate(changed, site="").users))
         return self.bias
 
 

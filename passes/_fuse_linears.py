@@ -39,7 +39,7 @@ class FuseLinears(Pass):
 
 
 def _siblings(draft: Draft) -> list[list[Dense]]:
-    """Groups of layers with one input, whose weights are state and so cannot depend on each other."""
+    """Groups of layers with one input, whose weights are state and so independent."""
     groups: dict[Any, list[Dense]] = {}
     for node in draft.step.nodes:
         layer = Dense.at(node)
@@ -67,9 +67,8 @@ def _merge(draft: Draft, layers: list[Dense]) -> int:
                 for layer, width in zip(layers, widths, strict=True)
             ]
             bias = draft.emit(aten.cat.default, biases)
-        # An earlier merge may have replaced the node that these layers read.
-        x = Dense.at(first.node).x  # type: ignore[union-attr]
-        results = draft.emit_many(split_linear, x, weight, bias, widths)
+        layer = Dense.at(first.node) or first  # an earlier merge may have replaced its input
+        results = draft.emit_many(split_linear, layer.x, weight, bias, widths)
     for layer, result in zip(layers, results, strict=True):
         draft.replace(layer.node, result)
     return len(layers)

@@ -86,8 +86,8 @@ def _followed_by(node: Node, op: Any) -> tuple[Node, Node | None]:
     ):
         last = user
     if len(last.users) == 1 and user.target is op and arguments(user).get("alpha", 1) == 1:
-        other = user.args[user.args[0] is last]
-        stored = isinstance(other, Node) and is_float(other) and uncast(other).op == "placeholder"
-        if stored and tensor_type(other).shape == tensor_type(node).shape[-1:]:  # type: ignore[arg-type]
-            return user, other  # type: ignore[return-value]
+        other = next((n for n in user.all_input_nodes if n is not last), None)
+        stored = other and is_float(other) and uncast(other).op == "placeholder"
+        if other and stored and tensor_type(other).shape == tensor_type(node).shape[-1:]:
+            return user, other
     return node, None

@@ -7,14 +7,21 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch.fx import Node
-from torch.fx.node import map_aggregate
 
 from stepgraph._ir.body import Table
 from stepgraph._ir.builtin import cast, grad
 from stepgraph._ir.context import Context
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.evaluation import call
-from stepgraph._ir.nodes import info, is_bind, is_computation, operand, value_type
+from stepgraph._ir.nodes import (
+    grad_parts,
+    info,
+    is_bind,
+    is_computation,
+    literals,
+    operand,
+    value_type,
+)
 from stepgraph._ir.op import is_random
 from stepgraph._ir.passes import Pass
 from stepgraph._ir.sizes import Size
@@ -70,7 +77,7 @@ def _on_tape(node: Node) -> bool:
 
 
 def _names(user: Node, node: Node) -> bool:
-    return user.target is grad and (user.args[0] is node or node in user.args[2])  # type: ignore[operator]
+    return user.target is grad and (user.args[0] is node or node in grad_parts(user)[2])
 
 
 def _can_be_shared(node: Node) -> bool:
@@ -80,13 +87,9 @@ def _can_be_shared(node: Node) -> bool:
 
 
 def _computation(node: Node) -> Any:
-    about, leaves = info(node), list[Any]()
-    map_aggregate(
-        (node.args, node.kwargs), lambda x: leaves.append(x) if isinstance(x, Node) else None
-    )
     # The text tells 1 from 1.0; the role keeps recomputed ops apart from the forward's.
-    text = repr((node.args, node.kwargs))
-    return node.target, text, *leaves, about.role, about.full_precision, about.checkpoint
+    about, text = info(node), repr((node.args, node.kwargs))
+    return node.target, text, about.role, about.full_precision, about.checkpoint
 
 
 def _folded_constant(draft: Draft, node: Node) -> Node | None:
@@ -96,9 +99,7 @@ def _folded_constant(draft: Draft, node: Node) -> Node | None:
     ]
     if not (variables and all(v and v.kind is Kind.CONSTANT for v in variables)):
         return None
-    literals: list[Any] = []
-    map_aggregate((node.args, node.kwargs), literals.append)
-    if not isinstance(found, TensorType) or any(isinstance(x, Size) for x in literals):
+    if not isinstance(found, TensorType) or any(isinstance(x, Size) for x in literals(node)):
         return None
     if not _can_be_shared(node) or found.numel() > _MOST_FOLDED_ELEMENTS:
         return None

@@ -1,4 +1,4 @@
-"""The layer ops, kernels on the GPU and plain definitions on the CPU, against stock ops in float64."""
+"""The layer ops against stock ops in float64: kernels on the GPU, plain definitions on the CPU."""
 
 import pytest
 import torch
@@ -208,3 +208,11 @@ def test_fused_batch_norm(context, dtype, channels, relu, with_residual, pool):
     ]
     affine = [random(context, F32, channels) for _ in range(2)]
     assert_matches(fused, stock, [images[0], *affine, *(x - 5 for x in images[1:])], dtype)
+
+
+def test_a_batch_with_every_row_ignored_has_a_zero_gradient(context):
+    x, weight = (random(context, F32, rows, 8).requires_grad_() for rows in (3, 10))
+    target = torch.full((3,), -100, device=context.device)
+    options = {"reduction": "mean", "ignore_index": -100, "label_smoothing": 0.0}
+    linear_cross_entropy(context, x, weight, None, target, **options).backward()
+    assert not x.grad.any() and not weight.grad.any()

@@ -1,4 +1,4 @@
-"""The compiled back end. On a CPU it generates C++, which is slow to build, so programs are tiny."""
+"""The compiled back end. Its C++ for the CPU is slow to build, so the programs are tiny."""
 
 import logging
 

@@ -9,6 +9,7 @@ from enum import Enum
 from typing import Any
 
 from torch.fx import Node
+from torch.fx.node import map_aggregate
 
 from .builtin import bind, grad
 from .op import op_name
@@ -110,6 +111,13 @@ def value_inputs(node: Node) -> list[Node]:
     if node.target is grad:
         return [*filter(None, grad_parts(node)[1]), *given_again(node).values()]
     return node.all_input_nodes
+
+
+def literals(node: Node) -> list[Any]:
+    """Its arguments other than nodes, with lists flattened."""
+    leaves: list[Any] = []
+    map_aggregate((node.args, node.kwargs), leaves.append)
+    return [leaf for leaf in leaves if not isinstance(leaf, Node)]
 
 
 def describe(node: Node) -> str:

@@ -68,7 +68,7 @@ def fused_batch_norm(
         )
         y = y if residual is None else y + residual
         y = y.relu() if relu else y
-        y = again = F.max_pool2d(y, *pool) if pool else y
+        y = again = F.max_pool2d(y, pool[0], pool[1], pool[2]) if pool else y
     return y, again, mean.detach().to(state[2].dtype), variance.detach().to(state[3].dtype)
 
 
@@ -174,7 +174,8 @@ def _backward(
     gate: bool,
 ) -> list[Tensor]:
     dx, gated, dweight, dbias = results = _backward_results(x, pool, needs_x, gate)
-    x, weight, dy, dy2 = [*map(dense, (x, weight, *cotangents)), None][:4]  # type: ignore[assignment]
+    x, weight, dy, *others = map(dense, (x, weight, *cotangents))
+    dy2 = others[0] if others else None
     kept = {"saved": saved, "alive": alive, "picked": picked, "position": position}
     scratch = _scratch(x)
     extension().batch_norm_backward(

@@ -63,16 +63,17 @@ class _LinearCrossEntropy(torch.autograd.Function):
         weight = F.pad(weight, (0, 0, 0, padding)) if padding else weight
         bias = F.pad(bias, (0, padding)) if padding and bias is not None else bias
         # Probabilities near 1/classes would be subnormal in fp16.
-        ctx.gain = 256.0 if x.dtype == torch.float16 else 1.0
+        ctx.gain = 16.0 if x.dtype == torch.float16 else 1.0
         gain = ctx.gain if any(ctx.needs_input_grad) else 0.0
         losses, gradient = _head(x, weight, bias, target, classes, *options, gain)
-        ctx.save_for_backward(x, weight, gradient)
+        ctx.save_for_backward(x, weight, gradient, target != options[0])
         return losses
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, gradient), needs = ctx.saved_tensors, ctx.needs_input_grad
-        scale = cotangent.unsqueeze(1) / ctx.gain
+        (x, weight, gradient, counted), needs = ctx.saved_tensors, ctx.needs_input_grad
+        # A mean over no rows has an infinite cotangent, and a gradient of zero.
+        scale = cotangent.where(counted, 0).unsqueeze(1) / ctx.gain
         return (
             ((gradient @ weight) * scale).to(x.dtype) if needs[0] else None,
             (gradient.t() @ (x * scale).to(x.dtype))[: ctx.classes] if needs[1] else None,

@@ -1,4 +1,4 @@
-"""The fused optimizers on the GPU: the launches of csrc/optimizer.cu and the collectives between."""
+"""The fused optimizers on the GPU: the launches of csrc/optimizer.cu, and their collectives."""
 
 from __future__ import annotations
 

@@ -56,7 +56,7 @@ def split_linear(
 
 
 def weight_gradient(weight: Tensor, rows: Tensor, cotangent: Tensor) -> Tensor:
-    """That of `rows @ weight.T`, laid out as the weight is, so that the optimizer reads it as is."""
+    """That of `rows @ weight.T`, laid out like the weight, so that it needs no copy."""
     return cotangent.t() @ rows if weight.stride(-1) == 1 else (rows.t() @ cotangent).t()
 
 

@@ -18,7 +18,7 @@ from .lowered import Lowered, lower
 
 
 class CompiledBackend:
-    """Compiles for exact sizes. With `generalize`, a size that has once changed becomes a symbol."""
+    """Compiles for exact sizes. With `generalize`, a size that has changed becomes a symbol."""
 
     name = "compiled"
 

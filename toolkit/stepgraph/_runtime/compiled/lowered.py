@@ -53,7 +53,7 @@ class Lowered:
             for slot, result in zip(instruction.outputs, results, strict=True):
                 if slot is not None:
                     slots[slot] = result
-            arguments = results = result = None
+            arguments, results, result = [], None, None  # or they would outlive their slots
             for slot in instruction.frees:
                 slots[slot] = None
         return [slots[slot] for slot in self.fetches]

@@ -7,6 +7,7 @@ flat buffers. Cutting also makes every back end issue the same collectives in th
 from __future__ import annotations
 
 import operator
+import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 
+from stepgraph._ir.nodes import items, operand
 from stepgraph._ir.ordering import inputs_first
 from stepgraph._ir.sizes import Dim, Size
 from stepgraph._ir.streams import SWITCH
@@ -29,9 +31,9 @@ class Instruction:
     """One call in a lowered run. Values live in numbered slots; the inputs fill the first ones."""
 
     kind: Literal["segment", "direct", "exchange", "switch"]
-    what: Any  # a segment's number, a direct op's place in the schedule, or an exchange's options
-    inputs: list[int | Size]
-    outputs: list[int | None]
+    what: Any  # a segment's number, a direct op's place in the schedule, or the call's options
+    inputs: Sequence[int | Size]
+    outputs: Sequence[int | None]
     # The strides that a segment was compiled for, by input position, where they could differ.
     strides: dict[int, tuple[Dim, ...]] = field(default_factory=dict)
     frees: list[int] = field(default_factory=list)
@@ -59,7 +61,7 @@ def cut(traced: GraphModule, symbols: Sequence[str], world: FakeWorld) -> Cut:
                 cutter.add_call(node)
         elif node.op == "call_function" and node not in cutter.slots:
             pending.append(node)
-    fetches = [cutter.slots[node] for node in graph.output_node().args[0]]
+    fetches = [cutter.slots[node] for node in _listed(graph.output_node())]
     last_use = {slot: i for i in cutter.instructions for slot in (*i.outputs, *i.inputs)}
     for slot, instruction in last_use.items():
         if isinstance(slot, int) and slot not in fetches:
@@ -81,17 +83,16 @@ class _Cutter:
             self.instructions.append(Instruction("switch", node.args, [], []))
             return
         if node.target is torch.ops.stepgraph.exchange.default:
-            inputs, outputs = [self.slots[node.args[0]]], [self._new_slot(node)]
-            self.instructions.append(Instruction("exchange", node.args[1:], inputs, outputs))
+            source, result = self.slots[operand(node)], self._new_slot(node)
+            self.instructions.append(Instruction("exchange", node.args[1:], [source], [result]))
             return
-        outputs = [None] * len(node.meta["val"])
-        for item in node.users:
-            outputs[item.args[1]] = self._new_slot(item)
-        inputs = [self.slots[argument] for argument in node.args[0]]
+        picked = {index: self._new_slot(item) for index, item in items(node).items()}
+        outputs = [picked.get(index) for index in range(len(node.meta["val"]))]
+        inputs = [self.slots[argument] for argument in _listed(node)]
         self.instructions.append(Instruction("direct", node.args[1], inputs, outputs))
 
     def add_segment(self, pending: list[Node], end: Node) -> None:
-        """Only whole tensors pass between segments: views and sizes are made where they are used."""
+        """Only whole tensors pass between segments: views and sizes are made where needed."""
         own = [node for node in pending if not _is_free(node)]
         asked = [n for n in end.all_input_nodes if n not in self.slots and _is_free(n)]
 
@@ -128,7 +129,7 @@ class _Cutter:
             if node.op != "placeholder" and not _is_size(node)
         }
         arguments = [self._size(node) if _is_size(node) else self.slots[node] for node in inputs]
-        results: list[int | None] = [self._new_slot(node) for node in outputs]
+        results = [self._new_slot(node) for node in outputs]
         number = list(self.segments).index(key)
         self.instructions.append(Instruction("segment", number, arguments, results, strides))
 
@@ -152,6 +153,11 @@ class _Cutter:
 _STRICT_VIEWS = (aten.view.default, aten._unsafe_view.default)
 
 
+def _listed(node: Node) -> list[Node]:
+    """The nodes in its first argument, which is a list."""
+    return typing.cast(list[Node], node.args[0])
+
+
 def _is_cut(node: Node) -> bool:
     ours = torch.ops.stepgraph
     return node.target in (ours.direct.default, ours.exchange.default, SWITCH)
@@ -168,7 +174,7 @@ def _is_size(node: Node) -> bool:
 def _is_free(node: Node) -> bool:
     """Whether it costs nothing to compute again: a view, a size or a constant."""
     if node.target is operator.getitem:
-        return _is_free(node.args[0])
+        return _is_free(operand(node))
     if isinstance(node.target, OpOverload) and node.target.is_view:
         return True
     numbers = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
