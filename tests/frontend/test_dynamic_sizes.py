@@ -45,7 +45,7 @@ ODD_AT_ONE = [
 @pytest.mark.parametrize("fn", ODD_AT_ONE)
 def test_a_model_that_differs_at_size_one(fn):
     rejects(check(fn, sizes=(2, 5)), rows(1), "batch >= 2")
-    rejects(check(fn, example=1, sizes=(1,)), rows(4), r"takes f32\[1,4\]")
+    rejects(check(fn, example=1, sizes=(1,)), rows(4), r"must be f32\[1,4\]")
 
 
 def test_a_branch_on_a_size_becomes_a_condition():
@@ -62,7 +62,7 @@ def test_a_branch_on_a_size_becomes_a_condition():
     ids=["loop", "lookup"],
 )
 def test_a_batch_size_that_the_model_needs_is_fixed(fn):
-    rejects(check(fn, sizes=(3,)), rows(4), r"takes f32\[3,4\]")
+    rejects(check(fn, sizes=(3,)), rows(4), r"must be f32\[3,4\]")
 
 
 def test_a_named_size_that_the_model_needs_is_refused():
@@ -115,7 +115,16 @@ def test_dynamic_image_sides():
         small = F.max_pool2d(m(image), 2)
         return (F.interpolate(small, image.shape[2:], mode="bilinear") * image).mean()
 
-    model, dynamic = torch.nn.Conv2d(2, 2, 3), {"image": ["batch", "height", "width"]}
+    model, dynamic = torch.nn.Conv2d(2, 2, 3), {"image": ["batch", None, "height", "width"]}
     program = sg.export(model, {"image": torch.randn(2, 2, 8, 10)}, fn=fn, dynamic=dynamic)
     batches = [{"image": torch.randn(shape)} for shape in ((1, 2, 9, 7), (20, 2, 12, 13))]
     assert_runs_like_eager(program, model, batches, fn)
+
+
+def test_a_shortened_size_may_be_one():
+    def fn(m, x):
+        shifted = torch.zeros_like(x)
+        shifted[1:] = m.a(x)[:-1].clone()
+        return shifted
+
+    check(fn, example=4, sizes=(2, 3))

@@ -1,6 +1,7 @@
 """What export takes, what it gives, and what it leaves alone."""
 
 import copy
+import functools
 import random
 import threading
 import warnings
@@ -371,6 +372,17 @@ def gradient_penalty(m, x):
     return torch.autograd.grad(m(x), m.a.bias, create_graph=True)[0]  # here
 
 
+@refusing("tensors that autograd saves")
+def lossy_saving(m, x):
+    with torch.autograd.graph.saved_tensors_hooks(torch.round, torch.clone):  # here
+        return m.a(x)
+
+
+@refusing("reaches for a tensor's memory")
+def kernel_of_its_own(m, x):
+    return m.a(x) * (x.data_ptr() % 16 == 0)  # here
+
+
 @refusing("turns autocast on")
 def own_autocast(m, x):
     with torch.autocast("cpu"):  # here
@@ -409,8 +421,6 @@ def test_refuses_a_hook_that_collects():
 
 
 def test_caches_are_harmless_and_left_empty():
-    import functools
-
     @functools.cache
     def ramp(count):
         return torch.arange(count)

@@ -2,6 +2,7 @@
 
 import pickle
 
+import numpy
 import pytest
 import torch
 from torch.autograd import Function
@@ -193,3 +194,18 @@ def test_refuses_a_write_into_a_saved_tensor():
         return y + h.mul_(2)  # here
 
     refused(fn, "Sign has saved")
+
+
+@pytest.mark.parametrize("opaque", [False, True])
+def test_a_custom_op_loses_its_name_if_it_is_plain_torch(opaque):
+    @torch.library.custom_op(f"toys::wave{opaque:d}", mutates_args=())
+    def wave(x: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(numpy.sin(x.numpy(force=True))) if opaque else x.sin()
+
+    wave.register_fake(torch.empty_like)
+    wave.register_autograd(
+        lambda ctx, gradient: gradient * ctx.saved_tensors[0],
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    )
+    counts = check(lambda m, x: wave(m.a(x))).op_counts()
+    assert (counts["wave1"], counts["sin"]) == (opaque, not opaque)

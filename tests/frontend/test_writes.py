@@ -175,6 +175,15 @@ def buffer_written_by_data_and_out(m, x):
 
 
 @kept
+def codebook_updated_after_use(m, x):
+    h = m.a(x)
+    nearest = (h * m.total).argmax(1, keepdim=True)
+    y = (h - m.total) * nearest
+    m.total.data.lerp_(h.detach().mean(0), 0.1)
+    return y
+
+
+@kept
 def random_draws(m, x):
     h = F.dropout(m.a(x), 0.5) + torch.randn_like(x)
     h = F.dropout1d(h.view(-1, 2, 2), 0.5).flatten(1) * torch.empty(4).uniform_()
@@ -313,7 +322,13 @@ def test_refuses_a_write_behind_autograds_back():
         h.data.mul_(2)  # here
         return h
 
-    refused(fn, r"through \.data")
+    def after_use(m, x):
+        h = m.b(m.a(x))
+        m.b.weight.data[0] = 0  # here
+        return h
+
+    refused(fn, r"through \.data into a tensor that tanh has saved")
+    refused(after_use, "linear has saved")
 
 
 def test_refuses_a_write_into_a_tensor_outside_the_model():

@@ -44,3 +44,9 @@ def test_a_graph_holds_sizes_as_literals_and_no_size_arithmetic():
     )
     assert program.op_counts().total() == 1
     assert sg.Executor(program, device="cpu").run({"x": torch.ones(5, 4)})["output"].shape == (11,)
+
+
+@pytest.mark.parametrize("text", ["((((((9**16)**16)**16)**16)**16)**16)**16", "batch//0", "other"])
+def test_a_size_without_a_value_is_an_error(text):
+    with pytest.raises(sg.StepgraphError):
+        Size(text).evaluate({"batch": 2})

@@ -220,7 +220,7 @@ ZOO = {
     "vit": _vision(_vit),
     "swin": _vision(_swin),
     "unet": Architecture(UNet, _pictures),
-    "lstm": Architecture(lambda: Recurrent(nn.LSTM), _tokens),
+    "lstm": Architecture(lambda: Recurrent(nn.LSTM), _tokens, dynamic=SEQUENCES),
     "gru": Architecture(lambda: Recurrent(nn.GRU), _tokens),
     "transformer": Architecture(Translator, _tokens, dynamic=SEQUENCES),
     "bert": _text("bert", "MaskedLM", **_SMALL, intermediate_size=32),

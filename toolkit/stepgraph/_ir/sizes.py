@@ -29,7 +29,13 @@ class Size:
     text: str
 
     def evaluate(self, dims: Dims) -> Any:
-        return _compile(self.text)(dims)
+        try:
+            return _compile(self.text)(dims)
+        except (ArithmeticError, TypeError, ValueError) as error:
+            raise StepgraphError(
+                f"The size {self.text[:80]} has no value here: {error}.",
+                "feed sizes nearer to the example's, or export the program again",
+            ) from None
 
     @property
     def names(self) -> frozenset[str]:
@@ -50,8 +56,10 @@ def evaluate(value: Any, dims: Dims) -> Any:
 
 
 def _power(base: Any, exponent: Any) -> Any:
-    if abs(exponent) > 16:  # a file must not be able to ask for an enormous number
-        raise StepgraphError(f"A size has the exponent {exponent}.", "export the program again")
+    # A file must not be able to ask for an enormous number.
+    if abs(exponent) > 16 or (isinstance(base, int) and base.bit_length() * exponent > 1024):
+        cause = f"A size is too large, with the exponent {exponent}."
+        raise StepgraphError(cause, "export the program again")
     return base**exponent
 
 
@@ -104,7 +112,7 @@ def _closure(tree: ast.expr) -> Callable[[Dims], Any]:
         case ast.Constant(value=int() | float() as number):
             return lambda dims: number
         case ast.Name(id=name):
-            return lambda dims: dims[name]
+            return functools.partial(_dimension, name)
         case ast.UnaryOp(op, operand):
             return _call(_OPERATORS[type(op)], [operand])
         case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
@@ -115,6 +123,13 @@ def _closure(tree: ast.expr) -> Callable[[Dims], Any]:
         case ast.Call(ast.Name(id=name), values, []):
             return _call(_FUNCTIONS[name], values)
     raise ValueError(tree)
+
+
+def _dimension(name: str, dims: Dims) -> Any:
+    if name not in dims:
+        cause = f"A size depends on {name!r}, which is not a known dimension here."
+        raise StepgraphError(cause, "use the dimensions of the program's feeds")
+    return dims[name]
 
 
 def _call(function: Callable[..., Any], operands: list[ast.expr]) -> Callable[[Dims], Any]:

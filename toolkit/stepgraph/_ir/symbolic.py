@@ -12,6 +12,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.overrides import TorchFunctionMode
 
 from .errors import StepgraphError
 from .sizes import Size, evaluate
@@ -78,6 +79,25 @@ def _operand(expression: Any) -> str:
     return _text(expression) if expression.is_Atom else f"({_text(expression)})"
 
 
+_RECURRENT = {
+    getattr(torch.ops.aten, name).input for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+}
+
+
+def call_on_fakes(op: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    """Results of the right types. torch would unroll a recurrent op, and so fix its length."""
+    if op not in _RECURRENT:
+        return op(*args, **kwargs)
+    x, time = args[0], int(args[8])  # the last argument is batch_first
+    states, *last = op(x.narrow(time, 0, 1), *args[1:])
+    return states.expand(*x.shape[:2], -1).contiguous(), *last
+
+
+class _Shortcuts(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return call_on_fakes(func, args, kwargs or {})
+
+
 class FakeWorld:
     """Tensors without data, whose sizes are symbols named after a program's dimensions."""
 
@@ -96,7 +116,7 @@ class FakeWorld:
     @contextmanager
     def assuming_nothing(self) -> Iterator[None]:
         """Run fake ops whose questions about sizes get the example's answer, and are forgotten."""
-        with self.mode, enable_python_dispatcher(), self._shapes.suppress_guards():
+        with self.mode, enable_python_dispatcher(), self._shapes.suppress_guards(), _Shortcuts():
             yield
 
     def tensor(self, type: TensorType, device: torch.device | str = "cpu") -> torch.Tensor:

@@ -37,7 +37,7 @@ def convert(trace: Trace, state: Sequence[Held], dimensions: Dimensions) -> Body
 
     def converted(argument: Any) -> Any:
         if isinstance(argument, complex):  # no literal, so a constant
-            return draft._constant(torch.tensor(argument, dtype=torch.complex64))
+            return draft._constant(torch.tensor(argument, dtype=torch.complex128))
         return nodes[argument] if isinstance(argument, Node) else dimensions.frozen(argument)
 
     for position, node in enumerate([node for node in needed if node not in nodes]):

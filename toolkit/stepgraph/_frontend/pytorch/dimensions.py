@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import keyword
 import re
 from collections.abc import Collection, Mapping
@@ -99,8 +100,9 @@ class Dimensions:
         """After the trace: name the symbols that it left free, and fix the others."""
         shapes = self.fakes.shapes
         guards = [guard.expr for guard in shapes.guards]
+        unified = [shapes.replace(guard) for guard in guards]
         for axis in sorted(self._sizes, key=lambda axis: (axis not in self._named, axis[1])):
-            name = self._name(axis, [shapes.replace(guard) for guard in guards])
+            name = self._name(axis, unified)
             self._names[self._symbols[axis]] = name
             if isinstance(name, str):
                 self.dims[name] = self._hints[axis]
@@ -119,29 +121,30 @@ class Dimensions:
             )
         if expression.is_number or axis in self._named:
             return self._named.get(axis, hint)
+        return self._name_of_twin(axis, guards) or (hint if dim else self._name_of_rows(axis))
+
+    def _name_of_twin(self, axis: Axis, guards: list[Any]) -> str | None:
+        """The name of an axis that this one equals, or has the size of and shares a guard with."""
+        expression = self._sizes[axis].node.expr
         symbols = expression.free_symbols
         linked = symbols.union(*(g.free_symbols for g in guards if g.free_symbols & symbols))
-
-        def distance(other: Axis) -> tuple[bool, bool]:
-            return self._sizes[other].node.expr != expression, other[1] != dim
-
-        for other in sorted(self._sizes, key=distance):
+        twins = []
+        for other, size in self._sizes.items():
             name = self._names.get(self._symbols[other])
-            agrees = (
-                self._hints[other] == hint and self._sizes[other].node.expr.free_symbols & linked
+            is_linked = (
+                self._hints[other] == self._hints[axis] and size.node.expr.free_symbols & linked
             )
-            if agrees and isinstance(name, str):
+            differs = (size.node.expr != expression, other[1] != axis[1])
+            if isinstance(name, str) and is_linked and (axis[1] or not all(differs)):
+                twins.append((differs, name))
+        return min(twins)[1] if twins else None
+
+    def _name_of_rows(self, axis: Axis) -> str:
+        """Feeds with equally many rows are one batch, even where no op compares them."""
+        for (_, dim), symbol in self._symbols.items():
+            name = self._names.get(symbol)
+            if dim == 0 and isinstance(name, str) and self.dims[name] == self._hints[axis]:
                 return name
-        if dim:
-            return hint
-        # Feeds with equally many rows are one batch, even where no op compares them.
-        rows = (self._names.get(s) for (_, d), s in self._symbols.items() if d == 0)
-        same = [name for name in rows if isinstance(name, str) and self.dims[name] == hint]
-        name = same[0] if same else "batch"
-        while not same and name in self.dims:
-            name = (
-                re.sub(r"\W|^(?=\d)", "_", feed, flags=re.ASCII) + "_rows"
-                if name == "batch"
-                else name + "_"
-            )
-        return name
+        word = re.sub(r"\W|^(?=\d)", "_", axis[0], flags=re.ASCII)
+        choices = itertools.chain(["batch"], (f"{word}_rows{n or ''}" for n in itertools.count()))
+        return next(name for name in choices if name not in self.dims)

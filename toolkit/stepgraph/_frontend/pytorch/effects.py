@@ -49,13 +49,13 @@ class Surroundings:
     def snapshot(self) -> list[dict[Any, Any]]:
         return [place.read() for place in self.places]
 
-    def changes(self, snapshot: list[dict[Any, Any]]) -> Iterator[tuple[str, Callable[[], Any]]]:
-        """The name of each entry that differs by more than which tensor it is, and its reader."""
+    def changes(self, snapshot: list[dict[Any, Any]]) -> Iterator[tuple[str, Place]]:
+        """The name of each entry that differs by more than which tensor it is, and its place."""
         for place, old in zip(self.places, snapshot, strict=True):
             new = place.read()
             for key in {**old, **new}:
                 if not alike(old.get(key, _ABSENT), new.get(key, _ABSENT)):
-                    yield place.label(key), functools.partial(_entry, place, key)
+                    yield place.label(key), place
 
     def restore(self, snapshot: list[dict[Any, Any]]) -> None:
         for place, old in zip(self.places, snapshot, strict=True):
@@ -152,10 +152,6 @@ def random_state() -> tuple[Any, ...]:
 def set_random_state(state: tuple[Any, ...]) -> None:
     random.setstate(state[0])
     numpy.random.set_state(state[1])
-
-
-def _entry(place: Place, key: Any) -> Any:
-    return place.read().get(key, _ABSENT)
 
 
 def _misses(cache: Any) -> Any:

@@ -26,7 +26,7 @@ from torch._subclasses.fake_tensor import (
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
-from stepgraph._ir.symbolic import SYMBOLIC
+from stepgraph._ir.symbolic import SYMBOLIC, call_on_fakes
 
 from .source import current_line
 
@@ -79,7 +79,9 @@ class Fakes:
             meta = torch.empty_strided(
                 shape, _dense(shape) if strides is None else strides, dtype=dtype, device="meta"
             )
-        return FakeTensor(self._mode, meta, CPU)
+        fake = FakeTensor(self._mode, meta, CPU)
+        torch._C._set_throw_on_mutable_data_ptr(fake)  # an extension would write to address 0
+        return fake
 
     def like(self, tensor: Tensor) -> Tensor:
         return self.tensor(tensor.dtype, tensor.shape, tensor.stride())
@@ -87,7 +89,7 @@ class Fakes:
     def give_layout(self, tensor: Tensor, like: Tensor) -> None:
         """Change a fake's shape and strides in place."""
         requires_grad, tensor.requires_grad = tensor.requires_grad, False
-        with self.for_real(), self._mode, enable_python_dispatcher():
+        with self.faking():
             tensor.as_strided_(like.shape, like.stride())
         tensor.requires_grad = requires_grad
 
@@ -100,9 +102,16 @@ class Fakes:
             given = tensors_in((args, kwargs))
             if takes(op, "device"):
                 kwargs["device"] = CPU
-            with self.for_real(), self._mode, enable_python_dispatcher():
-                self._known[key] = map_tensors(lambda x: _result(x, given), op(*args, **kwargs))
+            with self.faking():
+                results = call_on_fakes(op, args, kwargs)
+            self._known[key] = map_tensors(lambda x: _result(x, given), results)
         return self._known[key]
+
+    @contextmanager
+    def faking(self) -> Iterator[None]:
+        """Step out of the trace, to run ops on fakes without recording them."""
+        with self.for_real(), self._mode, enable_python_dispatcher():
+            yield
 
     @contextmanager
     def for_real(self) -> Iterator[None]:

@@ -13,11 +13,11 @@ from torch.fx import Node
 
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.op import is_random, op_name
-from stepgraph._ir.ordering import ancestors, reachable
+from stepgraph._ir.ordering import ancestors
 from stepgraph._ir.symbolic import SYMBOLIC
 
 from .fakes import Result, spelling
-from .recording import facts, result_of
+from .recording import facts, gradient_targets, result_of
 from .state import Held
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Fingerprints:
         self._trace, self._sizes = trace, sizes or {}
         self._numbers: dict[Any, Any] = {}
         self._digests: dict[Node, bytes] = {}
-        self._differentiated = reachable(trace.outputs.values(), _gradient_targets)
+        self._differentiated = trace.differentiated()
         draws = 0
         for node in sorted(ancestors(trace.results().values()), key=lambda n: facts(n).position):
             if node.op == "placeholder":
@@ -56,8 +56,11 @@ class Fingerprints:
                 continue
             else:
                 draws += is_random(node)
-                arguments = self._spelled((node.args, tuple(node.kwargs.items())), _aligns(node))
-                given = _gradient_targets(node) if node in self._differentiated else []
+                arguments = [
+                    self._spelled(argument, _aligns(node, position))
+                    for position, argument in enumerate((*node.args, *node.kwargs.items()))
+                ]
+                given = gradient_targets(node) if node in self._differentiated else []
                 gradients = [self._digests[n] for n in given]
                 what = (str(node.target), arguments, gradients, is_random(node) and draws)
             self._digests[node] = hashlib.blake2b(repr(what).encode(), digest_size=16).digest()
@@ -108,12 +111,10 @@ class Fingerprints:
         return f"{number:.12g}" if isinstance(number, float) else number
 
 
-def _gradient_targets(node: Node) -> list[Node]:
-    return [n for n in node.all_input_nodes if facts(n).flows] if facts(node).flows else []
-
-
-def _aligns(node: Node) -> bool:
+def _aligns(node: Node, position: int) -> bool:
     op = node.target
+    if op is torch.ops.aten.index_put.default:
+        return position == 2
     if not isinstance(op, OpOverload):
         return op is cast
     reduces_all = op in (torch.ops.aten.mean.default, torch.ops.aten.sum.default)

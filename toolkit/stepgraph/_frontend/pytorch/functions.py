@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -19,9 +19,11 @@ from stepgraph._ir.ordering import inputs_first
 from stepgraph._ops.custom_gradient import custom_gradient, step_name
 
 from .fakes import Result
-from .recorder import Recorder
 from .recording import facts, has_gradients, result_of
 from .source import refusal
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ def intercepting(
         patches.modules(model)
         patches.autocast()
         patches.checkpoints_and_functions()
+        patches.saved_tensor_hooks()
         patches.seeds()
         for namespace in namespaces:
             if "len" not in namespace:
@@ -203,6 +204,16 @@ class _Patches:
         with self._recorder.working():
             return tuple(map(own, result)) if isinstance(result, tuple) else own(result)
 
+    def saved_tensor_hooks(self) -> None:
+        graph = torch.autograd.graph
+
+        def enter(original: Any, hooks: Any) -> None:
+            if type(hooks) is not graph.save_on_cpu:  # which changes no value
+                _refuse(self._recorder, "sets hooks on the tensors that autograd saves", _HOOK_FIX)
+            original(hooks)
+
+        self._wrap(graph.saved_tensors_hooks, "__enter__", enter)
+
     def seeds(self) -> None:
         def reseed(*args: Any, **kwargs: Any) -> None:
             _refuse(
@@ -249,11 +260,17 @@ class _Methods(TorchFunctionMode):
                 real = contents(recorder, args[0])
             with recorder.fakes.for_real():
                 return func(real, *args[1:], **kwargs)
+        if name in ("data_ptr", "untyped_storage", "storage", "__dlpack__"):
+            _refuse(
+                recorder,
+                f"reaches for a tensor's memory ({name}), as a kernel of its own would",
+                "register that kernel with torch.library.custom_op, or use torch's ops",
+            )
         if name in ("register_hook", "register_post_accumulate_grad_hook"):
             _refuse(recorder, "registers a hook on a gradient", _HOOK_FIX)
         if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
             _refuse(recorder, "computes gradients itself", _OWN_GRADIENTS)
-        if func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], torch.SymInt):
+        if func in (torch.tensor, torch.as_tensor) and _is_one_integer(args, kwargs):
             return torch.scalar_tensor(args[0], dtype=kwargs.get("dtype") or torch.int64)
         if func is Tensor.detach_:
             return torch.ops.aten.detach_(args[0])
@@ -273,6 +290,11 @@ class _Methods(TorchFunctionMode):
             )
         with torch.no_grad():
             self._recorder.write(self._data(tensor), new)
+
+
+def _is_one_integer(args: Any, kwargs: dict[str, Any]) -> bool:
+    """`torch.tensor(x.shape[0])` would fix that size."""
+    return bool(args) and type(args[0]) in (int, torch.SymInt) and not kwargs.get("requires_grad")
 
 
 _DATA = vars(torch._C.TensorBase)["data"]

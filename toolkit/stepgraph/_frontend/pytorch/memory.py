@@ -17,7 +17,7 @@ from stepgraph._ops.custom_gradient import STRAIGHT_THROUGH, custom_gradient
 
 from .fakes import spelling
 from .recording import Recording, carries_gradient, facts, result_of
-from .source import refusal
+from .source import current_line, refusal
 
 aten = torch.ops.aten
 
@@ -33,6 +33,13 @@ class View:
     unchecked: bool = False  # made by `.data`, so autograd does not notice writes into it
 
 
+@dataclass(frozen=True)
+class UncheckedWrite:
+    overwritten: list[Node]
+    position: int
+    line: str
+
+
 class Value:
     """The current contents of one of the model's tensors."""
 
@@ -44,6 +51,7 @@ class Value:
         # Only a base counts its writes; a view notes how many of them its node reflects.
         self.writes: int = parent.base.writes if parent else 0
         self.locked = ""  # why a base must not be written, as the end of a sentence
+        self.shown: dict[Node, None] = {}  # a base's, and its views', nodes since the last write
 
     def lineage(self) -> Iterator[Value]:
         value: Value | None = self
@@ -55,6 +63,7 @@ class Value:
 class Memory:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
+        self.unchecked_writes: list[UncheckedWrite] = []
         self._barrier: tuple[int, str] | None = None
 
     @contextmanager
@@ -71,12 +80,14 @@ class Memory:
             node = self._apply(value.view, self.read(value.parent))
             value.node = node if value.view.tracked else self._recording.detached(node)
             value.writes = value.base.writes
+        value.base.shown[value.node] = None
         return value.node
 
     def write(self, value: Value, new: Node, tracked: bool) -> None:
         """Give `value` the contents `new`, and with it everything that shares its memory."""
-        self._check(value)
         lineage = [(each, self.read(each)) for each in value.lineage()]
+        self._check(value)
+        value.base.shown.clear()
         value.base.writes += 1
         for each, old in lineage:
             if not tracked:
@@ -100,16 +111,9 @@ class Memory:
         sizes = zip(value.tensor.shape, value.tensor.stride(), strict=True)
         if any(spelling(stride) == 0 and spelling(size) not in (0, 1) for size, stride in sizes):
             raise refusal("writes into an expanded tensor", "write into a clone of it")
-        # Autograd may have saved the tensor, and would then use the new contents in the backward.
         if any(each.view and each.view.unchecked for each in value.lineage()):
-            node = base.node
-            computed = node.op != "placeholder" and not base.writes and carries_gradient(node)
-            if computed or any(map(carries_gradient, node.users)):
-                raise refusal(
-                    "writes through .data into a tensor that the backward may read, which "
-                    "changes the gradients behind autograd's back",
-                    "write before the tensor's first use, or compute a new tensor instead",
-                )
+            write = UncheckedWrite([*base.shown], self._recording.mark(), current_line())
+            self.unchecked_writes.append(write)
 
     def _keeping_gradient(self, old: Node, new: Node) -> Node:
         """A write that autograd does not record changes the value, but not where gradients go."""

@@ -47,6 +47,11 @@ def carries_gradient(node: Node) -> bool:
     return facts(node).tracked and facts(node).flows
 
 
+def gradient_targets(node: Node) -> list[Node]:
+    """The inputs to which the node passes a gradient on."""
+    return [n for n in node.all_input_nodes if facts(n).flows] if facts(node).flows else []
+
+
 def has_gradients(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 

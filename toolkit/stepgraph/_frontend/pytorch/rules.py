@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
+from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload
 
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.op import op_name
 
+from . import functions
 from .fakes import same_shape, spelling
 from .mutation import by_name, run_functionally
 from .recording import facts
@@ -59,7 +61,9 @@ def rule_for(op: OpOverload) -> Rule | None:
             return _decomposed
     if schema.is_mutable:
         return run_functionally
-    return None if schema.returns else _effect
+    if not schema.returns:
+        return _effect
+    return _custom_op if schema.name in OPDEFS else None
 
 
 @_rule("feature_dropout", "alpha_dropout", "feature_alpha_dropout", "rrelu", "expand_as")
@@ -67,6 +71,29 @@ def rule_for(op: OpOverload) -> Rule | None:
 @_rule("unsafe_chunk", "meshgrid", "broadcast_tensors")
 def _decomposed(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return op.decompose(*args, **kwargs)
+
+
+def _custom_op(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """A `torch.library.custom_op` that is plain torch inside becomes a Function like any other.
+
+    One that needs data, or a kernel of its own, stays in the program by its name.
+    """
+    definition, refused = OPDEFS[op._schema.name], recorder.refused
+    if kwargs:
+        return NotImplemented
+
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        if definition._setup_context_fn:
+            definition._setup_context_fn(ctx=ctx, inputs=inputs, output=output)
+
+    backward = definition._backward_fn or torch.autograd.Function.backward
+    function = functions.Function(op_name(op), definition._init_fn, setup_context, backward)
+    is_plain = set(definition._backend_fns) == {None} and not any(isinstance(x, list) for x in args)
+    try:
+        return functions.apply(recorder, function, *args) if is_plain else NotImplemented
+    except Exception:
+        recorder.refused = refused
+        return NotImplemented
 
 
 def _unrecorded(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -101,6 +128,14 @@ def _raw_memory(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -
     )
 
 
+@_rule("batch_norm_update_stats", "_batch_norm_impl_index", "cudnn_batch_norm", "_make_dual")
+def _hidden_effect(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    raise refusal(
+        f"calls {op_name(op)}, which does more than return a result",
+        "use torch.nn.functional for batch norm, and no forward-mode derivatives",
+    )
+
+
 @_rule("lift_fresh", "lift_fresh_copy")
 def _literal(recorder: Recorder, op: OpOverload, x: Tensor) -> Tensor:
     """`torch.tensor(...)`: a constant, in memory that the model may write."""
@@ -127,7 +162,7 @@ def _to(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Tensor
         if given.get("copy") or op is aten._to_copy.default:
             return x.clone()
         # `.float()` changes nothing now, but asks for full precision once Amp has been applied.
-        if given.get("dtype") != torch.float32:
+        if op not in (aten.to.dtype, aten.to.device) or dtype != torch.float32:
             return x
     return _plainly(recorder, cast, x, dtype)
 

@@ -14,14 +14,16 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from stepgraph._ir.errors import StepgraphError, listing
+from stepgraph._ir.ordering import reachable
 from stepgraph._ir.variables import Kind
 
+from . import unchecked_writes
 from .effects import Surroundings, alike, random_state, set_random_state
 from .fakes import Fakes, same_shape
 from .fingerprints import Fingerprints
 from .interception import intercepting
 from .recorder import Recorder
-from .recording import facts, has_gradients
+from .recording import facts, gradient_targets, has_gradients
 from .source import line_of, line_that_causes, refusal
 from .state import Held, held_by
 
@@ -37,6 +39,10 @@ class Trace:
 
     def results(self) -> dict[object, Node]:
         return {**self.outputs, **self.writes}  # type: ignore[dict-item]
+
+    def differentiated(self) -> set[Node]:
+        """The nodes that the gradient of some output reaches."""
+        return reachable((n for n in self.outputs.values() if facts(n).flows), gradient_targets)
 
 
 class ModelFailed(StepgraphError):
@@ -74,6 +80,10 @@ class Tracer:
                     "draw with torch, or make the draw a feed",
                     line_that_causes(lambda: random_state() != drawn, call),
                 )
+            if writes := recorder.memory.unchecked_writes:
+                differentiated = first.differentiated()
+                for write in writes:
+                    unchecked_writes.check(write, differentiated, fakes)
             if twice:
                 self._check_repeats(recorder, first, call, before)
         return first
@@ -143,12 +153,13 @@ class Tracer:
         """A cache that the first call fills is harmless; a counter or a carried tensor is not."""
         between = self._around.snapshot()
         second = call()
-        for name, read in self._around.changes(between):
-            value = read()
+        if change := next(self._around.changes(between), None):
+            name, place = change
+            entries = place.read()
             raise refusal(
                 f"changes {name} on every call, and a program runs no Python",
                 "keep counters and statistics in buffers, and return what is to be collected",
-                line_that_causes(lambda: not alike(value, read()), call),  # noqa: B023
+                line_that_causes(lambda: not alike(entries, place.read()), call),
             )
         changing = {held for held in first.state.values() if held.trainable or held in first.writes}
         stale = {node for node, held in first.state.items() if held in changing}

@@ -1,0 +1,133 @@
+"""Do export and the passes grow linearly with the depth of a model, and leave its weights alone?
+
+python -m benchmarks.scaling [--layers 12] [--width 128]
+
+Each measurement is of a fresh process, after a one-layer model has paid for imports and caches. Time
+is CPU time. Memory is the peak of Python's allocations, plus the tensors that were made.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import multiprocessing
+import sys
+import time
+import tracemalloc
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import stepgraph as sg
+from stepgraph import passes as P
+
+GROWTH, LIMIT, VOCABULARY = 10, 13, 64
+
+
+class Encoder(nn.Module):
+    def __init__(self, layers: int, width: int) -> None:
+        super().__init__()
+        self.embed, self.head = nn.Embedding(VOCABULARY, width), nn.Linear(width, VOCABULARY)
+        self.layers = nn.Sequential(
+            *(nn.TransformerEncoderLayer(width, 2, 2 * width) for _ in range(layers))
+        )
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        logits = self.head(self.layers(self.embed(tokens.T)))
+        return F.cross_entropy(logits.flatten(0, 1), tokens.T.flatten())
+
+
+class TensorBytes(TorchDispatchMode):
+    """Adds up the memory of all the real tensors that ops make."""
+
+    total = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def memories(tree: Any) -> dict[int, int]:
+            tensors = (x for x in tree_leaves(tree) if isinstance(x, Tensor))
+            real = (x.untyped_storage() for x in tensors if not is_fake(x) and not x.is_meta)
+            return {memory.data_ptr(): memory.nbytes() for memory in real}
+
+        result = op(*args, **(kwargs or {}))
+        given = memories((args, kwargs))
+        self.total += sum(
+            size for address, size in memories(result).items() if address not in given
+        )
+        return result
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    python_bytes: int
+    tensor_bytes: int
+
+    @property
+    def bytes(self) -> int:
+        return self.python_bytes + self.tensor_bytes
+
+
+def cost_of(work: Callable[[], object]) -> Cost:
+    """Two runs, since counting memory slows the work down."""
+    gc.collect()
+    gc.freeze()  # or a full collection of torch's own objects falls into one run or another
+    start = time.process_time()
+    work()
+    seconds = time.process_time() - start
+    gc.collect()
+    tracemalloc.start()
+    with TensorBytes() as tensors:
+        work()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    gc.unfreeze()
+    return Cost(seconds, peak, tensors.total)
+
+
+def measure(layers: int, width: int) -> tuple[dict[str, Cost], int]:
+    """The cost of each stage, and the bytes of the model's weights."""
+    example = {"tokens": torch.randint(VOCABULARY, (2, 8))}
+    passes = P.training(P.Lamb(1e-3), precision="fp16", merge_steps=2, max_norm=1.0)
+    sg.export(Encoder(1, width), example).apply(*passes)
+    model, programs = Encoder(layers, width), []
+    costs = {"export": cost_of(lambda: programs.append(sg.export(model, example)))}
+    costs["passes"] = cost_of(lambda: programs[0].apply(*passes))
+    return costs, sum(parameter.nbytes for parameter in model.parameters())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--layers", type=int, default=12, help="of the smaller model")
+    parser.add_argument("--width", type=int, default=128)
+    options = parser.parse_args()
+    depths = (options.layers, GROWTH * options.layers)
+    spawn = multiprocessing.get_context("spawn")
+    results = []
+    for layers in depths:
+        with ProcessPoolExecutor(1, spawn) as pool:
+            results.append(pool.submit(measure, layers, options.width).result())
+    (small, _), (large, weights) = results
+    print(f"{'':14}{depths[0]:>5} layers{depths[1]:>5} layers   ratio")
+    worst = 0.0
+    for stage in small:
+        for unit, field, scale in (("s", "seconds", 1), ("MB", "bytes", 1e6)):
+            one, ten = (getattr(costs[stage], field) / scale for costs in (small, large))
+            print(f"{f'{stage}, {unit}':14}{one:12.2f}{ten:12.2f}{ten / one:8.1f}")
+            worst = max(worst, ten / one)
+    made = large["passes"].tensor_bytes
+    print(f"The passes made {made} bytes of tensors; the weights are {weights} bytes.")
+    ok = worst <= LIMIT and made < weights / 1000
+    print(f"{'OK' if ok else 'FAILED'}: the largest ratio is {worst:.1f}, and the limit {LIMIT}.")
+    return 0 if ok else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
