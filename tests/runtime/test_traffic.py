@@ -113,8 +113,8 @@ def collectives_and_buckets():
 
 def test_collectives_follow_the_buckets_and_not_the_tensors(on_ranks):
     counts = on_ranks(3, collectives_and_buckets)[0]
-    assert [buckets for _, buckets in counts] == [1, 1, 5]
-    assert all(calls == 2 * buckets + 2 for calls, buckets in counts)
+    # Two for each bucket and one for the norm. Only in the first does a tensor span ranks.
+    assert counts == [(2 + 1 + 1, 1), (2 + 1, 1), (10 + 1, 5)]
 
 
 def sent_by_run():

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 import torch.distributed as dist
@@ -83,7 +83,7 @@ class World:
     """What this process keeps for as long as torch's default process group lives."""
 
     def __init__(self, device: torch.device, timeout: float | None, *, ours: bool) -> None:
-        self.group: Any = dist.group.WORLD
+        self.group = cast(Any, dist.group.WORLD)
         self._ours = ours
         self.ended = False
         self.users: weakref.WeakSet[HoldsGraphs] = weakref.WeakSet()
