@@ -98,7 +98,7 @@ def with_weights(program: Program, path: Path) -> Program:
     if not path.exists():
         raise StepgraphError(f"There is no checkpoint {path}.", "check the path")
     tensors = read_checkpoint(path) if path.is_dir() else read_arrays(path)
-    state, missing = {}, []
+    state, missing = dict[str, torch.Tensor](), list[str]()
     for name, variable in program._baseline.variables.items():
         if variable.kind in (Kind.PARAMETER, Kind.BUFFER):
             found = {key: tensors[key] for key in (name, *variable.keys) if key in tensors}

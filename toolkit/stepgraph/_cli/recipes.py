@@ -97,11 +97,11 @@ class _Recipe:
         """The text in brackets, where indentation means nothing, with the commas filled in."""
         lines = [f"[{self._lines[0]}", *self._lines[1:], "]"]
         opened: list[tuple[tokenize.TokenInfo, bool]] = []  # each bracket, and if it is a call's
-        edits, previous = [], None
+        edits: list[tuple[int, int, int]] = []
+        ends_value = False
         for token in tokenize.generate_tokens(io.StringIO("\n".join(lines)).readline):
             if token.type in (tokenize.NL, tokenize.COMMENT):
                 continue
-            ends_value = previous and (previous.string in (")", "]") or _is_name(previous))
             between_passes = not any(is_call for _, is_call in opened)
             if token.start[0] == len(lines):
                 if len(opened) > 1:
@@ -111,7 +111,7 @@ class _Recipe:
                     )
                 break
             if token.string in ("(", "[", "{"):
-                opened.append((token, bool(ends_value)))
+                opened.append((token, ends_value))
                 if len(opened) > MAX_NESTING:
                     cause = f"Brackets are nested deeper than the limit of {MAX_NESTING}."
                     self._refuse(token.start[0], cause, _EXAMPLE)
@@ -123,7 +123,7 @@ class _Recipe:
                 edits.append((*token.start, 1))
             elif between_passes and ends_value and (_is_name(token) or token.string == "*"):
                 edits.append((*token.start, 0))
-            previous = token
+            ends_value = token.string in (")", "]") or _is_name(token)
         for row, column, replaced in reversed(edits):
             lines[row - 1] = f"{lines[row - 1][:column]},{lines[row - 1][column + replaced :]}"
         return "\n".join(lines)

@@ -142,8 +142,9 @@ def _bytes(tensor: Tensor) -> numpy.ndarray[Any, Any]:
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
-    alike = (a.dtype, a.shape) == (b.dtype, b.shape)
-    return a is b or (alike and numpy.array_equal(*(_bytes(x.resolve_conj()) for x in (a, b))))
+    if a is b or (a.dtype, a.shape) != (b.dtype, b.shape):
+        return a is b
+    return numpy.array_equal(_bytes(a.resolve_conj()), _bytes(b.resolve_conj()))
 
 
 def _check_size(path: Path, part: str, size: int, limit: int) -> None:

@@ -62,8 +62,8 @@ def _program(stored: Any, tensors: Mapping[str, Tensor]) -> Program:
         return tensors[key]
 
     document: Document = DOCUMENT.read(stored)
-    bodies = (body for body in (document.program, document.baseline) if body)
-    return Program(*(_checked(_mapped(body, fetch)) for body in bodies))
+    body = _checked(_mapped(document.program, fetch))
+    return Program(body, document.baseline and _checked(_mapped(document.baseline, fetch)))
 
 
 def _in_use(body: Body) -> Body:
