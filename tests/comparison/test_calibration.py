@@ -3,8 +3,10 @@
 import pytest
 
 import stepgraph as sg
+from stepgraph import passes as P
 from tests.support.planted import BUGS, NEED_RANKS, with_bug
 from tests.support.random_programs import random_model, random_recipe
+from tests.support.zoo import ZOO
 
 PRECISIONS = ["fp32", "fp16", "bf16"]
 
@@ -48,3 +50,11 @@ def test_a_correct_program_raises_no_alarm(seed):
     _, forward = random_model(seed // 5, dropout=0.1 * (seed // 5 % 2))
     program = forward.apply(*random_recipe(seed, PRECISIONS[seed % 3]).passes)
     sg.testing.assert_matches_baseline(program, device="cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ZOO)
+def test_real_architectures_raise_no_alarm(name):
+    forward = ZOO[name].export(ZOO[name].model())
+    passes = P.training(P.Lamb(1e-3), precision="bf16", max_norm=1.0)
+    sg.testing.assert_matches_baseline(forward.apply(*passes), device="cpu")

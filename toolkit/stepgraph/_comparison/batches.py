@@ -56,8 +56,8 @@ class Batches:
         turn, place = divmod(index, len(self.given))
         return _varied(self.given[place], turn)
 
-    def enlarged(self, batch: Batch) -> Batch:
-        """One more row, where the program allows it: a pass may have taken a size for granted."""
+    def enlarged(self, batch: Batch, baseline: Body) -> Batch:
+        """One more row, if both programs allow it: a pass may have taken a size for granted."""
         leading = {type.shape[0] for type in self.body.feeds.values() if type.shape}
         larger = dict(batch)
         for name, type in self.body.feeds.items():
@@ -65,6 +65,7 @@ class Batches:
                 if isinstance(size, Size) and size in leading:
                     larger[name] = torch.cat([larger[name], larger[name].narrow(dim, 0, 1)], dim)
         try:
+            checked_feeds(baseline, larger)
             return checked_feeds(self.body, larger)[0]
         except StepgraphError:
             return batch

@@ -56,9 +56,10 @@ def compare(
         _check_comparable(body, reference)
     with plain_torch(choose_device(device)):
         feeds = [] if batches is None else collect(body, batches)
-        job = Job(body, reference, feeds[:MOST_BATCHES], device and str(device), backend, rtol)
+        place = None if device is None else str(device)
+        job = Job(body, reference, feeds[:MOST_BATCHES], place, backend, rtol, baseline is None)
         outcome = on_ranks(ranks, examine, job)
-        own = program if baseline is None else None
+        own = program if job.own_baseline else None
         culprit = find_culprit(own, job, outcome, ranks) if outcome.diverged else None
     if len(feeds) > MOST_BATCHES:
         outcome.notes.append(f"only the first {MOST_BATCHES} batches were used")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from stepgraph._ir.body import Body, Table
+from stepgraph._ir.body import Table
 from stepgraph._ir.errors import listing
 from stepgraph._ir.variables import SKIPPED, Kind
 from stepgraph._runtime.groups import choose_device
@@ -21,7 +21,7 @@ def examine(job: Job) -> Outcome:
     """Collective under torch.distributed; all ranks get the same outcome."""
     device = choose_device(job.device)
     outcome = Outcome(device=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU")
-    outcome.faults = _structural_faults(job.candidate, job.baseline, strict=job.rtol is None)
+    outcome.faults = _structural_faults(job)
     if outcome.faults:
         return outcome
     paired = pair_draws(job.candidate, job.baseline)
@@ -52,16 +52,22 @@ def examine(job: Job) -> Outcome:
     return outcome
 
 
-def _structural_faults(candidate: Body, baseline: Body, *, strict: bool) -> list[str]:
-    """What would make tensors go uncompared. Unless `strict`, passes' own state may be lacking."""
-    kept = (Kind.PARAMETER, Kind.BUFFER, *([Kind.STATE] if strict else []))
-    state = {n: v for n, v in baseline.variables.items() if v.kind in kept}
-    ours, theirs = (set(body.table(Table.RAW)) for body in (candidate, baseline))
-    lost = [
+def _lost_state(job: Job) -> list[str]:
+    """Another baseline may hold fixed weights under other names, and with `rtol` other passes."""
+    kinds = (Kind.PARAMETER, Kind.BUFFER, *([Kind.STATE] if job.rtol is None else []))
+    assigned = job.baseline.assigned()
+    return [
         name
-        for name, variable in state.items()
-        if name not in candidate.variables and (variable.keys or variable.kind is not Kind.BUFFER)
+        for name, variable in job.baseline.variables.items()
+        if variable.kind in kinds and name not in job.candidate.variables
+        if name in assigned or (job.own_baseline and (variable.keys or "@" in name))
     ]
+
+
+def _structural_faults(job: Job) -> list[str]:
+    """What would make tensors go uncompared."""
+    candidate, baseline = job.candidate, job.baseline
+    ours, theirs = (set(body.table(Table.RAW)) for body in (candidate, baseline))
     reshaped = [
         name
         for name, variable in baseline.variables.items()
@@ -71,7 +77,7 @@ def _structural_faults(candidate: Body, baseline: Body, *, strict: bool) -> list
     ]
     differences = {
         "the program lacks the output": baseline.model_outputs().keys() - candidate.model_outputs(),
-        "the program lacks the state": lost,
+        "the program lacks the state": _lost_state(job),
         "the programs differ in the shape of": reshaped,
         "only the baseline has a gradient for": theirs - ours,
         "only the program has a gradient for": ours - theirs,

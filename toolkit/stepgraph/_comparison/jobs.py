@@ -20,6 +20,7 @@ class Job:
     device: str | None
     backend: str
     rtol: float | None
+    own_baseline: bool  # rather than another program that the user gave
     logic_only: bool = False
     locate: bool = False  # watch every value, to find the first that diverges
 

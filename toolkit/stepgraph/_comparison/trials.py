@@ -57,7 +57,8 @@ class Trial:
             )
         ]
         self._leader = self._sides[0]
-        self._state = [n for n in public_state(bodies[1]) if n in bodies[0].variables]
+        ours = set(public_state(bodies[0]))
+        self._state = [name for name in public_state(bodies[1]) if name in ours]
         self._samples: list[Sample] = []
         self._faults: list[str] = []
         self._runs = self._updates = self._overflows = self._lone_overflows = 0
@@ -94,7 +95,8 @@ class Trial:
         """One run of another size, which also leaves part of a window to flush."""
         batch, merges = self._next_batch(), self._bodies[0].every > 1
         if isinstance(self._test, Logic) and (self._recovers or not self._job.batches):
-            self._run_once(self._batches.enlarged(batch), Stage.STATE, optional=True)
+            larger = self._batches.enlarged(batch, self._job.baseline)
+            self._run_once(larger, Stage.STATE, optional=True)
         elif merges:
             self._run_once(batch, Stage.STATE)
         if self._failed or not merges or _why_no_flush(self._bodies[1]):
@@ -272,9 +274,7 @@ class Trial:
     def _report_gaps(self, outcome: Outcome, unseen: set[str], zeros: set[str]) -> None:
         body, gaps = self._bodies[0], []
         if body.table(Table.RAW) and not self._saw_gradients:
-            gaps.append(
-                f"in {self._runs} runs, the gradients were always zero or not finite"
-            )
+            gaps.append(f"in {self._runs} runs, the gradients were always zero or not finite")
         elif not self._is_exercised():
             gaps.append(f"in {self._runs} runs, only {self._updates} of {UPDATES} updates applied")
         elif zeros and not isinstance(self._test, Logic):

@@ -109,6 +109,8 @@ class _Recorder(TorchDispatchMode):
             "sym_"
         ):  # asks for a device or size
             return func(*args, **(kwargs or {}))
+        if func is aten.detach_.default and self.literal(args[0]).op == "placeholder":
+            return args[0]  # the last step of torch.tensor(...)
         if func._schema.is_mutable:
             raise StepgraphError(
                 f"{op_name(func)} writes into a tensor, but a program's ops are functional.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,8 +11,9 @@ import torch
 from torch.fx import Graph, Node
 
 from .builtin import cast
+from .errors import StepgraphError
 from .nodes import is_float, operand
-from .op import arguments, is_op, op_name
+from .op import OPS, arguments, familiar_name, is_op, op_name
 
 Match = dict[str, Any]
 
@@ -39,8 +41,19 @@ class Pattern:
     before and after Amp. With `x = Pattern.any("x")`, write `x * Pattern("sigmoid", x)`.
     """
 
-    def __init__(self, op: str, *args: Any, **keywords: Any) -> None:
-        self._op, self._args, self._keywords = op, args, keywords
+    def __init__(self, op: Any, /, *args: Any, **keywords: Any) -> None:
+        self._given_op, self._args, self._keywords = op, args, keywords
+
+    @functools.cached_property
+    def _op(self) -> str:
+        """Checked at first use, since a pattern may be written before our ops are imported."""
+        name = self._given_op if isinstance(self._given_op, str) else op_name(self._given_op)
+        if not (name in (*OPS, "getitem", "cross_entropy") or hasattr(torch.ops.aten, name)):
+            raise StepgraphError(
+                f"{name!r} is not the name of an op, so the pattern could never match.",
+                "use a name from the program's text or from op_counts()",
+            )
+        return familiar_name(name)
 
     @staticmethod
     def any(name: str) -> Pattern:
@@ -72,7 +85,7 @@ class Pattern:
         patterns = [*self._args, *(keywords[name] for name in named)]
         values = [*list(given.values())[: len(self._args)], *(given[name] for name in named)]
         yield from _all_match(patterns, values, known)
-        if self._op in _COMMUTATIVE and len(self._args) == 2:
+        if self._op in _COMMUTATIVE and len(self._args) == 2 and given.get("alpha", 1) == 1:
             yield from _all_match(patterns, [values[1], values[0], *values[2:]], known)
 
     def __add__(self, other: Any) -> Pattern:
@@ -86,11 +99,24 @@ class Pattern:
     def __sub__(self, other: Any) -> Pattern:
         return Pattern("sub", self, other)
 
+    def __rsub__(self, other: Any) -> Pattern:
+        return Pattern("rsub", self, other) | Pattern("sub", other, self)
+
+    def __neg__(self) -> Pattern:
+        return Pattern("neg", self)
+
+    def __rtruediv__(self, other: Any) -> Pattern:
+        return Pattern("reciprocal", self) * other | Pattern("div", other, self)
+
     def __truediv__(self, other: Any) -> Pattern:
         return Pattern("div", self, other)
 
     def __pow__(self, other: Any) -> Pattern:
         return Pattern("pow", self, other)
+
+    def result(self, index: int) -> Pattern:
+        """One of the results of an op that has several, such as dropout or batch norm."""
+        return Pattern("getitem", self, index)
 
     def __or__(self, other: Pattern) -> Pattern:
         """Either pattern; the first that matches is taken."""
