@@ -34,8 +34,10 @@ lint: $(FOR_DEV)
 # Without torch's caching allocator, an access past the end of a tensor is one past an allocation.
 sanitize: $(FOR_DEV)
 	for tool in memcheck racecheck; do \
-	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool $$tool --error-exitcode 1 \
-	    --kernel-name kns=stepgraph $(PYTHON) -m tests.support.exercise_kernels || exit 1; \
+	  for job in tests.support.exercise_kernels "pytest -q -m gpu -k bfloat16 tests/ops/test_layer_kernels.py"; do \
+	    PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool $$tool --error-exitcode 1 \
+	      --kernel-name kns=stepgraph $(PYTHON) -m $$job || exit 1; \
+	  done; \
 	done
 
 $(VENV)/bin/python:
