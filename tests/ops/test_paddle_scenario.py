@@ -24,10 +24,10 @@ def make_resnet(size):
 
     if size == "resnet18":
         return resnet.resnet18()
-    shortcut = nn.Sequential(resnet.conv1x1(4, 8, 2), nn.BatchNorm2d(8))
+    shortcut = nn.Sequential(resnet.conv1x1(4, 12, 2), nn.BatchNorm2d(12))
     stem = nn.Conv2d(3, 4, 7, 2, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
-    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 10)
-    return nn.Sequential(*stem, resnet.BasicBlock(4, 8, 2, shortcut), *head)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(12, 10)
+    return nn.Sequential(*stem, resnet.BasicBlock(4, 12, 2, shortcut), *head)
 
 
 @functools.cache
@@ -58,6 +58,11 @@ def train(program, device):
         draw = functools.partial(torch.rand, generator=generator, device=exe.device)
         exe.run({name: draw(fed.shape) for name, fed in program.feeds.items()})
     assert_kernels_ran(exe)
+    context = exe._storage.context
+    if context.buffers and exe.data_rank == 1:  # some trust ratio must need both ranks
+        assert any(
+            piece.start for name in context.buffers for piece in context.pieces(name, "data")
+        )
     names = [name + suffix for name in initial for suffix in ("", "@m", "@v")]
     return initial, {name: exe.scope[name] for name in (*names, "@step")}
 
