@@ -40,10 +40,11 @@ def main(
     failed = False
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        for phase in (_TIMED, _CHECKS):
+        # A comparison holds several float64 copies of the model.
+        for phase, at_once in ((_TIMED, together), (_CHECKS, min(together, 3))):
             jobs = [(w, c) for w, c in phase if w in (workloads or known) and c in (only or known)]
-            for first in range(0, len(jobs), together):
-                for job, found in run_together(jobs[first : first + together], Path(scratch)):
+            for first in range(0, len(jobs), at_once):
+                for job, found in run_together(jobs[first : first + at_once], Path(scratch)):
                     failed |= found is None
                     results |= (found or {}).pop("machine", {})
                     for name, figures in (found or {}).items():
