@@ -74,6 +74,8 @@ class GraphCache:
                 results = function(static)
             finally:
                 graph.capture_end()
+        # Beginning a capture resets the generators' device state on that stream, for real.
+        torch.cuda.current_stream().wait_stream(self._stream)
         return _Captured(graph, static, results)
 
 
