@@ -2,8 +2,8 @@
 
 python -m benchmarks.scaling [--layers 12] [--width 128]
 
-Each measurement is of a fresh process, after a one-layer model has paid for imports and caches. Time
-is CPU time. Memory is the peak of Python's allocations, plus the tensors that were made.
+Each measurement is of a fresh process, after a one-layer model has paid for imports and caches.
+Time is CPU time. Memory is the peak of Python's allocations, plus the tensors that were made.
 """
 
 from __future__ import annotations

@@ -14,7 +14,7 @@ from ._options import check_number
 
 @dataclass(frozen=True)
 class ClipByGlobalNorm(Pass):
-    """Multiply all gradients by min(1, max_norm / (norm + 1e-6)), where norm is their joint L2 norm.
+    """Multiply all gradients by min(1, max_norm / (norm + 1e-6)), with norm their joint L2 norm.
 
     Before AllReduce it clips each rank's own gradient, and before GradientMerge each run's.
     """

@@ -38,7 +38,7 @@ def _spell_out(draft: Draft, backward: Node, parameter: Node) -> None:
 
 
 def unwidened(draft: Draft, name: str, gradient: Node) -> Node:
-    """The half-precision gradient that `gradient` is a cast of, if any: kernels widen as they read."""
+    """The half gradient that `gradient` is a cast of, if any: kernels widen as they read."""
     if gradient.target is not cast or tensor_type(operand(gradient)).dtype not in HALF_DTYPES:
         return gradient
     if draft._tables[Table.RAW].get(name) is gradient:

@@ -88,7 +88,7 @@ class Body:
 
     def copy(self, order: Iterable[Node] | None = None) -> Body:
         """A body that shares only the tensors with this one. `order` picks and orders the nodes."""
-        graph, copies = Graph(), {}
+        graph, copies = Graph(), dict[Node, Node]()
         for node in self.graph.nodes if order is None else order:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         mappings = {name: dict(x) for name, x in vars(self).items() if isinstance(x, dict)}

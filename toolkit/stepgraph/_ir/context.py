@@ -29,7 +29,7 @@ class Context:
         return [self.variables[name] for name in self.buffers[buffer].members]
 
     def layout(self, buffer: str, axis: str | None) -> FlatLayout:
-        """The buffer cut along `axis`. Its padding is the same for any axis within the data ranks."""
+        """The buffer cut along `axis`. It is padded alike for any axis within the data ranks."""
         key = ("layout", buffer, axis)
         if key not in self.scratch:
             counts = [member.type.numel() for member in self.members(buffer)]

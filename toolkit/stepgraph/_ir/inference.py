@@ -52,7 +52,8 @@ class Inference:
                 raise _ill_typed(node, TypeError("only an op with several results has items"))
             return whole[item_index(node)]
         if isinstance(node.target, Op) and node.target.infer:
-            args, kwargs = map_arg((node.args, node.kwargs), value_type)
+            typed: Any = value_type  # fx believes that it maps nodes only to arguments
+            args, kwargs = map_arg((node.args, node.kwargs), typed)
             inferred: ValueType = node.target.infer(*args, **kwargs)
             return inferred
         key = _key(node)

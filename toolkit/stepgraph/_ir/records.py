@@ -40,7 +40,7 @@ class Record:
 
 
 def to_records(graph: Graph) -> list[Record]:
-    index = {node: Ref(position) for position, node in enumerate(graph.nodes)}
+    index: dict[Any, Any] = {node: Ref(position) for position, node in enumerate(graph.nodes)}
     return [
         Record(
             node.op,

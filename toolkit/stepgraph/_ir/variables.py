@@ -103,7 +103,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class FlatLayout:
-    """Where tensors lie in a flat buffer that is cut into `shards`. Padding is zero, and stays so."""
+    """Where tensors lie in a flat buffer cut into `shards`. Padding is zero, and stays so."""
 
     counts: Sequence[int]
     shards: int

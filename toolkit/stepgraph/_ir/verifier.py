@@ -82,7 +82,7 @@ def _check_form(node: Node) -> None:
     if node.op != "call_function" or not is_op(node.target):
         raise StepgraphError(
             f"The graph holds a {node.op} of {node.target!r}, which is not an op.",
-            "call ATen overloads, such as torch.ops.aten.mul.Tensor, and read state with draft.read",
+            "call ATen overloads, such as torch.ops.aten.mul.Tensor; read state with draft.read",
         )
     if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
         raise StepgraphError(

@@ -111,7 +111,7 @@ class Update:
         return found
 
     def share_weights(self) -> None:
-        """All-gather what the forward reads: the masters if every rank keeps them, else the copies."""
+        """All-gather what the forward reads: the masters if all ranks keep them, else copies."""
         mesh, works, casts = self.context.mesh, [], []
         for index, axis in enumerate(self.shard):
             if axis is None or mesh.size(axis) == 1:
