@@ -19,7 +19,8 @@
 namespace stepgraph {
 namespace {
 
-constexpr int kThreads = 256, kBlocksPerSm = 3, kPoolBlocksPerSm = 2;
+// Kernels that hold more in registers are "heavy", and fewer of their blocks fit.
+constexpr int kThreads = 256, kBlocksPerSm = 3, kHeavyBlocksPerSm = 2;
 using Bytes = Pack<std::uint8_t, 8>;
 
 // A thread keeps to 8 channels, and takes every `stride`-th row.
@@ -34,12 +35,12 @@ struct Place {
 
 struct Launch {
   dim3 grid, block;
-  explicit Launch(Matrix shape, bool pools = false) {
+  explicit Launch(Matrix shape, bool heavy = false) {
     const int across = std::min(shape.width / 8, 8);
     block = dim3(across, kThreads / across);
     const int groups = ceil_div(shape.width / 8, across);
     const int wave =
-        std::max(multiprocessors() * (pools ? kPoolBlocksPerSm : kBlocksPerSm) / groups, 1);
+        std::max(multiprocessors() * (heavy ? kHeavyBlocksPerSm : kBlocksPerSm) / groups, 1);
     grid = dim3(groups, static_cast<int>(std::min<std::int64_t>(
                             ceil_div<std::int64_t>(shape.rows, block.y * 2), wave)));
   }
@@ -197,7 +198,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
 // kSize is the window's size where it is the usual 3, so that its loads overlap; else 0.
 template <typename T, int kSize>
-__global__ void __launch_bounds__(kThreads, kPoolBlocksPerSm)
+__global__ void __launch_bounds__(kThreads, kHeavyBlocksPerSm)
     normalize_and_pool_kernel(BatchNorm op, Matrix pooled) {
   const Place place;
   if (place.column >= pooled.width) return;
@@ -245,7 +246,7 @@ __global__ void __launch_bounds__(kThreads, kPoolBlocksPerSm)
 
 // Sums g and g * (x - mean), where g is y's gradient after the ReLU.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+__global__ void __launch_bounds__(kThreads, kHeavyBlocksPerSm)
     gradient_sums_kernel(BatchNorm op, const T* x, Matrix shape, const T* dy, Address dy2, T* gated,
                          float* partials) {
   struct Row {
@@ -324,7 +325,7 @@ __device__ __forceinline__ Octet unpooled(const BatchNorm& op, const T* g, unsig
 }
 
 template <typename T, bool kPooled>
-__global__ void __launch_bounds__(kThreads, kPooled ? kPoolBlocksPerSm : kBlocksPerSm)
+__global__ void __launch_bounds__(kThreads, kPooled ? kHeavyBlocksPerSm : kBlocksPerSm)
     input_gradient_kernel(BatchNorm op, Matrix shape, const T* g, const std::uint8_t* alive,
                           const float* terms, T* dx) {
   const Place place;
@@ -392,7 +393,7 @@ void batch_norm_backward(BatchNorm op, Matrix shape, Address dy, Address dy2, Ad
                          Address stream) {
   const cudaStream_t on = as_stream(stream);
   const Matrix result = result_shape(op, shape);
-  const Launch in(shape, op.pool.size), out(result);
+  const Launch in(shape, op.pool.size), out(result, true);
   float *terms = as<float>(scratch), *partials = terms + 3 * shape.width;
   dispatch(op.dtype, [&](auto zero) {
     using T = decltype(zero);

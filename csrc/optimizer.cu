@@ -245,7 +245,7 @@ __global__ void __launch_bounds__(kThreads, SG_BLOCKS)
     __syncthreads();
     constexpr int kLoads = 4;
     for (int first = threadIdx.x * 4; first < chunk.count; first += kLoads * kStride) {
-      Quad p[kLoads];
+      Quad p[kLoads] = {};
 #pragma unroll
       for (int k = 0, i = first; k < kLoads; ++k, i += kStride) {
         if (i < chunk.count) p[k] = load_once(state.p + i);
