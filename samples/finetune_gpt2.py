@@ -95,7 +95,7 @@ def main() -> int:
     print(f"loss on held-out text: {before:.3f} before, {after:.3f} after")
     ok = worst <= TOLERANCE[options.precision] and after < before
     print(
-        f"{'OK' if ok else 'FAILED'}: the losses differ from eager's by at most {worst:.1e}, relative"
+        f"{'OK' if ok else 'FAILED'}: the losses differ from eager's by at most {worst:.0e} of them"
     )
     return 0 if ok else 1
 

@@ -84,6 +84,7 @@ def test_regions_without_autocast_stay_in_full_precision():
     assert program.op_counts()["cast"] == 1
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpoint_regions_are_numbered(reentrant):
     def fn(m, x):

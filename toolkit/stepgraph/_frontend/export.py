@@ -76,7 +76,8 @@ def _trace(tracer: Tracer, example: dict[str, Tensor], named: dict[Axis, str]) -
             return body
     ones = sorted({name for (feed, dim), name in named.items() if example[feed].shape[dim] == 1})
     raise StepgraphError(
-        f"The model does something else at the example's sizes than at others ({listing(ones or named.values())}).",
+        f"The model does something else at the example's sizes than at others "
+        f"({listing(ones or named.values())}).",
         "export with an example whose dynamic sizes are above 1, and name all that must agree",
     )
 
@@ -119,7 +120,7 @@ def _example(inputs: object) -> dict[str, Tensor]:
             value = torch.from_numpy(numpy.array(value))
         if not isinstance(value, Tensor):
             raise StepgraphError(
-                f"The input {name!r} is a {type(value).__name__}, not a tensor or an array of numbers.",
+                f"The input {name!r} is a {type(value).__name__}, not a tensor or numeric array.",
                 "make it a tensor to feed it, or pass it to the model inside fn= to fix it",
             )
         check_dense(value, f"The input {name!r}")

@@ -57,7 +57,7 @@ def contents(recorder: Recorder, tensor: Tensor, question: str = "") -> Tensor:
             raise refusal(
                 f"{question or 'reads a value into Python'}: it comes from {source}, and a "
                 "static program would keep what it was during export",
-                "stay with tensors of fixed sizes: torch.where for a branch, a mask for a selection",
+                "stay with tensors of fixed sizes: torch.where to branch, a mask to select",
             )
     values: dict[Node, Any] = {}
     with recorder.fakes.for_real():

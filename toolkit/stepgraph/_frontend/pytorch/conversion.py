@@ -55,7 +55,7 @@ def convert(trace: Trace, state: Sequence[Held], dimensions: Dimensions) -> Body
 
 
 def _declare(body: Body, state: Sequence[Held], read: list[Held], trace: Trace) -> dict[Held, str]:
-    """All parameters and buffers, and the other tensors that the graph uses. Returns their names."""
+    """All parameters and buffers, and other tensors that the graph uses. Returns their names."""
     registered = [held for held in state if held.kind is not Kind.CONSTANT]
     kept = dict.fromkeys([*registered, *read, *trace.writes])
     check_separate(kept, {held for held in kept if held.trainable or held in trace.writes})

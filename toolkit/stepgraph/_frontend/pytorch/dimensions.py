@@ -116,7 +116,7 @@ class Dimensions:
             raise refusal(
                 f"needs dimension {dim} of {feed!r} to be {hint}, so it cannot be the dynamic "
                 f"{self._named[axis]!r}",
-                "take the name out of dynamic=, or keep that size out of loops, int() and fixed shapes",
+                "take the name out of dynamic=, or keep it out of loops, int() and fixed shapes",
                 fixed_at.get(self._symbols[axis]) or next(iter(fixed_at.values()), ""),
             )
         if expression.is_number or axis in self._named:
@@ -124,7 +124,7 @@ class Dimensions:
         return self._name_of_twin(axis, guards) or (hint if dim else self._name_of_rows(axis))
 
     def _name_of_twin(self, axis: Axis, guards: list[Any]) -> str | None:
-        """The name of an axis that this one equals, or has the size of and shares a guard with."""
+        """The name of an axis that this one equals, or is as long as and shares a guard with."""
         expression = self._sizes[axis].node.expr
         symbols = expression.free_symbols
         linked = symbols.union(*(g.free_symbols for g in guards if g.free_symbols & symbols))

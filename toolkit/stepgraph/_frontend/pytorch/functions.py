@@ -160,7 +160,7 @@ def _trace_backward(
     outputs: list[Any],
     live: list[int],
 ) -> tuple[list[Node], dict[int, Node]]:
-    """Placeholders for the gradients of the outputs `live`, and the inputs' gradients by position."""
+    """Placeholders for the gradients of the outputs `live`; the inputs' gradients by position."""
     given = [
         torch.zeros(x.shape, dtype=x.dtype) if isinstance(x, Tensor) else None for x in outputs
     ]
@@ -180,7 +180,8 @@ def _trace_backward(
     found = found if isinstance(found, tuple | list) else (found,)
     if len(found) < len(args):
         raise refusal(
-            f"uses {function.name}, whose backward gives {len(found)} gradients for {len(args)} inputs",
+            f"uses {function.name}, whose backward gives {len(found)} gradients "
+            f"for {len(args)} inputs",
             "return one for each input, None where there is none",
         )
     with recorder.working():

@@ -115,7 +115,7 @@ class _Patches:
         if isinstance(module, nn.SyncBatchNorm) and module.training:
             _refuse(
                 self._recorder,
-                f"has a SyncBatchNorm, {path}, but a program's batch statistics are each rank's own",
+                f"has a SyncBatchNorm, {path}, but a program's statistics are each rank's own",
                 "use BatchNorm or GroupNorm there, or put it in eval mode",
             )
 

@@ -183,7 +183,7 @@ class Recorder(TorchDispatchMode):
             raise refusal(
                 f"uses {held.name if held.places else 'a tensor'}, which requires a gradient but "
                 "is not one of its parameters, so nothing would train it",
-                "make it part of the model (an nn.ModuleDict can hold several modules), or freeze it",
+                "freeze it, or make it part of the model; an nn.ModuleDict can hold several",
             )
 
     def _adopt(self, tensor: Tensor) -> None:

@@ -55,10 +55,10 @@ def rule_for(op: OpOverload) -> Rule | None:
     if op_name(op).startswith("_assert"):
         return lambda *args, **kwargs: None
     is_view = any(returned.alias_info for returned in schema.returns) and not schema.is_mutable
-    if op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
-        # flatten, chunk or T become the few views that passes know; a library's op loses its name.
-        if is_view or op.namespace != "aten":
-            return _decomposed
+    is_composite = op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
+    # flatten, chunk or T become the few views that passes know; a library's op loses its name.
+    if is_composite and (is_view or op.namespace != "aten"):
+        return _decomposed
     if schema.is_mutable:
         return run_functionally
     if not schema.returns:

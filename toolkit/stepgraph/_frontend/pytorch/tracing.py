@@ -7,7 +7,9 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from operator import floordiv
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -232,4 +234,6 @@ def _quiet() -> Iterator[None]:
         # They ask about the batch size, and the answers would become conditions of the program.
         for backend in (torch.backends.mkldnn, torch.backends.nnpack):
             stack.callback(backend.set_flags, *backend.set_flags(False))
+        # So would a remainder that pooling's shape rule asks for, but does not need.
+        stack.enter_context(mock.patch("torch._meta_registrations.div_rtn", floordiv, create=True))
         yield
