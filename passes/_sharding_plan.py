@@ -136,7 +136,7 @@ class Plan:
                 if plain and self._is_weight(given["weight"]) and given["indices"] in self._fed:
                     shapes[node] = given["weight"].meta["type"].shape
         longest = max((rows for rows, _ in shapes.values()), default=0)
-        tables = {}
+        tables: dict[str, int] = {}
         for node, (rows, width) in shapes.items():
             if self._is_free(node) and rows >= max(min(width, longest), self.cutter.ranks):
                 weight, indices = arguments(node)["weight"], arguments(node)["indices"]
@@ -233,11 +233,11 @@ class Plan:
             if is_loss and self._is_free(node):
                 self._try_loss(node, tables)
         for node, projection in self.projections.items():
-            if self._is_free(node) and projection.outputs in tables.values():
-                if node not in inner or self._is_tied(node, tables):
-                    layout = Layout(len(shape_of(node)) - 1, self._block(projection.outputs))
-                    self.layouts[node], self.needs[node] = layout, self.cutter.needs(node, layout)
-                    self.heads.append(node)
+            onto_words = self._is_free(node) and projection.outputs in tables.values()
+            if onto_words and (node not in inner or self._is_tied(node, tables)):
+                layout = Layout(len(shape_of(node)) - 1, self._block(projection.outputs))
+                self.layouts[node], self.needs[node] = layout, self.cutter.needs(node, layout)
+                self.heads.append(node)
 
     def _try_loss(self, node: Node, tables: dict[str, int]) -> None:
         logits, target = arguments(node)["self"], arguments(node)["target"]

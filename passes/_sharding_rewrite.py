@@ -139,9 +139,9 @@ class _Rewrite:
     def _draw_apart(self, node: Node, layout: Layout) -> None:
         given, picked = arguments(node), items(node)
         if op_name(node.target) == "dropout":
-            call = (ops.sharded_dropout, given["input"], given["p"])
+            call = [ops.sharded_dropout, given["input"], given["p"]]
         else:
-            call = (ops.sharded_attention, *given.values())
+            call = [ops.sharded_attention, *given.values()]
         self._become(node, *call, layout.dim, layout.block)
         self._moved |= dict.fromkeys(picked.values(), node)
 

@@ -5,7 +5,6 @@ import re
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import stepgraph as sg
 from stepgraph import passes as P
@@ -105,19 +104,8 @@ def test_key_heads_that_do_not_divide_are_refused():
         exported("llama")[1].apply(P.TensorParallel(4))
 
 
-def seeded_apart(program, batch):
-    torch.manual_seed(dist.get_rank())
-    exe = sg.Executor(program, device="cpu")
-    return [exe.run(batch)["loss"] for _ in range(2)]
-
-
-def compared(program, **options):
-    report = sg.compare(program, **options)
-    return report.ok, str(report)
-
-
 def assert_sound(on_ranks, program, ranks=2, backend="gloo", device="cpu"):
-    compare = functools.partial(compared, device=device)
+    compare = functools.partial(sharding.compared, device=device)
     for ok, text in on_ranks(ranks, compare, program, backend=backend):
         assert ok, text
 
@@ -129,7 +117,7 @@ def test_dropout_drops_what_the_unsharded_program_drops_even_when_recomputed(on_
     assert "run again" in program.history[-1]
     assert {"sharded_attention", "sharded_dropout"} & program.op_counts().keys()
     assert_sound(on_ranks, program)
-    first, second = on_ranks(2, seeded_apart, program, make_batch(name))
+    first, second = on_ranks(2, sharding.seeded_apart, program, make_batch(name))
     assert first == second
     assert first[0] != first[1]
 
@@ -151,16 +139,10 @@ def test_it_composes_with_amp(on_ranks, order, level):
     assert_sound(on_ranks, program)
 
 
-def train(program, batches, load=None, save=None):
-    exe, norms = sg.Executor(program, device="cpu"), []
-    if load:
-        exe.load(load)
-    for batch in batches:
-        share = {name: x.chunk(exe.data_size)[exe.data_rank] for name, x in batch.items()}
-        norms.append(exe.run(share, ["@grad_norm"])["@grad_norm"])
-    if save:
-        exe.save(save)
-    return exe.state_dict() | {"norms": torch.stack(norms)}
+def test_the_training_recipe_all_reduces_gradients_in_half_precision():
+    recipe = P.training(P.Sgd(0.1), precision="bf16")
+    program = exported("llama")[1].apply(P.TensorParallel(2), *recipe)
+    assert re.findall(r"(\w+)\[\S*\] = enter_region", str(program)) == ["bf16"] * 3
 
 
 def test_two_by_two_ranks_train_as_one_does_and_it_resumes_their_checkpoint(on_ranks, tmp_path):
@@ -175,14 +157,14 @@ def test_two_by_two_ranks_train_as_one_does_and_it_resumes_their_checkpoint(on_r
     program, folder = forward.apply(P.TensorParallel(2), *recipe), tmp_path / "checkpoint"
     assert program.op_counts()["distributed_fused_lamb"] == 1
 
-    expected = train(plain, batches[:5])
+    expected = sharding.train(plain, batches[:5])
     assert expected["norms"].min() > 0.5
-    for state in on_ranks(4, train, program, batches[:5], None, folder):
+    for state in on_ranks(4, sharding.train, program, batches[:5], None, folder):
         torch.testing.assert_close(state, expected, atol=1e-5, rtol=1e-5)
 
-    expected = train(plain, batches)
+    expected = sharding.train(plain, batches)
     expected["norms"] = expected["norms"][5:]
-    resumed = train(forward.apply(*recipe), batches[5:], load=folder)
+    resumed = sharding.train(forward.apply(*recipe), batches[5:], load=folder)
     torch.testing.assert_close(resumed, expected, atol=1e-5, rtol=1e-5)
 
 

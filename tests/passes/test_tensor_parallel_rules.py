@@ -77,16 +77,21 @@ CLOSING = {
     "interleaved-groups": interleaved_groups,
     "repeated-keys": repeated_keys,
     "one-key-head": lambda m, h: attend(heads(h), *[m.gain * m.table[None, None, :, :1]] * 2),
-    "head-norm": lambda m, h: merged(F.layer_norm(heads(h), [6], m.gain) * heads(h).var(-1, True, True)),
+    "head-norm": lambda m, h: merged(
+        F.layer_norm(heads(h), [6], m.gain) * heads(h).var(-1, True, True)
+    ),
     "head-bias": lambda m, h: merged(heads(h) + m.table.softmax(-1).T[:, :, None]),
     "rotated-in-place": rotated_in_place,
-    "one-head-each": lambda m, h: merged(heads(h, 12).mean(-1, keepdim=True).squeeze(-1)[..., None]),
-}  # fmt: skip
+    "one-head-each": lambda m, h: merged(
+        heads(h, 12).mean(-1, keepdim=True).squeeze(-1)[..., None] * m.gain
+    ),
+}
 
 BLOCKED = {
     "norm": (lambda m, h: F.layer_norm(h, [24]), "layer_norm .* works across"),
     "softmax": (lambda m, h: h.softmax(-1), "softmax .* works across"),
     "shared": (lambda m, h: h * h.sum(), "sum .* needs the whole result of linear in up"),
+    "narrow": (lambda m, h: h.unflatten(-1, (2, 12)).sum(-1), "it has too few inputs"),
     "unknown": (lambda m, h: h.roll(1, -1), "roll .* has no rule"),
     "noise": (lambda m, h: h + 0 * torch.randn_like(h), "randn_like .* draws random numbers"),
     "concatenated-groups": (

@@ -49,12 +49,14 @@ def second_rank_masked(m, logits, label):
 ON_PARTS = {
     "mean": flat,
     "weighted-and-smoothed": lambda m, *x: flat(m, *x, weight=m.class_weight, label_smoothing=0.2),
-    "sum-ignoring-a-word": lambda m, x, y: flat(m, x, y.abs() % 11, ignore_index=7, reduction="sum") / 9,
+    "sum-ignoring-a-word": lambda m, x, y: (
+        flat(m, x, y.abs() % 11, ignore_index=7, reduction="sum") / 9
+    ),
     "classes-second": classes_second,
     "capped": lambda m, x, y: flat(m, (x / 3).tanh() * 3, y),
     "second-rank-masked": second_rank_masked,
     "also-read-whole": lambda m, x, y: flat(m, x, y) + x.logsumexp(-1).square().mean() / 9,
-}  # fmt: skip
+}
 JOINED = {
     "probabilities": lambda m, x, y: F.cross_entropy(x.mT, (x.detach() * 2).softmax(-1).mT),
     "steep-at-zero": lambda m, x, y: flat(m, (x * x).sqrt(), y),

@@ -13,9 +13,8 @@ REGIONS |= {"llama": 4, "lora": 4, "mixtral": 2, "t5": 22, "bart": 5, "whisper":
 REGIONS |= {"convnext": 2, "swin": 6, "transformer": 5}
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "lora")) for name in ZOO]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ZOO)
 def test_the_result_equals_eager(on_ranks, name):
     architecture = ZOO[name]
     model, batch = architecture.model(), architecture.batch(rows=3, length=7)

@@ -1,4 +1,7 @@
-"""Runs a tensor-parallel program on a rank, and holds the result against the eager model."""
+"""Runs a tensor-parallel program on a rank, and holds the result against the eager model.
+
+What runs on the ranks lives here, so that they need not import transformers.
+"""
 
 from unittest import mock
 
@@ -6,7 +9,6 @@ import torch
 import torch.distributed as dist
 
 import stepgraph as sg
-import stepgraph._ops  # registers the ops that a pickled program names
 
 
 def observe(program, batch, device="cpu", backend="auto"):
@@ -25,6 +27,29 @@ def count_all_reduces(program, batch):
             exe.run(batch, fetch)
         counts.append(spy.call_count)
     return counts[0], counts[1] - counts[0]
+
+
+def seeded_apart(program, batch):
+    torch.manual_seed(dist.get_rank())
+    exe = sg.Executor(program, device="cpu")
+    return [exe.run(batch)["loss"] for _ in range(2)]
+
+
+def compared(program, **options):
+    report = sg.compare(program, **options)
+    return report.ok, str(report)
+
+
+def train(program, batches, load=None, save=None):
+    exe, norms = sg.Executor(program, device="cpu"), []
+    if load:
+        exe.load(load)
+    for batch in batches:
+        share = {name: x.chunk(exe.data_size)[exe.data_rank] for name, x in batch.items()}
+        norms.append(exe.run(share, ["@grad_norm"])["@grad_norm"])
+    if save:
+        exe.save(save)
+    return exe.state_dict() | {"norms": torch.stack(norms)}
 
 
 def gradient_names(program):

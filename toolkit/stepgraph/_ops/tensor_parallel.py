@@ -43,7 +43,7 @@ class _Border(torch.autograd.Function):
 
 
 def _crossing(x: Tensor, forward: Map, backward: Map) -> Tensor:
-    result: Tensor = _Border.apply(x, forward, backward)  # type: ignore[no-untyped-call]
+    result: Tensor = _Border.apply(x, forward, backward)
     return result
 
 

@@ -94,9 +94,7 @@ def sharded_cross_entropy(
     row_weight = weight.index_select(0, target.flatten()).view_as(target)
     real = torch.arange(block, device=x.device) < length - block * mesh.rank(TENSOR)
     masked = x if block * (mesh.rank(TENSOR) + 1) <= length else x.where(real, -math.inf)
-    log_total, picked = _RowStatistics.apply(  # type: ignore[no-untyped-call]
-        masked, *_located(target, length, block, mesh), mesh
-    )
+    log_total, picked = _RowStatistics.apply(masked, *_located(target, length, block, mesh), mesh)
     losses: Tensor = row_weight * (log_total - picked)
     if label_smoothing:
         weighted = leave_region(context, (x * own_part(weight, mesh, 0, block)).sum(-1))
