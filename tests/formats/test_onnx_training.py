@@ -78,23 +78,22 @@ def test_fused_dropout_draws_a_new_mask_each_run(tmp_path):
     assert len(dropped.unique(dim=0)) == 50
 
 
-def resnet(full):
-    torchvision = pytest.importorskip("torchvision")
-    if full:
-        model, side = torchvision.models.resnet18(num_classes=10), 64
-    else:
-        block = torchvision.models.resnet.BasicBlock
-        shortcut = nn.Sequential(nn.Conv2d(4, 8, 1, 2, bias=False), nn.BatchNorm2d(8))
-        stem = (nn.Conv2d(3, 4, 7, 2, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU())
-        head = (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 10))
-        model = nn.Sequential(*stem, nn.MaxPool2d(3, 2, 1), block(4, 8, 2, shortcut), *head)
-        side = 32
+def images(rows, side):
+    return {"image": torch.randn(rows, 3, side, side), "label": torch.randint(10, (rows,))}
 
-    def batch(rows=8):
-        return {"image": torch.randn(rows, 3, side, side), "label": torch.randint(10, (rows,))}
 
-    forward = sg.export(model, batch(), fn=lambda m, image, label: F.cross_entropy(m(image), label))
-    return forward, [batch(8 + run % 3) for run in range(10)]
+def classify(model, image, label):
+    return F.cross_entropy(model(image), label)
+
+
+def small_resnet():
+    block = pytest.importorskip("torchvision.models.resnet").BasicBlock
+    shortcut = nn.Sequential(nn.Conv2d(4, 8, 1, 2, bias=False), nn.BatchNorm2d(8))
+    stem = (nn.Conv2d(3, 4, 7, 2, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU())
+    head = (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 10))
+    model = nn.Sequential(*stem, nn.MaxPool2d(3, 2, 1), block(4, 8, 2, shortcut), *head)
+    forward = sg.export(model, images(8, 32), fn=classify)
+    return forward, [images(8 + run % 3, 32) for run in range(10)]
 
 
 def language_model(kind, layers):
@@ -128,8 +127,7 @@ def language_model(kind, layers):
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 MODELS = {
-    "small-resnet": lambda: resnet(full=False),
-    "resnet18": lambda: resnet(full=True),
+    "small-resnet": small_resnet,
     "bert": lambda: language_model("bert", 1),
     "gpt2": lambda: language_model("gpt2", 1),
     "bert-4-layers": lambda: language_model("bert", 4),
@@ -143,7 +141,6 @@ MODELS = {
         "small-resnet",
         "bert",
         "gpt2",
-        slow("resnet18"),
         slow("bert-4-layers"),
         slow("gpt2-4-layers"),
     ],
@@ -158,3 +155,42 @@ def test_ten_steps_match_in_every_state_tensor(tmp_path, name):
         f"FIGURE {name}: {len(state)} state tensors, {time.process_time() - start:.0f} CPU seconds"
     )
     assert state["@step"] == 10
+
+
+@pytest.mark.slow
+def test_ten_steps_of_resnet18(tmp_path):
+    """Among a million ReLUs, rounding flips a few on each run, and those move whole gradients.
+
+    So the yardstick for each tensor is how far the reference back end itself lies from float64.
+    """
+    model = pytest.importorskip("torchvision.models").resnet18(num_classes=10)
+    recipe = P.training(P.Sgd(1e-3, momentum=0.9), precision="fp32", max_norm=1.0)
+    program = sg.export(model, images(8, 64), fn=classify).apply(*recipe)
+    batches = [images(8 + run % 3, 64) for run in range(10)]
+    _, state = train(written(program, tmp_path / "step.onnx"), batches)
+
+    exe = sg.Executor(program, device="cpu", backend="reference")
+    optimizer = torch.optim.SGD(model.double().parameters(), 1e-3, momentum=0.9)
+    for batch in batches:
+        exe.run(batch)
+        optimizer.zero_grad()
+        classify(model, batch["image"].double(), batch["label"]).backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    exact = model.state_dict() | {"@grad_norm": norm}
+    exact |= {f"{n}@m": optimizer.state[p]["momentum_buffer"] for n, p in model.named_parameters()}
+
+    assert set(state) == set(exe.scope) - {"@lr"}
+    distances = {}
+    for name, found in state.items():
+        if not found.is_floating_point():
+            assert torch.equal(found, exe.scope[name]), name
+            continue
+        pairs = ((found, exe.scope[name]), (exe.scope[name], exact[name]))
+        distances[name] = [((a - b).norm() / exact[name].norm()).item() for a, b in pairs]
+    apart, rounding = torch.tensor(list(distances.values())).amax(0).tolist()
+    print(
+        f"FIGURE resnet18: {len(state)} state tensors, at worst {apart:.1e} from the reference, "
+        f"which is at worst {rounding:.1e} from float64"
+    )
+    assert {n: d for n, d in distances.items() if d[0] > 4 * d[1] + 1e-5} == {}

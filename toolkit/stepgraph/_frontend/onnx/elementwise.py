@@ -19,14 +19,12 @@ from .values import Builder, Value, literal
 aten = torch.ops.aten
 
 # These mean the same in both worlds.
+_NAMESAKES = """
+    Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor HardSwish IsNaN Log Log1p
+    Mish Neg Reciprocal Relu Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh
+"""
 _SAME = {
-    **{
-        name: getattr(aten, name.lower()).default
-        for name in (
-            "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor HardSwish IsNaN Log "
-            "Log1p Mish Neg Reciprocal Relu Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh"
-        ).split()
-    },
+    **{name: getattr(aten, name.lower()).default for name in _NAMESAKES.split()},
     "And": aten.logical_and.default, "Or": aten.logical_or.default,
     "Xor": aten.logical_xor.default, "Not": aten.logical_not.default,
     "BitwiseAnd": aten.bitwise_and.Tensor, "BitwiseOr": aten.bitwise_or.Tensor,

@@ -152,7 +152,7 @@ class Builder:
         return answer
 
     def conditions(self) -> tuple[Size, ...]:
-        """What `holds` has answered, and what torch assumed wherever a rule compared sizes itself."""
+        """What `holds` has answered, and what torch assumed where a rule compared sizes."""
         usual = {Size(f"{name} >= 2") for name in self._dims}
         assumed = dict.fromkeys(found for found in self._world.assumptions() if found not in usual)
         return tuple(self._answers | assumed)

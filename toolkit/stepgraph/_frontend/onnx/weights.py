@@ -67,7 +67,7 @@ class Weights:
             f"{a!r} and {b!r}" for b, a in self._transposes.items() if b not in self._tied
         ]:
             warnings.warn(
-                f"{file}: {listing(pairs)} are exact transposes, as a tied weight becomes on export. "
+                f"{file}: {listing(pairs)} are exact transposes, as exported ties become. "
                 "Pass tie=True to train them as one, or tie=False to keep them apart.",
                 stacklevel=3,
             )

@@ -1,4 +1,4 @@
-"""The "onnxruntime" back end. Sessions read and write torch's memory, so state stays on the device."""
+"""The "onnxruntime" back end. It reads and writes torch's memory, so state stays on the device."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .operators import per_axis
+from .layers import per_axis
 
 aten = torch.ops.aten
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}  # named, and given arguments, as rules are
@@ -81,7 +81,9 @@ def _max_pool_backward(rank: int, gradient: Tensor, x: Tensor, *rest: Any) -> Te
 
 
 class _AveragePool:
-    def __init__(self, rank: int, x: Tensor, kernel: Any, strides: Any, padding: Any, *rest: Any):
+    def __init__(
+        self, rank: int, x: Tensor, kernel: Any, strides: Any, padding: Any, *rest: Any
+    ) -> None:
         self.rank, self.sizes = rank, x.shape[-rank:]
         self.kernel, self.strides = per_axis(kernel, rank), per_axis(strides or kernel, rank)
         self.padding = per_axis(padding, rank)

@@ -113,7 +113,7 @@ class Graph:
             self.nodes.append(_Node("Identity", [term.name], [name], {}))
 
     def constant(self, values: Any, dtype: torch.dtype) -> Term:
-        """Numbers, or a tensor. It is a Constant node, so that no importer takes it for a weight."""
+        """Numbers, or a tensor. As a Constant node, no importer takes it for a weight."""
         key = (dtype, id(values) if isinstance(values, Tensor) else repr(values))
         if key not in self._known:
             name = f"@constant/{len(self.nodes)}"
@@ -222,7 +222,7 @@ class Graph:
             node.inputs = [renamed.get(name, name) for name in node.inputs]
 
     def model(self, stored: Mapping[str, Any] | None = None) -> Any:
-        """The ModelProto. `stored` says where in a data file the initializers of those names lie."""
+        """The ModelProto. `stored` says which initializers lie in a data file, and where."""
         onnx = require("onnx")
         model = onnx.ModelProto(ir_version=IR_VERSION, producer_name="stepgraph")
         graph, used = model.graph, {type.dtype for type in self.inputs.values()}

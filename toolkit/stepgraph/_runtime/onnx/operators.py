@@ -1,4 +1,4 @@
-"""The other ATen ops that are ONNX operators: making, moving, reducing, and the layers."""
+"""ATen ops that make, move and reduce tensors, as ONNX operators."""
 
 from __future__ import annotations
 
@@ -12,47 +12,47 @@ from stepgraph._ir.sizes import Dim, Size
 from stepgraph._ir.types import TensorType, at_least_fp32
 
 from .graph import Graph, Term
-from .pointwise import RULES, Rule, as_terms, computable, rule
+from .pointwise import RULES, Rule, computable, rule
 
 _END = 2**63 - 1
 
 
-def _product(sizes: Sequence[Dim]) -> Dim:
+def element_count(sizes: Sequence[Dim]) -> Dim:
     if all(isinstance(size, int) for size in sizes):
         return math.prod(sizes)  # type: ignore[arg-type]
     return Size("*".join(f"({size})" for size in sizes))
 
 
-def _expanded(g: Graph, x: Term, shape: Sequence[Dim]) -> Term:
+def expanded(g: Graph, x: Term, shape: Sequence[Dim]) -> Term:
     return g("Expand", x, list(shape)) if shape else x
 
 
-def _filled(position: int | None = None, fill: float = 0) -> Rule:
+def filled(position: int | None = None, fill: float = 0) -> Rule:
     def run(g: Graph, out: TensorType, *args: Any) -> Term:
         value = fill if position is None else args[position]
-        return _expanded(g, g.term(value, out.dtype).to(out.dtype), out.shape)
+        return expanded(g, g.term(value, out.dtype).to(out.dtype), out.shape)
 
     return run
 
 
 for _form in ("{}", "{}_like", "new_{}"):
-    RULES.update({_form.format(name): _filled() for name in ("empty", "zeros")})
-    RULES.update({_form.format("ones"): _filled(fill=1), _form.format("full"): _filled(-1)})
+    RULES.update({_form.format(name): filled() for name in ("empty", "zeros")})
+    RULES.update({_form.format("ones"): filled(fill=1), _form.format("full"): filled(-1)})
 RULES.update(
-    dict.fromkeys(("empty_strided", "new_empty_strided", "empty_permuted", "zero"), _filled())
+    dict.fromkeys(("empty_strided", "new_empty_strided", "empty_permuted", "zero"), filled())
 )
-RULES.update(dict.fromkeys(("scalar_tensor", "fill"), _filled(-1)))
+RULES.update(dict.fromkeys(("scalar_tensor", "fill"), filled(-1)))
 
 
 @rule("rand", "rand_like", "uniform")
 def uniform(g: Graph, out: TensorType, like: Any, low: float = 0, high: float = 1) -> Term:
-    blank = _expanded(g, g.term(0, torch.float32), out.shape)
+    blank = expanded(g, g.term(0, torch.float32), out.shape)
     return g("RandomUniformLike", blank, low=float(low), high=float(high))
 
 
 @rule("randn", "randn_like")
 def normal(g: Graph, out: TensorType, like: Any) -> Term:
-    return g("RandomNormalLike", _expanded(g, g.term(0, torch.float32), out.shape))
+    return g("RandomNormalLike", expanded(g, g.term(0, torch.float32), out.shape))
 
 
 @rule("bernoulli")
@@ -94,13 +94,13 @@ def reshape(g: Graph, out: TensorType, x: Term, *how: Any) -> Term:
 
 @rule("expand")
 def expand(g: Graph, out: TensorType, x: Term, *how: Any, **_: Any) -> Term:
-    return x if x.shape == out.shape else _expanded(g, x, out.shape)
+    return x if x.shape == out.shape else expanded(g, x, out.shape)
 
 
 @rule("broadcast_in_dim")
 def broadcast_in_dim(g: Graph, out: TensorType, x: Term, shape: Any, kept: Sequence[int]) -> Term:
     added = [axis for axis in range(len(shape)) if axis not in kept]
-    return _expanded(g, g("Unsqueeze", x, added) if added else x, out.shape)
+    return expanded(g, g("Unsqueeze", x, added) if added else x, out.shape)
 
 
 @rule("permute", "transpose.default")
@@ -194,7 +194,7 @@ def scatter(
         return NotImplemented
     dtype = at_least_fp32(x.dtype) if reduce and x.dtype.is_floating_point else computable(x.dtype)
     if not isinstance(source, Term):
-        source = _expanded(g, g.term(source, x.dtype), index.shape)
+        source = expanded(g, g.term(source, x.dtype), index.shape)
     elif source.shape != index.shape:  # torch lets it be larger
         source = g("Slice", source, [0] * index.rank, list(index.shape))
     operands = (x.to(dtype), index, source.to(dtype))
@@ -256,7 +256,7 @@ def _extreme(operator: str) -> Rule:
 def _position(operator: str) -> Rule:
     def run(g: Graph, out: Any, x: Term, axis: int | None, keep: bool) -> Term:
         if axis is None or not x.rank:
-            flat = Term(g, g("Reshape", x, [-1]).name, x.dtype, (_product(x.shape),))
+            flat = Term(g, g("Reshape", x, [-1]).name, x.dtype, (element_count(x.shape),))
             return g("Reshape", run(g, out, flat, 0, True), [1] * x.rank if keep else [])
         found = g(operator, x.to(computable(x.dtype)), axis=axis, keepdims=int(keep))
         if not x.dtype.is_floating_point:
@@ -312,102 +312,3 @@ def _softmax(operator: str) -> Rule:
 
 
 RULES.update(_softmax=_softmax("Softmax"), _log_softmax=_softmax("LogSoftmax"))
-
-
-@rule("mm", "bmm", "mv", "dot", "matmul")
-def matmul(g: Graph, out: TensorType, a: Term, b: Term) -> Term:
-    return g("MatMul", *as_terms(g, computable(out.dtype), a, b))
-
-
-@rule("linear")
-def linear(g: Graph, out: TensorType, x: Term, weight: Term, bias: Term | None) -> Term:
-    if x.rank == weight.rank == 2 and x.dtype.is_floating_point:
-        return g("Gemm", x, weight, *([bias] if bias else []), transB=1)
-    product = matmul(g, out, x, transpose(g, None, weight))
-    return product + bias if bias else product
-
-
-@rule("addmm", "baddbmm")
-def add_product(
-    g: Graph, out: TensorType, bias: Term, a: Term, b: Term, *, beta: Any = 1, alpha: Any = 1
-) -> Term:
-    product = matmul(g, out, a, b) if alpha == 1 else matmul(g, out, a, b) * alpha
-    return product + (bias if beta == 1 else bias * beta) if beta else product
-
-
-def per_axis(values: Sequence[int] | int, rank: int) -> list[int]:
-    """torch lets one number stand for all the spatial axes."""
-    given = [values] if isinstance(values, int) else list(values)
-    return given * rank if len(given) == 1 else given
-
-
-@rule("convolution")
-def convolution(g: Graph, out: TensorType, x: Term, weight: Term, bias: Any, *how: Any) -> Term:
-    strides, padding, dilations, transposed, extra, groups = how
-    rank = weight.rank - 2
-    attributes = {
-        "strides": per_axis(strides, rank),
-        "pads": per_axis(padding, rank) * 2,
-        "dilations": per_axis(dilations, rank),
-        **({"output_padding": per_axis(extra, rank)} if transposed else {}),
-    }
-    operator = "ConvTranspose" if transposed else "Conv"
-    return g(operator, x, weight, *([bias] if bias else []), group=groups, **attributes)
-
-
-def _pooling(rank: int, x: Term, kernel: Any, strides: Any, padding: Any) -> dict[str, Any]:
-    window = {"kernel_shape": per_axis(kernel, rank), "strides": per_axis(strides or kernel, rank)}
-    return window | {"pads": per_axis(padding, rank) * 2}
-
-
-def _max_pool(rank: int) -> Rule:
-    def run(g: Graph, out: Any, x: Term, *how: Any) -> list[Term]:
-        *window, dilations, ceil_mode = how
-        if (
-            ceil_mode
-        ):  # earlier opsets count a window that starts in the padding, and torch does not
-            g.opset = max(g.opset, 22)
-        attributes = _pooling(rank, x, *window) | {"dilations": per_axis(dilations, rank)}
-        batched = x if x.rank == rank + 2 else g("Unsqueeze", x, [0])
-        dtypes = [None, torch.int64]
-        found, index = g.several("MaxPool", dtypes, batched, ceil_mode=int(ceil_mode), **attributes)
-        # ONNX counts through the whole tensor, and torch within one plane.
-        results = [found, g("Mod", index, _product(x.shape[-rank:]))]
-        return results if batched is x else [g("Squeeze", result, [0]) for result in results]
-
-    return run
-
-
-def _average_pool(rank: int) -> Rule:
-    def run(g: Graph, out: TensorType, x: Term, *how: Any) -> Any:
-        *window, ceil_mode, include_padding, divisor = how
-        if ceil_mode or divisor or x.rank != rank + 2:
-            return NotImplemented
-        attributes = _pooling(rank, x, *window)
-        return g("AveragePool", x, count_include_pad=int(include_padding), **attributes)
-
-    return run
-
-
-for _rank in (2, 3):
-    RULES[f"max_pool{_rank}d_with_indices"] = _max_pool(_rank)
-    RULES[f"avg_pool{_rank}d"] = _average_pool(_rank)
-
-
-@rule("native_layer_norm")
-def layer_norm(g: Graph, out: Any, x: Term, shape: Any, scale: Any, bias: Any, eps: float) -> Any:
-    if x.dtype == torch.float64 or any(part and part.dtype != x.dtype for part in (scale, bias)):
-        return NotImplemented  # its statistics are fp32 at most
-    operands = (x, scale or _expanded(g, g.term(1, x.dtype), shape), *([bias] if bias else []))
-    dtypes = [None, torch.float32, torch.float32]
-    return g.several("LayerNormalization", dtypes, *operands, axis=-len(shape), epsilon=eps)
-
-
-@rule("_native_batch_norm_legit_no_training")
-def batch_norm(g: Graph, out: Any, x: Term, *rest: Any) -> Any:
-    *state, _, eps = rest
-    if x.dtype == torch.float64 or None in state:
-        return NotImplemented
-    dtype = x.dtype if all(part.dtype == x.dtype for part in state) else torch.float32
-    result = g("BatchNormalization", *(part.to(dtype) for part in (x, *state)), epsilon=eps)
-    return [result, *(_filled()(g, unused) for unused in out[1:])]

@@ -94,7 +94,7 @@ class Tracer(TorchDispatchMode):
             return self._lowered(func, args, kwargs)
 
     def _lowered(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """The op's results: by its rule, or else by ours or torch's definition of it in other ops."""
+        """The op's results: by its rule, or else by our or torch's decomposition of it."""
         name = func.overloadpacket.__name__
         # Rules go by name, so keep from them the overloads that write, or that reinterpret bits.
         plain = not func._schema.is_mutable and func is not torch.ops.aten.view.dtype
