@@ -82,7 +82,7 @@ def _graph_of(body: Body, fetch: list[str]) -> Graph:
     lowered = lower(g, body, schedule, body.dims, read)
     state = {name: lowered.after_run[name] for name in terms if name in lowered.after_run}
     if body.every > 1:  # a graph has no host to count the runs of a merge
-        runs = g.input(MERGED_RUNS, TensorType(torch.int64, ()), torch.tensor(0)) + 1
+        runs = g.input(MERGED_RUNS, TensorType(torch.int64, ()), torch.tensor(0, device="cpu")) + 1
         due = g("GreaterOrEqual", runs, body.every)
         state = {
             n: choose(due, new, lowered.after_step.get(n, terms[n])) for n, new in state.items()

@@ -128,7 +128,9 @@ def _layer(kind: _Kind) -> Rule:
         bias = bias or g.full([w.shape[0], 2 * rows], 0, x.dtype)
         zeros = g.full([x.shape[1], r.shape[2]], 0, x.dtype)
         for side in range(w.shape[0]):
-            own = [part and g(aten.select.int, part, 0, side) for part in (w, r, bias, peepholes)]
+            own: list[Any] = [
+                part and g(aten.select.int, part, 0, side) for part in (w, r, bias, peepholes)
+            ]
             biases = own[2].narrow(0, 0, rows), own[2].narrow(0, rows, 2 * rows)
             names = tuple(activations[side * count : (side + 1) * count]) or kind.activations
             cell = _Cell(own[0], own[1], *biases, own[3], names, clip, linear_before_reset)

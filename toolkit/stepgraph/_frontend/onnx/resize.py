@@ -136,7 +136,7 @@ def resize(
         common = min(ratios) if keep_aspect_ratio_policy == "not_larger" else max(ratios)
         factors, sizes = [common] * len(chosen), [int(common * before + 0.5) for before in befores]
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
-    bounds = roi.numbers() if crops else [0.0] * len(chosen) + [1.0] * len(chosen)
+    bounds = setting(roi) if crops else [0.0] * len(chosen) + [1.0] * len(chosen)
     masks = []
     for i, (position, size) in enumerate(zip(chosen, sizes, strict=True)):
         region = (bounds[i], bounds[i + len(chosen)])

@@ -119,7 +119,7 @@ class Walker:
             n: a.default_value for n, a in schema.attributes.items() if a.default_value.type
         }
         control = {"If": self._if, "Loop": self._loop, "Scan": self._scan}.get(node.op_type)
-        rule = control or RULES.get(node.op_type)
+        rule: Any = control or RULES.get(node.op_type)
         options = {name: _plain(attribute) for name, attribute in (defaults | given).items()}
         unknown = _unknown_to(rule, tuple(options)) if rule else []
         changed = [n for n in unknown if n not in defaults or options.pop(n) != _plain(defaults[n])]
@@ -136,7 +136,9 @@ class Walker:
     def _inline(
         self, function: Any, inputs: list[Any], given: dict[str, Any], frame: _Frame
     ) -> Any:
-        values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        values: dict[str, Any] = dict.fromkeys(function.input) | dict(
+            zip(function.input, inputs, strict=False)
+        )
         attributes = {attribute.name: attribute for attribute in function.attribute_proto} | given
         inner = _Frame(values, opset_of(function, frame.opset), attributes, frame.within)
         self._nodes(function.node, inner)

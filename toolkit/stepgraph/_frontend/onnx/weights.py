@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -89,7 +89,7 @@ class Weights:
             return True
         return False
 
-    def _inputs(self, positions: dict[str, tuple[int, ...]]) -> set[str]:
+    def _inputs(self, positions: Mapping[str, tuple[int, ...]]) -> set[str]:
         return {
             name
             for node in self.nodes

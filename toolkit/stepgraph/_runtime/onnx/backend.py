@@ -53,8 +53,8 @@ class OnnxRuntimeBackend:
             session = _Session(self._body, schedule, dims, self._storage.context)
             known.append(session)
         fetches, new_state = session.run({**state, **feeds}, dims)
-        if new_state:
-            torch._foreach_copy_([state[name] for name in new_state], list(new_state.values()))
+        for name, value in new_state.items():
+            state[name].copy_(value)
         return fetches
 
 

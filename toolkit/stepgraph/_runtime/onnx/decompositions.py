@@ -104,7 +104,7 @@ class _AveragePool:
 
 def _average_pool(rank: int, x: Tensor, *how: Any) -> Tensor:
     pool = _AveragePool(rank, x, *how)
-    margins, counts = [], []
+    margins, counts = list[Any](), []
     for size, kernel, stride, padding in pool.axes:
         more = stride - 1 if pool.ceil_mode else 0
         margins = [padding, padding + more, *margins]
@@ -219,7 +219,7 @@ def var_mean(x: Tensor, axes: Any, *, correction: Any = None, keepdim: bool = Fa
     axes = list(axes or range(x.dim()))
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     mean, count = wide.mean(axes, keepdim=True), math.prod(x.shape[axis] for axis in axes)
-    freedom = torch.sym_max(count - (1 if correction is None else correction), 0)
+    freedom: Any = torch.sym_max(count - (1 if correction is None else correction), 0)
     variance = (wide - mean).square().sum(axes, keepdim=keepdim) / freedom
     return variance.to(x.dtype), mean.reshape(variance.shape).to(x.dtype)
 

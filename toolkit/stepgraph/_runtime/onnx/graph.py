@@ -269,4 +269,5 @@ def _as_tensor(values: Any, dtype: torch.dtype) -> Tensor:
     if isinstance(values, Tensor):
         return values
     floats = any(isinstance(x, float) for x in (values if isinstance(values, list) else [values]))
-    return torch.tensor(values, dtype=torch.float64 if floats else torch.int64).to(dtype)
+    exact = torch.float64 if floats else torch.int64
+    return torch.tensor(values, dtype=exact, device="cpu").to(dtype)

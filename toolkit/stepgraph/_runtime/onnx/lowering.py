@@ -80,7 +80,7 @@ def lower(
     g.label = "@"
 
     def assigned(tables: Collection[Table], buffers_only: bool) -> dict[str, Term]:
-        found = {}
+        found: dict[str, Term] = {}
         for name, node in (entry for table in tables for entry in body.table(table).items()):
             if name in body.buffers:
                 terms = map(tracer.term, values[node])

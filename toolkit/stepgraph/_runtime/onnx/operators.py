@@ -296,7 +296,7 @@ def top_k(g: Graph, out: Any, x: Term, k: Dim, axis: int, largest: bool, *_: Any
     if x.dtype.is_floating_point:
         finite = g("Min", x.to(torch.float64), torch.finfo(torch.float64).max)
         keys = g("Where", g("IsNaN", x), math.inf, finite)
-    _, index = g.several("TopK", [None, torch.int64], keys, [k], axis=axis, largest=int(largest))
+    index = g.several("TopK", [None, torch.int64], keys, [k], axis=axis, largest=int(largest))[1]
     return [g("GatherElements", x, index, axis=axis), index]
 
 

@@ -145,14 +145,14 @@ class Tracer(TorchDispatchMode):
     def _in_place(self, func: Any, args: Any, kwargs: Any) -> Tensor:
         target, name = args[0], func.overloadpacket.__name__[:-1]
         overload = {"bernoulli_.float": "p"}.get(func.__name__, func._overloadname)
-        functional = getattr(getattr(torch.ops.aten, name, None), overload, None)
+        functional: Any = getattr(getattr(torch.ops.aten, name, None), overload, None)
         result = self._lowered(functional, args, kwargs) if functional else None
         if result is None or self.term(result).rank != target.dim() or functional.is_view:
             raise NotImplementedError(f"ONNX has no equivalent of {func.overloadpacket.__name__}")
         target.traced.writes.append(func)
         target.traced.seen = len(target.traced.writes)
         target.traced.term = self.term(result).to(target.dtype)
-        return target  # type: ignore[no-any-return]
+        return target
 
     def _operand(self, argument: Any) -> Any:
         return self.term(argument) if isinstance(argument, Tensor) else self._world.freeze(argument)
