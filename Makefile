@@ -3,7 +3,7 @@
 VENV := .venv
 PYTHON := $(VENV)/bin/python
 SANITIZER := compute-sanitizer
-# More arguments for the demo or for pytest, such as ARGS="-k golden".
+# More arguments for the demo, the benchmark or pytest, such as ARGS="-k golden".
 ARGS :=
 
 ifeq ($(origin PYTHON),file)
@@ -11,13 +11,16 @@ FOR_SAMPLES := $(VENV)/.has-samples
 FOR_DEV := $(VENV)/.has-dev
 endif
 
-.PHONY: demo test lint sanitize
+.PHONY: demo test bench lint sanitize
 
 demo: $(FOR_SAMPLES)
 	$(PYTHON) samples/digits.py $(ARGS)
 
 test: $(FOR_DEV)
 	$(PYTHON) -m pytest $(ARGS)
+
+bench: $(FOR_DEV)
+	$(PYTHON) -m benchmarks.run $(ARGS)
 
 # The checkers need the package as one tree, as it is in a wheel, so they read a copy. PathFinder
 # goes first so that import-linter finds that copy and not the editable install.
