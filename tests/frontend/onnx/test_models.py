@@ -72,7 +72,6 @@ def test_minilm(tmp_path, request):
     ("exporter", "blocks"),
     [
         ("torchscript", 1),
-        ("dynamo", 1),
         pytest.param("torchscript", 2, marks=pytest.mark.slow),
         pytest.param("dynamo", 2, marks=pytest.mark.slow),
         pytest.param("dynamo-optimized", 2, marks=pytest.mark.slow),
