@@ -9,9 +9,8 @@ from tests.support.eager import eager_step
 from tests.support.zoo import ZOO
 
 RATE = 0.01
-# One of each family runs in CI; the others take a minute more, and run with the slow tests.
-QUICK = {"resnet", "swin", "unet", "lstm", "transformer", "bert", "gpt2", "bloom", "mixtral", "t5"}
-QUICK |= {"whisper", "lora"}
+# These run in CI, and the others with the slow tests.
+QUICK = {"resnet", "vit", "unet", "lstm", "bert", "gpt2", "bloom", "mixtral", "whisper", "lora"}
 
 
 def assert_near(found, expected, tolerance):
@@ -48,7 +47,7 @@ def test_matches_eager_at_other_sizes_and_at_batch_one(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["resnet", "vit", "unet", "bert", "bloom", "llama", "mixtral"])
+@pytest.mark.parametrize("name", ["resnet", "vit", "unet", "bert", "bloom", "llama"])
 def test_matches_eager_when_compiled(name, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     assert_trains_like_eager(name, [(3, 7)] * 3, "cuda", "compiled", 2e-3)

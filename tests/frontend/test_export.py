@@ -182,6 +182,15 @@ def test_the_callers_modes_do_not_reach_the_program(mode):
     assert str(program) == str(sg.export(model, batch))
 
 
+def test_a_device_that_the_model_names_is_left_out():
+    def fn(m, x):
+        return m.a(x) * torch.tensor([2.0], device="cuda") + torch.ones(4, device="cuda:1")
+
+    model, batch = Toy(), rows(3)
+    found = sg.Executor(sg.export(model, batch, fn=fn), device="cpu").run(batch)["output"]
+    torch.testing.assert_close(found, model.a(batch["x"]) * 2 + 1)
+
+
 def test_a_compiled_module_is_traced_as_it_is_written():
     model = Toy()
     model.a.compile()

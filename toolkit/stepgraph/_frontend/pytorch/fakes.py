@@ -180,7 +180,7 @@ def _dense(shape: Sequence[Any]) -> list[Any]:
     return strides[::-1]
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.dtype, tuple(map(spelling, value.shape)), tuple(map(spelling, value.stride()))
     if isinstance(value, list | tuple):

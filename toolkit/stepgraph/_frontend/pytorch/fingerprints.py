@@ -50,7 +50,7 @@ class Fingerprints:
         for node in sorted(ancestors(trace.results().values()), key=lambda n: facts(n).position):
             if node.op == "placeholder":
                 held = trace.state.get(node)
-                what: Hashable = (node in stale, identity(held) if held else node.target)
+                what: object = (node in stale, identity(held) if held else node.target)
             elif self._only_reshapes(node):
                 self._digests[node] = self._digests[node.all_input_nodes[0]]
                 continue
@@ -129,5 +129,9 @@ def identity(held: Held) -> Hashable:
         return held.name
     if held.digest is None:
         data = held.snapshot().resolve_conj().reshape(-1).view(torch.uint8).numpy()
-        held.digest = (held.tensor.dtype, tuple(held.tensor.shape), hashlib.blake2b(data).digest())
+        held.digest = (
+            held.tensor.dtype,
+            tuple(held.tensor.shape),
+            hashlib.blake2b(data.data).digest(),
+        )
     return held.digest

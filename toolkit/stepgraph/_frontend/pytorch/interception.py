@@ -24,7 +24,7 @@ from stepgraph._ir.nodes import Info
 
 from . import functions
 from .constants import contents
-from .fakes import is_fake, same_shape, whole_ops
+from .fakes import CPU, is_fake, same_shape, whole_ops
 from .recorder import Recorder
 from .source import current_line, is_users, refusal
 
@@ -228,7 +228,7 @@ class _Patches:
             self._wrap(owner, name, reseed)
 
 
-def _subclasses(cls: type) -> set[type]:
+def _subclasses(cls: Any) -> set[Any]:
     return {found for child in cls.__subclasses__() for found in (child, *_subclasses(child))}
 
 
@@ -252,6 +252,8 @@ class _Methods(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs, name = self._recorder, kwargs or {}, getattr(func, "__name__", "")
+        if kwargs.get("device") is not None:  # or `torch.tensor` would take memory on a GPU
+            kwargs = {**kwargs, "device": CPU}
         if name in ("__get__", "__set__") and func.__self__ is _DATA:
             with recorder.working():
                 return self._set_data(*args) if args[1:] else self._data(args[0])

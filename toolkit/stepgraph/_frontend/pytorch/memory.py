@@ -121,7 +121,7 @@ class Memory:
         new = recording.detached(new)
         if not carries_gradient(old):
             return new
-        args = ("untracked write", [new], [old], [], *STRAIGHT_THROUGH)
+        args: Any = ("untracked write", [new], [old], [], *STRAIGHT_THROUGH)
         return recording.item(recording.add(custom_gradient, args, {}, [result_of(new)], True), 0)
 
     def _apply(self, view: View, parent: Node) -> Node:

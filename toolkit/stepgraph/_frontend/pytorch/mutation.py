@@ -63,9 +63,9 @@ def run_functionally(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: A
     return None if not schema.returns else returned[0] if len(returned) == 1 else tuple(returned)
 
 
-def _split(op: OpOverload, given: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+def _split(op: OpOverload, given: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     parameters = op._schema.arguments
-    args = [given[p.name] for p in parameters if not p.kwarg_only]
+    args = tuple(given[p.name] for p in parameters if not p.kwarg_only)
     return args, {p.name: given[p.name] for p in parameters if p.kwarg_only and p.name in given}
 
 
@@ -93,7 +93,7 @@ def _functional_form(op: OpOverload) -> OpOverload | None:
     for packet in filter(None, (getattr(library, n, None) for n in (f"{stem}_functional", stem))):
         for overload in (getattr(packet, each) for each in packet.overloads()):
             if not overload._schema.is_mutable and _parameters(overload) == _parameters(op):
-                return overload  # type: ignore[no-any-return]
+                return overload
     return None
 
 

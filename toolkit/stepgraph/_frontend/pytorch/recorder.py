@@ -98,7 +98,7 @@ class Recorder(TorchDispatchMode):
         fake = earlier.tensor if earlier else self.fakes.like(held.tensor)
         fake.requires_grad = held.trainable
         if held.kind is Kind.PARAMETER:
-            fake._is_param = True  # type: ignore[attr-defined]
+            fake._is_param = True
         node = self.recording.input(held.name, fake, flows=held.trainable)
         self.inputs[node], self.state[held] = held, Value(fake, node)
         self.bind(held.tensor, self.state[held])

@@ -47,7 +47,7 @@ def held_by(model: nn.Module) -> list[Held]:
     for kind in (Kind.PARAMETER, Kind.BUFFER, Kind.CONSTANT):
         for path, module in modules:
             tables = {Kind.PARAMETER: module._parameters, Kind.BUFFER: module._buffers}
-            table: dict[str, Tensor | None] = tables.get(kind, vars(module))  # type: ignore[assignment]
+            table: dict[str, Tensor | None] = tables.get(kind, vars(module))
             for key, tensor in table.items():
                 if not isinstance(tensor, Tensor):
                     continue

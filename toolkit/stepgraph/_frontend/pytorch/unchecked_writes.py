@@ -43,7 +43,7 @@ def _saves(call: Node, node: Node, fakes: Fakes) -> bool:
     }
     args, kwargs = map_arg((call.args, call.kwargs), inputs.__getitem__)
     saved: list[Tensor] = []
-    hooks = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None)
+    hooks = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: saved[0])
     with fakes.faking(), torch.enable_grad(), hooks:
         results = tensors_in(call.target(*args, **kwargs))  # type: ignore[operator]
     memories = {tensor.untyped_storage()._cdata for tensor in saved}
