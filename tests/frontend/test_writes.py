@@ -170,6 +170,8 @@ def buffer_assigned(m, x):
 @kept
 def buffer_written_by_data_and_out(m, x):
     m.total.data = m.total + 1
+    m.total.data -= 2
+    m.total.data *= 0.5
     torch.add(m.total, x.sum(0), out=m.total)
     return m.a(x) + m.total
 
@@ -188,6 +190,12 @@ def random_draws(m, x):
     h = F.dropout(m.a(x), 0.5) + torch.randn_like(x)
     h = F.dropout1d(h.view(-1, 2, 2), 0.5).flatten(1) * torch.empty(4).uniform_()
     return F.alpha_dropout(F.dropout(h, 0.3, inplace=True), 0.2, True) + x.clone().bernoulli_(0.5)
+
+
+@kept
+def distributions(m, x):
+    normal = torch.distributions.Normal(m.a(x), m.b(x).exp())
+    return normal.rsample() + normal.log_prob(x)
 
 
 @kept
@@ -340,6 +348,18 @@ def test_refuses_a_write_into_a_tensor_outside_the_model():
 
     refused(fn, "not part of the model")
     assert not seen.any()
+
+
+def test_refuses_writes_into_aliases_that_it_cannot_follow():
+    def shared_by_data(m, x):
+        m.total.data = mean = x.mean(0)
+        return mean.add_(1)  # here
+
+    def view_by_einsum(m, x):
+        return torch.einsum("ij->ji", m.a(x)).mul_(2)  # here
+
+    refused(shared_by_data, "the .data of another")
+    refused(view_by_einsum, "einsum has returned a view")
 
 
 def test_refuses_as_strided():

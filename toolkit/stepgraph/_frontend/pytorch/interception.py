@@ -51,6 +51,9 @@ def intercepting(
         # Libraries ask, and then leave out their shortcuts that depend on data.
         for flag in ("_is_compiling_flag", "_is_exporting_flag"):
             stack.enter_context(mock.patch.object(torch.compiler, flag, True))
+        # Like torch.compile, leave out the checks that distributions make of their data.
+        distribution = torch.distributions.Distribution
+        stack.enter_context(mock.patch.object(distribution, "_validate_args", False))
         with whole_ops(), _Methods(recorder), recorder:
             yield
 
@@ -292,6 +295,9 @@ class _Methods(TorchFunctionMode):
             )
         with torch.no_grad():
             self._recorder.write(self._data(tensor), new)
+        source = self._recorder.value(new).base
+        if source is not self._recorder.value(tensor).base:
+            source.locked = "that it has made the .data of another"
 
 
 def _is_one_integer(args: Any, kwargs: dict[str, Any]) -> bool:

@@ -133,7 +133,7 @@ class Recorder(TorchDispatchMode):
             made = self.fresh(result, own, needs_grad)
             if result.shares is not None:
                 value = Value(made, own, self.value(given[result.shares]))
-                if len(given) == 1 and args[0] is not None and not node_kwargs:
+                if len(given) == 1 and isinstance(args[0], Tensor) and not node_kwargs:
                     value.view = View(op, tuple(node_args[1:]), index, tracked)
                 else:
                     value.base.locked = f"that {op_name(op)} has returned a view of"
