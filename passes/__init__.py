@@ -9,6 +9,7 @@ from ._feed_gradients import FeedGradients
 from ._fuse_batch_norm import FuseBatchNorm
 from ._fuse_cross_entropy import FuseCrossEntropy
 from ._fuse_linears import FuseLinears
+from ._fuse_moe import FuseMoe
 from ._fuse_norm import FuseNorm
 from ._fuse_optimizer import FuseOptimizer
 from ._gradient_merge import GradientMerge
@@ -32,6 +33,7 @@ __all__ = [
     "FuseBatchNorm",
     "FuseCrossEntropy",
     "FuseLinears",
+    "FuseMoe",
     "FuseNorm",
     "FuseOptimizer",
     "GradientMerge",

@@ -11,6 +11,7 @@ from ._clip import ClipByGlobalNorm
 from ._fuse_batch_norm import FuseBatchNorm
 from ._fuse_cross_entropy import FuseCrossEntropy
 from ._fuse_linears import FuseLinears
+from ._fuse_moe import FuseMoe
 from ._fuse_norm import FuseNorm
 from ._fuse_optimizer import FuseOptimizer
 from ._gradient_merge import GradientMerge
@@ -43,6 +44,7 @@ def training(
     passes: list[Pass | None] = [
         Amp(precision) if precision != "fp32" else None,
         Simplify(),
+        FuseMoe(),
         FuseCrossEntropy(),
         FuseNorm(),
         FuseLinears(),

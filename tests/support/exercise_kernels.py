@@ -1,9 +1,10 @@
-"""Launches every optimizer kernel, for compute-sanitizer to watch: see `make sanitize`."""
+"""Launches the optimizer and MoE kernels, for compute-sanitizer to watch: see `make sanitize`."""
 
 import torch
 
 from stepgraph import passes as P
 from tests.support.displace import Misalign
+from tests.support.moe import around_experts
 from tests.support.updates import fed_program, random_like, run_updates
 
 CHUNK = 8192  # kChunk in csrc/optimizer.h
@@ -26,10 +27,22 @@ def exercise(title, sizes, dtype, *passes, runs=2):
     print(f"ran: {title}", flush=True)
 
 
+def exercise_moe(dtype):
+    """Blocks of tokens that are not full, rows that move whole or singly, drops and idle rows."""
+    for tokens, experts, width, capacity in ((32, 4, 32, 16), (301, 35, 1043, 14), (1, 2, 144, 4)):
+        x = torch.randn(tokens, width, device="cuda").to(dtype).requires_grad_()
+        logits = torch.randn(tokens, experts, device="cuda", requires_grad=True)
+        y, loss, _ = around_experts(x, logits, capacity, k=2, renormalize="after", aux="all")
+        (y.float().sum() + loss).backward()
+        assert x.grad.isfinite().all() and logits.grad.isfinite().all()
+    print(f"ran: a mixture of experts in {dtype}", flush=True)
+
+
 def main():
     clip, lamb = P.ClipByGlobalNorm(1.0), P.Lamb(0.1, no_decay=["p2"], always_adapt=False)
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         exercise(f"LAMB in {dtype}", SIZES, dtype, clip, lamb)
+        exercise_moe(dtype)
     exercise("Adam", SIZES, torch.float32, P.Adam(0.1))
     exercise("AdamW", SIZES, torch.bfloat16, P.AdamW(0.1))
     exercise("SGD", SIZES, torch.float32, P.Sgd(0.1))

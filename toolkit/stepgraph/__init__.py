@@ -10,6 +10,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import nn as nn
     from . import passes as passes
     from . import testing as testing
     from ._comparison.compare import compare as compare
@@ -50,7 +51,7 @@ _HOMES = {
     "profile": "._runtime.profiling",
     "to_onnx": "._formats.onnx_file",
 }
-_SUBMODULES = ("passes", "testing")
+_SUBMODULES = ("nn", "passes", "testing")
 __all__ = [*_HOMES, *_SUBMODULES]  # noqa: PLE0604
 
 

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 from torch._ops import OpOverload
 from torch.fx import Node
+from torch.overrides import handle_torch_function, has_torch_function
 
 OPS: dict[str, Op] = {}
 
@@ -73,6 +74,14 @@ def op(**properties: Any) -> Callable[[Callable[..., Any]], Op]:
         return OPS[definition.__name__]
 
     return register
+
+
+def call_whole(target: Op, *args: Any, **kwargs: Any) -> Any:
+    """Call an op from a model's code. An export records the op, and not its definition."""
+    tensors = [argument for argument in args if isinstance(argument, torch.Tensor)]
+    if has_torch_function(tensors):
+        return handle_torch_function(call_whole, tensors, target, *args, **kwargs)
+    return target.definition(*args, **kwargs)
 
 
 # The functional forms that export gives, under the names that users know.

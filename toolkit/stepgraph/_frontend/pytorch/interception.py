@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from stepgraph._ir.nodes import Info
+from stepgraph._ir.op import call_whole
 
 from . import functions
 from .constants import contents
@@ -257,6 +258,9 @@ class _Methods(TorchFunctionMode):
         recorder, kwargs, name = self._recorder, kwargs or {}, getattr(func, "__name__", "")
         if kwargs.get("device") is not None:  # or `torch.tensor` would take memory on a GPU
             kwargs = {**kwargs, "device": CPU}
+        if func is call_whole:
+            with recorder.working():
+                return recorder.record(args[0], args[1:], kwargs)
         if name in ("__get__", "__set__") and func.__self__ is _DATA:
             with recorder.working():
                 return self._set_data(*args) if args[1:] else self._data(args[0])

@@ -1,0 +1,58 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch.fx import Node
+
+from stepgraph._ir.body import Phase
+from stepgraph._ir.builtin import cast
+from stepgraph._ir.draft import Draft
+from stepgraph._ir.nodes import operand, tensor_type
+from stepgraph._ir.op import Op
+from stepgraph._ir.passes import Pass
+from stepgraph._ir.types import HALF_DTYPES
+from stepgraph._ops.fused_moe import fused_moe_combine, fused_moe_dispatch, fused_moe_route
+from stepgraph._ops.moe import moe_combine, moe_dispatch, moe_route
+
+from ._expert_batches import batch_experts
+
+_FUSED: dict[Any, Op] = {
+    moe_route: fused_moe_route,
+    moe_dispatch: fused_moe_dispatch,
+    moe_combine: fused_moe_combine,
+}
+
+
+@dataclass(frozen=True)
+class FuseMoe(Pass):
+    """Route, dispatch and combine the tokens of `sg.nn.MoE` layers with CUDA kernels, and run the
+    linear layers of experts that have one shape as batched matmuls."""
+
+    phase: ClassVar[Phase] = Phase.FORWARD
+
+    def rewrite(self, draft: Draft) -> None:
+        plain = [node for node in draft.step.nodes if node.target in _FUSED]
+        if not plain:
+            return
+        layers = [node for node in plain if node.target is moe_combine]
+        matmuls = [batch_experts(draft, layer) for layer in layers]
+        for node in plain:
+            node.target = _FUSED[node.target]
+        draft.prune()
+        for node in draft.step.find_nodes(op="call_function", target=fused_moe_dispatch):
+            _narrow_first(draft, node)
+        draft.prune()
+        draft.note(f"{len(layers)} layers fused, with {sum(matmuls)} batched matmuls")
+        if apart := matmuls.count(0):
+            draft.note(f"the experts of {apart} have no linear layer in common, and run one by one")
+
+
+def _narrow_first(draft: Draft, dispatch: Node) -> None:
+    """Cast the tokens rather than the buffer, which is k times as large."""
+    user, *others = dispatch.users
+    if others or user.target is not cast or tensor_type(user).dtype not in HALF_DTYPES:
+        return
+    with draft.before(dispatch):
+        tokens = draft._cast(operand(dispatch), tensor_type(user).dtype)
+        draft.replace(user, draft.emit(fused_moe_dispatch, tokens, *dispatch.args[1:]))

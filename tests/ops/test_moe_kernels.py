@@ -1,0 +1,116 @@
+"""The fused MoE ops against a loop in float64: kernels on the GPU, plain definitions on the CPU."""
+
+import pytest
+import torch
+
+from stepgraph._ir.context import Context
+from stepgraph._ops.fused_moe import fused_moe_combine, fused_moe_dispatch, fused_moe_route
+from stepgraph._ops.moe import moe_route
+from tests.support.moe import around_experts, by_loop, gain
+
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2}
+TOP_2 = {"k": 2, "renormalize": "none", "aux": "all"}
+
+
+def assert_matches_loop(device, logits, width, capacity, dtype=torch.float32, **options):
+    x, cotangent = torch.randn(2, len(logits), width).to(dtype)
+
+    def run(function, x, logits):
+        leaves = [x.clone().requires_grad_(), logits.clone().requires_grad_()]
+        y, loss, load = function(*leaves, capacity, **TOP_2 | options)
+        gradients = torch.autograd.grad([y, loss], leaves, [cotangent.to(y), loss.new_tensor(50)])
+        return [tensor.detach().cpu() for tensor in (load, y, loss, *gradients)]
+
+    def loop(x, logits, capacity, **options):
+        return by_loop(x, logits, lambda e, token: gain(e) * token, capacity, **options)
+
+    found, again = (run(around_experts, x.to(device), logits.to(device)) for _ in range(2))
+    expected = run(loop, x.double(), logits.double())
+    assert torch.equal(found[0], expected[0])
+    for index, (a, b, exact) in enumerate(zip(found, again, expected, strict=True)):
+        assert a.shape == exact.shape and torch.equal(a, b), index
+        error = (a.double() - exact).norm() / exact.double().norm().clamp(min=1)
+        assert error <= TOLERANCE[dtype], f"tensor {index} is off by {error:.1e}"
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize("width", [1, 37, 144, 1032])
+def test_any_width(device, width, dtype):
+    assert_matches_loop(device, torch.randn(45, 5), width, 16, dtype)
+
+
+@pytest.mark.parametrize("renormalize", ["none", "before", "after"])
+@pytest.mark.parametrize(("k", "aux"), [(1, "all"), (2, "first"), (3, "all")])
+def test_options_over_several_blocks_of_tokens(device, k, renormalize, aux):
+    logits = torch.randn(261, 35) + torch.linspace(0, 2, 35)
+    assert_matches_loop(device, logits, 8, 4 * k, k=k, renormalize=renormalize, aux=aux)
+
+
+@pytest.mark.parametrize(
+    ("logits", "capacity"),
+    [
+        pytest.param(lambda: torch.randint(2, (40, 4)).float(), 16, id="ties"),
+        pytest.param(lambda: torch.zeros(40, 4), 16, id="all equal"),
+        pytest.param(lambda: torch.randn(1, 4), 4, id="one token"),
+        pytest.param(lambda: torch.randn(9, 2), 9, id="every expert chosen"),
+        pytest.param(lambda: torch.randn(40, 4) - torch.tensor([0, 30, 0, 0]), 20, id="one idle"),
+        pytest.param(lambda: torch.randn(40, 4) + torch.tensor([9, 0, 0, 0]), 6, id="one wanted"),
+        pytest.param(lambda: torch.randn(40, 4), 40, id="dropless"),
+    ],
+)
+def test_uneven_routing(device, logits, capacity):
+    assert_matches_loop(device, logits(), 8, capacity)
+
+
+def test_many_tokens_take_the_slots_of_the_plain_form(device):
+    logits = torch.randn(4500, 5)
+    found = fused_moe_route(Context(torch.device(device)), logits.to(device), 1700, **TOP_2)
+    torch.testing.assert_close(found, moe_route(logits, 1700, **TOP_2), check_device=False)
+    kept = found[1][found[1] >= 0]
+    assert len(kept.unique()) == len(kept) == found[2].clamp(max=1700).sum() < 9000
+
+
+def test_overflowed_logits_still_pick_distinct_experts_and_show_in_the_loss(device):
+    inf, nan = torch.inf, torch.nan
+    logits = torch.tensor([[-inf, -inf, -inf], [nan, nan, nan], [-1, inf, nan], [-inf, -inf, 0]])
+    _, rows, _, loss = fused_moe_route(Context(torch.device(device)), logits.to(device), 9, **TOP_2)
+    assert (rows // 9).tolist() == [[0, 1], [0, 1], [1, 2], [2, 0]]
+    assert loss.isnan()
+
+
+def test_unused_rows_are_zero_and_never_reach_a_result(device):
+    context, x = Context(torch.device(device)), torch.ones(3, 8, device=device)
+    weights, rows, load, _ = fused_moe_route(context, x[:, :4], 5, **TOP_2)
+    buffer = fused_moe_dispatch(context, x, rows, load, 5)
+    assert buffer.sum(2).tolist() == [[8, 8, 8, 0, 0]] * 2 + [[0] * 5] * 2
+    poisoned = buffer.masked_fill(buffer == 0, torch.nan).requires_grad_()
+    y = fused_moe_combine(context, poisoned, weights.requires_grad_(), rows, load)
+    y.sum().backward()
+    torch.testing.assert_close((y, poisoned.grad), (x / 2, buffer / 4))
+    assert (weights.grad == 8).all()
+
+
+def test_operands_that_do_not_fit_are_refused(device):
+    context, x = Context(torch.device(device)), torch.ones(3, 8, device=device)
+    weights, rows, load, _ = fused_moe_route(context, x, 4, **TOP_2)
+    buffer = fused_moe_dispatch(context, x, rows, load, 4)
+    for op, operands, options in [
+        (fused_moe_route, (x[0], 4), TOP_2),
+        (fused_moe_route, (x, 0), TOP_2),
+        (fused_moe_route, (x, 4), TOP_2 | {"k": 9}),
+        (fused_moe_route, (x, 4), TOP_2 | {"renormalize": "name"}),
+        (fused_moe_dispatch, (x[:2], rows, load, 4), {}),
+        (fused_moe_dispatch, (x, rows.int(), load, 4), {}),
+        (fused_moe_combine, (buffer, weights[:, :1], rows, load), {}),
+        (fused_moe_combine, (buffer, weights, rows, load[:2]), {}),
+    ]:
+        with pytest.raises(ValueError, match=r"must|cannot|needs"):
+            op(context, *operands, **options)
+
+
+@pytest.mark.gpu
+def test_rows_outside_the_buffer_count_as_dropped():
+    context, buffer = Context(torch.device("cuda")), torch.ones(2, 3, 8, device="cuda")
+    rows, load = torch.tensor([[5, 6], [-7, 2**40]]).cuda(), torch.tensor([0, 3]).cuda()
+    y = fused_moe_combine(context, buffer, torch.ones(2, 2, device="cuda"), rows, load)
+    assert y.tolist() == [[1] * 8, [0] * 8]
