@@ -110,7 +110,7 @@ def _worst(findings: list[Finding]) -> list[Finding]:
         if finding.stage is Stage.START and finding.ok and not finding.error:
             continue
         if not rows or (len(rows) < _MOST_FAILURES and not finding.ok):
-            rows.setdefault(finding.name, finding)
+            rows.setdefault(finding.name.removesuffix("@GRAD"), finding)
     return [finding for rows in shown.values() for finding in rows.values()]
 
 

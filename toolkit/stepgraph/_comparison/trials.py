@@ -253,7 +253,7 @@ class Trial:
         outcome.faults += dict.fromkeys(fault for of_rank in faults for fault in of_rank)
         outcome.divergence = min(filter(None, firsts), key=lambda found: found.run, default=None)
         outcome.test, outcome.backend = self._test.name, self._leader.backend_name
-        outcome.runs, outcome.updates = self._runs, self._updates
+        outcome.runs, outcome.updates = max(outcome.runs, self._runs), self._updates
         outcome.kernels, outcome.ranks = self._leader.kernels, self._leader.mesh.world_size
         if not outcome.diverged:
             self._report_gaps(outcome, set.intersection(*unseen), set.intersection(*zeros))
