@@ -8,7 +8,7 @@ import pytest
 import torch
 
 DOCS = Path(__file__).parents[1] / "docs"
-PAGES = ["../README.md", "comparing.md", "optimizing.md", "writing-a-pass.md"]
+PAGES = ["../README.md", "comparing.md", "onnx.md", "optimizing.md", "writing-a-pass.md"]
 
 
 def as_script(page):

@@ -1,4 +1,4 @@
-"""The sample passes against plain PyTorch, beside skips, merges, the fused optimizer and checkpoints."""
+"""The sample passes against plain PyTorch, beside skips, merges, fusion and checkpoints."""
 
 import copy
 import functools

@@ -18,7 +18,6 @@ from stepgraph._ir.mesh import Mesh
 from stepgraph._ir.nodes import info
 from stepgraph._ir.op import is_random
 from stepgraph._ir.program import Program
-from stepgraph._ir.tape import Tape
 from stepgraph._ir.variables import LOSS_SCALE, Kind
 from stepgraph._runtime import groups
 from stepgraph._runtime.backends import ReferenceBackend
@@ -107,7 +106,7 @@ class _SeededInterpreter(Interpreter):
         self._watcher = watcher
 
     def evaluate(
-        self, node: Node, values: dict[Node, Any], tapes: dict[Node, Tape], context: Context
+        self, node: Node, values: dict[Node, Any], tapes: dict[Node, Any], context: Context
     ) -> Any:
         value = super().evaluate(node, values, tapes, context)
         if self._watcher:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -52,9 +53,7 @@ class Trial:
         self._sketches = [Sketches() for _ in bodies] if job.locate else []
         self._sides = [
             Side(body, bodies[0].axes, device, "reference" if i else backend, watcher)
-            for i, (body, watcher) in enumerate(
-                zip(bodies, self._sketches or [None] * len(bodies), strict=True)
-            )
+            for i, (body, watcher) in enumerate(itertools.zip_longest(bodies, self._sketches))
         ]
         self._leader = self._sides[0]
         ours = set(public_state(bodies[0]))
@@ -261,10 +260,9 @@ class Trial:
     def _unseen(self) -> set[str]:
         """Results that never had a finite element, and so agree whatever the programs do."""
         assigned = self._bodies[1].assigned()
-        results = [
-            s for s in self._samples
-            if s.count and (s.stage is Stage.OUTPUT or (s.stage is Stage.STATE and s.name in assigned))
-        ]  # fmt: skip
+        kept = (s for s in self._samples if s.stage is Stage.STATE and s.name in assigned)
+        outputs = (s for s in self._samples if s.stage is Stage.OUTPUT)
+        results = [s for s in (*outputs, *kept) if s.count]
         return {s.name for s in results} - {s.name for s in results if s.nonfinite[1] < s.count}
 
     def _zeros(self) -> set[str]:

@@ -35,8 +35,9 @@ class Pass:
         raise StepgraphError("It does not say what to do.", "define rewrite(self, draft) in it")
 
     def _record(self) -> Applied:
-        options = []
-        for field in dataclasses.fields(self) if dataclasses.is_dataclass(self) else ():
+        options: list[str] = []
+        instance: Any = self
+        for field in dataclasses.fields(instance) if dataclasses.is_dataclass(instance) else ():
             value = getattr(self, field.name)
             if field.default is dataclasses.MISSING and not field.kw_only:
                 options.append(repr(value))

@@ -29,8 +29,8 @@ def uncast(value: Any) -> Any:
 
 def _converts_floats(node: Node) -> bool:
     dtype, source = node.args[1], operand(node)
-    typed = isinstance(dtype, torch.dtype) and "type" in source.meta
-    return typed and is_float(source) and dtype.is_floating_point  # type: ignore[union-attr]
+    from_float = "type" in source.meta and is_float(source)
+    return from_float and isinstance(dtype, torch.dtype) and dtype.is_floating_point
 
 
 class Pattern:
@@ -77,7 +77,8 @@ class Pattern:
         node = uncast(value)
         if not (isinstance(node, Node) and is_op(node.target) and op_name(node.target) == self._op):
             return
-        given = arguments(node) if self._op != "getitem" else dict(enumerate(node.args))
+        positions = {str(position): value for position, value in enumerate(node.args)}
+        given: dict[str, Any] = arguments(node) if self._op != "getitem" else positions
         keywords = {"alpha": 1, "rounding_mode": None} | self._keywords
         named = [name for name in keywords if name in given]
         if len(given) < len(self._args) or not self._keywords.keys() <= given.keys():

@@ -16,11 +16,9 @@ from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.evaluation import call
 from stepgraph._ir.loans import Loan
-from stepgraph._ir.nodes import describe, given_again, grad_parts, info, value_inputs
-from stepgraph._ir.op import is_random
+from stepgraph._ir.nodes import describe, given_again, grad_parts, value_inputs
 from stepgraph._ir.tape import Tape
 
-from .randomness import derived_seed, generator_of, seeded
 from .schedule import Schedule
 
 _Tapes = dict[Node, tuple[Tape, Loan]]
@@ -103,14 +101,3 @@ def _commit(
             otherwise = results[write.otherwise] if write.otherwise else variable
             value = torch.where(results[schedule.skipped], otherwise, value)
         variable.copy_(value)
-
-
-class SeededInterpreter(Interpreter):
-    """Seeds each random op by its site, so that two forms of a program draw the same numbers."""
-
-    def call(self, node: Node, value_of: Callable[[Node], Any], context: Context) -> Any:
-        if not is_random(node):
-            return call(node, value_of, context)
-        seed = derived_seed(generator_of(context.device).initial_seed(), info(node).site)
-        with seeded(context.device, seed):
-            return call(node, value_of, context)
