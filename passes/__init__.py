@@ -5,6 +5,7 @@ from ._amp import Amp
 from ._backward import Backward
 from ._channels_last import ChannelsLast
 from ._clip import ClipByGlobalNorm
+from ._expert_parallel import ExpertParallel
 from ._feed_gradients import FeedGradients
 from ._fuse_batch_norm import FuseBatchNorm
 from ._fuse_cross_entropy import FuseCrossEntropy
@@ -29,6 +30,7 @@ __all__ = [
     "Backward",
     "ChannelsLast",
     "ClipByGlobalNorm",
+    "ExpertParallel",
     "FeedGradients",
     "FuseBatchNorm",
     "FuseCrossEntropy",

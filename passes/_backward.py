@@ -29,7 +29,7 @@ from stepgraph._ir.types import HALF_DTYPES, at_least_fp32
 from stepgraph._ir.variables import gradient_name
 from stepgraph._ops.gradients import zero_if_weightless
 
-from ._options import Patterns, check_names, refuse, select_parameters
+from ._options import Patterns, check_names, check_no_experts, refuse, select_parameters
 
 aten = torch.ops.aten
 
@@ -60,6 +60,8 @@ class Backward(Pass):
                 refuse(self, option, value, "the name of an output")
 
     def rewrite(self, draft: Draft) -> None:
+        if self.weight is not None:
+            check_no_experts(draft._body, "weight=", "leave it out, and scale the loss instead")
         for name in select_parameters(draft._body, self.freeze, "freeze"):
             draft._change(name, trainable=False)
         readers = trained_readers(draft)

@@ -9,7 +9,7 @@ from stepgraph._ir.draft import Draft
 from stepgraph._ir.passes import Pass
 from stepgraph._ops.gradients import clip_factor, scale
 
-from ._options import check_number
+from ._options import check_no_experts, check_number
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class ClipByGlobalNorm(Pass):
         check_number(self, "max_norm", positive=True)
 
     def rewrite(self, draft: Draft) -> None:
+        if not draft._body.reduced:
+            check_no_experts(draft._body, "A clip before AllReduce", "clip after AllReduce")
         norm = draft.emit(global_norm, *draft._norm_arguments())
         draft._report_norm(norm)
         factor = draft.emit(clip_factor, norm, self.max_norm)

@@ -6,7 +6,9 @@ the batch before it and a stack for the batch after it. So a dropout keeps its o
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from stepgraph._ir.draft import Draft
 from stepgraph._ir.nodes import info, is_item, item_index, operand, tensor_type, value_type
 from stepgraph._ir.op import arguments, is_random, op_name
 from stepgraph._ir.ordering import inputs_first, reachable
+from stepgraph._ops.expert_parallel import return_tokens, send_tokens
 from stepgraph._ops.linear import ACTIVATIONS
 from stepgraph._ops.moe import moe_dispatch
 
@@ -30,9 +33,11 @@ Peers = tuple[Node, ...]  # the nodes at one place in each expert
 def batch_experts(draft: Draft, combine: Node) -> int:
     """Batch the experts whose answers `combine` reads. Returns how many matmuls that gives."""
     stack, rows = operand(combine), operand(combine, 2)
+    stack = operand(stack) if stack.target is return_tokens else stack
     if stack.target is not aten.stack.default or arguments(stack)["dim"] != 0:
         return 0
-    buffers = (user for user in rows.users if user.target is moe_dispatch)
+    buffers = [user for user in rows.users if user.target is moe_dispatch]
+    buffers += [user for buffer in buffers for user in buffer.users if user.target is send_tokens]
     inputs = [item for buffer in buffers for cut in buffer.users for item in cut.users]
     batcher = _Batcher(draft, stack, [item for item in inputs if is_item(item)])
     if batch := batcher.batch(tuple(arguments(stack)["tensors"])):
@@ -49,7 +54,7 @@ class _Batcher:
             for node in reachable([item], lambda n: [u for u in n.users if u is not stack]):
                 self._readers.setdefault(node, set()).add(item_index(item))
         # Replacing a value by a slice of its batch changes the graph, but not who is whose peer.
-        self._operands = {node: _operands(node) for node in self._readers}
+        self._operands = {node: operands_of(node) for node in self._readers}
         # Peers must lie equally deep, or two batches could each need the other.
         self._depths: dict[Node, int] = {}
         for node in inputs_first(self._readers, lambda n: self._operands.get(n, ())):
@@ -68,14 +73,14 @@ class _Batcher:
         first = peers[0]
         if is_item(first) and operand(first) not in self._readers:  # the experts' inputs
             return _uncut(peers)
-        if len({(_form(node), self._depths[node]) for node in peers}) > 1:
+        if len({(form_of(node), self._depths[node]) for node in peers}) > 1:
             return None
         columns = list(zip(*(self._operands[node] for node in peers), strict=True))
         batches = [self.batch(column) for column in columns]
         layers = [layer for node in peers if (layer := Dense.at(node))]
         with self._draft.before(first):
             if layers and len(tensor_type(first).shape) == 2:
-                made = self._linear(layers, dict(zip(_operands(first), batches, strict=True)))
+                made = self._linear(layers, dict(zip(operands_of(first), batches, strict=True)))
             elif _is_pointwise(first) and any(batches) and all(map(_keeps_promotion, columns)):
                 made = self._pointwise(peers, batches)
             else:
@@ -88,15 +93,21 @@ class _Batcher:
     def _linear(self, layers: Sequence[Dense], batches: dict[Node, Node | None]) -> Node:
         emit, first = self._draft.emit, layers[0]
         x = batches.get(first.x) or self._stack([layer.x for layer in layers], 2)
-        weight = self._stack([layer.linear_weight(self._draft) for layer in layers], 2)
+        # Under ExpertParallel a run of experts has one weight, and so makes one taller matrix.
+        run = math.gcd(*(len(list(same)) for _, same in groupby(layers, lambda d: d.weight)))
+        if run > 1:
+            x = emit(aten.reshape.default, x, [len(layers) // run, -1, tensor_type(x).shape[2]])
+        weight = self._stack([layer.linear_weight(self._draft) for layer in layers[::run]], 2)
         y = emit(aten.bmm.default, x, emit(aten.transpose.int, weight, 1, 2))
+        if run > 1:
+            y = emit(aten.reshape.default, y, [len(layers), *tensor_type(first.node).shape])
         self.matmuls += 1
         biases = [layer.bias for layer in layers if layer.bias]
         return emit(aten.add.Tensor, y, self._stack(biases, 2)) if biases else y
 
     def _pointwise(self, peers: Peers, batches: Sequence[Node | None]) -> Node:
         first, rank = peers[0], len(tensor_type(peers[0]).shape)
-        columns = zip(*map(_operands, peers), strict=True)
+        columns = zip(*map(operands_of, peers), strict=True)
 
         def joined(column: Peers, batch: Node | None) -> Node:
             if batch:
@@ -118,13 +129,13 @@ class _Batcher:
         return batch
 
 
-def _operands(node: Node) -> list[Node]:
+def operands_of(node: Node) -> list[Node]:
     found: list[Node] = []
     map_arg((node.args, node.kwargs), found.append)
     return found
 
 
-def _form(node: Node) -> Any:
+def form_of(node: Node) -> Any:
     """All that peers must share: the op, its literals, its operands' types, and its region."""
     about = info(node)
     typed = map_arg((node.args, node.kwargs), lambda n: repr(value_type(n)))

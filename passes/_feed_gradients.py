@@ -10,6 +10,7 @@ from stepgraph._ir.passes import Pass
 from stepgraph._ir.variables import gradient_name
 
 from ._backward import provide_gradient, trained_readers
+from ._options import check_no_experts
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class FeedGradients(Pass):
     _provides: ClassVar[str] = "gradients"
 
     def rewrite(self, draft: Draft) -> None:
+        check_no_experts(draft._body, "Feeding gradients", "leave ExpertParallel out")
         body, readers = draft._body, trained_readers(draft)
         if not readers:
             raise StepgraphError("No parameter is trained.", "set requires_grad before the export")

@@ -12,6 +12,7 @@ from stepgraph._ir.nodes import operand, tensor_type
 from stepgraph._ir.op import Op
 from stepgraph._ir.passes import Pass
 from stepgraph._ir.types import HALF_DTYPES
+from stepgraph._ops.expert_parallel import send_tokens
 from stepgraph._ops.fused_moe import fused_moe_combine, fused_moe_dispatch, fused_moe_route
 from stepgraph._ops.moe import moe_combine, moe_dispatch, moe_route
 
@@ -40,19 +41,20 @@ class FuseMoe(Pass):
         for node in plain:
             node.target = _FUSED[node.target]
         draft.prune()
-        for node in draft.step.find_nodes(op="call_function", target=fused_moe_dispatch):
-            _narrow_first(draft, node)
-        draft.prune()
+        for move in (send_tokens, fused_moe_dispatch):
+            for node in list(draft.step.find_nodes(op="call_function", target=move)):
+                _narrow_first(draft, move, node)
+            draft.prune()
         draft.note(f"{len(layers)} layers fused, with {sum(matmuls)} batched matmuls")
         if apart := matmuls.count(0):
             draft.note(f"the experts of {apart} have no linear layer in common, and run one by one")
 
 
-def _narrow_first(draft: Draft, dispatch: Node) -> None:
-    """Cast the tokens rather than the buffer, which is k times as large."""
-    user, *others = dispatch.users
+def _narrow_first(draft: Draft, move: Op, node: Node) -> None:
+    """Cast the tokens before they are moved, which halves the traffic."""
+    user, *others = node.users
     if others or user.target is not cast or tensor_type(user).dtype not in HALF_DTYPES:
         return
-    with draft.before(dispatch):
-        tokens = draft._cast(operand(dispatch), tensor_type(user).dtype)
-        draft.replace(user, draft.emit(fused_moe_dispatch, tokens, *dispatch.args[1:]))
+    with draft.before(node):
+        tokens = draft._cast(operand(node), tensor_type(user).dtype)
+        draft.replace(user, draft.emit(move, tokens, *node.args[1:]))

@@ -130,8 +130,8 @@ class Lamb(_Optimizer):
             settings["adapt"] = False
         if not self.master_norm and (copy := draft._half_copy(name)):
             settings["norm_dtype"] = copy.type.dtype
-        if axis := draft._variable(name).split_axis:
-            settings["axis"] = axis
+        if split := draft._variable(name).split:
+            settings["axis"] = split.axis
         return settings
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NoReturn
 
@@ -74,8 +74,11 @@ def check_names(owner: object, *options: str) -> None:
 
 def select_parameters(body: Body, patterns: Patterns, option: str) -> set[str]:
     """The parameters that match a pattern under any of their names."""
-    known = {key: name for name, v in body.parameters().items() for key in (name, *v.keys)}
-    return {known[key] for key in _matches(known, patterns, option, "parameter")}
+    parameters = [body.variables[name] for name in body.with_guests(body.parameters())]
+    known = {key: v.name for v in parameters for key in (v.name, *v.keys)}
+    chosen = {known[key] for key in _matches(known, patterns, option, "parameter")}
+    _check_experts_alike(body, chosen.__contains__, option)
+    return {body.variables[name].host for name in chosen}
 
 
 def select_modules(body: Body, patterns: Patterns, option: str) -> set[str]:
@@ -88,6 +91,7 @@ def outermost_modules(body: Body, patterns: Patterns, option: str) -> dict[str, 
     paths = {info(node).module for node in body.graph.nodes if is_computation(node)}
     known = dict.fromkeys(parent for path in sorted(paths) for parent in enclosing_modules(path))
     chosen = _matches(known, patterns, option, "module")
+    _check_experts_alike(body, lambda n: not chosen.isdisjoint(enclosing_modules(n)), option)
     holders = {path: [m for m in enclosing_modules(path) if m in chosen] for path in paths}
     return {path: found[0] for path, found in holders.items() if found}
 
@@ -96,6 +100,23 @@ def enclosing_modules(path: str) -> list[str]:
     """`a.b.c` gives `a`, `a.b` and `a.b.c`."""
     parts = path.split(".") if path else []
     return [".".join(parts[: end + 1]) for end in range(len(parts))]
+
+
+def _check_experts_alike(body: Body, is_chosen: Callable[[str], bool], option: str) -> None:
+    for host in body.parameters():
+        names = body.with_guests([host])
+        if len(set(map(is_chosen, names))) > 1:
+            raise StepgraphError(
+                f"{option} covers only some of {listing(names)}, which ExpertParallel joins.",
+                "make the pattern cover all of them, or none",
+            )
+
+
+def check_no_experts(body: Body, what: str, fix: str) -> None:
+    """Refuse what needs each rank's own gradient: an expert's is already summed over its group."""
+    if body.seated():
+        cause = f"{what} needs each rank's own gradients, which ExpertParallel does not keep apart."
+        raise StepgraphError(cause, fix)
 
 
 def _matches(known: dict[str, Any], patterns: Patterns, option: str, what: str) -> set[str]:

@@ -57,6 +57,11 @@ class TensorParallel(Pass):
                     f"It cannot shard the ops that {applied.name} has fused.",
                     f"move TensorParallel before {applied.name}",
                 )
+        if body.seated():
+            raise StepgraphError(
+                "It cannot shard the experts that ExpertParallel has dealt out.",
+                "move TensorParallel before ExpertParallel, with the experts in its skip=",
+            )
         draft.prune()
         plan = Plan(body, self.size, skipped)
         if plan.misfits:

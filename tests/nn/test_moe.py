@@ -4,7 +4,7 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
-from tests.support.moe import batch_of, mixture, step, step_by_loop
+from tests.support.moe import batch_of, export_fixed, mixture, step, step_by_loop
 from tests.support.sharding import eager
 
 
@@ -55,7 +55,7 @@ def test_the_gate_stays_in_fp32_under_autocast_and_amp():
     expected = layer(batch["x"])[1]
     with torch.autocast("cpu", torch.bfloat16):
         y, aux = layer(batch["x"])
-    program = sg.export(layer, batch, fn=step).apply(P.Amp("bf16", level="O2"))
+    program = export_fixed(layer, batch).apply(P.Amp("bf16", level="O2"))
     found = sg.Executor(program, device="cpu").run(batch)
     assert aux == expected == found["aux"]
     assert y.dtype == torch.bfloat16

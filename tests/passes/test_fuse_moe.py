@@ -5,7 +5,7 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
-from tests.support.moe import batch_of, mixture, mlp, step
+from tests.support.moe import batch_of, export_fixed, mixture, mlp, step
 from tests.support.onnx import train, written
 from tests.support.sharding import eager
 
@@ -55,14 +55,14 @@ def assert_equals_eager(layer, program, batches, device="cpu", backend="referenc
 def test_experts_of_one_shape_are_batched(kind, device):
     experts, matmuls = EXPERTS[kind]
     layer, batch = sg.nn.MoE(8, experts(), capacity_factor=0.8), batch_of(20, 8)
-    fused = sg.export(layer, batch, fn=step).apply(P.FuseMoe())
+    fused = export_fixed(layer, batch).apply(P.FuseMoe())
     counts = fused.op_counts()
     assert counts.get("bmm", 0) == matmuls and counts["fused_moe_route"] == 1
     assert not matmuls or counts["linear"] == 1
     assert_equals_eager(layer, fused.apply(P.Backward()), [batch], device)
 
 
-@pytest.mark.parametrize("factor", [1.25, None])
+@pytest.mark.parametrize("factor", [1.25, pytest.param(None, marks=pytest.mark.slow)])
 def test_any_number_of_tokens_also_from_a_file(tmp_path, factor):
     layer = mixture(capacity_factor=factor)
     forward = sg.export(layer, batch_of(3, 7, 8), fn=step, dynamic=DYNAMIC)
@@ -71,12 +71,12 @@ def test_any_number_of_tokens_also_from_a_file(tmp_path, factor):
     assert_equals_eager(layer, sg.load(tmp_path / "moe.sgp"), batches)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", [pytest.param("fp32", marks=pytest.mark.slow), "bf16"])
 def test_training_agrees_with_its_baseline(precision):
     layer = sg.nn.MoE(8, [mlp(8, 16, nn.Dropout(0.2)) for _ in range(3)], noise="jitter")
     batches = [batch_of(24, 8) for _ in range(2)]
     passes = P.training(P.Lamb(1e-2), precision=precision, max_norm=1.0)
-    program = sg.export(layer, batches[0], fn=step).apply(*passes)
+    program = export_fixed(layer, batches[0]).apply(*passes)
     assert program.op_counts()["bmm"] == 2
     report = sg.compare(program, batches, device="cpu")
     assert report.ok, report
@@ -96,5 +96,5 @@ def test_a_training_step_as_an_onnx_file(tmp_path):
 @pytest.mark.gpu
 def test_the_compiled_step_equals_eager():
     layer, batches = mixture(16, capacity_factor=1.0), [batch_of(200, 16) for _ in range(4)]
-    program = sg.export(layer, batches[0], fn=step).apply(P.FuseMoe(), P.Backward())
+    program = export_fixed(layer, batches[0]).apply(P.FuseMoe(), P.Backward())
     assert_equals_eager(layer, program, batches, "cuda", "compiled")

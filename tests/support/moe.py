@@ -23,6 +23,15 @@ def step(layer, x, cotangent):
     return {"loss": loss, "y": y, "aux": aux, "load": load, "dropped": dropped}
 
 
+def export_fixed(layer, batch, fn=step):
+    """At the batch's own size only, which spares the passes most of their work."""
+
+    def fixed(layer, **feeds):
+        return fn(layer, **{name: x.reshape(batch[name].shape) for name, x in feeds.items()})
+
+    return sg.export(layer, batch, fn=fixed)
+
+
 def batch_of(*shape, dtype=torch.float32):
     return {"x": torch.randn(shape).to(dtype), "cotangent": torch.randn(shape).to(dtype)}
 

@@ -33,6 +33,7 @@ from stepgraph._ir.sizes import evaluate
 from stepgraph._ir.types import TensorType
 from stepgraph._ir.verifier import verified
 from stepgraph._ops.dropout import dropout_mask
+from stepgraph._ops.expert_parallel import return_tokens, send_tokens
 from stepgraph._ops.recompute import after, replay_dropout
 
 from .sites import shared_sites
@@ -61,8 +62,11 @@ def pair_draws(candidate: Body, baseline: Body) -> Paired:
     pairs = _partners(ours, theirs, shared_sites(candidate, baseline))
     for node in ours:
         annotate(node, site=info(pairs[node]).site if node in pairs else f"{info(node).site} alone")
+    away = _modules_of_dealt_experts(candidate) | _modules_of_dealt_experts(baseline)
     unlike = [
-        pair for pair in pairs.items() if _manner(pair[0], candidate) != _manner(pair[1], baseline)
+        (node, partner)
+        for node, partner in pairs.items()
+        if _manner(node, candidate) != _manner(partner, baseline) or info(node).module in away
     ]
     switched_off = [describe(partner) for _, partner in unlike]
     sites = frozenset(info(node).site for node in pairs)
@@ -97,6 +101,15 @@ def without_randomness(body: Body, sites: Collection[str]) -> tuple[Body, dict[s
 def _random_nodes(body: Body) -> list[Node]:
     ops = filter(is_computation, body.graph.nodes)
     return [node for node in ops if is_random(node) and node.target is not replay_dropout]
+
+
+def _modules_of_dealt_experts(body: Body) -> set[str]:
+    """Their ops draw for other tokens than they do where each rank keeps all experts."""
+    sent = body.graph.find_nodes(op="call_function", target=send_tokens)
+    ends = (return_tokens, grad)
+    inside = reachable(sent, lambda node: (u for u in node.users if u.target not in ends))
+    inside |= {n for node in inside for n in node.all_input_nodes if n.target is dropout_mask}
+    return {info(node).module for node in inside}
 
 
 def _replays(dropout: Node) -> list[Node]:

@@ -28,7 +28,8 @@ def examine(job: Job) -> Outcome:
     if paired.switched_off:
         names = listing(paired.switched_off, 3)
         outcome.notes.append(f"off in all tests, since the programs draw them otherwise: {names}")
-    victim = variants.choose_victim(job.baseline) if SKIPPED in job.candidate.variables else None
+    skips, seated = SKIPPED in job.candidate.variables, job.candidate.seated()
+    victim = variants.choose_victim(job.baseline, seated) if skips else None
     candidate = variants.leading(paired.candidate, victim)
     baseline = variants.following(paired.baseline)
     if job.rtol is None:
@@ -67,7 +68,7 @@ def _lost_state(job: Job) -> list[str]:
 def _structural_faults(job: Job) -> list[str]:
     """What would make tensors go uncompared."""
     candidate, baseline = job.candidate, job.baseline
-    ours, theirs = (set(body.table(Table.RAW)) for body in (candidate, baseline))
+    ours, theirs = (set(body.with_guests(body.table(Table.RAW))) for body in (candidate, baseline))
     reshaped = [
         name
         for name, variable in baseline.variables.items()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +13,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from stepgraph._ir.body import Body, Table
+from stepgraph._ir.collectives import all_reduce
 from stepgraph._ir.context import Context
-from stepgraph._ir.mesh import Mesh
+from stepgraph._ir.mesh import EXPERT, Mesh
 from stepgraph._ir.nodes import info
 from stepgraph._ir.op import is_random
 from stepgraph._ir.program import Program
-from stepgraph._ir.variables import LOSS_SCALE, Kind
+from stepgraph._ir.types import at_least_fp32
+from stepgraph._ir.variables import LOSS_SCALE, Kind, gradient_name
 from stepgraph._runtime import groups
 from stepgraph._runtime.backends import ReferenceBackend
 from stepgraph._runtime.executor import Executor
@@ -43,7 +45,8 @@ class Observation:
 class Side(Executor):
     """`axes` are the candidate's, so that every side gives each rank the same share of the data.
 
-    On the reference back end, `watcher` is shown every value.
+    On the reference back end, `watcher` is shown every value. `seated` are the experts' tensors
+    that some side deals out: their gradients are compared as means over the expert axis.
     """
 
     def __init__(
@@ -53,7 +56,9 @@ class Side(Executor):
         device: torch.device,
         backend: str,
         watcher: Watcher | None,
+        seated: Collection[str] = (),
     ) -> None:
+        self._averaged = set(seated) - body.seated()
         self._axes = {**axes, **body.axes}
         super().__init__(Program(body), device=device, backend=backend)
         if isinstance(self._backend, ReferenceBackend):
@@ -81,15 +86,24 @@ class Side(Executor):
         scaled = LOSS_SCALE in self.scope and self.body.loss is not None
         loss_scale = float(self.scope[LOSS_SCALE]) if scaled else 1.0
         available = dict(feeds)
-        for name, gradient in leader.gradients.items() if leader else ():
+        for name in self._gradient_names if leader else ():
             assert leader is not None
-            part, ratio = self._storage.part_of(name, gradient), loss_scale / leader.loss_scale
+            names, ratio = self.body.with_guests([name]), loss_scale / leader.loss_scale
+            if len(names) > 1:
+                part, ratio = leader.gradients[names[self.mesh.rank(EXPERT)]], ratio * len(names)
+            else:
+                part = self._storage.part_of(name, leader.gradients[name])
             available[name + GIVEN] = part if ratio == 1 else part.double() * ratio
         results = self.run({n: available[n] for n in self.body.feeds}, [*self._fetch, *also])
-        gradients = {
-            name: self._storage.whole_of(name, results.pop(name + RAW))
-            for name in self._gradient_names
-        }
+        gradients = {}
+        for host in self._gradient_names:
+            raw = results.pop(host + RAW)
+            for name in self.body.with_guests([host]):
+                gradients[name] = self._storage.whole_gradient(name, raw)
+            for found, key in ((gradients, host), (results, gradient_name(host))):
+                if host in self._averaged and key in found:
+                    share = found[key].to(at_least_fp32(raw.dtype)) / self.mesh.size(EXPERT)
+                    found[key] = all_reduce(share, self.mesh, EXPERT)
         return Observation(results, gradients, loss_scale)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -51,12 +52,16 @@ def following(body: Body) -> Body:
     return _showing_gradients(draft)
 
 
-def choose_victim(baseline: Body) -> str | None:
+def choose_victim(baseline: Body, spared: Collection[str] = ()) -> str | None:
     """The smallest parameter whose gradient is its own, and not also another's."""
     raw = baseline.table(Table.RAW)
     uses = Counter(raw.values())
     sizes = {n: v.type.numel() for n, v in baseline.parameters().items() if uses[raw.get(n)] == 1}  # type: ignore[index]
-    return min((name for name in sizes if sizes[name]), key=sizes.__getitem__, default=None)
+    return min(
+        (name for name in sizes if sizes[name] and name not in spared),
+        key=sizes.__getitem__,
+        default=None,
+    )
 
 
 def _reroute(old: Node, new: Node, *tables: Table) -> None:

@@ -19,7 +19,7 @@ from stepgraph._ir.nodes import Info, Role
 from stepgraph._ir.op import Op
 from stepgraph._ir.records import Record, Ref, TorchOp, from_records, to_records
 from stepgraph._ir.types import TensorType
-from stepgraph._ir.variables import FlatBuffer, Kind, Split, Variable
+from stepgraph._ir.variables import FlatBuffer, Kind, Seat, Split, Variable
 
 from .codecs import (
     FLAG,
@@ -142,6 +142,7 @@ _VARIABLE = record(
     per_rank=FLAG,
     split=optional(record(Split, axis=TEXT, dim=integer(), block=integer(1), length=integer())),
     order=optional(sequence(integer(), MAX_RANK)),
+    seat=optional(record(Seat, names=_many(TEXT), rank=integer())),
 )
 _APPLIED = record(
     Applied,

@@ -11,12 +11,12 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from stepgraph._ir.body import SKIP, Body, Table
-from stepgraph._ir.mesh import DATA, TENSOR, WORLD, Mesh
+from stepgraph._ir.mesh import DATA, EXPERT, TENSOR, WORLD, Mesh
 from stepgraph._ir.nodes import describe, info, is_bind, is_item
 from stepgraph._ir.op import arguments
 from stepgraph._ir.sizes import RESERVED_NAMES, Size
 from stepgraph._ir.types import TensorType
-from stepgraph._ir.variables import FlatBuffer, Kind, Variable
+from stepgraph._ir.variables import FlatBuffer, Kind, Seat, Variable
 from stepgraph._ops.custom_gradient import custom_gradient
 
 from .codecs import Invalid, shown
@@ -82,11 +82,24 @@ def _is_sound(body: Body, variable: Variable) -> bool:
         length = variable.type._at({})[split.dim]
         if length % split.block or length * body.axes[split.axis] < split.length:
             return False
+    if variable.seat and not _is_seated(body, variable, variable.seat):
+        return False
     if variable.source is not None:
         source = body.variables.get(variable.source)
         return source is not None and (source.type.shape, source.split) == (shape, split)
     needs_value = variable.kind in (Kind.PARAMETER, Kind.BUFFER, Kind.CONSTANT)
     return variable.kind is not Kind.COPY and (variable.name in body.values or not needs_value)
+
+
+def _is_seated(body: Body, variable: Variable, seat: Seat) -> bool:
+    """One variable for each rank of the expert axis, all of which agree on that, and are alike."""
+    if variable.split or not seat.rank < len(seat.names) == body.axes.get(EXPERT, 0):
+        return False
+    found = [(v.seat, v.type, v.kind, v.order) for n in seat.names if (v := body.variables.get(n))]
+    alike = variable.type, variable.kind, variable.order
+    expected = [(Seat(seat.names, rank), *alike) for rank in range(len(seat.names))]
+    is_stored_apart = variable.is_guest and variable.name in body.homes()
+    return found == expected and seat.names[seat.rank] == variable.name and not is_stored_apart
 
 
 def is_shard_axis(body: Body, axis: object) -> bool:

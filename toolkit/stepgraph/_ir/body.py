@@ -124,7 +124,18 @@ class Body:
         return self.variables[name].type if name in self.variables else self.feeds.get(name)
 
     def parameters(self) -> dict[str, Variable]:
-        return {name: v for name, v in self.variables.items() if v.kind is Kind.PARAMETER}
+        """Those that the graph can read, which leaves out guests."""
+        found = (v for v in self.variables.values() if v.kind is Kind.PARAMETER)
+        return {variable.name: variable for variable in found if not variable.is_guest}
+
+    def seated(self) -> set[str]:
+        """The variables that only one rank of the expert axis holds."""
+        return {name for name, variable in self.variables.items() if variable.seat}
+
+    def with_guests(self, names: Iterable[str]) -> list[str]:
+        """All that these names stand for, on one rank or another."""
+        seats = {n: self.variables[n].seat if n in self.variables else None for n in names}
+        return [each for name, seat in seats.items() for each in (seat.names if seat else [name])]
 
     def homes(self) -> dict[str, FlatBuffer]:
         """The flat buffer of each variable that lives in one."""
@@ -134,7 +145,7 @@ class Body:
         """The variables that runs assign, directly or through their flat buffer."""
         names = {name for table in tables for name in self.binds(table)}
         packed = (self.buffers[name].members for name in names if name in self.buffers)
-        return (names - self.buffers.keys()).union(*packed)
+        return set(self.with_guests((names - self.buffers.keys()).union(*packed)))
 
     def model_outputs(self) -> dict[str, Node]:
         """The outputs other than gradients."""

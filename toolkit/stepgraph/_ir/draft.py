@@ -20,7 +20,7 @@ from .nodes import Info, Role, annotate, info, is_bind, is_float, operand, tenso
 from .op import is_op, op_name
 from .ordering import ancestors, inputs_first, reachable
 from .types import HALF_DTYPES, TensorType, dtype_name
-from .variables import GRAD_NORM, LEARNING_RATE, UPDATE_COUNT, Kind, Variable, gradient_name
+from .variables import GRAD_NORM, LEARNING_RATE, UPDATE_COUNT, Kind, Seat, Variable, gradient_name
 
 
 class _Entries(MutableMapping[str, Node]):
@@ -292,12 +292,20 @@ class Draft:
         return self._body.variables[name]
 
     def _change(self, name: str, **changes: Any) -> None:
-        self._body.variables[name] = dataclasses.replace(self._variable(name), **changes)
+        for each in self._body.with_guests([name]):
+            self._body.variables[each] = dataclasses.replace(self._variable(each), **changes)
         if name in self._placeholders:
             self._placeholders[name].meta["type"] = self._body.variables[name].type
 
     def _shaped_like(self, model: str, name: str, kind: Kind, **fields: Any) -> Variable:
         like = self._variable(model)
+        if like.seat:
+            if like.is_guest or model not in name:
+                raise StepgraphError(
+                    f"{name!r} cannot be kept for every expert, as state like {model!r} must be.",
+                    f"make it like {like.host!r}, with a name that contains that one",
+                )
+            fields["seat"] = Seat(tuple(name.replace(model, n, 1) for n in like.seat.names), 0)
         return Variable(name, like.type, kind, split=like.split, order=like.order, **fields)
 
     def _declare(self, variable: Variable) -> None:
@@ -307,6 +315,12 @@ class Draft:
                 "choose a name that is not in use and contains '@', such as 'weight@average'",
             )
         self._body.variables[variable.name] = variable
+        if variable.seat and not variable.is_guest:
+            names = variable.seat.names
+            sources = self._body.with_guests([variable.source] if variable.source else [])
+            for rank, name in enumerate(names[1:], 1):
+                source, seat = sources[rank] if sources else None, Seat(names, rank)
+                self._declare(dataclasses.replace(variable, name=name, source=source, seat=seat))
 
     def _constant(self, value: torch.Tensor) -> Node:
         """A placeholder that always reads `value`."""

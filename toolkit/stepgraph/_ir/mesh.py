@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 DATA, TENSOR, WORLD = "data", "tensor", "world"
+EXPERT = "expert"  # the data ranks that hold one copy of a mixture's experts between them
 NODE = "node"  # the data ranks that share out one copy of the optimizer's state
 _REPLICA = "_replica"
 

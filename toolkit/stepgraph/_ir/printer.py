@@ -123,6 +123,8 @@ def _declaration(variable: Variable) -> str:
         words.append("frozen")
     if variable.split:
         words.append(f"split({variable.split.axis}, dim {variable.split.dim})")
+    if variable.seat:
+        words.append(f"expert rank({variable.seat.rank}, as {variable.host})")
     if variable.order:
         words.append(f"order({','.join(map(str, variable.order))})")
     if variable.per_rank:

@@ -19,6 +19,7 @@ from .op import op_name
 from .passes import Pass, check_pipeline, run_pass
 from .printer import program_text
 from .types import TensorType
+from .variables import Kind
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +58,8 @@ class Program:
         """The model's parameters, whole and in the model's dtypes; tied ones appear once."""
         return {
             name: TensorType(variable.model_dtype or variable.type.dtype, variable.whole_shape)
-            for name, variable in self._body.parameters().items()
+            for name, variable in self._body.variables.items()
+            if variable.kind is Kind.PARAMETER
         }
 
     @property

@@ -10,6 +10,7 @@ from itertools import accumulate
 
 import torch
 
+from .mesh import EXPERT
 from .types import TensorType
 
 LEARNING_RATE, UPDATE_COUNT, LOSS_SCALE = "@lr", "@step", "@loss_scale"
@@ -44,6 +45,18 @@ class Split:
 
 
 @dataclass(frozen=True)
+class Seat:
+    """`names` are variables of one type, and rank r of the expert axis holds only `names[r]`.
+
+    The graph is the same on all ranks, so it knows them all by the first name, the *host*. The
+    others are *guests*: no op reads them, but all else treats them as it does any variable.
+    """
+
+    names: tuple[str, ...]
+    rank: int
+
+
+@dataclass(frozen=True)
 class Variable:
     """One logical tensor of state. Its type is that of the part which one rank's graph sees."""
 
@@ -61,6 +74,16 @@ class Variable:
     per_rank: bool = False  # data ranks hold different values
     split: Split | None = None
     order: tuple[int, ...] | None = None  # its dimensions from slowest to fastest in memory
+    seat: Seat | None = None
+
+    @property
+    def host(self) -> str:
+        """The name by which the graph knows it."""
+        return self.seat.names[0] if self.seat else self.name
+
+    @property
+    def is_guest(self) -> bool:
+        return self.host != self.name
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
@@ -71,7 +94,8 @@ class Variable:
 
     @property
     def split_axis(self) -> str | None:
-        return self.split.axis if self.split else None
+        """The axis along which ranks hold different things under the graph's name for it."""
+        return self.split.axis if self.split else EXPERT if self.seat else None
 
 
 @dataclass(frozen=True)

@@ -66,11 +66,13 @@ def reduce_scatter(
     if mean and mesh.size(DATA) > 1:
         share = torch.full((), 1 / mesh.size(DATA), dtype=dtype, device=context.device)
         factor = share if factor is None else factor * share
-    if mesh.size(axis) == 1:
+    if mesh.size(DATA) == 1 and mesh.size(axis) == 1:
         return dataclasses.replace(bucket, factor=factor)
     layout = context.layout(bucket.buffer, shard)
     flat = torch.empty(layout.size, dtype=dtype, device=context.device)
     _gather(context, flat, bucket, factor, add=False)
+    if mesh.size(axis) == 1:  # it stays here, but all buckets must owe the update one factor
+        return Bucket(bucket.buffer, flat, shard)
     if shard is None or mesh.size(shard) == 1:
         work = dist.all_reduce(flat, group=collectives.process_group(mesh, axis), async_op=True)
         return Bucket(bucket.buffer, flat, shard, finish=work.wait)

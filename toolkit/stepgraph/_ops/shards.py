@@ -102,7 +102,7 @@ class Update:
         context, found, first = self.context, set(), 0
         for buffer, axis in zip(self.buffers, self.shard, strict=True):
             layout, members = context.layout(buffer, axis), context.members(buffer)
-            split = context.mesh.size(members[0].split_axis) > 1
+            split = members[0].split and context.mesh.size(members[0].split_axis) > 1
             for index, count in enumerate(layout.counts):
                 begin, size = layout.offsets[index], layout.shard_size
                 if count and (split or begin // size != (begin + count - 1) // size):

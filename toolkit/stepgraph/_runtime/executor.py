@@ -18,11 +18,12 @@ from stepgraph._ir.evaluation import plain_torch
 from stepgraph._ir.mesh import DATA, TENSOR, Mesh
 from stepgraph._ir.op import is_random
 from stepgraph._ir.program import Program
-from stepgraph._ir.variables import Kind
+from stepgraph._ir.variables import Kind, gradient_name
 
 from . import groups, startup
 from .alarms import Alarms
 from .backends import ReferenceBackend, check_backend, make_backend
+from .capacities import Capacities
 from .checkpoints import loading, saving
 from .checkpoints.reader import as_folder
 from .feeds import checked_feeds, on_device
@@ -77,7 +78,13 @@ class Executor:
         self._team.runs = 0 if body.trains() else None
         self._assigned = [n for n in body.assigned() if body.variables[n].kind is not Kind.COPY]
         self._alarms = Alarms(body.alarms, self._storage.tensors)
-        self._outputs = list(body.table(Table.OUTPUTS))
+        # The graph's output for each that can be fetched; they differ for a guest's gradient.
+        self._outputs = {name: name for name in body.table(Table.OUTPUTS)}
+        for host in body.table(Table.RAW):
+            fetched = map(gradient_name, body.with_guests([host]))
+            if gradient_name(host) in self._outputs:
+                self._outputs |= dict.fromkeys(fetched, gradient_name(host))
+        self._capacities = Capacities(body)
         self._default_fetch = body.default_fetch()
         self._schedules: dict[tuple[Blocks, tuple[str, ...]], Schedule] = {}
 
@@ -117,9 +124,10 @@ class Executor:
         sources = {name: self._source(name) for name in names}
         with self._running(), self._team.explained("run()"):
             tensors, dims = checked_feeds(body, feed)
+            self._capacities.check(dims, self._team)
             feeds = {n: on_device(t, body.feeds[n].dtype, self._device) for n, t in tensors.items()}
             due = body.every == 1 or scope._merged_runs + 1 >= body.every
-            computed = [source for source in sources.values() if source in self._outputs]
+            computed = [self._outputs[s] for s in sources.values() if s in self._outputs]
             results = self._execute(Blocks.BOTH if due else Blocks.STEP, computed, feeds, dims)
             if body.every > 1:
                 scope._merged_runs = 0 if due else scope._merged_runs + 1
@@ -232,14 +240,11 @@ class Executor:
         return results
 
     def _fetched(self, source: str, results: Mapping[str, Tensor]) -> Tensor:
-        if source not in results:
+        if source not in self._outputs:
             return self._storage.read(source)
+        value = results[self._outputs[source]]
         parameter, _, suffix = source.rpartition("@")
-        return (
-            self._storage.whole_of(parameter, results[source])
-            if suffix == "GRAD"
-            else results[source]
-        )
+        return self._storage.whole_gradient(parameter, value) if suffix == "GRAD" else value
 
     def _source(self, name: str) -> str:
         """The output or the report that a fetch names."""

@@ -34,7 +34,7 @@ def per_rank_state(body: Body) -> set[str]:
             break
         found |= more
     packed = (body.buffers[name].members for name in found if name in body.buffers)
-    return (found - body.buffers.keys()).union(*packed)
+    return set(body.with_guests((found - body.buffers.keys()).union(*packed)))
 
 
 def with_shared_draws(body: Body) -> Body:

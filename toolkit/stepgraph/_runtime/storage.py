@@ -8,6 +8,8 @@ from torch import Tensor
 from stepgraph._ir import collectives
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
+from stepgraph._ir.mesh import EXPERT
+from stepgraph._ir.types import at_least_fp32
 from stepgraph._ir.variables import FlatBuffer, Kind, Piece, Variable, flatten, unflatten
 
 
@@ -15,7 +17,8 @@ class Storage:
     """Tensors here are never replaced, only written, so kernels and CUDA graphs can point at them.
 
     A logical tensor is *whole*. Along a model axis a rank has a *part* of it (Variable.split), and
-    in a sharded flat buffer a *piece* of that part.
+    in a sharded flat buffer a *piece* of that part. An expert's tensor (Variable.seat) is whole on
+    the rank that *holds* it, where it lies under its host's name.
     """
 
     def __init__(self, body: Body, context: Context) -> None:
@@ -26,7 +29,7 @@ class Storage:
         for buffer in body.buffers.values():
             self._allocate_flat(buffer)
         for name, variable in body.variables.items():
-            if name not in self.tensors and name not in self._pieces:
+            if name not in self.tensors and name not in self._pieces and not variable.is_guest:
                 self.tensors[name] = unflatten(
                     self._zeros(variable.type.numel(), variable.type.dtype), variable
                 )
@@ -37,8 +40,16 @@ class Storage:
         """Whether reading it needs other ranks."""
         return name in self._pieces or self.context.mesh.size(self.variables[name].split_axis) > 1
 
+    def holds(self, name: str) -> bool:
+        seat = self.variables[name].seat
+        return not seat or seat.rank == self.context.mesh.rank(EXPERT)
+
     def piece(self, name: str) -> tuple[int, Tensor]:
         """What this rank holds of its part, flat and in stored order: its start, and a view."""
+        start, piece = self._stored(self.variables[name].host)
+        return (start, piece) if self.holds(name) else (0, piece[:0])
+
+    def _stored(self, name: str) -> tuple[int, Tensor]:
         if name not in self._pieces:
             return 0, flatten(self.tensors[name], self.variables[name].order)
         buffer, piece = self._pieces[name]
@@ -48,19 +59,23 @@ class Storage:
     def read(self, name: str) -> Tensor:
         """A copy of the whole tensor. Collective if it is sharded."""
         variable, mesh = self.variables[name], self.context.mesh
-        if name in self._pieces:
-            start, piece = self.piece(name)
+        host = variable.host
+        if host in self._pieces:
+            start, piece = self._stored(host)
             flat = self._zeros(variable.type.numel(), piece.dtype)
             flat[start : start + len(piece)] = piece
             part = unflatten(
-                collectives.all_reduce(flat, mesh, self._pieces[name][0].axis), variable
+                collectives.all_reduce(flat, mesh, self._pieces[host][0].axis), variable
             )
         else:
-            part = self.tensors[name]
+            part = self.tensors[host]
         return self.whole_of(name, part).clone(memory_format=torch.contiguous_format)
 
     def write(self, name: str, whole: Tensor) -> None:
         """Assign this rank's share of the whole tensor, and of its copies in other dtypes."""
+        if not self.holds(name):
+            return
+        name = self.variables[name].host
         variable = self.variables[name]
         device, dtype = self.context.device, variable.type.dtype
         if whole.dim() == 0 and whole.is_cpu:
@@ -68,7 +83,7 @@ class Storage:
             whole = torch.full((), whole.to(dtype).item(), dtype=dtype, device=device)
         part = self.part_of(name, whole.to(device, dtype))
         if name in self._pieces:
-            start, piece = self.piece(name)
+            start, piece = self._stored(name)
             piece.copy_(flatten(part, variable.order)[start : start + len(piece)])
         else:
             self.tensors[name].copy_(part)
@@ -86,10 +101,22 @@ class Storage:
     def whole_of(self, name: str, part: Tensor) -> Tensor:
         """The inverse of `part_of`. Collective if `name` is split."""
         variable = self.variables.get(name)
+        if variable and variable.seat:
+            return collectives.all_gather(part, self.context.mesh, EXPERT)[variable.seat.rank]
         if not (variable and variable.split):
             return part
         return join_parts(
             collectives.all_gather(part, self.context.mesh, variable.split.axis), variable
+        )
+
+    def whole_gradient(self, name: str, part: Tensor) -> Tensor:
+        """Like `whole_of`. An expert's is a sum over its group of ranks, and becomes the mean."""
+        whole = self.whole_of(name, part)
+        is_seated = name in self.variables and self.variables[name].seat
+        return (
+            whole.to(at_least_fp32(whole.dtype)) / self.context.mesh.size(EXPERT)
+            if is_seated
+            else whole
         )
 
     def _allocate_flat(self, buffer: FlatBuffer) -> None:

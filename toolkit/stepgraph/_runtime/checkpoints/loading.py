@@ -145,7 +145,8 @@ class _Staged:
             )
         replica = self._replica(entry, variable)
         start, piece = self._storage.piece(name)
-        parts, part = mesh.size(variable.split_axis), mesh.rank(variable.split_axis)
+        axis = variable.split_axis if variable.split else None
+        parts, part = mesh.size(axis), mesh.rank(axis)
         if (saved.split, saved.order, entry.parts) == (variable.split, variable.order, parts):
             return reader.range(entry, replica, part, start, len(piece))
         if not len(piece):
@@ -158,7 +159,11 @@ class _Staged:
         axis = data_axis(variable.split_axis) if variable.name in self._per_rank else None
         if entry.replicas == self._mesh.size(axis):
             return self._mesh.rank(axis)
-        if variable.kind in (Kind.STATE, Kind.WINDOW) and entry.replicas_differ():
+        # An expert's partial sum covers its whole group, and so depends on the group's size.
+        is_partial_sum = variable.kind is Kind.WINDOW and axis is not None
+        if is_partial_sum or (
+            variable.kind in (Kind.STATE, Kind.WINDOW) and entry.replicas_differ()
+        ):
             raise StepgraphError(
                 f"Each of {entry.replicas} ranks saved its own value of {variable.name!r}, and "
                 f"these cannot carry over to a program that keeps {self._mesh.size(axis)}.",

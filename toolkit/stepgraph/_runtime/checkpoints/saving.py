@@ -69,7 +69,7 @@ class _Share:
         homes, optional = body.homes(), contents.optional(body)
         per_rank = per_rank_state(body) if mesh.size(DATA) > 1 else set()
         for name, variable in contents.kept(body, mid_merge=mid_merge).items():
-            shard_axis = homes[name].axis if name in homes else None
+            shard_axis = homes[variable.host].axis if variable.host in homes else None
             differs = name in per_rank and mesh.size(shard_axis) == 1
             replica_axis = data_axis(variable.split_axis) if differs else None
             self._add(variable, storage.piece(name), shard_axis, replica_axis, name in optional)
@@ -97,10 +97,11 @@ class _Share:
         optional: bool,
     ) -> None:
         mesh, name, split_axis = self._mesh, variable.name, variable.split_axis
-        parts, replicas = mesh.size(split_axis), mesh.size(replica_axis)
+        part_axis = split_axis if variable.split else None  # an expert's tensor is one part
+        parts, replicas = mesh.size(part_axis), mesh.size(replica_axis)
         self.entries[name] = Entry(variable, parts, replicas, optional, [])
         pieces = self._pieces.setdefault((shard_axis, split_axis, replica_axis), [])
-        pieces.append((name, mesh.rank(replica_axis), mesh.rank(split_axis), *piece))
+        pieces.append((name, mesh.rank(replica_axis), mesh.rank(part_axis), *piece))
 
     def _own_chunks(self) -> Iterator[tuple[str, Chunk, Tensor]]:
         """The ranks that hold the same pieces deal out their chunks alike, without talking."""
