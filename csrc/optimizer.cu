@@ -30,30 +30,18 @@
 namespace stepgraph {
 namespace {
 
-#ifndef SG_BLOCKS
-#define SG_BLOCKS 5
-#endif
-#ifndef SG_HINTS
-#define SG_HINTS 1
-#endif
+// Of 4, 5 and 6 blocks on a multiprocessor, 5 are fastest for BERT-base on an H100.
+constexpr int kLambBlocksPerSm = 5;
 constexpr int kStride = kThreads * 4;
 
 // m and v pass through once. Marking them so leaves L2 to p, which LAMB reads again.
 __device__ __forceinline__ Quad load_once(const float* source) {
-#if SG_HINTS
   const float4 v = __ldcs(reinterpret_cast<const float4*>(source));
   return {{v.x, v.y, v.z, v.w}};
-#else
-  return load<4>(source);
-#endif
 }
 
 __device__ __forceinline__ void store_once(float* target, const Quad& q) {
-#if SG_HINTS == 1
   __stcs(reinterpret_cast<float4*>(target), make_float4(q.at[0], q.at[1], q.at[2], q.at[3]));
-#else
-  store(target, q);
-#endif
 }
 
 __device__ __forceinline__ float mul_add(float a, float b, float c) {
@@ -207,7 +195,7 @@ __device__ __forceinline__ void publish(const DeviceTable& table, int chunk, int
   }
 }
 
-__global__ void __launch_bounds__(kThreads, SG_BLOCKS)
+__global__ void __launch_bounds__(kThreads, kLambBlocksPerSm)
     lamb_kernel(DeviceTable table, Norms* shared_norms) {
   __shared__ Quad kept[kChunk / 4];  // u; each thread reads back only what it wrote
   __shared__ Scalars s;

@@ -6,11 +6,13 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._inductor
 from torch._guards import TracingContext, tracing
 from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.exc import OperatorIssue
 from torch.fx import GraphModule
 
 from stepgraph._ir.symbolic import FakeWorld
@@ -34,7 +36,11 @@ def start_workers(device: torch.device) -> None:
 def compile_segment(
     module: GraphModule, fakes: Sequence[Any], world: FakeWorld, settings: Mapping[str, Any]
 ) -> Any:
-    with tracing(TracingContext(world.mode)):
+    # The first time Inductor meets an op that it calls rather than compiles, it prints the op's
+    # inputs for a log message, with their inputs and so on. Behind residual connections that text
+    # doubles with every layer, and a 12-layer model never finishes compiling.
+    brief = mock.patch.object(OperatorIssue, "operator_str", staticmethod(lambda op, *_: str(op)))
+    with brief, tracing(TracingContext(world.mode)):
         return torch._inductor.standalone_compile(
             module,
             list(fakes),
