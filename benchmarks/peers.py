@@ -94,7 +94,7 @@ def eager(
     workload: Workload, model: nn.Module, update: Update | None = None
 ) -> Callable[[Batch], None]:
     """Autocast with `update`, by default timm's LAMB, which clips by itself."""
-    import timm
+    import timm.optim
 
     optimizer = timm.optim.Lamb(
         model.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, max_grad_norm=MAX_NORM

@@ -26,7 +26,8 @@ def autocast_policies():
     policies = {}
     for policy, text in re.findall(r"#define AT_FORALL_(\w+)\(_\)((?:.*\\\n)*.*)", header):
         policies |= dict.fromkeys(re.findall(r"_\((?:ADD_NS\()?(\w+)", text), policy)
-    names = {name.removeprefix("aten::").partition(".")[0] for name in registered}
+    ours = (name for name in registered if name.startswith("aten::"))  # not torchvision's
+    names = {name.removeprefix("aten::").partition(".")[0] for name in ours}
     return {name: policies.get(name, "FP32") for name in names - NEVER_EXPORTED}
 
 
