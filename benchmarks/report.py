@@ -10,7 +10,6 @@ Results = dict[str, Any]
 Column = tuple[str, Callable[[Results], str]]
 
 _CONTESTANTS = {
-    "eager": ("eager autocast, timm LAMB", "#c9ccd1"),
     "peer": ("torch.compile + CUDA graph, LAMB", "#7d8590"),
     "peer_adamw": ("the same with fused AdamW", "#a3aab3"),
     "stepgraph": ("stepgraph, LAMB", "#1f6feb"),
@@ -116,6 +115,6 @@ def draw_chart(results: Results, path: Path) -> None:
         axes.set(xlabel=name, xticks=[], yticks=[])
         axes.spines[["top", "right", "left"]].set_visible(False)
     legend = figure.axes[0].get_legend_handles_labels()
-    figure.legend(*legend, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    figure.legend(*legend, loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     figure.suptitle(f"Milliseconds for a training step, on one {results['gpu']} (lower is better)")
     figure.savefig(path)

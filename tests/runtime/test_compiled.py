@@ -6,9 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import stepgraph as sg
 from stepgraph import passes as P
+from stepgraph._ir.symbolic import FakeWorld
 from stepgraph._runtime.compiled import backend, cuda_graphs, inductor, lowered
 from tests.support.models import Mlp, mlp_batch
 
@@ -140,3 +142,30 @@ def test_a_profile_names_ops_and_modules(device):
     assert sum(profile.by_module.values()) == pytest.approx(sum(profile.by_op.values()))
     assert any("lamb_kernel" in name for name in profile.by_kernel) == (device == "cuda")
     assert "ms by module" in str(profile)
+
+
+@torch.library.custom_op("stepgraph_tests::mix", mutates_args=())
+def mix(a: torch.Tensor, b: torch.Tensor) -> list[torch.Tensor]:
+    return [a + b, a - b]
+
+
+@torch.library.custom_op("stepgraph_tests::last", mutates_args=())
+def last(a: torch.Tensor) -> torch.Tensor:
+    return -a
+
+
+mix.register_fake(lambda a, b: [torch.empty_like(a), torch.empty_like(a)])
+last.register_fake(torch.empty_like)
+
+
+@pytest.mark.timeout(120)
+def test_compile_time_does_not_double_with_each_residual_layer():
+    def deep(a, b):
+        for _ in range(24):
+            a, b = mix(a, b)
+        return (last(a),)
+
+    world, real = FakeWorld({}, ()), [torch.ones(2), torch.zeros(2)]
+    fakes = [world.like(tensor) for tensor in real]
+    compiled = inductor.compile_segment(make_fx(deep)(*real), fakes, world, {})
+    assert compiled(*real)[0].tolist() == [-(2.0**12)] * 2

@@ -38,7 +38,7 @@ def compile_segment(
 ) -> Any:
     # The first time Inductor meets an op that it calls rather than compiles, it prints the op's
     # inputs for a log message, with their inputs and so on. Behind residual connections that text
-    # doubles with every layer, and a 12-layer model never finishes compiling.
+    # doubles with every layer, and a 12-layer model takes many minutes.
     brief = mock.patch.object(OperatorIssue, "operator_str", staticmethod(lambda op, *_: str(op)))
     with brief, tracing(TracingContext(world.mode)):
         return torch._inductor.standalone_compile(
