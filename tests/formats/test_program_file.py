@@ -246,11 +246,12 @@ FIELDS = {
     "FlatBuffer": "name dtype members axis=None",
     "Info": "role='forward' name='' module='' source='' site='' full_precision=False "
     "checkpoint=None",
+    "Seat": "names rank",
     "Split": "axis dim block length",
     "StoredNode": "op args=() kwargs={} info",
     "TensorType": "dtype shape",
     "Variable": "name type kind trainable=False keys=() model_dtype=None source=None fill=0.0 "
-    "per_rank=False split=None order=None",
+    "per_rank=False split=None order=None seat=None",
 }
 
 

@@ -36,7 +36,7 @@ def start_workers(device: torch.device) -> None:
 def compile_segment(
     module: GraphModule, fakes: Sequence[Any], world: FakeWorld, settings: Mapping[str, Any]
 ) -> Any:
-    # The first time Inductor meets an op that it calls rather than compiles, it prints the op's
+    # When torch 2.11 first meets an op that it calls rather than compiles, it prints the op's
     # inputs for a log message, with their inputs and so on. Behind residual connections that text
     # doubles with every layer, and a 12-layer model takes many minutes.
     brief = mock.patch.object(OperatorIssue, "operator_str", staticmethod(lambda op, *_: str(op)))
