@@ -9,12 +9,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.node import map_aggregate
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
 from stepgraph._ir.evaluation import call, plain_torch
-from stepgraph._ir.nodes import Role, info, is_bind
+from stepgraph._ir.nodes import Role, info, is_bind, literals
 from stepgraph._ir.op import Op, is_random
 from stepgraph._ir.sizes import Size
 from stepgraph._ir.variables import Kind
@@ -61,7 +60,5 @@ def _fixed_values(body: Body) -> dict[str, Tensor]:
 def _can_be_folded(node: Node) -> bool:
     if node.op == "placeholder" or is_bind(node) or info(node).role is not Role.FORWARD:
         return False
-    literals: list[object] = []
-    map_aggregate((node.args, node.kwargs), literals.append)
     needs_a_run = is_random(node) or (isinstance(node.target, Op) and node.target.takes_context)
-    return not needs_a_run and not any(isinstance(literal, Size) for literal in literals)
+    return not needs_a_run and not any(isinstance(literal, Size) for literal in literals(node))

@@ -1,0 +1,169 @@
+"""What a program cannot keep is refused, with the model's line."""
+
+import random
+
+import numpy
+import pytest
+import torch
+from torch import nn
+
+from tests.frontend.toys import Toy, refused, rows
+
+REFUSED = {}
+OUTSIDE = nn.Parameter(torch.ones(4))
+calls = 0
+
+
+def refusing(message):
+    return lambda fn: REFUSED.setdefault(fn.__name__, (fn, message))
+
+
+@refusing("reads a value into Python: it comes from 'x'")
+def branch_on_data(m, x):
+    return m.a(x) if x.sum() > 0 else m.b(x)  # here
+
+
+@refusing("reads a value into Python: it comes from 'total'")
+def buffer_as_number(m, x):
+    return m.a(x) * m.total.tolist()[0]  # here
+
+
+@refusing("reads a value into Python")
+def swallowed_refusal(m, x):
+    try:
+        return m.a(x) * x.numpy().max()  # here
+    except Exception:
+        return m.a(x)
+
+
+@refusing("random draw")
+def layer_drop(m, x):
+    return x if torch.rand(()) < 0.1 else m.a(x)  # here
+
+
+@refusing("size depends on data")
+def selection(m, x):
+    return m.a(x)[x > 0]  # here
+
+
+@refusing("Python's or NumPy's random")
+def python_random(m, x):
+    h = m.a(x)
+    rate = random.random()  # here
+    return h * rate
+
+
+@refusing("Python's or NumPy's random")
+def numpy_random(m, x):
+    return m.a(x) * numpy.random.beta(1, 1)  # here
+
+
+@refusing("generator of its own")
+def own_generator(m, x):
+    return m.a(x) + torch.randn(4, generator=torch.Generator())  # here
+
+
+@refusing("sets the state of torch's random")
+def reseeds(m, x):
+    torch.manual_seed(0)  # here
+    return m.a(x)
+
+
+@refusing("changes model.a.calls on every call")
+def attribute_counter(m, x):
+    m.a.calls = getattr(m.a, "calls", 0) + 1  # here
+    return m.a(x)
+
+
+@refusing("changes calls on every call")
+def global_counter(m, x):
+    global calls
+    calls += 1  # here
+    return m.a(x) * (calls > 100)
+
+
+@refusing("changes model.history on every call")
+def growing_list(m, x):
+    m.history = [*getattr(m, "history", []), x]  # here
+    return m.a(x)
+
+
+@refusing("second call, after the first changed model.hidden")
+def carried_tensor(m, x):
+    m.hidden = m.a(x).mean(0) + getattr(m, "hidden", 0)  # here
+    return m.hidden
+
+
+@refusing("second call, after the first changed model.ready")
+def set_up_on_first_call(m, x):
+    if not hasattr(m, "ready"):
+        m.total.copy_(x.mean(0))
+        m.ready = True
+    return x - m.total  # here
+
+
+@refusing("hook on a gradient")
+def gradient_hook(m, x):
+    h = m.a(x)
+    if h.requires_grad:
+        h.register_hook(torch.neg)  # here
+    return h
+
+
+@refusing("backward hook on a")
+def module_hook(m, x):
+    with m.a.register_full_backward_hook(lambda *_: None):
+        return m.a(x)  # here
+
+
+@refusing("computes gradients itself")
+def gradient_penalty(m, x):
+    return torch.autograd.grad(m(x), m.a.bias, create_graph=True)[0]  # here
+
+
+@refusing("tensors that autograd saves")
+def lossy_saving(m, x):
+    with torch.autograd.graph.saved_tensors_hooks(torch.round, torch.clone):  # here
+        return m.a(x)
+
+
+@refusing("reaches for a tensor's memory")
+def kernel_of_its_own(m, x):
+    return m.a(x) * (x.data_ptr() % 16 == 0)  # here
+
+
+@refusing("turns autocast on")
+def own_autocast(m, x):
+    with torch.autocast("cpu"):  # here
+        return m.a(x)
+
+
+@refusing("SyncBatchNorm")
+def synchronised(m, x):
+    return m.synced(x)  # here
+
+
+@refusing("nothing would train it")
+def parameter_outside(m, x):
+    return m.a(x) * OUTSIDE  # here
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_refusal_names_the_line_and_changes_nothing(case):
+    model = Toy()
+    model.synced = nn.SyncBatchNorm(4)
+    before = set(vars(model)), set(vars(model.a)), random.getstate(), calls
+    refused(*REFUSED[case], model)
+    assert before == (set(vars(model)), set(vars(model.a)), random.getstate(), calls)
+    assert model(**rows(2)).isfinite()
+
+
+def test_refuses_a_hook_that_collects():
+    model, collected = Toy(), []
+
+    def hook(module, args, output):
+        collected.append(output)  # here
+
+    model.a.register_forward_hook(hook)
+    refused(lambda m, x: m.a(x), "changes collected", model, at=hook)
+    assert collected == []
