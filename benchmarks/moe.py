@@ -21,7 +21,7 @@ from stepgraph._ir.context import Context
 from stepgraph._ops.fused_moe import fused_moe_combine, fused_moe_dispatch, fused_moe_route
 
 TOKENS, EXPERTS, WIDTH, K = 16_384, 16, 1_024, 2
-PASSES = 14  # over the tokens: see csrc/moe.cu
+PASSES = 14  # over the tokens: see csrc/moe_move.cu
 TARGET = 2.0
 Results = tuple[Tensor, ...]
 Form = Callable[[Tensor, Tensor, Tensor], Results]

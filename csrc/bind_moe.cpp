@@ -12,7 +12,7 @@ static Binding binding([](py::module_& module) {
   py::class_<Route>(module, "Route")
       .def(py::init<Address, Address, Address, Address, Renormalize>());
 
-  module.attr("ROUTE_BLOCK") = kRouteBlock;
+  module.def("moe_route_scratch", &moe_route_scratch);
   module.def("moe_route", &moe_route);
   module.def("moe_route_backward", &moe_route_backward);
   module.def("moe_scatter", &moe_scatter);

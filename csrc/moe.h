@@ -24,11 +24,11 @@ struct Route {
   Renormalize renormalize;
 };
 
-constexpr int kRouteBlock = 128;  // tokens
+// How many four-byte words of scratch moe_route needs.
+std::int64_t moe_route_scratch(Routing shape);
 
 // rows is int64 [tokens][k], with -1 for a dropped choice. load is int64 [experts], before drops.
-// The first `counted` choices enter `aux`, a float. `scratch` holds experts * (k + 1) four-byte
-// words for each block of tokens.
+// The first `counted` choices enter `aux`, a float.
 void moe_route(Routing shape, Route route, int counted, Address rows, Address load, Address aux,
                Address scratch, Address stream);
 void moe_route_backward(Routing shape, Route route, Address dweights, Address daux, Address dlogits,

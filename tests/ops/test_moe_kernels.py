@@ -1,11 +1,14 @@
 """The fused MoE ops against a loop in float64: kernels on the GPU, plain definitions on the CPU."""
 
+import functools
+import gc
+
 import pytest
 import torch
 
 from stepgraph._ir.context import Context
 from stepgraph._ops.fused_moe import fused_moe_combine, fused_moe_dispatch, fused_moe_route
-from stepgraph._ops.moe import moe_route
+from stepgraph._ops.moe import moe_combine, moe_dispatch, moe_route
 from tests.support.moe import around_experts, by_loop, gain
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2}
@@ -54,6 +57,7 @@ def test_options_over_several_blocks_of_tokens(device, k, renormalize, aux):
         pytest.param(lambda: torch.randn(1, 4), 4, id="one token"),
         pytest.param(lambda: torch.randn(9, 2), 9, id="every expert chosen"),
         pytest.param(lambda: torch.randn(40, 4) - torch.tensor([0, 30, 0, 0]), 20, id="one idle"),
+        pytest.param(lambda: torch.randn(3, 35), 4, id="more experts than tokens"),
         pytest.param(lambda: torch.randn(40, 4) + torch.tensor([9, 0, 0, 0]), 6, id="one wanted"),
         pytest.param(lambda: torch.randn(40, 4), 40, id="dropless"),
     ],
@@ -62,12 +66,35 @@ def test_uneven_routing(device, logits, capacity):
     assert_matches_loop(device, logits(), 8, capacity)
 
 
-def test_many_tokens_take_the_slots_of_the_plain_form(device):
-    logits = torch.randn(4500, 5)
-    found = fused_moe_route(Context(torch.device(device)), logits.to(device), 1700, **TOP_2)
-    torch.testing.assert_close(found, moe_route(logits, 1700, **TOP_2), check_device=False)
+@pytest.mark.parametrize(
+    ("tokens", "experts", "k", "renormalize"),
+    [(4500, 5, 2, "none"), (70_001, 3, 2, "after"), (4096, 130, 8, "before")],
+)
+def test_many_tokens_take_the_slots_of_the_plain_form(device, tokens, experts, k, renormalize):
+    logits, capacity = torch.randn(tokens, experts), k * tokens // experts
+    options = {"k": k, "renormalize": renormalize, "aux": "all"}
+    found = fused_moe_route(Context(torch.device(device)), logits.to(device), capacity, **options)
+    torch.testing.assert_close(found, moe_route(logits, capacity, **options), check_device=False)
     kept = found[1][found[1] >= 0]
-    assert len(kept.unique()) == len(kept) == found[2].clamp(max=1700).sum() < 9000
+    assert len(kept.unique()) == len(kept) == found[2].clamp(max=capacity).sum() < k * tokens
+
+
+@pytest.mark.parametrize("used", [0, 3], ids=["weights", "loss"])
+def test_the_gradient_of_one_result_alone(device, used):
+    logits = torch.randn(50, 6, device=device, requires_grad=True)
+    exact = logits.detach().cpu().double().requires_grad_()
+    fused_moe_route(Context(logits.device), logits, 9, **TOP_2)[used].sum().backward()
+    moe_route(exact, 9, **TOP_2)[used].sum().backward()
+    torch.testing.assert_close(logits.grad.cpu(), exact.grad.float(), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(("tokens", "experts", "capacity"), [(1, 35, 4), (50, 7, 50), (9, 3, 200)])
+def test_every_unused_row_is_cleared(device, tokens, experts, capacity):
+    x, logits = torch.randn(tokens, 40, device=device), torch.randn(tokens, experts, device=device)
+    _, rows, load, _ = moe_route(logits, capacity, **TOP_2)
+    expected = moe_dispatch(x, rows, load, capacity)
+    torch.full_like(expected, torch.nan)  # freed at once, for the allocator to hand out next
+    assert torch.equal(fused_moe_dispatch(Context(x.device), x, rows, load, capacity), expected)
 
 
 def test_overflowed_logits_still_pick_distinct_experts_and_show_in_the_loss(device):
@@ -114,3 +141,52 @@ def test_rows_outside_the_buffer_count_as_dropped():
     rows, load = torch.tensor([[5, 6], [-7, 2**40]]).cuda(), torch.tensor([0, 3]).cuda()
     y = fused_moe_combine(context, buffer, torch.ones(2, 2, device="cuda"), rows, load)
     assert y.tolist() == [[1] * 8, [0] * 8]
+
+
+FUSED = fused_moe_route, fused_moe_dispatch, fused_moe_combine
+
+
+def back_to_back(ops, x, logits, cotangent):
+    """Forward and backward with identity experts, so that each kernel reads the one before it."""
+    route, dispatch, combine = ops
+    x, logits = x.detach().requires_grad_(), logits.detach().requires_grad_()
+    capacity = 2 * len(x) // logits.shape[1]
+    weights, rows, load, loss = route(logits, capacity, **TOP_2)
+    y = combine(dispatch(x, rows, load, capacity), weights, rows, load)
+    return y.detach(), *torch.autograd.grad([y, loss], [x, logits], [cotangent, loss.detach()])
+
+
+def kernels():
+    return [functools.partial(op, Context(torch.device("cuda"))) for op in FUSED]
+
+
+def operands(tokens, width):
+    return [torch.randn(tokens, columns, device="cuda") for columns in (width, 16, width)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [100, 20_000])
+def test_kernels_that_start_early_in_a_graph_see_fresh_data(tokens):
+    given, graph = operands(tokens, 256), torch.cuda.CUDAGraph()
+    back_to_back(kernels(), *given)
+    with torch.cuda.graph(graph):  # which fails if anything waits for the host
+        found = back_to_back(kernels(), *given)
+    for _ in range(20):
+        for tensor in given:
+            tensor.normal_()
+        graph.replay()
+        expected = back_to_back((moe_route, moe_dispatch, moe_combine), *given)
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+def test_memory_is_linear_in_the_tokens():
+    def peak(tokens):
+        given = operands(tokens, 64)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        back_to_back(kernels(), *given)
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+    gc.collect()
+    assert peak(8 * 4096) == pytest.approx(8 * peak(4096), rel=0.02)

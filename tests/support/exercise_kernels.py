@@ -29,10 +29,11 @@ def exercise(title, sizes, dtype, *passes, runs=2):
 
 def exercise_moe(dtype):
     """Blocks of tokens that are not full, rows that move whole or singly, drops and idle rows."""
-    for tokens, experts, width, capacity in ((32, 4, 32, 16), (301, 35, 1043, 14), (1, 2, 144, 4)):
+    cases = (32, 4, 32, 16, 2), (301, 35, 1043, 14, 3), (1, 9, 144, 4, 2), (17_001, 3, 8, 6000, 1)
+    for tokens, experts, width, capacity, k in cases:
         x = torch.randn(tokens, width, device="cuda").to(dtype).requires_grad_()
         logits = torch.randn(tokens, experts, device="cuda", requires_grad=True)
-        y, loss, _ = around_experts(x, logits, capacity, k=2, renormalize="after", aux="all")
+        y, loss, _ = around_experts(x, logits, capacity, k=k, renormalize="after", aux="all")
         (y.float().sum() + loss).backward()
         assert x.grad.isfinite().all() and logits.grad.isfinite().all()
     print(f"ran: a mixture of experts in {dtype}", flush=True)

@@ -60,12 +60,17 @@ class _Route(torch.autograd.Function):
         weights, chosen, slopes, rows, load, aux = _route(logits, capacity, k, renormalize, counted)
         ctx.save_for_backward(logits, weights, chosen, slopes)
         ctx.renormalize = renormalize
+        ctx.set_materialize_grads(False)  # or autograd fills zeros for the rows and the load
         return weights, rows, load, aux
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        logits, weights, chosen, slopes = ctx.saved_tensors
         dweights, _, _, daux = cotangents
-        return _route_backward(*ctx.saved_tensors, dweights, daux, ctx.renormalize), *[None] * 4
+        dweights = torch.zeros_like(weights) if dweights is None else dweights
+        daux = logits.new_zeros(()) if daux is None else daux
+        dlogits = _route_backward(logits, weights, chosen, slopes, dweights, daux, ctx.renormalize)
+        return dlogits, None, None, None, None
 
 
 class _Dispatch(torch.autograd.Function):
@@ -105,10 +110,10 @@ def _route(
     logits: Tensor, capacity: int, k: int, renormalize: str, counted: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     logits, results = dense(logits), _route_results(logits, capacity, k)
-    tokens, experts = logits.shape
-    scratch = logits.new_empty((-(-tokens // extension().ROUTE_BLOCK), experts, k + 1))
+    shape = extension().Routing(*logits.shape, k, capacity)
+    scratch = logits.new_empty(extension().moe_route_scratch(shape))
     extension().moe_route(
-        extension().Routing(tokens, experts, k, capacity),
+        shape,
         _tables((logits, *results[:3]), renormalize),
         counted,
         *map(address, (*results[3:], scratch)),
