@@ -61,22 +61,35 @@ class _Batcher:
             below = (self._depths[n] for n in self._operands.get(node, ()) if n in self._readers)
             self._depths[node] = 1 + max(below, default=0)
 
-    def batch(self, peers: Peers) -> Node | None:
+    def batch(self, answers: Peers) -> Node | None:
         """The node that holds all their values, if there is one. Their readers get its slices."""
-        if peers not in self._batches:
-            self._batches[peers] = self._build(peers)
-        return self._batches[peers]
+        columns: dict[Peers, list[Peers]] = {}
+        pending = [answers]  # not by recursion, since an expert may be deep
+        while pending:
+            if (peers := pending.pop()) not in columns:
+                columns[peers] = self._columns(peers)
+                pending += columns[peers]
+        for peers in sorted(columns, key=lambda peers: self._depths.get(peers[0], 0)):
+            self._batches[peers] = self._build(peers, columns[peers])
+        return self._batches[answers]
 
-    def _build(self, peers: Peers) -> Node | None:
-        if any(self._readers.get(node) != {number} for number, node in enumerate(peers)):
-            return None
+    def _are_apart(self, peers: Peers) -> bool:
+        """Whether each is computed from its own expert's tokens, and from no others."""
+        return all(self._readers.get(node) == {number} for number, node in enumerate(peers))
+
+    def _columns(self, peers: Peers) -> list[Peers]:
+        """The peers of each operand, if these are the same op in every expert."""
+        if not self._are_apart(peers) or len({(form_of(n), self._depths[n]) for n in peers}) > 1:
+            return []
+        return list(zip(*(self._operands[node] for node in peers), strict=True))
+
+    def _build(self, peers: Peers, columns: Sequence[Peers]) -> Node | None:
         first = peers[0]
-        if is_item(first) and operand(first) not in self._readers:  # the experts' inputs
-            return _uncut(peers)
-        if len({(form_of(node), self._depths[node]) for node in peers}) > 1:
+        if self._are_apart(peers) and is_item(first) and operand(first) not in self._readers:
+            return _uncut(peers)  # the experts' inputs
+        if not columns:
             return None
-        columns = list(zip(*(self._operands[node] for node in peers), strict=True))
-        batches = [self.batch(column) for column in columns]
+        batches = [self._batches[column] for column in columns]
         layers = [layer for node in peers if (layer := Dense.at(node))]
         with self._draft.before(first):
             if layers and len(tensor_type(first).shape) == 2:

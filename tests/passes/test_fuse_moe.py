@@ -62,6 +62,12 @@ def test_experts_of_one_shape_are_batched(kind, device):
     assert_equals_eager(layer, fused.apply(P.Backward()), [batch], device)
 
 
+def test_experts_deeper_than_the_recursion_limit_allows():
+    experts = [mlp(8, 12, *[nn.Tanh()] * 350) for _ in range(2)]
+    fused = export_fixed(sg.nn.MoE(8, experts), batch_of(20, 8)).apply(P.FuseMoe())
+    assert (fused.op_counts()["bmm"], fused.op_counts()["tanh"]) == (2, 350)
+
+
 @pytest.mark.parametrize("factor", [1.25, pytest.param(None, marks=pytest.mark.slow)])
 def test_any_number_of_tokens_also_from_a_file(tmp_path, factor):
     layer = mixture(capacity_factor=factor)
