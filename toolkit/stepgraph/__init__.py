@@ -56,6 +56,8 @@ __all__ = [*_HOMES, *_SUBMODULES]  # noqa: PLE0604
 
 
 def __getattr__(name: str) -> Any:
+    if name in __all__ and name != "StepgraphError":
+        importlib.import_module("._ir.torch_release", __name__)
     if name in _SUBMODULES:
         return importlib.import_module(f".{name}", __name__)
     if name in _HOMES:

@@ -3,6 +3,8 @@
 Importing this package registers them all, which a loaded program relies on.
 """
 
+from stepgraph._ir import torch_release as torch_release  # first: it refuses an unsupported torch
+
 from . import (
     batch_norm,
     cross_entropy,

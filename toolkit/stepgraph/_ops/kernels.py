@@ -28,12 +28,26 @@ def extension() -> Any:
             "reinstall stepgraph on Linux, where pip builds them, or pass device='cpu'",
         ) from error
     if problem := module.why_unusable():
+        if "out of memory" in problem:  # loading them takes some
+            raise torch.OutOfMemoryError(f"CUDA is {problem}.")
+        gpu, capability = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
         raise StepgraphError(
-            f"stepgraph's CUDA kernels cannot run on {torch.cuda.get_device_name()}: {problem}.",
-            "they need compute capability 7.5 and a driver for the CUDA that built them (580 or "
-            "later for CUDA 13): update the driver, or run program.baseline()",
+            f"stepgraph's CUDA kernels, built for {module.ARCHITECTURES}, cannot run on this {gpu} "
+            f"(compute capability {capability[0]}.{capability[1]}): {problem}.",
+            f"{_remedy(problem, capability)}; or run program.baseline(), which needs none of them",
         )
     return module
+
+
+def _remedy(problem: str, capability: tuple[int, int]) -> str:
+    """`problem` is CUDA's own text for the error."""
+    if capability < (7, 5):
+        return "use a GPU of compute capability 7.5 or later"
+    if "no kernel image" in problem or "invalid device function" in problem:
+        return "reinstall stepgraph from its source with CUDAARCHS={}{} set".format(*capability)
+    if "driver" in problem or "PTX" in problem:
+        return "update the NVIDIA driver: CUDA 13, which pip builds with, needs 580 or later"
+    return "check that torch itself can use this GPU"
 
 
 def use_kernel(context: Context, op: str, *dtypes: torch.dtype, obstacle: str = "") -> bool:

@@ -26,6 +26,7 @@ from .backends import ReferenceBackend, check_backend, make_backend
 from .capacities import Capacities
 from .checkpoints import loading, saving
 from .checkpoints.reader import as_folder
+from .devices import choose_device
 from .feeds import checked_feeds, on_device
 from .randomness import rank_stream
 from .replicas import with_shared_draws
@@ -67,7 +68,7 @@ class Executor:
             raise StepgraphError(cause, "pass one, such as timeout=1800, or leave it out")
         check_backend(backend)
         self._program, self._body = program, program._body
-        self._device = groups.choose_device(device)
+        self._device = choose_device(device)
         self._scope = Scope() if scope is None else scope
         with self._running():
             self._world = groups.join_world(self._device, timeout)

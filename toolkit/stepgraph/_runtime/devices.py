@@ -1,0 +1,50 @@
+"""Picks the device, and says why a GPU cannot be had."""
+
+from __future__ import annotations
+
+import os
+import warnings
+
+import torch
+
+from stepgraph._ir.errors import StepgraphError
+
+
+def choose_device(device: torch.device | str | None) -> torch.device:
+    if device is None and not torch.cuda.is_available() and torch.cuda.device_count():
+        warnings.warn(f"Running on the CPU. {_no_cuda()}", RuntimeWarning, stacklevel=3)
+    try:
+        chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except (RuntimeError, TypeError):
+        chosen = torch.device("meta")
+    if chosen.type not in ("cpu", "cuda"):
+        raise StepgraphError(f"stepgraph does not run on {device!r}.", "pass 'cpu' or 'cuda'")
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise _no_cuda()
+    count = torch.cuda.device_count()
+    if (chosen.index or 0) >= count:
+        cause = f"device={device!r} was asked for, but torch sees {count} GPUs."
+        raise StepgraphError(cause, "pass 'cuda', or check CUDA_VISIBLE_DEVICES")
+    if chosen.index is not None:
+        return chosen
+    local_rank = os.environ.get("LOCAL_RANK")
+    return torch.device(
+        "cuda", int(local_rank) % count if local_rank else torch.cuda.current_device()
+    )
+
+
+def _no_cuda() -> StepgraphError:
+    if torch.version.cuda is None:
+        cause = f"torch sees no GPU: this build, {torch.__version__}, has no CUDA."
+        return StepgraphError(cause, "install a CUDA build of torch, or pass device='cpu'")
+    if not torch.cuda.device_count():  # it asks NVML, which answers with any driver
+        fix = "check the driver and CUDA_VISIBLE_DEVICES, or pass device='cpu'"
+        return StepgraphError("torch sees no GPU.", fix)
+    return StepgraphError(
+        f"torch sees a GPU, but cannot start CUDA {torch.version.cuda} on it. Most often the "
+        "NVIDIA driver is too old.",
+        "update the driver (CUDA 13 needs 580 or later; nvidia-smi shows yours), "
+        "or pass device='cpu'",
+    )
