@@ -14,7 +14,7 @@ import torch
 import stepgraph as sg
 from stepgraph._runtime.checkpoints.reader import read_checkpoint
 from tests.support.distributed import assert_identical, program, state, train
-from tests.support.ranks import NCCL_ON_ONE_GPU
+from tests.support.ranks import RANK_ENVIRONMENT
 
 
 def on_two_machines(device, folder, ending):
@@ -22,7 +22,7 @@ def on_two_machines(device, folder, ending):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    environment = os.environ | NCCL_ON_ONE_GPU | {"GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | RANK_ENVIRONMENT
     agents, logs = [], [folder / f"log{node}" for node in range(2)]
     for node, log in enumerate(logs):
         command = [

@@ -1,5 +1,6 @@
 """Worker processes that stay alive between tests, since starting one costs seconds."""
 
+import faulthandler
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -13,6 +14,11 @@ import torch.distributed as dist
 
 # Lets several NCCL ranks share one GPU: each claims a host of its own, and they talk over loopback.
 NCCL_ON_ONE_GPU = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
+# A pool of compilers for each rank takes longer to start than these small programs take to compile.
+RANK_ENVIRONMENT = NCCL_ON_ONE_GPU | {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+}
 
 
 class RankPools:
@@ -32,7 +38,7 @@ class RankPools:
             self._group = (ranks, backend, os.path.join(tempfile.mkdtemp(), "store"))
         pipes = [pipe for _, pipe in self._workers[:ranks]]
         for pipe in pipes:
-            pipe.send_bytes(pickle.dumps((self._group, function, args)))
+            pipe.send_bytes(pickle.dumps((self._group, function, args, timeout)))
         results = {}
         while waiting := [pipe for pipe in pipes if pipe not in results]:
             ready = multiprocessing.connection.wait(waiting, timeout)
@@ -64,7 +70,7 @@ class RankPools:
 
 
 def _serve(rank, pipe):
-    os.environ.update(NCCL_ON_ONE_GPU, NCCL_HOSTID=f"rank{rank}", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(RANK_ENVIRONMENT, NCCL_HOSTID=f"rank{rank}")
     torch.set_num_threads(1)
     joined = None
     while True:
@@ -73,7 +79,8 @@ def _serve(rank, pipe):
         except EOFError:
             return
         try:
-            group, function, args = pickle.loads(message)
+            group, function, args, timeout = pickle.loads(message)
+            faulthandler.dump_traceback_later(0.95 * timeout)  # shows where a stuck rank is
             if group != joined:
                 if dist.is_initialized():
                     dist.destroy_process_group()
@@ -83,3 +90,4 @@ def _serve(rank, pipe):
             pipe.send_bytes(pickle.dumps((None, function(*args))))
         except BaseException:
             pipe.send_bytes(pickle.dumps((traceback.format_exc(), None)))
+        faulthandler.cancel_dump_traceback_later()

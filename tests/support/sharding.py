@@ -19,6 +19,15 @@ def observe(program, batch, device="cpu", backend="auto"):
     return {name: value.cpu() for name, value in values.items()}, stored
 
 
+def first_compiled_steps(program, batch):
+    """The third run replays a CUDA graph. The learning rate is zero, so all three are alike."""
+    exe = sg.Executor(program, device="cuda", backend="compiled")
+    exe.scope["@lr"] = 0.0
+    fetch = [*program.outputs, *gradient_names(program)]
+    runs = [{n: x.cpu() for n, x in exe.run(batch, fetch).items()} for _ in range(3)]
+    return runs, dict(exe._storage.context.kernels)
+
+
 def count_all_reduces(program, batch):
     """On each rank: how many the forward makes, and how many the backward."""
     exe, counts = sg.Executor(program, device="cpu"), []
