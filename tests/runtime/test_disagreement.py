@@ -218,7 +218,7 @@ def test_a_bad_timeout_is_refused(timeout):
 def test_the_watchdog_ends_a_stuck_rank_but_not_one_with_a_long_queue(monkeypatch):
     ended, output, began = threading.Event(), io.StringIO(), time.monotonic()
     monkeypatch.setattr(watchdog, "_SECONDS_BETWEEN_LOOKS", 0.01)
-    dog = watchdog.Watchdog(3, lambda: "Rank 1 is elsewhere.")
+    dog = watchdog.Watchdog(3, torch.device("cpu"), lambda: "Rank 1 is elsewhere.")
 
     def end(status):
         dog._pending.clear()

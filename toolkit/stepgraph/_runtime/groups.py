@@ -98,7 +98,7 @@ class World:
             dist.broadcast(job, 0)
         store = dist.PrefixStore(f"stepgraph/{int(job)}", self.group.get_group_store())
         self.roll_call = RollCall(store, dist.get_rank(), dist.get_world_size())
-        self.watchdog = Watchdog(dist.get_rank(), self.roll_call.whereabouts)
+        self.watchdog = Watchdog(dist.get_rank(), device, self.roll_call.whereabouts)
         # NCCL cannot shut down while a CUDA graph holds one of its collectives.
         # destroy_process_group has no hook, but calls `shutdown` on all in this table, the last
         # name first.

@@ -14,6 +14,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import NoReturn, Protocol
 
+import torch
+
 from stepgraph._ir.errors import StepgraphError
 
 from .roll_call import SAME_CALLS
@@ -27,8 +29,8 @@ class Event(Protocol):
 
 
 class Watchdog:
-    def __init__(self, rank: int, whereabouts: Callable[[], str]) -> None:
-        self._rank, self._whereabouts = rank, whereabouts
+    def __init__(self, rank: int, device: torch.device, whereabouts: Callable[[], str]) -> None:
+        self._rank, self._device, self._whereabouts = rank, device, whereabouts
         self._pending: deque[tuple[Event, float]] = deque()
         self._progress = 0.0  # when the oldest pending run came to the front
         self._lock = threading.Lock()
@@ -59,6 +61,8 @@ class Watchdog:
         return bool(self._pending) and waited > self._pending[0][1] * _SHARE_OF_TIMEOUT
 
     def _watch(self) -> None:
+        if self._device.type == "cuda":  # or a query from this thread would open a context on GPU 0
+            torch.cuda.set_device(self._device)
         while True:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             with self._lock:
