@@ -19,6 +19,7 @@ from stepgraph._ir.variables import Kind, Seat
 from stepgraph._ops.expert_parallel import return_tokens, send_tokens
 from stepgraph._ops.fused_moe import fused_moe_combine
 from stepgraph._ops.moe import moe_combine, moe_dispatch
+from stepgraph._ops.tensor_parallel import leave_region
 
 from ._expert_batches import Peers, form_of, operands_of
 from ._options import check_count
@@ -86,6 +87,9 @@ class _Layer:
         self._inside = reachable(
             self._inputs.values(), lambda node: (u for u in node.users if u is not self._stack)
         )
+        if any(node.target is leave_region for node in self._inside):
+            cause = f"It cannot deal out the experts of {self._name}, which TensorParallel has cut."
+            raise StepgraphError(cause, "move ExpertParallel before TensorParallel")
         if any(is_bind(node) or node.target is moe_dispatch for node in self._inside):
             self._refuse("they write state, hand a value out, or hold a mixture themselves")
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from torch.fx import Node
 
 from stepgraph._ir.body import Body
-from stepgraph._ir.nodes import describe, info, is_bind, is_float, is_item, items
+from stepgraph._ir.nodes import describe, is_bind, is_float, is_item, items
 from stepgraph._ir.op import arguments, op_name
 from stepgraph._ir.ordering import ancestors, descendants, reachable
 from stepgraph._ir.variables import Kind, round_up
@@ -56,9 +56,12 @@ class Misfit:
 
 
 class Plan:
-    """Ops in `needs` run on parts. Those in `layouts` give a part, and the others a whole."""
+    """Ops in `needs` run on parts. Those in `layouts` give a part, and the others a whole.
 
-    def __init__(self, body: Body, ranks: int, skipped: Collection[str]) -> None:
+    The `spared` ops are left as they are.
+    """
+
+    def __init__(self, body: Body, ranks: int, spared: Collection[Node]) -> None:
         self.cutter = Cutter(body.inference, ranks)
         self.layouts: dict[Node, Layout] = {}
         self.needs: dict[Node, Needs] = {}
@@ -68,7 +71,7 @@ class Plan:
         self.losses: list[Node] = []
         self.blocked: dict[Node, Blocked] = {}  # why each projection or loss ends no region
         self.misfits: list[Misfit] = []
-        self._body, self._skipped = body, skipped
+        self._body, self._spared = body, spared
         self._nodes = list(body.graph.nodes)
         self._position = {node: index for index, node in enumerate(self._nodes)}
         placeholders = body.placeholders()
@@ -116,7 +119,7 @@ class Plan:
         return Projection(x, weight, bias, input_dim, sizes[input_dim], sizes[1 - input_dim])
 
     def _is_free(self, node: Node) -> bool:
-        return node not in self.needs and info(node).module not in self._skipped
+        return node not in self.needs and node not in self._spared
 
     def _block(self, length: int) -> int:
         """How much of a vocabulary a rank holds, padding included."""

@@ -29,7 +29,24 @@ def carry_out(plan: Plan, draft: Draft) -> None:
     rewrite = _Rewrite(plan, draft)
     for node in list(draft.step.nodes):
         rewrite.visit(node)
+    for node in list(draft.step.nodes):
+        if op_name(node.target) in ("moe_route", "fused_moe_route"):
+            _route_alike(node, draft, plan.cutter.ranks)
     draft.prune()
+
+
+def _route_alike(route: Node, draft: Draft, ranks: int) -> None:
+    """Give all ranks the very same logits, each column from one of them.
+
+    Ranks may round differently. One token sent elsewhere would shift every later row of an expert,
+    and the ranks would then add up terms of different tokens.
+    """
+    experts = shape_of(operand(route))[1]
+    assert isinstance(experts, int)
+    cut = 1, -(-experts // ranks)
+    with draft.before(route):
+        part = draft.emit(ops.take_part, operand(route), *cut)
+        route.update_arg(0, draft.emit(ops.join_parts, part, *cut, experts))
 
 
 class _Rewrite:

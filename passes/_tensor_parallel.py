@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
@@ -14,7 +14,9 @@ from stepgraph._ir.errors import StepgraphError, listing
 from stepgraph._ir.mesh import TENSOR
 from stepgraph._ir.nodes import describe, info
 from stepgraph._ir.op import arguments, op_name
+from stepgraph._ir.ordering import reachable
 from stepgraph._ir.passes import Pass
+from stepgraph._ops.expert_parallel import return_tokens, send_tokens
 
 from ._options import Patterns, check_count, check_names, select_modules
 from ._sharding_plan import Misfit, Plan
@@ -57,16 +59,13 @@ class TensorParallel(Pass):
                     f"It cannot shard the ops that {applied.name} has fused.",
                     f"move TensorParallel before {applied.name}",
                 )
-        if body.seated():
-            raise StepgraphError(
-                "It cannot shard the experts that ExpertParallel has dealt out.",
-                "move TensorParallel before ExpertParallel, with the experts in its skip=",
-            )
         draft.prune()
-        plan = Plan(body, self.size, skipped)
+        spared = dict.fromkeys(_dealt_out(body), "ExpertParallel has dealt it out")
+        spared |= {node: "skip asks" for node in body.graph.nodes if info(node).module in skipped}
+        plan = Plan(body, self.size, spared)
         if plan.misfits:
             raise self._refusal(plan.misfits)
-        report = list(_report(plan, skipped))
+        report = list(_report(plan, spared))
         if plan.needs:
             carry_out(plan, draft)
             draft.note(_share(body))
@@ -86,15 +85,21 @@ class TensorParallel(Pass):
         )
 
 
+def _dealt_out(body: Body) -> set[Node]:
+    """The ops of experts that live on different ranks."""
+    sent = body.graph.find_nodes(op="call_function", target=send_tokens)
+    return reachable(sent, lambda node: (u for u in node.users if u.target is not return_tokens))
+
+
 def _share(body: Body) -> str:
     parameters = body.parameters().values()
-    held = sum(variable.type.numel() for variable in parameters)
+    held = sum(variable.type.numel() for variable in parameters if not variable.is_guest)
     whole = sum(body.values[variable.name].numel() for variable in parameters)
     split = sum(variable.split_axis == TENSOR for variable in parameters)
     return f"split {split} of {len(parameters)} parameters, so a rank holds {held / whole:.0%}"
 
 
-def _report(plan: Plan, skipped: set[str]) -> Iterator[str]:
+def _report(plan: Plan, spared: Mapping[Node, str]) -> Iterator[str]:
     """A phrase for each finding. Layers that differ only in their number share one."""
 
     def weights(nodes: Iterable[Node]) -> str:
@@ -117,8 +122,8 @@ def _report(plan: Plan, skipped: set[str]) -> Iterator[str]:
         phrases.append(f"vocabulary of {weights([*plan.lookups, *plan.heads])}")
     phrases += [f"{op_name(loss.target)} on parts of the logits" for loss in plan.losses]
     for node in plan.projections:
-        if info(node).module in skipped:
-            phrases.append(f"whole: {weights([node])}, as skip asks")
+        if node in spared:
+            phrases.append(f"whole: {weights([node])}, as {spared[node]}")
         elif node in plan.blocked and node not in plan.needs:
             phrases.append(f"whole: {weights([node])}, as {cause(node)}")
     losses = (node for node in plan.blocked if node not in plan.projections)
@@ -135,4 +140,4 @@ def _report(plan: Plan, skipped: set[str]) -> Iterator[str]:
 
 def _general(text: str) -> str:
     """`h.3.mlp` as `h.*.mlp`, which is also a pattern for all such modules."""
-    return re.sub(r"(?<=[A-Za-z_]\.)\d+(?=\.[A-Za-z_])", "*", text)
+    return re.sub(r"(?<=[A-Za-z_]\.)\d+(?=\.\w)", "*", text)

@@ -145,8 +145,8 @@ def test_half_a_merge_resumes_only_with_the_same_groups(on_ranks, tmp_path):
 
 def run_at_other_sizes(program, batches):
     exe, rank = sg.Executor(program, device="cpu"), dist.get_rank()
-    with pytest.raises(sg.StepgraphError, match=r"\[12\] on rank 0, but \[4\] on rank 3"):
-        exe.run(batch_of(2 if rank == 3 else 9, 8))
+    with pytest.raises(sg.StepgraphError, match=r"\[12\] on rank [02], but \[4\] on rank [13]"):
+        exe.run(batch_of(2 if rank % 2 else 9, 8))
     return exe.run(batches[rank])["y"]
 
 
@@ -162,7 +162,7 @@ def test_sizes_may_vary_between_runs_but_not_between_ranks(on_ranks):
     [
         ([P.ExpertParallel(3)], "4 experts of the layer do not divide among 3 ranks"),
         ([P.FuseMoe(), P.ExpertParallel(2)], "before FuseMoe"),
-        ([P.ExpertParallel(2), P.TensorParallel(2)], "before ExpertParallel"),
+        ([P.TensorParallel(2), P.ExpertParallel(2)], "move ExpertParallel before TensorParallel"),
         ([P.ExpertParallel(2), P.Backward(freeze=["experts.1.*"])], "covers only some"),
         ([P.ExpertParallel(2), P.Amp("bf16", skip=["experts.0"])], "covers only some"),
         ([P.ExpertParallel(2), P.Backward(weight="aux")], "each rank's own"),

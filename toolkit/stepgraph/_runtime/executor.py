@@ -23,13 +23,13 @@ from stepgraph._ir.variables import Kind, gradient_name
 from . import groups, startup
 from .alarms import Alarms
 from .backends import ReferenceBackend, check_backend, make_backend
-from .capacities import Capacities
 from .checkpoints import loading, saving
 from .checkpoints.reader import as_folder
 from .devices import choose_device
 from .feeds import checked_feeds, on_device
+from .lockstep import Lockstep
 from .randomness import rank_stream
-from .replicas import with_shared_draws
+from .replicas import kept_alike
 from .schedule import Blocks, Schedule, make_schedule
 from .scope import Scope
 from .storage import Storage
@@ -85,7 +85,7 @@ class Executor:
             fetched = map(gradient_name, body.with_guests([host]))
             if gradient_name(host) in self._outputs:
                 self._outputs |= dict.fromkeys(fetched, gradient_name(host))
-        self._capacities = Capacities(body)
+        self._lockstep = Lockstep(body, self._mesh, self._world)
         self._default_fetch = body.default_fetch()
         self._schedules: dict[tuple[Blocks, tuple[str, ...]], Schedule] = {}
 
@@ -125,7 +125,8 @@ class Executor:
         sources = {name: self._source(name) for name in names}
         with self._running(), self._team.explained("run()"):
             tensors, dims = checked_feeds(body, feed)
-            self._capacities.check(dims, self._team)
+            self._team.check_alive()
+            self._lockstep.check(tensors, dims, (s for s in sources.values() if s in self._outputs))
             feeds = {n: on_device(t, body.feeds[n].dtype, self._device) for n, t in tensors.items()}
             due = body.every == 1 or scope._merged_runs + 1 >= body.every
             computed = [self._outputs[s] for s in sources.values() if s in self._outputs]
@@ -180,9 +181,7 @@ class Executor:
             startup.check_same_program(self._body, self._team)
         self._mesh = mesh = self._join()
         startup.check_ranks(self._body, mesh)
-        if self.data_size > 1:
-            self._body = with_shared_draws(self._body)
-        body = self._body
+        self._body = body = kept_alike(self._body, mesh)
         context = Context(self._device, {}, mesh, body.variables, body.buffers)
         self._storage = TeamStorage(body, context, self._team)
         self._backend = make_backend(backend, body, self._storage)
