@@ -1,14 +1,33 @@
-"""The ```python blocks of these pages run, in order, as one script a page."""
+"""The manual's examples run, and its links and paths lead somewhere."""
 
+import os
 import re
 import runpy
+import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
-DOCS = Path(__file__).parents[1] / "docs"
-PAGES = ["../README.md", "comparing.md", "onnx.md", "optimizing.md", "writing-a-pass.md"]
+from stepgraph._cli import recipes
+from stepgraph._cli.app import app
+
+ROOT = Path(__file__).parents[1]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = {p.name: p for p in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL)}
+COMMAND_LINE = "command-line.md"  # its Python blocks are recipes
+
+
+def text_of(name):
+    return PAGES[name].read_text("utf-8")
+
+
+def blocks(name, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```$", text_of(name))
 
 
 def as_script(page):
@@ -17,16 +36,70 @@ def as_script(page):
     return "".join(part if i % 2 else "\n" * part.count("\n") for i, part in enumerate(parts))
 
 
-@pytest.mark.parametrize("name", PAGES)
-def test_the_examples_run(name, tmp_path, monkeypatch):
-    script = as_script((DOCS / name).read_text(encoding="utf-8"))
-    assert script.strip()
+def torchrun(*arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *arguments]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.fixture
+def on_the_cpu(tmp_path, monkeypatch):
+    """In an empty folder, and without a GPU's compilations."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # no compiling for examples
-    (path := tmp_path / f"{Path(name).stem}.py").write_text(script, encoding="utf-8")
-    runpy.run_path(str(path), run_name="__main__")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+
+
+@pytest.mark.parametrize("name", [n for n in PAGES if blocks(n, "python") and n != COMMAND_LINE])
+def test_the_python_blocks_run_as_one_script(name, on_the_cpu):
+    """One that starts with a torchrun command, in a comment, is run so."""
+    script, path = as_script(text_of(name)), Path(name).with_suffix(".py")
+    path.write_text(script, "utf-8")
+    if ranks := re.match(r"\s*# torchrun .*--nproc-per-node (\d+)", script):
+        torchrun("--standalone", "--nproc-per-node", ranks[1], str(path))
+    else:
+        runpy.run_path(str(path), run_name="__main__")
+
+
+def test_the_command_lines_examples_run(on_the_cpu, monkeypatch):
+    assert all(recipes.parse(recipe, COMMAND_LINE) for recipe in blocks(COMMAND_LINE, "python"))
+    shutil.copytree(ROOT / "samples" / "shell", "samples/shell")
+    for line in "".join(blocks(COMMAND_LINE, "sh")).splitlines():
+        command, *arguments = shlex.split(line, comments=True)
+        if command == "python":
+            monkeypatch.setattr(sys, "argv", arguments)
+            runpy.run_path(arguments[0], run_name="__main__")
+        elif command == "torchrun":
+            torchrun(*arguments)
+        else:
+            result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+            assert (command, result.exit_code) == ("stepgraph", 0), result.output
+    assert Path("trained.sgp").exists()
 
 
 def test_the_page_on_passes_shows_the_sample_as_it_is():
-    sample = (DOCS.parent / "samples" / "lion.py").read_text(encoding="utf-8")
-    assert sample[sample.index("@dataclass") :] in (DOCS / "writing-a-pass.md").read_text("utf-8")
+    sample = (ROOT / "samples" / "lion.py").read_text("utf-8")
+    assert sample[sample.index("@dataclass") :] in text_of("writing-a-pass.md")
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in MANUAL if f"(docs/{page.name})" not in text_of("README.md")] == []
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8"))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_and_paths_lead_somewhere(name):
+    page, prose = PAGES[name], re.sub(r"(?ms)^```.*?^```$|`[^`\n]*`", "", text_of(name))
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+    for path in re.findall(
+        r"(?<![\w/])(?:tests|samples|benchmarks|csrc)/[\w/.*]*\w", text_of(name)
+    ):
+        assert list(ROOT.glob(path)), path
