@@ -62,6 +62,7 @@ def test_gradients_come_unscaled_and_the_norm_unclipped(model, training, device)
         ("norm.bias@GRAD", "has no gradient"),
         ("x@GRAD", "inputs="),
         ("last.bias@m", r"read exe\.scope"),
+        (["loss"], "fetch takes names, and got a list"),
     ],
 )
 def test_a_bad_fetch_is_refused_before_the_run(training, name, message):
@@ -144,12 +145,25 @@ def test_random_draws_follow_manual_seed(device):
         ({"backend": "compile"}, "did you mean 'compiled'"),
         ({"device": "tpu"}, "pass 'cpu' or 'cuda'"),
         ({"device": "cuda:99"}, "torch sees"),
+        ({"device": 99}, "torch sees|does not run on 99"),
         ({"scope": {}}, "must be a Scope, not a dict"),
     ],
 )
 def test_bad_options(forward, options, message):
     with pytest.raises(sg.StepgraphError, match=message):
         sg.Executor(forward, **options)
+
+
+def test_a_profile_checks_its_feed(forward):
+    with pytest.raises(sg.StepgraphError, match="must map names to tensors"):
+        sg.profile(forward, torch.ones(6, 4), device="cpu")
+
+
+def test_a_rate_that_is_not_finite_is_refused(training):
+    exe = sg.Executor(training, device="cpu")
+    with pytest.raises(sg.StepgraphError, match="learning rate of nan"):
+        exe.scope["@lr"] = float("nan")
+    assert exe.scope["@lr"] == 0.1
 
 
 def test_a_model_is_not_a_program(model):

@@ -13,8 +13,9 @@ from stepgraph._ir.errors import StepgraphError
 def choose_device(device: torch.device | str | None) -> torch.device:
     if device is None and not torch.cuda.is_available() and torch.cuda.device_count():
         warnings.warn(f"Running on the CPU. {_no_cuda()}", RuntimeWarning, stacklevel=3)
+    default = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        chosen = torch.device(default if device in (None, "") else device)
     except (RuntimeError, TypeError):
         chosen = torch.device("meta")
     if chosen.type not in ("cpu", "cuda"):

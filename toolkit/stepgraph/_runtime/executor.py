@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -119,9 +119,7 @@ class Executor:
         of a training program, and all outputs of any other.
         """
         body, scope = self._body, self._scope
-        names = (
-            self._default_fetch if fetch is None else [fetch] if isinstance(fetch, str) else fetch
-        )
+        names = self._default_fetch if fetch is None else _listed_names(fetch)
         sources = {name: self._source(name) for name in names}
         with self._running(), self._team.explained("run()"):
             tensors, dims = checked_feeds(body, feed)
@@ -252,7 +250,7 @@ class Executor:
         reports = (n for n, variable in variables.items() if variable.kind is Kind.REPORT)
         if name in self._outputs or (name in variables and variables[name].kind is Kind.REPORT):
             return name
-        parameter, _, suffix = str(name).rpartition("@")
+        parameter, _, suffix = name.rpartition("@")
         parameter = self._scope._aliases.get(parameter, parameter)
         if suffix == "GRAD" and f"{parameter}@GRAD" in self._outputs:
             return f"{parameter}@GRAD"
@@ -268,3 +266,10 @@ class Executor:
             else suggest(name, [*self._outputs, *reports])
         )
         raise StepgraphError(f"{name!r} cannot be fetched.", fix)
+
+
+def _listed_names(fetch: Any) -> list[str]:
+    names = list(fetch) if isinstance(fetch, Iterable) and not isinstance(fetch, str) else [fetch]
+    if odd := [type(name).__name__ for name in names if not isinstance(name, str)]:
+        raise StepgraphError(f"fetch takes names, and got a {odd[0]}.", 'pass a list, as ["loss"]')
+    return names

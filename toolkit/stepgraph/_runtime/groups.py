@@ -22,33 +22,11 @@ from stepgraph._ir.collectives import GROUPS
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.mesh import DATA, NODE, TENSOR, Mesh
 
+from .devices import choose_device as choose_device
 from .roll_call import SAME_CALLS, RollCall
 from .watchdog import Watchdog
 
 DEFAULT_TIMEOUT = 600.0  # seconds
-
-
-def choose_device(device: torch.device | str | None) -> torch.device:
-    try:
-        chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except (RuntimeError, TypeError):
-        chosen = torch.device("meta")
-    if chosen.type not in ("cpu", "cuda"):
-        raise StepgraphError(f"stepgraph does not run on {device!r}.", "pass 'cpu' or 'cuda'")
-    if chosen.type == "cpu":
-        return torch.device("cpu")
-    count = torch.cuda.device_count()
-    if not torch.cuda.is_available() or (chosen.index or 0) >= count:
-        cause = f"device={device!r} was asked for, but torch sees {count} GPUs."
-        raise StepgraphError(
-            cause, "pass device='cpu', or check the driver and CUDA_VISIBLE_DEVICES"
-        )
-    if chosen.index is not None:
-        return chosen
-    local_rank = os.environ.get("LOCAL_RANK")
-    return torch.device(
-        "cuda", int(local_rank) % count if local_rank else torch.cuda.current_device()
-    )
 
 
 def start_process_group(

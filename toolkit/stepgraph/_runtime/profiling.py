@@ -21,6 +21,7 @@ from stepgraph._ir.program import Program
 
 from .backends import ReferenceBackend
 from .executor import Executor
+from .feeds import checked_feeds
 from .interpreter import Interpreter
 
 _MARK = "stepgraph|"
@@ -60,8 +61,8 @@ def profile(
     body, on_gpu = program._body, executor.device.type == "cuda"
     if feed is None and body.example.keys() != body.feeds.keys():
         raise StepgraphError("The program has no example of its feeds.", "pass a feed to profile")
-    given = body.example if feed is None else feed
-    feed = {name: torch.as_tensor(value).to(executor.device) for name, value in given.items()}
+    given, _ = checked_feeds(body, body.example if feed is None else feed)
+    feed = {name: tensor.to(executor.device) for name, tensor in given.items()}
     runs = _WINDOWS * body.every
 
     def measure() -> Iterable[Any]:

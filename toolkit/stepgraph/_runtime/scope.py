@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stepgraph._ir.errors import StepgraphError, listing, suggest
-from stepgraph._ir.variables import Kind, Variable
+from stepgraph._ir.variables import LEARNING_RATE, Kind, Variable
 
 from .feeds import as_tensor, keeps_its_values
 from .storage import Storage
@@ -51,6 +52,9 @@ class Scope(Mapping[str, Tensor]):
             self._latest[name] = tensor.clone()
             return
         _check_value(holder.variables[name], tensor)
+        if name == LEARNING_RATE and tensor.is_cpu and not math.isfinite(tensor.item()):
+            cause = f"A learning rate of {tensor.item()} would destroy every weight."
+            raise StepgraphError(cause, "check the schedule that computed it")
         with torch.inference_mode(False), torch.no_grad():
             for storage, stale in self._stale.items():
                 if name in storage.variables:
