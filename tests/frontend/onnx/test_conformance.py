@@ -1,5 +1,6 @@
 """The node cases of the installed onnx package: each passes, or is refused by operator name."""
 
+import functools
 import re
 import warnings
 from collections import Counter
@@ -9,6 +10,7 @@ import onnx
 import pytest
 import torch
 from onnx import numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 import stepgraph as sg
 from stepgraph._ir.onnx_types import from_proto
@@ -16,12 +18,6 @@ from tests.support.onnx import run_program
 
 # Their expected outputs are one draw of NumPy's generator; test_operators.py checks distributions.
 RANDOM = re.compile(r"test_(bernoulli|training_dropout(?!.*zero_ratio))")
-# These miss their tolerance by rounding, and do not count as passed. The first spell out
-# log(sum(exp(x))) yet expect the digits of log1p, so ONNX's own evaluator misses them too. The
-# second expect NumPy's rounding of each fp16 step to within one unit in the last place.
-ROUNDING = re.compile(
-    r"test_(logsoftmax_small_log_prob.*_expanded(_ver18)?$|attention_4d_causal_fp16)"
-)
 
 
 def as_proto(value, name):
@@ -55,6 +51,14 @@ def imported(case, path, inputs):
             return program, {p.name: from_proto(p) for p in protos if p.name in program.feeds}
 
 
+def in_float64(case, name):
+    """An output of an fp16 case, by ONNX's own evaluator. Of an expanded one, by the operator."""
+    whole = node_cases()[case.name.partition("_expanded")[0]]
+    inputs = (x.astype("f8") if x.dtype == "f2" else x for x in case.data_sets[0][0])
+    feed = {entry.name: x for entry, x in zip(whole.model.graph.input, inputs, strict=True)}
+    return torch.from_numpy(ReferenceEvaluator(whole.model).run([name], feed)[0])
+
+
 def judged(case, found, outputs):
     kind = "random" if RANDOM.match(case.name) else "passed"
     for entry, value in zip(case.model.graph.output, outputs, strict=True):
@@ -63,8 +67,15 @@ def judged(case, found, outputs):
         # As onnx's own runner does, allow bfloat16 two units in the last place.
         rtol = max(case.rtol, 2**-6) if actual.dtype == torch.bfloat16 else case.rtol
         tolerance = {"rtol": rtol, "atol": case.atol} if actual.is_floating_point() else {}
-        if ROUNDING.match(case.name) and not torch.allclose(actual, expected, **tolerance):
-            kind, tolerance = "rounding", {"rtol": 0, "atol": torch.finfo(actual.dtype).eps}
+        is_half = actual.dtype == torch.float16 and kind != "random"
+        if is_half and not torch.allclose(actual, expected, equal_nan=True, **tolerance):
+            # NumPy rounds each step within an operator to fp16, and 1e-3 is one such rounding.
+            # The same tolerance then holds against float64, and we must be the nearer to it.
+            exact = in_float64(case, entry.name)
+            ours, theirs = ((x - exact).norm() / exact.norm() for x in (actual, expected))
+            print(f"FIGURE {case.name}: {ours:.1e} from float64; the expected value {theirs:.1e}")
+            assert ours < theirs
+            kind, actual, expected = "nearer to float64", actual.double(), exact
         if kind != "random":
             torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance)
     return kind
@@ -76,13 +87,15 @@ def verdict(case, path):
         program, feed = imported(case, path, inputs)
     except sg.StepgraphError as error:
         named = any(node.op_type in error.cause for node in case.model.graph.node)
-        return "refused" if named else "wrong", error.cause
+        on_purpose = isinstance(error.__cause__, NotImplementedError | None)  # and no rule's crash
+        return "refused" if named and on_purpose else "wrong", error.cause
     try:
         return judged(case, run_program(program, feed), outputs), ""
     except (AssertionError, RuntimeError, sg.StepgraphError) as error:
         return "wrong", str(error)
 
 
+@functools.cache
 def node_cases():
     from onnx.backend.test.loader import load_model_tests
 
@@ -93,14 +106,14 @@ def node_cases():
         from onnx.backend.test.case.node import collect_testcases
 
         cases = collect_testcases(None)
-    return cases
+    return {case.name: case for case in cases}
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("expanded", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_node_cases_pass_or_are_refused_by_name(tmp_path, expanded):
     """An expanded case repeats another, with the operator replaced by its definition."""
-    cases = [case for case in node_cases() if expanded or "_expanded" not in case.name]
+    cases = [case for name, case in node_cases().items() if expanded or "_expanded" not in name]
     verdicts = {case.name: verdict(case, tmp_path / "case.onnx") for case in cases}
     counts = Counter(kind for kind, _ in verdicts.values())
     print(f"FIGURE onnx {onnx.__version__} node cases: {dict(counts)}")

@@ -47,7 +47,6 @@ RULES.update({name: _calling(op) for name, op in _SAME.items()})
 RULES.update(
     Add=_joining(operator.add),
     Sum=_joining(operator.add),
-    Sub=_joining(operator.sub),
     Mul=_joining(operator.mul),
     Max=_joining(lambda a, b: a.g(aten.maximum.default, a, b)),
     Min=_joining(lambda a, b: a.g(aten.minimum.default, a, b)),

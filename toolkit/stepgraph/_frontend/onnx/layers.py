@@ -66,8 +66,6 @@ def attention(
     (q, k, v), mask = inputs[:3], (*inputs, None)[3]
     if any(inputs[4:]) or any(g.outputs[1:]) or v.dtype != q.dtype:
         return NotImplemented
-    if q.dtype == torch.float16:  # ONNX's definition rounds each step, and its tests expect that
-        return NotImplemented
     if mask and (is_causal or mask.rank < 2 or mask.dtype not in (torch.bool, q.dtype)):
         return NotImplemented
     if mask and not g.holds(mask.shape[-1] == k.shape[-2]):  # a short mask is padded

@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.fx import Node
 
+from stepgraph._ir.op import op_name
 from stepgraph._ir.types import at_least_fp32
 
 from .table import RULES, Rule, rule, setting
@@ -147,6 +149,23 @@ def _log_softmax(g: Builder, x: Value, axis: int) -> Value:
     shifted = wide - g(aten.gather.default, wide, axis, top)
     others = g(aten.scatter.value, g(aten.exp.default, shifted), axis, top, 0)
     return (shifted - g(aten.log1p.default, _sum(g, others, [axis], True))).to(x.dtype)
+
+
+@rule("Sub")
+def subtract(g: Builder, a: Value, b: Value) -> Value:
+    """An inlined LogSoftmax is read as one, since its Log(ReduceSum(...)) would drop digits."""
+    match _operands(b.node, "log"), _operands(a.node, "sub"):
+        case [total], [x, top]:
+            match _operands(total, "sum"):
+                case [powers, [axis], True] if _operands(powers, "exp") == [a.node]:
+                    if _operands(top, "amax") == [x, [axis], True]:
+                        return _log_softmax(g, g.value_of(x), axis)
+    return a - b
+
+
+def _operands(node: Any, op: str) -> list[Any]:
+    is_call = isinstance(node, Node) and node.op == "call_function"
+    return list(node.args) if is_call and op_name(node.target) == op else []
 
 
 def _hardmax(g: Builder, x: Value, axis: int) -> Value:

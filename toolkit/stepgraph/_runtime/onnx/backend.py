@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -13,13 +13,13 @@ from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError, listing
 from stepgraph._ir.mesh import WORLD
-from stepgraph._ir.nodes import tensor_type
+from stepgraph._ir.nodes import describe, tensor_type
 from stepgraph._ir.onnx_types import ONNX_CODES, require
 from stepgraph._ir.types import TensorType
 
 from ..schedule import Schedule
 from ..storage import Storage
-from .graph import SIZES, Graph, Term
+from .graph import Graph, Term
 from .lowering import check_expressible, lower
 
 _CUDA, _CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
@@ -27,6 +27,8 @@ _NO_CUDA = (
     "replace onnxruntime by onnxruntime-gpu for torch's CUDA version (pip uninstall onnxruntime; "
     "pip install 'stepgraph[onnxruntime-gpu]'), or pass device='cpu'"
 )
+_BAD_INDICES = "@bad_indices"
+_ALIGNMENT = 64  # bytes; the CUDA provider's vector loads take it for granted
 
 
 class OnnxRuntimeBackend:
@@ -49,10 +51,13 @@ class OnnxRuntimeBackend:
     ) -> dict[str, Tensor]:
         known, state = self._sessions.setdefault(schedule, []), self._storage.tensors
         session = next((session for session in known if session.fits(dims)), None)
-        if session is None:
-            session = _Session(self._body, schedule, dims, self._storage.context)
-            known.append(session)
-        fetches, new_state = session.run({**state, **feeds}, dims)
+        context = self._storage.context
+        # ONNX Runtime makes its GPU the current one, and would leave it so.
+        with torch.cuda.device(context.device if context.device.type == "cuda" else -1):
+            if session is None:
+                session = _Session(self._body, schedule, dims, context)
+                known.append(session)
+            fetches, new_state = session.run({**state, **feeds}, dims)
         for name, value in new_state.items():
             state[name].copy_(value)
         return fetches
@@ -64,7 +69,7 @@ class _Session:
     def __init__(
         self, body: Body, schedule: Schedule, dims: Mapping[str, int], context: Context
     ) -> None:
-        g, self._device = Graph(), context.device
+        g, self._device = Graph(flags_bad_indices=True), context.device
 
         def read(name: str) -> Term:
             return g.input(name, body.feeds.get(name) or body.variables[name].type)
@@ -73,9 +78,12 @@ class _Session:
             for name in body.feeds:
                 read(name)
         lowered = lower(g, body, schedule, dims, read)
-        self._assumptions = lowered.assumptions
+        self._assumptions, self._lookups = lowered.assumptions, lowered.lookups
         self._fetches = {name: tensor_type(node) for name, node in schedule.fetches.items()}
         self._state = {name: body.variables[name].type for name in lowered.after_run}
+        if self._lookups:
+            self._fetches[_BAD_INDICES] = TensorType(torch.float32, (len(self._lookups),))
+            lowered.fetches[_BAD_INDICES] = g("Concat", *g.bad_indices, axis=0)
         for name, term in lowered.fetches.items():
             g.output(f"{name}@fetch", term, self._fetches[name])
         for name, term in lowered.after_run.items():
@@ -104,7 +112,9 @@ class _Session:
         fetches, state = allocate(self._fetches), allocate(self._state)
         if self._session is None:
             return fetches, state
-        inputs = {name: tensors[name].contiguous() for name in self._inputs}
+        inputs = {name: _dense(tensors[name]) for name in self._inputs}
+        # ONNX Runtime has streams of its own, and binding already copies what its CPU nodes read.
+        self._wait_for_device()
         binding, spare = self._session.io_binding(), torch.empty(1, device=self._device)
         for bind, suffix, group in (
             (binding.bind_input, "", inputs),
@@ -115,16 +125,29 @@ class _Session:
                 address = x.data_ptr() or spare.data_ptr()  # an empty tensor has none
                 where = (self._device.type, self._device.index or 0)
                 bind(name + suffix, *where, ONNX_CODES[x.dtype], list(x.shape), address)
-        if self._device.type == "cuda":  # ONNX Runtime works on a stream of its own
-            torch.cuda.current_stream(self._device).synchronize()
         try:
             self._session.run_with_iobinding(binding)
         except Exception as error:  # its exceptions share no other base
             raise StepgraphError(
                 f"ONNX Runtime failed: {error}", "check the values in the feeds"
             ) from None
-        binding.synchronize_outputs()
+        finally:
+            self._wait_for_device()
+        if self._lookups:
+            for node, count in zip(self._lookups, fetches.pop(_BAD_INDICES).tolist(), strict=True):
+                if count:
+                    cause = f"An index is out of range in {describe(node)}."
+                    raise StepgraphError(cause, "check the values in the feeds")
         return fetches, state
+
+    def _wait_for_device(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+
+def _dense(x: Tensor) -> Tensor:
+    usable = x.is_contiguous() and not (x.is_cuda and x.data_ptr() % _ALIGNMENT)
+    return x if usable else x.clone(memory_format=torch.contiguous_format)
 
 
 def _start(g: Graph, context: Context) -> Any:
@@ -137,10 +160,8 @@ def _start(g: Graph, context: Context) -> Any:
     if device.type == "cuda":
         runtime.preload_dlls()
         tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        wanted, providers = (
-            _CUDA,
-            [(_CUDA, {"device_id": device.index, "use_tf32": int(tf32)}), _CPU],
-        )
+        settings = {"device_id": device.index, "use_tf32": int(tf32)}
+        wanted, providers = _CUDA, [(_CUDA, settings), _CPU]
     try:
         model = g.model().SerializeToString()
         session = runtime.InferenceSession(
@@ -153,7 +174,7 @@ def _start(g: Graph, context: Context) -> Any:
         ) from None
     if wanted not in session.get_providers():  # it falls back to the CPU without raising
         raise StepgraphError("ONNX Runtime's CUDA provider did not load.", _NO_CUDA)
-    elsewhere = operators_not_on(session, wanted)
+    elsewhere = operators_not_on(session, wanted, g.nodes_on_sizes())
     rest = f", but {listing(elsewhere)} on the CPU" if elsewhere else ""
     context.kernels["ONNX Runtime"] = wanted + rest
     if elsewhere:
@@ -164,8 +185,8 @@ def _start(g: Graph, context: Context) -> Any:
     return session
 
 
-def operators_not_on(session: Any, provider: str) -> list[str]:
-    """The operators that another provider runs, apart from arithmetic on sizes."""
+def operators_not_on(session: Any, provider: str, exempt: Collection[str] = ()) -> list[str]:
+    """The operators that another provider runs, apart from the nodes with the `exempt` names."""
     parts = [p for p in session.get_provider_graph_assignment_info() if p.ep_name != provider]
     nodes = [node for part in parts for node in part.get_nodes()]
-    return sorted({node.op_type for node in nodes if not node.name.startswith(SIZES)})
+    return sorted({node.op_type for node in nodes if node.name not in exempt})

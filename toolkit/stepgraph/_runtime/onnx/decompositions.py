@@ -155,7 +155,8 @@ def _indexing(x: Tensor, indices: Sequence[Any]) -> tuple[Tensor, list[int], lis
     rows: Any = 0
     for axis in axes:
         index, size = indices[axis].long(), x.shape[axis]
-        # Looking it up counts negative indices from the end, and refuses those out of range.
+        index = torch.where(index < 0, index + size, index)
+        # Looking it up refuses an index that is out of range, which would land in another row.
         within = aten.embedding(torch.arange(size).unsqueeze(1), index).squeeze(-1)
         rows = within if axis == axes[0] else rows * size + within
     adjacent = axes == list(range(axes[0], axes[-1] + 1))

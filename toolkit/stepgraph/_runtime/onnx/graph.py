@@ -16,10 +16,11 @@ from stepgraph._ir.sizes import Dim, Size
 from stepgraph._ir.types import TensorType
 
 OPSET, IR_VERSION = 20, 10
-SIZES = "@size"  # starts the names of the nodes that only compute sizes
+_SIZES = "@size"  # starts the names of the nodes that spell out a Size
 _TESTS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf")
 _INTEGERS = ("Shape", "ArgMax", "ArgMin")
 _RANDOM = ("RandomUniformLike", "RandomNormalLike")
+_POSITIONS = (*_INTEGERS, "MaxPool", "TopK")  # their integer results lie within a shape
 _OPTIONAL_OUTPUTS = ("LayerNormalization", "MaxPool")
 
 
@@ -66,8 +67,11 @@ class _Node:
 class Graph:
     """`g("Add", x, 1)` adds a node, or finds its twin. Numbers take their neighbours' dtype."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, flags_bad_indices: bool = False) -> None:
         self.opset = OPSET
+        self.bad_indices: list[Term] = []  # if they are flagged: a count for each lookup
+        self._flags_bad_indices = flags_bad_indices
+        self._arbitrary: set[str] = set()  # the values that a feed or a weight can make anything
         self.label = "@"  # starts the names of new nodes
         self.inputs: dict[str, TensorType] = {}
         self.initializers: dict[str, Tensor] = {}
@@ -91,6 +95,9 @@ class Graph:
             first = f"{self.label}/{operator}_{len(self.nodes)}"
             outputs = [f"{first}.{i}" if i else first for i in range(len(dtypes))]
             self.nodes.append(_Node(operator, names, outputs, attributes))
+            sources = names[:1] if operator.startswith("Gather") else names
+            if self._arbitrary.intersection(sources):
+                self._arbitrary.update(outputs[:-1] if operator in _POSITIONS else outputs)
             self._known[key] = [
                 Term(self, n, t or like) for n, t in zip(outputs, dtypes, strict=True)
             ]
@@ -99,12 +106,14 @@ class Graph:
 
     def input(self, name: str, type: TensorType, default: Tensor | None = None) -> Term:
         self.inputs[name] = type
+        self._arbitrary.add(name)
         if default is not None:
             self.initializers[name] = default
         return Term(self, name, type.dtype, type.shape)
 
     def weight(self, name: str, value: Tensor) -> Term:
         self.initializers[name] = value
+        self._arbitrary.add(name)
         return Term(self, name, value.dtype, tuple(value.shape))
 
     def output(self, name: str, term: Term, type: TensorType) -> None:
@@ -134,12 +143,24 @@ class Graph:
             return self.constant(list(value), torch.int64)
         return self._sizes(lambda: self("Concat", *map(self._size, value), axis=0))
 
+    def within(self, index: Term, size: Dim) -> Term:
+        """`index`, for a lookup that must fail as torch's does. ONNX would wrap a negative one."""
+        if index.name not in self._arbitrary:
+            return index
+        negative = self("Less", index, 0)
+        if not self._flags_bad_indices:
+            return self("Where", negative, size, index)
+        # The CUDA provider checks no bounds, and reads zeros instead.
+        outside = self("Or", negative, self("GreaterOrEqual", index, size))
+        self.bad_indices.append(self("ReduceSum", self("Reshape", outside.to(torch.float32), [-1])))
+        return self("Where", outside, 0, index)
+
     def is_real(self, size: Size) -> bool:
         """Whether it comes to a float, as `seq / 2` does."""
         return self._sizes(lambda: self._size(size)).dtype.is_floating_point
 
     def _sizes(self, build: Any) -> Term:
-        label, self.label = self.label, SIZES
+        label, self.label = self.label, _SIZES
         term: Term = build()
         self.label = label
         return term
@@ -184,6 +205,15 @@ class Graph:
         if name == "NotEq":
             return self("Not", self("Equal", *terms))
         return self(_SIZE_OPERATORS.get(name, name[0].upper() + name[1:]), *terms)
+
+    def nodes_on_sizes(self) -> set[str]:
+        """The names of the nodes whose results follow from the sizes of the feeds alone."""
+        data = {*self.inputs, *self.initializers}
+        for node in self.nodes:
+            reads = node.operator != "Shape" and data.intersection(node.inputs)
+            if reads or node.operator in _RANDOM:
+                data.update(node.outputs)
+        return {node.outputs[0] for node in self.nodes} - data
 
     def prune(self) -> None:
         """Drop what no output needs, and store weights in the dtype in which they are read."""

@@ -38,6 +38,7 @@ class Lowered:
     after_step: dict[str, Term]  # the state that the step block assigns
     after_run: dict[str, Term]  # the state that the whole schedule assigns
     assumptions: list[Size]  # what the lowering takes for granted, beyond the program's conditions
+    lookups: list[Node]  # the node that each of the graph's `bad_indices` belongs to
 
 
 def check_expressible(body: Body) -> None:
@@ -68,6 +69,7 @@ def lower(
         return tracer.tensor(term, TensorType(term.dtype, term.shape))
 
     values = {node: stand_in(name) for node, name in schedule.inputs.items()}
+    lookups: list[Node] = []
     with plain_torch(_CPU), torch.device(_CPU), tracer.tracing():
         for node in schedule.nodes:
             g.label = "/".join(["", *filter(None, info(node).module.split("."))]) or "@"
@@ -77,6 +79,7 @@ def lower(
                 raise
             except Exception as error:  # torch's decompositions refuse in many ways
                 raise _refusal(node, error) from error
+            lookups += [node] * (len(g.bad_indices) - len(lookups))
     g.label = "@"
 
     def assigned(tables: Collection[Table], buffers_only: bool) -> dict[str, Term]:
@@ -104,6 +107,7 @@ def lower(
         # Inequalities only choose between equivalent ways, or repeat the program's conditions.
         [found for found in world.assumptions() if " == " in found.text]
         + [Size(f"{name} == 1") for name, size in dims.items() if size == 1],  # traced as constants
+        lookups,
     )
 
 

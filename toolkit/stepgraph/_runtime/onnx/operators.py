@@ -165,11 +165,13 @@ def _triangle(upper: int) -> Rule:
 RULES.update(
     copy=lambda g, out, x, source, *_: expand(g, out, source),
     select=lambda g, out, x, axis, index: g("Gather", x, g.term(index, torch.int64), axis=axis),
-    embedding=lambda g, out, table, index, *_: g("Gather", table, index, axis=0),
+    embedding=lambda g, out, table, index, *_: g("Gather", table, g.within(index, table.shape[0])),
     index_select=lambda g, out, x, axis, index: g(
-        "Gather", x, g("Reshape", index, [-1]), axis=axis
+        "Gather", x, g("Reshape", g.within(index, x.shape[axis]), [-1]), axis=axis
     ),
-    gather=lambda g, out, x, axis, index, **_: g("GatherElements", x, index, axis=axis),
+    gather=lambda g, out, x, axis, index, **_: g(
+        "GatherElements", x, g.within(index, x.shape[axis]), axis=axis
+    ),
     repeat=lambda g, out, x, counts: g("Tile", g("Expand", x, [1] * len(counts)), list(counts)),
     tril=_triangle(0),
     triu=_triangle(1),
@@ -197,7 +199,7 @@ def scatter(
         source = expanded(g, g.term(source, x.dtype), index.shape)
     elif source.shape != index.shape:  # torch lets it be larger
         source = g("Slice", source, [0] * index.rank, list(index.shape))
-    operands = (x.to(dtype), index, source.to(dtype))
+    operands = (x.to(dtype), g.within(index, x.shape[axis]), source.to(dtype))
     return g("ScatterElements", *operands, axis=axis, reduction=reduction[reduce])
 
 
