@@ -10,7 +10,7 @@ from torch import nn
 import stepgraph as sg
 from stepgraph import passes as P
 from tests.support.models import Holder
-from tests.support.onnx import run, run_program, written
+from tests.support.onnx import DEVICES, run, run_program, written
 
 AWKWARD = [
     0.0,
@@ -72,8 +72,8 @@ VALUES = {
 }
 
 
-@pytest.fixture(scope="module")
-def awkward(tmp_path_factory):
+@pytest.fixture(scope="module", params=DEVICES)
+def awkward(tmp_path_factory, request):
     floats, whole = torch.tensor(AWKWARD), torch.tensor(WHOLE)
     feed = {
         "a": floats[:, None].clone(),
@@ -88,7 +88,8 @@ def awkward(tmp_path_factory):
         return {name: f(*(x[0] for x in given.values())) for name, f in VALUES.items()}
 
     path = tmp_path_factory.mktemp("onnx") / "values.onnx"
-    found = run(written(sg.export(nn.Identity(), stacked, fn=everything), path), stacked)
+    program = sg.export(nn.Identity(), stacked, fn=everything)
+    found = run(written(program, path, request.param), stacked)
     return feed, found, run_program(sg.from_onnx(path), stacked)
 
 
@@ -157,13 +158,13 @@ def layers(model, x):
     return results | {"loss": sum(map(weighted, results.values()))}
 
 
-@pytest.fixture(scope="module")
-def differentiated(tmp_path_factory):
+@pytest.fixture(scope="module", params=DEVICES)
+def differentiated(tmp_path_factory, request):
     torch.manual_seed(0)
     shapes = {"x": (4, 7, 6), "w": (4, 2, 3, 3)}
     model = Holder({f"{n}_{k}": torch.randn(shape) for n in LAYERS for k, shape in shapes.items()})
     program = sg.export(model, {"x": torch.randn(2, 4, 7, 6)}, fn=layers).apply(P.Backward())
-    opened = written(program, tmp_path_factory.mktemp("onnx") / "layers.onnx")
+    opened = written(program, tmp_path_factory.mktemp("onnx") / "layers.onnx", request.param)
     pairs = []
     for batch in (3, 5):
         x = torch.randn(batch, 4, 7, 6)

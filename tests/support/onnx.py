@@ -3,16 +3,30 @@
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 import torch
 from onnx import helper, numpy_helper
 
 import stepgraph as sg
 
+PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+HAS_CUDA_PROVIDER = PROVIDERS["cuda"] in onnxruntime.get_available_providers()
+_NEEDS_IT = pytest.mark.skipif(not HAS_CUDA_PROVIDER, reason="needs onnxruntime-gpu")
+DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, _NEEDS_IT])]
 
-def session(path, providers=("CPUExecutionProvider",)):
+
+def session(path, device="cpu"):
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
-    return onnxruntime.InferenceSession(str(path), options, providers=list(providers))
+    providers = [PROVIDERS["cpu"]]
+    if device == "cuda":
+        onnxruntime.preload_dlls()
+        providers.insert(0, (PROVIDERS["cuda"], {"use_tf32": 0}))
+    opened = onnxruntime.InferenceSession(
+        str(path), options, providers=providers, enable_fallback=False
+    )
+    assert opened.get_providers()[0] == PROVIDERS[device]
+    return opened
 
 
 def run(opened, feed):
@@ -26,8 +40,9 @@ def train(opened, batches):
     """Feed each run's new state to the next. Returns each run's outputs, and the last state."""
     state, runs = {}, []
     for batch in batches:
-        runs.append(run(opened, {**batch, **state}))
-        state = {n.removesuffix("@next"): v for n, v in runs[-1].items() if n.endswith("@next")}
+        found = run(opened, {**batch, **state})
+        state = {n.removesuffix("@next"): found.pop(n) for n in list(found) if n.endswith("@next")}
+        runs.append(found)
     return runs, state
 
 
@@ -52,14 +67,14 @@ def write_model(path, nodes, inputs, *, outputs=("y",), stored=None, opset=20, *
     return path
 
 
-def written(program, path, **options):
+def written(program, path, device="cpu", **options):
     """The program as a checked file of standard operators, open in ONNX Runtime."""
     sg.to_onnx(program, path, **options)
     onnx.checker.check_model(path, full_check=True)
     model = onnx.load(path, load_external_data=False)
     assert {node.domain for node in model.graph.node} == {""}
     assert not model.functions
-    return session(path)
+    return session(path, device)
 
 
 def run_program(program, feed, fetch=None):
