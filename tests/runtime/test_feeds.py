@@ -95,6 +95,16 @@ def test_feeds_may_lie_on_the_other_device(forward):
     torch.testing.assert_close(on_gpu["loss"].cpu(), on_cpu["loss"])
 
 
+@pytest.mark.gpu
+def test_a_cropped_channels_last_feed_has_arrived_before_the_run():
+    """torch copies it in row-major order, and then permutes it without waiting."""
+    images = torch.rand(64, 512, 512, 3).permute(0, 3, 1, 2)[:, :, 8:-8, 8:-8]
+    exe = sg.Executor(sg.export(nn.Identity(), {"input": images[:2]}), backend="reference")
+    for _ in range(3):
+        images += 1
+        assert torch.equal(exe.run({"input": images})["output"].cpu(), images)
+
+
 def test_integers_are_narrowed_only_if_they_fit():
     example = {"pixels": torch.zeros(2, dtype=torch.uint8)}
     program = sg.export(nn.Identity(), example, fn=lambda model, pixels: pixels.float())

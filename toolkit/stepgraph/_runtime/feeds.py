@@ -64,6 +64,8 @@ def on_device(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tenso
         with torch.cuda.stream(_copy_stream(device)):
             tensor = tensor.to(device)
         tensor.record_stream(torch.cuda.current_stream(device))
+        if not tensor.is_contiguous():  # a kernel may still be rearranging what has arrived
+            torch.cuda.current_stream(device).wait_stream(_copy_stream(device))
     tensor = tensor.to(device, dtype).contiguous()
     return tensor if tensor.data_ptr() % 16 == 0 else tensor.clone()
 
