@@ -128,3 +128,11 @@ def test_a_shortened_size_may_be_one():
         return shifted
 
     check(fn, example=4, sizes=(2, 3))
+
+
+def test_a_dynamic_size_is_an_int_to_the_model():
+    check(lambda m, x: m.a(x) * (2 if isinstance(x.shape[0], int) else 3))
+
+
+def test_a_choice_of_method_inside_an_op_is_no_condition():
+    check(lambda m, x: torch.cdist(m.a(x), m.b.weight), sizes=(3, 30))

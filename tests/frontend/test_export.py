@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
 
 import stepgraph as sg
@@ -136,3 +137,34 @@ def test_a_library_op_that_is_plain_torch_inside_loses_its_name():
         library.define("twice(Tensor x) -> Tensor")
         library.impl("twice", lambda x: x * 2, "CompositeImplicitAutograd")
         assert "twice" not in check(lambda m, x: torch.ops.toys.twice(m.a(x))).op_counts()
+
+
+def test_a_parameter_is_still_found_by_its_identity_and_its_marks():
+    model, batch = Toy(), rows(3)
+    model.a.weight.penalty = 0.5
+    importance, spared = {model.b.weight: 2.0, model.a.bias: 3.0}, {id(model.b.bias)}
+
+    def fn(m, x):
+        penalized = (p for p in m.parameters() if id(p) not in spared)
+        return m(x) + sum(p.sum() * importance.get(p, getattr(p, "penalty", 9)) for p in penalized)
+
+    exe = sg.Executor(sg.export(model, batch, fn=fn), device="cpu")
+    torch.testing.assert_close(exe.run(batch)["loss"], fn(model, **batch))
+    assert list(importance.values()) == [2.0, 3.0]
+
+
+def test_questions_about_autograd_get_eagers_answers():
+    def fn(m, x):
+        h = m.a(x)
+        tensors = (x, h, h.detach(), h.detach().requires_grad_(), m.a.weight, m.a.weight.t())
+        answers = [answer for t in tensors for answer in (t.is_leaf, t.grad_fn is None)]
+        return h * sum(answer * 2**-i for i, answer in enumerate(answers))
+
+    check(fn)
+
+
+def test_a_wrapper_that_hides_from_the_state_dict():
+    model = Toy()
+    model.a = checkpoint_wrapper(model.a)
+    program = check(lambda m, x: m.b(m.a(x)), model)
+    model.load_state_dict(sg.Executor(program, device="cpu").state_dict())

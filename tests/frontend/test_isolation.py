@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import queue
 import threading
 import warnings
 
@@ -74,11 +75,11 @@ def test_a_compiled_module_is_traced_as_it_is_written():
 
 
 def test_other_threads_run_as_usual_meanwhile():
-    other, batch, results = Toy(), rows(3), []
+    other, batch, results = Toy(), rows(3), queue.SimpleQueue()
 
     def elsewhere():
         with torch.autocast("cpu"):
-            results.append(other.a(batch["x"]).dtype)
+            results.put(other.a(batch["x"]).dtype)
 
     class Waiting(Toy):
         def wait(self):
@@ -91,7 +92,7 @@ def test_other_threads_run_as_usual_meanwhile():
             return self.a(x)
 
     sg.export(Waiting(), batch)
-    assert set(results) == {torch.bfloat16}
+    assert results.get_nowait() == torch.bfloat16
 
 
 def test_caches_are_harmless_and_left_empty():

@@ -148,6 +148,14 @@ def parameter_outside(m, x):
     return m.a(x) * OUTSIDE  # here
 
 
+@refusing("reaches into autograd's graph")
+def hook_on_a_node(m, x):
+    h = m.a(x)
+    if h.grad_fn is not None:
+        h.grad_fn.register_prehook(lambda gradients: (-gradients[0],))  # here
+    return h
+
+
 @pytest.mark.parametrize("case", REFUSED)
 def test_refusal_names_the_line_and_changes_nothing(case):
     model = Toy()

@@ -17,7 +17,7 @@ from stepgraph._ir.variables import Kind
 
 from .fakes import CPU, map_tensors, tensors_in
 from .recording import result_of
-from .source import refusal
+from .source import current_line, refusal
 
 if TYPE_CHECKING:
     from .recorder import Recorder
@@ -51,7 +51,7 @@ def contents(recorder: Recorder, tensor: Tensor, question: str = "") -> Tensor:
     for node in nodes:
         held = recorder.inputs.get(node)
         if held and held.kind is Kind.CONSTANT:
-            recorder.state[held].locked = "whose value it has also read into Python"
+            recorder.asked_at.setdefault(held, current_line())
         elif node.op == "placeholder" or is_random(node):
             source = repr(node.target) if node.op == "placeholder" else "a random draw"
             raise refusal(

@@ -1,6 +1,7 @@
 """The Python objects that a call of the model may change: to notice that, and to undo it.
 
-It looks into modules, the closures of their code and hooks, and the globals that this code names.
+It looks into modules, the closures of their code and hooks, and the globals, methods and class
+attributes that this code names.
 """
 
 from __future__ import annotations
@@ -9,9 +10,9 @@ import collections
 import functools
 import logging
 import random
+import threading
 import types
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy
@@ -19,22 +20,13 @@ from torch import Tensor, nn
 
 from stepgraph._ir.symbolic import SYMBOLIC
 
-from .fakes import spelling
-from .source import is_users
+from . import places
+from .places import GENERATORS, PLAIN, Entries, Place
+from .source import is_users, is_users_class, refusal
 
-_PLAIN = (int, float, complex, str, bytes, type(None), numpy.generic)
-_OPAQUE = (*_PLAIN, Tensor, type, types.ModuleType, logging.Logger, *SYMBOLIC)
+_OPAQUE = (*PLAIN, Tensor, types.ModuleType, logging.Logger, random.SystemRandom, *SYMBOLIC)
 _DEPTH = 3  # how many containers deep below a module or a function
-_ABSENT = object()
-
-
-@dataclass(frozen=True)
-class Place:
-    """Something mutable: `read` copies its entries, and `write` puts such a copy back."""
-
-    label: Callable[[Any], str]  # the name of the entry with this key
-    read: Callable[[], dict[Any, Any]]
-    write: Callable[[dict[Any, Any]], object]
+_LARGEST_ARRAY = 2**16  # bytes; a larger one is data, and too costly to copy for each call
 
 
 class Surroundings:
@@ -42,26 +34,40 @@ class Surroundings:
         self.places: list[Place] = []
         self.namespaces: dict[int, dict[str, Any]] = {}  # the globals of the user's code
         self._seen: dict[int, object] = {}
+        self._iterators: dict[int, _Untouchable] = {}
+        self._names = {"__call__"}  # all that the code uses
+        self._classes: dict[type, int] = {}  # with the depth of their attributes
         for path, module in model.named_modules():
             self._visit(module, f"model.{path}".removesuffix("."), 0, children=False)
         self._visit(fn, "fn", 0)
+        self._visit_classes()
 
-    def snapshot(self) -> list[dict[Any, Any]]:
+    def snapshot(self) -> list[Entries]:
         return [place.read() for place in self.places]
 
-    def changes(self, snapshot: list[dict[Any, Any]]) -> Iterator[tuple[str, Place]]:
-        """The name of each entry that differs by more than which tensor it is, and its place."""
+    def changes(self, snapshot: list[Entries]) -> Iterator[tuple[str, Place]]:
+        """The name of each entry that has changed, and its place."""
         for place, old in zip(self.places, snapshot, strict=True):
-            new = place.read()
-            for key in {**old, **new}:
-                if not alike(old.get(key, _ABSENT), new.get(key, _ABSENT)):
-                    yield place.label(key), place
+            for key in place.changed_keys(old):
+                yield place.label(key), place
 
-    def restore(self, snapshot: list[dict[Any, Any]]) -> None:
+    def restore(self, snapshot: list[Entries]) -> None:
         for place, old in zip(self.places, snapshot, strict=True):
-            new = place.read()
-            if len(new) != len(old) or any(new.get(k, _ABSENT) is not x for k, x in old.items()):
-                place.write(old)
+            place.put(old)
+
+    def substitute(self, fakes: Mapping[int, Tensor]) -> None:
+        """Put each fake wherever the tensor with that id is, so that `p in table` still holds.
+
+        Iterators are replaced too, since nothing could put back what they have given.
+        """
+        stand_ins = {**fakes, **self._iterators}
+
+        def swapped(x: Any) -> Any:
+            return id(fakes[x]) if type(x) is int and x in fakes else stand_ins.get(id(x), x)
+
+        for place in self.places:
+            if entries := place.read():
+                place.put({swapped(key): swapped(x) for key, x in entries.items()})
 
     def _visit(self, value: Any, name: str, depth: int, children: bool = True) -> None:
         if isinstance(value, _OPAQUE) or id(value) in self._seen:
@@ -73,75 +79,123 @@ class Surroundings:
                 value._modules, lambda key: f"{name}.{key}", 0 if children else _DEPTH + 1
             )
             self._visit(type(value).forward, name, 0)
+            self._note_class(type(value), 0)
         elif depth <= _DEPTH:
             self._seen[id(value)] = value
-            self._visit_object(value, name, depth)
+            if not self._visit_code(value, name, depth):
+                self._visit_data(value, name, depth)
 
-    def _visit_object(self, value: Any, name: str, depth: int) -> None:
-        if isinstance(value, dict):
-            registered = name.endswith(("._buffers", "._parameters"))
-            form = f"{name.rpartition('.')[0]}.{{}}" if registered else f"{name}[{{!r}}]"
-            self._mapping(
-                value, lambda key: form.replace("{!r}", repr(key)).replace("{}", str(key)), depth
-            )
-        elif isinstance(value, list | set | collections.deque | tuple):
-            if not isinstance(value, tuple):
-                self._add(name, lambda: dict(enumerate(value)), functools.partial(_refill, value))
-            for item in value:
-                self._visit(item, name, depth + 1)
-        elif isinstance(value, types.FunctionType):
+    def _visit_code(self, value: Any, name: str, depth: int) -> bool:
+        """Returns whether it is code."""
+        if isinstance(value, types.FunctionType):
             self._function(value, depth)
-        elif isinstance(value, types.MethodType):
-            self._visit(value.__func__, name, depth)
+        elif isinstance(value, types.MethodType | types.BuiltinMethodType):
+            self._visit(getattr(value, "__func__", None), name, depth)
             self._visit(value.__self__, "self", depth + 1)
         elif isinstance(value, functools.partial):
             self._visit((value.func, *value.args, *value.keywords.values()), name, depth - 1)
-        elif hasattr(value, "cache_clear"):  # it must not keep tensors without data
-            self._add(name, lambda: {0: _misses(value)}, lambda _: value.cache_clear())
+        elif isinstance(value, staticmethod | classmethod | property):
+            self._visit(value.fget if isinstance(value, property) else value.__func__, name, depth)
+        elif isinstance(value, type):
+            self._note_class(value, depth + 1)
+        else:
+            return False
+        return True
+
+    def _visit_data(self, value: Any, name: str, depth: int) -> None:
+        if isinstance(value, dict):
+            registered = name.endswith(("._buffers", "._parameters"))
+            owner = name.rpartition(".")[0]
+            self._mapping(
+                value, lambda key: f"{owner}.{key}" if registered else _item(name, key), depth
+            )
+        elif isinstance(value, list | set | collections.deque | tuple):
+            if not isinstance(value, tuple):
+                self.places.append(places.of_container(value, name))
+            for item in value:
+                self._visit(item, name, depth + 1)
+        elif isinstance(value, GENERATORS):
+            self.places.append(places.of_generator(value, name))
+        elif isinstance(value, numpy.ndarray):
+            if value.dtype.kind in "biufc" and value.nbytes <= _LARGEST_ARRAY:
+                self.places.append(places.of_array(value, name))
+        elif hasattr(type(value), "cache_clear"):
+            self.places.append(places.of_cache(value, name))
         elif isinstance(getattr(value, "__dict__", None), dict):
             self._mapping(vars(value), lambda key: f"{name}.{key}", max(depth, _DEPTH - 1))
+            self._note_class(type(value), _DEPTH)
+        elif isinstance(value, Iterator):
+            self._iterators[id(value)] = _Untouchable(value, name)
+        elif is_users_class(type(value)):
+            members = (item for cls in type(value).__mro__ for item in vars(cls).items())
+            slots = [key for key, x in members if isinstance(x, types.MemberDescriptorType)]
+            get = functools.partial(getattr, value)
+            self._add(places.of_attributes(value, slots, get, lambda key: f"{name}.{key}"), depth)
 
     def _function(self, function: types.FunctionType, depth: int) -> None:
-        code, namespace = function.__code__, function.__globals__
+        code, namespace, own = function.__code__, function.__globals__, function.__name__
         if not is_users(code.co_filename):
             self._visit(getattr(function, "__wrapped__", None), "", depth)
             return
         self.namespaces[id(namespace)] = namespace
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._add(name, functools.partial(_contents, cell), functools.partial(_fill, cell))
-            self._visit(_contents(cell).get(0), name, depth + 1)
-        names = [name for name in code.co_names if name in namespace]
-        self.places.append(
-            Place(str, lambda: {n: namespace.get(n) for n in names}, namespace.update)
-        )
-        for name in names:
-            self._visit(namespace[name], name, depth + 1)
+            self._add(places.of_cell(cell, name), depth)
+        self._mapping(vars(function), lambda key: f"{own}.{key}", depth)
+        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            self._visit(default, f"a default argument of {own}", depth + 1)
+        used = dict.fromkeys(_names_in(code))
+        self._names.update(used)
+        names = [name for name in used if name in namespace]
+        self._add(Place(str, lambda: {n: namespace.get(n) for n in names}, namespace.update), depth)
+
+    def _note_class(self, cls: type, depth: int) -> None:
+        for base in filter(is_users_class, cls.__mro__):
+            self._classes[base] = min(depth, self._classes.get(base, depth))
+
+    def _visit_classes(self) -> None:
+        """Only the attributes that the code names; a method among them names more."""
+        watched: dict[type, set[str]] = collections.defaultdict(set)
+        while pending := [
+            (cls, keys)
+            for cls in self._classes
+            if (keys := sorted(vars(cls).keys() & self._names - watched[cls]))
+        ]:
+            for cls, keys in pending:
+                watched[cls].update(keys)
+                label = f"{cls.__name__}.{{}}".format
+                self._add(
+                    places.of_attributes(cls, keys, vars(cls).get, label), self._classes[cls] - 1
+                )
 
     def _mapping(
         self, mapping: dict[Any, Any], label: Callable[[Any], str], depth: int, skip: str = ""
     ) -> None:
-        self.places.append(Place(label, lambda: dict(mapping), functools.partial(_reset, mapping)))
-        for key, item in list(mapping.items()) if depth <= _DEPTH else ():
-            if key != skip and not isinstance(item, _OPAQUE):
-                self._visit(item, label(key), depth + 1)
+        self._add(places.of_mapping(mapping, label), depth, skip)
 
-    def _add(self, name: str, read: Any, write: Any) -> None:
-        self.places.append(Place(lambda _: name, read, write))
+    def _add(self, place: Place, depth: int, skip: str = "") -> None:
+        """Watch the place, and visit what is in it."""
+        self.places.append(place)
+        for key, item in place.read().items() if depth <= _DEPTH else ():
+            if not (isinstance(item, _OPAQUE) or (skip and key == skip)):
+                self._visit(item, place.label(key), depth + 1)
 
 
-def alike(old: Any, new: Any) -> bool:
-    """Equal, if any tensor counts as equal to any other: the graph shows what tensors hold."""
-    if old is new or (isinstance(old, Tensor) and isinstance(new, Tensor)):
-        return True
-    if isinstance(old, (*_PLAIN, *SYMBOLIC)) and isinstance(new, (*_PLAIN, *SYMBOLIC)):
-        return bool(spelling(old) == spelling(new))
-    if type(old) is not type(new):
-        return False
-    if isinstance(old, dict):
-        return alike(list(old.items()), list(new.items()))
-    if isinstance(old, list | tuple):
-        return len(old) == len(new) and all(map(alike, old, new))
-    return True
+class _Untouchable:
+    """Stands in for an iterator that outlives the call."""
+
+    def __init__(self, iterator: Iterator[Any], name: str) -> None:
+        self._iterator, self._name, self._thread = iterator, name, threading.get_ident()
+
+    def __iter__(self) -> _Untouchable:
+        return self
+
+    def __next__(self) -> Any:
+        if threading.get_ident() != self._thread:
+            return next(self._iterator)
+        raise refusal(
+            f"takes a value from the iterator {self._name}, and a program runs no Python",
+            "make the value a feed, or compute it from a counter in a buffer",
+        )
 
 
 def random_state() -> tuple[Any, ...]:
@@ -154,31 +208,13 @@ def set_random_state(state: tuple[Any, ...]) -> None:
     numpy.random.set_state(state[1])
 
 
-def _misses(cache: Any) -> Any:
-    return cache.cache_info().misses
+def _item(name: str, key: Any) -> str:
+    return f"{name}[{'...' if isinstance(key, Tensor) else repr(key)}]"
 
 
-def _reset(mapping: dict[Any, Any], entries: dict[Any, Any]) -> None:
-    for key in mapping.keys() - entries.keys():
-        del mapping[key]
-    for key, value in entries.items():
-        mapping[key] = value
-
-
-def _refill(container: Any, entries: dict[Any, Any]) -> None:
-    container.clear()
-    (container.update if isinstance(container, set) else container.extend)(entries.values())
-
-
-def _contents(cell: types.CellType) -> dict[Any, Any]:
-    try:
-        return {0: cell.cell_contents}
-    except ValueError:  # not assigned yet
-        return {}
-
-
-def _fill(cell: types.CellType, entries: dict[Any, Any]) -> None:
-    if entries:
-        cell.cell_contents = entries[0]
-    else:
-        del cell.cell_contents
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    """The globals and attributes that it uses, in its inner functions too."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)

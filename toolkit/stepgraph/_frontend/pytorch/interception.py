@@ -27,7 +27,7 @@ from . import functions
 from .constants import contents
 from .fakes import CPU, is_fake, same_shape, whole_ops
 from .recorder import Recorder
-from .source import current_line, is_users, refusal
+from .source import current_line, is_users_class, refusal
 
 _OWN_GRADIENTS = "a program has one backward: move that into a pass, or an autograd Function"
 _HOOK_FIX = "change the gradient in an autograd Function, which is kept, or in a pass"
@@ -37,7 +37,7 @@ _HOOK_FIX = "change the gradient in an autograd Function, which is kept, or in a
 def intercepting(
     recorder: Recorder, model: nn.Module, namespaces: Iterable[dict[str, Any]]
 ) -> Iterator[None]:
-    """`namespaces` are the globals of the model's code, where `len(x)` is to stay symbolic."""
+    """`namespaces` are the globals of the model's code, where sizes are to pass for ints."""
     with ExitStack() as stack:
         patches = _Patches(recorder, stack)
         patches.modules(model)
@@ -46,9 +46,10 @@ def intercepting(
         patches.saved_tensor_hooks()
         patches.seeds()
         for namespace in namespaces:
-            if "len" not in namespace:
-                namespace["len"] = _length
-                stack.callback(namespace.pop, "len")
+            for name, builtin in (("len", _length), ("isinstance", _is_instance)):
+                if name not in namespace:
+                    namespace[name] = builtin
+                    stack.callback(namespace.pop, name)
         # Libraries ask, and then leave out their shortcuts that depend on data.
         for flag in ("_is_compiling_flag", "_is_exporting_flag"):
             stack.enter_context(mock.patch.object(torch.compiler, flag, True))
@@ -62,6 +63,12 @@ def intercepting(
 def _length(sized: Any) -> Any:
     """Python's `len` must return an int, which would fix the batch size."""
     return sized.shape[0] if isinstance(sized, Tensor) and sized.dim() else len(sized)
+
+
+def _is_instance(value: Any, kinds: Any) -> bool:
+    """A dynamic size is the int that it stands for."""
+    plain = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(value), value)
+    return isinstance(value, kinds) or (plain is not value and isinstance(plain, kinds))
 
 
 def _refuse(recorder: Recorder, what: str, fix: str) -> NoReturn:
@@ -171,7 +178,9 @@ class _Patches:
 
         base = torch.autograd.Function
         original = vars(base)["apply"]
-        known = {cls: functions.Function.of(cls) for cls in _subclasses(base) if _is_users(cls)}
+        known = {
+            cls: functions.Function.of(cls) for cls in _subclasses(base) if is_users_class(cls)
+        }
 
         def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() != self._thread:
@@ -236,10 +245,6 @@ def _subclasses(cls: Any) -> set[Any]:
     return {found for child in cls.__subclasses__() for found in (child, *_subclasses(child))}
 
 
-def _is_users(function: Any) -> bool:
-    return is_users(getattr(sys.modules.get(function.__module__), "__file__", None) or "")
-
-
 def _short_name(path: str) -> str:
     """`query` for `layers.0.attention.query`, and `layers_0` for `layers.0`."""
     parts = path.split(".")
@@ -264,6 +269,10 @@ class _Methods(TorchFunctionMode):
         if name in ("__get__", "__set__") and func.__self__ is _DATA:
             with recorder.working():
                 return self._set_data(*args) if args[1:] else self._data(args[0])
+        if name == "__get__" and func.__self__ in (_IS_LEAF, _GRAD_FN) and is_fake(args[0]):
+            with recorder.working():
+                is_leaf = recorder.is_leaf(args[0])
+            return is_leaf if func.__self__ is _IS_LEAF else None if is_leaf else _GradFn(recorder)
         if name in ("tolist", "numpy", "__array__"):
             with recorder.working():
                 real = contents(recorder, args[0])
@@ -304,9 +313,21 @@ class _Methods(TorchFunctionMode):
             source.locked = "that it has made the .data of another"
 
 
+class _GradFn:
+    """It is not None, as in eager PyTorch, but there is no graph of autograd's behind it."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        _refuse(self._recorder, f"reaches into autograd's graph (grad_fn.{name})", _HOOK_FIX)
+
+
 def _is_one_integer(args: Any, kwargs: dict[str, Any]) -> bool:
     """`torch.tensor(x.shape[0])` would fix that size."""
     return bool(args) and type(args[0]) in (int, torch.SymInt) and not kwargs.get("requires_grad")
 
 
-_DATA = vars(torch._C.TensorBase)["data"]
+_DATA, _IS_LEAF, _GRAD_FN = (vars(torch._C.TensorBase)[n] for n in ("data", "is_leaf", "grad_fn"))

@@ -22,7 +22,7 @@ from . import rules
 from .constants import known_answer
 from .fakes import CPU, NEEDS_DATA, Fakes, Result, is_fake, map_tensors, takes, tensors_in
 from .memory import Memory, Value, View
-from .recording import Recording, facts, has_gradients
+from .recording import Recording, carries_gradient, facts, has_gradients
 from .source import refusal
 from .state import Held, check_dense
 
@@ -40,6 +40,7 @@ class Recorder(TorchDispatchMode):
         self.state: dict[Held, Value] = {}
         self.refused: StepgraphError | None = None  # kept, in case the model catches it
         self.assigned_at: dict[str, str] = {}  # the latest line to set each attribute
+        self.asked_at: dict[Held, str] = {}  # the first line to read each into Python
         self._values: dict[int, Value] = {}
         self._alive: list[Tensor] = []  # so that no id is used twice
 
@@ -97,6 +98,8 @@ class Recorder(TorchDispatchMode):
         earlier = self.state.get(held)
         fake = earlier.tensor if earlier else self.fakes.like(held.tensor)
         fake.requires_grad = held.trainable
+        for key, mark in vars(held.tensor).items():  # such as `weight.no_decay = True`
+            vars(fake).setdefault(key, mark)
         if held.kind is Kind.PARAMETER:
             fake._is_param = True
         node = self.recording.input(held.name, fake, flows=held.trainable)
@@ -151,6 +154,13 @@ class Recorder(TorchDispatchMode):
         made.requires_grad = how.tracked and parent.tensor.requires_grad
         node = self.read(tensor) if how.tracked else self.recording.detached(self.read(tensor))
         return self.bind(made, Value(made, node, parent, how))
+
+    def is_leaf(self, tensor: Tensor) -> bool:
+        """What autograd, which is off meanwhile, would say."""
+        if not tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
+            return True
+        node = self.value(tensor).node
+        return node.op == "placeholder" or not carries_gradient(node)
 
     def name(self, tensor: Tensor, name: str) -> None:
         """Call the tensor's node `name` in the program's text, unless it has a name."""

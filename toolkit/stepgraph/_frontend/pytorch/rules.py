@@ -291,6 +291,15 @@ def _instance_norm(recorder: Recorder, op: OpOverload, *args: Any) -> Any:
     return op(x, weight, bias, None, None, True, momentum, eps, cudnn)
 
 
+@_rule("cdist")
+def _cdist(recorder: Recorder, op: OpOverload, x: Tensor, y: Tensor, *args: Any) -> Any:
+    """It picks a method by the number of rows, which is no condition of the program's."""
+    if not same_shape(x.shape[:-2], y.shape[:-2]):
+        return NotImplemented
+    with recorder.fakes.shapes.suppress_guards():
+        return _plainly(recorder, op, x, y, *args)
+
+
 @_rule("embedding", "embedding_bag")
 def _dense_gradient(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     given = by_name(op, args, kwargs)

@@ -18,12 +18,18 @@ from stepgraph._ir.errors import StepgraphError
 
 _LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (torch, stepgraph))
 _PYTHON = os.path.dirname(contextlib.__file__) + os.sep
+_BUILT_IN = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
 @functools.cache
 def is_users(file: str) -> bool:
     is_pythons = file.startswith((_PYTHON, "<frozen")) and "-packages" not in file
     return not (is_pythons or file.startswith(_LIBRARIES))
+
+
+def is_users_class(cls: type) -> bool:
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    return not cls.__flags__ & _BUILT_IN and is_users(file or "")
 
 
 def _first_of(frames: Iterable[tuple[FrameType, int]]) -> str:

@@ -59,7 +59,18 @@ def held_by(model: nn.Module) -> list[Held]:
                     check_dense(tensor, f"The model's {name!r}")
                     if key not in module._non_persistent_buffers_set:
                         held.keys.append(name)
+    _follow_renamed_keys(model, found)
     return list(found.values())
+
+
+def _follow_renamed_keys(model: nn.Module, found: dict[int, Held]) -> None:
+    """A wrapper, such as torch's `checkpoint_wrapper`, may hide itself from the state_dict."""
+    keys: dict[int, list[str]] = {}
+    for key, value in model.state_dict(keep_vars=True).items():
+        keys.setdefault(id(value), []).append(key)
+    for identity, held in found.items():
+        if held.keys:
+            held.keys = keys.get(identity, held.keys)
 
 
 def check_dense(tensor: Tensor, subject: str) -> None:

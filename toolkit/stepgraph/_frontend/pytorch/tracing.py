@@ -20,10 +20,11 @@ from stepgraph._ir.ordering import reachable
 from stepgraph._ir.variables import Kind
 
 from . import unchecked_writes
-from .effects import Surroundings, alike, random_state, set_random_state
+from .effects import Surroundings, random_state, set_random_state
 from .fakes import Fakes, same_shape
 from .fingerprints import Fingerprints
 from .interception import intercepting
+from .places import DRAW_FIX, Entries
 from .recorder import Recorder
 from .recording import facts, gradient_targets, has_gradients
 from .source import line_of, line_that_causes, refusal
@@ -61,12 +62,10 @@ class Tracer:
         """`twice` calls the model again, to check that every call does what the first did."""
         recorder = Recorder(fakes, self.state)
         namespaces = self._around.namespaces.values()
-        with self._undoing() as before, _quiet():
-            for held in self.state:
-                if held.kind is not Kind.CONSTANT:
-                    fake = recorder.hold(held).tensor
-                    for table, key in held.places:
-                        table[key] = fake
+        with self._undoing(), _quiet():
+            registered = (held for held in self.state if held.kind is not Kind.CONSTANT)
+            self._around.substitute({id(h.tensor): recorder.hold(h).tensor for h in registered})
+            before = self._around.snapshot() if twice else []
 
             def call() -> Trace:
                 with intercepting(recorder, self._model, namespaces):
@@ -79,7 +78,7 @@ class Tracer:
                 raise refusal(
                     "draws from Python's or NumPy's random generator, and a program would repeat "
                     "that one draw for ever",
-                    "draw with torch, or make the draw a feed",
+                    DRAW_FIX,
                     line_that_causes(lambda: random_state() != drawn, call),
                 )
             if writes := recorder.memory.unchecked_writes:
@@ -91,11 +90,11 @@ class Tracer:
         return first
 
     @contextmanager
-    def _undoing(self) -> Iterator[list[dict[Any, Any]]]:
+    def _undoing(self) -> Iterator[None]:
         before, drawn = self._around.snapshot(), random_state()
         try:
             with torch.random.fork_rng(devices=[]):
-                yield before
+                yield
         finally:
             self._around.restore(before)
             set_random_state(drawn)
@@ -140,6 +139,13 @@ class Tracer:
                     table[key] = original
             elif value.writes:
                 writes[held] = value.node
+            if held in writes and held in recorder.asked_at:
+                raise refusal(
+                    f"reads {held.name} into Python and also changes it, and a static program "
+                    "would keep what it was during export",
+                    "stay with tensors: torch.where to branch",
+                    recorder.asked_at[held],
+                )
             if held.kind is Kind.PARAMETER and value.tensor.requires_grad != held.trainable:
                 raise refusal(
                     f"changes whether {held.name} requires a gradient",
@@ -150,7 +156,7 @@ class Tracer:
         return writes
 
     def _check_repeats(
-        self, recorder: Recorder, first: Trace, call: Callable[[], Trace], before: Any
+        self, recorder: Recorder, first: Trace, call: Callable[[], Trace], before: list[Entries]
     ) -> None:
         """A cache that the first call fills is harmless; a counter or a carried tensor is not."""
         between = self._around.snapshot()
@@ -160,8 +166,8 @@ class Tracer:
             entries = place.read()
             raise refusal(
                 f"changes {name} on every call, and a program runs no Python",
-                "keep counters and statistics in buffers, and return what is to be collected",
-                line_that_causes(lambda: not alike(entries, place.read()), call),
+                place.fix,
+                line_that_causes(lambda: bool(place.changed_keys(entries)), call),
             )
         changing = {held for held in first.state.values() if held.trainable or held in first.writes}
         stale = {node for node, held in first.state.items() if held in changing}

@@ -1,0 +1,126 @@
+"""State that Python holds is refused, even if it changes the result only many calls later."""
+
+import collections
+import dataclasses
+import itertools
+import pickle
+import random
+
+import numpy
+import pytest
+import torch
+
+from tests.frontend.toys import Toy, check, refused
+
+steps = 0
+
+
+def holding(thing):
+    model = Toy()
+    model.thing = thing
+    return model
+
+
+@pytest.mark.parametrize(
+    "make", [random.Random, numpy.random.default_rng, numpy.random.RandomState]
+)
+def test_a_rare_branch_on_a_generator_of_the_models_own(make):
+    def fn(m, x):
+        return x if m.thing.random() < 1e-3 else m.a(x)  # here
+
+    model = holding(make(0))
+    refused(fn, "the random generator model.thing", model)
+    assert model.thing.random() == make(0).random()
+
+
+@pytest.mark.parametrize(
+    "make", [itertools.count, lambda: iter(range(9)), lambda: (n for n in range(9))]
+)
+def test_an_iterator(make):
+    def fn(m, x):
+        return m.a(x) * (next(m.thing) > 5)  # here
+
+    model = holding(make())
+    refused(fn, "the iterator model.thing", model)
+    assert next(model.thing) == 0
+
+
+@dataclasses.dataclass(slots=True)
+class Clock:
+    ticks: int = 0
+
+
+def in_an_array(m, x):
+    m.thing[0] += 1  # here
+    return m.a(x)
+
+
+def in_a_slot(m, x):
+    m.thing.ticks += 1  # here
+    return m.a(x)
+
+
+def in_a_tensor_attribute(m, x):
+    m.thing += 1
+    return m.a(x) * (m.thing.item() > 5)  # here
+
+
+def in_an_assigned_tensor_attribute(m, x):
+    late = m.thing.item() > 5  # here
+    m.thing = m.thing + 1
+    return m.a(x) * late
+
+
+def in_a_full_queue(m, x):
+    m.thing.append(x.mean())  # here
+    return m.a(x) * m.thing[0]
+
+
+@pytest.mark.parametrize(
+    ("fn", "thing", "message"),
+    [
+        (in_an_array, numpy.zeros(2), "changes model.thing on"),
+        (in_a_slot, Clock(), "changes model.thing.ticks on"),
+        (in_a_tensor_attribute, torch.tensor(0), "reads thing into Python and also changes it"),
+        (in_an_assigned_tensor_attribute, torch.tensor(0), "reads thing into Python and also"),
+        (in_a_full_queue, collections.deque(map(torch.ones, [1] * 4), 4), "changes model.thing on"),
+    ],
+)
+def test_state_in_an_attribute(fn, thing, message):
+    model, before = holding(thing), repr(thing)
+    refused(fn, message, model)
+    assert model.thing is thing and repr(thing) == before
+
+
+class Counting(Toy):
+    calls = 0
+
+    def in_the_class(self):
+        type(self).calls += 1  # here
+
+    def in_a_global(self):
+        global steps
+        steps += 1  # here
+
+    def in_a_default(self, seen=[]):  # noqa: B006
+        seen.append(1)  # here
+
+
+@pytest.mark.parametrize(
+    ("fn", "at", "message"),
+    [
+        (lambda m, x: m.in_the_class() or m.a(x), Counting.in_the_class, "Counting.calls"),
+        (lambda m, x: m.in_a_global() or m.a(x), Counting.in_a_global, "changes steps"),
+        (lambda m, x: m.in_a_default() or m.a(x), Counting.in_a_default, "a default argument"),
+    ],
+)
+def test_state_that_only_a_method_names(fn, at, message):
+    refused(fn, message, Counting(), at=at)
+    assert (Counting.calls, steps, Counting.in_a_default.__defaults__) == (0, 0, ([],))
+
+
+def test_state_that_is_only_read_is_harmless():
+    model = holding([numpy.arange(4.0), Clock(2), random.Random(0), iter(range(3))])
+    before = pickle.dumps(model.thing)
+    check(lambda m, x: m.a(x) * torch.tensor(m.thing[0]).float() * m.thing[1].ticks, model)
+    assert pickle.dumps(model.thing) == before
