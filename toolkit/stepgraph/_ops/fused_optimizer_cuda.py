@@ -40,6 +40,7 @@ def apply(update: Update) -> tuple[Tensor, Tensor]:
     )
     inputs = map(address, (partials, update.factor, update.lr, update.step))
     results = map(address, (norm, skipped, shared))
+    torch.autograd.graph.increment_version(update.masters)  # tells the journal of the write
     native.update(table.native, options, *inputs, *results, len(spanning), on)
     if rule.name == "lamb":
         whole = all_reduce(shared, context.mesh, WORLD) if spanning else None

@@ -36,6 +36,7 @@ class SegmentTable:
 
     def gather(self, flat: Tensor, factor: Tensor | None, *, add: bool) -> None:
         """Write, or add, each gradient times `factor` at its offset in `flat`."""
+        torch.autograd.graph.increment_version(flat)
         self.native.gather(address(flat), address(factor), add, stream(self._device))
 
 

@@ -39,4 +39,4 @@ class Alarms:
         were_ringing, self._ringing = self._ringing, flags.tolist()
         for message, before, now in zip(self._messages, were_ringing, self._ringing, strict=True):
             if now and not before:
-                warnings.warn(message, RuntimeWarning, stacklevel=5)
+                warnings.warn(message, RuntimeWarning, stacklevel=4)

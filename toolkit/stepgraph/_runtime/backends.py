@@ -43,7 +43,8 @@ class ReferenceBackend:
         inputs = {
             name: feeds[name] if name in feeds else self._storage.tensors[name] for name in names
         }
-        return interpreter.run(inputs, dataclasses.replace(self._storage.context, dims=dims))
+        with self._storage.journal.running(schedule):
+            return interpreter.run(inputs, dataclasses.replace(self._storage.context, dims=dims))
 
 
 def check_backend(name: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -20,13 +20,14 @@ from stepgraph._ir.op import is_random
 from stepgraph._ir.program import Program
 from stepgraph._ir.variables import Kind, gradient_name
 
-from . import groups, startup
+from . import failures, groups, startup
 from .alarms import Alarms
 from .backends import ReferenceBackend, check_backend, make_backend
 from .checkpoints import loading, saving
 from .checkpoints.reader import as_folder
 from .devices import choose_device
 from .feeds import checked_feeds, on_device
+from .journal import Progress
 from .lockstep import Lockstep
 from .randomness import rank_stream
 from .replicas import kept_alike
@@ -70,7 +71,7 @@ class Executor:
         self._program, self._body = program, program._body
         self._device = choose_device(device)
         self._scope = Scope() if scope is None else scope
-        with self._running():
+        with failures.reading("Executor()"), self._running(), self._scope._admitting():
             self._world = groups.join_world(self._device, timeout)
             self._team = Team(self._world)
             with self._team.explained("Executor()"):
@@ -121,7 +122,7 @@ class Executor:
         body, scope = self._body, self._scope
         names = self._default_fetch if fetch is None else _listed_names(fetch)
         sources = {name: self._source(name) for name in names}
-        with self._running(), self._team.explained("run()"):
+        with self._changing("run()"), self._running(), self._team.explained("run()"):
             tensors, dims = checked_feeds(body, feed)
             self._team.check_alive()
             self._lockstep.check(tensors, dims, (s for s in sources.values() if s in self._outputs))
@@ -133,21 +134,23 @@ class Executor:
                 scope._merged_runs = 0 if due else scope._merged_runs + 1
             if self._team.runs is not None:
                 self._team.runs += 1
+            self._alarms.poll()
             return {name: self._fetched(source, results) for name, source in sources.items()}
 
     def flush(self) -> None:
         """Apply the gradients merged since the last update, if there are any. Collective."""
         if self._body.every == 1:
             return
-        with self._running(), self._team.together("flush()"):
+        with self._changing("flush()"), self._running(), self._team.together("flush()"):
             if self._scope._merged_runs:
                 self._execute(Blocks.UPDATE, (), {}, {})
                 self._scope._merged_runs = 0
+                self._alarms.poll()
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the weights and buffers, as `model.load_state_dict` takes them. Collective."""
         state = {}
-        with self._team.together("state_dict()"):
+        with failures.reading("state_dict()"), self._team.together("state_dict()"):
             for name, variable in self._body.variables.items():
                 if variable.keys:
                     value = self._scope[name].to(variable.model_dtype or variable.type.dtype)
@@ -160,7 +163,7 @@ class Executor:
         If this fails or is killed, the folder's previous checkpoint stays whole. Collective.
         """
         path, merged_runs = as_folder(folder), self._scope._merged_runs
-        with self._running():
+        with failures.reading("save()"), self._running():
             self._refresh()
             pending = merged_runs if self._body.every > 1 else 0
             saving.save(path, extra, self._body, self._storage, self._team, pending)
@@ -170,9 +173,11 @@ class Executor:
 
         If it raises because of the checkpoint, no state has changed on any rank. Collective.
         """
-        path = as_folder(folder)
-        with self._running():
-            return loading.load(path, self._body, self._storage, self._scope, self._team)
+        path, storage = as_folder(folder), self._storage
+        with self._changing("load()"), self._running(), storage.journal.writing(storage.tensors):
+            extra = loading.load(path, self._body, storage, self._scope, self._team)
+        self._scope._spoiled -= self._body.variables.keys()
+        return extra
 
     def _start(self, backend: str) -> None:
         if self._world:
@@ -199,6 +204,7 @@ class Executor:
 
     def _refresh(self) -> None:
         """Take over what the scope's other executors have written."""
+        failures.check_usable(self._scope)
         latest, stale = self._scope._latest, self._scope._stale[self._storage]
         holders = ((name, latest[name]) for name in stale) if self._world else ()
         sharded = any(isinstance(held, Storage) and held.is_sharded(n) for n, held in holders)
@@ -215,6 +221,10 @@ class Executor:
         with on_gpu, plain_torch(self._device):
             yield
 
+    def _changing(self, doing: str) -> AbstractContextManager[None]:
+        communicates = bool(self._world and (self._team.runs is not None or self._body.axes))
+        return failures.changing(doing, self._storage, self._scope, communicates=communicates)
+
     def _execute(
         self,
         blocks: Blocks,
@@ -229,12 +239,12 @@ class Executor:
         self._refresh()
         with rank_stream(self._device, self._mesh, self._tensor_group):
             results = self._backend.run(self._schedules[key], feeds, dims)
+        self._storage.journal.progress = Progress.DONE
         if self._world and self._device.type == "cuda":
             done = torch.cuda.Event()
             done.record()
             self._world.watchdog.expect(done, self._world.timeout)
         self._scope._wrote(self._storage, self._assigned)
-        self._alarms.poll()
         return results
 
     def _fetched(self, source: str, results: Mapping[str, Tensor]) -> Tensor:

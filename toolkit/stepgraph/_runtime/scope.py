@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ class Scope(Mapping[str, Tensor]):
         self._stale: weakref.WeakKeyDictionary[Storage, set[str]] = weakref.WeakKeyDictionary()
         self._last_writer: Storage | None = None
         self._merged_runs = 0  # runs since the last update
+        self._spoiled: set[str] = set()  # what a failed call may have left half written
 
     def __getitem__(self, name: str) -> Tensor:
         name = self._aliases.get(name, name)
@@ -76,6 +78,16 @@ class Scope(Mapping[str, Tensor]):
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
+
+    @contextmanager
+    def _admitting(self) -> Iterator[None]:
+        """If a new executor fails to start, its unfilled tensors must not pass for the state."""
+        before = dict(self._latest), dict(self._aliases), self._stale.copy()
+        try:
+            yield
+        except BaseException:
+            self._latest, self._aliases, self._stale = before
+            raise
 
     def _attach(self, storage: Storage) -> list[str]:
         """Give a new executor what the scope has. Returns the names that it must fill itself."""

@@ -12,6 +12,8 @@ from stepgraph._ir.mesh import EXPERT
 from stepgraph._ir.types import at_least_fp32
 from stepgraph._ir.variables import FlatBuffer, Kind, Piece, Variable, flatten, unflatten
 
+from .journal import Journal
+
 
 class Storage:
     """Tensors here are never replaced, only written, so kernels and CUDA graphs can point at them.
@@ -24,6 +26,7 @@ class Storage:
     def __init__(self, body: Body, context: Context) -> None:
         self.variables, self.context = body.variables, context
         self.tensors: dict[str, Tensor] = {}  # by the names that placeholders read
+        self.journal = Journal(self.tensors, context)
         self._pieces: dict[str, tuple[FlatBuffer, Piece | None]] = {}
         self._copies: dict[str, list[str]] = {}
         for buffer in body.buffers.values():

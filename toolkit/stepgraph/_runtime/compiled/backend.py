@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
 
+from ..failures import shortage_behind
 from ..groups import can_be_captured
+from ..journal import Progress
 from ..schedule import Schedule
 from ..storage import Storage
-from .cuda_graphs import GraphCache
+from .cuda_graphs import GraphCache, drop_all_graphs
 from .lowered import Lowered, lower
 
 
@@ -37,6 +41,21 @@ class CompiledBackend:
     def run(
         self, schedule: Schedule, feeds: Mapping[str, Tensor], dims: Mapping[str, int]
     ) -> dict[str, Tensor]:
+        try:
+            return self._run(schedule, feeds, dims)
+        except Exception as error:
+            # Graphs keep their memory between replays, so a new shape may not fit beside them.
+            alone = self._storage.context.mesh.world_size == 1
+            untouched = self._storage.journal.progress is Progress.UNTOUCHED
+            if not (alone and untouched and shortage_behind(error) and drop_all_graphs()):
+                raise
+        message = "The GPU's memory ran out, so the CUDA graphs were dropped, to be captured again."
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        return self._run(schedule, feeds, dims)
+
+    def _run(
+        self, schedule: Schedule, feeds: Mapping[str, Tensor], dims: Mapping[str, int]
+    ) -> dict[str, Tensor]:
         def run_lowered(given: Mapping[str, Tensor]) -> list[Tensor]:
             state, context = (
                 self._storage.tensors,
@@ -44,7 +63,10 @@ class CompiledBackend:
             )
             lowered = self._code_for(schedule, context)
             inputs = [given[n] if n in given else state[n] for n in self._input_names[schedule]]
-            return lowered.run(schedule, inputs, context)
+            if self.graphs and torch.cuda.is_current_stream_capturing():  # it writes nothing yet
+                return lowered.run(schedule, inputs, context)
+            with self._storage.journal.running(schedule, assigns_early=True):
+                return lowered.run(schedule, inputs, context)
 
         if self.graphs:
             results = self.graphs.run((schedule, *sorted(dims.items())), run_lowered, feeds)

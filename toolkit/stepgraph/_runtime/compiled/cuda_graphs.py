@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
@@ -35,21 +36,25 @@ class GraphCache:
         self._uses: Counter[Hashable] = Counter()
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = _capture_stream()
+        _caches.add(self)
 
     def run(self, key: Hashable, function: Run, feeds: Mapping[str, Tensor]) -> list[Tensor]:
-        self._uses[key] += 1
         if key not in self._captured and not self._admit(key, function, feeds):
-            return function(feeds)
+            results = function(feeds)
+            self._uses[key] += 1  # only now: a run that failed has warmed nothing up
+            return results
+        self._uses[key] += 1
         captured = self._captured[key]
+        results = [torch.empty_like(result) for result in captured.results]  # may fail, so first
         if feeds:
             torch._foreach_copy_([captured.feeds[name] for name in feeds], list(feeds.values()))
         captured.graph.replay()
-        return [result.clone() for result in captured.results]
+        return [own.copy_(result) for own, result in zip(results, captured.results, strict=True)]
 
     def _admit(self, key: Hashable, function: Run, feeds: Mapping[str, Tensor]) -> bool:
         if len(self._uses) > _MOST_COUNTED:
             self._uses = Counter({kept: self._uses[kept] for kept in self._captured})
-        if self._uses[key] < 2:
+        if not self._uses[key]:
             return False
         if len(self._captured) >= MOST_GRAPHS:
             # Capturing costs several steps, so only a much more frequent shape displaces another.
@@ -63,11 +68,13 @@ class GraphCache:
     def _capture(self, function: Run, feeds: Mapping[str, Tensor]) -> _Captured:
         if not self._captured:
             torch.cuda.empty_cache()  # or the warm-up's memory would stay beside the pool
+            self._pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
         graph = torch.cuda.CUDAGraph()
         register_own_stream(graph)
         static = {name: torch.empty_like(feed) for name, feed in feeds.items()}
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
+            _forget_workspace()
             # Other threads, such as a data loader's, may go on using CUDA meanwhile.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
@@ -77,6 +84,31 @@ class GraphCache:
         # Beginning a capture resets the generators' device state on that stream, for real.
         torch.cuda.current_stream().wait_stream(self._stream)
         return _Captured(graph, static, results)
+
+
+def _forget_workspace() -> None:
+    """Make cuBLAS take a new workspace for this stream, from the pool of the next capture.
+
+    In torch 2.14 the end of any graph frees the workspace of its stream. A graph that used one
+    from another executor's pool would then be left with a dangling address.
+    """
+    graph, spare = torch.cuda.CUDAGraph(), torch.empty((), device="cuda")
+    graph.capture_begin(capture_error_mode="thread_local")
+    spare.zero_()  # an empty graph draws a warning
+    graph.capture_end()
+    graph.reset()
+
+
+_caches: weakref.WeakSet[GraphCache] = weakref.WeakSet()
+
+
+def drop_all_graphs() -> bool:
+    """Give back the memory of every executor's graphs. Returns whether there were any."""
+    holders = [cache for cache in _caches if cache._captured]
+    for cache in holders:
+        torch.cuda.synchronize(cache._stream.device)
+        cache._captured.clear()
+    return bool(holders)
 
 
 _streams: dict[int, torch.cuda.Stream] = {}

@@ -1,0 +1,107 @@
+"""Says what has become of the state when a call fails, above all for lack of memory."""
+
+from __future__ import annotations
+
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from stepgraph._ir.errors import StepgraphError
+
+from .journal import Progress
+from .scope import Scope
+from .storage import Storage
+
+# CUDA itself, cuBLAS, cuDNN and the CPU's allocator raise plain RuntimeErrors.
+_SYMPTOMS = ("out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED", "can't allocate memory")
+_NEED_LESS = "feed smaller batches and merge their gradients, or apply Recompute"
+_RECOVER = (
+    "load() a checkpoint; or, to go on with the weights as they are, make a new executor of "
+    "program.with_state(exe.state_dict())"
+)
+
+
+class OutOfMemory(StepgraphError, torch.OutOfMemoryError):
+    """The state is usable. It is torch's error too, so code that retries on that one works."""
+
+
+def check_usable(scope: Scope) -> None:
+    if scope._spoiled:
+        cause = "The state is not usable: an earlier call failed part-way through changing it."
+        raise StepgraphError(cause, _RECOVER)
+
+
+@contextmanager
+def reading(doing: str) -> Iterator[None]:
+    """Around a call that changes no state."""
+    try:
+        yield
+    except Exception as error:
+        if (shortage := shortage_behind(error)) is None:
+            raise
+        cause = f"{doing} ran out of memory. The state is as it was. {shortage}"
+        raise OutOfMemory(cause, "free what else is on the device, or shard the state") from error
+
+
+@contextmanager
+def changing(doing: str, storage: Storage, scope: Scope, *, communicates: bool) -> Iterator[None]:
+    """Around a call that writes the state. If it leaves that half written, the scope is marked."""
+    journal = storage.journal
+    journal.progress = Progress.UNTOUCHED
+    try:
+        yield
+    except KeyboardInterrupt:  # whoever interrupts may well want to save, so this only warns
+        if journal.progress is Progress.TORN:
+            message = f"{doing} was interrupted, and may have written only a part of the state."
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        raise
+    except Exception as error:
+        shortage = shortage_behind(error)
+        if journal.progress is Progress.TORN or (communicates and shortage):
+            scope._spoiled.update(name for name in storage.variables if name in scope)
+        if shortage is None:
+            raise
+        raise _lack_of_memory(doing, shortage, journal.progress, communicates) from error
+
+
+def _lack_of_memory(doing: str, shortage: str, progress: Progress, communicates: bool) -> Exception:
+    failed = f"{doing} ran out of memory"
+    if communicates:  # a second try would pair its collectives with the wrong ones of its peers
+        cause = f"{failed}. This rank is now out of step with the others: the state is not usable."
+        return StepgraphError(f"{cause} {shortage}", f"restart from a checkpoint, and {_NEED_LESS}")
+    if progress is Progress.TORN:
+        cause = f"{failed} when it may have begun to write, so the state is not usable."
+        return StepgraphError(f"{cause} {shortage}", _RECOVER)
+    if progress is Progress.DONE:
+        cause = f"{failed} for its results. The run itself has taken effect."
+        return OutOfMemory(f"{cause} {shortage}", "fetch less")
+    return OutOfMemory(f"{failed}. The state is as it was. {shortage}", _NEED_LESS)
+
+
+def shortage_behind(error: BaseException) -> str | None:
+    """The allocator's message, if `error` comes of a failed allocation.
+
+    It also frees the tensors that the tracebacks hold, so that a handler has room to try again.
+    """
+    chain = list(_causes(error))
+    found = next(filter(_is_shortage, reversed(chain)), None)
+    if found is None:
+        return None
+    for link in chain:
+        traceback.clear_frames(link.__traceback__)
+    return str(found).strip().partition("\n")[0] or type(found).__name__
+
+
+def _is_shortage(error: BaseException) -> bool:
+    worded = isinstance(error, RuntimeError) and any(words in str(error) for words in _SYMPTOMS)
+    return worded or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Not the contexts: one may be an earlier shortage, which the caller is handling."""
+    while error is not None:
+        yield error
+        error = error.__cause__
