@@ -93,19 +93,21 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     backward_kernel(AddNorm op, AddNorm d, Matrix shape, float* partials) {
   __shared__ Octet scratch[kMostThreads];
   const int column = threadIdx.x * 8;
-  const bool inside = column < shape.width;
   const float keep_scale = op.mask ? *as<const float>(op.keep_scale) : 1;
   Octet dweight{}, dshift{}, dbias{};
   RowSums row_sums;
-  for (std::int64_t row = blockIdx.x * blockDim.y + threadIdx.y; row < shape.rows;
-       row += gridDim.x * blockDim.y) {
+  // All rows of a block pass the same number of barriers, which racecheck needs to follow them.
+  for (std::int64_t first = blockIdx.x * blockDim.y; first < shape.rows;
+       first += gridDim.x * blockDim.y) {
+    const std::int64_t row = first + threadIdx.y;
+    const bool inside = column < shape.width && row < shape.rows;
     const std::int64_t index = row * shape.width + column;
     const auto sum = load_if<Carried>(op.sum, index, inside),
                dsum = load_if<Carried>(d.sum, index, inside);
     const auto dy_narrow = load_if<Narrow>(d.y_narrow, index, inside);
     Octet g = load_if<float>(d.y_wide, index, inside);
     const unsigned kept = inside && op.mask ? as<const std::uint8_t>(op.mask)[index / 8] : 0xff;
-    const float2 statistics = as<const float2>(op.statistics)[row];
+    const float2 statistics = inside ? as<const float2>(op.statistics)[row] : float2{};
     const Octet weight = load_if<float>(op.weight, column, inside);
     Octet normal;
     float along_ones = 0, along_normal = 0;
@@ -132,7 +134,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   }
   auto leave = [&](int which, const Octet& own) {
     const Octet sums = sum_over_y(own, scratch);
-    if (threadIdx.y == 0 && inside)
+    if (threadIdx.y == 0 && column < shape.width)
       store(partials + (blockIdx.x * 3 + which) * shape.width + column, sums);
   };
   if (d.weight) leave(0, dweight);
