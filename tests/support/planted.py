@@ -163,6 +163,13 @@ def adds_a_dropout(draft):
 
 
 @planted("forward")
+def shares_a_dropout_mask(draft):
+    node = find(draft, "dropout")
+    shared = draft.emit(lambda x: x * F.dropout(torch.ones(16), 0.25), node.args[0])
+    draft.replace(items(node)[0], shared)
+
+
+@planted("forward")
 def loses_a_buffer_write(draft):
     del draft._tables[Table.WRITES]["batch_norm.running_var"]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ._comparison.compare import compare
 from ._comparison.report import Report
-from ._ir.errors import StepgraphError
+from ._ir.errors import StepgraphError, a_kind
 from ._ir.passes import NOTHING_TO_DO, Pass
 from ._ir.program import Program
 
@@ -40,7 +40,7 @@ def assert_pass_preserves(
     """
     __tracebackhide__ = True
     if not isinstance(program, Program):
-        cause = f"assert_pass_preserves takes a Program first, not a {type(program).__name__}."
+        cause = f"assert_pass_preserves takes a Program first, not {a_kind(program)}."
         raise StepgraphError(cause, "write assert_pass_preserves(program, MyPass())")
     result = program.apply(tested, *then)
     applied = result._body.history[len(program.history)]

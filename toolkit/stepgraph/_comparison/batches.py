@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
-from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.errors import StepgraphError, a_kind
 from stepgraph._ir.evaluation import call
 from stepgraph._ir.nodes import tensor_type
 from stepgraph._ir.sizes import Size
@@ -29,7 +29,7 @@ _CPU = torch.device("cpu")
 def collect(body: Body, batches: Iterable[Mapping[str, Any]]) -> list[Batch]:
     """Checked copies of the user's batches: one more than MOST_BATCHES if there are more."""
     if not isinstance(batches, Iterable):
-        cause = f"batches must be feeds, but is a {type(batches).__name__}."
+        cause = f"batches must be feeds, but is {a_kind(batches)}."
         raise StepgraphError(cause, "pass a list of dicts, as `run` takes them")
     feeds = [batches] if isinstance(batches, Mapping) else batches
     checked = (checked_feeds(body, feed)[0] for feed in itertools.islice(feeds, MOST_BATCHES + 1))
@@ -63,12 +63,35 @@ class Batches:
         for name, type in self.body.feeds.items():
             for dim, size in enumerate(type.shape):
                 if isinstance(size, Size) and size in leading:
-                    larger[name] = torch.cat([larger[name], larger[name].narrow(dim, 0, 1)], dim)
+                    larger[name] = torch.cat([larger[name], larger[name].narrow(dim, -1, 1)], dim)
+        return larger if self._both_take(larger, baseline) else batch
+
+    def shrunk(self, batch: Batch, baseline: Body) -> Batch:
+        """One row, and every other dynamic size a little smaller, as far as both programs allow."""
+        leading = {str(type.shape[0]) for type in self.body.feeds.values() if type.shape}
+        for name, size in self.dims(batch).items():
+            sizes = [
+                n for n in ((1,) if name in leading else (size - 1, size // 2)) if 0 < n < size
+            ]
+            smaller = (self._cut(batch, name, n) for n in sizes)
+            batch = next((cut for cut in smaller if self._both_take(cut, baseline)), batch)
+        return batch
+
+    def _cut(self, batch: Batch, dimension: str, size: int) -> Batch:
+        return {
+            name: batch[name][
+                tuple(slice(size if str(d) == dimension else None) for d in type.shape)
+            ]
+            for name, type in self.body.feeds.items()
+        }
+
+    def _both_take(self, batch: Batch, baseline: Body) -> bool:
         try:
-            checked_feeds(baseline, larger)
-            return checked_feeds(self.body, larger)[0]
+            for body in (self.body, baseline):
+                checked_feeds(body, batch)
         except StepgraphError:
-            return batch
+            return False
+        return True
 
     def dims(self, batch: Batch) -> dict[str, int]:
         return checked_feeds(self.body, batch)[1]
@@ -106,7 +129,17 @@ def _varied(batch: Batch, turn: int) -> Batch:
     rows = next((len(x) for x in batch.values() if x.dim()), 0)
     if rows > 1:
         picked = torch.arange(rows)
-        picked[turn % rows] = (turn + 1) % rows
+        if any(_may_be_offsets(x) for x in batch.values()):  # they keep their order and their ends
+            row = 1 + turn % max(rows - 2, 1)
+            picked[row] = row - 1
+        else:
+            picked[turn % rows] = (turn + 1) % rows
         return {n: x[picked] if x.dim() and len(x) == rows else x for n, x in batch.items()}
     name = next((n for n, x in batch.items() if x.dim() and x.shape[-1] > 1), "")
     return batch | ({name: batch[name].roll(turn, -1)} if name else {})
+
+
+def _may_be_offsets(x: Tensor) -> bool:
+    if x.dim() != 1 or len(x) < 2 or x.dtype not in (torch.int32, torch.int64):
+        return False
+    return bool(x[0] == 0 and (x.diff() >= 0).all())

@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 
 from stepgraph._ir.body import Body
-from stepgraph._ir.errors import StepgraphError, listing
+from stepgraph._ir.errors import StepgraphError, a_kind, listing
 from stepgraph._ir.evaluation import plain_torch
 from stepgraph._ir.mesh import TENSOR
 from stepgraph._ir.program import Program
 from stepgraph._runtime.backends import check_backend
-from stepgraph._runtime.groups import choose_device
+from stepgraph._runtime.devices import choose_device
 
 from .batches import MOST_BATCHES, collect
 from .culprits import find_culprit
@@ -45,7 +45,7 @@ def compare(
     """
     for given in (program, program if baseline is None else baseline):
         if not isinstance(given, Program):
-            cause = f"compare takes programs, not a {type(given).__name__}."
+            cause = f"compare takes programs, not {a_kind(given)}."
             raise StepgraphError(cause, "make one with sg.export(model, inputs)")
     check_backend(backend)
     body, reference = program._body, program._baseline if baseline is None else baseline._body

@@ -7,6 +7,8 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
+import torch
+
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, listing
 from stepgraph._ir.passes import NOTHING_TO_DO
@@ -18,15 +20,17 @@ from .tolerances import Logic
 from .workers import on_ranks
 
 # A program on the way to the candidate, and the passes that it has and the one before it lacks.
-_Step = tuple[Body, list[str]]
+_Step = tuple[Program, list[str]]
 
 
 def find_culprit(program: Program | None, job: Job, outcome: Outcome, ranks: int) -> str | None:
     """Also refines `outcome`'s first divergence. Without `program`, no pass is blamed."""
-    steps = _steps(program) if program else [(job.candidate, [])]
+    steps = _steps(program) if program else [(Program(job.candidate, job.baseline), [])]
     logic_only = outcome.test == Logic.name
     job = dataclasses.replace(job, backend="reference", logic_only=logic_only, locate=True)
-    index, found = on_ranks(ranks, _first_to_diverge, job, [body for body, _ in steps])
+    # Each meets its own baseline, since a defining pass may draw other numbers when replayed.
+    pairs = [(step._body, step._baseline) for step, _ in steps]
+    index, found = on_ranks(ranks, _first_to_diverge, job, pairs)
     if not found.diverged:
         return outcome.backend if outcome.backend != "reference" else None
     outcome.divergence = found.divergence or outcome.divergence
@@ -56,21 +60,23 @@ def _steps(program: Program) -> list[_Step]:
         if lineage and following >= inherited:
             kept = [p for i, p in enumerate(passes, inherited) if p.defining or i < following]
             try:
-                steps.append((lineage.origin.apply(*kept)._body, suspects))
+                with torch.random.fork_rng(devices=[]):
+                    steps.append((lineage.origin.apply(*kept), suspects))
             except StepgraphError:  # a later defining pass needs the next optimizing one
                 continue
             suspects = []
-    return [*steps, (program._body, suspects + [history[place].name for place in places[-1:]])]
+    return [*steps, (program, suspects + [history[place].name for place in places[-1:]])]
 
 
-def _first_to_diverge(job: Job, bodies: Sequence[Body]) -> tuple[int, Outcome]:
+def _first_to_diverge(job: Job, pairs: Sequence[tuple[Body, Body]]) -> tuple[int, Outcome]:
     """By bisection. If even the last agrees, its outcome says so."""
     outcomes: dict[int, Outcome] = {}
 
     def diverges(index: int) -> bool:
-        outcomes[index] = examine(dataclasses.replace(job, candidate=bodies[index]))
+        candidate, baseline = pairs[index]
+        outcomes[index] = examine(dataclasses.replace(job, candidate=candidate, baseline=baseline))
         return outcomes[index].diverged
 
-    last = len(bodies) - 1
+    last = len(pairs) - 1
     index = bisect.bisect_left(range(last), True, key=diverges) if diverges(last) else last
     return index, outcomes[index]

@@ -12,10 +12,11 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 
 import torch
+from torch._ops import OpOverload
 from torch.fx import Node
 
 from stepgraph._ir.body import Body
-from stepgraph._ir.builtin import grad
+from stepgraph._ir.builtin import cast, grad
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.nodes import (
     Info,
@@ -23,6 +24,7 @@ from stepgraph._ir.nodes import (
     describe,
     info,
     is_computation,
+    is_item,
     items,
     tensor_type,
     value_type,
@@ -60,6 +62,7 @@ def pair_draws(candidate: Body, baseline: Body) -> Paired:
         draft.prune()
     ours, theirs = (_with_own_sites(_random_nodes(draft._body)) for draft in drafts)
     pairs = _partners(ours, theirs, shared_sites(candidate, baseline))
+    pairs = {n: p for n, p in pairs.items() if not _shares_numbers(n, candidate, p, baseline)}
     for node in ours:
         annotate(node, site=info(pairs[node]).site if node in pairs else f"{info(node).site} alone")
     away = _modules_of_dealt_experts(candidate) | _modules_of_dealt_experts(baseline)
@@ -152,14 +155,40 @@ def _promise(node: Node) -> Hashable:
     return float(arguments(node)[name]) if name else op_name(node.target).removesuffix("_like")
 
 
-def _manner(node: Node, body: Body) -> Hashable:
+def _shares_numbers(node: Node, body: Body, partner: Node, partners_body: Body) -> bool:
+    """Whether it draws fewer numbers than its partner, and broadcasts them to make up for that."""
+    (op, count), (partners_op, partners_count) = (
+        _manner(node, body),
+        _manner(partner, partners_body),
+    )
+    if op != partners_op or count >= partners_count:
+        return False
+
+    def elementwise_readers(of: Node) -> list[Node]:
+        same_size = of is node or _count(of, body) == count
+        return [user for user in of.users if same_size and _is_elementwise(user)]
+
+    return any(_count(n, body) > count for n in reachable([node], elementwise_readers) - {node})
+
+
+def _is_elementwise(node: Node) -> bool:
+    if isinstance(node.target, OpOverload):
+        return torch.Tag.pointwise in node.target.tags or bool(node.target.is_view)
+    return is_item(node) or node.target is cast
+
+
+def _count(node: Node, body: Body) -> int:
+    """The elements in its first result."""
+    result = value_type(node)
+    first = result[0] if isinstance(result, tuple) else result
+    return math.prod(first._at(body.dims)) if first else 0
+
+
+def _manner(node: Node, body: Body) -> tuple[str, int]:
     """Ops of one manner draw the same numbers from one seed."""
     if node.target is dropout_mask:  # in float64 it draws as aten's dropout does
         return "dropout", math.prod(evaluate(size, body.dims) for size in arguments(node)["shape"])
-    result = value_type(node)
-    first = result[0] if isinstance(result, tuple) else result
-    assert first is not None
-    return op_name(node.target).removesuffix("_like"), math.prod(first._at(body.dims))
+    return op_name(node.target).removesuffix("_like"), _count(node, body)
 
 
 def _switch_off(node: Node) -> bool:

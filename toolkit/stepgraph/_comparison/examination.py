@@ -7,7 +7,7 @@ import torch
 from stepgraph._ir.body import Table
 from stepgraph._ir.errors import listing
 from stepgraph._ir.variables import SKIPPED, Kind
-from stepgraph._runtime.groups import choose_device
+from stepgraph._runtime.devices import choose_device
 
 from . import variants
 from .draws import pair_draws, without_randomness

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -16,7 +17,7 @@ from stepgraph._ir.body import Body, Table
 from stepgraph._ir.collectives import all_reduce
 from stepgraph._ir.context import Context
 from stepgraph._ir.mesh import EXPERT, Mesh
-from stepgraph._ir.nodes import info
+from stepgraph._ir.nodes import Role, info, is_computation, tensor_type
 from stepgraph._ir.op import is_random
 from stepgraph._ir.program import Program
 from stepgraph._ir.types import at_least_fp32
@@ -61,8 +62,9 @@ class Side(Executor):
         self._averaged = set(seated) - body.seated()
         self._axes = {**axes, **body.axes}
         super().__init__(Program(body), device=device, backend=backend)
+        self._manner = _Manner(watcher)
         if isinstance(self._backend, ReferenceBackend):
-            interpreter: Any = functools.partial(_SeededInterpreter, watcher=watcher)
+            interpreter: Any = functools.partial(_SeededInterpreter, manner=self._manner)
             self._backend = ReferenceBackend(self._storage, interpreter)
         self.body, self.mesh, self.backend_name = body, self._mesh, self._backend.name
         self._gradient_names = list(body.table(Table.RAW))
@@ -74,6 +76,10 @@ class Side(Executor):
     @property
     def kernels(self) -> dict[str, str]:
         return dict(self._storage.context.kernels)
+
+    def doubt_indices(self) -> None:
+        """From now on, feeds may be invalid: an index out of range is to raise, even on a GPU."""
+        self._manner.doubts_indices = self._device.type != "cpu"
 
     def reading_state(self) -> AbstractContextManager[object]:
         """Ranks then meet once, and not for each sharded tensor."""
@@ -112,22 +118,34 @@ def public_state(body: Body) -> list[str]:
     return [n for n, v in body.variables.items() if v.kind not in (Kind.COPY, Kind.CONSTANT)]
 
 
+@dataclass
+class _Manner:
+    watcher: Watcher | None
+    doubts_indices: bool = False
+
+
 class _SeededInterpreter(Interpreter):
     """Seeds each random op by its site, so that two forms of a program draw the same numbers."""
 
-    def __init__(self, schedule: Schedule, watcher: Watcher | None) -> None:
+    def __init__(self, schedule: Schedule, manner: _Manner) -> None:
         super().__init__(schedule)
-        self._watcher = watcher
+        self._manner = manner
 
     def evaluate(
         self, node: Node, values: dict[Node, Any], tapes: dict[Node, Any], context: Context
     ) -> Any:
         value = super().evaluate(node, values, tapes, context)
-        if self._watcher:
-            self._watcher(node, value)
+        if self._manner.watcher:
+            self._manner.watcher(node, value)
         return value
 
     def call(self, node: Node, value_of: Callable[[Node], Any], context: Context) -> Any:
+        if self._manner.doubts_indices and _may_index(node):
+            # On a GPU, a failed check of an index would end all of this process's work there.
+            on_host = dataclasses.replace(
+                context, device=torch.device("cpu"), kernels={}, scratch={}
+            )
+            super().call(node, lambda n: value_of(n).detach().cpu(), on_host)
         if not is_random(node):
             return super().call(node, value_of, context)
 
@@ -139,3 +157,9 @@ class _SeededInterpreter(Interpreter):
         seed = derived_seed(generator_of(context.device).initial_seed(), info(node).site)
         with seeded(context.device, seed):
             return super().call(node, afresh, context)
+
+
+def _may_index(node: Node) -> bool:
+    if not is_computation(node) or info(node).role is not Role.FORWARD:
+        return False
+    return any(tensor_type(n).dtype in (torch.int32, torch.int64) for n in node.all_input_nodes)

@@ -112,7 +112,7 @@ class Logic(Test):
         for sample, size in zip(samples, self._sizes(samples), strict=True):
             if sample.stage.is_state:
                 size = sample.change + 1e-6 * size + 1e-12
-            elif sample.stage is Stage.OUTPUT:
+            else:
                 size += 1e-7  # for a difference of equal things
             findings.append(self._finding(sample, _LOGIC_TOLERANCE * size, size))
         return findings

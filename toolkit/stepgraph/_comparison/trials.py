@@ -71,6 +71,7 @@ class Trial:
         self._run_windows()
         if not self._failed and self._is_exercised():
             self._run_last()
+            self._run_smallest()
         self._conclude(outcome)
 
     def _run_windows(self) -> None:
@@ -107,6 +108,17 @@ class Trial:
             self._faults.append(f"the baseline can flush, but the program cannot: {reason}")
         else:
             self._compare_state(Stage.FLUSH)
+
+    def _run_smallest(self) -> None:
+        """Last of all, since one row may well leave NaN in the state, on both sides."""
+        if self._failed or self._faults or not self._recovers:
+            return
+        batch = self._next_batch()
+        smaller = self._batches.shrunk(batch, self._job.baseline)
+        if smaller is not batch:
+            for side in self._sides:
+                side.doubt_indices()
+            self._run_once(smaller, Stage.STATE, optional=True)
 
     def _is_exercised(self) -> bool:
         body = self._bodies[0]
@@ -236,7 +248,9 @@ class Trial:
             of_model = variable.kind is Kind.PARAMETER or variable.keys
             if of_model and initial is not None and _is_blank(initial):
                 value = scope[name]
-                values[name] = value + _small_noise(name, value.shape).to(value)
+                noise = _small_noise(name, value.shape).to(value)
+                # Towards zero, so that a probability of 1 stays a probability.
+                values[name] = value * (1 - noise.abs()) if initial.any() else value + noise
         for side in self._sides:
             for name, value in values.items():
                 side.scope[name] = value

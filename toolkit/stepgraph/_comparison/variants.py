@@ -14,7 +14,7 @@ from torch.fx.node import map_aggregate
 from stepgraph._ir.body import Body, Table, table_of
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.draft import Draft
-from stepgraph._ir.nodes import Info, Role, info, is_float, tensor_type
+from stepgraph._ir.nodes import Info, Role, info, is_float, operand, tensor_type
 from stepgraph._ir.types import TensorType, at_least_fp32
 from stepgraph._ir.verifier import verified
 from stepgraph._ops.precision import saturating_cast
@@ -85,6 +85,8 @@ def in_float64(body: Body) -> Body:
     def retyped(type: TensorType) -> TensorType:
         return type._with(_widened(type.dtype))
 
+    views = draft.step.find_nodes(op="call_function", target=torch.ops.aten.view.dtype)
+    reinterpreted = {node: tensor_type(operand(node)).dtype for node in views}
     wide.feeds = {name: retyped(type) for name, type in wide.feeds.items()}
     for name, variable in wide.variables.items():
         draft._change(name, type=retyped(variable.type), model_dtype=None)
@@ -95,7 +97,11 @@ def in_float64(body: Body) -> Body:
             node.meta["type"] = wide.input_type(info(node).name)
             continue
         node.target = cast if node.target is saturating_cast else node.target
-        node.args, node.kwargs = map_aggregate((node.args, node.kwargs), _widened)
+        if node in reinterpreted:  # it reads bits, so both widths must stay
+            with draft.before(node):
+                node.update_arg(0, draft._cast(operand(node), reinterpreted[node]))
+        else:
+            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), _widened)
         node.meta["type"] = wide.inference.type_of(node)
         if is_float(node) and tensor_type(node).dtype != torch.float64:  # such as int / int
             readers = list(node.users)

@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._runtime import groups
+from stepgraph._runtime.devices import choose_device
 
 from .jobs import Job
 
@@ -66,7 +67,7 @@ def _work(folder: Path) -> None:
     function, job, args = pickle.loads((folder / "call").read_bytes())
     rank = int(os.environ["RANK"])
     try:
-        groups.start_process_group(groups.choose_device(job.device), (folder / "store").as_uri())
+        groups.start_process_group(choose_device(job.device), (folder / "store").as_uri())
         result = function(job, *args)
     except StepgraphError as error:
         (folder / f"partial{rank}").write_bytes(pickle.dumps(error))

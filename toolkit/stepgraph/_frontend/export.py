@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from stepgraph._ir.body import Body
-from stepgraph._ir.errors import StepgraphError, listing, suggest
+from stepgraph._ir.errors import StepgraphError, a_kind, listing, suggest
 from stepgraph._ir.evaluation import plain_torch
 from stepgraph._ir.program import Program
 from stepgraph._ir.verifier import verified
@@ -84,13 +84,13 @@ def _trace(tracer: Tracer, example: dict[str, Tensor], named: dict[Axis, str]) -
 
 def _check_model(model: object, fn: object) -> None:
     if not isinstance(model, nn.Module):
-        cause = f"The model must be a torch.nn.Module, but is a {type(model).__name__}."
+        cause = f"The model must be a torch.nn.Module, but is {a_kind(model)}."
         raise StepgraphError(cause, "pass the module, and any function around it as fn=")
     if fn is not None and not callable(fn):
-        cause = f"fn must be a function, but is a {type(fn).__name__}."
+        cause = f"fn must be a function, but is {a_kind(fn)}."
         raise StepgraphError(cause, "pass one that takes the model, then the feeds by name")
     for path, module in model.named_modules():
-        subject = f"{path or 'The model'} is a {type(module).__name__}"
+        subject = f"{path or 'The model'} is {a_kind(module)}"
         if isinstance(module, _WRAPPERS):
             cause = f"{subject}, but a program is the same for any number of ranks."
             raise StepgraphError(cause, "export its .module, and apply AllReduce")
@@ -109,7 +109,7 @@ def _check_model(model: object, fn: object) -> None:
 def _example(inputs: object) -> dict[str, Tensor]:
     """A copy of each input on the CPU; so one tensor given under two names makes two feeds."""
     if not isinstance(inputs, Mapping):
-        cause = f"The inputs must map feed names to tensors, but are a {type(inputs).__name__}."
+        cause = f"The inputs must map feed names to tensors, but are {a_kind(inputs)}."
         raise StepgraphError(cause, 'pass a dict, such as {"x": x}')
     example = {}
     for name, value in inputs.items():
@@ -120,7 +120,7 @@ def _example(inputs: object) -> dict[str, Tensor]:
             value = torch.from_numpy(numpy.array(value))
         if not isinstance(value, Tensor):
             raise StepgraphError(
-                f"The input {name!r} is a {type(value).__name__}, not a tensor or numeric array.",
+                f"The input {name!r} is {a_kind(value)}, not a tensor or numeric array.",
                 "make it a tensor to feed it, or pass it to the model inside fn= to fix it",
             )
         check_dense(value, f"The input {name!r}")
@@ -131,7 +131,7 @@ def _example(inputs: object) -> dict[str, Tensor]:
 def _named_axes(example: Mapping[str, Tensor], dynamic: object) -> dict[Axis, str]:
     form = 'write it as {"input_ids": ["batch", "seq"]}, with None for a dimension without a name'
     if not isinstance(dynamic, Mapping | None):
-        raise StepgraphError(f"dynamic is a {type(dynamic).__name__}, not a mapping.", form)
+        raise StepgraphError(f"dynamic is {a_kind(dynamic)}, not a mapping.", form)
     named: dict[Axis, str] = {}
     sizes: dict[str, int] = {}
     for feed, names in (dynamic or {}).items():

@@ -30,3 +30,9 @@ def suggest(name: object, known: Iterable[str]) -> str:
     choices = list(known)
     nearest = difflib.get_close_matches(str(name), choices, n=1)
     return f"did you mean {nearest[0]!r}?" if nearest else f"choose from: {listing(choices)}"
+
+
+def a_kind(value: object) -> str:
+    """`a list`, or `an int`."""
+    name = type(value).__name__
+    return f"{'an' if name[0] in 'aeioAEIO' else 'a'} {name}"

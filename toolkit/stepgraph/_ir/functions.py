@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from .builtin import cast
-from .errors import StepgraphError
+from .errors import StepgraphError, a_kind
 from .nodes import tensor_type, value_type
 from .op import op_name
 from .sizes import Size
@@ -60,7 +60,7 @@ def trace(
         )
     results = result if isinstance(result, list | tuple) else [result]
     if not all(isinstance(found, Tensor) for found in results):
-        cause = f"{name} returns a {type(result).__name__} that is not all tensors."
+        cause = f"{name} returns {a_kind(result)} that is not all tensors."
         raise StepgraphError(cause, "return a tensor, or a tuple of them")
     nodes = [recorder.literal(found) for found in results]
     return nodes if results is result else nodes[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import difflib
 import os
@@ -13,7 +14,7 @@ from typing import Literal
 import torch
 
 from .body import Body
-from .errors import StepgraphError, listing, suggest
+from .errors import StepgraphError, a_kind, listing, suggest
 from .nodes import is_computation, tensor_type
 from .op import op_name
 from .passes import Pass, check_pipeline, run_pass
@@ -82,20 +83,25 @@ class Program:
         body, baseline = self._body, self._baseline
         for position, given in enumerate(passes):
             rest = passes[position + 1 :]
+            drawn = torch.get_rng_state()
             rewritten = run_pass(body, given, rest)
             if show:
                 text = program_text(rewritten) if show == "program" else _diff(body, rewritten)
                 print(f"=== {rewritten.history[-1]}\n{text}".rstrip(), flush=True)
-            if given.defining:
-                baseline = rewritten if baseline is body else run_pass(baseline, given, rest)
+            if given.defining and baseline is body:
+                baseline = rewritten
+            elif given.defining:
+                torch.set_rng_state(drawn)  # random initial state must be the same in both
+                baseline = run_pass(baseline, given, rest)
             body = rewritten
         lineage = self._lineage or Lineage(self, ())
-        return Program(body, baseline, Lineage(lineage.origin, lineage.passes + passes))
+        as_applied = tuple(map(copy.copy, passes))  # the caller may go on to change their options
+        return Program(body, baseline, Lineage(lineage.origin, lineage.passes + as_applied))
 
     def diff(self, other: Program) -> str:
         """The unified diff from this program's text to `other`'s; empty if they read the same."""
         if not isinstance(other, Program):
-            cause = f"diff takes a Program, not a {type(other).__name__}."
+            cause = f"diff takes a Program, not {a_kind(other)}."
             raise StepgraphError(cause, "pass one, such as program.baseline()")
         return _diff(self._body, other._body)
 
@@ -108,6 +114,9 @@ class Program:
 
     def with_state(self, state_dict: Mapping[str, torch.Tensor]) -> Program:
         """This program with other initial values. Names that are left out keep theirs."""
+        if not isinstance(state_dict, Mapping):
+            cause = f"with_state takes a mapping of names to tensors, not {a_kind(state_dict)}."
+            raise StepgraphError(cause, "pass model.state_dict()")
         variables = self._baseline.variables
         names = {key: v.name for v in variables.values() for key in (v.name, *v.keys)}
         values: dict[str, torch.Tensor] = {}

@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate
 
 from .body import ASSIGNMENTS, Body, Table, in_update, table_of
 from .builtin import grad
-from .errors import StepgraphError, listing
+from .errors import StepgraphError, a_kind, listing
 from .nodes import (
     Info,
     Role,
@@ -99,7 +99,7 @@ def _check_form(node: Node) -> None:
                 )
         elif not isinstance(argument, _LITERALS):
             raise StepgraphError(
-                f"{describe(node)} has a {type(argument).__name__} as an argument.",
+                f"{describe(node)} has {a_kind(argument)} as an argument.",
                 "pass nodes and plain literals; hold a tensor with draft.add_state, and leave "
                 "out devices, which the executor supplies",
             )

@@ -22,7 +22,6 @@ from stepgraph._ir.collectives import GROUPS
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.mesh import DATA, NODE, TENSOR, Mesh
 
-from .devices import choose_device as choose_device
 from .roll_call import SAME_CALLS, RollCall
 from .watchdog import Watchdog
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from stepgraph._ir.errors import StepgraphError, listing
+from stepgraph._ir.errors import StepgraphError, a_kind, listing
 from stepgraph._ir.ordering import reachable
 from stepgraph._ir.variables import Kind
 
@@ -111,6 +112,8 @@ class Tracer:
         except Exception as error:
             if recorder.refused or isinstance(error, StepgraphError):
                 raise recorder.refused or error from None
+            if isinstance(error, TypeError):
+                self._check_feed_names(inputs)
             reason = (str(error).strip().splitlines() or [""])[0]
             failure = refusal(
                 f"fails while it is traced, with {type(error).__name__}: {reason.rstrip('.')}",
@@ -126,6 +129,18 @@ class Tracer:
             trace.writes = self._writes(recorder)
         trace.state = dict(recorder.inputs)
         return trace
+
+    def _check_feed_names(self, inputs: Mapping[str, Tensor]) -> None:
+        what, first = ("fn", [self._model]) if self._fn else ("The model's forward", [])
+        signature = inspect.signature(self._fn or self._model.forward)
+        try:
+            signature.bind(*first, **inputs)
+        except TypeError:
+            raise StepgraphError(
+                f"{what} takes ({', '.join(signature.parameters)}), but is called with "
+                f"({', '.join(['the model'] * len(first) + [f'{name}=' for name in inputs])}).",
+                "name the feeds after its arguments, or pass fn=lambda model, x: model(x)",
+            ) from None
 
     def _writes(self, recorder: Recorder) -> dict[Held, Node]:
         """State that was written in place or assigned. The next call starts from new inputs."""
@@ -217,7 +232,7 @@ def _named(result: Any) -> dict[str, Tensor]:
     outputs = {name: value for name, value in entries if isinstance(value, Tensor)}
     if not outputs:
         raise StepgraphError(
-            f"The model returns a {type(result).__name__}, which is neither a tensor nor a "
+            f"The model returns {a_kind(result)}, which is neither a tensor nor a "
             "mapping with tensors in it.",
             'pass fn=, a function that calls the model and returns {"loss": ..., "logits": ...}',
         )
