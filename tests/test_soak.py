@@ -30,23 +30,23 @@ class Classifier(nn.Module):
 
 
 class EagerTrainer:
-    """Stock autocast, GradScaler and clipping, with LAMB as in its paper."""
+    """Stock autocast, GradScaler and clipping, and LAMB as in its paper. It never waits."""
 
     def __init__(self, model, device):
         self.model, self.device, self.updates = copy.deepcopy(model).to(device), device, 0
-        self.adam = torch.optim.AdamW(self.model.parameters(), 1.0, eps=1e-6, weight_decay=0)
+        self.parameters = list(self.model.parameters())
+        self.adam = torch.optim.Adam(self.parameters, 1.0, eps=1e-6, fused=True)
         self.scaler = torch.amp.GradScaler(device, growth_interval=GROWTH_INTERVAL)
 
     def run(self, batch, rate):
-        parameters = list(self.model.parameters())
         self.adam.zero_grad()
         with torch.autocast(self.device, torch.float16):
             loss = self.model(**batch)
         self.scaler.scale(loss).backward()
         self.scaler.unscale_(self.adam)
-        if torch.nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
-            self.updates += 1
-            self._update(parameters, rate)
+        applied = torch.nn.utils.clip_grad_norm_(self.parameters, 1.0).isfinite()
+        self.updates += applied.int()
+        self._update(self.parameters, rate * applied)
         self.scaler.update()
         return loss.detach()
 
@@ -54,11 +54,11 @@ class EagerTrainer:
     def _update(self, parameters, rate):
         old = torch._foreach_mul(parameters, 1)
         torch._foreach_zero_(parameters)
-        self.adam.step()  # from zero and at rate 1, this leaves minus Adam's direction
+        self.scaler.step(self.adam)  # from zero and at rate 1, this leaves minus Adam's direction
         torch._foreach_sub_(parameters, old, alpha=DECAY)
         norms, lengths = (torch.stack(torch._foreach_norm(x)) for x in (old, parameters))
         trust = torch.where(norms > 0, norms / lengths, 1)
-        torch._foreach_mul_(parameters, (rate * trust).tolist())
+        torch._foreach_mul_(parameters, (rate * trust).unbind())
         torch._foreach_add_(parameters, old)
 
 
