@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch.fx import Node
 
-from stepgraph._ir.body import SEED, Phase, Table
+from stepgraph._ir.body import SEED, Phase, Table, in_update
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.errors import StepgraphError
@@ -53,6 +53,9 @@ class LossScale(Pass):
         loss_scale = draft.add_state(LOSS_SCALE, torch.tensor(self.init, dtype=torch.float32))
         if seed := draft._tables[Table.SIGNALS].get(SEED):  # fed gradients come unscaled
             self._check_reachable(draft)
+            if any(map(in_update, gradients.values())):
+                cause = "An earlier pass works on the gradients, and would meet them scaled."
+                raise StepgraphError(cause, "move LossScale to just after Backward")
             with draft.before(seed):
                 scaled = draft._cast(loss_scale, tensor_type(seed).dtype)
                 draft.replace(

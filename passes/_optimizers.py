@@ -8,9 +8,11 @@ from typing import Any, ClassVar
 
 from stepgraph._ir.body import Phase
 from stepgraph._ir.draft import Draft
+from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.nodes import annotate
 from stepgraph._ir.op import Op
 from stepgraph._ir.passes import Pass
+from stepgraph._ir.variables import LEARNING_RATE
 from stepgraph._ops import optimizers
 
 from ._options import (
@@ -82,6 +84,11 @@ class _Optimizer(Pass):
         for group in reversed(self.groups):  # the first that matches wins
             group_of |= dict.fromkeys(
                 select_parameters(draft._body, group["params"], "groups"), group
+            )
+        if (rate := draft._body.variables.get(LEARNING_RATE)) and rate.fill != self.lr:
+            raise StepgraphError(
+                f"It has lr={self.lr}, but an earlier pass starts the one @lr as {rate.fill}.",
+                "give both the same rate, and scale it in that pass or with a group's lr_scale",
             )
         lr, step = draft.learning_rate(self.lr), draft.updates_applied
         for name, gradient in gradients.items():

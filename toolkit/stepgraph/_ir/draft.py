@@ -123,10 +123,12 @@ class Draft:
         return self._placeholder(UPDATE_COUNT)
 
     def learning_rate(self, initial: float) -> Node:
-        """`@lr`, which users can assign between runs. It starts as `initial`."""
+        """`@lr`, which users can assign between runs. It starts as the first pass's `initial`."""
         if LEARNING_RATE not in self._body.variables:
             scalar = TensorType(torch.float64, ())
             self._declare(Variable(LEARNING_RATE, scalar, Kind.STATE, fill=initial))
+        elif (start := self._variable(LEARNING_RATE).fill) != initial:
+            self.note(f"@lr starts as {start}, from an earlier pass, and not as {initial}")
         return self.read(LEARNING_RATE)
 
     def emit(self, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Node:

@@ -8,18 +8,21 @@ from __future__ import annotations
 
 import os
 import traceback
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import map_arg
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
+from .body import Table
 from .builtin import cast
 from .errors import StepgraphError, a_kind
-from .nodes import tensor_type, value_type
+from .nodes import is_float, tensor_type, value_type
 from .op import op_name
 from .sizes import Size
 from .symbolic import SYMBOLIC, FakeWorld
@@ -43,7 +46,12 @@ def trace(
     given = {*world.assumptions(), *draft._body.conditions}
     recorder = _Recorder(draft, world)
     try:
-        with torch.inference_mode(), torch.autocast("cpu", enabled=False):
+        with (
+            torch.inference_mode(),
+            torch.enable_grad(),  # these two only show where the function turns them off
+            torch.autograd.forward_ad._set_fwd_grad_enabled(True),
+            torch.autocast("cpu", enabled=False),
+        ):
             args, kwargs = tree_map(recorder.stand_in, (tuple(args), dict(kwargs)))
             with recorder:
                 result = function(*args, **kwargs)
@@ -125,11 +133,26 @@ class _Recorder(TorchDispatchMode):
         kwargs = {
             k: tree_map(self.literal, v) for k, v in (kwargs or {}).items() if k not in _PLACEMENT
         }
+        if not torch.is_grad_enabled() and not self._draft._tables[Table.RAW]:
+            args, kwargs = self._without_gradients(args, kwargs)
         node = self._emit(func, args, kwargs)
         if not isinstance(value_type(node), tuple):
             return self.stand_in(node)
         parts = [self.stand_in(part) for part in self._draft._split(node)]
         return tuple(parts) if len(func._schema.returns) > 1 else parts
+
+    def _without_gradients(self, args: Any, kwargs: Any) -> Any:
+        """The arguments of an op under `no_grad`, in a forward that is yet to be differentiated."""
+        if not torch._C._is_fwd_grad_enabled():  # a Function turns that off, and no_grad does not
+            warnings.warn(
+                "draft.emit keeps an autograd.Function's forward, and not its own backward; for a "
+                "straight-through gradient, write x + (f(x) - x).detach()",
+                stacklevel=1,
+            )
+            return args, kwargs
+        return map_arg(
+            (args, kwargs), lambda n: self._draft.emit(aten.detach.default, n) if is_float(n) else n
+        )
 
     def _emit(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Node:
         """In the forms that export gives: a program has no devices and no strides."""

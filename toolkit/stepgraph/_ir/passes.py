@@ -10,8 +10,9 @@ from torch.fx.node import map_arg
 
 from .body import Applied, Body, Phase, Table
 from .draft import Draft
-from .errors import StepgraphError
-from .sealing import seal
+from .errors import StepgraphError, listing
+from .sealing import keep_overflows, seal
+from .variables import LOSS_SCALE
 from .verifier import check_same_interface, verified
 
 NOTHING_TO_DO = "nothing to do"
@@ -57,6 +58,9 @@ def check_pipeline(history: Sequence[Applied], passes: Sequence[Any]) -> None:
                 raise StepgraphError(cause, f"write {given.__name__}()")
             cause = f"apply takes passes, but got {type(given).__name__}."
             raise StepgraphError(cause, "write apply(*passes) for a list")
+        if not isinstance(given.phase, Phase):
+            cause = f"{type(given).__name__} has the phase {given.phase!r}."
+            raise StepgraphError(cause, f"use one of sg.Phase: {listing(p.name for p in Phase)}")
     pipeline = [*history, *(given._record() for given in passes)]
     for position in range(len(history), len(pipeline)):
         later = pipeline[position]
@@ -97,6 +101,8 @@ def run_pass(body: Body, given: Pass, rest: Sequence[Pass] = ()) -> Body:
                 "It changes the gradients after the optimizer has used them.",
                 f"move {applied.name} before the optimizer",
             )
+        if given.defining and LOSS_SCALE in body.variables:
+            keep_overflows(draft, gradients)
         seal(draft)
         result = verified(draft._body)
         if not given.defining:

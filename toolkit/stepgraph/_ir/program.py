@@ -15,6 +15,7 @@ import torch
 
 from .body import Body
 from .errors import StepgraphError, a_kind, listing, suggest
+from .host_random import random_state, set_random_state
 from .nodes import is_computation, tensor_type
 from .op import op_name
 from .passes import Pass, check_pipeline, run_pass
@@ -83,7 +84,7 @@ class Program:
         body, baseline = self._body, self._baseline
         for position, given in enumerate(passes):
             rest = passes[position + 1 :]
-            drawn = torch.get_rng_state()
+            drawn = torch.get_rng_state(), random_state()
             rewritten = run_pass(body, given, rest)
             if show:
                 text = program_text(rewritten) if show == "program" else _diff(body, rewritten)
@@ -91,7 +92,8 @@ class Program:
             if given.defining and baseline is body:
                 baseline = rewritten
             elif given.defining:
-                torch.set_rng_state(drawn)  # random initial state must be the same in both
+                torch.set_rng_state(drawn[0])  # random initial state must be the same in both
+                set_random_state(drawn[1])
                 baseline = run_pass(baseline, given, rest)
             body = rewritten
         lineage = self._lineage or Lineage(self, ())

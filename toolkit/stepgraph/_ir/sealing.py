@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import torch
+from torch.fx import Node
 
 from .body import SKIP, Table
-from .builtin import any_nonfinite, global_norm
+from .builtin import any_nonfinite, cast, global_norm
 from .draft import Draft
-from .nodes import Info, Role
+from .nodes import Info, Role, info, is_item, operand
+from .op import Op
 from .types import TensorType
 from .variables import GRAD_NORM, SKIP_STREAK, SKIPPED, UPDATE_COUNT, Kind, Variable
 
@@ -34,6 +38,22 @@ def seal(draft: Draft) -> None:
     if body.trains() and GRAD_NORM not in body.variables:
         with draft._emitting(Info(Role.UPDATE)):
             draft._report_norm(draft.emit(global_norm, *draft._norm_arguments()))
+
+
+def keep_overflows(draft: Draft, before: Mapping[str, Node]) -> None:
+    """Pass on each gradient's non-finite elements. Our own ops do; a clamp or a sign does not.
+
+    The loss scale would then never fall, and updates would be made from overflowed gradients.
+    """
+    gradients = draft._tables[Table.GRADIENTS]
+    for name, new in gradients.items():
+        old, maker = before.get(name, new), operand(new) if is_item(new) else new
+        is_ours = isinstance(maker.target, Op) and maker.target is not cast
+        if old is new or old._erased or is_ours or draft.type_of(new) != draft.type_of(old):
+            continue
+        with draft._emitting(Info(info(new).role if "info" in new.meta else Role.UPDATE)):
+            finite = draft.emit(aten.isfinite.default, old)
+            draft._set_gradient(name, draft.emit(aten.where.self, finite, new, old))
 
 
 def _add_counters(draft: Draft) -> None:

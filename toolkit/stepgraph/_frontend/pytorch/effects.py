@@ -198,16 +198,6 @@ class _Untouchable:
         )
 
 
-def random_state() -> tuple[Any, ...]:
-    kind, keys, *rest = numpy.random.get_state()
-    return random.getstate(), (kind, tuple(keys), *rest)
-
-
-def set_random_state(state: tuple[Any, ...]) -> None:
-    random.setstate(state[0])
-    numpy.random.set_state(state[1])
-
-
 def _item(name: str, key: Any) -> str:
     return f"{name}[{'...' if isinstance(key, Tensor) else repr(key)}]"
 

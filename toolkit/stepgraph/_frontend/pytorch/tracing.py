@@ -17,11 +17,12 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from stepgraph._ir.errors import StepgraphError, a_kind, listing
+from stepgraph._ir.host_random import random_state, set_random_state
 from stepgraph._ir.ordering import reachable
 from stepgraph._ir.variables import Kind
 
 from . import unchecked_writes
-from .effects import Surroundings, random_state, set_random_state
+from .effects import Surroundings
 from .fakes import Fakes, same_shape
 from .fingerprints import Fingerprints
 from .interception import intercepting
