@@ -49,4 +49,4 @@ $(VENV)/bin/python:
 # Python sources are live in an editable install; the kernels are rebuilt when they change.
 $(VENV)/.has-%: pyproject.toml CMakeLists.txt $(wildcard csrc/*) | $(VENV)/bin/python
 	$(PYTHON) -m pip install --editable '.[$*]'
-	touch $@ $(FOR_SAMPLES)
+	touch $(sort $@ $(FOR_SAMPLES))

@@ -39,7 +39,7 @@ ON_GPU = torch.cuda.is_available()
 COLORS, SIDE = (3, 32) if ON_GPU else (1, 16)
 NARROW_WIDTH = 16
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-console = Console(quiet=RANK > 0, highlight=False, markup=False)
+console = Console(quiet=RANK > 0, highlight=False, markup=False, soft_wrap=True)
 
 
 def main() -> int:
@@ -67,7 +67,7 @@ def main() -> int:
     console.rule("2. Compare the program with its unfused baseline")
     with console.status("Comparing" + (", which compiles first" if ON_GPU else "")):
         report = sg.compare(program)
-    console.print(str(report), soft_wrap=True)
+    console.print(str(report))
 
     console.rule("3. Train both")
     inference = sg.export(model.eval(), held_out, fn=step)
@@ -181,7 +181,6 @@ def show_results(results: dict[str, Result], held_out: int) -> None:
         console.print(
             f"{name:<9}  accuracy {result.accuracy:.1%} on {held_out} held-out digits, "
             f"{1000 * medians[name]:.1f} ms a step, {result.skipped} skipped by the loss scale",
-            soft_wrap=True,
         )
     console.print(
         f"stepgraph runs at {medians['baseline'] / medians['stepgraph']:.1f}x the speed of the "
