@@ -19,6 +19,7 @@ from stepgraph._ir.op import arguments, op_name
 from stepgraph._ir.ordering import ancestors, descendants, reachable
 from stepgraph._ir.variables import Kind, round_up
 
+from ._layout_rules import needs_of
 from ._layouts import Blocked, Cutter, Layout, Needs, shape_of
 
 _MOST_RANKS = 64  # among which to look for sizes that would divide
@@ -205,12 +206,12 @@ class Plan:
                 why = "is in another region" if node in self.needs else "is in a skipped module"
                 raise Blocked(node, why)
             layout = region.layouts[node] = self._agreed(node, region, sealed)
-            region.needs[node] = cutter.needs(node, layout)
+            region.needs[node] = needs_of(node, layout, cutter)
             if node in self.projections and layout.dim == len(shape_of(node)) - 1:
                 region.columns.append(node)
             ask(region.needs[node])
         if not region.columns:
-            raise Blocked(region.end, "reads no other matmul with a weight")
+            raise Blocked(region.end, "is in no region that closes")
         return region
 
     @staticmethod
@@ -239,7 +240,7 @@ class Plan:
             onto_words = self._is_free(node) and projection.outputs in tables.values()
             if onto_words and (node not in inner or self._is_tied(node, tables)):
                 layout = Layout(len(shape_of(node)) - 1, self._block(projection.outputs))
-                self.layouts[node], self.needs[node] = layout, self.cutter.needs(node, layout)
+                self.layouts[node], self.needs[node] = layout, needs_of(node, layout, self.cutter)
                 self.heads.append(node)
 
     def _try_loss(self, node: Node, tables: dict[str, int]) -> None:
@@ -280,7 +281,7 @@ class Plan:
                 stored.setdefault(self._stored[node], {})[node] = layout
             elif layout and node.op != "placeholder" and self._is_free(node):
                 try:
-                    self.needs[node] = self.cutter.needs(node, layout)
+                    self.needs[node] = needs_of(node, layout, self.cutter)
                 except Blocked:
                     continue
                 self.needs |= {item: {node: layout} for item in items(node).values()}

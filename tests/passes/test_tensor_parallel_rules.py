@@ -64,6 +64,15 @@ def rotated_in_place(m, h):
     return merged(F.pad(q, (1, 0)).flip(-1).cumsum(2))
 
 
+def relative_positions(m, h):
+    """Scores picked by distance, on [batch * head], as DeBERTa's are."""
+    q = heads(h).flatten(0, 1)
+    distances = (torch.arange(5)[:, None] - torch.arange(5)).abs().expand(q.shape[0], 5, 5)
+    keys = (m.table.softmax(-1).T[:, None, :] * m.gain[:, None]).repeat(h.shape[0], 1, 1)
+    weights = (q @ keys).gather(-1, distances).softmax(-1).repeat(1, 1, 2)
+    return merged((weights @ q.repeat(1, 2, 1)).unflatten(0, (-1, 4)))
+
+
 def sliced_qkv(m, h):
     return attend(*(heads(x, 2) for x in (h[..., :8], h.narrow(-1, 8, 8), h[..., -8:])))
 
@@ -71,6 +80,8 @@ def sliced_qkv(m, h):
 CLOSING = {
     "gated": lambda m, h: (lambda a, b: F.silu(a) * b)(*h.chunk(2, -1)),
     "joined": lambda m, h: merged(heads(h) @ heads(h).mT @ torch.cat([heads(h)] * 2, -1)),
+    "relative-positions": relative_positions,
+    "repeated": lambda m, h: h.relu().repeat(1, 1, 2).unflatten(-1, (2, 24)).sum(-2),
     "sliced-qkv": sliced_qkv,
     "unbound-qkv": lambda m, h: attend(*h.view(-1, 5, 3, 2, 4).permute(2, 0, 3, 1, 4).unbind()),
     "einsum": by_einsum,
