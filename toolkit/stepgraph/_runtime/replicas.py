@@ -12,13 +12,15 @@ from torch.fx import Node
 from stepgraph._ir import collectives
 from stepgraph._ir.body import ASSIGNMENTS, Body, Table
 from stepgraph._ir.context import Context
-from stepgraph._ir.mesh import DATA, TENSOR, Mesh
+from stepgraph._ir.mesh import DATA, EXPERT, TENSOR, Mesh
 from stepgraph._ir.nodes import Role, info, is_item, value_type
 from stepgraph._ir.op import Op, arguments, is_random
 from stepgraph._ir.ordering import reachable
 from stepgraph._ir.types import TensorType
 from stepgraph._ops import flat, gradients
 from stepgraph._ops.bucket import Bucket
+
+from .parts import give_whole_tensors
 
 
 def _is_same_on_data_ranks(node: Node) -> bool:
@@ -50,12 +52,13 @@ def per_rank_state(body: Body) -> set[str]:
 def kept_alike(body: Body, mesh: Mesh) -> Body:
     """The body in which all ranks that hold a weight give it the same update, to the bit."""
     shares_draws = mesh.size(DATA) > 1 and _draws_after_reduction(body)
-    shares_gradients = TENSOR in body.axes and body.trains()
-    if shares_draws or shares_gradients:
-        body = body.copy()
+    if not (shares_draws or (body.trains() and body.axes.keys() & {TENSOR, EXPERT})):
+        return body
+    body = body.copy()
+    give_whole_tensors(body)
     if shares_draws:
         _share_draws(body)
-    if shares_gradients:
+    if TENSOR in body.axes:
         _share_whole_gradients(body)
     return body
 
