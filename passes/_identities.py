@@ -37,6 +37,7 @@ def _gelu(curve: Pattern) -> Pattern:
 _SPELLED_OUT: list[tuple[Pattern, Any, dict[str, str]]] = [
     (_gelu(_TANH), aten.gelu.default, {"approximate": "tanh"}),
     (_gelu(_ERF), aten.gelu.default, {}),
+    (_X * 0.5 * Pattern("erfc", _X * -math.sqrt(0.5)), aten.gelu.default, {}),  # from ONNX
     (_X * Pattern("sigmoid", _X), aten.silu.default, {}),
 ]
 

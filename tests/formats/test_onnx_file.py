@@ -93,6 +93,60 @@ def test_fractions_of_sizes_are_not_truncated(tmp_path):
     )
 
 
+RECURRENT = {
+    "lstm": lambda: nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True),
+    "gru": lambda: nn.GRU(4, 3, 2, bias=False),
+    "gru-with-biases": lambda: nn.GRU(4, 3),
+    "rnn": lambda: nn.RNN(4, 3, nonlinearity="relu", bidirectional=True),
+}
+
+
+@pytest.mark.parametrize("name", RECURRENT)
+def test_a_recurrent_layer_is_written_for_any_length(tmp_path, name):
+    def states(model, x):
+        y, last = model(x)
+        return {"y": y, "last": torch.stack(last) if name == "lstm" else last}
+
+    model, dynamic = RECURRENT[name](), {"x": ["a", "b"]}
+    program = sg.export(model, {"x": torch.randn(2, 5, 4)}, fn=states, dynamic=dynamic)
+    opened = written(program, tmp_path / "m.onnx")
+    for x in (torch.randn(3, 7, 4), torch.randn(2, 2, 4)):
+        torch.testing.assert_close(run(opened, {"x": x}), states(model, x))
+
+
+def test_the_last_state_of_an_unrolled_lstm_gives_its_gradients(tmp_path):
+    def step(model, x):
+        return model(x)[1][0][-1].sum(1).square().sum()
+
+    model, x = nn.LSTM(4, 3, batch_first=True), torch.randn(2, 5, 4)
+    program = sg.export(model, {"x": x}, fn=step).apply(P.Backward())
+    found = run(written(program, tmp_path / "m.onnx"), {"x": x})
+    step(model, x).backward()
+    torch.testing.assert_close(found["weight_hh_l0@GRAD"], model.weight_hh_l0.grad)
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_a_recurrent_layer_with_projections_is_unrolled(tmp_path):
+    model, x = nn.LSTM(4, 3, proj_size=2, batch_first=True), torch.randn(2, 5, 4)
+    program = sg.export(model, {"x": x}, fn=lambda m, x: m(x)[0])
+    found = run(written(program, tmp_path / "m.onnx"), {"x": x})["output"]
+    torch.testing.assert_close(found, model(x)[0])
+
+
+@pytest.mark.parametrize(
+    "product",
+    [lambda e, w: e.transpose(0, 1) @ w, lambda e, w: w @ e.permute(1, 2, 0)],
+    ids=["left", "right"],
+)
+def test_a_half_product_of_a_transposed_batch_opens_in_the_runtime(tmp_path, product):
+    """Written plainly, it kills the process. nn.MultiheadAttention(batch_first=True) has one."""
+    feed = {"ids": torch.randint(4, (2, 5))}
+    forward = sg.export(nn.Embedding(4, 4), feed, fn=lambda m, ids: product(m(ids), m.weight))
+    program = forward.apply(P.Amp("fp16", level="O2"))
+    found = run(written(program, tmp_path / "m.onnx"), feed)
+    torch.testing.assert_close(found, run_program(program, feed), rtol=2e-3, atol=2e-3)
+
+
 def test_wrong_arguments(forward, tmp_path):
     with pytest.raises(sg.StepgraphError, match="not a Mlp"):
         sg.to_onnx(Mlp(), tmp_path / "m.onnx")

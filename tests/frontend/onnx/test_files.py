@@ -51,6 +51,22 @@ def test_weights_train_but_statistics_literals_and_masks_do_not(path):
     assert trained(sg.from_onnx(path, tie=False)) == {"table", "scale", "shift", "head"}
 
 
+def test_folded_scales_and_rotary_frequencies_do_not_train(tmp_path):
+    stored = {"val_7": [0.35], "val_8": [[1, 0.1, 0.01]], "bias": [0.35], "val_9": [[1, 0.9, 0.2]]}
+    stored = {name: np.array(values, np.float32) for name, values in stored.items()}
+    nodes = [make_node("Sum", ["x", *stored], ["y"])]
+    path = write_model(tmp_path / "m.onnx", nodes, {"x": [3]}, stored=stored)
+    assert set(sg.from_onnx(path).parameters) == {"bias", "val_9"}
+
+
+def test_a_training_step_says_that_it_imports_as_one_run(path):
+    step = sg.from_onnx(path, tie=False).apply(P.Loss("mse", "y"), P.Backward(), P.Adam(0.1))
+    sg.to_onnx(step, path)
+    with pytest.warns(UserWarning, match="a whole training step") as caught:
+        sg.from_onnx(path)
+    assert len(caught) == 1
+
+
 def test_patterns_choose_what_trains(path):
     program = sg.from_onnx(path, trainable=["he*", "temperature"])
     assert trained(program) == {"head", "temperature"}

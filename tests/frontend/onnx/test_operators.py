@@ -1,6 +1,7 @@
 """ONNX operators that only look like torch's, held to ONNX Runtime at the file's opset."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from onnx import TensorProto, helper
@@ -128,6 +129,33 @@ def test_awkward_forms(tmp_path, operator, inputs, opset, outputs, attributes):
         tmp_path / "m.onnx", [node], feed, outputs=results, stored=stored, opset=opset
     )
     assert_like_the_runtime(path, feed)
+
+
+@pytest.mark.parametrize("operator", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize(("kernel", "stride", "pad"), [(2, 2, 1), (1, 2, 0), (3, 2, 1), (3, 3, 1)])
+def test_the_last_window_of_a_ceil_pool_follows_the_size(tmp_path, operator, kernel, stride, pad):
+    how = {"kernel_shape": [kernel], "strides": [stride], "pads": [pad] * 2, "ceil_mode": 1}
+    nodes = [make_node(operator, ["x"], ["y"], **how), make_node("Shape", ["y"], ["sizes"])]
+    inputs = {"x": ["batch", 2, "length"]}
+    path = write_model(tmp_path / "m.onnx", nodes, inputs, outputs=["y", "sizes"], opset=22)
+    assert_like_the_runtime(path, *({"x": floats(2, 2, length)} for length in range(3, 10)))
+
+
+def test_a_simple_scale_keeps_the_size_free_and_another_says_that_it_does_not(tmp_path):
+    def resizing(scale):
+        node, stored = make_node("Resize", ["x", "", "s"], ["y"]), {"s": f32(1, scale)}
+        return write_model(tmp_path / "m.onnx", [node], {"x": [2, "width"]}, stored=stored)
+
+    assert_like_the_runtime(resizing(1.5), *({"x": floats(2, width)} for width in (1, 5, 8)))
+    with pytest.warns(UserWarning, match="takes only width == 16"):
+        sg.from_onnx(resizing(1.7))
+
+
+def test_gelu_is_one_op_again_when_simplified_or_written_back(tmp_path):
+    feed = {"x": floats(3, 4)}
+    path = write_model(tmp_path / "m.onnx", [make_node("Gelu", ["x"], ["y"])], feed)
+    assert assert_like_the_runtime(path, feed).apply(P.Simplify()).op_counts() == {"gelu": 1}
+    assert onnx.load(tmp_path / "again.onnx").graph.node[0].op_type == "Gelu"
 
 
 def test_shape_arithmetic_leaves_no_nodes(tmp_path):

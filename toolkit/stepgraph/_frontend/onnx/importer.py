@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from stepgraph._ir.onnx_types import require
 from stepgraph._ir.program import Program
 from stepgraph._ir.sizes import Size
 from stepgraph._ir.types import TensorType
+from stepgraph._ir.variables import UPDATE_COUNT
 from stepgraph._ir.verifier import verified
 
 from .feeds import checked_example, feed_types, made_up, sizes_to_try
@@ -63,9 +65,26 @@ def from_onnx(
                     raise
                 failures.append(error)
             else:
-                weights.warn_of_sharing(file)
+                _warn_of_surprises(model, file, weights, body)
                 return Program(body)
     raise failures[0]
+
+
+def _warn_of_surprises(model: Any, file: str, weights: Weights, body: Body) -> None:
+    messages = [] if model.producer_name == "stepgraph" else weights.doubts_of_sharing()
+    if any(output.name == f"{UPDATE_COUNT}@next" for output in model.graph.output):
+        messages.append(
+            "it is a whole training step, and imports as one run from its initial state. "
+            "To train in stepgraph, use the .sgp file that it was written from."
+        )
+    examples = {f"{name} == {size}" for name, size in body.dims.items()}
+    if fixed := [found for found in body.conditions if found.text in examples]:
+        messages.append(
+            f"its operators need a fixed size, so the program takes only {listing(fixed)}. "
+            "To choose another, give an example."
+        )
+    for message in messages:
+        warnings.warn(f"{file}: {message}", stacklevel=3)
 
 
 def _imported(

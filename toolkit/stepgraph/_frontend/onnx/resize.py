@@ -68,10 +68,9 @@ class _Axis:
 
 
 def _scaled(g: Builder, size: Any, factor: float) -> Any:
-    if factor.is_integer():
-        return size * int(factor)
-    if math.log2(factor).is_integer():
-        return size // int(1 / factor)
+    numerator, denominator = factor.as_integer_ratio()
+    if denominator == 1 or numerator < 256:  # such as 1.5, whose products are exact in fp32
+        return size * numerator // denominator
     return int(numpy.float32(g.fixed(size)) * numpy.float32(factor))
 
 

@@ -282,7 +282,7 @@ def _refusal(file: str, frame: _Frame, error: Exception) -> StepgraphError:
     path = frame.within if len(frame.within) <= 3 else (frame.within[0], frame.within[-1])
     reason = error.cause if isinstance(error, StepgraphError) else str(error)
     reason = (reason.strip().splitlines() or [type(error).__name__])[0].rstrip(".")
-    fix = "check the file with onnx.checker; if it needs certain sizes, pass example="
+    fix = "check the file with onnx.checker; if it needs certain sizes, give an example"
     if isinstance(error, NotImplementedError):
         fix = "export the model without it, or from PyTorch with sg.export"
     return _Refusal(f"{file}: cannot import {' in '.join(reversed(path))}: {reason}.", fix)

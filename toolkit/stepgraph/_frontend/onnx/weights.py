@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
-import warnings
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -39,7 +39,7 @@ class Weights:
         self._buffers, settings = self._inputs(_STATISTICS), self._inputs(_SETTINGS)
         floats = [name for name, tensor in self._tensors.items() if tensor.is_floating_point()]
         special = self._buffers | settings | {n for n in floats if n.startswith("@constant")}
-        usual = [n for n in floats if n not in special and _looks_trained(self._tensors[n])]
+        usual = [n for n in floats if n not in special and _looks_trained(n, self._tensors[n])]
         self._trained = set(usual) if trainable is None else _select(floats, trainable)
         self._parameters = self._trained.union(usual)
         self._transposes = {} if tie is False else self._find_transposes()
@@ -61,25 +61,23 @@ class Weights:
             values[name].initial = tensor
         return values | {name: values[first].permute(1, 0) for name, first in self._tied.items()}
 
-    def warn_of_sharing(self, file: str) -> None:
+    def doubts_of_sharing(self) -> list[str]:
         """Exporters split tied weights and merge equal ones. Neither shows until training."""
-        if pairs := [
-            f"{a!r} and {b!r}" for b, a in self._transposes.items() if b not in self._tied
-        ]:
-            warnings.warn(
-                f"{file}: {listing(pairs)} are exact transposes, as exported ties become. "
-                "Pass tie=True to train them as one, or tie=False to keep them apart.",
-                stacklevel=3,
+        doubts = []
+        if pairs := [f"{a!r} and {b!r}" for b, a in self._transposes.items() if not self._tied]:
+            doubts.append(
+                f"{listing(pairs)} are exact transposes, as exported ties become. Pass tie=True "
+                "(stepgraph export --tie) to train them as one, or tie=False to keep them apart."
             )
         readers = Counter(n for node in self.nodes if node.op_type != "Shape" for n in node.input)
         shared = [n for n in self._tensors if n in self._trained and readers[n] > 1]
         if merged := [repr(name) for name in shared if _is_uniform(self._tensors[name])]:
-            warnings.warn(
-                f"{file}: several nodes read {listing(merged)}, which may be separate weights that "
-                "the exporter merged because they were equal. They train as one. To keep them "
-                "apart, use torch.onnx.export(..., optimize=False).",
-                stacklevel=3,
+            doubts.append(
+                f"several nodes read {listing(merged)}, which may be separate weights that the "
+                "exporter merged because they were equal. They train as one. To keep them apart, "
+                "use torch.onnx.export(..., optimize=False)."
             )
+        return doubts
 
     def _takes_alias(self, node: Any) -> bool:
         """TorchScript's exporter stores equal weights once, with an Identity for each other one."""
@@ -122,9 +120,19 @@ def _tensor(proto: Any, graph: Any) -> Tensor:
         raise kind(f"{where}: {error}") from None
 
 
-def _looks_trained(tensor: Tensor) -> bool:
-    """Exporters store literals as scalars, and attention masks as they store weights."""
-    return bool(tensor.dim() and tensor.numel() and not tensor.min() <= -_MASK_VALUE)
+def _looks_trained(name: str, tensor: Tensor) -> bool:
+    """Exporters store literals, attention masks and rotary frequencies as they store weights."""
+    is_literal = not tensor.dim() or (tensor.numel() == 1 and re.fullmatch(r"val_\d+", name))
+    if is_literal or not tensor.numel() or tensor.min() <= -_MASK_VALUE:
+        return False
+    return not _is_rotary(tensor.squeeze())
+
+
+def _is_rotary(vector: Tensor) -> bool:
+    """Whether it falls from 1 as 1, r, r*r and so on do. Some models rescale the later ones."""
+    if vector.dim() != 1 or len(vector) < 3 or vector[0] != 1 or vector[-1] <= 0:
+        return False
+    return bool((vector.diff() < 0).all() and abs(vector[1] ** 2 / vector[2] - 1) < 1e-2)
 
 
 def _is_uniform(tensor: Tensor) -> bool:

@@ -39,10 +39,15 @@ class _Window:
         same = all(isinstance(a, int) and isinstance(b, int) and a == b for a, b in self.margins)
         return [before for before, _ in self.margins] if same else None
 
-    @property
-    def suits_torch_pools(self) -> bool:
-        even = self.even
-        return bool(even and all(2 * p <= k for p, k in zip(even, self.kernel, strict=True)))
+    def suits_torch_pools(self, x: Value, ceil_mode: int) -> bool:
+        """Not if the size decides whether torch drops the last window: types would not show it."""
+        if not (even := self.even):
+            return False
+        axes = zip(x.shape[2:], self.kernel, self.spans, self.strides, even, strict=True)
+        return all(
+            2 * p <= k and (not ceil_mode or isinstance(size, int) or span >= p + stride)
+            for size, k, span, stride, p in axes
+        )
 
     def overhang(self, x: Value, ceil_mode: int) -> list[tuple[Any, Any]]:
         """How far the last window reaches beyond the padding. None starts beyond the input."""
@@ -54,7 +59,10 @@ class _Window:
         ):
             padded_size = size + before + after
             last = (padded_size - span + stride - 1) // stride * stride
-            last = last - stride if x.g.holds(last >= size + before) else last
+            if isinstance(size, int) or not isinstance(after, int) or after >= span:
+                last = last - stride if x.g.holds(last >= size + before) else last
+            elif span < after + stride:  # the same, with no question about the size
+                last = (size + before - 1) // stride * stride
             found.append((0, last + span - padded_size))
         return found
 
@@ -149,7 +157,7 @@ def max_pool(
     window = _window(x, **how)
     inner = x if x.dtype.is_floating_point else x.to(torch.float32)
     margins, padding = [(0, 0)] * window.rank, window.even
-    if not window.suits_torch_pools:
+    if not window.suits_torch_pools(x, ceil_mode):
         pairs = zip(window.margins, window.overhang(x, ceil_mode), strict=True)
         margins = [(before, after + more) for (before, after), (_, more) in pairs]
         inner, padding, ceil_mode = padded(inner, margins, -math.inf), [0] * window.rank, 0
@@ -180,7 +188,7 @@ def average_pool(
     g: Builder, x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **how: Any
 ) -> Value:
     window = _window(x, **how)
-    if window.suits_torch_pools and set(window.dilations) == {1} and window.rank < 3:
+    if window.suits_torch_pools(x, ceil_mode) and set(window.dilations) == {1} and window.rank < 3:
         settings = (window.even, bool(ceil_mode), bool(count_include_pad))
         return g(_op("avg_pool{}d", window), x, window.kernel, window.strides, *settings)
     wide, overhang = x.to(at_least_fp32(x.dtype)), window.overhang(x, ceil_mode)

@@ -75,6 +75,12 @@ def convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, _: Any, *r
     return of_x, of_weight, of_bias
 
 
+def max_pool1d(x: Tensor, *given: Any, **named: Any) -> Tensor:
+    """torch's own checks its input in a way that fixes the length."""
+    pooled: Tensor = aten.max_pool1d_with_indices(x, *given, **named)[0]
+    return pooled
+
+
 def _max_pool_backward(rank: int, gradient: Tensor, x: Tensor, *rest: Any) -> Tensor:
     planes = torch.zeros_like(x).flatten(-rank)
     return planes.scatter_add(-1, rest[-1].flatten(-rank), gradient.flatten(-rank)).view(x.shape)

@@ -76,6 +76,7 @@ class Graph:
         self.inputs: dict[str, TensorType] = {}
         self.initializers: dict[str, Tensor] = {}
         self.nodes: list[_Node] = []
+        self.makers: dict[str, _Node] = {}  # by the name of their first output
         self._outputs: dict[str, TensorType] = {}
         self._known: dict[Any, Any] = {}
 
@@ -95,6 +96,7 @@ class Graph:
             first = f"{self.label}/{operator}_{len(self.nodes)}"
             outputs = [f"{first}.{i}" if i else first for i in range(len(dtypes))]
             self.nodes.append(_Node(operator, names, outputs, attributes))
+            self.makers[first] = self.nodes[-1]
             sources = names[:1] if operator.startswith("Gather") else names
             if self._arbitrary.intersection(sources):
                 self._arbitrary.update(outputs[:-1] if operator in _POSITIONS else outputs)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stepgraph._ir.types import TensorType
+from stepgraph._ir.types import HALF_DTYPES, TensorType
 
 from .graph import Graph, Term
 from .operators import element_count, expanded, filled, transpose
@@ -16,14 +16,32 @@ from .pointwise import RULES, Rule, as_terms, computable, rule
 
 @rule("mm", "bmm", "mv", "dot", "matmul")
 def matmul(g: Graph, out: TensorType, a: Term, b: Term) -> Term:
-    return g("MatMul", *as_terms(g, computable(out.dtype), a, b))
+    left, right = as_terms(g, computable(out.dtype), a, b)
+    if a.rank > b.rank and _has_moved_batch(g, left):
+        return g("Squeeze", g("MatMul", g("Unsqueeze", left, [0]), right), [0])
+    if b.rank > a.rank and _has_moved_batch(g, right):
+        return g("Squeeze", g("MatMul", left, g("Unsqueeze", right, [0])), [0])
+    return g("MatMul", left, right)
+
+
+def _has_moved_batch(g: Graph, x: Term) -> bool:
+    """ONNX Runtime crashes on such a Transpose, a Cast and then a MatMul of unequal ranks.
+
+    Its CPU provider adds that Cast itself for half precision.
+    """
+    maker, converts = g.makers.get(x.name), x.dtype in HALF_DTYPES
+    while maker and maker.operator == "Cast":
+        maker, converts = g.makers.get(maker.inputs[0]), True
+    order = maker.attributes["perm"] if maker and maker.operator == "Transpose" else []
+    return converts and len(order) > 2 and order[0] == 1
 
 
 @rule("linear")
 def linear(g: Graph, out: TensorType, x: Term, weight: Term, bias: Term | None) -> Term:
     if x.rank == weight.rank == 2 and x.dtype.is_floating_point:
         return g("Gemm", x, weight, *([bias] if bias else []), transB=1)
-    product = matmul(g, out, x, transpose(g, None, weight))
+    turned = Term(g, transpose(g, None, weight).name, weight.dtype, weight.shape[::-1])
+    product = matmul(g, out, x, turned)
     return product + bias if bias else product
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,16 +14,18 @@ from stepgraph._ir.body import ASSIGNMENTS, Body, Table
 from stepgraph._ir.builtin import grad
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError, listing
-from stepgraph._ir.evaluation import call, plain_torch, resolve
-from stepgraph._ir.nodes import describe, grad_parts, info
+from stepgraph._ir.evaluation import call_op, plain_torch, resolve
+from stepgraph._ir.nodes import describe, grad_parts, info, tensor_type
 from stepgraph._ir.onnx_types import ONNX_CODES
 from stepgraph._ir.op import Op
+from stepgraph._ir.patterns import Pattern
 from stepgraph._ir.sizes import Size
 from stepgraph._ir.symbolic import FakeWorld
 from stepgraph._ir.tape import Tape
 from stepgraph._ir.types import TensorType
 
 from ..schedule import Blocks, Schedule
+from .decompositions import max_pool1d
 from .graph import Graph, Term
 from .pointwise import where
 from .tracer import Tracer
@@ -30,6 +33,12 @@ from .unfused import UNFUSED
 
 aten = torch.ops.aten
 _CPU = torch.device("cpu")
+# torch would take these apart first: products into two dimensions, which hides their pattern from
+# runtimes, and recurrent layers into steps.
+_WHOLE = {aten.linear.default, aten.matmul.default, aten.lstm.input, aten.gru.input}
+_WHOLE |= {aten.rnn_tanh.input, aten.rnn_relu.input}
+_X = Pattern.any("x")
+_IMPORTED_GELU = _X * 0.5 * Pattern("erfc", _X * -math.sqrt(0.5))
 
 
 @dataclass(frozen=True)
@@ -134,7 +143,7 @@ class _Evaluator:
 
             def run(attached: list[torch.Tensor]) -> Any:
                 given = dict(zip(wrt, attached, strict=True))
-                return call(node, lambda n: given[n] if n in given else values[n], context)
+                return self._call(node, lambda n: given[n] if n in given else values[n])
 
             return tape.record(run, [values[n] for n in wrt])
         if isinstance(target, Op) and target.direct:
@@ -142,10 +151,20 @@ class _Evaluator:
                 raise NotImplementedError("it works on device memory or talks to other ranks")
             args, kwargs = resolve(node, values.__getitem__, context)
             return UNFUSED[target](context, *args, **kwargs)
-        # torch would flatten these to two dimensions, which hides their pattern from runtimes.
-        if target in (aten.linear.default, aten.matmul.default):
-            return self._tracer.whole(target, *resolve(node, values.__getitem__, context))
-        return call(node, values.__getitem__, context)
+        if target is aten.mul.Tensor and (found := _IMPORTED_GELU.match(node)):
+            return aten.gelu(values[found["x"]].to(tensor_type(node).dtype))
+        return self._call(node, values.__getitem__, whole=target in _WHOLE)
+
+    def _call(self, node: Node, value_of: Callable[[Node], Any], whole: bool = False) -> Any:
+        target = max_pool1d if node.target is aten.max_pool1d.default else node.target
+        args, kwargs = resolve(node, value_of, self._context)
+        if whole:
+            result = self._tracer.whole(target, args, kwargs)
+        else:
+            result = call_op(target, args, kwargs, self._context)
+        if target is aten.lstm.input:  # torch 2.11's decomposition adds a dimension to the states
+            return result[0], *map(torch.Tensor.reshape_as, result[1:], args[1])
+        return result
 
 
 def _refusal(node: Node, error: Exception) -> StepgraphError:

@@ -21,9 +21,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 
 from stepgraph._ir.onnx_types import ONNX_CODES
-from stepgraph._ir.symbolic import FakeWorld
+from stepgraph._ir.symbolic import FakeWorld, call_on_fakes
 from stepgraph._ir.types import TensorType
 
+from . import recurrent  # noqa: F401  (it fills RULES)
 from .decompositions import DECOMPOSITIONS
 from .graph import Graph, Term
 from .pointwise import RULES
@@ -165,5 +166,5 @@ class Tracer(TorchDispatchMode):
         key = (func, repr(map_aggregate((args, kwargs), described)))
         if key not in self._types:
             with self._world.assuming_nothing():
-                self._types[key] = self._world.freeze(func(*args, **kwargs))
+                self._types[key] = self._world.freeze(call_on_fakes(func, args, kwargs))
         return self._types[key]
