@@ -33,6 +33,16 @@ def test_an_onnx_file_is_fine_tuned_and_written_back(shell):
     numpy.testing.assert_allclose(found, X @ TRUTH, atol=0.02)
 
 
+def test_an_example_sizes_an_import(shell):
+    write_linear(shell.folder / "model.onnx")
+    numpy.savez("batch.npz", x=X[:24])
+    numpy.savez("rows.npz", x=X, label=X)
+    shell("export model.onnx --example batch.npz -o imported.sgp")
+    shell("opt imported.sgp --passes \"Loss('mse', 'y'), Backward(), Sgd(1)\" -o tune.sgp")
+    assert "batches of 24" in shell("train tune.sgp --data rows.npz --device cpu").stdout
+    shell.refuses("export model.onnx --example data.npz -o imported.sgp", "example")
+
+
 def test_an_onnx_file_is_converted_to_fp16_and_checked(shell):
     write_linear(shell.folder / "model.onnx")
     shell("opt model.onnx --passes \"Amp('fp16', level='O2')\" -o half.onnx")

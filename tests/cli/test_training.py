@@ -106,6 +106,17 @@ def test_skipped_updates_are_reported(shell):
     assert "2 updates, 1 skipped" in shell("train train.sgp --data nan.npz --device cpu").stdout
 
 
+def test_a_resumed_run_says_whose_learning_rate_it_has_and_takes_another(shell, mlp):
+    line = "train mlp.sgp --data rows.npz --checkpoint run --device cpu"
+    before = sg.Executor(sg.load("mlp.sgp"), device="cpu").state_dict()
+    shell(f"{line} --lr 0")
+    assert "learning rate, 0, holds; --lr 0.1" in shell(f"{line} --epochs 2").stderr
+    assert read_checkpoint("run")["last.weight"].equal(before["last.weight"])
+    assert not shell(f"{line} --epochs 3 --lr 0.1").stderr
+    assert not read_checkpoint("run")["last.weight"].equal(before["last.weight"])
+    shell.refuses(f"{line} --epochs 4 --lr inf", "rate of inf")
+
+
 def test_the_checkpoint_of_another_model_is_refused_and_kept(shell, mlp):
     shell("train mlp.sgp --data rows.npz --checkpoint run --device cpu")
     shell.refuses("train train.sgp --data data.npz --checkpoint run --epochs 2 --device cpu")

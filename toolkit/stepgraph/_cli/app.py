@@ -90,6 +90,9 @@ def export(
     tie: Annotated[
         bool | None, Option(help="ONNX: make two weights that are transposes one parameter.")
     ] = None,
+    example: Annotated[
+        Path | None, Option(metavar="FILE", help="ONNX: one batch, as in --data, to size it by.")
+    ] = None,
 ) -> None:
     """Write a model as a program file.
 
@@ -103,7 +106,7 @@ def export(
 
         programs.check_destination(output)
         with progress(f"exporting {source}"):
-            program = programs.export(source, trainable or None, tie)
+            program = programs.export(source, trainable or None, tie, example)
         programs.write(program, output)
 
 
@@ -241,6 +244,10 @@ def train(
         int, Option(min=1, metavar="N", help="In all, counting those of the checkpoint.")
     ] = 1,
     batch_size: BatchSize = None,
+    lr: Annotated[
+        float | None,
+        Option(min=0, metavar="X", help="[default: the checkpoint's, or else the program's]"),
+    ] = None,
     checkpoint: Annotated[
         Path | None, Option(metavar="FOLDER", help="Resume from here, and save after each epoch.")
     ] = None,
@@ -266,7 +273,7 @@ def train(
         from .data import Data
 
         program = programs.read(file)
-        plan = training.Plan(epochs, checkpoint, save_every, shuffle, seed)
+        plan = training.Plan(epochs, checkpoint, save_every, shuffle, seed, lr)
         plan.check(program)
         training.train(program, Data(data, program, batch_size), plan, device, backend)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import zipfile
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy
 import torch
@@ -18,6 +18,8 @@ from stepgraph._ir.program import Program
 from stepgraph._ir.sizes import Size, evaluate
 from stepgraph._ir.types import TensorType
 from stepgraph._runtime.feeds import checked_feeds
+
+from .terminal import note
 
 _FORMS = "save it with numpy.savez(path, NAME=array, ...) or safetensors"
 
@@ -72,12 +74,35 @@ class Data:
             cause = f"{name!r} in {self._path} has shape {list(array.shape)}, not that of {type}."
             raise StepgraphError(cause, "save it with the feed's dimensions")
         if type.dtype.is_complex or (type.dtype.is_floating_point and not array.is_complex()):
+            self._check_finite(name, array, type)
             return array  # each batch is converted, so that bytes of images stay bytes
         converted = array if array.is_complex() else array.to(type.dtype)
         if array.is_complex() or not torch.equal(converted.to(array.dtype), array):
-            cause = f"{name!r} in {self._path} has values that the feed, {type}, cannot hold."
-            raise StepgraphError(cause, "check that it is the right array, and convert it")
+            self._refuse_values(name, type)
         return converted
+
+    def _check_finite(self, name: str, array: Tensor, type: TensorType) -> None:
+        """Infinities may be meant, as in a mask. Numbers that would become them are not."""
+        if not (array.is_floating_point() and type.dtype.is_floating_point and array.numel()):
+            return
+        largest = torch.finfo(type.dtype).max
+        if all(abs(bound.item()) <= largest for bound in array.aminmax()):
+            return
+        if (array.to(type.dtype).isinf() & array.isfinite()).any():
+            self._refuse_values(name, type)
+        if (
+            rows := array.isnan()
+            .reshape(len(array) if array.dim() else 1, -1)
+            .any(1)
+            .nonzero()
+            .flatten()
+            .tolist()
+        ):
+            note(f"warning: {name!r} in {self._path} has NaN in row {listing(map(str, rows))}")
+
+    def _refuse_values(self, name: str, type: TensorType) -> NoReturn:
+        cause = f"{name!r} in {self._path} has values that the feed, {type}, cannot hold."
+        raise StepgraphError(cause, "check that it is the right array, and convert it")
 
     def _count_rows(self) -> int:
         counts = {name: len(self._arrays[name]) for name in self._batched}

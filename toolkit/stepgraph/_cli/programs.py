@@ -53,16 +53,19 @@ def write(program: Program, path: Path) -> None:
     say(f"wrote {path}: {program.op_counts().total()} ops, {path.stat().st_size:,} bytes")
 
 
-def export(source: str, trainable: Sequence[str] | None, tie: bool | None) -> Program:
+def export(
+    source: str, trainable: Sequence[str] | None, tie: bool | None, example: Path | None
+) -> Program:
     if _is_onnx(Path(source)):
-        return sg.from_onnx(source, trainable=trainable, tie=tie)
+        feed = read_arrays(example) if example else None
+        return sg.from_onnx(source, trainable=trainable, tie=tie, example=feed)
     file, _, function = source.rpartition(":")
     if not (file.endswith(".py") and function):
         fix = f"write {source}:FUNCTION" if source.endswith(".py") else "name one of the two"
         raise StepgraphError(f"{source} is neither FILE.onnx nor FILE.py:FUNCTION.", fix)
-    if trainable or tie is not None:
-        cause = "--trainable and --tie are for ONNX files."
-        raise StepgraphError(cause, "set requires_grad in the model, or use Backward(freeze=...)")
+    if trainable or tie is not None or example:
+        cause = "--trainable, --tie and --example are for ONNX files."
+        raise StepgraphError(cause, "say that in the function, with requires_grad or sg.export")
     first_bytes(Path(file), 1)
     try:
         program = _call(Path(file), function)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from stepgraph._ir.collectives import all_reduce
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.mesh import DATA
 from stepgraph._ir.program import Program
-from stepgraph._ir.variables import UPDATE_COUNT
+from stepgraph._ir.variables import LEARNING_RATE, UPDATE_COUNT
 from stepgraph._runtime.checkpoints.manifest import MANIFEST
 from stepgraph._runtime.executor import Executor
 from stepgraph._runtime.randomness import derived_seed
@@ -31,6 +32,7 @@ class Plan:
     save_every: int | None
     shuffle: bool
     seed: int
+    lr: float | None
 
     def check(self, program: Program) -> None:
         """Refuse now what would otherwise fail after an epoch's work."""
@@ -53,16 +55,30 @@ class Plan:
 def train(program: Program, data: Data, plan: Plan, device: str | None, backend: str) -> None:
     torch.manual_seed(plan.seed)
     with progress("starting"):
-        run = _Run(Executor(program, device=device, backend=backend), data, plan)
+        exe = Executor(program, device=device, backend=backend)
+        run, own_rate = _Run(exe, data, plan), _learning_rate(exe)
         done, row = run.resume()
+    if plan.lr is not None:
+        exe.scope[LEARNING_RATE] = plan.lr
+    elif (rate := _learning_rate(exe)) != own_rate:
+        note(
+            f"note: the checkpoint's learning rate, {rate:g}, holds; --lr {own_rate:g} overrides it"
+        )
     if plan.checkpoint is None:
         note("note: without --checkpoint, the trained weights are not kept")
     elif done >= plan.epochs:
         say(f"{plan.checkpoint} has finished {done} epochs; ask for more with --epochs")
     elif done or row:
         say(f"resuming from {plan.checkpoint}, in epoch {done + 1} after {row} rows")
+    if done < plan.epochs:
+        say(f"training on {data.rows:,} rows in batches of {data.batch_size}, on {exe.device}")
     for epoch in range(done, plan.epochs):
         run.epoch(epoch, row if epoch == done else 0)
+
+
+def _learning_rate(exe: Executor) -> float | None:
+    """A user's own optimizer may have none."""
+    return float(exe.scope[LEARNING_RATE]) if LEARNING_RATE in exe.scope else None
 
 
 class _Run:
@@ -115,9 +131,12 @@ class _Run:
             exe.flush()
         loss = float(all_reduce(total, exe._mesh, DATA)) / max(row - first_row, 1)
         speed = (row - first_row) / (time.monotonic() - began)
-        self._save(epoch + 1, 0)
         updates = -(-len(shares) // self._every)
         skipped = updates - (int(exe.scope[UPDATE_COUNT]) - applied)
+        if skipped == updates > 0 and not math.isfinite(loss):
+            cause = f"In epoch {epoch + 1} the loss is {loss}, and every update was skipped."
+            raise StepgraphError(cause, "check the data for NaN and huge values, or lower --lr")
+        self._save(epoch + 1, 0)
         lost = f", {skipped} skipped for non-finite gradients" if skipped > 0 else ""
         say(f"{title}: loss {loss:.6g}, {updates} updates{lost}, {speed:,.0f} rows/s")
 
