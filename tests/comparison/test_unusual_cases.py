@@ -88,6 +88,13 @@ def test_a_model_that_reads_the_bits_of_floats():
     passes(sg.export(Toy(), rows(3), fn=scored(truncated)).apply(*TRAINING))
 
 
+def test_an_empty_parameter_may_lose_its_gradient():
+    model = Toy()
+    model.registers = nn.Parameter(torch.zeros(4, 0))
+    fn = scored(lambda m, x: torch.cat([m.a(x), x @ m.registers], 1))
+    passes(sg.export(model, rows(3), fn=fn).apply(*TRAINING))
+
+
 @dataclass(frozen=True)
 class RandomRates(sg.Pass):
     defining = True

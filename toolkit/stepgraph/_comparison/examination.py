@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from stepgraph._ir.body import Table
+from stepgraph._ir.body import Body, Table
 from stepgraph._ir.errors import listing
 from stepgraph._ir.variables import SKIPPED, Kind
 from stepgraph._runtime.devices import choose_device
@@ -31,7 +31,9 @@ def examine(job: Job) -> Outcome:
     skips, seated = SKIPPED in job.candidate.variables, job.candidate.seated()
     victim = variants.choose_victim(job.baseline, seated) if skips else None
     candidate = variants.leading(paired.candidate, victim)
-    baseline = variants.following(paired.baseline)
+    baseline = variants.following(
+        paired.baseline, _empty(job.baseline) - job.candidate.table(Table.RAW).keys()
+    )
     if job.rtol is None:
         wide = [variants.in_float64(candidate), variants.in_float64(baseline)]
         wide[0].values |= unrounded_constants(candidate, baseline, wide[1])
@@ -53,6 +55,11 @@ def examine(job: Job) -> Outcome:
     return outcome
 
 
+def _empty(body: Body) -> set[str]:
+    """Parameters without elements. A pass may drop their use, and with it their gradients."""
+    return {name for name, variable in body.parameters().items() if not variable.type.numel()}
+
+
 def _lost_state(job: Job) -> list[str]:
     """Another baseline may hold fixed weights under other names, and with `rtol` other passes."""
     kinds = (Kind.PARAMETER, Kind.BUFFER, *([Kind.STATE] if job.rtol is None else []))
@@ -60,7 +67,7 @@ def _lost_state(job: Job) -> list[str]:
     return [
         name
         for name, variable in job.baseline.variables.items()
-        if variable.kind in kinds and name not in job.candidate.variables
+        if variable.kind in kinds and name not in job.candidate.variables and variable.type.numel()
         if name in assigned or (job.own_baseline and (variable.keys or "@" in name))
     ]
 
@@ -69,6 +76,7 @@ def _structural_faults(job: Job) -> list[str]:
     """What would make tensors go uncompared."""
     candidate, baseline = job.candidate, job.baseline
     ours, theirs = (set(body.with_guests(body.table(Table.RAW))) for body in (candidate, baseline))
+    theirs -= _empty(baseline) - ours
     reshaped = [
         name
         for name, variable in baseline.variables.items()

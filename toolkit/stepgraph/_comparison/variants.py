@@ -38,13 +38,15 @@ def leading(body: Body, victim: str | None) -> Body:
     return _showing_gradients(draft)
 
 
-def following(body: Body) -> Body:
+def following(body: Body, unshown: Collection[str]) -> Body:
     """Likewise shows its gradients, but all later work reads the feeds `NAME@given` instead.
 
     Adaptive optimizers blow the rounding noise of a near-zero gradient up to a full-size update,
     so updates can only be compared when they start from the very same gradients.
     """
     draft = Draft(body)
+    for name in unshown:
+        draft._tables[Table.RAW].pop(name, None)
     for name, node in draft._tables[Table.RAW].items():
         found = tensor_type(node)
         given = draft._add_feed(name + GIVEN, found._with(at_least_fp32(found.dtype)))
