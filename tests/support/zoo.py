@@ -109,6 +109,13 @@ def _lora():
     return peft.get_peft_model(_hugging_face("llama", "CausalLM", **_DECODER), config)
 
 
+def _prompt_tuning():
+    import peft
+
+    config = peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM")
+    return peft.get_peft_model(_hugging_face("llama", "CausalLM", **_DECODER), config)
+
+
 def _resnet():
     from timm.models.resnet import BasicBlock, ResNet
 
@@ -234,5 +241,6 @@ ZOO = {
     "t5": _translation("t5", **_SMALL, d_kv=8, d_ff=32, decoder_start_token_id=0),
     "bart": _translation("bart", **_TWO_STACKS),
     "whisper": Architecture(_whisper, _speech, dynamic={"labels": ["batch", "seq"]}),
+    "prompt_tuning": Architecture(_prompt_tuning, _tokens, dynamic=SEQUENCES),
     "lora": Architecture(_lora, _tokens, dynamic=SEQUENCES),
 }

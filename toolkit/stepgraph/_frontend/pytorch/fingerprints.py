@@ -92,9 +92,11 @@ class Fingerprints:
 
     def _number(self, size: Any) -> Any:
         expression = spelling(size)
-        if not self._sizes or isinstance(expression, int):
+        if isinstance(expression, int):
             return expression
-        if expression not in self._numbers:
+        if expression not in self._numbers and not self._sizes:
+            self._numbers[expression] = expression.expand()  # b*(n + 2) is b*n + 2*b
+        elif expression not in self._numbers:
             kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(size)]
             self._numbers[expression] = kind(expression.subs(self._sizes))
         return self._numbers[expression]
