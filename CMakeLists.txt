@@ -37,6 +37,9 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90)
 endif()
 enable_language(CUDA)
+# The attention kernels use instructions that only the target 90a has.
+list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90$" "90a-real;90-virtual")
+list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90-real$" "90a-real")
 
 file(GLOB sources CONFIGURE_DEPENDS csrc/*.cu csrc/*.cpp)
 pybind11_add_module(_cuda NO_EXTRAS ${sources})

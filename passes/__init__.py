@@ -7,6 +7,7 @@ from ._channels_last import ChannelsLast
 from ._clip import ClipByGlobalNorm
 from ._expert_parallel import ExpertParallel
 from ._feed_gradients import FeedGradients
+from ._fuse_attention import FuseAttention
 from ._fuse_batch_norm import FuseBatchNorm
 from ._fuse_cross_entropy import FuseCrossEntropy
 from ._fuse_linears import FuseLinears
@@ -32,6 +33,7 @@ __all__ = [
     "ClipByGlobalNorm",
     "ExpertParallel",
     "FeedGradients",
+    "FuseAttention",
     "FuseBatchNorm",
     "FuseCrossEntropy",
     "FuseLinears",

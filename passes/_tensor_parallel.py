@@ -23,7 +23,7 @@ from ._sharding_plan import Misfit, Plan
 from ._sharding_rewrite import carry_out
 
 # What these have fused no longer shows where it could be cut.
-_HIDING_PASSES = ("FuseLinears", "FuseCrossEntropy")
+_HIDING_PASSES = ("FuseLinears", "FuseAttention", "FuseCrossEntropy")
 
 
 @dataclass(frozen=True)

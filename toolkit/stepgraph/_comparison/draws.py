@@ -34,6 +34,7 @@ from stepgraph._ir.ordering import reachable
 from stepgraph._ir.sizes import evaluate
 from stepgraph._ir.types import TensorType
 from stepgraph._ir.verifier import verified
+from stepgraph._ops.attention import fused_attention, packed_attention
 from stepgraph._ops.dropout import dropout_mask
 from stepgraph._ops.expert_parallel import return_tokens, send_tokens
 from stepgraph._ops.recompute import after, replay_dropout
@@ -188,6 +189,8 @@ def _manner(node: Node, body: Body) -> tuple[str, int]:
     """Ops of one manner draw the same numbers from one seed."""
     if node.target is dropout_mask:  # in float64 it draws as aten's dropout does
         return "dropout", math.prod(evaluate(size, body.dims) for size in arguments(node)["shape"])
+    if node.target in (fused_attention, packed_attention):  # in float64 they call torch's
+        return "scaled_dot_product_attention", _count(node, body)
     return op_name(node.target).removesuffix("_like"), _count(node, body)
 
 

@@ -6,6 +6,7 @@ Importing this package registers them all, which a loaded program relies on.
 from stepgraph._ir import torch_release as torch_release  # first: it refuses an unsupported torch
 
 from . import (
+    attention,
     batch_norm,
     cross_entropy,
     custom_gradient,
@@ -26,6 +27,7 @@ from . import (
 )
 
 __all__ = [
+    "attention",
     "batch_norm",
     "cross_entropy",
     "custom_gradient",

@@ -1,0 +1,109 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch.fx import Node
+
+from stepgraph._ir.body import Phase
+from stepgraph._ir.draft import Draft
+from stepgraph._ir.nodes import is_item, item_index, operand, tensor_type
+from stepgraph._ir.op import arguments
+from stepgraph._ir.passes import Pass
+from stepgraph._ops.attention import attention_obstacle, fused_attention, packed_attention
+from stepgraph._ops.linear import split_linear
+
+aten = torch.ops.aten
+# Keys that a query sees, times the width. Beyond it, cuDNN's two fewer products in the backward
+# outweigh its passes over memory, unless it has a mask or dropout to apply.
+_LONGEST_PLAIN = 2048 * 64
+
+
+@dataclass(frozen=True)
+class FuseAttention(Pass):
+    """Give half-precision `scaled_dot_product_attention` to our own kernels.
+
+    Where query, key and value come straight from one `split_linear`, they stay in its one matrix,
+    and so do their gradients. So it goes after Amp and FuseLinears.
+    """
+
+    phase: ClassVar[Phase] = Phase.FORWARD
+
+    def rewrite(self, draft: Draft) -> None:
+        target = aten.scaled_dot_product_attention.default
+        fused, packed, obstacles = 0, 0, set()
+        for node in draft.step.find_nodes(op="call_function", target=target):
+            if obstacle := _obstacle(draft, arguments(node)):
+                obstacles.add(obstacle)
+            else:
+                fused, packed = fused + 1, packed + _fuse(draft, node)
+        if fused:
+            draft.prune()
+        done = f"{fused} attentions, {packed} of them packed" if fused else "nothing to do"
+        left = (f"attention is left to torch where {obstacle}" for obstacle in sorted(obstacles))
+        draft.note("; ".join([done, *left]))
+
+
+def _heads(given: dict[str, Any]) -> list[Node]:
+    return [given[name] for name in ("query", "key", "value")]
+
+
+def _obstacle(draft: Draft, given: dict[str, Any]) -> str:
+    mask = given["attn_mask"] and tensor_type(given["attn_mask"])
+    heads = [tensor_type(x) for x in _heads(given)]
+    obstacle = attention_obstacle(heads, mask, given["dropout_p"], given["scale"])
+    if obstacle or mask or given["dropout_p"]:
+        return obstacle
+    *_, keys, width = heads[1]._at(draft._body.dims)
+    seen = keys // 2 if given["is_causal"] else keys
+    return "its rows are long and plain" if seen * max(width, 64) > _LONGEST_PLAIN else ""
+
+
+def _fuse(draft: Draft, node: Node) -> bool:
+    """Returns whether it took in the projection."""
+    given = arguments(node)
+    heads = _heads(given)
+    options = [given[name] for name in ("attn_mask", "dropout_p", "is_causal", "scale")]
+    projection = _projection_of(heads)
+    if projection:
+        x, weight, bias, _ = arguments(projection).values()
+        with draft.before(projection):
+            constant = bias and draft.emit(aten.detach.default, bias)
+            packed = draft.emit(aten.linear.default, x, weight, constant)
+        counts = [tensor_type(part).shape[1] for part in heads[:2]]
+    with draft.before(node):
+        if projection:
+            draft.replace(node, draft.emit(packed_attention, packed, bias, *counts, *options))
+        else:
+            draft.replace(node, draft.emit(fused_attention, *heads, *options))
+    return bool(projection)
+
+
+def _projection_of(heads: list[Node]) -> Node | None:
+    """The split_linear whose three results, in order, are these heads and go nowhere else."""
+    parts = [part for part in map(_cut_into_heads, heads) if part and is_item(part)]
+    if [item_index(part) for part in parts] != [0, 1, 2]:
+        return None
+    source = operand(parts[0])
+    if source.target is not split_linear or set(source.users) != set(parts):
+        return None
+    return source if len(arguments(source)["widths"]) == 3 else None
+
+
+def _cut_into_heads(node: Node) -> Node | None:
+    """x, if `node` is `x.reshape(batch, positions, heads, width).transpose(1, 2)` and alone."""
+    if not _swaps_middle(node) or operand(node).target is not aten.reshape.default:
+        return None
+    cut = operand(node)
+    x = operand(cut)
+    alone = all(len(n.users) == 1 for n in (node, cut, x))
+    return x if alone and tensor_type(x).shape[:-1] == tensor_type(cut).shape[:2] else None
+
+
+def _swaps_middle(node: Node) -> bool:
+    if node.target is aten.transpose.int:
+        return {arguments(node)[name] % 4 for name in ("dim0", "dim1")} == {1, 2}
+    if node.target is aten.permute.default:
+        return [dim % 4 for dim in arguments(node)["dims"]] == [0, 2, 1, 3]
+    return False

@@ -1,0 +1,164 @@
+"""The attention kernels against attention spelled out in float64, with the same dropout mask."""
+
+import pytest
+import torch
+
+from stepgraph._ir.context import Context
+from stepgraph._ops.attention import fused_attention, packed_attention
+from stepgraph._ops.kernels import KERNEL
+from tests.support.attention import kept_weights, spelled_out
+
+pytestmark = pytest.mark.gpu
+TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 8e-3}
+each_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+
+
+@pytest.fixture
+def context():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    context = Context(torch.device("cuda"))
+    yield context
+    assert set(context.kernels.values()) == {KERNEL}
+
+
+def next_seed():
+    """The one that the op will draw."""
+    torch.manual_seed(1)
+    seed = int(torch.randint(2**62, (), device="cuda"))
+    torch.manual_seed(1)
+    return seed
+
+
+def assert_matches(fused, exact, inputs):
+    """The result and the gradients, within rounding of float64's; twice, to the bit."""
+    dtype = inputs[0].dtype
+
+    def run(function, widen):
+        leaves = [widen(x).detach().requires_grad_() for x in inputs]
+        y = function(next_seed(), *leaves)
+        cotangent = torch.randn(y.shape, generator=torch.Generator().manual_seed(2))
+        return y, *torch.autograd.grad(y, leaves, cotangent.to(dtype).to(y))
+
+    found, again = run(fused, lambda x: x), run(fused, lambda x: x)
+    for index, (x, y, z) in enumerate(
+        zip(found, again, run(exact, torch.Tensor.double), strict=True)
+    ):
+        assert x.shape == z.shape and torch.equal(x, y), index
+        error = (x.double() - z).norm() / z.norm().clamp(min=1)
+        assert error <= TOLERANCE[dtype], f"tensor {index} is off by {error:.1e}"
+
+
+def check(context, inputs, mask=None, p=0.0, is_causal=False, scale=None):
+    assert_matches(
+        lambda seed, *heads: fused_attention(context, *heads, mask, p, is_causal, scale),
+        lambda seed, *heads: spelled_out(*heads, mask, p, is_causal, scale, seed),
+        inputs,
+    )
+
+
+def heads(queries, keys, *, width=64, counts=(3, 3), batches=2, dtype=torch.bfloat16):
+    shapes = [(counts[0], queries), (counts[1], keys), (counts[1], keys)]
+    return [torch.randn(batches, *shape, width, device="cuda").to(dtype) for shape in shapes]
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("length", "width"), [(100, 40), (461, 8), (461, 64), (99, 80), (461, 128)]
+)
+@pytest.mark.parametrize("p", [0.0, 0.1])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_every_kernel(context, dtype, length, width, p, is_causal):
+    check(context, heads(length, length, width=width, dtype=dtype), None, p, is_causal)
+
+
+@pytest.mark.parametrize(
+    "lengths", [(3, 7), (5, 5), (64, 64), (65, 127), (128, 128), (70, 700), (700, 70)], ids=str
+)
+@pytest.mark.parametrize("counts", [(2, 2), (6, 2), (5, 1)], ids=str)
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_lengths_and_shared_heads(context, lengths, counts, is_causal):
+    check(context, heads(*lengths, counts=counts), None, 0.25, is_causal, scale=0.2)
+
+
+def test_one_query(context):
+    check(context, heads(1, 200), None, 0.1)
+
+
+@pytest.mark.parametrize("length", [128, 256])
+def test_more_heads_than_run_at_once(context, length):
+    check(context, heads(length, length, counts=(7, 7), batches=83), is_causal=True)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(2, 1, 1, 200), (2, 1, 130, 200), (1, 4, 130, 200), (2, 4, 130, 1), (130, 200)],
+    ids=str,
+)
+def test_masks(context, shape):
+    mask = torch.rand(shape, device="cuda") < 0.7
+    if shape[-2] > 1:
+        mask[..., 3, :], mask[..., 5, :150] = False, False
+    check(context, heads(130, 200, counts=(4, 2)), mask, 0.1)
+
+
+def test_a_mask_on_short_rows(context):
+    mask = torch.rand(2, 1, 100, 120, device="cuda") < 0.7
+    mask[0, 0, 3] = False
+    check(context, heads(100, 120), mask, 0.1)
+
+
+@each_dtype
+def test_scores_that_keep_growing_or_lie_far_below_zero(context, dtype):
+    query, key, value = heads(100, 300, dtype=dtype)
+    query[..., 0], query[..., 1] = 2, 40
+    key[..., 0], key[..., 1] = torch.linspace(-80, 80, 300), -40
+    found = fused_attention(context, query, key, value, None, 0.0, False, None)
+    exact = spelled_out(query.double(), key.double(), value.double(), None, 0, False, None, 0)
+    assert (found - exact).norm() / exact.norm() <= TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("p", [2**-10, 0.1, 0.484375, 0.5, 0.96875])
+def test_the_mask_is_the_one_whose_statistics_are_tested(context, p):
+    zeros = torch.zeros(2, 3, 128, 128, device="cuda", dtype=torch.float16)
+    seed, value = next_seed(), zeros + torch.eye(128, device="cuda", dtype=torch.float16)
+    weights = fused_attention(context, zeros, zeros, value, None, p, False, None)
+    assert torch.equal(weights.flatten(0, 1).cpu() != 0, kept_weights(seed, 6, 128, 128, p))
+
+
+def test_layouts_that_must_be_copied_or_need_not(context):
+    query, key, value = heads(70, 70, width=72)
+    check(context, [query[..., 8:], key[..., 1:65], value[:1, :, :, :64].expand(2, -1, -1, -1)])
+    check(context, [x.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3) for x in heads(70, 70)])
+
+
+@pytest.mark.parametrize(("batches", "queries", "keys"), [(0, 5, 5), (2, 0, 5), (2, 5, 0)])
+def test_nothing_to_attend_to(context, batches, queries, keys):
+    check(context, heads(queries, keys, batches=batches))
+
+
+def test_an_overflow_reaches_the_result(context):
+    query, key, value = heads(70, 70, dtype=torch.float16)
+    key[0, 0, 3] = torch.inf
+    y = fused_attention(context, query, key, value, None, 0.0, False, None)
+    assert y[0, 0].isnan().all() and y[1].isfinite().all()
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("length", "width", "key_heads"), [(128, 64, 4), (77, 32, 4), (333, 96, 2)]
+)
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_packed_with_its_bias(context, dtype, length, width, key_heads, is_causal):
+    counts, options = [4, key_heads, key_heads], (None, 0.1, is_causal, None)
+    packed = torch.randn(3, length, sum(counts) * width, device="cuda").to(dtype)
+
+    def exact(seed, x, bias):
+        whole = (x + (bias - bias.detach())).unflatten(2, (-1, width)).transpose(1, 2)
+        return spelled_out(*whole.split(counts, 1), *options, seed)
+
+    assert_matches(
+        lambda seed, x, bias: packed_attention(context, x, bias, 4, key_heads, *options),
+        exact,
+        [packed, torch.randn_like(packed[0, 0])],
+    )

@@ -1,0 +1,182 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import stepgraph as sg
+from stepgraph import passes as P
+from stepgraph._ops.kernels import KERNEL
+from tests.support.fusions import Net
+
+FUSIONS = (P.Amp("bf16"), P.Simplify(), P.FuseLinears(), P.FuseAttention())
+KINDS = ("packed_attention", "fused_attention", "scaled_dot_product_attention")
+
+
+def cut(x, width=16):
+    return x.reshape(*x.shape[:2], -1, width).transpose(1, 2)
+
+
+class Attention(nn.Module):
+    def __init__(self, key_width=32, bias=True, change=lambda *heads: heads, **options):
+        super().__init__()
+        self.q, self.k, self.v = (nn.Linear(32, n, bias) for n in (32, key_width, key_width))
+        self.change, self.options = change, options
+
+    def forward(self, x, mask=None):
+        heads = self.change(cut(self.q(x)), cut(self.k(x)), cut(self.v(x)))
+        y = F.scaled_dot_product_attention(*heads, mask, **self.options)
+        return x + y.transpose(1, 2).flatten(2)
+
+
+def batch(rows=3, length=70):
+    present = torch.arange(length) < torch.randint(1, length + 1, (rows, 1))
+    return {"x": torch.randn(rows, length, 32), "present": present}
+
+
+def exported(layer, mask_of=lambda present: None):
+    model = Net(lambda m, x, present: m.layer(x, mask_of(present)).square(), layer=layer)
+    sizes = ["batch", "length"]
+    return model, sg.export(model, batch(), dynamic={"x": sizes, "present": sizes})
+
+
+def padding(present):
+    return present[:, None, None]
+
+
+def kind(program):
+    (found,) = (name for name in KINDS if program.op_counts()[name])
+    return found
+
+
+def assert_near_eager(model, exe, feed):
+    model.zero_grad()
+    expected = model(**feed)
+    expected.pop("loss").backward()
+    expected |= {f"{n}@GRAD": p.grad for n, p in model.named_parameters()}
+    for name, found in exe.run(feed, list(expected)).items():
+        # Against the largest of its sort, since the gradient of the keys' bias is 0.
+        size = max(x.norm() for x in expected.values() if x.dim() == found.dim())
+        error = (found.cpu() - expected[name]).norm() / size
+        assert error < 0.04, f"{name} is off by {error:.1e}"
+
+
+CASES = {
+    "plain": ("packed_attention", {}),
+    "no bias": ("packed_attention", {"bias": False, "is_causal": True, "scale": 0.5}),
+    "shared heads": ("packed_attention", {"key_width": 16, "enable_gqa": True}),
+    "rotated": ("fused_attention", {"change": lambda q, k, v: (q.roll(1, -1), k, v)}),
+    "reordered": ("fused_attention", {"change": lambda q, k, v: (k, q, v)}),
+    "read twice": ("fused_attention", {"change": lambda q, k, v: (q, k, v + k)}),
+    "fewer keys": ("fused_attention", {"change": lambda q, k, v: (q, k[:, :, :9], v[:, :, :9])}),
+    "narrow": (KINDS[2], {"change": lambda q, k, v: (q[..., :4], k[..., :4], v)}),
+    "broadcast": (KINDS[2], {"change": lambda q, k, v: (q, k[:1], v[:1])}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_what_is_fused_still_computes_what_the_model_does(case, device):
+    expected, options = CASES[case]
+    model, forward = exported(Attention(**options))
+    program = forward.apply(*FUSIONS, P.Backward())
+    assert kind(program) == expected
+    exe = sg.Executor(program, device=device, backend="reference")
+    for feed in (batch(), batch(2, 131)):
+        assert_near_eager(model, exe, feed)
+
+
+def test_a_boolean_mask_is_taken_and_an_additive_one_left(device):
+    model, forward = exported(Attention(), padding)
+    program = forward.apply(*FUSIONS, P.Backward())
+    assert kind(program) == "packed_attention"
+    assert_near_eager(model, sg.Executor(program, device=device, backend="reference"), batch())
+    additive = exported(Attention(), lambda present: padding(present) * 2.0)[1].apply(*FUSIONS)
+    assert kind(additive) == KINDS[2] and "the mask is not boolean" in additive.history[-1]
+
+
+@pytest.mark.parametrize(
+    ("passes", "options", "reason"),
+    [
+        ([P.FuseAttention()], {}, "not in half precision"),
+        (FUSIONS, {"scale": -0.5}, "out of range"),
+        (FUSIONS, {"dropout_p": 0.99}, "out of range"),
+    ],
+)
+def test_the_history_says_what_is_left_to_torch(passes, options, reason):
+    program = exported(Attention(**options))[1].apply(*passes)
+    assert kind(program) == KINDS[2] and reason in program.history[-1]
+
+
+@pytest.mark.parametrize(("p", "expected"), [(0.0, KINDS[2]), (0.1, KINDS[0])])
+def test_long_rows_are_taken_only_for_their_dropout(p, expected):
+    forward = sg.export(Attention(dropout_p=p), {"x": torch.randn(1, 4096, 32)})
+    assert kind(forward.apply(*FUSIONS)) == expected
+
+
+def test_tensor_parallel_must_come_first():
+    fused = exported(Attention())[1].apply(P.Amp("bf16"), P.FuseAttention())
+    with pytest.raises(sg.StepgraphError, match="move TensorParallel before FuseAttention"):
+        fused.apply(P.TensorParallel(2))
+
+
+@pytest.mark.parametrize("case", ["plain", "rotated"])
+@pytest.mark.parametrize("recompute", [(), ("layer",)], ids=["kept", "recomputed"])
+def test_it_passes_the_comparison_with_its_dropout_on(case, recompute, device):
+    forward = exported(Attention(dropout_p=0.3, **CASES[case][1]), padding)[1]
+    program = forward.apply(*FUSIONS, P.Backward(), P.Recompute(modules=recompute), P.Sgd(0.1))
+    report = sg.compare(program, device=device)
+    assert report, report
+    assert "off in all tests" not in str(report)
+    if device == "cuda" and torch.cuda.get_device_capability() == (9, 0):
+        assert KERNEL in str(report) and "plain torch" not in str(report)
+
+
+def test_a_stored_program_and_onnx_give_the_same(tmp_path):
+    model, forward = exported(Attention(), padding)
+    forward.apply(*FUSIONS, P.Backward()).save(tmp_path / "step.sgp")
+    program = sg.load(tmp_path / "step.sgp")
+    assert kind(program) == "packed_attention"
+    assert_near_eager(model, sg.Executor(program, device="cpu"), batch())
+    pytest.importorskip("onnxruntime")
+    program = forward.apply(P.Amp("fp16"), *FUSIONS[1:], P.Backward())
+    assert_near_eager(model, sg.Executor(program, backend="onnxruntime"), batch(2, 9))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["plain", "rotated"])
+def test_compiled_for_sizes_that_change(case):
+    model, forward = exported(Attention(**CASES[case][1]), padding)
+    exe = sg.Executor(forward.apply(*FUSIONS, P.Backward()), device="cuda")
+    for sizes in [(3, 70), (2, 131), (5, 64)]:
+        for _ in range(4):  # until it is a CUDA graph
+            assert_near_eager(model, exe, batch(*sizes))
+
+
+@pytest.mark.gpu
+def test_each_replay_of_a_cuda_graph_draws_anew_and_a_seed_repeats_them():
+    forward, feed = exported(Attention(dropout_p=0.3))[1], batch()
+    exe = sg.Executor(forward.apply(*FUSIONS, P.Backward()), device="cuda")
+
+    def losses():
+        torch.manual_seed(1)
+        return [exe.run(feed)["loss"].item() for _ in range(5)]
+
+    losses()
+    assert len(set(first := losses())) == 5 and losses() == first
+
+
+@pytest.mark.gpu
+def test_recompute_keeps_no_projection():
+    layers = nn.Sequential(*(Attention(dropout_p=0.1) for _ in range(12)))
+    feed = {"x": torch.randn(256, 128, 32)}
+    forward = sg.export(Net(lambda m, x: m.layers(x), layers=layers), feed)
+
+    def peak(*recompute):
+        program = forward.apply(*FUSIONS, P.Backward(), *recompute)
+        exe = sg.Executor(program, device="cuda", backend="reference")
+        exe.run(feed)
+        torch.cuda.reset_peak_memory_stats()
+        exe.run(feed, ["layers.0.q.weight@GRAD"])
+        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+    projection = 3 * feed["x"].numel() * 2
+    assert peak() - peak(P.Recompute(modules=["layers.*"])) > 6 * projection
