@@ -168,3 +168,13 @@ def test_a_wrapper_that_hides_from_the_state_dict():
     model.a = checkpoint_wrapper(model.a)
     program = check(lambda m, x: m.b(m.a(x)), model)
     model.load_state_dict(sg.Executor(program, device="cpu").state_dict())
+
+
+def test_an_lstms_last_states_keep_their_shape():
+    def fn(m, x):
+        _, (hidden, cell) = m.lstm(x.double().expand(2, -1, -1))
+        return torch.cat([hidden[-1], cell[0]])
+
+    model = Toy()
+    model.lstm = nn.LSTM(4, 3, 2, bidirectional=True).double()
+    assert str(check(fn, model).outputs["y"]) == "f64[2*batch,3]"

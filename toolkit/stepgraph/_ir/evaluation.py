@@ -16,6 +16,8 @@ from .context import Context
 from .op import Op
 from .sizes import Size
 
+_LSTM = torch.ops.aten.lstm.input
+
 
 def resolve(node: Node, value_of: Callable[[Node], Any], context: Context) -> tuple[Any, Any]:
     """The node's arguments and keywords, with values for its input nodes and its Sizes."""
@@ -37,6 +39,9 @@ def call_op(target: Any, args: Any, kwargs: Any, context: Context) -> Any:
     """Like `call`, for arguments that are already values."""
     if isinstance(target, Op):
         return target(context, *args, **kwargs) if target.takes_context else target(*args, **kwargs)
+    if target is _LSTM:  # on fakes, torch 2.11 gives the last states a dimension too many
+        states, *last = target(*args, **kwargs)
+        return states, *(new.reshape(old.shape) for new, old in zip(last, args[1], strict=True))
     if isinstance(target, OpOverload) and _takes_device(target):
         kwargs = {**kwargs, "device": context.device}
     return target(*args, **kwargs)

@@ -14,7 +14,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.overrides import TorchFunctionMode
 
+from .context import Context
 from .errors import StepgraphError
+from .evaluation import call_op
 from .sizes import Size, evaluate
 from .types import TensorType
 
@@ -89,7 +91,7 @@ def call_on_fakes(op: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
     if op not in _RECURRENT:
         return op(*args, **kwargs)
     x, time = args[0], int(args[8])  # the last argument is batch_first
-    states, *last = op(x.narrow(time, 0, 1), *args[1:])
+    states, *last = call_op(op, (x.narrow(time, 0, 1), *args[1:]), {}, Context(x.device))
     return states.expand(*x.shape[:2], -1).contiguous(), *last
 
 
