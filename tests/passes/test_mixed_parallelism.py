@@ -10,7 +10,7 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
-from tests.support.distributed import assert_identical, error_of
+from tests.support.distributed import assert_identical, error_of, state
 from tests.support.moe import export_fixed, mixture
 
 WORDS, WIDTH, STEPS = 21, 16, 4
@@ -55,6 +55,7 @@ def forward():
     return export_fixed(model(), batch(0), lambda model, ids: model(ids))
 
 
+@functools.cache
 def training(layout, precision="fp32"):
     recipe = P.training(P.AdamW(0.01, eps=1e-3), precision=precision, max_norm=0.5)
     return forward().apply(*LAYOUTS[layout][0], *recipe)
@@ -120,6 +121,25 @@ def test_nccl_ranks_in_a_cuda_graph_equal_eager(on_ranks, tmp_path, layout, prec
     kernels = assert_trains_as_eager(on_ranks, tmp_path, layout, precision, "cuda", "compiled")
     assert kernels["CUDA graph"] == "yes"
     assert kernels["fused_moe_route"] == "CUDA kernel"
+
+
+def handed_on(programs, folder):
+    """Each program loads what the one before it saved, and trains on."""
+    saved = None
+    for step, program in enumerate(programs):
+        exe = sg.Executor(program, device="cpu")
+        if saved:
+            exe.load(folder)
+            assert_identical(state(exe), saved)
+        exe.run(batch(step, exe.data_rank))
+        exe.save(folder)
+        saved = state(exe)
+    return saved["@step"]
+
+
+def test_a_checkpoint_passes_from_any_layout_to_another(on_ranks, tmp_path):
+    programs = [training(layout) for layout in ("experts", "tensor", "experts-tensor", "experts")]
+    assert on_ranks(4, handed_on, programs, tmp_path) == [4] * 4
 
 
 def test_the_history_says_that_dealt_out_experts_stay_whole():
