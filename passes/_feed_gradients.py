@@ -6,8 +6,11 @@ from typing import ClassVar
 from stepgraph._ir.body import Phase, Table
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.nodes import Info, Role
 from stepgraph._ir.passes import Pass
+from stepgraph._ir.types import TensorType
 from stepgraph._ir.variables import gradient_name
+from stepgraph._ops.tensor_parallel import take_part
 
 from ._backward import provide_gradient, trained_readers
 from ._options import check_no_experts
@@ -40,6 +43,10 @@ class FeedGradients(Pass):
         body.feeds, body.example, body.dims, body.conditions = {}, {}, {}, ()
         for name in used or readers:
             variable = body.variables[name]
-            fed_type = variable.type._with(variable.model_dtype or variable.type.dtype)
-            provide_gradient(draft, name, [draft._add_feed(gradient_name(name), fed_type)])
+            whole = TensorType(variable.model_dtype or variable.type.dtype, variable.whole_shape)
+            fed = draft._add_feed(gradient_name(name), whole)
+            if split := variable.split:
+                with draft._emitting(Info(Role.BACKWARD)):
+                    fed = draft.emit(take_part, fed, split.dim, split.block)
+            provide_gradient(draft, name, [fed])
         draft.note(f"{len(body.feeds)} gradients are fed")

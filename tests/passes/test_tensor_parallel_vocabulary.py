@@ -94,6 +94,22 @@ def test_the_parts_of_a_long_vocabulary_are_padded_to_a_multiple_of_eight(on_ran
     assert observed[0][1]["words.weight"] == 520 * 4
 
 
+def updated(program, gradients):
+    exe = sg.Executor(program, device="cpu")
+    exe.run(gradients)
+    return exe.state_dict()
+
+
+def test_gradients_are_fed_whole(on_ranks):
+    model = Tagger(flat)
+    program = sg.export(model, batch()).apply(P.TensorParallel(2), P.FeedGradients(), P.Sgd(1.0))
+    assert program.feeds == program.baseline().feeds
+    gradients = {f"{name}@GRAD": torch.randn_like(p) for name, p in model.named_parameters()}
+    for state in on_ranks(2, updated, program, gradients):
+        for name, parameter in model.named_parameters():
+            torch.testing.assert_close(state[name], parameter - gradients[f"{name}@GRAD"])
+
+
 def refusals(program, feeds):
     exe, causes = sg.Executor(program, device="cpu"), []
     for feed in feeds:

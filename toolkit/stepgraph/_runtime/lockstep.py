@@ -87,7 +87,7 @@ class Lockstep:
             return {}
         found = {}
         for name, feed in feeds.items():
-            if "@" not in name and feed.numel():  # a fed gradient may be a rank's own part
+            if "@" not in name and feed.numel():  # sg.compare feeds each rank its own part
                 values = torch.empty(feed.numel(), dtype=self._body.feeds[name].dtype, device="cpu")
                 values.view(feed.shape).copy_(feed)
                 found[name] = zlib.crc32(values.view(torch.uint8).numpy().data)
