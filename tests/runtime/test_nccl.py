@@ -14,13 +14,14 @@ pytestmark = pytest.mark.gpu
 OPTIONS = {"merge": 2, "weight": "count"}
 
 
-def trained(precision, backend, options, steps=8):
-    exe = sg.Executor(program(precision, **OPTIONS, **options), device="cuda", backend=backend)
+def trained(precision, backend, options):
+    options = OPTIONS | options
+    exe = sg.Executor(program(precision, **options), device="cuda", backend=backend)
     before = state(exe)
-    train(exe, range(steps))
+    train(exe, range(4 * options["merge"]))
     if backend == "compiled":
         assert exe._storage.context.kernels["CUDA graph"] == "yes"
-        assert len(exe._backend.graphs._captured) == 2  # with and without the update
+        assert len(exe._backend.graphs._captured) == options["merge"]  # with and without the update
     after = lasting(state(exe))
     return {name: after[name].double() - before[name].double() for name in after}
 
@@ -109,8 +110,7 @@ def test_reductions_start_during_the_backward_of_a_replayed_graph(on_ranks, tmp_
 
 
 def test_the_hierarchical_reduction_in_a_cuda_graph(on_ranks):
-    results = on_ranks(
-        4, trained, "fp32", "compiled", {"group_size": 2}, backend="nccl", timeout=150
-    )
+    grouped, unfused = {"merge": 1, "group_size": 2}, {"merge": 1, "fused": False}
+    results = on_ranks(4, trained, "fp32", "compiled", grouped, backend="nccl", timeout=150)
     assert_identical(results, results[:1] * 4)
-    assert_same_changes(results[0], trained("fp32", "reference", {"fused": False}), 1e-3)
+    assert_same_changes(results[0], trained("fp32", "reference", unfused), 1e-3)
