@@ -8,7 +8,7 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
 
-from stepgraph._ir.body import Phase
+from stepgraph._ir.body import Phase, Table
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.errors import StepgraphError, listing, suggest
@@ -106,7 +106,10 @@ class _Conversion:
         self._masks = {node: attention_mask(node) for node in ops}
         self.needing_fp32 = ops_needing_fp32(draft._body, self._half)
         held = draft.parameters.items() if self._o2 else ()
-        self._held_parameters = {draft._placeholder(n) for n, t in held if t.dtype == torch.float32}
+        written = draft._tables[Table.WRITES]  # from a half copy, each run would round the master
+        self._held_parameters = {
+            draft._placeholder(n) for n, t in held if t.dtype == torch.float32 and n not in written
+        }
         # fp32 values that reach an op in half precision unless the op asks for more.
         self._narrowed = set(self._held_parameters)
         self.casts: dict[tuple[Node, torch.dtype, Op], Node] = {}

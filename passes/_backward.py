@@ -125,11 +125,13 @@ def trained_readers(draft: Draft) -> dict[str, list[Node]]:
             continue
         if dtype in HALF_DTYPES:
             draft._change(name, type=variable.type._with(torch.float32), model_dtype=dtype)
-            if name in draft._tables[Table.WRITES]:
+            parameter.replace_all_uses_with(copy := draft._copy_in(name, dtype))
+            if written := draft._tables[Table.WRITES].get(name):
+                # Where a write, such as a clip, changes nothing, the master keeps its lower bits.
                 with draft._emitting(Info()):
-                    written = draft._cast(draft._tables[Table.WRITES][name], torch.float32)
-                draft._tables[Table.WRITES][name] = written
-            parameter.replace_all_uses_with(draft._copy_in(name, dtype))
+                    same = draft.emit(aten.eq.Tensor, written, copy)
+                    wide = draft._cast(written, torch.float32)
+                    draft.assign(name, draft.emit(aten.where.self, same, parameter, wide))
         readers[name] = [parameter, *map(draft._placeholder, draft._copies.get(name, ()))]
     return readers
 

@@ -228,3 +228,23 @@ def test_an_lstm_runs_in_half_precision(dtype, device):
 def test_bad_options_are_refused(options, message):
     with pytest.raises(sg.StepgraphError, match=message):
         converted(**{"dtype": "fp16", **options})
+
+
+@pytest.mark.parametrize("fuse", [[], [P.FuseOptimizer()]], ids=["unfused", "fused"])
+@pytest.mark.parametrize(
+    ("dtype", "amp"), [(torch.float32, [P.Amp("bf16", level="O2")]), (torch.bfloat16, [])]
+)
+def test_a_weight_that_the_forward_clips_keeps_the_precision_of_its_master(dtype, amp, fuse):
+    def clipping(m, x):
+        with torch.no_grad():
+            m.weight.clamp_(max=2)
+        return m(x).sum()
+
+    model, batch = nn.Linear(2, 1, bias=False).to(dtype), {"x": torch.ones(1, 2, dtype=dtype)}
+    model.weight.data = torch.tensor([[1.0, 3.0]], dtype=dtype)
+    program = sg.export(model, batch, fn=clipping).apply(*amp, P.Backward(), P.Sgd(1e-4), *fuse)
+    exe = sg.Executor(program, device="cpu")
+    for _ in range(10):  # each step is far below what bf16 can show
+        exe.run(batch)
+    torch.testing.assert_close(exe.scope["weight"], torch.tensor([[0.999, 1.999]]))
+    assert sg.compare(program, device="cpu")
