@@ -2,7 +2,7 @@
 // them.
 #pragma once
 
-#include "common.cuh"
+#include "launch.cuh"
 #include "layers.h"
 
 namespace stepgraph {
@@ -25,7 +25,7 @@ struct ColumnTargets {
 
 // partials is [rows][count][width]. Target k, where present, gets the sums of partials[:][k][:].
 void finish_column_sums(const float* partials, int rows, int count, int width,
-                        ColumnTargets targets, cudaStream_t stream);
+                        ColumnTargets targets, Address stream);
 
 // Adds `own` over the threads that share threadIdx.x; those with y = 0 get the sum.
 // `scratch` holds one Octet a thread. All threads must call it.
