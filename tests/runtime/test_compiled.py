@@ -169,3 +169,12 @@ def test_compile_time_does_not_double_with_each_residual_layer():
     fakes = [world.like(tensor) for tensor in real]
     compiled = inductor.compile_segment(make_fx(deep)(*real), fakes, world, {})
     assert compiled(*real)[0].tolist() == [-(2.0**12)] * 2
+
+
+def test_views_alone_are_stored_and_run_without_inductor(monkeypatch):
+    monkeypatch.setattr(torch._inductor, "standalone_compile", None)
+    x = torch.randn(2, 4)
+    module = make_fx(lambda x: (x.t()[1:], x.view(-1)))(x)
+    segment = inductor.compile_segment(module, [x], FakeWorld({}, []), {})
+    rows, flat = inductor.deserialize(inductor.serialize(segment))(x)
+    assert torch.equal(rows, x[:, 1:].t()) and torch.equal(flat, x.flatten())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,9 +14,12 @@ import torch._inductor
 from torch._guards import TracingContext, tracing
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.exc import OperatorIssue
-from torch.fx import GraphModule
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
 
 from stepgraph._ir.symbolic import FakeWorld
+
+_UNCOMPILED = b"views:"
 
 
 def options(*, fp16: bool) -> dict[str, Any]:
@@ -24,6 +28,9 @@ def options(*, fp16: bool) -> dict[str, Any]:
         "emulate_precision_casts": fp16,
         # It benchmarks each matmul while compiling, and picks by timing noise.
         "shape_padding": False,
+        # Memory-efficient attention returns its seed on the host, though its fake says the GPU.
+        # Reused, that buffer would reach a kernel. Torch's allocator reuses the memory anyway.
+        "allow_buffer_reuse": False,
     }
 
 
@@ -36,6 +43,9 @@ def start_workers(device: torch.device) -> None:
 def compile_segment(
     module: GraphModule, fakes: Sequence[Any], world: FakeWorld, settings: Mapping[str, Any]
 ) -> Any:
+    # Views alone are many: one segment for each bucket of gradients.
+    if all(map(_needs_no_kernel, module.graph.nodes)):
+        return module
     # When torch 2.11 first meets an op that it calls rather than compiles, it prints the op's
     # inputs for a log message, with their inputs and so on. Behind residual connections that text
     # doubles with every layer, and a 12-layer model takes many minutes.
@@ -49,8 +59,16 @@ def compile_segment(
         )
 
 
+def _needs_no_kernel(node: Node) -> bool:
+    is_view = isinstance(node.target, OpOverload) and node.target.is_view
+    is_arithmetic = getattr(node.target, "__module__", "") == "_operator"  # on sizes
+    return is_view or is_arithmetic or node.op in ("placeholder", "output")
+
+
 def serialize(compiled: Any) -> bytes | None:
     """None if Inductor cannot store this code, as when its own caches are switched off."""
+    if isinstance(compiled, GraphModule):
+        return _UNCOMPILED + pickle.dumps(compiled)
     with tempfile.TemporaryDirectory() as folder:
         path = os.path.join(folder, "segment")
         try:
@@ -62,6 +80,8 @@ def serialize(compiled: Any) -> bytes | None:
 
 
 def deserialize(data: bytes) -> Any:
+    if data.startswith(_UNCOMPILED):
+        return pickle.loads(data.removeprefix(_UNCOMPILED))
     with tempfile.TemporaryDirectory() as folder:
         path = os.path.join(folder, "segment")
         with open(path, "wb") as file:
