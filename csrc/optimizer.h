@@ -1,4 +1,4 @@
-// The host interface of the multi-tensor kernels: segments.cu and optimizer.cu.
+// The host interface of the multi-tensor kernels: segments.cu, optimizer.cu and lamb.cu.
 #pragma once
 
 #include <string>
@@ -24,8 +24,8 @@ struct Segment {
   bool adapt;    // LAMB's trust ratio applies
   bool counted;  // this rank adds it to sums over ranks
   // Set by Table:
-  bool two_pass;
   int first_chunk, chunks;
+  int second_pass_chunks;  // LAMB applies its first so many chunks in the second pass
 };
 
 struct alignas(16) Norms {
@@ -45,11 +45,11 @@ struct Scalars {
 struct DeviceTable {
   const Segment* segments;
   const int* segment_of_chunk;
-  const int* second_pass;  // the chunks of two-pass segments
+  const int* second_pass;  // the chunks that it applies
   Address* gradients;
   Norms* chunk_norms;
-  Norms* segment_norms;
-  int* arrived;  // for each segment: chunks that have published their norms, plus 1 once summed
+  int* arrived;          // for each segment: how many chunks have published their norms
+  std::uint64_t* rates;  // for each segment: 0, then a flag over the bits of lr * r
   int* ticket;
   Scalars* scalars;
   int segment_count, chunks, second_pass_chunks;
@@ -84,16 +84,16 @@ struct Options {
   double max_norm;  // 0 for no clip
 };
 
-// How many blocks of the one-pass LAMB kernel are resident at once.
-int resident_lamb_blocks();
+// How many chunks the one-pass LAMB kernel can keep on the chip at once.
+int lamb_slots();
 
-// Writes `norm` and `skipped`, and updates. For LAMB, the two-pass segments get only their
-// moments, and `shared_norms[shared_rows]` this rank's part of the norms that span ranks.
+// Writes `norm` and `skipped`, and updates. For LAMB, the chunks of the second pass get only
+// their moments, and `shared_norms[shared_rows]` this rank's part of the norms that span ranks.
 void update(const Table& table, Options options, Address norm_partials, Address factor, Address lr,
             Address step, Address norm, Address skipped, Address shared_norms, int shared_rows,
             Address stream);
 
-// Applies LAMB to the two-pass segments, given the shared norms summed over all ranks.
+// LAMB's second pass, given the shared norms summed over all ranks.
 void finish_lamb(const Table& table, Address shared_norms, Address stream);
 
 }  // namespace stepgraph

@@ -82,18 +82,26 @@ T* append(std::string& image, std::size_t count, const T* values = nullptr) {
   return as<T>(offset);
 }
 
+// How many chunks LAMB keeps on the chip. Of a tensor that does not fit it keeps the end, but not
+// so much that blocks would stand still.
+int kept_chunks(const Segment& segment, int slots) {
+  if (!segment.adapt) return segment.chunks;
+  if (segment.shared_row >= 0) return 0;
+  return segment.chunks <= slots ? segment.chunks : slots * 2 / 3;
+}
+
 }  // namespace
 
 Table::Table(std::vector<Segment> segments) {
-  const int resident = resident_lamb_blocks();
+  const int slots = lamb_slots();
   std::vector<int> segment_of_chunk, second_pass;
   for (std::size_t index = 0; index < segments.size(); ++index) {
     Segment& segment = segments[index];
     segment.first_chunk = static_cast<int>(segment_of_chunk.size());
     segment.chunks = static_cast<int>(ceil_div<std::int64_t>(segment.count, kChunk));
-    segment.two_pass = segment.adapt && (segment.shared_row >= 0 || segment.chunks > resident);
+    segment.second_pass_chunks = segment.chunks - kept_chunks(segment, slots);
     for (int chunk = 0; chunk < segment.chunks; ++chunk) {
-      if (segment.two_pass) second_pass.push_back(segment.first_chunk + chunk);
+      if (chunk < segment.second_pass_chunks) second_pass.push_back(segment.first_chunk + chunk);
       segment_of_chunk.push_back(static_cast<int>(index));
     }
   }
@@ -106,7 +114,7 @@ Table::Table(std::vector<Segment> segments) {
   device_.second_pass = append(image_, second_pass.size(), second_pass.data());
   device_.gradients = append<Address>(image_, segments.size());
   device_.chunk_norms = append<Norms>(image_, segment_of_chunk.size());
-  device_.segment_norms = append<Norms>(image_, segments.size());
+  device_.rates = append<std::uint64_t>(image_, segments.size());
   device_.arrived = append<int>(image_, segments.size());
   device_.ticket = append<int>(image_, 1);
   device_.scalars = append<Scalars>(image_, 1);
@@ -119,7 +127,7 @@ void Table::place(Address base) {
      ...);
   };
   DeviceTable& t = device_;
-  move(t.segments, t.segment_of_chunk, t.second_pass, t.gradients, t.chunk_norms, t.segment_norms,
+  move(t.segments, t.segment_of_chunk, t.second_pass, t.gradients, t.chunk_norms, t.rates,
        t.arrived, t.ticket, t.scalars);
 }
 

@@ -22,12 +22,15 @@ struct Chunk {
   }
 };
 
-// Elements [i, i + N) of `count`; zeros beyond the end.
+// Whether one access can read elements [i, i + N) of `count`.
 template <int N, typename T>
-__device__ __forceinline__ Pack<float, N> load_bounded(const T* source, int i, int count) {
-  if (i + N <= count && reinterpret_cast<Address>(source) % alignof(Pack<T, N>) == 0) {
-    return load<N>(source + i);
-  }
+__device__ __forceinline__ bool fits(const T* source, int i, int count) {
+  return i + N <= count && reinterpret_cast<Address>(source) % alignof(Pack<T, N>) == 0;
+}
+
+// Where it cannot; zeros beyond the end.
+template <int N, typename T>
+__device__ __forceinline__ Pack<float, N> load_singly(const T* source, int i, int count) {
   Pack<float, N> values;
 #pragma unroll
   for (int k = 0; k < N; ++k)
@@ -35,16 +38,27 @@ __device__ __forceinline__ Pack<float, N> load_bounded(const T* source, int i, i
   return values;
 }
 
-// Calls `body` with a typed pointer to the chunk's gradient.
+template <int N, typename T>
+__device__ __forceinline__ Pack<float, N> load_bounded(const T* source, int i, int count) {
+  return fits<N>(source, i, count) ? load<N>(source + i) : load_singly<N>(source, i, count);
+}
+
+// Calls `body` with a typed pointer to element `start`.
+template <typename Body>
+__device__ __forceinline__ void with_type(Address values, Dtype dtype, Body body,
+                                          std::int64_t start = 0) {
+  switch (dtype) {
+    case Dtype::f32: return body(as<const float>(values) + start);
+    case Dtype::f16: return body(as<const __half>(values) + start);
+    case Dtype::bf16: return body(as<const __nv_bfloat16>(values) + start);
+  }
+}
+
 template <typename Body>
 __device__ __forceinline__ void with_gradient(const DeviceTable& table, const Chunk& chunk,
                                               Body body) {
-  const Address gradient = table.gradients[chunk.segment_index];
-  switch (table.segments[chunk.segment_index].gradient_type) {
-    case Dtype::f32: return body(as<const float>(gradient) + chunk.start);
-    case Dtype::f16: return body(as<const __half>(gradient) + chunk.start);
-    case Dtype::bf16: return body(as<const __nv_bfloat16>(gradient) + chunk.start);
-  }
+  with_type(table.gradients[chunk.segment_index], table.segments[chunk.segment_index].gradient_type,
+            body, chunk.start);
 }
 
 }  // namespace stepgraph

@@ -9,7 +9,7 @@ from tests.support.displace import ColumnMajor, Misalign
 from tests.support.exercise_kernels import (
     CHUNK,
     MORE_THAN_ONE_LAUNCH_CARRIES,
-    beyond_resident_blocks,
+    beyond_lambs_slots,
 )
 from tests.support.updates import (
     as_feed,
@@ -112,9 +112,9 @@ def test_padding_stays_zero(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_tensors_around_the_size_of_the_resident_blocks(dtype):
+def test_tensors_around_the_size_that_lamb_keeps_on_the_chip(dtype):
     # Whatever the occupancy, some of these wait on the chip for their norm and some do not fit.
-    most = beyond_resident_blocks()
+    most = beyond_lambs_slots()
     tensors = tensors_of([most, 5, most // 8, most * 5 // 8 - 3, most * 6 // 8 - 3], DTYPES[dtype])
     check(tensors, [P.ClipByGlobalNorm(10.0), RULES["lamb"]], "cuda", scales=(1.0, 1e-3))
 
@@ -122,7 +122,7 @@ def test_tensors_around_the_size_of_the_resident_blocks(dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["reference", "compiled"])
 def test_reruns_give_the_same_bits(backend):
-    tensors = tensors_of([beyond_resident_blocks(), 3, 100 * CHUNK + 1, 300 * CHUNK], torch.float16)
+    tensors = tensors_of([beyond_lambs_slots(), 3, 100 * CHUNK + 1, 300 * CHUNK], torch.float16)
     program = fed_program(tensors, P.ClipByGlobalNorm(1.0), RULES["lamb"], P.FuseOptimizer())
     runs = [{n: g.cuda() for n, g in random_like(tensors).items()}] * 4
     first = state_of(run_updates(program, runs, "cuda", backend))

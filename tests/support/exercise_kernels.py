@@ -12,7 +12,7 @@ SIZES = (0, 1, 3, 127, CHUNK, 2 * CHUNK + 5)
 MORE_THAN_ONE_LAUNCH_CARRIES = 449  # see AddressBatch in csrc/segments.cu
 
 
-def beyond_resident_blocks():
+def beyond_lambs_slots():
     """An element count that LAMB cannot keep on the chip, so that it takes a second pass."""
     gpu = torch.cuda.get_device_properties()
     return gpu.multi_processor_count * (gpu.max_threads_per_multi_processor // 256) * CHUNK + 5
@@ -51,7 +51,7 @@ def main():
     exercise("a norm and a merge", SIZES, torch.float16, clip, P.GradientMerge(2), lamb)
     exercise("misaligned gradients", SIZES, torch.float32, Misalign(1, torch.float16), lamb)
     exercise("many tensors", [3] * MORE_THAN_ONE_LAUNCH_CARRIES, torch.float32, lamb, runs=1)
-    exercise("second pass", [beyond_resident_blocks()], torch.float16, P.Lamb(0.1), runs=1)
+    exercise("second pass", [beyond_lambs_slots()], torch.float16, P.Lamb(0.1), runs=1)
     torch.cuda.synchronize()
 
 

@@ -1,4 +1,4 @@
-"""The fused optimizers on the GPU: the launches of csrc/optimizer.cu, and their collectives."""
+"""The fused optimizers on the GPU: the launches of their kernels, and the collectives between."""
 
 from __future__ import annotations
 
