@@ -272,7 +272,7 @@ void attention_backward(const Attention& op, const AttentionGradients& gradients
   if (gradients.sums) {
     finish_column_sums(as<float>(gradients.partials), op.batches * arguments.p.query_tiles, 1,
                        (op.heads + 2 * op.key_heads) * op.width, {{gradients.sums}, {op.dtype}},
-                       as_stream(stream));
+                       stream);
   }
 }
 
