@@ -16,7 +16,7 @@ import torch
 
 import stepgraph as sg
 from stepgraph._runtime.checkpoints import saving
-from stepgraph._runtime.checkpoints.reader import read_checkpoint
+from stepgraph._runtime.checkpoints.reader import Reader, read_checkpoint
 from tests.support.distributed import assert_identical, error_of, program, rank, state, train
 from tests.support.forks import forked_ranks, in_warm_process
 
@@ -185,6 +185,18 @@ def load_with_rank_1s_file_damaged(folder):
 def test_damage_in_one_ranks_share_changes_no_rank(on_ranks, tmp_path):
     for error in on_ranks(2, load_with_rank_1s_file_damaged, tmp_path):
         assert error.startswith("On rank 1:") and "does not match its checksum" in error
+
+
+def test_a_load_that_a_save_overtakes_says_so(tmp_path):
+    reading, writing, check = executor(), executor(), Reader.check_sizes
+    writing.save(tmp_path)
+
+    def overtaken(reader, names):
+        check(reader, names)
+        writing.save(tmp_path)
+
+    with mock.patch.object(Reader, "check_sizes", overtaken):
+        assert "load it again" in error_of(reading.load, tmp_path)
 
 
 def test_other_files_in_the_folder_are_left_alone(tmp_path):

@@ -29,10 +29,10 @@ class Reader:
             try:
                 size = (self.folder / name).stat().st_size
             except OSError as error:
-                raise damaged(self.folder, f"{name} is missing ({error.strerror})") from None
+                raise self._damaged(f"{name} is missing ({error.strerror})") from None
             if size != self.manifest.files[name]:
                 what = f"{name} has {size} bytes instead of {self.manifest.files[name]}"
-                raise damaged(self.folder, what)
+                raise self._damaged(what)
 
     def range(self, entry: Entry, replica: int, part: int, start: int, count: int) -> Tensor:
         """Elements of one part, flat and in stored order."""
@@ -43,7 +43,7 @@ class Reader:
                 values = self._chunk(entry, chunk)[filled - chunk.start : end - chunk.start]
                 result[filled - start : end - start], filled = values, end
         if filled != start + count:
-            raise damaged(self.folder, f"a part of {entry.variable.name!r} is missing")
+            raise self._damaged(f"a part of {entry.variable.name!r} is missing")
         return result
 
     def whole(self, entry: Entry, replica: int = 0) -> Tensor:
@@ -62,10 +62,16 @@ class Reader:
                 self._files[chunk.file] = safe_open(self.folder / chunk.file, "pt")
             values = self._files[chunk.file].get_tensor(chunk.key(name))
         except (OSError, SafetensorError) as error:
-            raise damaged(self.folder, f"{chunk.file} cannot be read ({error})") from None
+            raise self._damaged(f"{chunk.file} cannot be read ({error})") from None
         if values.nbytes != chunk.count * dtype.itemsize or checksum(values) != chunk.crc32:
-            raise damaged(self.folder, f"{name!r} in {chunk.file} does not match its checksum")
+            raise self._damaged(f"{name!r} in {chunk.file} does not match its checksum")
         return values.view(-1).view(dtype)
+
+    def _damaged(self, what: str) -> StepgraphError:
+        if read_manifest(self.folder).files == self.manifest.files:
+            return damaged(self.folder, what)
+        cause = f"A save replaced the checkpoint in {str(self.folder)!r} while it was being read."
+        return StepgraphError(f"{cause} Nothing was loaded.", "load it again")
 
 
 def checksum(values: Tensor) -> int:
