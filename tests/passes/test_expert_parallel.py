@@ -11,7 +11,7 @@ from torch import nn
 import stepgraph as sg
 from stepgraph import passes as P
 from tests.support.moe import batch_of, export_fixed, mixture, mlp, step, step_by_loop
-from tests.support.sharding import eager
+from tests.support.sharding import eager, traced_for_any_size
 
 RANKS = 4
 
@@ -155,6 +155,18 @@ def test_sizes_may_vary_between_runs_but_not_between_ranks(on_ranks):
     program = sg.export(layer, batch_of(12, 8), fn=step).apply(P.ExpertParallel(2), P.FuseMoe())
     found = on_ranks(RANKS, run_at_other_sizes, program, batches)
     torch.testing.assert_close(found, [layer(batch["x"])[0] for batch in batches])
+
+
+@pytest.mark.slow
+def test_one_trace_serves_all_capacities(on_ranks):
+    layer, batches = mixture(experts=2), [batch_of(rows, 8) for rows in (6, 9, 20, 13)]
+    passes = P.ExpertParallel(2), P.FuseMoe(), P.Backward()
+    program = sg.export(layer, batches[0], fn=step).apply(*passes)
+    for found, traces in on_ranks(2, traced_for_any_size, program, batches):
+        for run, batch in zip(found, batches, strict=True):
+            expected = eager(layer, batch, step)
+            torch.testing.assert_close(run, {name: expected[name] for name in run})
+        assert traces == 2  # for the first size, and for all others
 
 
 @pytest.mark.parametrize(

@@ -139,6 +139,15 @@ def test_it_composes_with_amp(on_ranks, order, level):
     assert_sound(on_ranks, program)
 
 
+def test_each_ranks_heads_get_the_fused_attention(on_ranks):
+    batch = {name: x for name, x in make_batch("gpt2").items() if name != "attention_mask"}
+    forward = sg.export(make_model("gpt2"), batch, fn=step)
+    fusions = P.Amp("bf16"), P.Simplify(), P.FuseLinears(), P.FuseAttention()
+    program = forward.apply(P.TensorParallel(2), *fusions, P.Backward())
+    assert program.op_counts()["packed_attention"] + program.op_counts()["fused_attention"] == 1
+    assert_sound(on_ranks, program)
+
+
 def test_the_training_recipe_all_reduces_gradients_in_half_precision():
     recipe = P.training(P.Sgd(0.1), precision="bf16")
     program = exported("llama")[1].apply(P.TensorParallel(2), *recipe)
@@ -182,3 +191,17 @@ def test_a_saved_program_keeps_its_splits(on_ranks, tmp_path):
     batch = make_batch("gpt2")
     observed = on_ranks(2, sharding.observe, sg.load(tmp_path / "model.sgp"), batch)
     sharding.assert_all_ranks_match(observed, sharding.eager(model, batch, step))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["bloom-lm", "llama"])
+def test_one_trace_serves_all_sizes(on_ranks, name):
+    model = make_model(name)
+    forward = sg.export(model, make_batch(name), fn=step, dynamic={"input_ids": ["batch", "seq"]})
+    program, full = forward.apply(P.TensorParallel(2), P.Backward()), make_batch(name, rows=7)
+    sizes = [(2, 6), (3, 5), (7, 3), (4, 4)]
+    batches = [{n: x[:rows, :length].clone() for n, x in full.items()} for rows, length in sizes]
+    expected = [sharding.eager(model, batch, step) for batch in batches]
+    for found, traces in on_ranks(2, sharding.traced_for_any_size, program, batches):
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+        assert traces == 2  # for the first sizes, and for all others

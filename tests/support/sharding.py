@@ -28,6 +28,20 @@ def first_compiled_steps(program, batch):
     return runs, dict(exe._storage.context.kernels)
 
 
+def traced_for_any_size(program, batches):
+    """On each rank: the results of what "auto" runs on a GPU, less Inductor, and its traces."""
+    from stepgraph._runtime.compiled import backend, inductor
+
+    exe, fetch = sg.Executor(program, device="cpu"), [*program.outputs, *gradient_names(program)]
+    exe._backend = backend.CompiledBackend(exe._body, exe._storage, generalize=True)
+    with (
+        mock.patch.object(inductor, "compile_segment", lambda module, *_: module),
+        mock.patch.object(inductor, "serialize", lambda module: None),
+    ):
+        results = [exe.run(batch, fetch) for batch in batches]
+    return results, sum(map(len, exe._backend.lowered.values()))
+
+
 def count_all_reduces(program, batch):
     """On each rank: how many the forward makes, and how many the backward."""
     exe, counts = sg.Executor(program, device="cpu"), []
