@@ -1,5 +1,7 @@
 """What to_onnx writes besides the right numbers, and what it refuses."""
 
+import contextlib
+
 import onnx
 import pytest
 import torch
@@ -158,11 +160,12 @@ def test_wrong_arguments(forward, tmp_path):
 @pytest.mark.parametrize("name", ZOO)
 def test_every_architecture_gives_its_gradients(tmp_path, name):
     architecture = ZOO[name]
-    program, batch = (
-        architecture.export(architecture.model()).apply(P.Backward()),
-        architecture.batch(3, 8),
-    )
-    found = run(written(program, tmp_path / "m.onnx"), batch)
+    program = architecture.export(architecture.model()).apply(P.Backward())
+    unrolled = name == "lstm"
+    with pytest.warns(UserWarning, match="seq == 6") if unrolled else contextlib.nullcontext():
+        opened = written(program, tmp_path / "m.onnx")
+    batch = architecture.batch(3, 6 if unrolled else 8)
+    found = run(opened, batch)
     expected = run_program(program, batch, [name for name in found if not name.endswith("@next")])
     torch.testing.assert_close(
         {name: found[name] for name in expected}, expected, rtol=1e-3, atol=1e-4
