@@ -40,9 +40,9 @@ class FuseAttention(Pass):
                 fused, packed = fused + 1, packed + _fuse(draft, node)
         if fused:
             draft.prune()
-        done = f"{fused} attentions, {packed} of them packed" if fused else "nothing to do"
-        left = (f"attention is left to torch where {obstacle}" for obstacle in sorted(obstacles))
-        draft.note("; ".join([done, *left]))
+            draft.note(f"{fused} attentions, {packed} of them packed")
+        for obstacle in sorted(obstacles):
+            draft.note(f"attention is left to torch where {obstacle}")
 
 
 def _heads(given: dict[str, Any]) -> list[Node]:

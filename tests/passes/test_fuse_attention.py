@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -33,9 +35,12 @@ def batch(rows=3, length=70):
     return {"x": torch.randn(rows, length, 32), "present": present}
 
 
+def with_loss(layer, mask_of):
+    return Net(lambda m, x, present: m.layer(x, mask_of(present)).square(), layer=layer)
+
+
 def exported(layer, mask_of=lambda present: None):
-    model = Net(lambda m, x, present: m.layer(x, mask_of(present)).square(), layer=layer)
-    sizes = ["batch", "length"]
+    model, sizes = with_loss(layer, mask_of), ["batch", "length"]
     return model, sg.export(model, batch(), dynamic={"x": sizes, "present": sizes})
 
 
@@ -130,13 +135,29 @@ def test_it_passes_the_comparison_with_its_dropout_on(case, recompute, device):
         assert KERNEL in str(report) and "plain torch" not in str(report)
 
 
-def test_a_stored_program_and_onnx_give_the_same(tmp_path):
-    model, forward = exported(Attention(), padding)
-    forward.apply(*FUSIONS, P.Backward()).save(tmp_path / "step.sgp")
-    program = sg.load(tmp_path / "step.sgp")
-    assert kind(program) == "packed_attention"
-    assert_near_eager(model, sg.Executor(program, device="cpu"), batch())
+class Stored(nn.Module):
+    """What version1-attention.sgp was exported from, through FUSIONS and Backward."""
+
+    def __init__(self):
+        super().__init__()
+        self.packed = Attention(key_width=16, enable_gqa=True, scale=0.5)
+        self.apart = Attention(is_causal=True, **CASES["rotated"][1])
+
+    def forward(self, x, mask):
+        return self.apart(self.packed(x, mask))
+
+
+def test_version_1_still_computes_what_its_model_does():
+    program = sg.load(Path(__file__).parents[1] / "data" / "version1-attention.sgp")
+    assert program.op_counts().keys() >= set(KINDS[:2])
+    model, exe = with_loss(Stored(), padding), sg.Executor(program, device="cpu")
+    model.load_state_dict(exe.state_dict())
+    assert_near_eager(model, exe, batch())
+
+
+def test_onnx_runtime_gives_the_same():
     pytest.importorskip("onnxruntime")
+    model, forward = exported(Attention(), padding)
     program = forward.apply(P.Amp("fp16"), *FUSIONS[1:], P.Backward())
     assert_near_eager(model, sg.Executor(program, backend="onnxruntime"), batch(2, 9))
 

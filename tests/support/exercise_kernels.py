@@ -1,8 +1,10 @@
-"""Launches the optimizer and MoE kernels, for compute-sanitizer to watch: see `make sanitize`."""
+"""Launches kernels for compute-sanitizer to watch: see `make sanitize`."""
 
 import torch
 
 from stepgraph import passes as P
+from stepgraph._ir.context import Context
+from stepgraph._ops.attention import packed_attention
 from tests.support.displace import Misalign
 from tests.support.moe import around_experts
 from tests.support.updates import fed_program, random_like, run_updates
@@ -39,11 +41,24 @@ def exercise_moe(dtype):
     print(f"ran: a mixture of experts in {dtype}", flush=True)
 
 
+def exercise_attention(dtype):
+    """Tiles that are not full, in the short kernel and the long ones, with and without a mask."""
+    context = Context(torch.device("cuda"))
+    for length, width, key_heads in (5, 8, 2), (100, 64, 2), (330, 40, 1), (330, 128, 2):
+        for mask in None, torch.rand(2, 1, 1, length, device="cuda") < 0.8:
+            x = torch.randn(2, length, (2 + 2 * key_heads) * width, device="cuda").to(dtype)
+            leaves = x.requires_grad_(), torch.zeros_like(x[0, 0], requires_grad=True)
+            y = packed_attention(context, *leaves, 2, key_heads, mask, 0.1, mask is None, None)
+            assert all(g.isfinite().all() for g in torch.autograd.grad(y.sum(), leaves))
+    print(f"ran: attention in {dtype}", flush=True)
+
+
 def main():
     clip, lamb = P.ClipByGlobalNorm(1.0), P.Lamb(0.1, no_decay=["p2"], always_adapt=False)
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         exercise(f"LAMB in {dtype}", SIZES, dtype, clip, lamb)
         exercise_moe(dtype)
+    exercise_attention(torch.bfloat16)
     exercise("Adam", SIZES, torch.float32, P.Adam(0.1))
     exercise("AdamW", SIZES, torch.bfloat16, P.AdamW(0.1))
     exercise("SGD", SIZES, torch.float32, P.Sgd(0.1))
