@@ -49,9 +49,7 @@ def test_from_the_same_masks_the_gradients_are_the_same(precision, tolerance, de
     for seed in range(4):  # on a GPU: the warm-up, the capture and two replays
         expected, found = (seeded_run(exe, batch, fetch, seed) for exe in (plain, lean))
         difference = worst_difference(found, expected)
-        print(
-            f"FIGURE same masks, {precision}: {difference:.1e}, {found['loss'] - expected['loss']}"
-        )
+        print(f"FIGURE same masks, {precision}: the gradients differ by {difference:.1e}")
         assert difference <= tolerance
     expected, found = seeded_run(plain, batch, fetch, 4), seeded_run(lean, batch, fetch, 5)
     assert worst_difference(found, expected) > 0.1  # other masks would have shown
@@ -66,33 +64,21 @@ def seconds_of_a_step(exe, batch):
     return (time.perf_counter() - began) / 2
 
 
-def first_losses(exe, weights, batch, seed):
-    """Six steps from these weights."""
-    for name, weight in weights.items():
-        exe.scope[name] = weight
-        exe.scope[f"{name}@m"] = exe.scope[f"{name}@v"] = torch.zeros_like(weight)
-    exe.scope["@step"] = 0
-    return torch.stack([seeded_run(exe, batch, None, seed + n)["loss"] for n in range(6)]).tolist()
-
-
 def measure(recompute, both, turn):
-    """The peak memory, state included; the seconds of a step; and the losses from three seeds."""
+    """The peak memory, state included; the seconds of a step; and the first six losses."""
     torch.manual_seed(0)
     config = transformers.GPT2Config()
     ids = torch.randint(config.vocab_size, (16, 1024))
     model = transformers.GPT2LMHeadModel(config).train()
     program = training(model, ids, P.AdamW(1e-4), "bf16", recompute)
     exe, batch = sg.Executor(program, backend="compiled"), {"ids": ids.cuda()}
-    exe.run(batch)  # compiles, and tries kernels on tensors of its own
-    torch.cuda.reset_peak_memory_stats()
-    for _ in range(3):  # the capture, then replays
-        exe.run(batch)
+    losses = [seeded_run(exe, batch, None, 0)["loss"].item()]
+    torch.cuda.reset_peak_memory_stats()  # compiling tries kernels on tensors of its own
+    losses += [seeded_run(exe, batch, None, seed)["loss"].item() for seed in range(1, 6)]
     peak = torch.cuda.max_memory_allocated()
-    weights = {name: weight.detach().cuda() for name, weight in model.named_parameters()}
-    losses = [first_losses(exe, weights, batch, seed) for seed in (0, 10, 20)]
     print(f"recompute={recompute}: a peak of {peak} bytes, and the losses {losses}", flush=True)
     times = []
-    for _ in range(10):  # in turns, and the best of each, since other work may share the GPU
+    for _ in range(8):  # in turns, and the best of each, since other work may share the GPU
         both.wait(timeout=600)
         with turn:
             times.append(seconds_of_a_step(exe, batch))
@@ -112,14 +98,14 @@ def test_it_saves_35_percent_of_the_memory_for_at_most_35_percent_more_time():
     peaks, times, losses = zip(*(job.result() for job in jobs), strict=True)
     saved, added = 1 - peaks[1] / peaks[0], times[1] / times[0] - 1
     plain, lean = torch.tensor(losses)
-    same, other = ((found / plain - 1).abs().max() for found in (lean, plain.roll(1, 0)))
+    apart = (lean / plain - 1).abs().max()
     print(
         f"\nFIGURE Recompute, GPT-2 124M, bf16, 16x1024, {torch.cuda.get_device_name()}: "
         f"peak {peaks[0] / 2**30:.2f} -> {peaks[1] / 2**30:.2f} GiB ({-saved:+.1%}), "
         f"step {times[0] * 1e3:.1f} -> {times[1] * 1e3:.1f} ms ({added:+.1%}); "
-        f"the losses move by {same:.1e}, and by {other:.1e} from other masks alone"
+        f"the losses move by {apart:.1e}"
     )
-    assert same <= 1e-2
-    assert (lean[:, -1] < lean[:, 0]).all()
+    assert apart <= 1e-3  # other masks alone move a loss by up to 2e-2
+    assert lean[-1] < lean[0]
     assert saved >= 0.35
     assert added <= 0.35
