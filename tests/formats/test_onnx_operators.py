@@ -12,22 +12,8 @@ from stepgraph import passes as P
 from tests.support.models import Holder
 from tests.support.onnx import DEVICES, run, run_program, written
 
-AWKWARD = [
-    0.0,
-    -0.0,
-    1.0,
-    -1.0,
-    0.1,
-    0.5,
-    -2.5,
-    1.5,
-    7.0,
-    1e-9,
-    -3e4,
-    math.inf,
-    -math.inf,
-    math.nan,
-]
+AWKWARD = [0.0, -0.0, 1.0, -1.0, 0.1, 0.5, -2.5, 1.5, 7.0, 1e-9, -3e4]
+AWKWARD += [math.inf, -math.inf, math.nan]
 WHOLE = [-7, -3, -1, 1, 2, 5, 2**53 + 1, -(2**60) - 3]
 
 # Each takes a column and a row of floats, and a column and a row of integers.
@@ -72,34 +58,22 @@ VALUES = {
 }
 
 
-@pytest.fixture(scope="module", params=DEVICES)
-def awkward(tmp_path_factory, request):
-    floats, whole = torch.tensor(AWKWARD), torch.tensor(WHOLE)
-    feed = {
-        "a": floats[:, None].clone(),
-        "b": floats[None],
-        "i": whole[:, None].clone(),
-        "j": whole[None],
-    }
-    # A leading dimension of its own keeps the others fixed.
-    stacked = {name: x[None] for name, x in feed.items()}
-
-    def everything(model, **given):
-        return {name: f(*(x[0] for x in given.values())) for name, f in VALUES.items()}
-
-    path = tmp_path_factory.mktemp("onnx") / "values.onnx"
-    program = sg.export(nn.Identity(), stacked, fn=everything)
-    found = run(written(program, path, request.param), stacked)
-    return feed, found, run_program(sg.from_onnx(path), stacked)
-
-
 @pytest.mark.parametrize("name", VALUES)
-def test_awkward_values_out_and_back_in(awkward, name):
-    feed, exported, imported_again = awkward
-    expected = VALUES[name](**feed)
+@pytest.mark.parametrize("device", DEVICES)
+def test_awkward_values_out_and_back_in(tmp_path, device, name):
+    floats, whole = torch.tensor(AWKWARD), torch.tensor(WHOLE)
+    operands = {"a": floats[:, None], "b": floats[None], "i": whole[:, None], "j": whole[None]}
+    # A leading dimension of its own keeps the others fixed.
+    feed = {key: x[None].clone() for key, x in operands.items()}
+
+    def compute(model, **given):
+        return {"y": VALUES[name](*(x[0] for x in given.values()))}
+
+    path, expected = tmp_path / "m.onnx", VALUES[name](**operands)
+    opened = written(sg.export(nn.Identity(), feed, fn=compute), path, device)
     tolerance = {"rtol": 1e-5, "atol": 0} if expected.is_floating_point() else {}
-    for found in (exported, imported_again):
-        torch.testing.assert_close(found[name], expected, equal_nan=True, **tolerance)
+    for found in (run(opened, feed), run_program(sg.from_onnx(path), feed)):
+        torch.testing.assert_close(found["y"], expected, equal_nan=True, **tolerance)
 
 
 def filled(x, rows):

@@ -211,16 +211,19 @@ def _reduced(g: Graph, operator: str, x: Term, axes: Any, keep: bool) -> Term:
     return g(operator, x, chosen, keepdims=int(keep)) if x.rank else x
 
 
-def _accumulating(operator: str) -> Rule:
+def _accumulating(operator: str, of_nothing: float) -> Rule:
     def run(
         g: Graph, out: TensorType, x: Term, axes: Any = None, keep: bool = False, **_: Any
     ) -> Term:
+        if 0 in x.shape:  # the CUDA provider refuses to reduce an empty axis
+            return filled(fill=of_nothing)(g, out)
         dtype = at_least_fp32(out.dtype) if out.dtype.is_floating_point else torch.int64
         if operator == "ReduceSum" and x.dtype == dtype == torch.int64:
-            # ONNX Runtime adds integers as doubles, so sum the two halves of each apart.
+            # ONNX Runtime adds integers as floats, so sum the two halves of each apart, as doubles.
             high = x / 2**32
             halves = (Term(g, half.name, dtype, x.shape) for half in (high, x - high * 2**32))
-            high, low = (_reduced(g, operator, half, axes, keep) for half in halves)
+            sums = (_reduced(g, operator, half.to(torch.float64), axes, keep) for half in halves)
+            high, low = (total.to(dtype) for total in sums)
             return high * 2**32 + low
         return _reduced(g, operator, x.to(out.dtype).to(dtype), axes, keep)
 
@@ -270,9 +273,9 @@ def _position(operator: str) -> Rule:
 
 
 RULES.update(
-    sum=_accumulating("ReduceSum"),
-    mean=_accumulating("ReduceMean"),
-    prod=_accumulating("ReduceProd"),
+    sum=_accumulating("ReduceSum", 0),
+    mean=_accumulating("ReduceMean", math.nan),
+    prod=_accumulating("ReduceProd", 1),
     any=_any,
     all=_all,
     amax=_extreme("ReduceMax"),
