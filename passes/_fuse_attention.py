@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -15,9 +16,9 @@ from stepgraph._ops.attention import attention_obstacle, fused_attention, packed
 from stepgraph._ops.linear import split_linear
 
 aten = torch.ops.aten
-# Keys that a query sees, times the width. Beyond it, cuDNN's two fewer products in the backward
-# outweigh its passes over memory, unless it has a mask or dropout to apply.
-_LONGEST_PLAIN = 2048 * 64
+# Where cuDNN draws level on an H100: see _why_slower.
+_LONGEST_PLAIN_NARROW, _LONGEST_PLAIN_WIDE = 4096, 1024
+_MOST_QUERIES_FOR_A_KEY, _KEYS_THAT_FILL_THE_GPU = 2048, 2**15
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,20 @@ def _obstacle(draft: Draft, given: dict[str, Any]) -> str:
     mask = given["attn_mask"] and tensor_type(given["attn_mask"])
     heads = [tensor_type(x) for x in _heads(given)]
     obstacle = attention_obstacle(heads, mask, given["dropout_p"], given["scale"])
-    if obstacle or mask or given["dropout_p"]:
-        return obstacle
-    *_, keys, width = heads[1]._at(draft._body.dims)
-    seen = keys // 2 if given["is_causal"] else keys
-    return "its rows are long and plain" if seen * max(width, 64) > _LONGEST_PLAIN else ""
+    return obstacle or _why_slower(given, *(x._at(draft._body.dims) for x in heads[:2]))
+
+
+def _why_slower(given: dict[str, Any], query: Sequence[int], key: Sequence[int]) -> str:
+    """Why torch would be faster at the example's sizes; empty if it would not."""
+    (batches, heads, queries, width), (_, key_heads, keys, _) = query, key
+    # One block sums a tile of keys' gradients over all the heads that share them.
+    crowded = heads > key_heads and heads // key_heads * queries > _MOST_QUERIES_FOR_A_KEY
+    if crowded and batches * key_heads * keys < _KEYS_THAT_FILL_THE_GPU:
+        return "many heads share few keys"
+    # Our backward has two more products, and makes up for them with masks, dropout and short rows.
+    plain = not (given["attn_mask"] or given["dropout_p"] or given["is_causal"])
+    longest = _LONGEST_PLAIN_NARROW if width <= 64 else _LONGEST_PLAIN_WIDE
+    return "its rows are long, with no mask or dropout" if plain and keys > longest else ""
 
 
 def _fuse(draft: Draft, node: Node) -> bool:

@@ -8,6 +8,7 @@ from ._amp import Amp
 from ._backward import Backward
 from ._channels_last import ChannelsLast
 from ._clip import ClipByGlobalNorm
+from ._fuse_attention import FuseAttention
 from ._fuse_batch_norm import FuseBatchNorm
 from ._fuse_cross_entropy import FuseCrossEntropy
 from ._fuse_linears import FuseLinears
@@ -48,6 +49,7 @@ def training(
         FuseCrossEntropy(),
         FuseNorm(),
         FuseLinears(),
+        FuseAttention(),
         FuseBatchNorm(),
         ChannelsLast(),
         Backward(weight=weight, freeze=freeze),

@@ -78,7 +78,8 @@ def test_every_kernel(context, dtype, length, width, p, is_causal):
 @pytest.mark.parametrize("counts", [(2, 2), (6, 2), (5, 1)], ids=str)
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_lengths_and_shared_heads(context, lengths, counts, is_causal):
-    check(context, heads(*lengths, counts=counts), None, 0.25, is_causal, scale=0.2)
+    batches = max(2, 256 // lengths[0])  # the rounding of a few rows varies by a factor of 3
+    check(context, heads(*lengths, counts=counts, batches=batches), None, 0.25, is_causal, scale=0.2)
 
 
 def test_one_query(context):

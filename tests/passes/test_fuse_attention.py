@@ -111,9 +111,18 @@ def test_the_history_says_what_is_left_to_torch(passes, options, reason):
     assert kind(program) == KINDS[2] and reason in program.history[-1]
 
 
-@pytest.mark.parametrize(("p", "expected"), [(0.0, KINDS[2]), (0.1, KINDS[0])])
-def test_long_rows_are_taken_only_for_their_dropout(p, expected):
-    forward = sg.export(Attention(dropout_p=p), {"x": torch.randn(1, 4096, 32)})
+@pytest.mark.parametrize(
+    ("rows", "options", "expected"),
+    [
+        (1, {}, KINDS[2]),
+        (1, {"dropout_p": 0.1}, KINDS[0]),
+        (1, {"is_causal": True}, KINDS[0]),
+        (1, {"is_causal": True, "key_width": 16, "enable_gqa": True}, KINDS[2]),
+        (8, {"is_causal": True, "key_width": 16, "enable_gqa": True}, KINDS[0]),
+    ],
+)
+def test_long_rows_are_left_where_torch_is_faster(rows, options, expected):
+    forward = sg.export(Attention(**options), {"x": torch.randn(rows, 5000, 32)})
     assert kind(forward.apply(*FUSIONS)) == expected
 
 
