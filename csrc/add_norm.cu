@@ -50,7 +50,6 @@ __device__ __forceinline__ void store_if(Address base, std::int64_t index, const
 template <typename Narrow, typename Carried>
 __global__ void __launch_bounds__(kMostThreads, 2)
     forward_kernel(AddNorm op, Matrix shape, float eps) {
-  await_earlier_kernels();
   const std::int64_t row = static_cast<std::int64_t>(blockIdx.x) * blockDim.y + threadIdx.y;
   if (row >= shape.rows) return;
   const int column = threadIdx.x * 8;
@@ -93,7 +92,6 @@ template <typename Narrow, typename Carried>
 __global__ void __launch_bounds__(kMostThreads, 1)
     backward_kernel(AddNorm op, AddNorm d, Matrix shape, float* partials) {
   __shared__ Octet scratch[kMostThreads];
-  await_earlier_kernels();
   const int column = threadIdx.x * 8;
   const float keep_scale = op.mask ? *as<const float>(op.keep_scale) : 1;
   Octet dweight{}, dshift{}, dbias{};
@@ -163,9 +161,10 @@ void add_norm_forward(AddNorm op, Matrix shape, float eps, Address stream) {
   const dim3 block = block_for(shape.width, kMostThreads / 2);
   const unsigned blocks = static_cast<unsigned>(ceil_div<std::int64_t>(shape.rows, block.y));
   dispatch_pair(op, [&](auto narrow, auto carried) {
-    launch_early("add_norm", forward_kernel<decltype(narrow), decltype(carried)>, blocks, block,
-                 stream, op, shape, eps);
+    forward_kernel<decltype(narrow), decltype(carried)>
+        <<<blocks, block, 0, as_stream(stream)>>>(op, shape, eps);
   });
+  check_launch("add_norm_forward");
 }
 
 void add_norm_backward(AddNorm op, AddNorm d, Matrix shape, Address partials, Address stream) {
@@ -173,9 +172,10 @@ void add_norm_backward(AddNorm op, AddNorm d, Matrix shape, Address partials, Ad
   const int blocks = static_cast<int>(std::clamp<std::int64_t>(
       ceil_div<std::int64_t>(shape.rows, block.y), 1, most_partial_rows()));
   dispatch_pair(op, [&](auto narrow, auto carried) {
-    launch_early("add_norm backward", backward_kernel<decltype(narrow), decltype(carried)>, blocks,
-                 block, stream, op, d, shape, as<float>(partials));
+    backward_kernel<decltype(narrow), decltype(carried)>
+        <<<blocks, block, 0, as_stream(stream)>>>(op, d, shape, as<float>(partials));
   });
+  check_launch("add_norm_backward");
   if (d.weight || d.shift || d.bias) {
     const ColumnTargets targets{{d.weight, d.shift, d.bias}, {Dtype::f32, Dtype::f32, op.narrow}};
     finish_column_sums(as<float>(partials), blocks, 3, shape.width, targets, stream);

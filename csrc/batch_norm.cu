@@ -104,7 +104,6 @@ __device__ __forceinline__ float2 channel_totals(const float* partials, int bloc
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     statistics_kernel(const T* x, Matrix shape, float* partials) {
-  await_earlier_kernels();
   const Place place;
   Octet sums{}, squares{};
   if (place.column < shape.width) {
@@ -128,7 +127,6 @@ __global__ void finish_statistics_kernel(BatchNorm op, Matrix shape, const float
                                          int blocks, const float* mean, const float* variance,
                                          float* new_mean, float* new_variance, float momentum,
                                          float eps) {
-  await_earlier_kernels();
   const int channel = blockIdx.x * 8 + threadIdx.x;
   const float2 totals = channel_totals(partials, blocks, shape.width, channel);
   if (threadIdx.y != 0) return;
@@ -179,7 +177,6 @@ struct Inputs {
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     normalize_kernel(BatchNorm op, Matrix shape) {
-  await_earlier_kernels();
   const Place place;
   if (place.column >= shape.width) return;
   const Normalizer normalize(op, place.column, shape.width);
@@ -203,7 +200,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 template <typename T, int kSize>
 __global__ void __launch_bounds__(kThreads, kHeavyBlocksPerSm)
     normalize_and_pool_kernel(BatchNorm op, Matrix pooled) {
-  await_earlier_kernels();
   const Place place;
   if (place.column >= pooled.width) return;
   const Normalizer normalize(op, place.column, pooled.width);
@@ -253,7 +249,6 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads, kHeavyBlocksPerSm)
     gradient_sums_kernel(BatchNorm op, const T* x, Matrix shape, const T* dy, Address dy2, T* gated,
                          float* partials) {
-  await_earlier_kernels();
   struct Row {
     Inputs<T> in;
     Pack<T, 8> dy2;
@@ -289,7 +284,6 @@ __global__ void __launch_bounds__(kThreads, kHeavyBlocksPerSm)
 // dx = terms[0] * g + terms[1] * (x - mean) + terms[2]
 __global__ void finish_gradient_kernel(BatchNorm op, Matrix shape, const float* partials,
                                        int blocks, float* terms, float* dweight, float* dbias) {
-  await_earlier_kernels();
   const int channel = blockIdx.x * 8 + threadIdx.x;
   const float2 totals = channel_totals(partials, blocks, shape.width, channel);
   if (threadIdx.y != 0) return;
@@ -334,7 +328,6 @@ template <typename T, bool kPooled>
 __global__ void __launch_bounds__(kThreads, kPooled ? kHeavyBlocksPerSm : kBlocksPerSm)
     input_gradient_kernel(BatchNorm op, Matrix shape, const T* g, const std::uint8_t* alive,
                           const float* terms, T* dx) {
-  await_earlier_kernels();
   const Place place;
   if (place.column >= shape.width) return;
   const Octet mean = load<8>(as<const float>(op.saved) + place.column),
@@ -378,42 +371,45 @@ int batch_norm_scratch_rows() { return 2 * kBlocksPerSm * multiprocessors() + 3;
 void batch_norm_forward(BatchNorm op, Matrix shape, Address mean, Address variance,
                         Address new_mean, Address new_variance, float momentum, float eps,
                         Address scratch, Address stream) {
+  const cudaStream_t on = as_stream(stream);
   const Matrix result = result_shape(op, shape);
   const Launch in(shape), out(result, op.pool.size);
   dispatch(op.dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch_early("statistics", statistics_kernel<T>, in.grid, in.block, stream, as<const T>(op.x),
-                 shape, as<float>(scratch));
-    launch_early("finish_statistics", finish_statistics_kernel<T>, shape.width / 8, kFinishBlock,
-                 stream, op, shape, as<float>(scratch), in.grid.y, as<float>(mean),
-                 as<float>(variance), as<float>(new_mean), as<float>(new_variance), momentum, eps);
+    statistics_kernel<<<in.grid, in.block, 0, on>>>(as<const T>(op.x), shape, as<float>(scratch));
+    finish_statistics_kernel<T><<<shape.width / 8, kFinishBlock, 0, on>>>(
+        op, shape, as<float>(scratch), in.grid.y, as<float>(mean), as<float>(variance),
+        as<float>(new_mean), as<float>(new_variance), momentum, eps);
     const auto kernel = op.pool.size == 0   ? normalize_kernel<T>
                         : op.pool.size == 3 ? normalize_and_pool_kernel<T, 3>
                                             : normalize_and_pool_kernel<T, 0>;
-    launch_early("normalize", kernel, out.grid, out.block, stream, op, result);
+    kernel<<<out.grid, out.block, 0, on>>>(op, result);
   });
+  check_launch("batch_norm_forward");
 }
 
 void batch_norm_backward(BatchNorm op, Matrix shape, Address dy, Address dy2, Address gated,
                          Address dx, Address dweight, Address dbias, Address scratch,
                          Address stream) {
+  const cudaStream_t on = as_stream(stream);
   const Matrix result = result_shape(op, shape);
   const Launch in(shape, op.pool.size), out(result, true);
   float *terms = as<float>(scratch), *partials = terms + 3 * shape.width;
   dispatch(op.dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch_early("gradient_sums", gradient_sums_kernel<T>, out.grid, out.block, stream, op,
-                 as<const T>(op.pool.size ? op.picked : op.x), result, as<const T>(dy), dy2,
-                 as<T>(gated), partials);
-    launch_early("finish_gradient", finish_gradient_kernel, shape.width / 8, kFinishBlock, stream,
-                 op, shape, partials, out.grid.y, terms, as<float>(dweight), as<float>(dbias));
+    gradient_sums_kernel<<<out.grid, out.block, 0, on>>>(
+        op, as<const T>(op.pool.size ? op.picked : op.x), result, as<const T>(dy), dy2,
+        as<T>(gated), partials);
+    finish_gradient_kernel<<<shape.width / 8, kFinishBlock, 0, on>>>(
+        op, shape, partials, out.grid.y, terms, as<float>(dweight), as<float>(dbias));
     if (!dx) return;
     const auto kernel =
         op.pool.size ? input_gradient_kernel<T, true> : input_gradient_kernel<T, false>;
-    launch_early("input_gradient", kernel, in.grid, in.block, stream, op, shape,
-                 as<const T>(gated ? gated : dy), as<const std::uint8_t>(gated ? 0 : op.alive),
-                 terms, as<T>(dx));
+    kernel<<<in.grid, in.block, 0, on>>>(op, shape, as<const T>(gated ? gated : dy),
+                                         as<const std::uint8_t>(gated ? 0 : op.alive), terms,
+                                         as<T>(dx));
   });
+  check_launch("batch_norm_backward");
 }
 
 }  // namespace stepgraph

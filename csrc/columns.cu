@@ -19,7 +19,6 @@ constexpr int kLanes = 32, kRowsAtOnce = 8, kBlocksPerSm = 3;
 __global__ void finish_column_sums_kernel(const float* partials, int rows, int count, int width,
                                           const __grid_constant__ ColumnTargets targets) {
   __shared__ float scratch[32][33];
-  await_earlier_kernels();
   const int which = blockIdx.y;
   if (!targets.at[which]) return;
   int column = blockIdx.x * 32 + threadIdx.x;
@@ -50,7 +49,6 @@ template <typename T, typename Work>
 __global__ void __launch_bounds__(kLanes* kRowsAtOnce, kBlocksPerSm)
     columns_kernel(const __grid_constant__ Work shared, T* out, Matrix shape, float* partials) {
   __shared__ Octet scratch[kLanes * kRowsAtOnce];
-  await_earlier_kernels();
   constexpr int kDepth = sizeof(T) == 4 ? Work::kDepth / 2 : Work::kDepth;
   const int column = (blockIdx.x * kLanes + threadIdx.x) * 8;
   const int stride = gridDim.y * kRowsAtOnce;
@@ -88,8 +86,9 @@ void launch(Work work, Address out, Address sums, Dtype dtype, Matrix shape, Add
   const int wave = std::clamp(multiprocessors() * kBlocksPerSm / across, 1, most_partial_rows());
   const int down = static_cast<int>(
       std::clamp<std::int64_t>(ceil_div<std::int64_t>(shape.rows, kRowsAtOnce), 1, wave));
-  launch_early("columns", columns_kernel<T, Work>, dim3(across, down), dim3(kLanes, kRowsAtOnce),
-               stream, work, as<T>(out), shape, sums ? as<float>(partials) : nullptr);
+  columns_kernel<<<dim3(across, down), dim3(kLanes, kRowsAtOnce), 0, as_stream(stream)>>>(
+      work, as<T>(out), shape, sums ? as<float>(partials) : nullptr);
+  check_launch("columns");
   if (sums)
     finish_column_sums(as<float>(partials), down, 1, shape.width, {{sums}, {dtype}}, stream);
 }
@@ -208,8 +207,9 @@ int most_partial_rows() { return multiprocessors(); }
 
 void finish_column_sums(const float* partials, int rows, int count, int width,
                         ColumnTargets targets, Address stream) {
-  launch_early("finish_column_sums", finish_column_sums_kernel, dim3(ceil_div(width, 32), count),
-               dim3(32, 32), stream, partials, rows, count, width, targets);
+  finish_column_sums_kernel<<<dim3(ceil_div(width, 32), count), dim3(32, 32), 0,
+                              as_stream(stream)>>>(partials, rows, count, width, targets);
+  check_launch("finish_column_sums");
 }
 
 void bias_activation_forward(Activation kind, Dtype dtype, Address x, Address bias, Address y,

@@ -1,6 +1,6 @@
 // Launches that overlap the kernel before them.
 //
-// A step is hundreds of short kernels, so the gap between two of them counts. From Hopper on, a
+// Where kernels are short, the gap between two of them counts. From Hopper on, a
 // kernel's blocks can start while the one before it drains (programmatic dependent launch). Hence,
 // in every kernel that `launch_early` starts:
 //   - Each thread calls await_earlier_kernels() before it reads or writes memory, or returns. Only
