@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from stepgraph._ir.context import Context
 from stepgraph._ops.batch_norm import fused_batch_norm
 from stepgraph._ops.cross_entropy import linear_cross_entropy
-from stepgraph._ops.dropout import dropout_mask, unpack_mask
+from stepgraph._ops.dropout import dropout_mask, split_mix, unpack_mask
 from stepgraph._ops.kernels import KERNEL
 from stepgraph._ops.linear import ACTIVATIONS, bias_activation, split_linear
 from stepgraph._ops.norm import add_norm
@@ -92,6 +92,11 @@ def test_dropout_mask_keeps_the_right_share_independently(context, p):
     assert (kept.mean(0) - (1 - p)).abs().max() < 0.025
     assert (kept.t().cov() - torch.eye(64, device=kept.device) * p * (1 - p)).abs().max() < 0.02
     assert float(keep_scale) == pytest.approx(1 / (1 - p) if p < 1 else 0, rel=1e-4)
+
+
+def test_split_mix_gives_the_published_stream():
+    first = [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]  # from the seed 0
+    assert [x % 2**64 for x in split_mix(torch.arange(1, 4)).tolist()] == first
 
 
 @each_dtype

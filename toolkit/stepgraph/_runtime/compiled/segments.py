@@ -23,6 +23,8 @@ from stepgraph._ir.sizes import Dim, Size
 from stepgraph._ir.streams import SWITCH
 from stepgraph._ir.symbolic import FakeWorld
 
+from .savings import gather_small_assignments, scatter_into_sums, share_scalars
+
 aten = torch.ops.aten
 
 
@@ -50,6 +52,8 @@ class Cut:
 def cut(traced: GraphModule, symbols: Sequence[str], world: FakeWorld) -> Cut:
     graph = traced.graph
     graph.eliminate_dead_code(lambda n: n.op != "call_function" or _is_cut(n) or _mutates(n))
+    scatter_into_sums(graph)
+    share_scalars(graph)
     _assign_early(graph)
     cutter = _Cutter(traced, symbols, world)
     pending: list[Node] = []
@@ -119,6 +123,9 @@ class _Cutter:
             target = aten.reshape.default if node.target in _STRICT_VIEWS else node.target
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
             copies[node] = graph.create_node(node.op, target, args, kwargs)
+        gather_small_assignments(
+            graph, {copy: node.meta.get("val") for node, copy in copies.items()}
+        )
         graph.output(tuple(copies[node] for node in outputs))
         module, fakes = GraphModule(self._traced, graph), [self._fresh(node) for node in inputs]
         key = repr((module.code, [_layout(fake) for fake in fakes]))

@@ -1,0 +1,88 @@
+"""Rewrites of a trace that save work which Inductor would leave in."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from stepgraph._ir.nodes import operand
+
+aten = torch.ops.aten
+_SMALL = 4096  # elements: copying so few takes no longer than the launch
+
+
+def scatter_into_sums(graph: Graph) -> None:
+    """Add an embedding's rows straight into the gradient that it shares with a tied layer.
+
+    Otherwise they go into a table of zeros, which is then read again for the sum.
+    """
+    for table in graph.find_nodes(op="call_function", target=aten.embedding_dense_backward.default):
+        rows, indices, _, padding, by_frequency = table.args
+        total, *more = table.users
+        others = [term for term in total.args if term is not table]
+        is_sum = total.target is aten.add.Tensor and not total.kwargs and len(others) == 1
+        if more or by_frequency or not is_sum or not _adds_in_fp32(table, others[0]):
+            continue
+        with graph.inserting_before(total):
+            if padding >= 0:
+                is_padding = _call(graph, aten.eq.Scalar, indices, padding)
+                is_padding = _call(graph, aten.unsqueeze.default, is_padding, -1)
+                rows = _call(graph, aten.masked_fill.Scalar, rows, is_padding, 0)
+        total.target, total.args = aten.index_put.default, (others[0], [indices], rows, True)
+        graph.erase_node(table)
+
+
+def _adds_in_fp32(table: Node, other: Any) -> bool:
+    if not isinstance(other, Node):
+        return False
+    ours, theirs = table.meta["val"], other.meta["val"]
+    return ours.dtype == theirs.dtype == torch.float32 and str(ours.shape) == str(theirs.shape)
+
+
+def _call(graph: Graph, target: Any, *args: Any) -> Node:
+    node = graph.call_function(target, args)
+    with args[0].meta["val"].fake_mode:
+        node.meta["val"] = target(*torch.fx.node.map_arg(args, lambda n: n.meta["val"]))
+    return node
+
+
+def share_scalars(graph: Graph) -> None:
+    """Fill each constant scalar once: a kernel of ours that reads one cannot have it inlined."""
+    first: dict[str, Node] = {}
+    for node in graph.find_nodes(op="call_function", target=aten.full.default):
+        if not node.args[0] and all(map(_is_our_kernel, node.users)):
+            shared = first.setdefault(repr((node.args, node.kwargs)), node)
+            if shared is not node:
+                node.replace_all_uses_with(shared)
+                graph.erase_node(node)
+
+
+def gather_small_assignments(graph: Graph, values: Mapping[Node, Any]) -> None:
+    """Assign the small results of our kernels, such as batch norms' statistics, in one launch at
+    the end of a segment. Nothing in a trace reads state after its assignment."""
+    groups: dict[torch.dtype, list[Node]] = {}
+    for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        state, source = operand(node), operand(node, 1)
+        count = values[state].numel()
+        is_small = state.op == "placeholder" and isinstance(count, int) and 0 < count <= _SMALL
+        if is_small and not node.users and _comes_from_our_kernel(source):
+            groups.setdefault(values[state].dtype, []).append(node)
+    for nodes in groups.values():
+        states, sources = zip(*(node.args for node in nodes), strict=True)
+        graph.call_function(aten._foreach_copy_.default, (list(states), list(sources)))
+        for node in nodes:
+            graph.erase_node(node)
+
+
+def _comes_from_our_kernel(node: Node) -> bool:
+    while node.target in (operator.getitem, aten.detach.default):
+        node = operand(node)
+    return _is_our_kernel(node)
+
+
+def _is_our_kernel(node: Node) -> bool:
+    return getattr(node.target, "namespace", "") == "stepgraph"
