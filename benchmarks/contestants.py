@@ -10,6 +10,7 @@ import gc
 import random
 import time
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ import stepgraph as sg
 from stepgraph import passes as P
 
 from . import peers
-from .timing import captured, copy_bandwidth, kernel_times, milliseconds, peak_megabytes
+from .timing import Step, captured, copy_bandwidth, kernel_times, milliseconds, peak_megabytes
 from .workloads import LEARNING_RATE, MAX_NORM, WEIGHT_DECAY, Batch, Workload, masked_tokens
 
 Figures = dict[str, Any]
@@ -45,7 +46,8 @@ def _release() -> None:
     torch.cuda.empty_cache()
 
 
-def _started(workload: Workload) -> tuple[sg.Executor, Batch, Figures]:
+def _warmed_up(workload: Workload) -> tuple[sg.Executor, Batch, float]:
+    """The executor after its first run, and the seconds that took."""
     model, batch = workload.build()
     start = time.perf_counter()
     program = _training(workload, model, batch)
@@ -53,15 +55,23 @@ def _started(workload: Workload) -> tuple[sg.Executor, Batch, Figures]:
     _release()
     executor = sg.Executor(program)
     executor.run(batch)
-    memory = peak_megabytes(lambda: executor.run(batch))  # this run captures
-    return executor, batch, {"setup_s": _seconds_since(start), "peak_mb": memory}
+    return executor, batch, _seconds_since(start)
+
+
+def _capturing(capture: Step, warm_up_seconds: float) -> Figures:
+    """The rest of a set-up. A graph holds much memory, so it is made only when it is timed."""
+    start = time.perf_counter()
+    memory = peak_megabytes(capture)
+    return {"setup_s": warm_up_seconds + _seconds_since(start), "peak_mb": memory}
 
 
 def stepgraph(workload: Workload) -> Contest:
-    executor, batch, figures = _started(workload)
+    executor, batch, seconds = _warmed_up(workload)
+    _release()
+    yield
+    figures = _capturing(lambda: executor.run(batch), seconds)
     for _ in range(30):  # until a loss scale has settled, so that no timed update is skipped
         executor.run(batch)
-    yield
     before = int(executor.scope["@step"])
     figures["ms"] = milliseconds(lambda: executor.run(batch))
     figures["updates_while_timed"] = int(executor.scope["@step"]) - before
@@ -71,7 +81,8 @@ def stepgraph(workload: Workload) -> Contest:
 
 def check(workload: Workload) -> Contest:
     """A second start, from the disk cache; then the comparison, on rows enough for float64."""
-    executor, batch, figures = _started(workload)
+    executor, batch, seconds = _warmed_up(workload)
+    seconds = _capturing(partial(executor.run, batch), seconds)["setup_s"]
     program = executor.program
     del executor
     _release()
@@ -79,30 +90,31 @@ def check(workload: Workload) -> Contest:
     report = sg.compare(program, [{name: x[:rows] for name, x in batch.items()}])
     _release()
     yield
-    return {
-        "stepgraph": {"cached_setup_s": figures["setup_s"], "ok": report.ok, "report": str(report)}
-    }
+    return {"stepgraph": {"cached_setup_s": seconds, "ok": report.ok, "report": str(report)}}
 
 
 def strongest_peer(workload: Workload) -> Contest:
     model, batch = workload.build()
     start = time.perf_counter()
     peer = peers.CompiledPeer(workload, model)
-    steps, figures = {}, dict[str, Figures]()
-    for name, optimizer in (("peer", peers.foreach_lamb), ("peer_adamw", peers.fused_adamw)):
+
+    def warmed_up(optimizer: Callable[..., peers.Update]) -> Step:
         step = peer.step(batch, optimizer(peer.parameters, peer.loss_scale))
         with torch.cuda.stream(side := torch.cuda.Stream()):
             side.wait_stream(torch.cuda.default_stream())
             step(), step()
         torch.cuda.synchronize()
         model.zero_grad()
-        memory = peak_megabytes(lambda: steps.update({name: (captured(step), step)}))  # noqa: B023
-        # The second one's memory and set-up would include the first's.
-        figures[name] = {"setup_s": _seconds_since(start), "peak_mb": memory} if not figures else {}
+        _release()
+        return step
+
+    with_lamb, replays = warmed_up(peers.foreach_lamb), []
+    seconds = _seconds_since(start)
     yield
-    for name, (replay, _) in steps.items():
-        figures[name]["ms"] = milliseconds(replay)
-    return figures
+    figures = _capturing(lambda: replays.append(captured(with_lamb)), seconds)
+    figures["ms"] = milliseconds(replays.pop())
+    with_adamw = warmed_up(peers.fused_adamw)
+    return {"peer": figures, "peer_adamw": {"ms": milliseconds(captured(with_adamw))}}
 
 
 def unfused(workload: Workload) -> Contest:
@@ -138,7 +150,7 @@ def _random_gradients(program: sg.Program) -> dict[str, Tensor]:
 
 def update(workload: Workload) -> Contest:
     model, _ = workload.build()
-    parameters, steps, executors = list(model.parameters()), dict[str, Callable[[], object]](), []
+    parameters, steps, executors = list(model.parameters()), dict[str, Step](), []
     for name, program in _update_programs(model).items():
         executors.append(executor := sg.Executor(program))
         gradients = _random_gradients(program)

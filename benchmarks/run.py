@@ -16,14 +16,24 @@ import typer
 from .report import draw_chart, tables
 from .workers import Job, run_together
 
-_STEPS = ("resnet18", "bert", "gpt2", "bert-fp16", "bert-padded", "resnet50", "llama")
+_TARGETS = ("resnet18", "bert", "gpt2")
+_STEPS = (*_TARGETS, "bert-fp16", "bert-padded", "resnet50", "llama")
 _UPDATES = ("resnet18", "bert", "bert-large")
-_TIMED: list[Job] = [
-    *((w, c) for w in _STEPS for c in ("stepgraph", "strongest_peer", "unfused")),
-    *((w, "update") for w in _UPDATES),
-    *(("bert", f"lengths_{c}") for c in ("stepgraph", "compiled", "eager")),
+# Jobs that take about as long to set up, and the most of them that fit into 80 GB together.
+_PHASES: list[tuple[list[Job], int]] = [
+    (
+        [(w, c) for w in _STEPS for c in ("stepgraph", "strongest_peer")]
+        + [("bert", "lengths_stepgraph"), ("bert", "lengths_compiled")],
+        16,
+    ),
+    (
+        [(w, "unfused") for w in _TARGETS]
+        + [(w, "update") for w in _UPDATES]
+        + [("bert", "lengths_eager")],
+        7,
+    ),
+    ([(w, "check") for w in _STEPS] + [(w, "check_update") for w in _UPDATES], 5),
 ]
-_CHECKS: list[Job] = [*((w, "check") for w in _STEPS), *((w, "check_update") for w in _UPDATES)]
 
 
 def main(
@@ -33,15 +43,15 @@ def main(
     out: Annotated[Path, typer.Option(help="The folder for the results.")] = Path("out"),
 ) -> None:
     """Time the workloads, and confirm with sg.compare that each timed program is right."""
-    known = {name for job in _TIMED + _CHECKS for name in job}
+    known = {name for phase, _ in _PHASES for job in phase for name in job}
     if unknown := {*(workloads or ()), *(only or ())} - known:
         raise typer.BadParameter(f"{sorted(unknown)} is not among {sorted(known)}")
     results: dict[str, Any] = {"together": together, "workloads": {}}
     failed = False
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        # A comparison holds several float64 copies of the model.
-        for phase, at_once in ((_TIMED, together), (_CHECKS, min(together, 3))):
+        for phase, most in _PHASES:
+            at_once = min(together, most)
             jobs = [(w, c) for w, c in phase if w in (workloads or known) and c in (only or known)]
             for first in range(0, len(jobs), at_once):
                 for job, found in run_together(jobs[first : first + at_once], Path(scratch)):
