@@ -79,7 +79,9 @@ def test_every_kernel(context, dtype, length, width, p, is_causal):
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_lengths_and_shared_heads(context, lengths, counts, is_causal):
     batches = max(2, 256 // lengths[0])  # the rounding of a few rows varies by a factor of 3
-    check(context, heads(*lengths, counts=counts, batches=batches), None, 0.25, is_causal, scale=0.2)
+    check(
+        context, heads(*lengths, counts=counts, batches=batches), None, 0.25, is_causal, scale=0.2
+    )
 
 
 def test_one_query(context):
