@@ -13,6 +13,8 @@ from stepgraph import passes as P
 
 FEATURES, WIDTH, CLASSES = 32, 64, 16
 ROUNDS, RATE, DECAY, GROWTH_INTERVAL = 10, 1e-2, 0.01, 200
+# An alarm's flag may be on its way to the host, and the allocator caches segments of 2 MiB.
+SLACK = {"tensors": 1, "allocated": 0, "reserved": 4 * 2**20}
 
 
 class Classifier(nn.Module):
@@ -123,4 +125,5 @@ def test_soak(device, steps, tmp_path):
     assert curves[0, -1] < 0.5 * losses[0, 0].item()
     assert abs(exe.scope["@step"] - eager.updates) <= steps // 1000
     # By the end of the second round every shape, and the evaluation, has been captured.
-    assert all(held[kind] <= memory[1][kind] for held in memory[2:] for kind in held)
+    for kind, settled in memory[1].items():
+        assert max(held[kind] for held in memory[2:]) <= settled + SLACK[kind], kind

@@ -196,7 +196,6 @@ def test_one_of_several_ranks_cannot_try_again(on_ranks):
 @contextlib.contextmanager
 def room_for(mebibytes):
     """Caps this process at what it holds now, plus so much."""
-    gc.collect()
     torch.cuda.empty_cache()
     limit = torch.cuda.memory_reserved() + mebibytes * MIB
     torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
@@ -218,6 +217,7 @@ def test_training_goes_on_after_each_failure_under_a_rising_cap(backend):
     program, batch = training(1024, P.FuseOptimizer()), batch_of(2**15, "cuda")
     exe, undisturbed = (sg.Executor(program, backend=backend) for _ in range(2))
     failures = Counter()
+    gc.collect()
     torch.cuda.manual_seed(1)
     for run in range(6):
         for mebibytes in range(0, 4000, 48):
@@ -248,6 +248,7 @@ def test_graphs_make_room_for_a_last_batch_and_for_an_evaluation():
     full, last = batch_of(2**17, "cuda"), batch_of(2**16, "cuda")  # an activation: 512, 256 MiB
     for _ in range(3):
         exe.run(full)
+    gc.collect()
     with room_for(200):
         with pytest.warns(RuntimeWarning, match="graphs were dropped"):
             exe.run(last)
@@ -275,6 +276,7 @@ def test_an_executors_graphs_outlive_those_of_another():
             exe.run(batch)
     expected = state_of(first)
     del first
+    gc.collect()
     with room_for(1000):  # which gives the first one's pool back to the driver
         for _ in range(4):
             second.run(batch)
@@ -285,6 +287,7 @@ def test_an_executors_graphs_outlive_those_of_another():
 def test_a_handler_has_the_failed_runs_memory_for_a_smaller_batch():
     exe = sg.Executor(training(1024, P.FuseOptimizer()), backend="reference")
     exe.run(batch_of(8, "cuda"))
+    gc.collect()
     with room_for(1200):
         try:
             exe.run(batch_of(2**17, "cuda"))
