@@ -5,6 +5,8 @@ import torch
 from stepgraph import passes as P
 from stepgraph._ir.context import Context
 from stepgraph._ops.attention import packed_attention
+from stepgraph._ops.kernels import DTYPE_CODES, address, extension, matrix_of, stream
+from stepgraph._ops.linear import _join
 from tests.support.displace import Misalign
 from tests.support.moe import around_experts
 from tests.support.updates import fed_program, random_like, run_updates
@@ -53,11 +55,24 @@ def exercise_attention(dtype):
     print(f"ran: attention in {dtype}", flush=True)
 
 
+def exercise_around_cublas(dtype):
+    """The kernels of split_linear and linear_cross_entropy, without their calls of cuBLAS."""
+    _join([torch.randn(2001, width, device="cuda").to(dtype) for width in (264, 64, 8, 512)])
+    logits = torch.randn(9, 30528, device="cuda").to(dtype)
+    targets, losses = torch.arange(-1, 8, device="cuda"), torch.empty(9, device="cuda")
+    addresses = map(address, (logits, targets, losses))
+    options = 30522, -1, 0.1, 1.0, stream(logits.device)
+    extension().cross_entropy(DTYPE_CODES[dtype], *addresses, matrix_of(logits), *options)
+    assert losses.isfinite().all()
+    print(f"ran: a join and a loss in {dtype}", flush=True)
+
+
 def main():
     clip, lamb = P.ClipByGlobalNorm(1.0), P.Lamb(0.1, no_decay=["p2"], always_adapt=False)
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         exercise(f"LAMB in {dtype}", SIZES, dtype, clip, lamb)
         exercise_moe(dtype)
+        exercise_around_cublas(dtype)
     exercise_attention(torch.bfloat16)
     exercise("Adam", SIZES, torch.float32, P.Adam(0.1))
     exercise("AdamW", SIZES, torch.bfloat16, P.AdamW(0.1))
