@@ -90,15 +90,9 @@ class Data:
             return
         if (array.to(type.dtype).isinf() & array.isfinite()).any():
             self._refuse_values(name, type)
-        if (
-            rows := array.isnan()
-            .reshape(len(array) if array.dim() else 1, -1)
-            .any(1)
-            .nonzero()
-            .flatten()
-            .tolist()
-        ):
-            note(f"warning: {name!r} in {self._path} has NaN in row {listing(map(str, rows))}")
+        gaps = torch.atleast_1d(array).isnan().unsqueeze(-1).flatten(1).any(1)
+        if rows := gaps.nonzero().flatten().tolist():
+            note(f"warning: {name!r} in {self._path} has NaN in row {listing(rows)}")
 
     def _refuse_values(self, name: str, type: TensorType) -> NoReturn:
         cause = f"{name!r} in {self._path} has values that the feed, {type}, cannot hold."
