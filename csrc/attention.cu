@@ -7,23 +7,6 @@ namespace {
 
 constexpr std::int64_t kCachedBytes = 16 << 20;  // of streamed tiles; a third of the L2 cache
 
-// From the driver, which the extension does not link.
-auto tensor_map_encoder() {
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                         cudaEnableDefault),
-        "cuTensorMapEncodeTiled");
-  if (!function) throw std::runtime_error("the driver has no cuTensorMapEncodeTiled");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
-// The driver needs one, and a thread of autograd's has none until its first launch.
-void bind_context() {
-  int device = 0;
-  check(cudaGetDevice(&device), "cudaGetDevice");
-  check(cudaSetDevice(device), "cudaSetDevice");
-}
-
 constexpr int kPackRows = 4, kPackThreads = kTile / kPackRows * 32;  // rows for each warp
 
 __device__ std::uint64_t word_of(bool low, bool high) {
@@ -61,9 +44,6 @@ __global__ void attention_mask_kernel(BooleanMask mask, int queries, int keys,
   }
 }
 
-// Its launch bound tells the host whether the code that was loaded is sm_90a's.
-__global__ void __launch_bounds__(STEPGRAPH_HOPPER ? 64 : 32) probe_kernel() {}
-
 }  // namespace
 
 Problem::Problem(const Attention& op)
@@ -79,31 +59,15 @@ Problem::Problem(const Attention& op)
 }
 
 CUtensorMap tensor_map(const Attention& op, const Heads& tensor, int heads, int positions) {
-  static const auto encode = tensor_map_encoder();
   const auto wide = [](std::int64_t x) { return static_cast<cuuint64_t>(x); };
   const cuuint64_t sizes[] = {wide(op.width), wide(positions), wide(heads), wide(op.batches)};
   const cuuint64_t strides[] = {wide(2 * tensor.position), wide(2 * tensor.head),
                                 wide(2 * tensor.batch)};
-  const cuuint32_t box[] = {64, kTile, 1, 1}, steps[] = {1, 1, 1, 1};
-  bind_context();
-  CUtensorMap map;
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, as<void>(tensor.at), sizes, strides, box,
-             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    throw std::runtime_error("attention: cuTensorMapEncodeTiled gave " + std::to_string(status));
-  }
-  return map;
+  const cuuint32_t box[] = {64, kTile, 1, 1};
+  return hopper::encode_map(tensor.at, 4, sizes, strides, box, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 }  // namespace attention
-
-bool has_attention() {
-  cudaFuncAttributes loaded;
-  check(cudaFuncGetAttributes(&loaded, attention::probe_kernel), "cudaFuncGetAttributes");
-  return loaded.maxThreadsPerBlock == 64;
-}
 
 void pack_attention_mask(BooleanMask mask, int queries, int keys, Address words, Address stream) {
   const int tiles = ceil_div(queries, kAttentionTile) * ceil_div(keys, kAttentionTile);

@@ -48,8 +48,6 @@ struct AttentionGradients {
   Address sums;      // [heads + 2 * key_heads][width] of the dtype, or 0
 };
 
-// Whether this build has the kernels for the current device.
-bool has_attention();
 
 // `words` is int64 [batches][heads][query tiles][key tiles][2][kAttentionTile].
 void pack_attention_mask(BooleanMask mask, int queries, int keys, Address words, Address stream);

@@ -20,7 +20,6 @@ static Binding binding([](py::module_& module) {
       .def(py::init<Heads, Heads, Heads, Heads, Address, Address, Address>(), "q"_a, "k"_a, "v"_a,
            "out"_a, py::kw_only(), "scratch"_a, "partials"_a, "sums"_a);
 
-  module.def("has_attention", &has_attention);
   module.def("pack_attention_mask", &pack_attention_mask);
   module.def("attention_forward", &attention_forward);
   module.def("attention_backward", &attention_backward);

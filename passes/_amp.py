@@ -85,8 +85,9 @@ class Amp(Pass):
         return {
             node
             for node, about in ops.items()
-            if (about.module in only or not only)
-            and not (about.module in skip or about.full_precision)
+            if (only.issuperset(about.modules) or not only)
+            and skip.isdisjoint(about.modules)
+            and not about.full_precision
         }
 
 

@@ -47,6 +47,17 @@ class Dense:
             node = operand(node)
         return Dense.at(node) if len(node.users) == 1 else None
 
+    @staticmethod
+    def reading(node: Node) -> Dense | None:
+        """The layer that alone reads `node`, as its input, through reshapes of its rows."""
+        while len(node.users) == 1:
+            (user,) = node.users
+            if not reshapes_rows(user):
+                layer = Dense.at(user)
+                return layer if layer and layer.x is node and layer.weight is not node else None
+            node = user
+        return None
+
     def linear_weight(self, draft: Draft) -> Node:
         """The weight as `aten.linear` takes it."""
         return draft.emit(aten.t.default, self.weight) if self.transposed else self.weight

@@ -8,11 +8,12 @@ from torch.fx import Node
 
 from stepgraph._ir.body import Phase
 from stepgraph._ir.draft import Draft
-from stepgraph._ir.nodes import info, is_item, items, operand, tensor_type, value_type
+from stepgraph._ir.nodes import annotate, info, is_item, items, operand, tensor_type, value_type
 from stepgraph._ir.op import arguments, op_name
 from stepgraph._ir.passes import Pass
 from stepgraph._ir.patterns import uncast
 from stepgraph._ops.linear import ACTIVATIONS, MOST_PARTS, bias_activation, split_linear
+from stepgraph._ops.mlp import mlp
 
 from ._dense_layers import Dense
 
@@ -21,16 +22,17 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class FuseLinears(Pass):
-    """Merge linear layers that read the same input, such as Q, K and V, into one matmul, and move
-    a layer's bias into the activation that follows it. Their backward sums the bias gradient on
-    its way, rather than in a pass of its own."""
+    """Merge linear layers that read the same input, such as Q, K and V, into one matmul. Move a
+    layer's bias into the activation that follows it, or, if a second layer follows that, make the
+    three one op. Their backward sums the bias gradient on its way, not in a pass of its own."""
 
     phase: ClassVar[Phase] = Phase.FORWARD
 
     def rewrite(self, draft: Draft) -> None:
         merged = sum(_merge(draft, layers) for layers in _siblings(draft))
         splits = sum(_absorb_split(draft, node) for node in list(draft.step.nodes))
-        activations = sum(_fuse_activation(draft, node) for node in list(draft.step.nodes))
+        # From the end, so that in a chain of layers no activation loses the layer before it.
+        activations = sum(_fuse_activation(draft, node) for node in list(draft.step.nodes)[::-1])
         if merged or splits or activations:
             draft.prune()
             draft.note(
@@ -101,9 +103,29 @@ def _fuse_activation(draft: Draft, node: Node) -> bool:
     if node.op == "placeholder" or name not in ACTIVATIONS:
         return False
     layer = Dense.feeding(operand(node))
+    name = "gelu_tanh" if arguments(node).get("approximate") == "tanh" else name
+    if layer and _fuse_mlp(draft, layer, node, name):
+        return True
     if not (layer and layer.bias):
         return False
-    name = "gelu_tanh" if arguments(node).get("approximate") == "tanh" else name
     with draft.before(node):
         draft.replace(node, draft.emit(bias_activation, operand(node), layer.give_up_bias(), name))
+    return True
+
+
+def _fuse_mlp(draft: Draft, first: Dense, activation: Node, name: str) -> bool:
+    second = Dense.reading(activation)
+    if not second:
+        return False
+    parts = [info(node) for node in (first.node, activation, second.node)]
+    if len({(part.full_precision, part.checkpoint) for part in parts}) > 1:
+        return False
+    with draft.before(second.node):
+        x, rows = first.x, tensor_type(second.x).shape[:-1]
+        if tensor_type(x).shape[:-1] != rows:
+            x = draft.emit(aten.reshape.default, x, [*rows, tensor_type(x).shape[-1]])
+        up, down = first.linear_weight(draft), second.linear_weight(draft)
+        fused = draft.emit(mlp, x, up, first.bias, down, second.bias, name)
+        draft.replace(second.node, fused)
+    annotate(fused, absorbed=(parts[0].module, parts[1].module))
     return True

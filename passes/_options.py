@@ -88,7 +88,7 @@ def select_modules(body: Body, patterns: Patterns, option: str) -> set[str]:
 
 def outermost_modules(body: Body, patterns: Patterns, option: str) -> dict[str, str]:
     """For each path that `select_modules` gives, the outermost matching module that holds it."""
-    paths = {info(node).module for node in body.graph.nodes if is_computation(node)}
+    paths = {path for n in body.graph.nodes if is_computation(n) for path in info(n).modules}
     known = dict.fromkeys(parent for path in sorted(paths) for parent in enclosing_modules(path))
     chosen = _matches(known, patterns, option, "module")
     _check_experts_alike(body, lambda n: not chosen.isdisjoint(enclosing_modules(n)), option)

@@ -76,7 +76,7 @@ def _regions(body: Body, chosen: Mapping[str, str], grads: Mapping[Node, Node]) 
     for node in body.graph.nodes:
         if not is_computation(node) or info(node).role is not Role.FORWARD:
             continue
-        key = chosen.get(info(node).module, info(node).checkpoint)
+        key = next((chosen[m] for m in info(node).modules if m in chosen), info(node).checkpoint)
         if key is None:
             current = None if node in grads else current  # a mask made in between ends nothing
             continue

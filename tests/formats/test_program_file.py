@@ -245,7 +245,7 @@ FIELDS = {
     "Document": "program baseline=None",
     "FlatBuffer": "name dtype members axis=None",
     "Info": "role='forward' name='' module='' source='' site='' full_precision=False "
-    "checkpoint=None",
+    "checkpoint=None absorbed=()",
     "Seat": "names rank",
     "Split": "axis dim block length",
     "StoredNode": "op args=() kwargs={} info",

@@ -21,6 +21,7 @@ each_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 def context(device):
     context = Context(torch.device(device))
     yield context
+    context.kernels.pop("matmuls of linear_cross_entropy", None)  # cuBLAS's will do here
     assert device == "cpu" or set(context.kernels.values()) <= {KERNEL}
 
 

@@ -1,8 +1,12 @@
+import itertools
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+import stepgraph as sg
 from stepgraph import passes as P
 from tests.support.fusions import Net, assert_equals_eager
 
@@ -50,3 +54,91 @@ def test_the_bias_moves_into_the_activation(activation, device):
 def test_a_result_that_is_also_read_before_the_activation_keeps_its_bias():
     program = fused(lambda m, x: (h := m.fc(x)) + F.gelu(h), fc=nn.Linear(8, 8))
     assert "nothing to do" in program.history[-1]
+
+
+def chain(*widths, activation=nn.GELU, bias=True):
+    layers = [(nn.Linear(a, b, bias), activation()) for a, b in itertools.pairwise(widths)]
+    return nn.Sequential(*[module for pair in layers for module in pair][:-1])
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.SiLU, nn.GELU, lambda: nn.GELU("tanh")])
+@pytest.mark.parametrize("bias", [True, False])
+def test_two_layers_around_an_activation_become_one_op(activation, bias):
+    layers = chain(8, 16, 4, activation=activation, bias=bias)
+    counts = fused(lambda m, x: m.layers(x), layers=layers).op_counts()
+    assert (counts["mlp"], counts["linear"]) == (1, 0)
+
+
+def test_an_mlp_with_transposed_weights_and_reshapes():
+    def function(m, x):
+        hidden = F.silu(torch.addmm(m.bias, x.view(-1, 8), m.up).view(-1, 5, 24))
+        return hidden @ m.down
+
+    shapes = {"up": (8, 24), "bias": (24,), "down": (24, 8)}
+    state = {name: nn.Parameter(torch.randn(shape)) for name, shape in shapes.items()}
+    assert fused(function, **state).op_counts()["mlp"] == 1
+
+
+def test_every_activation_of_a_chain_is_fused():
+    counts = fused(lambda m, x: m.layers(x), layers=chain(8, 16, 8, 24, 8)).op_counts()
+    assert (counts["mlp"], counts["bias_activation"], counts["gelu"]) == (2, 1, 0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: m.b(h := F.gelu(m.a(x))) + h,
+        lambda m, x: (h := F.gelu(m.a(x[0].repeat(2, 1)[:8]))) @ h,
+        lambda m, x: torch.addmm(F.gelu(m.a(x[0, 0])), x[0], m.b.weight),
+    ],
+    ids=["read-twice", "as-weight", "as-bias"],
+)
+def test_an_activation_that_is_more_than_the_next_input_is_no_mlp(function):
+    assert not fused(function, a=nn.Linear(8, 8), b=nn.Linear(8, 8)).op_counts()["mlp"]
+
+
+@pytest.mark.parametrize("module", ["layers.0", "layers.1", "layers.2"])
+def test_later_passes_still_find_each_module_of_an_mlp(module, tmp_path):
+    fused(lambda m, x: m.layers(x), layers=chain(8, 16, 8)).save(tmp_path / "mlp.sgp")
+    program = sg.load(tmp_path / "mlp.sgp")
+    assert program.apply(P.Backward(), P.Recompute(module)).op_counts()["mlp"] == 2
+    assert program.apply(P.Amp("bf16")).op_counts()["cast"]
+    assert not program.apply(P.Amp("bf16", skip=module)).op_counts()["cast"]
+
+
+@pytest.mark.parametrize("backend", ["reference", "onnxruntime"])
+def test_version_1_still_computes_what_its_model_does(backend):
+    """The file is this model after FuseLinears and Backward."""
+    if backend == "onnxruntime":
+        pytest.importorskip("onnxruntime")
+    program = sg.load(Path(__file__).parents[1] / "data" / "version1-mlp.sgp")
+    assert program.op_counts()["mlp"] == 1
+    model = Net(lambda m, x: m.layers(x), layers=chain(8, 16, 8))
+    exe, x = sg.Executor(program, device="cpu", backend=backend), torch.randn(3, 5, 8)
+    model.load_state_dict(exe.state_dict())
+    expected = model(x=x)
+    expected["loss"].backward()
+    expected |= {f"{name}@GRAD": p.grad for name, p in model.named_parameters()}
+    torch.testing.assert_close(exe.run({"x": x}, list(expected)), expected)
+
+
+@pytest.mark.gpu
+def test_a_compiled_step_with_our_matmuls_at_several_sizes(monkeypatch):
+    monkeypatch.setattr("stepgraph._ops.mlp.FEWEST_ACTIVATIONS", 20 * 264)
+    monkeypatch.setattr("stepgraph._ops.classifier.FEWEST_LOGITS", 20 * 5003)
+
+    def loss(m, x, label):
+        return F.cross_entropy(m["head"](m["layers"](x).tanh()), label)
+
+    def batch(rows):
+        label = torch.randint(5003, (rows,)).where(torch.arange(rows) % 3 == 0, -100)
+        return {"x": torch.randn(rows, 64), "label": label}
+
+    model = nn.ModuleDict({"layers": chain(64, 264, 72), "head": nn.Linear(72, 5003)})
+    forward = sg.export(model, batch(70), fn=loss, dynamic={"x": ["n", None], "label": ["n"]})
+    program = forward.apply(*P.training(P.Sgd(0.1), precision="bf16", recompute="layers"))
+    report = sg.compare(program, [batch(rows) for rows in (70, 300, 129, 300)])
+    assert report, report
+    if torch.cuda.get_device_capability() == (9, 0):
+        assert "mlp: CUDA kernel" in str(report)
+        assert "matmuls of linear_cross_entropy: CUDA kernel" in str(report)

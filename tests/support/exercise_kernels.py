@@ -4,7 +4,9 @@ import torch
 
 from stepgraph import passes as P
 from stepgraph._ir.context import Context
+from stepgraph._ops import mlp
 from stepgraph._ops.attention import packed_attention
+from stepgraph._ops.classifier import Classifier
 from stepgraph._ops.kernels import DTYPE_CODES, address, extension, matrix_of, stream
 from stepgraph._ops.linear import _join
 from tests.support.displace import Misalign
@@ -67,6 +69,26 @@ def exercise_around_cublas(dtype):
     print(f"ran: a join and a loss in {dtype}", flush=True)
 
 
+def exercise_matmuls():
+    """Ragged tiles, more than one for a block; ignored rows, and a shift that is too low.
+
+    It goes around the ops, whose cuBLAS calls abort racecheck.
+    """
+
+    def random(*shape):
+        return torch.randn(shape, device="cuda").bfloat16()
+
+    x, weight, bias = random(1100, 200), random(2056, 200), random(2056)
+    for laid_out in weight, weight.t().contiguous().t():
+        _, slopes = mlp._activated(x, laid_out, bias, "gelu", True)
+        assert all(y.isfinite().all() for y in mlp._times_slopes(x, laid_out, slopes, True))
+    leaves = [tensor.requires_grad_() for tensor in (x[:300], weight[:1001], bias[:1001])]
+    target = torch.randint(1001, (300,)).where(torch.rand(300) < 0.5, -100).cuda()
+    losses = Classifier.apply(*leaves, target, -100)
+    assert all(g.isfinite().all() for g in torch.autograd.grad(losses.sum(), leaves))
+    print("ran: matmuls", flush=True)
+
+
 def main():
     clip, lamb = P.ClipByGlobalNorm(1.0), P.Lamb(0.1, no_decay=["p2"], always_adapt=False)
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
@@ -74,6 +96,8 @@ def main():
         exercise_moe(dtype)
         exercise_around_cublas(dtype)
     exercise_attention(torch.bfloat16)
+    if extension().has_hopper():
+        exercise_matmuls()
     exercise("Adam", SIZES, torch.float32, P.Adam(0.1))
     exercise("AdamW", SIZES, torch.bfloat16, P.AdamW(0.1))
     exercise("SGD", SIZES, torch.float32, P.Sgd(0.1))

@@ -90,6 +90,7 @@ _INFO = record(
     site=TEXT,
     full_precision=FLAG,
     checkpoint=optional(integer()),
+    absorbed=_many(TEXT),
 )
 _NODES = _many(
     record(

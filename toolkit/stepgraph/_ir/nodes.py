@@ -35,6 +35,11 @@ class Info:
     site: str = ""
     full_precision: bool = False  # the model switched autocast off here
     checkpoint: int | None = None  # which torch.utils.checkpoint region it ran in
+    absorbed: tuple[str, ...] = ()  # the modules of the other ops that a fusion made part of it
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return self.module, *self.absorbed
 
 
 def info(node: Node) -> Info:

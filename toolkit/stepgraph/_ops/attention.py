@@ -14,7 +14,7 @@ from stepgraph._ir.op import op
 from stepgraph._ir.types import HALF_DTYPES
 
 from . import attention_cuda
-from .kernels import extension, use_kernel
+from .kernels import hopper_obstacle, use_kernel
 
 
 @op(dropout="dropout_p", precision="half")
@@ -100,9 +100,7 @@ def _use_kernel(
     scale: float | None,
 ) -> bool:
     obstacle = attention_obstacle(heads, mask, dropout_p, scale)
-    if context.device.type == "cuda" and not obstacle and not extension().has_attention():
-        obstacle = "the kernel needs a Hopper GPU and a build for it"
-    return use_kernel(context, name, heads[0].dtype, obstacle=obstacle)
+    return use_kernel(context, name, heads[0].dtype, obstacle=obstacle or hopper_obstacle(context))
 
 
 def _by_torch(

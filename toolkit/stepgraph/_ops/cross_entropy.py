@@ -13,6 +13,7 @@ from stepgraph._ir.op import op
 from stepgraph._ir.types import at_least_fp32
 from stepgraph._ir.variables import round_up
 
+from .classifier import Classifier, classifier_obstacle
 from .kernels import DTYPE_CODES, address, dense, extension, matrix_of, stream, use_kernel
 
 
@@ -33,7 +34,13 @@ def linear_cross_entropy(
         raise ValueError("its input and its weight must be matrices")
     if use_kernel(context, "linear_cross_entropy", x.dtype):
         target = target.to(torch.int64).expand(x.shape[0])
-        losses = _LinearCrossEntropy.apply(x, weight, bias, target, ignore_index, label_smoothing)
+        obstacle = classifier_obstacle(context, x, weight, label_smoothing)
+        losses: Tensor
+        if use_kernel(context, "matmuls of linear_cross_entropy", obstacle=obstacle):
+            losses = Classifier.apply(x, weight, bias, target, ignore_index)
+        else:
+            options = ignore_index, label_smoothing
+            losses = _LinearCrossEntropy.apply(x, weight, bias, target, *options)
         if reduction == "none":
             return losses
         return (

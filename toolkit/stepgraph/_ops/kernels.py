@@ -94,6 +94,12 @@ def width_obstacle(*widths: Any) -> str:
     return f"the width {odd[0]} is not a multiple of 8" if odd else ""
 
 
+def hopper_obstacle(context: Context) -> str:
+    if context.device.type == "cuda" and extension().has_hopper():
+        return ""
+    return "the kernel needs a Hopper GPU and a build for it"
+
+
 def addresses(**tensors: Tensor | None) -> dict[str, int]:
     return {name: address(tensor) for name, tensor in tensors.items()}
 

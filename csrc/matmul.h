@@ -1,0 +1,51 @@
+// The host interface of the kernels that are built on our own matmul, which needs sm_90a.
+// Matrices are as in layers.h.
+#pragma once
+
+#include "layers.h"
+
+namespace stepgraph {
+
+// x W^T, where x is [rows][depth] and W is [width][depth], or [depth][width] if `transposed`.
+struct Linear {
+  Dtype dtype;
+  Address x, weight;
+  bool transposed;
+  int rows, width, depth;
+};
+
+// y = activation(x W^T + bias). `slopes`, if present, gets the activation's derivative, in an order
+// that only linear_times_slopes knows; it has y's shape, rounded up to multiples of 64.
+void linear_activation(Linear op, Activation kind, Address bias, Address y, Address slopes,
+                       Address stream);
+
+// y = x W^T * slopes. `sums`, if present, gets y's column sums, through `partials`, which is fp32
+// [4 * ceil(rows / 128)][width].
+void linear_times_slopes(Linear op, Address slopes, Address y, Address sums, Address partials,
+                         Address stream);
+
+// A classifier's last layer with its cross-entropy, in bf16. The weight is [classes][depth].
+struct Classifier {
+  Address x, weight;
+  int rows, classes, depth;
+  // What the forward leaves for the backward:
+  Address ledger;    // 4 + 3 * rows words of 4 bytes
+  Address gradient;  // [rows][classes rounded up to 64]; absent if no backward follows
+};
+
+// The bytes of scratch memory that each of the four calls needs.
+struct ClassifierScratch {
+  std::size_t forward, dx, dweight, dbias;
+};
+ClassifierScratch classifier_scratch(Classifier op);
+
+void classifier_forward(Classifier op, Address bias, Address targets, std::int64_t ignore_index,
+                        Address losses, Address scratch, Address stream);
+// `cotangent` is fp32, that of each row's loss.
+void classifier_dx(Classifier op, Address cotangent, Address dx, Address scratch, Address stream);
+void classifier_dweight(Classifier op, Address cotangent, Address dweight, Address scratch,
+                        Address stream);
+void classifier_dbias(Classifier op, Address cotangent, Address dbias, Address scratch,
+                      Address stream);
+
+}  // namespace stepgraph
