@@ -18,10 +18,10 @@ from torch import Tensor
 
 from benchmarks.timing import captured, copy_bandwidth, milliseconds, peak_megabytes
 from stepgraph._ir.context import Context
-from stepgraph._ops.fused_moe import fused_moe_combine, fused_moe_dispatch, fused_moe_route
+from stepgraph._ops.fused_moe import fused_moe_combine, fused_moe_route_dispatch
 
 TOKENS, EXPERTS, WIDTH, K = 16_384, 16, 1_024, 2
-PASSES = 14  # over the tokens: see csrc/moe_move.cu
+PASSES = 14  # over the tokens: see csrc/moe_route.cu and moe_move.cu
 TARGET = 2.0
 Results = tuple[Tensor, ...]
 Form = Callable[[Tensor, Tensor, Tensor], Results]
@@ -29,10 +29,9 @@ Form = Callable[[Tensor, Tensor, Tensor], Results]
 
 def fused(x: Tensor, logits: Tensor, answers: Tensor) -> Results:
     context, capacity = Context(x.device), answers.shape[1]
-    weights, rows, load, loss = fused_moe_route(
-        context, logits, capacity, k=K, renormalize="none", aux="all"
+    weights, rows, load, loss, inputs = fused_moe_route_dispatch(
+        context, logits, x, capacity, k=K, renormalize="none", aux="all"
     )
-    inputs = fused_moe_dispatch(context, x, rows, load, capacity)
     return inputs, fused_moe_combine(context, answers, weights, rows, load), loss
 
 

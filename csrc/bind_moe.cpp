@@ -10,7 +10,7 @@ static Binding binding([](py::module_& module) {
       .value("before", Renormalize::before)
       .value("after", Renormalize::after);
   py::class_<Route>(module, "Route")
-      .def(py::init<Address, Address, Address, Address, Renormalize>());
+      .def(py::init<Address, Address, Address, Address, Address, Renormalize>());
 
   module.def("moe_route_scratch", &moe_route_scratch);
   module.def("moe_route", &moe_route);

@@ -10,15 +10,13 @@ namespace stepgraph {
 
 using Index = std::int64_t;
 
+constexpr unsigned kWholeWarp = 0xffffffffu;
+
 inline void check_shape(Routing shape) {
   const bool is_valid = shape.tokens > 0 && shape.k > 0 && shape.k <= shape.experts &&
                         shape.capacity > 0 && shape.tokens <= INT_MAX / shape.k &&
                         shape.capacity <= INT_MAX / shape.experts;
   if (!is_valid) throw std::invalid_argument("moe: the tokens, experts, k or capacity do not fit");
-}
-
-__device__ __forceinline__ void prefetch(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 }  // namespace stepgraph

@@ -20,6 +20,7 @@ struct Route {
   Address logits;   // float [tokens][experts]
   Address weights;  // float [tokens][k]
   Address chosen;   // int32 [tokens][k]: the experts, best first
+  Address rows;     // int64 [tokens][k], with -1 for a dropped choice
   Address slopes;   // float [experts]: the auxiliary loss is the sum of probability * slope
   Renormalize renormalize;
 };
@@ -27,12 +28,14 @@ struct Route {
 // How many four-byte words of scratch moe_route needs.
 std::int64_t moe_route_scratch(Routing shape);
 
-// rows is int64 [tokens][k], with -1 for a dropped choice. load is int64 [experts], before drops.
-// The first `counted` choices enter `aux`, a float.
-void moe_route(Routing shape, Route route, int counted, Address rows, Address load, Address aux,
-               Address scratch, Address stream);
-void moe_route_backward(Routing shape, Route route, Address dweights, Address daux, Address dlogits,
-                        Address stream);
+// Fills the route, and the buffer as moe_scatter does. The width may be 0, for the route alone.
+// load is int64 [experts], before drops. The first `counted` choices enter `aux`, a float.
+void moe_route(Routing shape, Route route, int counted, std::int64_t width, Dtype dtype,
+               Address tokens, Address buffer, Address load, Address aux, Address scratch,
+               Address stream);
+void moe_route_backward(Routing shape, Route route, std::int64_t width, Dtype dtype,
+                        Address dweights, Address daux, Address dbuffer, Address dlogits,
+                        Address dtokens, Address stream);
 
 // buffer[row] = weight * tokens[token], and zeros in the rows beyond each expert's load. Absent
 // weights are 1. If `other` is given, dots[token][choice] = tokens[token] . other[row].

@@ -8,12 +8,18 @@ from torch.fx import Node
 from stepgraph._ir.body import Phase
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.draft import Draft
-from stepgraph._ir.nodes import operand, tensor_type
+from stepgraph._ir.nodes import item_index, operand, tensor_type
 from stepgraph._ir.op import Op
+from stepgraph._ir.ordering import ancestors
 from stepgraph._ir.passes import Pass
 from stepgraph._ir.types import HALF_DTYPES
 from stepgraph._ops.expert_parallel import send_tokens
-from stepgraph._ops.fused_moe import fused_moe_combine, fused_moe_dispatch, fused_moe_route
+from stepgraph._ops.fused_moe import (
+    fused_moe_combine,
+    fused_moe_dispatch,
+    fused_moe_route,
+    fused_moe_route_dispatch,
+)
 from stepgraph._ops.moe import moe_combine, moe_dispatch, moe_route
 
 from ._expert_batches import batch_experts
@@ -45,6 +51,9 @@ class FuseMoe(Pass):
             for node in list(draft.step.find_nodes(op="call_function", target=move)):
                 _narrow_first(draft, move, node)
             draft.prune()
+        for node in list(draft.step.find_nodes(op="call_function", target=fused_moe_dispatch)):
+            _join_route(draft, node)
+        draft.prune()
         draft.note(f"{len(layers)} layers fused, with {sum(matmuls)} batched matmuls")
         if apart := matmuls.count(0):
             draft.note(f"the experts of {apart} have no linear layer in common, and run one by one")
@@ -58,3 +67,18 @@ def _narrow_first(draft: Draft, move: Op, node: Node) -> None:
     with draft.before(node):
         tokens = draft._cast(operand(node), tensor_type(user).dtype)
         draft.replace(user, draft.emit(move, tokens, *node.args[1:]))
+
+
+def _join_route(draft: Draft, dispatch: Node) -> None:
+    """Make one op of a route and its dispatch, whose traffic then hides the route's latency."""
+    tokens, route = operand(dispatch), operand(operand(dispatch, 1))
+    if route.target is not fused_moe_route or route in ancestors([tokens]):
+        return
+    logits, capacity = route.args
+    with draft.before(dispatch):
+        *results, buffer = draft.emit_many(
+            fused_moe_route_dispatch, logits, tokens, capacity, **route.kwargs
+        )
+    for item in list(route.users):
+        draft.replace(item, results[item_index(item)])
+    draft.replace(dispatch, buffer)

@@ -30,7 +30,7 @@ def carry_out(plan: Plan, draft: Draft) -> None:
     for node in list(draft.step.nodes):
         rewrite.visit(node)
     for node in list(draft.step.nodes):
-        if op_name(node.target) in ("moe_route", "fused_moe_route"):
+        if op_name(node.target) in ("moe_route", "fused_moe_route", "fused_moe_route_dispatch"):
             _route_alike(node, draft, plan.cutter.ranks)
     draft.prune()
 

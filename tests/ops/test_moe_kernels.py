@@ -7,9 +7,14 @@ import pytest
 import torch
 
 from stepgraph._ir.context import Context
-from stepgraph._ops.fused_moe import fused_moe_combine, fused_moe_dispatch, fused_moe_route
+from stepgraph._ops.fused_moe import (
+    fused_moe_combine,
+    fused_moe_dispatch,
+    fused_moe_route,
+    fused_moe_route_dispatch,
+)
 from stepgraph._ops.moe import moe_combine, moe_dispatch, moe_route
-from tests.support.moe import around_experts, by_loop, gain
+from tests.support.moe import ROUTERS, around_experts, by_loop, gain
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2}
 TOP_2 = {"k": 2, "renormalize": "none", "aux": "all"}
@@ -27,10 +32,13 @@ def assert_matches_loop(device, logits, width, capacity, dtype=torch.float32, **
     def loop(x, logits, capacity, **options):
         return by_loop(x, logits, lambda e, token: gain(e) * token, capacity, **options)
 
-    found, again = (run(around_experts, x.to(device), logits.to(device)) for _ in range(2))
+    found, apart = (
+        run(functools.partial(around_experts, router), x.to(device), logits.to(device))
+        for router in ROUTERS
+    )
     expected = run(loop, x.double(), logits.double())
     assert torch.equal(found[0], expected[0])
-    for index, (a, b, exact) in enumerate(zip(found, again, expected, strict=True)):
+    for index, (a, b, exact) in enumerate(zip(found, apart, expected, strict=True)):
         assert a.shape == exact.shape and torch.equal(a, b), index
         error = (a.double() - exact).norm() / exact.double().norm().clamp(min=1)
         assert error <= TOLERANCE[dtype], f"tensor {index} is off by {error:.1e}"
@@ -79,13 +87,23 @@ def test_many_tokens_take_the_slots_of_the_plain_form(device, tokens, experts, k
     assert len(kept.unique()) == len(kept) == found[2].clamp(max=capacity).sum() < k * tokens
 
 
-@pytest.mark.parametrize("used", [0, 3], ids=["weights", "loss"])
-def test_the_gradient_of_one_result_alone(device, used):
-    logits = torch.randn(50, 6, device=device, requires_grad=True)
-    exact = logits.detach().cpu().double().requires_grad_()
-    fused_moe_route(Context(logits.device), logits, 9, **TOP_2)[used].sum().backward()
-    moe_route(exact, 9, **TOP_2)[used].sum().backward()
-    torch.testing.assert_close(logits.grad.cpu(), exact.grad.float(), rtol=1e-4, atol=1e-6)
+def plain_router(logits, x, capacity, **options):
+    weights, rows, load, loss = moe_route(logits, capacity, **options)
+    return weights, rows, load, loss, moe_dispatch(x, rows, load, capacity)
+
+
+@pytest.mark.parametrize("used", [0, 3, 4], ids=["weights", "loss", "buffer"])
+@pytest.mark.parametrize("wanted", [1, 2], ids=["logits", "both"])
+def test_the_gradients_of_one_result_alone(device, used, wanted):
+    def gradients(router, *given):
+        leaves = [tensor.requires_grad_() for tensor in given[:wanted]]
+        total = router(*given, 9, **TOP_2)[used].square().sum() + 0 * given[0].sum()
+        return [g.cpu().float() for g in torch.autograd.grad(total, leaves, materialize_grads=True)]
+
+    logits, x = torch.randn(2, 50, 6, dtype=torch.float64)
+    fused = functools.partial(fused_moe_route_dispatch, Context(torch.device(device)))
+    found = gradients(fused, logits.float().to(device), x.float().to(device))
+    torch.testing.assert_close(found, gradients(plain_router, logits, x))
 
 
 @pytest.mark.parametrize(("tokens", "experts", "capacity"), [(1, 35, 4), (50, 7, 50), (9, 3, 200)])
@@ -93,8 +111,10 @@ def test_every_unused_row_is_cleared(device, tokens, experts, capacity):
     x, logits = torch.randn(tokens, 40, device=device), torch.randn(tokens, experts, device=device)
     _, rows, load, _ = moe_route(logits, capacity, **TOP_2)
     expected = moe_dispatch(x, rows, load, capacity)
-    torch.full_like(expected, torch.nan)  # freed at once, for the allocator to hand out next
-    assert torch.equal(fused_moe_dispatch(Context(x.device), x, rows, load, capacity), expected)
+    for router in ROUTERS:
+        poison = [torch.full_like(expected, torch.nan) for _ in range(8)]
+        del poison  # for the allocator to hand out next
+        assert torch.equal(router(Context(x.device), logits, x, capacity, **TOP_2)[4], expected)
 
 
 def test_overflowed_logits_still_pick_distinct_experts_and_show_in_the_loss(device):
@@ -126,6 +146,7 @@ def test_operands_that_do_not_fit_are_refused(device):
         (fused_moe_route, (x, 0), TOP_2),
         (fused_moe_route, (x, 4), TOP_2 | {"k": 9}),
         (fused_moe_route, (x, 4), TOP_2 | {"renormalize": "name"}),
+        (fused_moe_route_dispatch, (x, x[:2], 4), TOP_2),
         (fused_moe_dispatch, (x[:2], rows, load, 4), {}),
         (fused_moe_dispatch, (x, rows.int(), load, 4), {}),
         (fused_moe_combine, (buffer, weights[:, :1], rows, load), {}),
@@ -143,16 +164,16 @@ def test_rows_outside_the_buffer_count_as_dropped():
     assert y.tolist() == [[1] * 8, [0] * 8]
 
 
-FUSED = fused_moe_route, fused_moe_dispatch, fused_moe_combine
+FUSED = fused_moe_route_dispatch, fused_moe_combine
 
 
 def back_to_back(ops, x, logits, cotangent):
     """Forward and backward with identity experts, so that each kernel reads the one before it."""
-    route, dispatch, combine = ops
+    router, combine = ops
     x, logits = x.detach().requires_grad_(), logits.detach().requires_grad_()
     capacity = 2 * len(x) // logits.shape[1]
-    weights, rows, load, loss = route(logits, capacity, **TOP_2)
-    y = combine(dispatch(x, rows, load, capacity), weights, rows, load)
+    weights, rows, load, loss, buffer = router(logits, x, capacity, **TOP_2)
+    y = combine(buffer, weights, rows, load)
     return y.detach(), *torch.autograd.grad([y, loss], [x, logits], [cotangent, loss.detach()])
 
 
@@ -165,7 +186,7 @@ def operands(tokens, width):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [100, 20_000])
+@pytest.mark.parametrize("tokens", [100, 30_000])
 def test_kernels_that_start_early_in_a_graph_see_fresh_data(tokens):
     given, graph = operands(tokens, 256), torch.cuda.CUDAGraph()
     back_to_back(kernels(), *given)
@@ -175,7 +196,7 @@ def test_kernels_that_start_early_in_a_graph_see_fresh_data(tokens):
         for tensor in given:
             tensor.normal_()
         graph.replay()
-        expected = back_to_back((moe_route, moe_dispatch, moe_combine), *given)
+        expected = back_to_back((plain_router, moe_combine), *given)
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 

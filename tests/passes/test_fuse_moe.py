@@ -57,7 +57,7 @@ def test_experts_of_one_shape_are_batched(kind, device):
     layer, batch = sg.nn.MoE(8, experts(), capacity_factor=0.8), batch_of(20, 8)
     fused = export_fixed(layer, batch).apply(P.FuseMoe())
     counts = fused.op_counts()
-    assert counts.get("bmm", 0) == matmuls and counts["fused_moe_route"] == 1
+    assert counts.get("bmm", 0) == matmuls and counts["fused_moe_route_dispatch"] == 1
     assert not matmuls or counts["linear"] == 1
     assert_equals_eager(layer, fused.apply(P.Backward()), [batch], device)
 

@@ -120,7 +120,7 @@ def test_compiled_gloo_ranks_equal_eager(on_ranks, tmp_path, layout):
 def test_nccl_ranks_in_a_cuda_graph_equal_eager(on_ranks, tmp_path, layout, precision):
     kernels = assert_trains_as_eager(on_ranks, tmp_path, layout, precision, "cuda", "compiled")
     assert kernels["CUDA graph"] == "yes"
-    assert kernels["fused_moe_route"] == "CUDA kernel"
+    assert kernels["fused_moe_route_dispatch"] == "CUDA kernel"
 
 
 def handed_on(programs, folder):

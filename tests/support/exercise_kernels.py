@@ -1,5 +1,7 @@
 """Launches kernels for compute-sanitizer to watch: see `make sanitize`."""
 
+import itertools
+
 import torch
 
 from stepgraph import passes as P
@@ -10,7 +12,7 @@ from stepgraph._ops.classifier import Classifier
 from stepgraph._ops.kernels import DTYPE_CODES, address, extension, matrix_of, stream
 from stepgraph._ops.linear import _join
 from tests.support.displace import Misalign
-from tests.support.moe import around_experts
+from tests.support.moe import ROUTERS, around_experts
 from tests.support.updates import fed_program, random_like, run_updates
 
 CHUNK = 8192  # kChunk in csrc/optimizer.h
@@ -36,10 +38,12 @@ def exercise(title, sizes, dtype, *passes, runs=2):
 def exercise_moe(dtype):
     """Blocks of tokens that are not full, rows that move whole or singly, drops and idle rows."""
     cases = (32, 4, 32, 16, 2), (301, 35, 1043, 14, 3), (1, 9, 144, 4, 2), (17_001, 3, 8, 6000, 1)
-    for tokens, experts, width, capacity, k in cases:
+    for (tokens, experts, width, capacity, k), router in itertools.product(cases, ROUTERS):
         x = torch.randn(tokens, width, device="cuda").to(dtype).requires_grad_()
         logits = torch.randn(tokens, experts, device="cuda", requires_grad=True)
-        y, loss, _ = around_experts(x, logits, capacity, k=k, renormalize="after", aux="all")
+        y, loss, _ = around_experts(
+            router, x, logits, capacity, k=k, renormalize="after", aux="all"
+        )
         (y.float().sum() + loss).backward()
         assert x.grad.isfinite().all() and logits.grad.isfinite().all()
     print(f"ran: a mixture of experts in {dtype}", flush=True)

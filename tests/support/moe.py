@@ -5,7 +5,12 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph._ir.context import Context
-from stepgraph._ops.fused_moe import fused_moe_combine, fused_moe_dispatch, fused_moe_route
+from stepgraph._ops.fused_moe import (
+    fused_moe_combine,
+    fused_moe_dispatch,
+    fused_moe_route,
+    fused_moe_route_dispatch,
+)
 from stepgraph._ops.kernels import KERNEL
 
 
@@ -70,11 +75,19 @@ def gain(number):
     return (1.0, -2.0, 0.5)[number % 3]
 
 
-def around_experts(x, logits, capacity, **options):
-    """The three fused ops, as `by_loop` with experts that multiply by `gain`."""
-    context = Context(x.device)
+def route_then_dispatch(context, logits, x, capacity, **options):
+    """`fused_moe_route_dispatch` as the two ops that stored programs may hold."""
     weights, rows, load, loss = fused_moe_route(context, logits, capacity, **options)
-    buffer = fused_moe_dispatch(context, x, rows, load, capacity)
+    return weights, rows, load, loss, fused_moe_dispatch(context, x, rows, load, capacity)
+
+
+ROUTERS = fused_moe_route_dispatch, route_then_dispatch
+
+
+def around_experts(router, x, logits, capacity, **options):
+    """The fused ops, as `by_loop` with experts that multiply by `gain`."""
+    context = Context(x.device)
+    weights, rows, load, loss, buffer = router(context, logits, x, capacity, **options)
     gains = x.new_tensor([gain(number) for number in range(len(load))])
     y = fused_moe_combine(context, buffer * gains[:, None, None], weights, rows, load)
     assert not x.is_cuda or set(context.kernels.values()) == {KERNEL}

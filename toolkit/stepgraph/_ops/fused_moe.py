@@ -21,8 +21,32 @@ def fused_moe_route(
     """`moe_route`."""
     moe.check_route(logits, capacity, k, renormalize, aux)
     if use_kernel(context, "fused_moe_route", logits.dtype, obstacle=_emptiness(logits)):
-        return _Route.apply(logits.float(), capacity, k, renormalize, k if aux == "all" else 1)
+        nothing = logits.new_empty((logits.shape[0], 0))
+        return _Route.apply(nothing, logits.float(), capacity, k, renormalize, aux)[:4]
     return moe.moe_route(logits, capacity, k=k, renormalize=renormalize, aux=aux)
+
+
+@op()
+def fused_moe_route_dispatch(
+    context: Context,
+    logits: Tensor,
+    x: Tensor,
+    capacity: int,
+    *,
+    k: int,
+    renormalize: str,
+    aux: str,
+) -> Any:
+    """The results of `moe_route`, and then the buffer that `moe_dispatch` fills with `x`."""
+    moe.check_route(logits, capacity, k, renormalize, aux)
+    moe.check_tokens(x, logits.shape[0])
+    obstacle = _emptiness(x, logits)
+    if use_kernel(context, "fused_moe_route_dispatch", x.dtype, logits.dtype, obstacle=obstacle):
+        return _Route.apply(x, logits.float(), capacity, k, renormalize, aux)
+    weights, rows, load, loss = moe.moe_route(
+        logits, capacity, k=k, renormalize=renormalize, aux=aux
+    )
+    return weights, rows, load, loss, moe.moe_dispatch(x, rows, load, capacity)
 
 
 @op()
@@ -55,22 +79,28 @@ def _emptiness(*tensors: Tensor) -> str:
 class _Route(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, capacity: int, k: int, renormalize: str, counted: int
+        ctx: Any, x: Tensor, logits: Tensor, capacity: int, k: int, renormalize: str, aux: str
     ) -> tuple[Tensor, ...]:
-        weights, chosen, slopes, rows, load, aux = _route(logits, capacity, k, renormalize, counted)
-        ctx.save_for_backward(logits, weights, chosen, slopes)
+        results = _route(x, logits, capacity, k, renormalize, k if aux == "all" else 1)
+        weights, chosen, rows, slopes, buffer, load, loss = results
+        ctx.save_for_backward(logits, weights, chosen, rows, slopes)
         ctx.renormalize = renormalize
         ctx.set_materialize_grads(False)  # or autograd fills zeros for the rows and the load
-        return weights, rows, load, aux
+        return weights, rows, load, loss, buffer
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        logits, weights, chosen, slopes = ctx.saved_tensors
-        dweights, _, _, daux = cotangents
-        dweights = torch.zeros_like(weights) if dweights is None else dweights
-        daux = logits.new_zeros(()) if daux is None else daux
-        dlogits = _route_backward(logits, weights, chosen, slopes, dweights, daux, ctx.renormalize)
-        return dlogits, None, None, None, None
+        logits, weights, *tables = ctx.saved_tensors
+        dweights, _, _, daux, dbuffer = cotangents
+        moves = dbuffer is not None and ctx.needs_input_grad[0]
+        dx, dlogits = _route_backward(
+            [logits, weights, *tables],
+            torch.zeros_like(weights) if dweights is None else dweights,
+            logits.new_zeros(()) if daux is None else daux,
+            dbuffer if moves else logits.new_empty((logits.shape[1], 1, 0)),
+            ctx.renormalize,
+        )
+        return dx if moves else None, dlogits, None, None, None, None
 
 
 class _Dispatch(torch.autograd.Function):
@@ -107,30 +137,32 @@ def _tables(tensors: Any, renormalize: str) -> Any:
 
 @torch.library.custom_op("stepgraph::moe_route", mutates_args=())
 def _route(
-    logits: Tensor, capacity: int, k: int, renormalize: str, counted: int
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    logits, results = dense(logits), _route_results(logits, capacity, k)
+    x: Tensor, logits: Tensor, capacity: int, k: int, renormalize: str, counted: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    x, logits, results = dense(x), dense(logits), _route_results(x, logits, capacity, k)
     shape = extension().Routing(*logits.shape, k, capacity)
     scratch = logits.new_empty(extension().moe_route_scratch(shape))
     extension().moe_route(
         shape,
-        _tables((logits, *results[:3]), renormalize),
-        counted,
-        *map(address, (*results[3:], scratch)),
+        _tables((logits, *results[:4]), renormalize),
+        *(counted, x.shape[1], DTYPE_CODES[x.dtype]),
+        *map(address, (x, *results[4:], scratch)),
         stream(logits.device),
     )
     return results
 
 
 def _route_results(
-    logits: Tensor, capacity: int, k: int, *_: Any
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    x: Tensor, logits: Tensor, capacity: int, k: int, *_: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The tables of `Route` in csrc/moe.h; then the buffer, the load and the auxiliary loss."""
     tokens, experts = logits.shape
     return (
         logits.new_empty((tokens, k)),
         logits.new_empty((tokens, k), dtype=torch.int32),
-        logits.new_empty(experts),
         logits.new_empty((tokens, k), dtype=torch.int64),
+        logits.new_empty(experts),
+        x.new_empty((experts, capacity, x.shape[1])),
         logits.new_empty(experts, dtype=torch.int64),
         logits.new_empty(()),
     )
@@ -138,23 +170,25 @@ def _route_results(
 
 @torch.library.custom_op("stepgraph::moe_route_backward", mutates_args=())
 def _route_backward(
-    logits: Tensor,
-    weights: Tensor,
-    chosen: Tensor,
-    slopes: Tensor,
-    dweights: Tensor,
-    daux: Tensor,
-    renormalize: str,
-) -> Tensor:
-    tensors = _dense(logits, weights, chosen, slopes, dweights, daux)
-    dlogits = logits.new_empty(logits.shape)
+    route: list[Tensor], dweights: Tensor, daux: Tensor, dbuffer: Tensor, renormalize: str
+) -> tuple[Tensor, Tensor]:
+    (tokens, k), (experts, capacity, width) = dweights.shape, dbuffer.shape
+    tables, cotangents = _dense(*route), _dense(dweights, daux, dbuffer)
+    dx, dlogits = _route_backward_results(route, dweights, daux, dbuffer, renormalize)
     extension().moe_route_backward(
-        extension().Routing(*logits.shape, weights.shape[1], 1),  # the capacity plays no part
-        _tables(tensors[:4], renormalize),
-        *map(address, (*tensors[4:], dlogits)),
-        stream(logits.device),
+        extension().Routing(tokens, experts, k, capacity),
+        _tables(tables, renormalize),
+        *(width, DTYPE_CODES[dx.dtype], *map(address, (*cotangents, dlogits, dx))),
+        stream(dx.device),
     )
-    return dlogits
+    return dx, dlogits
+
+
+def _route_backward_results(
+    route: list[Tensor], dweights: Tensor, daux: Tensor, dbuffer: Tensor, renormalize: str
+) -> tuple[Tensor, Tensor]:
+    logits = route[0]
+    return dbuffer.new_empty((logits.shape[0], dbuffer.shape[2])), logits.new_empty(logits.shape)
 
 
 @torch.library.custom_op("stepgraph::moe_scatter", mutates_args=())
@@ -195,6 +229,6 @@ def _gather(buffer: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
 
 
 _route.register_fake(_route_results)
-_route_backward.register_fake(lambda logits, *_: logits.new_empty(logits.shape))
+_route_backward.register_fake(_route_backward_results)
 _scatter.register_fake(_scatter_results)
 _gather.register_fake(lambda buffer, rows, _: buffer.new_empty((rows.shape[0], buffer.shape[2])))

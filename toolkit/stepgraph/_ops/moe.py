@@ -86,8 +86,12 @@ def check_route(logits: Tensor, capacity: int, k: int, renormalize: str, aux: st
 
 def check_dispatch(x: Tensor, rows: Tensor, load: Tensor, capacity: int) -> None:
     _check_tables(rows, load, capacity)
-    if x.dim() != 2 or x.shape[0] != rows.shape[0]:
-        raise ValueError("its tokens must be a matrix, as long as its table of rows")
+    check_tokens(x, rows.shape[0])
+
+
+def check_tokens(x: Tensor, count: int) -> None:
+    if x.dim() != 2 or x.shape[0] != count:
+        raise ValueError("its tokens must be a matrix, with a row for each token that is routed")
 
 
 def check_combine(buffer: Tensor, weights: Tensor, rows: Tensor, load: Tensor) -> None:
