@@ -204,10 +204,11 @@ def test_kernels_that_start_early_in_a_graph_see_fresh_data(tokens):
 def test_memory_is_linear_in_the_tokens():
     def peak(tokens):
         given = operands(tokens, 64)
+        back_to_back(kernels(), *operands(16, 64))  # so that nothing large is left to be freed
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         back_to_back(kernels(), *given)
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
-    gc.collect()
     assert peak(8 * 4096) == pytest.approx(8 * peak(4096), rel=0.02)
