@@ -28,6 +28,7 @@ VALUES = {
     "int_true_divide": lambda a, b, i, j: i / j,
     "int_sum": lambda a, b, i, j: (i + j).sum(1),
     "int_extremes": lambda a, b, i, j: torch.maximum(i, j) + (i - j).amax(1, True) + i.sign(),
+    "int_minima": lambda a, b, i, j: (i + j).amin(0) + (i > j).amax(0) + j.int().min(),
     "narrow_int": lambda a, b, i, j: i.to(torch.int8) * 100 + j.to(torch.uint8),
     "int_against_float": lambda a, b, i, j: i > 1.5,
     "bool_arithmetic": lambda a, b, i, j: (a > 0) + (b < 0) * (b != b),

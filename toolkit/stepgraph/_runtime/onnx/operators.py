@@ -211,6 +211,13 @@ def _reduced(g: Graph, operator: str, x: Term, axes: Any, keep: bool) -> Term:
     return g(operator, x, chosen, keepdims=int(keep)) if x.rank else x
 
 
+def _halves(x: Term) -> list[Term]:
+    """The upper and lower 32 bits as doubles, since ONNX Runtime reduces integers as floats."""
+    high = x / 2**32
+    parts = (part.to(torch.float64) for part in (high, x - high * 2**32))
+    return [Term(x.g, part.name, part.dtype, x.shape) for part in parts]
+
+
 def _accumulating(operator: str, of_nothing: float) -> Rule:
     def run(
         g: Graph, out: TensorType, x: Term, axes: Any = None, keep: bool = False, **_: Any
@@ -219,11 +226,7 @@ def _accumulating(operator: str, of_nothing: float) -> Rule:
             return filled(fill=of_nothing)(g, out)
         dtype = at_least_fp32(out.dtype) if out.dtype.is_floating_point else torch.int64
         if operator == "ReduceSum" and x.dtype == dtype == torch.int64:
-            # ONNX Runtime adds integers as floats, so sum the two halves of each apart, as doubles.
-            high = x / 2**32
-            halves = (Term(g, half.name, dtype, x.shape) for half in (high, x - high * 2**32))
-            sums = (_reduced(g, operator, half.to(torch.float64), axes, keep) for half in halves)
-            high, low = (total.to(dtype) for total in sums)
+            high, low = (_reduced(g, operator, half, axes, keep).to(dtype) for half in _halves(x))
             return high * 2**32 + low
         return _reduced(g, operator, x.to(out.dtype).to(dtype), axes, keep)
 
@@ -250,9 +253,16 @@ def _extreme(operator: str) -> Rule:
     """NaN wins in torch; ONNX leaves that open, and ONNX Runtime overlooks it."""
 
     def run(g: Graph, out: Any, x: Term, axes: Any = None, keep: bool = False, **_: Any) -> Term:
-        found = _reduced(g, operator, x.to(computable(x.dtype)), axes, keep)
+        if x.dtype == torch.int64:
+            high, low = _halves(x)
+            leads = g("Equal", high, _reduced(g, operator, high, axes, True))
+            rest = g("Where", leads, low, 2**32 if operator == "ReduceMin" else -(2**32))
+            parts = (high, Term(g, rest.name, rest.dtype, x.shape))
+            high, low = (_reduced(g, operator, part, axes, keep).to(x.dtype) for part in parts)
+            return high * 2**32 + low
         if not x.dtype.is_floating_point:
-            return found
+            return _reduced(g, operator, x.to(torch.float64), axes, keep)
+        found = _reduced(g, operator, x, axes, keep)
         return g("Where", _any(g, out, _nans(g, x), axes or None, keep), math.nan, found)
 
     return run
