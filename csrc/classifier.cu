@@ -91,8 +91,10 @@ struct ForwardScratch {
         others(arena.take<float>(tiles, op.rows)) {}
 };
 
-// The rows that dx's parts may take together: two parts at least, and more while they are small.
-int room_for_parts(const Classifier& op) { return std::max(2 * op.rows, 4096); }
+// The rows that dx's parts may take together. Many rows fill the GPU without being split.
+int room_for_parts(const Classifier& op) {
+  return std::max(op.rows, 2 * std::clamp(op.rows, 2048, 8192));
+}
 
 constexpr int kBiasParts = 8;
 

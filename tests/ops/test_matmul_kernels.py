@@ -20,6 +20,7 @@ def context(monkeypatch):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     monkeypatch.setattr("stepgraph._ops.mlp.FEWEST_ACTIVATIONS", 0)
+    monkeypatch.setattr("stepgraph._ops.classifier.FEWEST_CLASSES", 0)
     monkeypatch.setattr("stepgraph._ops.classifier.FEWEST_LOGITS", 0)
     context = Context(torch.device("cuda"))
     yield context
@@ -107,6 +108,7 @@ def check_head(context, x, weight, bias, target):
         (300, 4097, 72, 0),
         (2500, 30522, 264, 0.15),
         (4500, 5003, 520, 1),
+        (17000, 300, 8, 1),
     ],
 )
 def test_head(context, rows, classes, depth, counted):

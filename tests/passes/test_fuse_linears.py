@@ -125,6 +125,7 @@ def test_version_1_still_computes_what_its_model_does(backend):
 @pytest.mark.gpu
 def test_a_compiled_step_with_our_matmuls_at_several_sizes(monkeypatch):
     monkeypatch.setattr("stepgraph._ops.mlp.FEWEST_ACTIVATIONS", 20 * 264)
+    monkeypatch.setattr("stepgraph._ops.classifier.FEWEST_CLASSES", 0)
     monkeypatch.setattr("stepgraph._ops.classifier.FEWEST_LOGITS", 20 * 5003)
 
     def loss(m, x, label):

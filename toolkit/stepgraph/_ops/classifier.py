@@ -13,9 +13,10 @@ from stepgraph._ir.variables import round_up
 
 from .kernels import address, dense, extension, hopper_obstacle, room, stream, width_obstacle
 
-# Outside these, cuBLAS and a pass over the logits are faster when every row counts.
+# Within these it beats cuBLAS and a pass over the logits even if every row counts.
+FEWEST_CLASSES = 2**14
 FEWEST_LOGITS = 2**24
-WIDEST_INPUT = 2048
+WIDEST_INPUT = 4096
 
 
 def classifier_obstacle(context: Context, x: Tensor, weight: Tensor, smoothing: float) -> str:
@@ -24,9 +25,9 @@ def classifier_obstacle(context: Context, x: Tensor, weight: Tensor, smoothing: 
         return "the kernel is for bf16 without label smoothing"
     if obstacle := width_obstacle(x.shape[1], weight.shape[1]) or hopper_obstacle(context):
         return obstacle
-    if x.shape[1] > WIDEST_INPUT or guard_or_false(x.shape[0] * weight.shape[0] < FEWEST_LOGITS):
-        return "cuBLAS is faster at these sizes"
-    return ""
+    (rows, width), classes = x.shape, weight.shape[0]
+    few = guard_or_false(classes < FEWEST_CLASSES) or guard_or_false(rows * classes < FEWEST_LOGITS)
+    return "the kernel does not pay at these sizes" if few or width > WIDEST_INPUT else ""
 
 
 class Classifier(torch.autograd.Function):

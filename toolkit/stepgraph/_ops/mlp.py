@@ -28,7 +28,7 @@ from .kernels import (
 )
 from .linear import ACTIVATIONS, bias_activation, weight_gradient
 
-# Outside these, cuBLAS and a separate activation are faster.
+# Within these it beats cuBLAS and a separate activation.
 FEWEST_ACTIVATIONS = 2**22
 WIDEST_ENDS = 2048
 
@@ -63,7 +63,7 @@ def _obstacle(context: Context, x: Tensor, up: Tensor, down: Tensor) -> str:
         return obstacle
     few = guard_or_false(math.prod(x.shape[:-1]) * up.shape[0] < FEWEST_ACTIVATIONS)
     wide = max(up.shape[1], down.shape[0]) > WIDEST_ENDS
-    return "cuBLAS is faster at these sizes" if few or wide else ""
+    return "the kernel does not pay at these sizes" if few or wide else ""
 
 
 class _Mlp(torch.autograd.Function):
