@@ -50,7 +50,8 @@ struct Place {
         turns(gridDim.y) {}
 };
 
-// Stage `step % kStages` holds what step `step` needs.
+// Stage `step % kStages` holds what step `step` needs. Threads also read and write a stage
+// themselves, so each arrives at its barriers, rather than one for the warp.
 template <typename Plan>
 class Ring {
  public:
@@ -60,8 +61,8 @@ class Ring {
   STEPGRAPH_INLINE void start() {
     if (threadIdx.x == 0) {
       own_tiles.start(1);
-      for (Barrier& barrier : filled_) barrier.start(1);
-      for (Barrier& barrier : freed_) barrier.start(Plan::kThreads / 32);
+      for (Barrier& barrier : filled_) barrier.start(1 + 32);  // the loads, and the warp that fills
+      for (Barrier& barrier : freed_) barrier.start(Plan::kThreads);
       publish();
     }
     __syncthreads();
@@ -71,7 +72,7 @@ class Ring {
   template <typename Fill>
   STEPGRAPH_INLINE void prime(int steps, Fill fill) {
 #pragma unroll 1
-    for (int step = 0; step < min(steps, Plan::kStages); ++step) fill(step, filled_[step]);
+    for (int step = 0; step < min(steps, Plan::kStages); ++step) load(step, fill);
   }
 
   template <typename Fill>
@@ -79,14 +80,12 @@ class Ring {
     const unsigned last = step - 1;
     if (step == 0 || step - 1 + Plan::kStages >= steps) return;
     freed_[stage(last)].wait(last / Plan::kStages);
-    fill(last + Plan::kStages, filled_[stage(last)]);
+    load(last + Plan::kStages, fill);
   }
 
   STEPGRAPH_INLINE void acquire(unsigned step) { filled_[stage(step)].wait(step / Plan::kStages); }
 
-  STEPGRAPH_INLINE void release(unsigned step) {
-    if (elected()) freed_[stage(step)].arrive();
-  }
+  STEPGRAPH_INLINE void release(unsigned step) { freed_[stage(step)].arrive(); }
 
   // For a group that stops at `step` while others go on.
   STEPGRAPH_INLINE void leave(int step, int steps) {
@@ -97,6 +96,12 @@ class Ring {
   Barrier own_tiles;
 
  private:
+  template <typename Fill>
+  STEPGRAPH_INLINE void load(unsigned step, Fill fill) {
+    fill(step, filled_[stage(step)]);
+    filled_[stage(step)].arrive();
+  }
+
   Barrier filled_[Plan::kStages], freed_[Plan::kStages];
 };
 

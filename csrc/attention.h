@@ -48,7 +48,6 @@ struct AttentionGradients {
   Address sums;      // [heads + 2 * key_heads][width] of the dtype, or 0
 };
 
-
 // `words` is int64 [batches][heads][query tiles][key tiles][2][kAttentionTile].
 void pack_attention_mask(BooleanMask mask, int queries, int keys, Address words, Address stream);
 void attention_forward(const Attention& op, Address stream);

@@ -57,7 +57,6 @@ struct KeyTags {
   STEPGRAPH_INLINE void fill(const Tags& tags, int first_key) {
     const int thread = threadIdx.x % 32 / 8, i = threadIdx.x % 8;
     of_thread[thread].at[i] = tags.of_keys(first_key + i / 2 * 16 + thread * 2 + i % 2);
-    __syncwarp();
   }
 
   // For a matrix whose rows are queries.

@@ -17,7 +17,7 @@ from stepgraph._ops.linear import split_linear
 
 aten = torch.ops.aten
 # Where cuDNN draws level on an H100: see _why_slower.
-_LONGEST_PLAIN_NARROW, _LONGEST_PLAIN_WIDE = 4096, 1024
+_LONGEST_WIDE, _LONGEST_WIDE_CAUSAL = 1024, 16384
 _MOST_QUERIES_FOR_A_KEY, _KEYS_THAT_FILL_THE_GPU = 2048, 2**15
 
 
@@ -64,10 +64,10 @@ def _why_slower(given: dict[str, Any], query: Sequence[int], key: Sequence[int])
     crowded = heads > key_heads and heads // key_heads * queries > _MOST_QUERIES_FOR_A_KEY
     if crowded and batches * key_heads * keys < _KEYS_THAT_FILL_THE_GPU:
         return "many heads share few keys"
-    # Our backward has two more products, and makes up for them with masks, dropout and short rows.
-    plain = not (given["attn_mask"] or given["dropout_p"] or given["is_causal"])
-    longest = _LONGEST_PLAIN_NARROW if width <= 64 else _LONGEST_PLAIN_WIDE
-    return "its rows are long, with no mask or dropout" if plain and keys > longest else ""
+    # Our backward has two more products. They tell where products are nearly all of the work.
+    plain = not (given["attn_mask"] or given["dropout_p"])
+    longest = _LONGEST_WIDE_CAUSAL if given["is_causal"] else _LONGEST_WIDE
+    return "wide heads have long rows" if plain and width > 64 and keys > longest else ""
 
 
 def _fuse(draft: Draft, node: Node) -> bool:

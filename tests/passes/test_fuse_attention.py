@@ -112,18 +112,20 @@ def test_the_history_says_what_is_left_to_torch(passes, options, reason):
 
 
 @pytest.mark.parametrize(
-    ("rows", "options", "expected"),
+    ("rows", "key_heads", "width", "options", "expected"),
     [
-        (1, {}, KINDS[2]),
-        (1, {"dropout_p": 0.1}, KINDS[0]),
-        (1, {"is_causal": True}, KINDS[0]),
-        (1, {"is_causal": True, "key_width": 16, "enable_gqa": True}, KINDS[2]),
-        (8, {"is_causal": True, "key_width": 16, "enable_gqa": True}, KINDS[0]),
+        (1, 2, 64, {}, KINDS[1]),
+        (1, 2, 128, {}, KINDS[2]),
+        (1, 2, 128, {"dropout_p": 0.1}, KINDS[1]),
+        (1, 2, 128, {"is_causal": True}, KINDS[1]),
+        (1, 1, 8, {"enable_gqa": True}, KINDS[2]),
+        (8, 1, 8, {"enable_gqa": True}, KINDS[1]),
     ],
 )
-def test_long_rows_are_left_where_torch_is_faster(rows, options, expected):
-    forward = sg.export(Attention(**options), {"x": torch.randn(rows, 5000, 32)})
-    assert kind(forward.apply(*FUSIONS)) == expected
+def test_long_rows_are_left_where_torch_is_faster(rows, key_heads, width, options, expected):
+    model = Net(lambda m, q, k: F.scaled_dot_product_attention(q, k, k, **options))
+    feed = {"q": torch.randn(rows, 2, 5000, width), "k": torch.randn(rows, key_heads, 5000, width)}
+    assert kind(sg.export(model, feed).apply(*FUSIONS)) == expected
 
 
 def test_tensor_parallel_must_come_first():
