@@ -140,6 +140,10 @@ def test_a_compiled_step_with_our_matmuls_at_several_sizes(monkeypatch):
     program = forward.apply(*P.training(P.Sgd(0.1), precision="bf16", recompute="layers"))
     report = sg.compare(program, [batch(rows) for rows in (70, 300, 129, 300)])
     assert report, report
+    exe = sg.Executor(program)
+    for rows in (70, 300, 10, 129):  # 10 is below both limits
+        assert exe.run(batch(rows))["loss"].isfinite()
+    assert [len(codes) for codes in exe._backend.lowered.values()] == [2]
     if torch.cuda.get_device_capability() == (9, 0):
         assert "mlp: CUDA kernel" in str(report)
         assert "matmuls of linear_cross_entropy: CUDA kernel" in str(report)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from stepgraph._ir.context import Context
 from stepgraph._ir.variables import round_up
@@ -26,7 +26,8 @@ def classifier_obstacle(context: Context, x: Tensor, weight: Tensor, smoothing: 
     if obstacle := width_obstacle(x.shape[1], weight.shape[1]) or hopper_obstacle(context):
         return obstacle
     (rows, width), classes = x.shape, weight.shape[0]
-    few = guard_or_false(classes < FEWEST_CLASSES) or guard_or_false(rows * classes < FEWEST_LOGITS)
+    limits = classes < FEWEST_CLASSES, rows * classes < FEWEST_LOGITS
+    few = any(map(statically_known_true, limits))  # rows that vary count as many, as in mlp.py
     return "the kernel does not pay at these sizes" if few or width > WIDEST_INPUT else ""
 
 

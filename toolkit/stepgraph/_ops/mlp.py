@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from stepgraph._ir.context import Context
 from stepgraph._ir.op import op
@@ -28,7 +28,8 @@ from .kernels import (
 )
 from .linear import ACTIVATIONS, bias_activation, weight_gradient
 
-# Within these it beats cuBLAS and a separate activation.
+# Within these it beats cuBLAS and a separate activation. Rows that vary count as many, since
+# asking would cost a compilation for each answer.
 FEWEST_ACTIVATIONS = 2**22
 WIDEST_ENDS = 2048
 
@@ -61,7 +62,7 @@ def _obstacle(context: Context, x: Tensor, up: Tensor, down: Tensor) -> str:
         return "the kernel is for half precision"
     if obstacle := width_obstacle(*up.shape, down.shape[0]) or hopper_obstacle(context):
         return obstacle
-    few = guard_or_false(math.prod(x.shape[:-1]) * up.shape[0] < FEWEST_ACTIVATIONS)
+    few = statically_known_true(math.prod(x.shape[:-1]) * up.shape[0] < FEWEST_ACTIVATIONS)
     wide = max(up.shape[1], down.shape[0]) > WIDEST_ENDS
     return "the kernel does not pay at these sizes" if few or wide else ""
 
