@@ -262,7 +262,11 @@ def _extreme(operator: str) -> Rule:
             return high * 2**32 + low
         if not x.dtype.is_floating_point:
             return _reduced(g, operator, x.to(torch.float64), axes, keep)
+        # The CUDA provider gives a finite number where all the elements are this infinity.
+        start = math.inf if operator == "ReduceMin" else -math.inf
+        alike = Term(g, g("Equal", x, start).name, torch.bool, x.shape)
         found = _reduced(g, operator, x, axes, keep)
+        found = g("Where", _all(g, out, alike, axes or None, keep), start, found)
         return g("Where", _any(g, out, _nans(g, x), axes or None, keep), math.nan, found)
 
     return run
