@@ -10,9 +10,7 @@ enum class Caching { keep, stream };
 
 // A buffer that L2 cannot hold would only push out what it can.
 inline Caching caching_for(Routing shape, Index row_bytes) {
-  int device = 0, cache_bytes = 0;
-  check(cudaGetDevice(&device), "cudaGetDevice");
-  check(cudaDeviceGetAttribute(&cache_bytes, cudaDevAttrL2CacheSize, device), "L2 size");
+  const int cache_bytes = device_attribute(cudaDevAttrL2CacheSize);
   return shape.experts * shape.capacity * row_bytes > cache_bytes ? Caching::stream : Caching::keep;
 }
 
