@@ -2,7 +2,7 @@
 // them.
 #pragma once
 
-#include "launch.cuh"
+#include "common.cuh"
 #include "layers.h"
 
 namespace stepgraph {

@@ -3,8 +3,8 @@
 // Where kernels are short, the gap between two of them counts. From Hopper on, a
 // kernel's blocks can start while the one before it drains (programmatic dependent launch). Hence,
 // in every kernel that `launch_early` starts:
-//   - Each thread calls await_earlier_kernels() before it reads or writes memory, or returns. Only
-//     a prefetch into L2 may come first: that cache is coherent, so it never keeps a stale value.
+//   - Each thread calls await_earlier_kernels() before it writes, returns, or reads what the
+//     previous kernel may write.
 //   - No pointer is __restrict__, which would let the compiler move a load above that call.
 #pragma once
 
@@ -12,17 +12,11 @@
 
 namespace stepgraph {
 
-__device__ __forceinline__ void admit_next_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
+// It also lets the next kernel start.
 __device__ __forceinline__ void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
-  admit_next_kernel();
 }
 
 template <typename... Parameters, typename... Arguments>

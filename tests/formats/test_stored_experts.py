@@ -33,3 +33,11 @@ def test_version_1_still_computes_what_its_model_does(on_ranks):
     assert sg.load(STORED).op_counts()["send_tokens"] == 1
     for found, expected in on_ranks(2, loss_and_eager_loss):
         torch.testing.assert_close(found, expected)
+
+
+def test_routing_and_dispatch_in_one_op():
+    program, model = sg.load(STORED.with_name("version1-routing.sgp")), Stored()
+    assert program.op_counts()["fused_moe_route_dispatch"] == 1
+    exe, x = sg.Executor(program, device="cpu"), torch.randn(6, 8)
+    model.load_state_dict(exe.state_dict())
+    torch.testing.assert_close(exe.run({"x": x})["loss"], model(x).detach())
