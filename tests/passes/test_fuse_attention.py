@@ -178,9 +178,11 @@ def test_onnx_runtime_gives_the_same():
 def test_compiled_for_sizes_that_change(case):
     model, forward = exported(Attention(**CASES[case][1]), padding)
     exe = sg.Executor(forward.apply(*FUSIONS, P.Backward()), device="cuda")
-    for sizes in [(3, 70), (2, 131), (5, 64)]:
+    for sizes in [(3, 70), (2, 131), (5, 64), (4, 16)]:
         for _ in range(4):  # until it is a CUDA graph
             assert_near_eager(model, exe, batch(*sizes))
+    # For the first shape, and then for all: the number of tiles does not matter.
+    assert [len(compilations) for compilations in exe._backend.lowered.values()] == [2]
 
 
 @pytest.mark.gpu

@@ -58,6 +58,7 @@ class _Attend(torch.autograd.Function):
 
 
 def _tiles(positions: int) -> int:
+    """Never a traced tensor's size by itself: a size of 1 costs a compilation of its own."""
     return (positions + _TILE - 1) // _TILE
 
 
@@ -126,7 +127,7 @@ def _pack_mask(mask: Tensor) -> Tensor:
 
 @_pack_mask.register_fake
 def _mask_words(mask: Tensor) -> Tensor:
-    shape = (*mask.shape[:2], *map(_tiles, mask.shape[2:]), 2, _TILE)
+    shape = (*mask.shape[:2], _tiles(mask.shape[2]) * _tiles(mask.shape[3]) * 2 * _TILE)
     return mask.new_empty(shape, dtype=torch.int64)
 
 
@@ -154,7 +155,7 @@ def _forward_results(
     sources: Sequence[Tensor], mask: Tensor | None, seed: Tensor | None, heads: int, *_: Any
 ) -> tuple[Tensor, Tensor]:
     query = sources[0]
-    shape = query.shape[0], heads, _tiles(query.shape[2]), _TILE
+    shape = query.shape[0], heads, _tiles(query.shape[2]) * _TILE
     return _room_for_heads(query, heads), query.new_empty(shape, dtype=torch.float32)
 
 
