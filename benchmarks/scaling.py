@@ -3,7 +3,8 @@
 python -m benchmarks.scaling [--layers 12] [--width 128]
 
 Each measurement is of a fresh process, after a one-layer model has paid for imports and caches.
-Time is CPU time. Memory is the peak of Python's allocations, plus the tensors that were made.
+Time is CPU time, the least of three runs. Memory is the peak of Python's allocations, plus the
+tensors that were made.
 """
 
 from __future__ import annotations
@@ -75,13 +76,18 @@ class Cost:
         return self.python_bytes + self.tensor_bytes
 
 
-def cost_of(work: Callable[[], object]) -> Cost:
-    """Two runs, since counting memory slows the work down."""
+def seconds_of(work: Callable[[], object]) -> float:
     gc.collect()
-    gc.freeze()  # or a full collection of torch's own objects falls into one run or another
     start = time.process_time()
     work()
-    seconds = time.process_time() - start
+    return time.process_time() - start
+
+
+def cost_of(work: Callable[[], object]) -> Cost:
+    """Memory has a run of its own, since counting it slows the work down."""
+    gc.collect()
+    gc.freeze()  # or a full collection of torch's own objects falls into one run or another
+    seconds = min(seconds_of(work) for _ in range(3))
     gc.collect()
     tracemalloc.start()
     with TensorBytes() as tensors:

@@ -9,6 +9,7 @@ from enum import Enum, IntEnum
 
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from .builtin import bind
 from .inference import Inference
@@ -90,7 +91,11 @@ class Body:
         """A body that shares only the tensors with this one. `order` picks and orders the nodes."""
         graph, copies = Graph(), dict[Node, Node]()
         for node in self.graph.nodes if order is None else order:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
+            # Not node_copy: torch 2.14 would search all arguments, which doubles a pass's time.
+            made = copies[node] = graph.create_node(node.op, node.target, name=node.name)
+            made.args, made.meta = map_arg(node.args, copies.__getitem__), dict(node.meta)
+            if node.kwargs:
+                made.kwargs = map_arg(node.kwargs, copies.__getitem__)
         mappings = {name: dict(x) for name, x in vars(self).items() if isinstance(x, dict)}
         return dataclasses.replace(self, graph=graph, **mappings)  # type: ignore[arg-type]
 
