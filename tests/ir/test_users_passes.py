@@ -1,5 +1,7 @@
 """What a user's pass gets without asking, and the mistakes in one that would train wrongly."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -79,3 +81,17 @@ def test_the_loss_of_a_functions_own_backward_is_reported():
 def test_mistakes_are_refused(passes, message):
     with pytest.raises(sg.StepgraphError, match=message):
         sg.export(Toy(), rows(3)).apply(P.Backward(), *passes)
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_the_collector_rests_during_a_pass_and_is_left_as_it_was(collecting, request):
+    forward = sg.export(nn.Linear(2, 2), {"input": torch.ones(2, 2)})
+    request.addfinalizer(gc.enable)
+    (gc.enable if collecting else gc.disable)()
+    during = []
+    forward.apply(defining(lambda draft: during.append(gc.isenabled())))
+    assert during == [False]
+    assert gc.isenabled() == collecting
+    with pytest.raises(sg.StepgraphError, match="no state named"):
+        forward.apply(defining(lambda draft: draft.read("missing")))
+    assert gc.isenabled() == collecting

@@ -91,11 +91,11 @@ class Body:
         """A body that shares only the tensors with this one. `order` picks and orders the nodes."""
         graph, copies = Graph(), dict[Node, Node]()
         for node in self.graph.nodes if order is None else order:
-            # Not node_copy: torch 2.14 would search all arguments, which doubles a pass's time.
+            # Not node_copy, which in torch 2.14 searches all arguments, nor Node's setters, which
+            # index the node anew: with either, copying takes twice as long.
             made = copies[node] = graph.create_node(node.op, node.target, name=node.name)
-            made.args, made.meta = map_arg(node.args, copies.__getitem__), dict(node.meta)
-            if node.kwargs:
-                made.kwargs = map_arg(node.kwargs, copies.__getitem__)
+            made._update_args_kwargs(*map_arg((node.args, node.kwargs), copies.__getitem__))
+            made.meta.update(node.meta)
         mappings = {name: dict(x) for name, x in vars(self).items() if isinstance(x, dict)}
         return dataclasses.replace(self, graph=graph, **mappings)  # type: ignore[arg-type]
 

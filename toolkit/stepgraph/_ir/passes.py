@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from torch.fx.node import map_arg
@@ -88,6 +90,22 @@ def _failure(pipeline: Sequence[Applied], position: int, cause: str, fix: str) -
     return StepgraphError(f"{head} {cause}\n  pipeline: {names}", fix)
 
 
+@contextmanager
+def _collecting_once() -> Iterator[None]:
+    """Hold back Python's collector. It would walk the growing graphs again and again, which is
+    nearly half of the time for a deep model, and makes that time grow faster than the depth."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+    gc.collect(0)
+
+
+@_collecting_once()
 def run_pass(body: Body, given: Pass, rest: Sequence[Pass] = ()) -> Body:
     """`body` after one pass, verified. `rest` are the passes to come, for error messages."""
     applied = given._record()
@@ -114,9 +132,10 @@ def run_pass(body: Body, given: Pass, rest: Sequence[Pass] = ()) -> Body:
         fix = f"move {providers[0]} before {applied.name}" if early else error.fix
         failure = _failure(pipeline, len(body.history), f"failed. {error.cause}", fix)
         raise failure from error.__cause__
-    notes = (
-        draft._notes if _structure(result) != _structure(body) else [NOTHING_TO_DO, *draft._notes]
+    is_same = len(result.graph.nodes) == len(body.graph.nodes) and (
+        _structure(result) == _structure(body)
     )
+    notes = [NOTHING_TO_DO, *draft._notes] if is_same else draft._notes
     result.history = (*body.history, dataclasses.replace(applied, note="; ".join(notes)))
     return result
 
