@@ -79,7 +79,13 @@ def test_with_state_reaches_the_baseline_and_not_the_original(program):
 
 @pytest.mark.parametrize(
     ("state", "message"),
-    [({"bais": torch.ones(2)}, "did you mean 'bias'"), ({"bias": torch.ones(1)}, r"not \[2\]")],
+    [
+        ({"bais": torch.ones(2)}, "did you mean 'bias'"),
+        ({"bias": torch.ones(1)}, r"not \[2\]"),
+        ({"bias": None}, "does not hold an array of numbers"),
+        ({"bias": torch.ones(2, device="meta")}, "meta tensor"),
+        ({"bias": torch.ones(2).cfloat()}, "cannot hold"),
+    ],
 )
 def test_with_state_refuses_another_models(program, state, message):
     with pytest.raises(sg.StepgraphError, match=message):

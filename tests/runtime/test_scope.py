@@ -1,5 +1,6 @@
 import copy
 import gc
+import warnings
 import weakref
 
 import pytest
@@ -75,6 +76,7 @@ def test_assigning_a_master_refreshes_its_half_copy(forward, fuse):
         ("last.bias", torch.ones(3).cfloat(), "cannot hold"),
         ("@lr", "fast", "is a str"),
         ("@step", 1.5, "cannot hold"),
+        ("@step", -1, "must be at least 0"),
     ],
 )
 def test_a_bad_assignment_changes_nothing(fused, name, value, message):
@@ -118,6 +120,67 @@ def test_two_layouts_take_turns_even_within_a_merge(fused):
         torch.testing.assert_close(exe.run(batch), alone.run(batch))
     torch.testing.assert_close(state_of(second), state_of(alone))
     assert alone.scope["@step"] == 4
+
+
+def test_two_merges_of_different_gradients_cannot_interleave(model, forward, tmp_path):
+    def trainer(frozen, scope=None):
+        passes = P.Backward(freeze=[frozen]), P.GradientMerge(2), P.Sgd(0.1)
+        return executor(forward.apply(*passes), scope)
+
+    head = trainer("first.*")
+    rest, eager, batch = trainer("last.*", head.scope), copy.deepcopy(model), mlp_batch()
+    head.run(batch)
+    for call in (lambda: rest.run(batch), rest.flush, lambda: rest.save(tmp_path / "saved")):
+        with pytest.raises(sg.StepgraphError, match="merge of other gradients"):
+            call()
+    head.flush()
+    rest.run(batch), rest.run(batch)
+    for frozen in ("first.", "last."):
+        eager.zero_grad()
+        eager(**batch).backward()
+        torch.optim.SGD([p for n, p in eager.named_parameters() if frozen not in n], 0.1).step()
+    torch.testing.assert_close(rest.state_dict(), dict(eager.state_dict()))
+
+
+def test_loading_weights_leaves_another_executors_merge_to_finish(forward, fused, tmp_path):
+    trainer, batch = executor(fused), mlp_batch()
+    executor(forward).save(tmp_path / "weights")
+    trainer.run(batch)
+    executor(forward, trainer.scope).load(tmp_path / "weights")
+    trainer.run(batch)
+    assert trainer.scope["@step"] == 1
+
+
+def test_a_second_optimizer_is_told_what_it_shares(forward):
+    scope = executor(forward.apply(P.Backward(freeze=["first.*"]), P.Adam(0.1))).scope
+    scope["@lr"] = 0.05
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        executor(forward.apply(P.Backward(freeze=["first.*"]), P.LossScale(), P.Adam(0.1)), scope)
+    with pytest.warns(RuntimeWarning, match="@lr replaces this program's 0.2"):
+        executor(forward.apply(P.Backward(freeze=["first.*"]), P.Adam(0.2)), scope)
+    with pytest.warns(RuntimeWarning, match="first.weight@m.* start afresh, but @step counts on"):
+        executor(forward.apply(P.Backward(), P.Adam(0.1)), scope)
+
+
+def test_a_loss_scale_must_be_positive(forward):
+    scope = executor(forward.apply(P.Backward(), P.LossScale(), P.Sgd(0.1))).scope
+    with pytest.raises(sg.StepgraphError, match="must be positive"):
+        scope["@loss_scale"] = 0
+
+
+def test_a_deep_copy_is_a_snapshot_even_within_a_merge(fused):
+    original, batch = executor(fused), mlp_batch()
+    original.run(batch)
+    snapshot, spare = copy.deepcopy(original.scope), copy.deepcopy(original.scope)
+    spare["last.bias"] = torch.full((3,), 7.0)
+    original.run(batch)
+    resumed = executor(fused, snapshot)
+    resumed.run(batch)
+    assert_same_bits(state_of(resumed), state_of(original))
+    assert spare["last.bias"].tolist() == [7, 7, 7]
+    with pytest.raises(sg.StepgraphError, match=r"deepcopy\(exe.scope\)"):
+        copy.deepcopy(original)
 
 
 def test_the_state_outlives_its_writer_and_an_idle_reader_is_freed(forward, fused):

@@ -213,7 +213,7 @@ class Trial:
                 values = [side.scope[name] for side in self._sides]
                 meter.add(stage, name, values)
                 for side in self._sides[1:]:
-                    side.scope[name] = values[0]
+                    side.scope._assign(name, values[0])  # even what a wrong pass put out of range
 
     def _take(self, samples: list[Sample], *, scaled: bool) -> None:
         gradients = [sample for sample in samples if sample.stage is Stage.GRADIENT]

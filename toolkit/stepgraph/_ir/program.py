@@ -15,6 +15,7 @@ import torch
 
 from .body import Body
 from .errors import StepgraphError, a_kind, listing, suggest
+from .given_values import as_tensor, check_holds
 from .host_random import random_state, set_random_state
 from .nodes import is_computation, tensor_type
 from .op import op_name
@@ -126,12 +127,13 @@ class Program:
             if key not in names:
                 raise StepgraphError(f"The program has no state {key!r}.", suggest(key, names))
             variable = variables[names[key]]
-            value = torch.as_tensor(given).detach()
+            value = as_tensor(given, f"The value for {key!r}")
             if tuple(value.shape) != variable.whole_shape:
                 raise StepgraphError(
                     f"{key!r} has shape {list(value.shape)}, not {list(variable.whole_shape)}.",
                     "pass the state of the model that was exported",
                 )
+            check_holds(key, variable.type.dtype, value)
             value = value.to("cpu", variable.type.dtype, copy=True)
             earlier = values.setdefault(variable.name, value)
             if not torch.allclose(earlier, value, rtol=0, atol=0, equal_nan=True):

@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -79,6 +79,7 @@ class Executor:
         body = self._body
         self._team.runs = 0 if body.trains() else None
         self._assigned = [n for n in body.assigned() if body.variables[n].kind is not Kind.COPY]
+        self._window = frozenset(n for n, v in body.variables.items() if v.kind is Kind.WINDOW)
         self._alarms = Alarms(body.alarms, self._storage.tensors)
         # The graph's output for each that can be fetched; they differ for a guest's gradient.
         self._outputs = {name: name for name in body.table(Table.OUTPUTS)}
@@ -162,6 +163,7 @@ class Executor:
 
         If this fails or is killed, the folder's previous checkpoint stays whole. Collective.
         """
+        self._join_window()
         path, merged_runs = as_folder(folder), self._scope._merged_runs
         with failures.reading("save()"), self._running():
             self._refresh()
@@ -178,6 +180,10 @@ class Executor:
             extra = loading.load(path, self._body, storage, self._scope, self._team)
         self._scope._spoiled -= self._body.variables.keys()
         return extra
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
+        fix = "write sg.Executor(exe.program, scope=copy.deepcopy(exe.scope))"
+        raise StepgraphError("An executor cannot be copied.", fix)
 
     def _start(self, backend: str) -> None:
         if self._world:
@@ -221,7 +227,12 @@ class Executor:
         with on_gpu, plain_torch(self._device):
             yield
 
+    def _join_window(self) -> None:
+        if self._body.every > 1:
+            self._scope._join_window(self._window)
+
     def _changing(self, doing: str) -> AbstractContextManager[None]:
+        self._join_window()
         communicates = bool(self._world and (self._team.runs is not None or self._body.axes))
         return failures.changing(doing, self._storage, self._scope, communicates=communicates)
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import warnings
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,10 +13,16 @@ import torch
 from torch import Tensor
 
 from stepgraph._ir.errors import StepgraphError, listing, suggest
-from stepgraph._ir.variables import LEARNING_RATE, Kind, Variable
+from stepgraph._ir.given_values import as_tensor, check_holds
+from stepgraph._ir.variables import LEARNING_RATE, LOSS_SCALE, UPDATE_COUNT, Kind, Variable
 
-from .feeds import as_tensor, keeps_its_values
 from .storage import Storage
+
+_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
+    LEARNING_RATE: ("finite", math.isfinite),
+    LOSS_SCALE: ("positive and finite", lambda scale: 0 < scale < math.inf),
+    UPDATE_COUNT: ("at least 0", lambda count: count >= 0),
+}
 
 
 class Scope(Mapping[str, Tensor]):
@@ -34,6 +41,7 @@ class Scope(Mapping[str, Tensor]):
         self._stale: weakref.WeakKeyDictionary[Storage, set[str]] = weakref.WeakKeyDictionary()
         self._last_writer: Storage | None = None
         self._merged_runs = 0  # runs since the last update
+        self._window: frozenset[str] = frozenset()  # the sums that those runs added to
         self._spoiled: set[str] = set()  # what a failed call may have left half written
 
     def __getitem__(self, name: str) -> Tensor:
@@ -45,24 +53,9 @@ class Scope(Mapping[str, Tensor]):
             return holder.clone() if isinstance(holder, Tensor) else holder.read(name)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        name = self._aliases.get(name, name)
         tensor = as_tensor(value, f"The value for {name!r}")
-        holder = self._latest.get(name)
-        if not isinstance(holder, Storage):
-            if self._stale and holder is None:
-                raise _UnknownName(f"The scope has no {name!r}.", suggest(name, self._latest))
-            self._latest[name] = tensor.clone()
-            return
-        _check_value(holder.variables[name], tensor)
-        if name == LEARNING_RATE and tensor.is_cpu and not math.isfinite(tensor.item()):
-            cause = f"A learning rate of {tensor.item()} would destroy every weight."
-            raise StepgraphError(cause, "check the schedule that computed it")
-        with torch.inference_mode(False), torch.no_grad():
-            for storage, stale in self._stale.items():
-                if name in storage.variables:
-                    storage.write(name, tensor)
-                    stale.discard(name)
-        self._last_writer = None
+        _check_range(name, tensor)
+        self._assign(name, tensor)
 
     def __contains__(self, name: object) -> bool:
         return name in self._latest or name in self._aliases
@@ -76,8 +69,32 @@ class Scope(Mapping[str, Tensor]):
     def __repr__(self) -> str:
         return f"<Scope: {listing(self._latest)}>"
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Scope:
+        """A snapshot of the values, which no executor uses yet."""
+        snapshot = Scope()
+        snapshot._latest, snapshot._aliases = dict(self.items()), dict(self._aliases)
+        snapshot._merged_runs, snapshot._window = self._merged_runs, self._window
+        snapshot._spoiled = set(self._spoiled)
+        return snapshot
+
     __eq__ = object.__eq__
     __hash__ = object.__hash__
+
+    def _assign(self, name: str, tensor: Tensor) -> None:
+        name = self._aliases.get(name, name)
+        holder = self._latest.get(name)
+        if not isinstance(holder, Storage):
+            if self._stale and holder is None:
+                raise _UnknownName(f"The scope has no {name!r}.", suggest(name, self._latest))
+            self._latest[name] = tensor.clone()
+            return
+        _check_value(holder.variables[name], tensor)
+        with torch.inference_mode(False), torch.no_grad():
+            for storage, stale in self._stale.items():
+                if name in storage.variables:
+                    storage.write(name, tensor)
+                    stale.discard(name)
+        self._last_writer = None
 
     @contextmanager
     def _admitting(self) -> Iterator[None]:
@@ -93,6 +110,7 @@ class Scope(Mapping[str, Tensor]):
         """Give a new executor what the scope has. Returns the names that it must fill itself."""
         shared = [v for v in storage.variables.values() if v.kind not in (Kind.CONSTANT, Kind.COPY)]
         known = {v.name: key for v in shared if (key := self._source_of(v)) is not None}
+        self._warn_of_another_optimizer(shared)
         for variable in shared:
             name, holder = variable.name, self._latest.get(variable.name)
             if name in known:
@@ -106,6 +124,35 @@ class Scope(Mapping[str, Tensor]):
         self._stale[storage] = set()
         self._last_writer = None
         return [variable.name for variable in shared if variable.name not in known]
+
+    def _warn_of_another_optimizer(self, variables: Collection[Variable]) -> None:
+        """A scope has one rate and one update count, which a second optimizer may not expect."""
+        joining, found = {variable.name: variable for variable in variables}, []
+        rated, counting = self._latest.get(LEARNING_RATE), self._latest.get(UPDATE_COUNT)
+        if isinstance(rated, Storage) and LEARNING_RATE in joining:
+            asked = joining[LEARNING_RATE].fill
+            if asked != rated.variables[LEARNING_RATE].fill:
+                found.append(f"the scope's {LEARNING_RATE} replaces this program's {asked}")
+        if isinstance(counting, Storage) and UPDATE_COUNT in joining:
+            of_parameters = (v.name for v in variables if v.kind is Kind.STATE and v.name[0] != "@")
+            if fresh := [name for name in of_parameters if name not in self._latest]:
+                found.append(f"{listing(fresh)} start afresh, but {UPDATE_COUNT} counts on")
+        if found:
+            warnings.warn(
+                f"Another program already trains in this scope: {'; '.join(found)}. For an "
+                "optimizer of its own, run program.with_state(other.state_dict()) in a new scope.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _join_window(self, sums: frozenset[str]) -> None:
+        """Before a call that uses these sums of gradients. One count of runs serves them all."""
+        if self._merged_runs and sums is not self._window and sums != self._window:
+            raise StepgraphError(
+                "Another program in this scope is part-way through a merge of other gradients.",
+                "finish or flush() its merge first, or give each program a scope of its own",
+            )
+        self._window = sums
 
     def _source_of(self, variable: Variable) -> str | None:
         """The name under which the scope has a value for `variable`, once it is known to fit."""
@@ -160,9 +207,16 @@ def _equal(a: Tensor, b: Tensor) -> bool:
 
 def _check_value(variable: Variable, value: Tensor) -> None:
     _check_shape(variable, value.shape)
-    if not keeps_its_values(value, variable.type.dtype):
-        cause = f"{variable.name!r} is {variable.type.dtype}, which cannot hold the given values."
-        raise StepgraphError(cause, "round or convert them yourself")
+    check_holds(variable.name, variable.type.dtype, value)
+
+
+def _check_range(name: str, value: Tensor) -> None:
+    """Only on the CPU: a look at any other value would wait for its device."""
+    if name in _RANGES and value.is_cpu and not value.dim() and not value.is_complex():
+        wanted, is_within = _RANGES[name]
+        if not is_within(value.item()):
+            cause = f"{name} must be {wanted}, and {value.item()} would ruin the training."
+            raise StepgraphError(cause, "check the code that computed it")
 
 
 def _check_shape(variable: Variable, shape: Collection[int]) -> None:

@@ -86,7 +86,9 @@ class _Staged:
         scope._stale[storage] -= changed
         scope._last_writer = None  # `_wrote` takes a streak of calls to have the same names
         scope._wrote(storage, changed)
-        scope._last_writer, scope._merged_runs = None, self._merged_runs
+        scope._last_writer = None
+        if self._body.every > 1:  # otherwise any merge in progress is another executor's
+            scope._merged_runs = self._merged_runs
         restore_random_state(storage.context.device, self._random)
 
     def _check_window(self, reader: Reader) -> None:
