@@ -18,10 +18,10 @@ from stepgraph._ir.variables import LEARNING_RATE, LOSS_SCALE, UPDATE_COUNT, Kin
 
 from .storage import Storage
 
-_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
-    LEARNING_RATE: ("finite", math.isfinite),
-    LOSS_SCALE: ("positive and finite", lambda scale: 0 < scale < math.inf),
-    UPDATE_COUNT: ("at least 0", lambda count: count >= 0),
+_RANGES: dict[str, tuple[str, str, Callable[[float], bool]]] = {
+    LEARNING_RATE: ("A learning rate", "finite", math.isfinite),
+    LOSS_SCALE: ("A loss scale", "positive and finite", lambda scale: 0 < scale < math.inf),
+    UPDATE_COUNT: ("An update count", "at least 0", lambda count: count >= 0),
 }
 
 
@@ -213,10 +213,10 @@ def _check_value(variable: Variable, value: Tensor) -> None:
 def _check_range(name: str, value: Tensor) -> None:
     """Only on the CPU: a look at any other value would wait for its device."""
     if name in _RANGES and value.is_cpu and not value.dim() and not value.is_complex():
-        wanted, is_within = _RANGES[name]
+        what, wanted, is_within = _RANGES[name]
         if not is_within(value.item()):
-            cause = f"{name} must be {wanted}, and {value.item()} would ruin the training."
-            raise StepgraphError(cause, "check the code that computed it")
+            cause = f"{what} of {value.item()} would ruin the training: {name} must be {wanted}."
+            raise StepgraphError(cause, "check the option or schedule that it came from")
 
 
 def _check_shape(variable: Variable, shape: Collection[int]) -> None:
