@@ -9,7 +9,8 @@ from tests.support.zoo import ZOO
 
 # How many attention blocks and MLPs are sharded. The other architectures have none.
 REGIONS = dict.fromkeys(("vit", "bert", "roberta", "distilbert", "gpt2", "bloom", "opt"), 4)
-REGIONS |= {"llama": 4, "lora": 4, "mixtral": 2, "t5": 22, "bart": 5, "whisper": 5}
+REGIONS |= {"llama": 4, "lora": 4, "prompt_tuning": 4}
+REGIONS |= {"mixtral": 2, "t5": 22, "bart": 5, "whisper": 5}
 REGIONS |= {"mobilenet_v3": 1, "convnext": 2, "swin": 6, "transformer": 5}
 
 
