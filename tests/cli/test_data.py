@@ -49,6 +49,7 @@ def test_ways_to_save_the_same_data(tmp_path, save):
         ({"x": X, "label": numpy.array([Toucher()] * 8)}, ["'label'", "pickled"]),
         ({"x": X, "label": LABEL.astype(str)}, ["not numbers"]),
         ({"x": X, "label": LABEL + 0.5}, ["'label'", "cannot hold"]),
+        ({"x": X, "label": numpy.full(8, 2**64 - 100, "u8")}, ["'label'", "cannot hold"]),
         ({"x": X.astype("f8") * 1e300, "label": LABEL}, ["'x'", "cannot hold"]),
         ({"x": X * numpy.nan, "label": LABEL}, ["NaN in row 0, 1", "every update was skipped"]),
         ({"x": X[:, :3], "label": LABEL}, ["does not fit", "f32[batch,4]"]),

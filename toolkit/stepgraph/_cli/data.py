@@ -14,6 +14,7 @@ from torch import Tensor
 
 from stepgraph._formats.files import first_bytes
 from stepgraph._ir.errors import StepgraphError, listing, suggest
+from stepgraph._ir.given_values import keeps_its_values
 from stepgraph._ir.program import Program
 from stepgraph._ir.sizes import Size, evaluate
 from stepgraph._ir.types import TensorType
@@ -76,10 +77,9 @@ class Data:
         if type.dtype.is_complex or (type.dtype.is_floating_point and not array.is_complex()):
             self._check_finite(name, array, type)
             return array  # each batch is converted, so that bytes of images stay bytes
-        converted = array if array.is_complex() else array.to(type.dtype)
-        if array.is_complex() or not torch.equal(converted.to(array.dtype), array):
+        if not keeps_its_values(array, type.dtype):
             self._refuse_values(name, type)
-        return converted
+        return array.to(type.dtype)
 
     def _check_finite(self, name: str, array: Tensor, type: TensorType) -> None:
         """Infinities may be meant, as in a mask. Numbers that would become them are not."""
