@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import torch
 from torch.fx import Node
 
+from stepgraph._ir.builtin import grad
 from stepgraph._ir.draft import Draft
+from stepgraph._ir.nodes import is_item, operand
 from stepgraph._ir.variables import FlatBuffer
 
 
@@ -48,14 +51,18 @@ def plan_buckets(
     position = {node: index for index, node in enumerate(draft.step.nodes)}
     buckets: list[BucketPlan] = []
     filling: dict[Treatment, BucketPlan] = {}
-    for name in sorted(gradients, key=lambda name: position[gradients[name]]):
-        treatment, count = treatments[name], draft._variable(name).type.numel()
+    names = sorted(gradients, key=lambda name: position[gradients[name]])
+    for (treatment, _), run in groupby(
+        names, lambda n: (treatments[n], _join_of(gradients[n]) or n)
+    ):
+        members = list(run)
+        count = sum(draft._variable(name).type.numel() for name in members)
         bucket = filling.pop(treatment, None)
         # A tensor that fills a bucket by itself would hold back the gradients before it.
         if bucket is None or (count >= capacity and bucket.count):
             bucket = BucketPlan("", treatment)
             buckets.append(bucket)
-        bucket.members.append(name)
+        bucket.members += members
         bucket.count += count
         if bucket.count < capacity:
             filling[treatment] = bucket
@@ -63,3 +70,11 @@ def plan_buckets(
     for index, bucket in enumerate(buckets):
         bucket.name = f"@flat{index}"
     return buckets
+
+
+def _join_of(gradient: Node) -> Node | None:
+    """The cat that this is a gradient of. Its weights stay together, so that it can be a view."""
+    if not (is_item(gradient) and operand(gradient).target is grad):
+        return None
+    forward = operand(operand(gradient))
+    return forward if forward.target is torch.ops.aten.cat.default else None

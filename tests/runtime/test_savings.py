@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import stepgraph as sg
 from stepgraph import passes as P
-from stepgraph._runtime.compiled import savings
+from stepgraph._runtime.compiled import inductor, savings
 
 aten = torch.ops.aten
 
@@ -55,6 +55,54 @@ def test_equal_scalars_are_filled_once():
     module, targets = rewritten(savings.share_scalars, scaled, x := torch.randn(3))
     assert targets.count(aten.full.default) == 2
     torch.testing.assert_close(module(x), [2 * x, 3 * x, 2 * x])
+
+
+class Joined(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, 8, bias=False) for _ in range(3))
+
+    def forward(self, x):
+        a, b, c = (layer(x) for layer in self.layers)
+        weights = torch.cat([layer.weight for layer in self.layers]).detach().t()
+        return {"loss": (a * b + c.sin()).mean(), "weights": weights}
+
+
+class Halve(sg.Pass):
+    def rewrite(self, draft):
+        draft.assign("layers.1.weight", draft.emit(aten.mul, draft.read("layers.1.weight"), 0.5))
+
+
+@pytest.mark.parametrize(
+    ("width", "precision", "merge", "edit", "fetch", "copies"),
+    [
+        (8, "fp32", 1, [], ["loss"], 0),
+        (8, "bf16", 2, [], ["loss"], 0),
+        (8, "fp32", 1, [], ["loss", "weights"], 1),
+        (5, "fp32", 1, [], ["loss"], 1),
+        (8, "fp32", 1, [Halve()], ["loss"], 1),
+    ],
+    ids=["masters", "copies", "fetched", "padded", "assigned"],
+)
+def test_joined_weights_are_read_in_place(
+    width, precision, merge, edit, fetch, copies, monkeypatch
+):
+    segments = []
+    monkeypatch.setenv("STEPGRAPH_CACHE", "")
+    monkeypatch.setattr(inductor, "compile_segment", lambda m, *_: segments.append(m) or m)
+    passes = P.training(P.Sgd(0.5), precision=precision, merge_steps=merge)[:-1]
+    tiny_buckets = P.FuseOptimizer(bucket_mb=1e-5)
+    program = sg.export(Joined(width), {"x": torch.randn(4, width)})
+    program = program.apply(*passes, *edit, tiny_buckets)
+    exe, reference = (
+        sg.Executor(program, device="cpu", backend=b) for b in ("compiled", "reference")
+    )
+    batches = [{"x": torch.randn(4, width)} for _ in range(4)]
+    found, expected = ([run(batch, fetch) for batch in batches] for run in (exe.run, reference.run))
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(exe.state_dict(), reference.state_dict())
+    cats = [node for m in segments for node in m.graph.nodes if node.target is aten.cat.default]
+    assert sum(len(cat.args) == 1 for cat in cats) == copies  # a split's backward names its dim
 
 
 @pytest.mark.gpu

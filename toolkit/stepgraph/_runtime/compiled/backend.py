@@ -18,7 +18,7 @@ from ..journal import Progress
 from ..schedule import Schedule
 from ..storage import Storage
 from .cuda_graphs import GraphCache, drop_all_graphs
-from .lowered import Lowered, lower
+from .lowered import Lowered, input_names, lower
 
 
 class CompiledBackend:
@@ -82,7 +82,7 @@ class CompiledBackend:
         if self._generalize:
             self._varying |= {name for name, size in dims.items() if size != self._first_dims[name]}
         symbols = sorted(name for name in self._varying & dims.keys() if dims[name] > 1)
-        self._input_names[schedule] = schedule.input_names
+        self._input_names[schedule] = input_names(self._body, schedule)
         known.append(lower(self._body, schedule, self._storage.tensors, symbols, context))
         context.kernels.update(known[-1].kernels)
         return known[-1]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.collectives import exchange
@@ -24,6 +25,7 @@ from stepgraph._ir.types import TensorType
 
 from ..schedule import Schedule
 from . import disk_cache, inductor
+from .savings import read_joins_in_place
 from .segments import Instruction, cut
 from .tracing import trace
 
@@ -84,6 +86,25 @@ def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
+def input_names(body: Body, schedule: Schedule) -> list[str]:
+    """The schedule's, and the flat buffers that hold them."""
+    names = dict.fromkeys(schedule.input_names)
+    holders = (name for name, flat in body.buffers.items() if names.keys() & flat.members)
+    return list(names | dict.fromkeys(holders))
+
+
+def _places(
+    body: Body, state: Mapping[str, Tensor], inputs: Mapping[str, Node]
+) -> dict[Node, tuple[Node, int]]:
+    """For each input that is a plain stretch of a flat buffer: that buffer, and the offset."""
+    return {
+        inputs[member]: (inputs[name], int(state[member].storage_offset()))
+        for name, flat in body.buffers.items()
+        for member in flat.members
+        if member in inputs and state[member].is_contiguous()
+    }
+
+
 def lower(
     body: Body,
     schedule: Schedule,
@@ -98,7 +119,8 @@ def lower(
     settings = inductor.options(fp16=fp16)
     targets = [str(node.target) for node in schedule.nodes]
     program = (program_text(body, comments=False), schedule.blocks, list(schedule.fetches), targets)
-    key = disk_cache.key_of(context.device, program, fixed, symbols, context.mesh, settings)
+    layout = context.mesh, body.buffers
+    key = disk_cache.key_of(context.device, program, fixed, symbols, layout, settings)
     # Symbolic code may hold only for some sizes; then other sizes need a further entry.
     while (stored := disk_cache.load(key)) and not stored.fits(context.dims):
         key = disk_cache.key_of(context.device, key)
@@ -116,10 +138,13 @@ def lower(
         name: world.tensor(body.feeds[name], context.device)
         if name in body.feeds
         else world.like(state[name])
-        for name in schedule.input_names
+        for name in input_names(body, schedule)
     }
     traced_context = dataclasses.replace(context, kernels={})
-    parts = cut(trace(schedule, fakes, symbols, world, traced_context), symbols, world)
+    traced = trace(schedule, fakes, symbols, world, traced_context)
+    inputs = zip(fakes, traced.graph.find_nodes(op="placeholder")[len(symbols) :], strict=True)
+    read_joins_in_place(traced.graph, _places(body, state, dict(inputs)))
+    parts = cut(traced, symbols, world)
     segments = [inductor.compile_segment(*segment, world, settings) for segment in parts.segments]
     assumptions = [Size(f"{name} == {size}") for name, size in fixed.items()] + world.assumptions()
     lowered = Lowered(

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Mapping
+import typing
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from stepgraph._ir.nodes import operand
+from stepgraph._ir.ordering import reachable
 
 aten = torch.ops.aten
 _SMALL = 4096  # elements: copying so few takes no longer than the launch
@@ -48,6 +51,45 @@ def _call(graph: Graph, target: Any, *args: Any) -> Node:
     with args[0].meta["val"].fake_mode:
         node.meta["val"] = target(*torch.fx.node.map_arg(args, lambda n: n.meta["val"]))
     return node
+
+
+def read_joins_in_place(graph: Graph, places: Mapping[Node, tuple[Node, int]]) -> None:
+    """Make a view of weights that are concatenated and already lie end to end, such as those of Q,
+    K and V. `places` has each input's flat buffer, and its offset there."""
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    for join in graph.find_nodes(op="call_function", target=aten.cat.default):
+        parts = [_undetached(part) for part in typing.cast(list[Node], join.args[0])]
+        if join.args[1:] not in ((), (0,)) or join.kwargs or not all(p in places for p in parts):
+            continue
+        (flat, start), counts = places[parts[0]], [part.meta["val"].numel() for part in parts]
+        *offsets, end = itertools.accumulate(counts, initial=start)
+        if [places[part] for part in parts] != [(flat, offset) for offset in offsets]:
+            continue
+        # Unlike a copy, a view changes with the state.
+        assigned = any(user.target is aten.copy_.default for part in parts for user in part.users)
+        update = min((position[n] for n in flat.users if n in position), default=len(position) - 1)
+        if not assigned and all(position[reader] < update for reader in _readers(join)):
+            with graph.inserting_before(join):
+                stretch = _call(graph, aten.slice.Tensor, flat, 0, start, end)
+                view = _call(graph, aten.view.default, stretch, list(join.meta["val"].shape))
+            join.replace_all_uses_with(view)
+            graph.erase_node(join)
+
+
+def _undetached(node: Node) -> Node:
+    while node.target in (aten.detach.default, aten.alias.default):
+        node = operand(node)
+    return node
+
+
+def _readers(node: Node) -> set[Node]:
+    """It, its views, and all that reads one of them."""
+
+    def through_views(of: Node) -> Iterable[Node]:
+        is_view = of.target is operator.getitem or getattr(of.target, "is_view", False)
+        return of.users if of is node or is_view else ()
+
+    return reachable([node], through_views)
 
 
 def share_scalars(graph: Graph) -> None:
