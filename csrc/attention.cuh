@@ -215,6 +215,23 @@ STEPGRAPH_INLINE int visible_tiles(const Problem& p, int query_tile) {
   return p.causal ? min(query_tile + 1, p.key_tiles) : p.key_tiles;
 }
 
+// A thread's part in a kernel whose groups own queries. The last tiles, which see most, go first.
+template <typename Plan>
+struct QueryWork {
+  int group, first, tile, row;  // `first` is the block's first tile
+  int steps, own_steps;         // of the block, and of this group
+  bool loads;                   // whether this warp fills the ring
+
+  STEPGRAPH_INLINE QueryWork(const Problem& p, const Place& place, int warp)
+      : group(Plan::kGroups > 1 ? warp / 4 : 0),
+        first((place.turns - 1 - place.turn) * Plan::kGroups),
+        tile(first + group),
+        row(tile * kTile + own_row()),
+        steps(visible_tiles(p, first + Plan::kGroups - 1)),
+        own_steps(visible_tiles(p, tile)),
+        loads(warp == Plan::kThreads / 32 - 1) {}
+};
+
 // Calls body(T, panels, dropout), the last two as integral constants.
 template <typename Body>
 void dispatch_attention(const Attention& op, Body body) {

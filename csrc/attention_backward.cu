@@ -49,11 +49,8 @@ __global__ void __launch_bounds__(Plan::kThreads, Plan::kBlocks)
   const Place place(p.heads);
   if (place.batch >= p.batches) return;
   const Tags tags(kDropout ? p.seed : 0, place.index);
-  const int warp = own_warp(), group = Plan::kGroups > 1 ? warp / 4 : 0;
-  const int first = (place.turns - 1 - place.turn) * Plan::kGroups;
-  const int tile = first + group, row = tile * kTile + own_row();
-  const int steps = visible_tiles(p, first + Plan::kGroups - 1), own_steps = visible_tiles(p, tile);
-  const bool loads = warp == Plan::kThreads / 32 - 1;
+  const auto [group, first, tile, row, steps, own_steps, loads] =
+      QueryWork<Plan>(p, place, own_warp());
   const auto fill = stream.filler(p, a.k, a.v, place, tags);
 
   ring.start();
