@@ -38,7 +38,7 @@ def _vision(name: str) -> Callable[[], nn.Module]:
     return build
 
 
-def _text(model: str, config: str, **options: Any) -> Callable[[], nn.Module]:
+def _transformer(model: str, config: str, **options: Any) -> Callable[[], nn.Module]:
     def build() -> nn.Module:
         import transformers
 
@@ -73,11 +73,15 @@ def classifier_loss(model: nn.Module, image: Tensor, label: Tensor) -> Tensor:
     return F.cross_entropy(model(image), label)
 
 
+def image_loss(model: nn.Module, image: Tensor, label: Tensor) -> Tensor:
+    return model(pixel_values=image, labels=label).loss
+
+
 def own_loss(model: nn.Module, **batch: Tensor) -> Tensor:
     return model(**batch).loss
 
 
-_BERT = _text("BertForMaskedLM", "BertConfig")
+_BERT = _transformer("BertForMaskedLM", "BertConfig")
 _LARGE = {
     "hidden_size": 1024,
     "num_hidden_layers": 24,
@@ -95,16 +99,19 @@ WORKLOADS = {
     "resnet18": Workload(_vision("resnet18"), images, classifier_loss),
     "bert": Workload(_BERT, masked_tokens, own_loss),
     "gpt2": Workload(
-        _text("GPT2LMHeadModel", "GPT2Config", use_cache=False), next_tokens, own_loss
+        _transformer("GPT2LMHeadModel", "GPT2Config", use_cache=False), next_tokens, own_loss
     ),
     "bert-fp16": Workload(_BERT, masked_tokens, own_loss, "fp16"),
     "bert-padded": Workload(_BERT, padded_tokens, own_loss),
     "bert-large": Workload(
-        _text("BertForMaskedLM", "BertConfig", **_LARGE), masked_tokens, own_loss
+        _transformer("BertForMaskedLM", "BertConfig", **_LARGE), masked_tokens, own_loss
+    ),
+    "llama": Workload(
+        _transformer("LlamaForCausalLM", "LlamaConfig", **_SMALL_LLAMA), next_tokens, own_loss
     ),
     # Nothing was tuned on these two.
     "resnet50": Workload(_vision("resnet50"), images, classifier_loss),
-    "llama": Workload(
-        _text("LlamaForCausalLM", "LlamaConfig", **_SMALL_LLAMA), next_tokens, own_loss
+    "vit": Workload(
+        _transformer("ViTForImageClassification", "ViTConfig", num_labels=1000), images, image_loss
     ),
 }

@@ -51,4 +51,17 @@ __device__ __forceinline__ Activated activate(float x) {
   }
 }
 
+// Calls `body` with the kind as an integral constant.
+#pragma nv_exec_check_disable
+template <typename Body>
+__host__ __device__ __forceinline__ void with_activation(Activation kind, Body body) {
+  using A = Activation;
+  switch (kind) {
+    case A::gelu: return body(std::integral_constant<A, A::gelu>{});
+    case A::gelu_tanh: return body(std::integral_constant<A, A::gelu_tanh>{});
+    case A::relu: return body(std::integral_constant<A, A::relu>{});
+    case A::silu: return body(std::integral_constant<A, A::silu>{});
+  }
+}
+
 }  // namespace stepgraph

@@ -14,6 +14,10 @@ static Binding binding([](py::module_& module) {
            "residual"_a = 0, "sum"_a = 0, "weight"_a = 0, "shift"_a = 0, "statistics"_a = 0,
            "y_wide"_a = 0, "y_narrow"_a = 0, "narrow"_a = 0, "carried"_a = 0, "rms"_a = false);
 
+  py::class_<Rotary>(module, "Rotary")
+      .def(py::init<Address, Address, Address, Address, Dtype, std::int64_t, std::int64_t, int, int,
+                    int>());
+
   py::class_<Pool>(module, "Pool").def(py::init<int, int, int, int, int, int, int>());
   py::class_<BatchNorm>(module, "BatchNorm")
       .def(py::init<Address, Address, Address, Address, Address, Address, Address, Address, Address,
@@ -33,6 +37,7 @@ static Binding binding([](py::module_& module) {
   module.def("bias_activation_forward", &bias_activation_forward);
   module.def("bias_activation_backward", &bias_activation_backward);
   module.def("join_columns", &join_columns);
+  module.def("rotary", &rotary);
   module.def("cross_entropy", &cross_entropy);
   module.def("batch_norm_scratch_rows", &batch_norm_scratch_rows);
   module.def("batch_norm_forward", &batch_norm_forward);

@@ -132,16 +132,11 @@ void launch_activation(Activation kind, Dtype dtype, Address x, Address bias, Ad
                        Address out, Address sums, Matrix shape, Address partials, Address stream) {
   dispatch(dtype, [&](auto zero) {
     using T = decltype(zero);
-    auto run = [&](auto work) {
-      work.x = as<const T>(x), work.bias = as<const T>(bias), work.dy = as<const T>(dy);
+    with_activation(kind, [&](auto function) {
+      const ActivationWork<T, decltype(function)::value, kBackward> work{
+          as<const T>(x), as<const T>(bias), as<const T>(dy)};
       launch<T>(work, out, sums, dtype, shape, partials, stream);
-    };
-    switch (kind) {
-      case Activation::gelu: return run(ActivationWork<T, Activation::gelu, kBackward>{});
-      case Activation::gelu_tanh: return run(ActivationWork<T, Activation::gelu_tanh, kBackward>{});
-      case Activation::relu: return run(ActivationWork<T, Activation::relu, kBackward>{});
-      case Activation::silu: return run(ActivationWork<T, Activation::silu, kBackward>{});
-    }
+    });
   });
 }
 

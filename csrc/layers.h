@@ -49,6 +49,18 @@ void join_columns(Dtype dtype, const std::vector<Address>& parts, const std::vec
                   Address joined, Address sums, std::int64_t rows, Address partials,
                   Address stream);
 
+// The first `rotated` heads of each row are turned, and the others copied.
+struct Rotary {
+  Address x, y;      // [rows][heads][width], where the width is a multiple of 16
+  Address cos, sin;  // fp32 [angles][width]; row r takes those of r % angles
+  Dtype dtype;
+  std::int64_t rows, angles;
+  int heads, rotated, width;
+};
+
+// With `backward`, x is the gradient of the result, and y gets that of the input.
+void rotary(Rotary op, bool backward, Address stream);
+
 // losses = each row's cross-entropy over its first `classes` logits. Unless `gain` is 0, the
 // logits are overwritten with gain times the loss's gradient, and the padding with zeros.
 void cross_entropy(Dtype dtype, Address logits, Address targets, Address losses, Matrix shape,

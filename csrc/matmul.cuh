@@ -48,11 +48,17 @@ struct Size {
   __device__ int get() const { return actual ? *actual : most; }
 };
 
+// B's columns as two runs, which start here. A tile of two panels across then takes one from each.
+struct Runs {
+  int first = 0, second = 0;
+};
+
 struct Shape {
   Size rows;
   int columns;
   Size depth;
   Size splits{1};  // parts of the depth, each with its own result
+  Runs runs;
 };
 
 // Where a group's tile starts.
@@ -69,7 +75,14 @@ class Schedule {
         steps_(ceil_div(shape.depth.get(), kSide)),
         splits_(shape.splits.get()),
         // Neighbours in time share the larger operand, which then leaves memory only once.
-        down_first_(shape.rows.most < shape.columns) {}
+        down_first_(shape.rows.most < shape.columns),
+        runs_(shape.runs) {}
+
+  // The column of B that lies `offset` into the tile.
+  STEPGRAPH_INLINE int column_of(Place place, int offset) const {
+    if (P::kAcross != 2 || runs_.first == runs_.second) return place.column + offset;
+    return place.column / 2 + (offset ? runs_.second : runs_.first);
+  }
 
   // Calls body(place, first step, steps) for each tile of this block.
   template <typename Body>
@@ -88,6 +101,7 @@ class Schedule {
  private:
   int down_, across_, steps_, splits_;
   bool down_first_;
+  Runs runs_;
 };
 
 template <typename P>
@@ -250,13 +264,13 @@ STEPGRAPH_INLINE void feed(Shared<P>& shared, const Maps& maps, const Schedule<P
         static_assert(P::kAcross % kCluster == 0);
 #pragma unroll
         for (int j = 0; j < P::kAcross; j += kCluster) {
-          const int column = place.column + (j + half) * kSide;
+          const int column = schedule.column_of(place, (j + half) * kSide);
           load_box_for_cluster(&stage.b[j + half], maps.b, column, k, filled);
         }
       } else {
         const int skipped = half * P::kColumns / kCluster;
         load_box_for_cluster(stage.b[skipped / kSide].pieces[skipped % kSide], maps.b, k,
-                             place.column + skipped, filled);
+                             schedule.column_of(place, skipped), filled);
       }
     }
   });
@@ -397,13 +411,13 @@ STEPGRAPH_INLINE float2 unpacked(unsigned pair) {
   }
 }
 
-// `width` is even. An absent bias is zero.
+// `width` is even. An absent bias is zero. The panels' columns lie `step` apart.
 template <typename T, int kDown, int kAcross>
 STEPGRAPH_INLINE void start_from_bias(Accumulator (&tile)[kDown][kAcross], const T* bias,
-                                      int first_column, int width) {
+                                      int first_column, int width, int step = kSide) {
 #pragma unroll
   for (int eighth = 0; eighth < 8 * kAcross; ++eighth) {
-    const int column = first_column + eighth * 8 + own_column();
+    const int column = first_column + eighth / 8 * step + eighth % 8 * 8 + own_column();
     const float2 pair = unpacked<T>(
         bias && column < width ? __ldg(reinterpret_cast<const unsigned*>(bias + column)) : 0);
 #pragma unroll

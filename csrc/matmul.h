@@ -2,6 +2,8 @@
 // Matrices are as in layers.h.
 #pragma once
 
+#include <optional>
+
 #include "layers.h"
 
 namespace stepgraph {
@@ -15,14 +17,16 @@ struct Linear {
 };
 
 // y = activation(x W^T + bias). `slopes`, if present, gets the activation's derivative, in an order
-// that only linear_times_slopes knows; it has y's shape, rounded up to multiples of 64.
-void linear_activation(Linear op, Activation kind, Address bias, Address y, Address slopes,
-                       Address stream);
+// that only linear_times_slopes knows; it is [rows][width], rounded up to multiples of 64.
+// With `gate`, 0 or 1, y is the activation of that half of the columns times the other half. A half
+// is then a multiple of 64 wide.
+void linear_activation(Linear op, Activation kind, std::optional<int> gate, Address bias, Address y,
+                       Address slopes, Address stream);
 
-// y = x W^T * slopes. `sums`, if present, gets y's column sums, through `partials`, which is fp32
-// [4 * ceil(rows / 128)][width].
-void linear_times_slopes(Linear op, Address slopes, Address y, Address sums, Address partials,
-                         Address stream);
+// y = x W^T * slopes; if `gated`, the product serves both halves of y. `sums`, if present, gets y's
+// column sums, through `partials`, which is 4 * ceil(rows / 128) rows of them in fp32.
+void linear_times_slopes(Linear op, bool gated, Address slopes, Address y, Address sums,
+                         Address partials, Address stream);
 
 // A classifier's last layer with its cross-entropy, in bf16. The weight is [classes][depth].
 struct Classifier {

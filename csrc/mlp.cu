@@ -6,7 +6,10 @@
 // z and dy V are never written. The slopes take z's place in memory, so one backward kernel serves
 // all activations. They lie in the order of the threads that make and use them.
 //
-// Reference: mlp in _ops/mlp.py.
+// With a gate, z has the halves g and u, and y = activation(g) * u. Their slopes are
+// activation'(g) * u and activation(g), and dy V is multiplied by each in turn.
+//
+// Reference: mlp and gated_mlp in _ops/mlp.py.
 #include "activations.cuh"
 #include "columns.cuh"
 #include "matmul.cuh"
@@ -22,7 +25,7 @@ constexpr int kDown = MlpPlan::kDown, kAcross = MlpPlan::kAcross;
 
 class Slopes {
  public:
-  Slopes(Address at, const Linear& op) : at_(as<uint4>(at)), rows_(op.rows), width_(op.width) {}
+  Slopes(Address at, int rows, int width) : at_(as<uint4>(at)), rows_(rows), width_(width) {}
 
   // They are used once, much later, so they should not push anything out of the cache.
   STEPGRAPH_INLINE void put(const Operand& x, int row, int column) const {
@@ -80,27 +83,59 @@ struct Activate {
         if (i + j > 0 && i == down && j == across) z = panel, pin(z);
       });
       Operand y, slope;
-      switch (kind) {
-        case Activation::gelu: apply<Activation::gelu>(z, y, slope); break;
-        case Activation::gelu_tanh: apply<Activation::gelu_tanh>(z, y, slope); break;
-        case Activation::relu: apply<Activation::relu>(z, y, slope); break;
-        case Activation::silu: apply<Activation::silu>(z, y, slope); break;
-      }
+      with_activation(kind, [&](auto function) {
+        Accumulator values, derivatives;
+#pragma unroll
+        for (int k = 0; k < 32; ++k) {
+          const Activated a = activate<decltype(function)::value, false>(z.at[k]);
+          values.at[k] = a.value, derivatives.at[k] = a.slope;
+        }
+        y = rounded<T>(values), slope = rounded<T>(derivatives);
+      });
       const int row = place.row + down * kSide, column = place.column + across * kSide;
       writer.put(y, row, column);
       slopes.put(slope, row, column);
     }
   }
+};
 
-  template <Activation kKind>
-  static STEPGRAPH_INLINE void apply(const Accumulator& z, Operand& y, Operand& slope) {
-    Accumulator values, derivatives;
+// A tile's two panels across are those of g and of u.
+template <typename T>
+struct Gate {
+  Activation kind;
+  const T* bias;
+  int width;
+  Runs runs;
+  Slopes slopes;
+
+  STEPGRAPH_INLINE Nothing start(MlpPlan::Tile& tile, Place place) const {
+    start_from_bias(tile, bias, place.column / 2 + runs.first, width, runs.second - runs.first);
+    return {};
+  }
+
+  template <typename Writer>
+  STEPGRAPH_INLINE void finish(MlpPlan::Tile& tile, Place place, Nothing, Writer& writer) const {
+    static_assert(kDown == 2 && kAcross == 2);
+#pragma unroll 1
+    for (int down = 0; down < kDown; ++down) {
+      Operand y, of_gate, of_other;
+      with_activation(kind, [&](auto function) {
+        Accumulator products, values, derivatives;
 #pragma unroll
-    for (int k = 0; k < 32; ++k) {
-      const Activated a = activate<kKind, false>(z.at[k]);
-      values.at[k] = a.value, derivatives.at[k] = a.slope;
+        for (int k = 0; k < 32; ++k) {
+          const Activated a = activate<decltype(function)::value, false>(tile[0][0].at[k]);
+          const float other = tile[0][1].at[k];
+          products.at[k] = a.value * other;
+          values.at[k] = a.value, derivatives.at[k] = a.slope * other;
+        }
+        y = rounded<T>(products), of_gate = rounded<T>(derivatives), of_other = rounded<T>(values);
+      });
+      tile[0][0] = tile[1][0], tile[0][1] = tile[1][1];
+      const int row = place.row + down * kSide, column = place.column / 2;
+      writer.put(y, row, column);
+      slopes.put(of_gate, row, column + runs.first);
+      slopes.put(of_other, row, column + runs.second);
     }
-    y = rounded<T>(values), slope = rounded<T>(derivatives);
   }
 };
 
@@ -121,7 +156,8 @@ STEPGRAPH_INLINE float2 sum_over_rows(float (&x)[16]) {
   return {x[0], x[1]};
 }
 
-template <typename T>
+// The result has kParts times the product's `width`.
+template <typename T, int kParts>
 struct TimesSlopes {
   Slopes slopes;
   float* partials;  // a row for each warp of each row of tiles
@@ -140,39 +176,46 @@ struct TimesSlopes {
     return fetched;
   }
 
+  // The registers hold one part's slopes, so the next part's are fetched as those are used.
   template <typename Writer>
-  STEPGRAPH_INLINE void finish(MlpPlan::Tile& tile, Place place, const Fetched& fetched,
+  STEPGRAPH_INLINE void finish(MlpPlan::Tile& tile, Place place, Fetched fetched,
                                Writer& writer) const {
     const std::int64_t partial_row =
         place.row / (kDown * kSide) * kGroupWarps + own_warp() % kGroupWarps;
 #pragma unroll
-    for (int j = 0; j < kAcross; ++j) {
+    for (int index = 0; index < kParts * kAcross; ++index) {
+      const int part = index / kAcross, j = index % kAcross;
+      const int column = place.column + j * kSide, first = part * width + column;
+      if (kParts > 1 && column >= width) continue;  // or it would reach into the next part
       float sums[16] = {};
 #pragma unroll
       for (int i = 0; i < kDown; ++i) {
-        Accumulator& panel = tile[i][j];
+        Accumulator panel = tile[i][j];
 #pragma unroll
         for (int k = 0; k < 32; k += 2) {
           const float2 slope = unpacked<T>(fetched.at[i][j].at[k / 2]);
           sums[k / 4 * 2] += panel.at[k] *= slope.x;
           sums[k / 4 * 2 + 1] += panel.at[k + 1] *= slope.y;
         }
-        writer.put(rounded<T>(panel), place.row + i * kSide, place.column + j * kSide);
+        writer.put(rounded<T>(panel), place.row + i * kSide, first);
+        if (part + 1 < kParts) fetched.at[i][j] = slopes.get(place.row + i * kSide, first + width);
       }
+      if (!partials) continue;
       const float2 pair = sum_over_rows(sums);
-      const int column = place.column + j * kSide + threadIdx.x % 32 * 2;
-      if (partials && place.row < rows && column < width) {
-        *reinterpret_cast<float2*>(partials + partial_row * width + column) = pair;
+      const int own = threadIdx.x % 32 * 2;
+      if (place.row < rows && column + own < width) {
+        *reinterpret_cast<float2*>(partials + partial_row * kParts * width + first + own) = pair;
       }
     }
   }
 };
 
 template <typename T, typename Epilogue>
-void launch_linear(const Linear& op, Address y, Epilogue epilogue, Address stream) {
+void launch_linear(const Linear& op, Runs runs, Address y, int width, Epilogue epilogue,
+                   Address stream) {
   if (op.rows == 0) return;
-  const Stored x{op.x, op.rows, op.depth, op.depth}, result{y, op.rows, op.width, op.width};
-  const Shape shape{{op.rows}, op.width, {op.depth}};
+  const Stored x{op.x, op.rows, op.depth, op.depth}, result{y, op.rows, width, width};
+  const Shape shape{{op.rows}, op.width, {op.depth}, {1}, runs};
   if (op.transposed) {
     const Stored weight{op.weight, op.depth, op.width, op.width};
     launch<T, MlpPlan, false, true>(x, weight, result, shape, epilogue, stream);
@@ -190,24 +233,38 @@ void dispatch_half(Dtype dtype, Body body) {
 
 }  // namespace
 
-void linear_activation(Linear op, Activation kind, Address bias, Address y, Address slopes,
-                       Address stream) {
+void linear_activation(Linear op, Activation kind, std::optional<int> gate, Address bias, Address y,
+                       Address slopes, Address stream) {
+  if (gate && op.width % (2 * kSide)) throw std::invalid_argument("matmul: the halves are ragged");
+  const Slopes kept(slopes, op.rows, op.width);
   dispatch_half(op.dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch_linear<T>(op, y, Activate<T>{kind, as<const T>(bias), op.width, {slopes, op}}, stream);
+    if (!gate) {
+      const Activate<T> epilogue{kind, as<const T>(bias), op.width, kept};
+      return launch_linear<T>(op, {}, y, op.width, epilogue, stream);
+    }
+    const int half = op.width / 2;
+    const Runs runs = *gate ? Runs{half, 0} : Runs{0, half};
+    const Gate<T> epilogue{kind, as<const T>(bias), op.width, runs, kept};
+    launch_linear<T>(op, runs, y, half, epilogue, stream);
   });
 }
 
-void linear_times_slopes(Linear op, Address slopes, Address y, Address sums, Address partials,
-                         Address stream) {
+void linear_times_slopes(Linear op, bool gated, Address slopes, Address y, Address sums,
+                         Address partials, Address stream) {
+  const int width = gated ? 2 * op.width : op.width;
   dispatch_half(op.dtype, [&](auto zero) {
     using T = decltype(zero);
-    const TimesSlopes<T> epilogue{{slopes, op}, as<float>(partials), op.rows, op.width};
-    launch_linear<T>(op, y, epilogue, stream);
+    const auto run = [&](auto parts) {
+      const TimesSlopes<T, decltype(parts)::value> epilogue{
+          {slopes, op.rows, width}, as<float>(partials), op.rows, op.width};
+      launch_linear<T>(op, {}, y, width, epilogue, stream);
+    };
+    gated ? run(std::integral_constant<int, 2>{}) : run(std::integral_constant<int, 1>{});
   });
   if (!sums) return;
   const int partial_rows = ceil_div(op.rows, kDown * kSide) * kGroupWarps;
-  finish_column_sums(as<float>(partials), partial_rows, 1, op.width, {{sums}, {op.dtype}}, stream);
+  finish_column_sums(as<float>(partials), partial_rows, 1, width, {{sums}, {op.dtype}}, stream);
 }
 
 }  // namespace stepgraph

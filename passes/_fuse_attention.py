@@ -9,11 +9,13 @@ from torch.fx import Node
 
 from stepgraph._ir.body import Phase
 from stepgraph._ir.draft import Draft
-from stepgraph._ir.nodes import is_item, item_index, operand, tensor_type
+from stepgraph._ir.nodes import annotate, info, tensor_type
 from stepgraph._ir.op import arguments
 from stepgraph._ir.passes import Pass
 from stepgraph._ops.attention import attention_obstacle, fused_attention, packed_attention
-from stepgraph._ops.linear import split_linear
+from stepgraph._ops.rotary import rotary
+
+from ._attention_heads import Projection, projection_of, unrepeated
 
 aten = torch.ops.aten
 # Where cuDNN draws level on an H100: see _why_slower.
@@ -25,8 +27,8 @@ _MOST_QUERIES_FOR_A_KEY, _KEYS_THAT_FILL_THE_GPU = 2048, 2**15
 class FuseAttention(Pass):
     """Give half-precision `scaled_dot_product_attention` to our own kernels.
 
-    Where query, key and value come straight from one `split_linear`, they stay in its one matrix,
-    and so do their gradients. So it goes after Amp and FuseLinears.
+    Where query, key and value come from one `split_linear`, straight or through a rotary embedding,
+    they stay in its one matrix, and so do their gradients. So it goes after Amp and FuseLinears.
     """
 
     phase: ClassVar[Phase] = Phase.FORWARD
@@ -73,47 +75,42 @@ def _why_slower(given: dict[str, Any], query: Sequence[int], key: Sequence[int])
 def _fuse(draft: Draft, node: Node) -> bool:
     """Returns whether it took in the projection."""
     given = arguments(node)
-    heads = _heads(given)
+    heads = _shared_heads(draft, given)
     options = [given[name] for name in ("attn_mask", "dropout_p", "is_causal", "scale")]
-    projection = _projection_of(heads)
-    if projection:
-        x, weight, bias, _ = arguments(projection).values()
-        with draft.before(projection):
-            constant = bias and draft.emit(aten.detach.default, bias)
-            packed = draft.emit(aten.linear.default, x, weight, constant)
-        counts = [tensor_type(part).shape[1] for part in heads[:2]]
+    projection = projection_of(node, heads)
     with draft.before(node):
         if projection:
-            draft.replace(node, draft.emit(packed_attention, packed, bias, *counts, *options))
+            counts = [tensor_type(part).shape[1] for part in heads[:2]]
+            packed = _packed(draft, projection, counts)
+            draft.replace(node, draft.emit(packed_attention, *packed, *counts, *options))
         else:
+            heads = [draft._cast(part, tensor_type(node).dtype) for part in heads]
             draft.replace(node, draft.emit(fused_attention, *heads, *options))
     return bool(projection)
 
 
-def _projection_of(heads: list[Node]) -> Node | None:
-    """The split_linear whose three results, in order, are these heads and go nowhere else."""
-    parts = [part for part in map(_cut_into_heads, heads) if part and is_item(part)]
-    if [item_index(part) for part in parts] != [0, 1, 2]:
-        return None
-    source = operand(parts[0])
-    if source.target is not split_linear or set(source.users) != set(parts):
-        return None
-    return source if len(arguments(source)["widths"]) == 3 else None
+def _shared_heads(draft: Draft, given: dict[str, Any]) -> list[Node]:
+    """Query, key and value, without the copies that a model makes for grouped heads."""
+    query, *repeated = heads = _heads(given)
+    key, value = map(unrepeated, repeated)
+    alike = tensor_type(key).shape == tensor_type(value).shape
+    if not (alike and isinstance(tensor_type(key).shape[1], int)):
+        return heads
+    sizes = (tensor_type(x)._at(draft._body.dims) for x in (query, key))
+    return heads if _why_slower(given, *sizes) else [query, key, value]
 
 
-def _cut_into_heads(node: Node) -> Node | None:
-    """x, if `node` is `x.reshape(batch, positions, heads, width).transpose(1, 2)` and alone."""
-    if not _swaps_middle(node) or operand(node).target is not aten.reshape.default:
-        return None
-    cut = operand(node)
-    x = operand(cut)
-    alone = all(len(n.users) == 1 for n in (node, cut, x))
-    return x if alone and tensor_type(x).shape[:-1] == tensor_type(cut).shape[:2] else None
-
-
-def _swaps_middle(node: Node) -> bool:
-    if node.target is aten.transpose.int:
-        return {arguments(node)[name] % 4 for name in ("dim0", "dim1")} == {1, 2}
-    if node.target is aten.permute.default:
-        return [dim % 4 for dim in arguments(node)["dims"]] == [0, 2, 1, 3]
-    return False
+def _packed(draft: Draft, projection: Projection, counts: list[Any]) -> tuple[Node, Node | None]:
+    """The first two operands of packed_attention."""
+    x, weight, bias, _ = arguments(projection.node).values()
+    with draft.before(projection.node):
+        if not projection.angles:
+            constant = bias and draft.emit(aten.detach.default, bias)
+            return draft.emit(aten.linear.default, x, weight, constant), bias
+        packed = draft.emit(aten.linear.default, x, weight, bias)
+    shape = (1, 1, *tensor_type(projection.angles[0]).shape)
+    angles = (
+        draft.emit(aten.reshape.default, a, [shape[-4], *shape[-2:]]) for a in projection.angles
+    )
+    modules = sorted({module for node in projection.between for module in info(node).modules})
+    return annotate(draft.emit(rotary, packed, *angles, sum(counts)), absorbed=tuple(modules)), None

@@ -8,12 +8,21 @@ from torch.fx import Node
 
 from stepgraph._ir.body import Phase
 from stepgraph._ir.draft import Draft
-from stepgraph._ir.nodes import annotate, info, is_item, items, operand, tensor_type, value_type
+from stepgraph._ir.nodes import (
+    annotate,
+    info,
+    is_item,
+    item_index,
+    items,
+    operand,
+    tensor_type,
+    value_type,
+)
 from stepgraph._ir.op import arguments, op_name
 from stepgraph._ir.passes import Pass
 from stepgraph._ir.patterns import uncast
 from stepgraph._ops.linear import ACTIVATIONS, MOST_PARTS, bias_activation, split_linear
-from stepgraph._ops.mlp import mlp
+from stepgraph._ops.mlp import gated_mlp, mlp
 
 from ._dense_layers import Dense
 
@@ -24,7 +33,8 @@ aten = torch.ops.aten
 class FuseLinears(Pass):
     """Merge linear layers that read the same input, such as Q, K and V, into one matmul. Move a
     layer's bias into the activation that follows it, or, if a second layer follows that, make the
-    three one op. Their backward sums the bias gradient on its way, not in a pass of its own."""
+    three one op, also where the activation gates a third layer, as in SwiGLU. Their backward sums
+    the bias gradient on its way, not in a pass of its own."""
 
     phase: ClassVar[Phase] = Phase.FORWARD
 
@@ -104,7 +114,7 @@ def _fuse_activation(draft: Draft, node: Node) -> bool:
         return False
     layer = Dense.feeding(operand(node))
     name = "gelu_tanh" if arguments(node).get("approximate") == "tanh" else name
-    if layer and _fuse_mlp(draft, layer, node, name):
+    if _fuse_mlp(draft, layer, node, name) if layer else _fuse_gated_mlp(draft, node, name):
         return True
     if not (layer and layer.bias):
         return False
@@ -115,17 +125,47 @@ def _fuse_activation(draft: Draft, node: Node) -> bool:
 
 def _fuse_mlp(draft: Draft, first: Dense, activation: Node, name: str) -> bool:
     second = Dense.reading(activation)
-    if not second:
-        return False
-    parts = [info(node) for node in (first.node, activation, second.node)]
-    if len({(part.full_precision, part.checkpoint) for part in parts}) > 1:
+    if not (second and _are_treated_alike(first.node, activation, second.node)):
         return False
     with draft.before(second.node):
-        x, rows = first.x, tensor_type(second.x).shape[:-1]
-        if tensor_type(x).shape[:-1] != rows:
-            x = draft.emit(aten.reshape.default, x, [*rows, tensor_type(x).shape[-1]])
-        up, down = first.linear_weight(draft), second.linear_weight(draft)
-        fused = draft.emit(mlp, x, up, first.bias, down, second.bias, name)
-        draft.replace(second.node, fused)
-    annotate(fused, absorbed=(parts[0].module, parts[1].module))
+        x, up = _with_rows_of(draft, first.x, second), first.linear_weight(draft)
+        fused = draft.emit(mlp, x, up, first.bias, second.linear_weight(draft), second.bias, name)
+    _absorb(draft, fused, second.node, first.node, activation)
     return True
+
+
+def _fuse_gated_mlp(draft: Draft, activation: Node, name: str) -> bool:
+    """`second(activation(a) * b)`, where a and b are the halves of a split_linear."""
+    gate, (product, *others) = operand(activation), activation.users or [activation]
+    if others or product.target is not aten.mul.Tensor or not is_item(gate):
+        return False
+    first, second = operand(gate), Dense.reading(product)
+    if first.target is not split_linear or not second:
+        return False
+    x, up, bias, widths = arguments(first).values()
+    other = items(first).get(1 - item_index(gate))
+    if widths != [widths[0]] * 2 or not other or set(product.args) != {activation, other}:
+        return False
+    private = len(first.users) == 2 and len(gate.users) == len(other.users) == 1
+    if not (private and _are_treated_alike(first, activation, product, second.node)):
+        return False
+    with draft.before(second.node):
+        x, down = _with_rows_of(draft, x, second), second.linear_weight(draft)
+        fused = draft.emit(gated_mlp, x, up, bias, down, second.bias, name, item_index(gate))
+    _absorb(draft, fused, second.node, first, activation, product)
+    return True
+
+
+def _are_treated_alike(*nodes: Node) -> bool:
+    return len({(info(node).full_precision, info(node).checkpoint) for node in nodes}) == 1
+
+
+def _with_rows_of(draft: Draft, x: Node, layer: Dense) -> Node:
+    rows, shape = tensor_type(layer.x).shape[:-1], tensor_type(x).shape
+    return x if shape[:-1] == rows else draft.emit(aten.reshape.default, x, [*rows, shape[-1]])
+
+
+def _absorb(draft: Draft, fused: Node, last: Node, *earlier: Node) -> None:
+    """Later passes, which select by module, must still find each of the ops that it replaces."""
+    draft.replace(last, fused)
+    annotate(fused, absorbed=tuple(module for node in earlier for module in info(node).modules))

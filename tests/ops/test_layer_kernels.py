@@ -11,6 +11,7 @@ from stepgraph._ops.dropout import dropout_mask, split_mix, unpack_mask
 from stepgraph._ops.kernels import KERNEL
 from stepgraph._ops.linear import ACTIVATIONS, bias_activation, split_linear
 from stepgraph._ops.norm import add_norm
+from stepgraph._ops.rotary import rotary
 
 F32 = torch.float32
 TOLERANCE = {F32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2}
@@ -222,3 +223,30 @@ def test_a_batch_with_every_row_ignored_has_a_zero_gradient(context):
     options = {"reduction": "mean", "ignore_index": -100, "label_smoothing": 0.0}
     linear_cross_entropy(context, x, weight, None, target, **options).backward()
     assert not x.grad.any() and not weight.grad.any()
+
+
+@each_dtype
+@pytest.mark.parametrize(("heads", "rotated", "width"), [(1, 1, 16), (7, 5, 48), (36, 24, 64)])
+@pytest.mark.parametrize("angles_per_row", [False, True])
+def test_rotary(context, dtype, heads, rotated, width, angles_per_row):
+    length = rows_for(context, 331)
+    # Unlike a model's, the halves of these differ, so that none can stand in for another.
+    cos, sin = random(context, F32, 2, 3 if angles_per_row else 1, length, width)
+
+    def stock(packed):
+        x = packed.unflatten(2, (heads, width))
+        swapped = torch.cat([-x[..., width // 2 :], x[..., : width // 2]], -1)
+        turned = x * cos[:, :, None] + swapped * sin[:, :, None]
+        return [torch.cat([turned[:, :, :rotated], x[:, :, rotated:]], 2).flatten(2)]
+
+    x = random(context, dtype, 3, length, heads * width)
+    assert_matches(lambda x: [rotary(context, x, cos, sin, rotated)], stock, [x], dtype)
+
+
+@pytest.mark.parametrize(
+    ("angles", "heads"), [((2, 5, 16), 1), ((3, 4, 16), 1), ((3, 5, 32), 1), ((3, 5, 16), 4)]
+)
+def test_rotary_refuses_operands_that_its_kernel_would_overrun(context, angles, heads):
+    cos = random(context, F32, *angles)
+    with pytest.raises(ValueError, match="do not fit"):
+        rotary(context, random(context, F32, 3, 5, 48), cos, cos, heads)

@@ -8,7 +8,7 @@ from stepgraph._ir.context import Context
 from stepgraph._ops.cross_entropy import linear_cross_entropy
 from stepgraph._ops.kernels import KERNEL
 from stepgraph._ops.linear import ACTIVATIONS
-from stepgraph._ops.mlp import mlp
+from stepgraph._ops.mlp import gated_mlp, mlp
 from tests.ops.test_layer_kernels import assert_matches, random
 
 pytestmark = pytest.mark.gpu
@@ -27,34 +27,36 @@ def context(monkeypatch):
     assert set(context.kernels.values()) == {KERNEL}
 
 
-def mlp_operands(context, dtype, rows, ends, hidden, transposed=False):
+def mlp_operands(context, dtype, rows, ends, hidden, transposed=False, parts=1):
     def weight(outputs, inputs):
         found = random(context, dtype, outputs, inputs) * inputs**-0.5
         return found.t().contiguous().t() if transposed else found
 
-    up = [weight(hidden, ends[0]), random(context, dtype, hidden)]
+    up = [weight(parts * hidden, ends[0]), random(context, dtype, parts * hidden)]
     down = [weight(ends[1], hidden), random(context, dtype, ends[1])]
     return [random(context, dtype, *rows, ends[0]), *up, *down]
 
 
-def stock_mlp(x, up, up_bias, down, down_bias, activation):
-    return F.linear(ACTIVATIONS[activation](F.linear(x, up, up_bias)), down, down_bias)
+def stock_mlp(x, up, up_bias, down, down_bias, activation, gate=None):
+    z, function = F.linear(x, up, up_bias), ACTIVATIONS[activation]
+    hidden = function(z) if gate is None else function(z.chunk(2, -1)[gate]) * z.chunk(2, -1)[~gate]
+    return F.linear(hidden, down, down_bias)
 
 
-def check_mlp(context, operands, activation="gelu", trained=range(5)):
+def check_mlp(context, operands, activation="gelu", trained=range(5), gate=None):
+    op, options = (mlp, [activation]) if gate is None else (gated_mlp, [activation, gate])
+
     def run(function):
         def of_trained(*leaves):
             given = [x if x is None else x.to(leaves[0].dtype) for x in operands]
             for index, leaf in zip(trained, leaves, strict=True):
                 given[index] = leaf
-            return [function(*given, activation)]
+            return [function(*given, *options)]
 
         return of_trained
 
     inputs = [operands[index] for index in trained]
-    assert_matches(
-        run(lambda *given: mlp(context, *given)), run(stock_mlp), inputs, inputs[0].dtype
-    )
+    assert_matches(run(lambda *given: op(context, *given)), run(stock_mlp), inputs, inputs[0].dtype)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
@@ -76,6 +78,24 @@ def test_mlp_with_frozen_or_absent_operands(context):
         check_mlp(context, operands, trained=[index])
     operands[2] = operands[4] = None
     check_mlp(context, operands, trained=[0, 1, 3])
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("gate", [0, 1])
+def test_gated_mlp_with_halves_that_end_inside_a_tile(context, dtype, transposed, gate):
+    operands = mlp_operands(context, dtype, (3, 1111), (456, 264), 17 * 64, transposed, parts=2)
+    for activation in ACTIVATIONS:
+        check_mlp(context, operands, activation, gate=gate)
+
+
+@pytest.mark.parametrize("rows", [(0,), (), (129,)], ids=str)
+def test_small_gated_mlps_with_frozen_or_absent_operands(context, rows):
+    operands = mlp_operands(context, BF16, rows, (8, 16), 128, parts=2)
+    for index in range(5):
+        check_mlp(context, operands, "silu", trained=[index], gate=0)
+    operands[2] = operands[4] = None
+    check_mlp(context, operands, "silu", trained=[0, 1, 3], gate=0)
 
 
 def head(context, rows, classes, depth, counted=1.0):

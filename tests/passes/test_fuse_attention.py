@@ -65,7 +65,54 @@ def assert_near_eager(model, exe, feed):
         assert error < 0.04, f"{name} is off by {error:.1e}"
 
 
+def swap_by_slices(x):
+    return torch.cat([-x[..., 8:], x[..., :8]], -1)
+
+
+def swap_by_chunks(x):
+    low, high = x.chunk(2, -1)
+    return torch.cat([-high, low], -1)
+
+
+def turned(x, swap=swap_by_slices, speed=0.01, lead=lambda angles: angles):
+    angles = lead(torch.arange(x.shape[2])[:, None] * torch.arange(16) * speed)
+    return angles.cos() * x + swap(x) * angles.sin()
+
+
+def rotating(**options):
+    return {"change": lambda q, k, v: (turned(q, **options), turned(k, **options), v)}
+
+
+def repeated(x):
+    return x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)
+
+
+def llama_heads(q, k, v):
+    rows = torch.arange(q.shape[0])[:, None, None, None] + 1
+    q, k = (turned(x, lead=lambda angles: angles * rows) for x in (q, k))
+    return q, repeated(k), repeated(v)
+
+
+def sharing(repeat):
+    return {"key_width": 16, "change": lambda q, k, v: (q, repeat(k), repeat(v))}
+
+
+PACKED, APART = KINDS[:2]
 CASES = {
+    "rotary": (PACKED, rotating()),
+    "rotary by chunks": (PACKED, rotating(swap=swap_by_chunks)),
+    "as in Llama": (PACKED, {"key_width": 16, "change": llama_heads, "is_causal": True}),
+    "repeated heads": (PACKED, sharing(repeated)),
+    "interleaved heads": (PACKED, sharing(lambda x: x.repeat_interleave(2, 1))),
+    "only the query turns": (APART, {"change": lambda q, k, v: (turned(q), k, v)}),
+    "other angles": (APART, {"change": lambda q, k, v: (turned(q), turned(k, speed=0.1), v)}),
+    "angles of each head": (APART, rotating(lead=lambda a: torch.stack([a, 3 * a]))),
+    "the other way": (APART, rotating(swap=lambda x: torch.cat([-x[..., :8], x[..., 8:]], -1))),
+    "in pairs": (APART, rotating(swap=lambda x: torch.cat([-x[..., 1::2], x[..., ::2]], -1))),
+    "turned and read again": (
+        APART,
+        {"change": lambda q, k, v: (turned(q), key := turned(k), v + key)},
+    ),
     "plain": ("packed_attention", {}),
     "no bias": ("packed_attention", {"bias": False, "is_causal": True, "scale": 0.5}),
     "shared heads": ("packed_attention", {"key_width": 16, "enable_gqa": True}),
@@ -87,6 +134,27 @@ def test_what_is_fused_still_computes_what_the_model_does(case, device):
     exe = sg.Executor(program, device=device, backend="reference")
     for feed in (batch(), batch(2, 131)):
         assert_near_eager(model, exe, feed)
+
+
+def test_heads_that_are_tiled_are_not_taken_for_shared_ones():
+    def function(m, x):
+        k = cut(m.k(x), 8)
+        tiled = k[:, None].expand(-1, 2, -1, -1, -1).flatten(1, 2)
+        return F.scaled_dot_product_attention(cut(x, 8) * 3, tiled, tiled)
+
+    model, feed = Net(function, k=nn.Linear(32, 16)), {"x": torch.randn(3, 9, 32)}
+    program = sg.export(model, feed).apply(*FUSIONS, P.Backward())
+    assert_near_eager(model, sg.Executor(program, device="cpu"), feed)
+
+
+def test_trained_angles_get_their_gradient(device):
+    layer = Attention()
+    layer.speed = nn.Parameter(torch.tensor(0.01))
+    layer.change = lambda q, k, v: (turned(q, speed=layer.speed), turned(k, speed=layer.speed), v)
+    model, forward = exported(layer)
+    program = forward.apply(*FUSIONS, P.Backward())
+    assert kind(program) == PACKED
+    assert_near_eager(model, sg.Executor(program, device=device, backend="reference"), batch())
 
 
 def test_a_boolean_mask_is_taken_and_an_additive_one_left(device):
@@ -134,7 +202,7 @@ def test_tensor_parallel_must_come_first():
         fused.apply(P.TensorParallel(2))
 
 
-@pytest.mark.parametrize("case", ["plain", "rotated"])
+@pytest.mark.parametrize("case", ["plain", "rotated", "rotary", "repeated heads"])
 @pytest.mark.parametrize("recompute", [(), ("layer",)], ids=["kept", "recomputed"])
 def test_it_passes_the_comparison_with_its_dropout_on(case, recompute, device):
     forward = exported(Attention(dropout_p=0.3, **CASES[case][1]), padding)[1]
@@ -166,15 +234,16 @@ def test_version_1_still_computes_what_its_model_does():
     assert_near_eager(model, exe, batch())
 
 
-def test_onnx_runtime_gives_the_same():
+@pytest.mark.parametrize("case", ["plain", "rotary", "repeated heads"])
+def test_onnx_runtime_gives_the_same(case):
     pytest.importorskip("onnxruntime")
-    model, forward = exported(Attention(), padding)
+    model, forward = exported(Attention(**CASES[case][1]), padding)
     program = forward.apply(P.Amp("fp16"), *FUSIONS[1:], P.Backward())
     assert_near_eager(model, sg.Executor(program, backend="onnxruntime"), batch(2, 9))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", ["plain", "rotated"])
+@pytest.mark.parametrize("case", ["plain", "rotated", "rotary"])
 def test_compiled_for_sizes_that_change(case):
     model, forward = exported(Attention(**CASES[case][1]), padding)
     exe = sg.Executor(forward.apply(*FUSIONS, P.Backward()), device="cuda")

@@ -97,6 +97,44 @@ def test_an_activation_that_is_more_than_the_next_input_is_no_mlp(function):
     assert not fused(function, a=nn.Linear(8, 8), b=nn.Linear(8, 8)).op_counts()["mlp"]
 
 
+def gated_layers(hidden=16):
+    sizes = {"a": (8, hidden), "b": (8, hidden), "both": (8, 2 * hidden), "down": (hidden, 8)}
+    return {name: nn.Linear(*size, bias=name != "b") for name, size in sizes.items()}
+
+
+def swiglu(m, x):
+    return m.down(F.silu(m.a(x)) * m.b(x))
+
+
+def geglu(m, x):
+    other, gate = m.both(x).chunk(2, -1)
+    return m.down(other * F.gelu(gate))
+
+
+@pytest.mark.parametrize("function", [swiglu, geglu, lambda m, x: m.down(m.a(x) * m.b(x).relu())])
+def test_a_gate_between_two_layers_becomes_one_op_with_them(function, device):
+    counts = fused(function, device, **gated_layers()).op_counts()
+    assert (counts["gated_mlp"], counts["linear"], counts["split_linear"]) == (1, 0, 0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: m.down(F.silu(h := m.a(x)) * m.b(x)) + h[..., :8],
+        lambda m, x: m.down(F.silu(m.a(x)) * (h := m.b(x))) + h[..., :8],
+        lambda m, x: m.down((h := F.silu(m.a(x))) * m.b(x)) + h[..., :8],
+        lambda m, x: m.down(h := F.silu(m.a(x)) * m.b(x)) + h[..., :8],
+        lambda m, x: m.down(F.silu(h := m.a(x)) * h) + m.b(x)[..., :8],
+        lambda m, x: m.down(F.silu(m.a(x)) * m.b(x.sin())),
+        lambda m, x: m.down(F.silu(m.a(x)) + m.b(x)),
+        lambda m, x: swiglu(m, x) + m.both(x)[..., :8],
+    ],
+    ids=["gate", "other", "activation", "product", "itself", "two-inputs", "sum", "third-layer"],
+)
+def test_what_is_read_twice_or_is_no_gate_stays(function):
+    assert not fused(function, **gated_layers()).op_counts()["gated_mlp"]
+
+
 @pytest.mark.parametrize("module", ["layers.0", "layers.1", "layers.2"])
 def test_later_passes_still_find_each_module_of_an_mlp(module, tmp_path):
     fused(lambda m, x: m.layers(x), layers=chain(8, 16, 8)).save(tmp_path / "mlp.sgp")

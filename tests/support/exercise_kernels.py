@@ -84,8 +84,12 @@ def exercise_matmuls():
 
     x, weight, bias = random(1100, 200), random(2056, 200), random(2056)
     for laid_out in weight, weight.t().contiguous().t():
-        _, slopes = mlp._activated(x, laid_out, bias, "gelu", True)
-        assert all(y.isfinite().all() for y in mlp._times_slopes(x, laid_out, slopes, True))
+        _, slopes = mlp._activated(x, laid_out, bias, "gelu", None, True)
+        assert all(y.isfinite().all() for y in mlp._times_slopes(x, laid_out, slopes, False, True))
+    for gate in 0, 1:
+        _, slopes = mlp._activated(x, weight[:1920], bias[:1920], "silu", gate, True)
+        found = mlp._times_slopes(x, weight[:960], slopes, True, True)
+        assert all(y.isfinite().all() for y in found)
     leaves = [tensor.requires_grad_() for tensor in (x[:300], weight[:1001], bias[:1001])]
     target = torch.randint(1001, (300,)).where(torch.rand(300) < 0.5, -100).cuda()
     losses = Classifier.apply(*leaves, target, -100)

@@ -23,6 +23,7 @@ from . import (
     optimizers,
     precision,
     recompute,
+    rotary,
     tensor_parallel,
     vocabulary,
 )
@@ -45,6 +46,7 @@ __all__ = [
     "optimizers",
     "precision",
     "recompute",
+    "rotary",
     "tensor_parallel",
     "vocabulary",
 ]

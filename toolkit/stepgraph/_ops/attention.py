@@ -112,6 +112,9 @@ def _by_torch(
 ) -> Tensor:
     query, key, value = heads
     grouped = bool(query.shape[-3] != key.shape[-3])
+    if grouped and mask is not None:  # together they would get torch's slowest kernel
+        sharing, grouped = query.shape[-3] // key.shape[-3], False
+        key, value = (x.repeat_interleave(sharing, -3) for x in (key, value))
     return F.scaled_dot_product_attention(
         query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped
     )
