@@ -4,7 +4,7 @@
 // kernel's blocks can start while the one before it drains (programmatic dependent launch). Hence,
 // in every kernel that `launch_early` starts:
 //   - Each thread calls await_earlier_kernels() before it writes, returns, or reads what the
-//     previous kernel may write.
+//     previous kernel may write, unless that only serves a prefetch.
 //   - No pointer is __restrict__, which would let the compiler move a load above that call.
 #pragma once
 

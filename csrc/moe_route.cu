@@ -188,13 +188,19 @@ struct Stretch {
 template <typename T, int N>
 __global__ void __launch_bounds__(kPlaceThreads, 8)
     place_kernel(Routing shape, Route route, Spans spans, Summary summary, Index width,
-                 Caching caching, const T* tokens, T* buffer) {
+                 Caching caching, unsigned ahead, const T* tokens, T* buffer) {
   if (blockIdx.x == 0) return await_earlier_kernels(), sum_up(shape, route, spans, summary);
   const Access<T, N> access(caching);
   const unsigned lane = threadIdx.x % 32, warp = (blockIdx.x - 1) * kPlaceWarps + threadIdx.x / 32;
   const Index token = warp;
   Stretch<T, N> part;
   if (token < shape.tokens) part.read(access, tokens + token * width, lane * N, width);
+  if (warp < ahead && token + ahead < shape.tokens) {
+    constexpr int kSector = 32 / sizeof(T);
+    for (Index column = lane * kSector; column < width; column += 32 * kSector) {
+      prefetch(tokens + (token + ahead) * width + column);
+    }
+  }
   const Cleaner cleaner(warp, (gridDim.x - 1) * kPlaceWarps, shape.experts);
   const Index span = warp / spans.length, queue = Index{shape.k} * kSpans;
   await_earlier_kernels();
@@ -216,6 +222,7 @@ __global__ void __launch_bounds__(kPlaceThreads, 8)
     }
     if (route.renormalize != Renormalize::none) renormalize(shape, route, token);
   }
+  if (!cleaner.has_work) return;
   const int load = sum_of_first<32>(spans.counts + cleaner.expert * queue, queue);
   cleaner.clear<T, N>(shape, width, load, buffer);
 }
@@ -253,8 +260,8 @@ __device__ void differentiate(Routing shape, Route route, Cotangents d, Index te
 template <typename T, int N>
 __global__ void __launch_bounds__(Gather<T, N>::kThreads)
     backward_kernel(Route route, Cotangents d, unsigned route_blocks, Gather<T, N> gather) {
-  await_earlier_kernels();
   if (blockIdx.x >= route_blocks) return gather.run(blockIdx.x - route_blocks);
+  await_earlier_kernels();
   const Index team = (Index{blockIdx.x} * gather.kThreads + threadIdx.x) / kTeam;
   differentiate(gather.choices.shape, route, d, team);
 }
@@ -267,7 +274,7 @@ Index moe_route_scratch(Routing shape) {
 
 void moe_route(Routing shape, Route route, int counted, Index width, Dtype dtype, Address tokens,
                Address buffer, Address load, Address aux, Address scratch, Address stream) {
-  check_shape(shape);
+  check_shape(shape, width);
   Spans spans;
   spans.length = ceil_div<Index>(shape.tokens, kSpans * kTile) * kTile;
   spans.masses = as<float>(scratch);
@@ -281,19 +288,20 @@ void moe_route(Routing shape, Route route, int counted, Index width, Dtype dtype
     using T = decltype(zero);
     launch_early("moe_route", place_kernel<T, decltype(count)::value>, 1 + blocks, kPlaceThreads,
                  stream, shape, route, spans, summary, width, caching_for(shape, width * sizeof(T)),
-                 as<const T>(tokens), as<T>(buffer));
+                 tokens_ahead(width * sizeof(T)), as<const T>(tokens), as<T>(buffer));
   });
 }
 
 void moe_route_backward(Routing shape, Route route, Index width, Dtype dtype, Address dweights,
                         Address daux, Address dbuffer, Address dlogits, Address dtokens,
                         Address stream) {
-  check_shape(shape);
+  check_shape(shape, width);
   const Cotangents d = {as<const float>(dweights), as<const float>(daux), as<float>(dlogits)};
   dispatch_packs(dtype, width, [&](auto zero, auto count) {
     using T = decltype(zero);
     constexpr int N = decltype(count)::value;
-    Gather<T, N> gather({shape, width, as<const Index>(route.rows), nullptr}, dbuffer, dtokens);
+    Gather<T, N> gather({shape, int(width), as<const Index>(route.rows), nullptr}, dbuffer,
+                        dtokens);
     const unsigned route_blocks = ceil_div<Index>(shape.tokens, gather.kThreads / kTeam);
     launch_early("moe_route_backward", backward_kernel<T, N>, route_blocks + gather.blocks(),
                  gather.kThreads, stream, route, d, route_blocks, gather);

@@ -45,7 +45,7 @@ def assert_matches_loop(device, logits, width, capacity, dtype=torch.float32, **
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-@pytest.mark.parametrize("width", [1, 37, 144, 1032])
+@pytest.mark.parametrize("width", [1, 37, 144, 520, 1032, 4200])
 def test_any_width(device, width, dtype):
     assert_matches_loop(device, torch.randn(45, 5), width, 16, dtype)
 
