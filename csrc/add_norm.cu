@@ -15,6 +15,7 @@
 #include <algorithm>
 
 #include "columns.cuh"
+#include "random.cuh"
 
 namespace stepgraph {
 namespace {
@@ -47,50 +48,98 @@ __device__ __forceinline__ void store_if(Address base, std::int64_t index, const
   if (base) store(as<T>(base) + index, values);
 }
 
-template <typename Narrow, typename Carried>
-__global__ void __launch_bounds__(kMostThreads, 2)
-    forward_kernel(AddNorm op, Matrix shape, float eps) {
+// Like load_if, for a row's own elements. They pass L1 by, which is left to the weights.
+template <typename T>
+__device__ __forceinline__ Pack<T, 8> load_once_if(Address base, std::int64_t index, bool inside) {
+  uint4 pieces[sizeof(T) / 2] = {};
+  if (inside && base) {
+    const auto* source = reinterpret_cast<const uint4*>(as<const T>(base) + index);
+#pragma unroll
+    for (uint4& piece : pieces) {
+      asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(piece.x), "=r"(piece.y), "=r"(piece.z), "=r"(piece.w)
+                   : "l"(source++));
+    }
+  }
+  Pack<T, 8> raw;
+  memcpy(&raw, pieces, sizeof raw);
+  return raw;
+}
+
+// A norm's weight and shift, at this thread's columns.
+class Affine {
+ public:
+  __device__ __forceinline__ void fetch(Address weight, Address shift, int column, bool inside) {
+    if (inside && weight) weight_ = load<8>(as<const float>(weight) + column);
+    shift_ = load_if<float>(shift, column, inside);
+  }
+
+  __device__ __forceinline__ Octet normalize(Octet sum, float mean, float rstd) const {
+#pragma unroll
+    for (int k = 0; k < 8; ++k) {
+      sum.at[k] = fmaf(__fsub_rn(sum.at[k], mean) * rstd, weight_.at[k], shift_.at[k]);
+    }
+    return sum;
+  }
+
+ private:
+  Octet weight_ = {1, 1, 1, 1, 1, 1, 1, 1}, shift_;
+};
+
+// Chained, it has twice the weights to wait for, and spends registers on fetching them early.
+template <typename Narrow, typename Carried, bool kChained>
+__global__ void __maxnreg__(kChained ? 56 : 40)
+    forward_kernel(AddNorm op, NormNeighbours neighbours, Matrix shape, float eps) {
   const std::int64_t row = static_cast<std::int64_t>(blockIdx.x) * blockDim.y + threadIdx.y;
   if (row >= shape.rows) return;
   const int column = threadIdx.x * 8;
   const bool inside = column < shape.width;
   const std::int64_t index = row * shape.width + column;
-  const auto x = load_if<Narrow>(op.x, index, inside),
-             bias = load_if<Narrow>(op.bias, column, inside);
-  const auto residual = load_if<Carried>(op.residual, index, inside);
-  const unsigned kept = inside && op.mask ? as<const std::uint8_t>(op.mask)[index / 8] : 0xff;
+  const auto x = load_once_if<Narrow>(op.x, index, inside);
+  auto residual = load_once_if<Carried>(op.residual, index, inside);
+  const float2 statistics = kChained ? as<const float2>(neighbours.statistics)[row] : float2{};
+  const auto bias = load_if<Narrow>(op.bias, column, inside);
   const float keep_scale = op.mask ? *as<const float>(op.keep_scale) : 1;
+  Affine earlier, own;
+  if (kChained) earlier.fetch(neighbours.weight, neighbours.shift, column, inside);
+  unsigned kept = 0xff;
+  if (inside && op.mask) {
+    kept = neighbours.seed ? draw_octet(neighbours.seed, index / 8, neighbours.threshold)
+                           : as<const std::uint8_t>(op.mask)[index / 8];
+  }
+  if constexpr (kChained) {
+    if (inside) residual = earlier.normalize(residual, statistics.x, statistics.y);
+  }
   Octet sum;
   float total = 0;
 #pragma unroll
   for (int k = 0; k < 8; ++k) {
-    const float branch = (static_cast<float>(x.at[k]) + static_cast<float>(bias.at[k])) *
-                         (kept >> k & 1 ? keep_scale : 0);
+    const float branch = static_cast<float>(x.at[k]) + static_cast<float>(bias.at[k]);
+    const float exact =
+        fmaf(branch, kept >> k & 1 ? keep_scale : 0, static_cast<float>(residual.at[k]));
     // Rounded as it is stored, so that the backward sees what was normalized.
-    sum.at[k] =
-        static_cast<float>(static_cast<Carried>(static_cast<float>(residual.at[k]) + branch));
-    total += sum.at[k];
+    total += sum.at[k] = static_cast<float>(static_cast<Carried>(exact));
   }
+  if (kChained) own.fetch(op.weight, op.shift, column, inside);
   if (inside) store_if<Carried>(op.sum, index, sum);
+  if (inside && neighbours.seed) as<std::uint8_t>(op.mask)[index / 8] = kept;
   RowSums row_sums;
   const float mean = op.rms ? 0 : row_sums(total, 0).x / shape.width;
   float squares = 0;
 #pragma unroll
-  for (int k = 0; k < 8; ++k) sum.at[k] -= mean, squares += sum.at[k] * sum.at[k];
+  for (int k = 0; k < 8; ++k) squares += (sum.at[k] - mean) * (sum.at[k] - mean);
   const float rstd = rsqrtf(row_sums(inside ? squares : 0, 0).x / shape.width + eps);
-  if (threadIdx.x == 0) as<float2>(op.statistics)[row] = {mean, rstd};
   if (!inside) return;
-  const Octet weight = load_if<float>(op.weight, column), shift = load_if<float>(op.shift, column);
-#pragma unroll
-  for (int k = 0; k < 8; ++k)
-    sum.at[k] = sum.at[k] * rstd * (op.weight ? weight.at[k] : 1) + shift.at[k];
+  if (threadIdx.x == 0) as<float2>(op.statistics)[row] = {mean, rstd};
+  if (!kChained) own.fetch(op.weight, op.shift, column, inside);
+  sum = own.normalize(sum, mean, rstd);
   store_if<float>(op.y_wide, index, sum);
   store_if<Narrow>(op.y_narrow, index, sum);
 }
 
 template <typename Narrow, typename Carried>
 __global__ void __launch_bounds__(kMostThreads, 1)
-    backward_kernel(AddNorm op, AddNorm d, Matrix shape, float* partials) {
+    backward_kernel(AddNorm op, AddNorm d, Matrix shape) {
   __shared__ Octet scratch[kMostThreads];
   const int column = threadIdx.x * 8;
   const float keep_scale = op.mask ? *as<const float>(op.keep_scale) : 1;
@@ -102,10 +151,10 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     const std::int64_t row = first + threadIdx.y;
     const bool inside = column < shape.width && row < shape.rows;
     const std::int64_t index = row * shape.width + column;
-    const auto sum = load_if<Carried>(op.sum, index, inside),
-               dsum = load_if<Carried>(d.sum, index, inside);
-    const auto dy_narrow = load_if<Narrow>(d.y_narrow, index, inside);
-    Octet g = load_if<float>(d.y_wide, index, inside);
+    const auto sum = load_once_if<Carried>(op.sum, index, inside),
+               dsum = load_once_if<Carried>(d.sum, index, inside);
+    const auto dy_narrow = load_once_if<Narrow>(d.y_narrow, index, inside);
+    Octet g = load_once_if<float>(d.y_wide, index, inside);
     const unsigned kept = inside && op.mask ? as<const std::uint8_t>(op.mask)[index / 8] : 0xff;
     const float2 statistics = inside ? as<const float2>(op.statistics)[row] : float2{};
     const Octet weight = load_if<float>(op.weight, column, inside);
@@ -132,14 +181,13 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     for (int k = 0; k < 8; ++k) g.at[k] *= kept >> k & 1 ? keep_scale : 0, dbias.at[k] += g.at[k];
     store_if<Narrow>(d.x, index, g);
   }
-  auto leave = [&](int which, const Octet& own) {
+  auto leave = [&](Address partials, const Octet& own) {
+    if (!partials) return;
     const Octet sums = sum_over_y(own, scratch);
     if (threadIdx.y == 0 && column < shape.width)
-      store(partials + (blockIdx.x * 3 + which) * shape.width + column, sums);
+      store(as<float>(partials) + blockIdx.x * shape.width + column, sums);
   };
-  if (d.weight) leave(0, dweight);
-  if (d.shift) leave(1, dshift);
-  if (d.bias) leave(2, dbias);
+  leave(d.weight, dweight), leave(d.shift, dshift), leave(d.bias, dbias);
 }
 
 dim3 block_for(int width, int threads) {
@@ -156,30 +204,27 @@ void dispatch_pair(const AddNorm& op, Body body) {
 
 }  // namespace
 
-void add_norm_forward(AddNorm op, Matrix shape, float eps, Address stream) {
+void add_norm_forward(AddNorm op, NormNeighbours neighbours, Matrix shape, float eps,
+                      Address stream) {
   if (shape.rows == 0) return;
   const dim3 block = block_for(shape.width, kMostThreads / 2);
   const unsigned blocks = static_cast<unsigned>(ceil_div<std::int64_t>(shape.rows, block.y));
   dispatch_pair(op, [&](auto narrow, auto carried) {
-    forward_kernel<decltype(narrow), decltype(carried)>
-        <<<blocks, block, 0, as_stream(stream)>>>(op, shape, eps);
+    using Narrow = decltype(narrow);
+    const auto kernel = neighbours.statistics ? forward_kernel<Narrow, float, true>
+                                              : forward_kernel<Narrow, decltype(carried), false>;
+    kernel<<<blocks, block, 0, as_stream(stream)>>>(op, neighbours, shape, eps);
   });
   check_launch("add_norm_forward");
 }
 
-void add_norm_backward(AddNorm op, AddNorm d, Matrix shape, Address partials, Address stream) {
+void add_norm_backward(AddNorm op, AddNorm d, Matrix shape, Address stream) {
   const dim3 block = block_for(shape.width, kMostThreads);
-  const int blocks = static_cast<int>(std::clamp<std::int64_t>(
-      ceil_div<std::int64_t>(shape.rows, block.y), 1, most_partial_rows()));
   dispatch_pair(op, [&](auto narrow, auto carried) {
     backward_kernel<decltype(narrow), decltype(carried)>
-        <<<blocks, block, 0, as_stream(stream)>>>(op, d, shape, as<float>(partials));
+        <<<most_partial_rows(), block, 0, as_stream(stream)>>>(op, d, shape);
   });
   check_launch("add_norm_backward");
-  if (d.weight || d.shift || d.bias) {
-    const ColumnTargets targets{{d.weight, d.shift, d.bias}, {Dtype::f32, Dtype::f32, op.narrow}};
-    finish_column_sums(as<float>(partials), blocks, 3, shape.width, targets, stream);
-  }
 }
 
 }  // namespace stepgraph

@@ -42,10 +42,9 @@ struct AttentionGradients {
   Heads q, k, v;    // written
   Heads out;        // read
   Address scratch;  // three times the size of log_sums
-  // With as many queries as keys, the gradients of q, k and v can be summed over batch and
-  // position.
+  // If present, it gets partial sums of the gradients of q, k and v over batch and position. There
+  // are then as many queries as keys.
   Address partials;  // fp32 [batch][tile][heads + 2 * key_heads][width]
-  Address sums;      // [heads + 2 * key_heads][width] of the dtype, or 0
 };
 
 // `words` is int64 [batches][heads][query tiles][key tiles][2][kAttentionTile].

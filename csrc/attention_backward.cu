@@ -3,7 +3,6 @@
 // That is seven products where one kernel would need five. In return there are no atomics, and no
 // fp32 copy of dq to clear and to round.
 #include "attention_backward.cuh"
-#include "columns.cuh"
 
 namespace stepgraph {
 namespace attention {
@@ -265,11 +264,6 @@ void attention_backward(const Attention& op, const AttentionGradients& gradients
     dispatch_attention(op, [&](auto type, auto panels, auto dropout) {
       launch_both<decltype(type), panels(), dropout()>(arguments, stream);
     });
-  }
-  if (gradients.sums) {
-    finish_column_sums(as<float>(gradients.partials), op.batches * arguments.p.query_tiles, 1,
-                       (op.heads + 2 * op.key_heads) * op.width, {{gradients.sums}, {op.dtype}},
-                       stream);
   }
 }
 

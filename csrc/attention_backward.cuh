@@ -48,7 +48,7 @@ STEPGRAPH_INLINE float output_product(const BackwardArguments& a, const Place& p
 template <typename T, int kPanels>
 STEPGRAPH_INLINE void sum_columns(const Panel (&tile)[kPanels], const BackwardArguments& a,
                                   int batch, int index, int head) {
-  if (!a.d.sums) return;
+  if (!a.d.partials) return;
   Operand ones;
 #pragma unroll
   for (unsigned& pair : ones.at) pair = std::is_same_v<T, __half> ? 0x3c003c00 : 0x3f803f80;

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "hopper.cuh"
+#include "random.cuh"
 
 namespace stepgraph::attention {
 
@@ -28,12 +29,8 @@ class Tags {
   STEPGRAPH_INLINE unsigned of_keys(int first_key) const { return mixed(2u * first_key + 1); }
 
  private:
-  // SplitMix64 (Steele, Lea and Flood, 2014) at this position.
   STEPGRAPH_INLINE unsigned mixed(unsigned position) const {
-    std::uint64_t x = (first_ + position) * 0x9e3779b97f4a7c15ull;
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
-    x = (x ^ x >> 27) * 0x94d049bb133111ebull;
-    return x >> 32;
+    return mixed_high(first_ + position) >> 32;
   }
 
   std::uint64_t first_;

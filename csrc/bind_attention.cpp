@@ -17,8 +17,8 @@ static Binding binding([](py::module_& module) {
            "key_heads"_a, "queries"_a, "keys"_a, "width"_a, "scale"_a, "causal"_a, "mask"_a,
            "mask_batches"_a, "mask_heads"_a, "seed"_a, "dropped"_a, "log_sums"_a);
   py::class_<AttentionGradients>(module, "AttentionGradients")
-      .def(py::init<Heads, Heads, Heads, Heads, Address, Address, Address>(), "q"_a, "k"_a, "v"_a,
-           "out"_a, py::kw_only(), "scratch"_a, "partials"_a, "sums"_a);
+      .def(py::init<Heads, Heads, Heads, Heads, Address, Address>(), "q"_a, "k"_a, "v"_a, "out"_a,
+           py::kw_only(), "scratch"_a, "partials"_a);
 
   module.def("pack_attention_mask", &pack_attention_mask);
   module.def("attention_forward", &attention_forward);

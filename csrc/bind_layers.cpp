@@ -14,6 +14,10 @@ static Binding binding([](py::module_& module) {
            "residual"_a = 0, "sum"_a = 0, "weight"_a = 0, "shift"_a = 0, "statistics"_a = 0,
            "y_wide"_a = 0, "y_narrow"_a = 0, "narrow"_a = 0, "carried"_a = 0, "rms"_a = false);
 
+  py::class_<NormNeighbours>(module, "NormNeighbours")
+      .def(py::init<Address, unsigned, Address, Address, Address>());
+  py::class_<ColumnSums>(module, "ColumnSums").def(py::init<Address, Address, int, int, Dtype>());
+
   py::class_<Rotary>(module, "Rotary")
       .def(py::init<Address, Address, Address, Address, Dtype, std::int64_t, std::int64_t, int, int,
                     int>());
@@ -32,6 +36,8 @@ static Binding binding([](py::module_& module) {
       .value("silu", Activation::silu);
 
   module.def("most_partial_rows", &most_partial_rows);
+  module.def("finish_column_sums", &finish_column_sums);
+  module.def("draw_mask", &draw_mask);
   module.def("add_norm_forward", &add_norm_forward);
   module.def("add_norm_backward", &add_norm_backward);
   module.def("bias_activation_forward", &bias_activation_forward);

@@ -449,7 +449,7 @@ void classifier_dbias(Classifier op, Address cotangent, Address dbias, Address s
                         as_stream(stream)>>>(op, Ledger(op), as<const float>(cotangent),
                                              as<float>(scratch));
   }
-  finish_column_sums(as<float>(scratch), parts, 1, op.classes, {{dbias}, {Dtype::bf16}}, stream);
+  finish_column_sums({{scratch, dbias, parts, op.classes, Dtype::bf16}}, stream);
 }
 
 }  // namespace stepgraph

@@ -17,33 +17,6 @@ namespace {
 
 constexpr int kLanes = 32, kRowsAtOnce = 8, kBlocksPerSm = 3;
 
-__global__ void finish_column_sums_kernel(const float* partials, int rows, int count, int width,
-                                          const __grid_constant__ ColumnTargets targets) {
-  __shared__ float scratch[32][33];
-  const int which = blockIdx.y;
-  if (!targets.at[which]) return;
-  int column = blockIdx.x * 32 + threadIdx.x;
-  float sum = 0;
-  if (column < width) {
-#pragma unroll 4
-    for (int row = threadIdx.y; row < rows; row += 32) {
-      sum += partials[(static_cast<std::int64_t>(row) * count + which) * width + column];
-    }
-  }
-  scratch[threadIdx.y][threadIdx.x] = sum;
-  __syncthreads();
-  sum = warp_sum(scratch[threadIdx.x][threadIdx.y]);
-  column = blockIdx.x * 32 + threadIdx.y;
-  if (threadIdx.x != 0 || column >= width) return;
-  switch (targets.dtype[which]) {
-    case Dtype::f32: as<float>(targets.at[which])[column] = sum; break;
-    case Dtype::f16: as<__half>(targets.at[which])[column] = static_cast<__half>(sum); break;
-    case Dtype::bf16:
-      as<__nv_bfloat16>(targets.at[which])[column] = static_cast<__nv_bfloat16>(sum);
-      break;
-  }
-}
-
 // `Work` says what a row's 8 elements are made from (`fetch`) and how (`finish`). Fetching several
 // rows before finishing any keeps enough loads in flight.
 template <typename T, typename Work>
@@ -90,8 +63,7 @@ void launch(Work work, Address out, Address sums, Dtype dtype, Matrix shape, Add
   columns_kernel<<<dim3(across, down), dim3(kLanes, kRowsAtOnce), 0, as_stream(stream)>>>(
       work, as<T>(out), shape, sums ? as<float>(partials) : nullptr);
   check_launch("columns");
-  if (sums)
-    finish_column_sums(as<float>(partials), down, 1, shape.width, {{sums}, {dtype}}, stream);
+  if (sums) finish_column_sums({{partials, sums, down, shape.width, dtype}}, stream);
 }
 
 template <typename T, Activation kKind, bool kBackward>
@@ -164,15 +136,6 @@ struct JoinWork {
 };
 
 }  // namespace
-
-int most_partial_rows() { return multiprocessors(); }
-
-void finish_column_sums(const float* partials, int rows, int count, int width,
-                        ColumnTargets targets, Address stream) {
-  finish_column_sums_kernel<<<dim3(ceil_div(width, 32), count), dim3(32, 32), 0,
-                              as_stream(stream)>>>(partials, rows, count, width, targets);
-  check_launch("finish_column_sums");
-}
 
 void bias_activation_forward(Activation kind, Dtype dtype, Address x, Address bias, Address y,
                              Matrix shape, Address stream) {

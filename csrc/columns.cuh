@@ -1,4 +1,4 @@
-// Column sums without atomics: each block leaves a row of partial sums, and a small kernel adds
+// Column sums without atomics: each block leaves a row of partial sums, and column_sums.cu adds
 // them.
 #pragma once
 
@@ -17,15 +17,6 @@ __device__ __forceinline__ Pack<T, 8> load_if(Address base, std::int64_t index,
   if (inside && base) raw = load_raw<8>(as<const T>(base) + index);
   return raw;
 }
-
-struct ColumnTargets {
-  Address at[3];
-  Dtype dtype[3];
-};
-
-// partials is [rows][count][width]. Target k, where present, gets the sums of partials[:][k][:].
-void finish_column_sums(const float* partials, int rows, int count, int width,
-                        ColumnTargets targets, Address stream);
 
 // Adds `own` over the threads that share threadIdx.x; those with y = 0 get the sum.
 // `scratch` holds one Octet a thread. All threads must call it.

@@ -16,6 +16,18 @@ struct Matrix {
 // Kernels that also sum columns leave that many rows of fp32 partial sums at most, in `partials`.
 int most_partial_rows();
 
+// target = the sums of the columns of `partials`, which is fp32 [rows][width], for any width > 0.
+struct ColumnSums {
+  Address partials, target;
+  int rows, width;
+  Dtype dtype;
+};
+
+void finish_column_sums(const std::vector<ColumnSums>& all, Address stream);
+
+// A bit for each element, set if dropout keeps it. Of every 2^15, `threshold` are dropped.
+void draw_mask(Address seed, unsigned threshold, Address mask, std::int64_t octets, Address stream);
+
 constexpr int kWidestNorm = 6144;
 
 // sum = residual + dropout(x + bias);  y = norm(sum) * weight + shift, written in one or two
@@ -29,10 +41,19 @@ struct AddNorm {
   bool rms;
 };
 
-void add_norm_forward(AddNorm op, Matrix shape, float eps, Address stream);
+// Work of neighbouring ops, which the forward can take over.
+struct NormNeighbours {
+  Address seed;  // if present, it writes the mask as draw_mask would, rather than read it
+  unsigned threshold;
+  // If there are statistics, `residual` is an earlier AddNorm's fp32 sum, and stands for its y.
+  Address statistics, weight, shift;
+};
+
+void add_norm_forward(AddNorm op, NormNeighbours neighbours, Matrix shape, float eps,
+                      Address stream);
 // `gradients` holds, in the same fields, those of the outputs (read) and of the inputs (written).
-void add_norm_backward(AddNorm op, AddNorm gradients, Matrix shape, Address partials,
-                       Address stream);
+// Those of bias, weight and shift are most_partial_rows() rows of partial sums.
+void add_norm_backward(AddNorm op, AddNorm gradients, Matrix shape, Address stream);
 
 enum class Activation { gelu, gelu_tanh, relu, silu };
 
@@ -58,7 +79,7 @@ struct Rotary {
   int heads, rotated, width;
 };
 
-// With `backward`, x is the gradient of the result, and y gets that of the input.
+// With `backward`, x is the gradient of the result, and y gets that of the input. y may be x.
 void rotary(Rotary op, bool backward, Address stream);
 
 // losses = each row's cross-entropy over its first `classes` logits. Unless `gain` is 0, the

@@ -23,10 +23,10 @@ struct Linear {
 void linear_activation(Linear op, Activation kind, std::optional<int> gate, Address bias, Address y,
                        Address slopes, Address stream);
 
-// y = x W^T * slopes; if `gated`, the product serves both halves of y. `sums`, if present, gets y's
-// column sums, through `partials`, which is 4 * ceil(rows / 128) rows of them in fp32.
-void linear_times_slopes(Linear op, bool gated, Address slopes, Address y, Address sums,
-                         Address partials, Address stream);
+// y = x W^T * slopes; if `gated`, the product serves both halves of y. `partials`, if present, gets
+// 4 * ceil(rows / 128) rows of partial sums of y's columns, in fp32.
+void linear_times_slopes(Linear op, bool gated, Address slopes, Address y, Address partials,
+                         Address stream);
 
 // A classifier's last layer with its cross-entropy, in bf16. The weight is [classes][depth].
 struct Classifier {

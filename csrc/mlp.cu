@@ -11,7 +11,6 @@
 //
 // Reference: mlp and gated_mlp in _ops/mlp.py.
 #include "activations.cuh"
-#include "columns.cuh"
 #include "matmul.cuh"
 #include "matmul.h"
 
@@ -250,8 +249,8 @@ void linear_activation(Linear op, Activation kind, std::optional<int> gate, Addr
   });
 }
 
-void linear_times_slopes(Linear op, bool gated, Address slopes, Address y, Address sums,
-                         Address partials, Address stream) {
+void linear_times_slopes(Linear op, bool gated, Address slopes, Address y, Address partials,
+                         Address stream) {
   const int width = gated ? 2 * op.width : op.width;
   dispatch_half(op.dtype, [&](auto zero) {
     using T = decltype(zero);
@@ -262,9 +261,6 @@ void linear_times_slopes(Linear op, bool gated, Address slopes, Address y, Addre
     };
     gated ? run(std::integral_constant<int, 2>{}) : run(std::integral_constant<int, 1>{});
   });
-  if (!sums) return;
-  const int partial_rows = ceil_div(op.rows, kDown * kSide) * kGroupWarps;
-  finish_column_sums(as<float>(partials), partial_rows, 1, width, {{sums}, {op.dtype}}, stream);
 }
 
 }  // namespace stepgraph

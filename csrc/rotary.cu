@@ -3,7 +3,7 @@
 //   low' = low * cos_low - high * sin_low        high' = high * cos_high + low * sin_high
 //
 // where low and high are the halves of a head. The backward is the transposed map. Either reads and
-// writes the matrix once.
+// writes the matrix once; in place, only query and key.
 //
 // Launch: a thread takes 8 elements of each half of kHeads heads, which share its angles.
 //
@@ -16,9 +16,14 @@ namespace {
 
 constexpr int kThreads = 128, kHeads = 4;
 
+__host__ __device__ int heads_to_write(const Rotary& op) {
+  return op.x == op.y ? op.rotated : op.heads;
+}
+
 template <typename T>
 __global__ void __launch_bounds__(kThreads) rotary_kernel(Rotary op, bool backward) {
-  const int half = op.width / 2, lanes = half / 8, teams = ceil_div(op.heads, kHeads);
+  const int half = op.width / 2, lanes = half / 8;
+  const int heads = heads_to_write(op), teams = ceil_div(heads, kHeads);
   const std::int64_t thread = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
   const std::int64_t row = thread / (lanes * teams);
   if (row >= op.rows) return;
@@ -28,7 +33,7 @@ __global__ void __launch_bounds__(kThreads) rotary_kernel(Rotary op, bool backwa
   Pack<T, 8> low[kHeads], high[kHeads];
 #pragma unroll
   for (int i = 0; i < kHeads; ++i) {
-    if (team + i * teams >= op.heads) break;
+    if (team + i * teams >= heads) break;
     const T* x = as<const T>(op.x) + index(i);
     low[i] = load_raw<8>(x), high[i] = load_raw<8>(x + half);
   }
@@ -41,7 +46,7 @@ __global__ void __launch_bounds__(kThreads) rotary_kernel(Rotary op, bool backwa
 #pragma unroll
   for (int i = 0; i < kHeads; ++i) {
     const int head = team + i * teams;
-    if (head >= op.heads) break;
+    if (head >= heads) break;
     auto a = convert<float>(low[i]), b = convert<float>(high[i]);
     if (head < op.rotated) {
 #pragma unroll
@@ -59,7 +64,7 @@ __global__ void __launch_bounds__(kThreads) rotary_kernel(Rotary op, bool backwa
 }  // namespace
 
 void rotary(Rotary op, bool backward, Address stream) {
-  const std::int64_t threads = op.rows * ceil_div(op.heads, kHeads) * (op.width / 16);
+  const std::int64_t threads = op.rows * ceil_div(heads_to_write(op), kHeads) * (op.width / 16);
   if (threads == 0) return;
   const auto blocks = static_cast<unsigned>(ceil_div<std::int64_t>(threads, kThreads));
   dispatch(op.dtype, [&](auto zero) {

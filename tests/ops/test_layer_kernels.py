@@ -6,12 +6,14 @@ import torch.nn.functional as F
 
 from stepgraph._ir.context import Context
 from stepgraph._ops.batch_norm import fused_batch_norm
+from stepgraph._ops.column_sums import _finish
 from stepgraph._ops.cross_entropy import linear_cross_entropy
-from stepgraph._ops.dropout import dropout_mask, split_mix, unpack_mask
+from stepgraph._ops.dropout import _draw, dropout_mask, unpack_mask
 from stepgraph._ops.kernels import KERNEL
 from stepgraph._ops.linear import ACTIVATIONS, bias_activation, split_linear
 from stepgraph._ops.norm import add_norm
 from stepgraph._ops.rotary import rotary
+from tests.support.dropout import draw_octets, split_mix
 
 F32 = torch.float32
 TOLERANCE = {F32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2}
@@ -99,6 +101,20 @@ def test_dropout_mask_keeps_the_right_share_independently(context, p):
 def test_split_mix_gives_the_published_stream():
     first = [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]  # from the seed 0
     assert [x % 2**64 for x in split_mix(torch.arange(1, 4)).tolist()] == first
+
+
+@pytest.mark.gpu
+def test_the_kernel_draws_from_that_stream():
+    seed = torch.tensor(2**62 - 5, device="cuda")
+    assert torch.equal(_draw(seed, (7, 143), 3277).flatten(), draw_octets(seed, 1001, 3277))
+
+
+@pytest.mark.gpu
+def test_more_column_sums_than_one_launch_takes():
+    widths, codes = list(range(1, 251)), [index % 3 for index in range(250)]
+    partials = [torch.randint(-2, 3, (width * 7 % 140, width)).float().cuda() for width in widths]
+    for sums, rows in zip(_finish(partials, widths, codes), partials, strict=True):
+        assert torch.equal(sums.float(), rows.sum(0))
 
 
 @each_dtype

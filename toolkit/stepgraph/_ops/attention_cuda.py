@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .column_sums import column_sums
 from .kernels import DTYPE_CODES, address, addresses, extension, room, stream
 
 # As in csrc/attention.h.
@@ -51,10 +52,12 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         (mask, seed, out, log_sums, *sources), summed = ctx.saved_tensors, ctx.needs_input_grad[3]
-        sums, *gradients = _backward(
+        partials, *gradients = _backward(
             sources, out, log_sums, cotangent, summed, mask, seed, *ctx.settings
         )
-        return None, None, None, sums if summed else None, *gradients
+        columns = sources[0].shape[1] * out.shape[3]
+        sums = column_sums(partials, columns, out.dtype) if summed else None
+        return None, None, None, sums, *gradients
 
 
 def _tiles(positions: int) -> int:
@@ -173,16 +176,15 @@ def _backward(
     is_causal: bool,
     scale: float,
 ) -> list[Tensor]:
-    """If `summed`, the column sums of a packed gradient; and then the gradient of each source."""
-    sums, *gradients = results = _backward_results(sources, out, log_sums, cotangent, summed)
+    """If `summed`, a packed gradient's partial column sums; then the gradient of each source."""
+    partials, *gradients = results = _backward_results(sources, out, log_sums, cotangent, summed)
     if not all(x.numel() for x in sources):
         return [result.zero_() for result in results]
     out, cotangent, *sources = map(_readable, (out, cotangent, *sources))
     scratch = log_sums.new_empty((3, *log_sums.shape))
-    partials = log_sums.new_empty((len(out), _tiles(out.shape[2]), len(sums)))
     targets = extension().AttentionGradients(
         *_describe(*_split(gradients, heads), cotangent),
-        **addresses(scratch=scratch, partials=partials, sums=sums),
+        **addresses(scratch=scratch, partials=partials),
     )
     operands = _operands(sources, out, log_sums, mask, seed, heads, dropped, is_causal, scale)
     extension().attention_backward(operands, targets, stream(out.device))
@@ -198,5 +200,7 @@ def _backward_results(
     summed: bool,
     *_: Any,
 ) -> list[Tensor]:
-    sums = room(out, summed, (sources[0].shape[1] * out.shape[3],), out.dtype)
-    return [sums, *(_room_for_heads(x, x.shape[1]) for x in sources)]
+    batches, positions, width = out.shape[0], *out.shape[2:]
+    shape = (batches * _tiles(positions) * sources[0].shape[1] * width,)
+    partials = room(out, summed, shape, torch.float32)
+    return [partials, *(_room_for_heads(x, x.shape[1]) for x in sources)]

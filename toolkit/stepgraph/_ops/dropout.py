@@ -5,7 +5,6 @@ That op is then deterministic, so it can be recomputed and tested exactly.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -15,7 +14,9 @@ from stepgraph._ir.context import Context
 from stepgraph._ir.op import op
 from stepgraph._ir.types import at_least_fp32
 
-_BITS = 15  # of randomness for each element, so one 64-bit draw serves four
+from .kernels import address, extension, stream
+
+_BITS = 15  # of randomness for each element, as in csrc/random.cuh
 
 
 @op(dropout="p")
@@ -28,7 +29,9 @@ def dropout_mask(
     if p == 0:
         bits = torch.full(octets, 255, dtype=torch.uint8, device=device)
     elif device.type == "cuda" and dtype != torch.float64 and 0 < threshold < 2**_BITS:
-        bits, p = _draw_octets(octets, threshold, device), threshold / 2**_BITS
+        # Only a seed comes from torch: its Philox costs several times as much for each number.
+        seed = torch.randint(2**62, (), device=device)
+        bits, p = _draw(seed, octets, threshold), threshold / 2**_BITS
     else:  # the very mask that aten's dropout would draw
         _, kept = torch.native_dropout(torch.ones(shape, dtype=dtype, device=device), p, True)
         bits = (kept.view(*octets, 8) * _bit_values(device)).sum(-1).to(torch.uint8)
@@ -36,26 +39,16 @@ def dropout_mask(
     return bits, torch.full((), factor, dtype=at_least_fp32(dtype), device=device)
 
 
-def _draw_octets(shape: Sequence[int], threshold: int, device: torch.device) -> Tensor:
-    """Only a seed comes from torch: its Philox costs several times as much for each number."""
-    seed = torch.randint(2**62, (), device=device)
-    even = (torch.arange(math.prod(shape), device=device) + seed) * 2
-    draws = split_mix(even), split_mix(even + 1)
-    numbers = [(draw >> _BITS * k) & (2**_BITS - 1) for draw in draws for k in range(4)]
-    first, *rest = ((number >= threshold) * 2**k for k, number in enumerate(numbers))
-    return sum(rest, first).to(torch.uint8).view(*shape)
+@torch.library.custom_op("stepgraph::draw_mask", mutates_args=())
+def _draw(seed: Tensor, shape: Sequence[int], threshold: int) -> Tensor:
+    bits = seed.new_empty(shape, dtype=torch.uint8)
+    extension().draw_mask(
+        address(seed), threshold, address(bits), bits.numel(), stream(seed.device)
+    )
+    return bits
 
 
-def split_mix(position: Tensor) -> Tensor:
-    """SplitMix64 (Steele, Lea and Flood, 2014) at these positions of its stream, as int64."""
-
-    def folded(x: Tensor, shift: int) -> Tensor:
-        return x ^ ((x >> shift) & (2 ** (64 - shift) - 1))
-
-    x = position * (0x9E3779B97F4A7C15 - 2**64)
-    x = folded(x, 30) * (0xBF58476D1CE4E5B9 - 2**64)
-    x = folded(x, 27) * (0x94D049BB133111EB - 2**64)
-    return folded(x, 31)
+_draw.register_fake(lambda seed, shape, _: seed.new_empty(shape, dtype=torch.uint8))
 
 
 def unpack_mask(bits: Tensor) -> Tensor:

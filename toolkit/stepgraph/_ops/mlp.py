@@ -15,6 +15,7 @@ from stepgraph._ir.op import op
 from stepgraph._ir.types import HALF_DTYPES
 from stepgraph._ir.variables import round_up
 
+from .column_sums import column_sums
 from .kernels import (
     DTYPE_CODES,
     address,
@@ -133,11 +134,11 @@ class _Mlp(torch.autograd.Function):
         # First, so that `inner` is still in the cache for the matmuls that read it.
         of_down = weight_gradient(down, hidden, cotangent) if needs[3] else None
         if any(needs[:3]):
-            inner, sums = _times_slopes(cotangent, down.t(), slopes, ctx.gated, needs[2])
+            inner, partials = _times_slopes(cotangent, down.t(), slopes, ctx.gated, needs[2])
         return (
             inner @ up if needs[0] else None,
             weight_gradient(up, x, inner) if needs[1] else None,
-            sums if needs[2] else None,
+            column_sums(partials, up.shape[0], up.dtype) if needs[2] else None,
             of_down,
             cotangent.sum(0) if needs[4] else None,
             None,
@@ -184,18 +185,19 @@ def _activated_results(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, T
 def _times_slopes(
     x: Tensor, weight: Tensor, slopes: Tensor, gated: bool, with_sums: bool
 ) -> tuple[Tensor, Tensor]:
-    y, sums = _times_slopes_results(x, weight, slopes, gated, with_sums)
+    """The product, and the partial sums of its columns."""
+    results = _times_slopes_results(x, weight, slopes, gated, with_sums)
     linear, _held = _linear(x, weight)
-    partials = room(x, with_sums, (round_up(len(x), 128) // 32, y.shape[1]), torch.float32)
     extension().linear_times_slopes(
-        linear, gated, *map(address, (slopes, y, sums, partials)), stream(x.device)
+        linear, gated, *map(address, (slopes, *results)), stream(x.device)
     )
-    return y, sums
+    return results
 
 
 @_times_slopes.register_fake
 def _times_slopes_results(
     x: Tensor, weight: Tensor, slopes: Tensor, gated: bool, with_sums: bool
 ) -> tuple[Tensor, Tensor]:
-    width = weight.shape[0] * (2 if gated else 1)
-    return x.new_empty((x.shape[0], width)), room(x, with_sums, (width,), x.dtype)
+    rows, width = x.shape[0], weight.shape[0] * (2 if gated else 1)
+    partials = room(x, with_sums, (round_up(rows, 128) // 32 * width,), torch.float32)
+    return x.new_empty((rows, width)), partials

@@ -11,6 +11,7 @@ from stepgraph._ir.context import Context
 from stepgraph._ir.op import op
 from stepgraph._ir.types import at_least_fp32
 
+from .column_sums import column_sums
 from .dropout import unpack_mask
 from .kernels import (
     DTYPE_CODES,
@@ -19,7 +20,6 @@ from .kernels import (
     dense,
     extension,
     matrix_of,
-    partial_sums,
     room,
     stream,
     use_kernel,
@@ -96,7 +96,7 @@ class _AddNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
         residual, x, _, mask, keep_scale, weight, _, _, ctx.rms, ctx.narrow, *ctx.wanted = arguments
-        total, wide, half, statistics = _forward(*arguments)
+        total, wide, half, statistics, _ = _forward(*arguments, None, 0, None, None, None)
         ctx.has_branch = x is not None
         ctx.save_for_backward(
             total if ctx.has_branch else residual, statistics, mask, keep_scale, weight
@@ -108,8 +108,12 @@ class _AddNorm(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         needs = [ctx.needs_input_grad[i] for i in (0, 1, 2, 5, 6)]
         found = _backward(*ctx.saved_tensors, *cotangents, ctx.rms, ctx.narrow, needs)
-        residual, x, bias, weight, shift = (
-            g if n else None for g, n in zip(found, needs, strict=True)
+        residual, x, *partials = (g if n else None for g, n in zip(found, needs, strict=True))
+        bias, weight, shift = (
+            None if rows is None else column_sums(rows, rows.shape[1], dtype)
+            for rows, dtype in zip(
+                partials, (ctx.narrow, torch.float32, torch.float32), strict=True
+            )
         )
         return residual, x, bias, None, None, weight, shift, *[None] * 5
 
@@ -132,12 +136,20 @@ def _forward(
     narrow: torch.dtype,
     wide: bool,
     half: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    results = _forward_results(
-        residual, x, bias, mask, keep_scale, weight, shift, eps, rms, narrow, wide, half
+    seed: Tensor | None,
+    threshold: int,
+    earlier_statistics: Tensor | None,
+    earlier_weight: Tensor | None,
+    earlier_shift: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The last five arguments are NormNeighbours of csrc/layers.h, which a compiled step sets."""
+    results = _rooms(residual, x, narrow, wide, half, seed)
+    total, y_wide, y_narrow, statistics, drawn = results
+    residual, x, bias, mask, weight, shift = _dense(
+        residual, x, bias, mask if seed is None else drawn, weight, shift
     )
-    residual, x, bias, mask, weight, shift = _dense(residual, x, bias, mask, weight, shift)
-    total, y_wide, y_narrow, statistics = results
+    earlier = _dense(earlier_statistics, earlier_weight, earlier_shift)
+    neighbours = extension().NormNeighbours(address(seed), threshold, *map(address, earlier))
     operands = extension().AddNorm(
         **addresses(x=x, bias=bias, mask=mask, keep_scale=keep_scale, residual=residual),
         **addresses(weight=weight, shift=shift, statistics=statistics),
@@ -146,20 +158,25 @@ def _forward(
         carried=DTYPE_CODES[residual.dtype],
         rms=rms,
     )
-    extension().add_norm_forward(operands, matrix_of(residual), eps, stream(residual.device))
+    extension().add_norm_forward(
+        operands, neighbours, matrix_of(residual), eps, stream(residual.device)
+    )
     return results
 
 
-@_forward.register_fake
-def _forward_results(
-    residual: Tensor, x: Tensor | None, *rest: Any
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    *_, narrow, wide, half = rest
+_forward.register_fake(lambda residual, x, *rest: _rooms(residual, x, *rest[7:11]))
+
+
+def _rooms(
+    residual: Tensor, x: Tensor | None, narrow: torch.dtype, wide: bool, half: bool, seed: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    *rows, width = residual.shape
     return (
         room(residual, x is not None, residual.shape, residual.dtype),
         room(residual, wide, residual.shape, torch.float32),
         room(residual, half, residual.shape, narrow),
-        room(residual, True, (*residual.shape[:-1], 2), torch.float32),
+        room(residual, True, (*rows, 2), torch.float32),
+        room(residual, seed is not None, (*rows, width // 8), torch.uint8),
     )
 
 
@@ -196,19 +213,14 @@ def _backward(
             **dict(zip(("residual", "x", "bias", "weight", "shift"), results, strict=True))
         ),
     )
-    partials = partial_sums(total, 3 * total.shape[-1])
-    native.add_norm_backward(
-        operands, gradients, matrix_of(total), address(partials), stream(total.device)
-    )
+    native.add_norm_backward(operands, gradients, matrix_of(total), stream(total.device))
     return results
 
 
 @_backward.register_fake
 def _backward_results(total: Tensor, *rest: Any) -> list[Tensor]:
     *_, narrow, needs = rest
-    row = total.shape[-1:]
-    shapes, dtypes = (
-        (total.shape, total.shape, row, row, row),
-        (total.dtype, narrow, narrow, *[torch.float32] * 2),
-    )
+    partials = extension().most_partial_rows(), total.shape[-1]
+    shapes = total.shape, total.shape, partials, partials, partials
+    dtypes = total.dtype, narrow, *[torch.float32] * 3
     return [room(total, *wanted) for wanted in zip(needs, shapes, dtypes, strict=True)]

@@ -55,16 +55,27 @@ class _Rotary(torch.autograd.Function):
         return _turn(cotangent, *ctx.saved_tensors, ctx.heads, True), None, None, None
 
 
-@torch.library.custom_op("stepgraph::rotary", mutates_args=())
-def _turn(x: Tensor, cos: Tensor, sin: Tensor, heads: int, backward: bool) -> Tensor:
-    tensors, width = (dense(x), x.new_empty(x.shape), dense(cos), dense(sin)), cos.shape[2]
+def _launch(x: Tensor, y: Tensor, cos: Tensor, sin: Tensor, heads: int, backward: bool) -> Tensor:
+    tensors, width = (x, y, dense(cos), dense(sin)), cos.shape[2]
     operands = extension().Rotary(
         *map(address, tensors),
         DTYPE_CODES[x.dtype],
         *(x.shape[:2].numel(), cos.shape[:2].numel(), x.shape[2] // width, heads, width),
     )
     extension().rotary(operands, backward, stream(x.device))
-    return tensors[1]
+    return y
+
+
+@torch.library.custom_op("stepgraph::rotary", mutates_args=())
+def _turn(x: Tensor, cos: Tensor, sin: Tensor, heads: int, backward: bool) -> Tensor:
+    return _launch(dense(x), x.new_empty(x.shape), cos, sin, heads, backward)
+
+
+@torch.library.custom_op("stepgraph::rotary_in_place", mutates_args=["x"])
+def _turn_in_place(x: Tensor, cos: Tensor, sin: Tensor, heads: int, backward: bool) -> None:
+    """For a compiled step, which knows when nothing else reads x."""
+    turned = dense(x)
+    x.copy_(_launch(turned, turned, cos, sin, heads, backward))  # nothing, unless x was not dense
 
 
 _turn.register_fake(lambda x, *_: x.new_empty(x.shape))

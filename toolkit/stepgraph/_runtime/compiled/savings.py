@@ -76,8 +76,13 @@ def read_joins_in_place(graph: Graph, places: Mapping[Node, tuple[Node, int]]) -
             graph.erase_node(join)
 
 
+def is_alias(node: Node) -> bool:
+    """What autograd leaves in a trace where it detaches."""
+    return node.target in (aten.detach.default, aten.alias.default)
+
+
 def _undetached(node: Node) -> Node:
-    while node.target in (aten.detach.default, aten.alias.default):
+    while is_alias(node):
         node = operand(node)
     return node
 
@@ -121,7 +126,7 @@ def gather_small_assignments(graph: Graph, values: Mapping[Node, Any]) -> None:
 
 
 def _comes_from_our_kernel(node: Node) -> bool:
-    while node.target in (operator.getitem, aten.detach.default):
+    while node.target is operator.getitem or is_alias(node):
         node = operand(node)
     return _is_our_kernel(node)
 

@@ -23,6 +23,7 @@ from stepgraph._ir.sizes import Dim, Size
 from stepgraph._ir.streams import SWITCH
 from stepgraph._ir.symbolic import FakeWorld
 
+from . import launches
 from .savings import gather_small_assignments, scatter_into_sums, share_scalars
 
 aten = torch.ops.aten
@@ -54,6 +55,8 @@ def cut(traced: GraphModule, symbols: Sequence[str], world: FakeWorld) -> Cut:
     graph.eliminate_dead_code(lambda n: n.op != "call_function" or _is_cut(n) or _mutates(n))
     scatter_into_sums(graph)
     share_scalars(graph)
+    launches.draw_in_norms(graph)
+    launches.chain_norms(graph)
     _assign_early(graph)
     cutter = _Cutter(traced, symbols, world)
     pending: list[Node] = []
@@ -123,10 +126,12 @@ class _Cutter:
             target = aten.reshape.default if node.target in _STRICT_VIEWS else node.target
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
             copies[node] = graph.create_node(node.op, target, args, kwargs)
-        gather_small_assignments(
-            graph, {copy: node.meta.get("val") for node, copy in copies.items()}
-        )
+        values = {copy: node.meta.get("val") for node, copy in copies.items()}
+        gather_small_assignments(graph, values)
         graph.output(tuple(copies[node] for node in outputs))
+        launches.draw_seeds_together(graph)
+        launches.finish_sums_together(graph)
+        launches.turn_in_place(graph, values)
         module, fakes = GraphModule(self._traced, graph), [self._fresh(node) for node in inputs]
         key = repr((module.code, [_layout(fake) for fake in fakes]))
         self.segments.setdefault(key, (module, fakes))
