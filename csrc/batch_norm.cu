@@ -295,64 +295,110 @@ __global__ void finish_gradient_kernel(BatchNorm op, Matrix shape, const float* 
   terms[2 * shape.width + channel] = -scale * totals.x / shape.rows;
 }
 
-// The gradient that reaches one pixel from the windows that picked it.
-template <typename T>
-__device__ __forceinline__ Octet unpooled(const BatchNorm& op, const T* g, unsigned pixel,
-                                          int column, int width) {
-  const Pool pool = op.pool;
-  const unsigned line = pixel / pool.width, image = line / pool.height, stride = pool.stride;
-  const unsigned x = pixel % pool.width + pool.padding, y = line % pool.height + pool.padding;
-  const unsigned last_y = y / stride, last_x = x / stride;
-  Octet sum{};
-  // At most two windows overlap each way. All four loads are issued whether they count or not.
-#pragma unroll
-  for (int corner = 0; corner < 4; ++corner) {
-    const unsigned py = last_y - corner / 2, px = last_x - corner % 2, dy = y - py * stride,
-                   dx = x - px * stride;
-    const bool counts =
-        py < pool.pooled_height && px < pool.pooled_width && dy < pool.size && dx < pool.size;
-    const std::int64_t row = (image * pool.pooled_height + py) * pool.pooled_width + px,
-                       index = row * width + column;
-    Bytes positions{};
-    Pack<T, 8> values{};
-    if (counts)
-      positions = as<const Bytes>(op.position)[index / 8], values = load_raw<8>(g + index);
-#pragma unroll
-    for (int k = 0; k < 8; ++k)
-      sum.at[k] += positions.at[k] == dy * pool.size + dx ? static_cast<float>(values.at[k]) : 0;
-  }
-  return sum;
-}
+struct InputGradient {
+  Octet mean, of_g, of_x, constant;
+  __device__ InputGradient(const BatchNorm& op, const float* terms, int column, int width)
+      : mean(load<8>(as<const float>(op.saved) + column)),
+        of_g(load<8>(terms + column)),
+        of_x(load<8>(terms + width + column)),
+        constant(load<8>(terms + 2 * width + column)) {}
 
-template <typename T, bool kPooled>
-__global__ void __launch_bounds__(kThreads, kPooled ? kHeavyBlocksPerSm : kBlocksPerSm)
+  template <typename T>
+  __device__ __forceinline__ Octet operator()(Octet g, const Pack<T, 8>& x, unsigned alive) const {
+#pragma unroll
+    for (int k = 0; k < 8; ++k) {
+      const float centered = static_cast<float>(x.at[k]) - mean.at[k];
+      g.at[k] =
+          (alive >> k & 1 ? g.at[k] * of_g.at[k] : 0) + centered * of_x.at[k] + constant.at[k];
+    }
+    return g;
+  }
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     input_gradient_kernel(BatchNorm op, Matrix shape, const T* g, const std::uint8_t* alive,
                           const float* terms, T* dx) {
   const Place place;
   if (place.column >= shape.width) return;
-  const Octet mean = load<8>(as<const float>(op.saved) + place.column),
-              of_g = load<8>(terms + place.column);
-  const Octet of_x = load<8>(terms + shape.width + place.column),
-              constant = load<8>(terms + 2 * shape.width + place.column);
+  const InputGradient gradient(op, terms, place.column, shape.width);
   for_rows<4 / sizeof(T), true>(
       place, shape.rows,
       [&](std::int64_t row) {
         const std::int64_t index = row * shape.width + place.column;
-        return Inputs<T>{load_raw<8>(as<const T>(op.x) + index),
-                         kPooled ? Pack<T, 8>{} : load_raw<8>(g + index),
+        return Inputs<T>{load_raw<8>(as<const T>(op.x) + index), load_raw<8>(g + index),
                          alive ? alive[index / 8] : 0xffu};
       },
       [&](std::int64_t row, const Inputs<T>& in) {
-        Octet d =
-            kPooled ? unpooled(op, g, row, place.column, shape.width) : convert<float>(in.other);
+        store(dx + row * shape.width + place.column,
+              gradient(convert<float>(in.other), in.x, in.alive));
+      });
+}
+
+// The padded image in squares of one stride. At most two windows each way reach into a square.
+struct Squares {
+  unsigned down, across;
+  __host__ __device__ explicit Squares(const Pool& pool)
+      : down(ceil_div(pool.height + pool.padding, pool.stride)),
+        across(ceil_div(pool.width + pool.padding, pool.stride)) {}
+};
+
+// A row of `squares` is one of them. kStride is the usual 2, so that its loads overlap; else 0.
+template <typename T, int kStride>
+__global__ void __launch_bounds__(kThreads, kHeavyBlocksPerSm)
+    unpooled_gradient_kernel(BatchNorm op, Matrix squares, const T* g, const float* terms, T* dx) {
+  const Place place;
+  if (place.column >= squares.width) return;
+  const InputGradient gradient(op, terms, place.column, squares.width);
+  const Pool pool = op.pool;
+  const Squares grid(pool);
+  const int stride = kStride ? kStride : pool.stride;
+  for (std::int64_t step = place.first; step < squares.rows; step += place.stride) {
+    const unsigned square = squares.rows - 1 - step, line = square / grid.across;
+    const unsigned image = line / grid.down, top = line % grid.down, left = square % grid.across;
+    // Of a pixel of this square; negative in the padding.
+    const auto index_of = [&](int pixel) -> std::int64_t {
+      const unsigned y = top * stride + pixel / stride - pool.padding;
+      const unsigned x = left * stride + pixel % stride - pool.padding;
+      if (y >= pool.height || x >= pool.width) return -1;
+      return std::int64_t{(image * pool.height + y) * pool.width + x} * squares.width +
+             place.column;
+    };
+    const auto x_at = [&](int pixel) {
+      return load_if<T>(op.x, index_of(pixel), index_of(pixel) >= 0);
+    };
+    Pack<T, 8> x[kStride ? kStride * kStride : 1], values[4] = {};
+    std::uint64_t positions[4] = {};  // a byte for each channel
+#pragma unroll
+    for (int pixel = 0; pixel < kStride * kStride; ++pixel) x[pixel] = x_at(pixel);
+#pragma unroll
+    for (int window = 0; window < 4; ++window) {
+      const unsigned py = top - window / 2, px = left - window % 2;
+      if (py >= pool.pooled_height || px >= pool.pooled_width) continue;
+      const std::int64_t row = (image * pool.pooled_height + py) * pool.pooled_width + px;
+      const std::int64_t index = row * squares.width + place.column;
+      positions[window] = as<const std::uint64_t>(op.position)[index / 8];
+      values[window] = load_raw<8>(g + index);
+    }
+#pragma unroll
+    for (int pixel = 0; pixel < stride * stride; ++pixel) {
+      if (index_of(pixel) < 0) continue;
+      Octet sum{};
+#pragma unroll
+      for (int window = 0; window < 4; ++window) {
+        const int dy = pixel / stride + window / 2 * stride,
+                  dx = pixel % stride + window % 2 * stride;
+        if (dy >= pool.size || dx >= pool.size) continue;
+        const auto differs = positions[window] ^ (dy * pool.size + dx) * 0x0101010101010101ull;
 #pragma unroll
         for (int k = 0; k < 8; ++k) {
-          const float centered = static_cast<float>(in.x.at[k]) - mean.at[k];
-          d.at[k] = (in.alive >> k & 1 ? d.at[k] * of_g.at[k] : 0) + centered * of_x.at[k] +
-                    constant.at[k];
+          if (!(differs & 0xffull << 8 * k)) sum.at[k] += static_cast<float>(values[window].at[k]);
         }
-        store(dx + row * shape.width + place.column, d);
-      });
+      }
+      store(dx + index_of(pixel),
+            gradient(sum, kStride ? x[kStride ? pixel : 0] : x_at(pixel), 0xff));
+    }
+  }
 }
 
 Matrix result_shape(const BatchNorm& op, Matrix shape) {
@@ -393,7 +439,7 @@ void batch_norm_backward(BatchNorm op, Matrix shape, Address dy, Address dy2, Ad
                          Address stream) {
   const cudaStream_t on = as_stream(stream);
   const Matrix result = result_shape(op, shape);
-  const Launch in(shape, op.pool.size), out(result, true);
+  const Launch out(result, true);
   float *terms = as<float>(scratch), *partials = terms + 3 * shape.width;
   dispatch(op.dtype, [&](auto zero) {
     using T = decltype(zero);
@@ -403,11 +449,20 @@ void batch_norm_backward(BatchNorm op, Matrix shape, Address dy, Address dy2, Ad
     finish_gradient_kernel<<<shape.width / 8, kFinishBlock, 0, on>>>(
         op, shape, partials, out.grid.y, terms, as<float>(dweight), as<float>(dbias));
     if (!dx) return;
-    const auto kernel =
-        op.pool.size ? input_gradient_kernel<T, true> : input_gradient_kernel<T, false>;
-    kernel<<<in.grid, in.block, 0, on>>>(op, shape, as<const T>(gated ? gated : dy),
-                                         as<const std::uint8_t>(gated ? 0 : op.alive), terms,
-                                         as<T>(dx));
+    if (op.pool.size) {
+      const Squares grid(op.pool);
+      const std::int64_t images = shape.rows / (op.pool.height * op.pool.width);
+      const Matrix squares{images * grid.down * grid.across, shape.width};
+      const Launch in(squares, true);
+      const auto kernel =
+          op.pool.stride == 2 ? unpooled_gradient_kernel<T, 2> : unpooled_gradient_kernel<T, 0>;
+      return kernel<<<in.grid, in.block, 0, on>>>(op, squares, as<const T>(gated), terms,
+                                                  as<T>(dx));
+    }
+    const Launch in(shape);
+    input_gradient_kernel<<<in.grid, in.block, 0, on>>>(
+        op, shape, as<const T>(gated ? gated : dy), as<const std::uint8_t>(gated ? 0 : op.alive),
+        terms, as<T>(dx));
   });
   check_launch("batch_norm_backward");
 }

@@ -202,6 +202,9 @@ def test_a_target_out_of_range_gives_nan_rather_than_a_wrong_number():
         (True, True, ()),
         (True, False, (3, 2, 1)),
         (False, False, (2, 2, 0)),
+        (True, False, (2, 1, 1)),
+        (False, False, (4, 3, 2)),
+        (False, False, (2, 3, 0)),
     ],
 )
 def test_fused_batch_norm(context, dtype, channels, relu, with_residual, pool):
