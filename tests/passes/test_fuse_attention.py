@@ -147,6 +147,13 @@ def test_heads_that_are_tiled_are_not_taken_for_shared_ones():
     assert_near_eager(model, sg.Executor(program, device="cpu"), feed)
 
 
+def test_keys_that_are_also_kept_are_not_rotated_twice():
+    kept = []
+    layer = Attention(change=lambda q, k, v: (turned(q), kept.append(turned(k)) or kept[-1], v))
+    model = Net(lambda m, x: m.layer(x) + kept.pop().sum(), layer=layer)
+    assert kind(sg.export(model, {"x": torch.randn(3, 9, 32)}).apply(*FUSIONS)) == APART
+
+
 def test_trained_angles_get_their_gradient(device):
     layer = Attention()
     layer.speed = nn.Parameter(torch.tensor(0.01))
