@@ -61,6 +61,19 @@ def test_a_second_start_neither_traces_nor_compiles(program, device, traces, tmp
     assert len(traces) == 2 and "damaged" in caplog.text
 
 
+@pytest.mark.parametrize("fusion", [[P.FuseOptimizer()], []], ids=["fused", "unfused"])
+def test_a_product_with_one_is_no_view_of_the_weights(fusion, device):
+    def function(m, x):
+        joined = torch.cat([layer.weight for layer in m])
+        return {"loss": F.linear(x, joined).sin().mean(), "a": joined * 1.0, "b": m[0].weight * 1.0}
+
+    model, feed = nn.ModuleList(nn.Linear(8, 8, False) for _ in range(2)), {"x": torch.randn(3, 8)}
+    program = sg.export(model, feed, fn=function).apply(P.Backward(), P.Sgd(0.5), *fusion)
+    exe = sg.Executor(program, device=device, backend="compiled")
+    found = exe.run(feed, ["loss", "a", "b"])
+    torch.testing.assert_close(found, function(model, **feed), check_device=False)
+
+
 def test_a_changed_program_does_not_get_the_cached_code(traces, monkeypatch):
     monkeypatch.setattr(inductor, "compile_segment", lambda module, *_: module)
     monkeypatch.setattr(inductor, "serialize", lambda module: [module])
