@@ -9,8 +9,9 @@ from torch.fx import Node
 
 from stepgraph._ir.body import Phase
 from stepgraph._ir.draft import Draft
-from stepgraph._ir.nodes import annotate, info, tensor_type
+from stepgraph._ir.nodes import absorbing, tensor_type
 from stepgraph._ir.op import arguments
+from stepgraph._ir.ordering import reachable
 from stepgraph._ir.passes import Pass
 from stepgraph._ops.attention import attention_obstacle, fused_attention, packed_attention
 from stepgraph._ops.rotary import rotary
@@ -78,14 +79,16 @@ def _fuse(draft: Draft, node: Node) -> bool:
     heads = _shared_heads(draft, given)
     options = [given[name] for name in ("attn_mask", "dropout_p", "is_causal", "scale")]
     projection = projection_of(node, heads)
+    repeats = reachable(_heads(given), lambda n: () if n in heads else n.all_input_nodes) - {*heads}
     with draft.before(node):
         if projection:
             counts = [tensor_type(part).shape[1] for part in heads[:2]]
             packed = _packed(draft, projection, counts)
-            draft.replace(node, draft.emit(packed_attention, *packed, *counts, *options))
+            fused = draft.emit(packed_attention, *packed, *counts, *options)
         else:
             heads = [draft._cast(part, tensor_type(node).dtype) for part in heads]
-            draft.replace(node, draft.emit(fused_attention, *heads, *options))
+            fused = draft.emit(fused_attention, *heads, *options)
+    draft.replace(node, absorbing(fused, repeats))
     return bool(projection)
 
 
@@ -112,5 +115,4 @@ def _packed(draft: Draft, projection: Projection, counts: list[Any]) -> tuple[No
     angles = (
         draft.emit(aten.reshape.default, a, [shape[-4], *shape[-2:]]) for a in projection.angles
     )
-    modules = sorted({module for node in projection.between for module in info(node).modules})
-    return annotate(draft.emit(rotary, packed, *angles, sum(counts)), absorbed=tuple(modules)), None
+    return absorbing(draft.emit(rotary, packed, *angles, sum(counts)), projection.between), None

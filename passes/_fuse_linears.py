@@ -9,7 +9,7 @@ from torch.fx import Node
 from stepgraph._ir.body import Phase
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.nodes import (
-    annotate,
+    absorbing,
     info,
     is_item,
     item_index,
@@ -130,7 +130,7 @@ def _fuse_mlp(draft: Draft, first: Dense, activation: Node, name: str) -> bool:
     with draft.before(second.node):
         x, up = _with_rows_of(draft, first.x, second), first.linear_weight(draft)
         fused = draft.emit(mlp, x, up, first.bias, second.linear_weight(draft), second.bias, name)
-    _absorb(draft, fused, second.node, first.node, activation)
+    draft.replace(second.node, absorbing(fused, [first.node, activation]))
     return True
 
 
@@ -152,7 +152,7 @@ def _fuse_gated_mlp(draft: Draft, activation: Node, name: str) -> bool:
     with draft.before(second.node):
         x, down = _with_rows_of(draft, x, second), second.linear_weight(draft)
         fused = draft.emit(gated_mlp, x, up, bias, down, second.bias, name, item_index(gate))
-    _absorb(draft, fused, second.node, first, activation, product)
+    draft.replace(second.node, absorbing(fused, [first, activation, product]))
     return True
 
 
@@ -163,9 +163,3 @@ def _are_treated_alike(*nodes: Node) -> bool:
 def _with_rows_of(draft: Draft, x: Node, layer: Dense) -> Node:
     rows, shape = tensor_type(layer.x).shape[:-1], tensor_type(x).shape
     return x if shape[:-1] == rows else draft.emit(aten.reshape.default, x, [*rows, shape[-1]])
-
-
-def _absorb(draft: Draft, fused: Node, last: Node, *earlier: Node) -> None:
-    """Later passes, which select by module, must still find each of the ops that it replaces."""
-    draft.replace(last, fused)
-    annotate(fused, absorbed=tuple(module for node in earlier for module in info(node).modules))

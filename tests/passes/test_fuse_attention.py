@@ -154,6 +154,19 @@ def test_keys_that_are_also_kept_are_not_rotated_twice():
     assert kind(sg.export(model, {"x": torch.randn(3, 9, 32)}).apply(*FUSIONS)) == APART
 
 
+@pytest.mark.parametrize("case", ["repeated heads", "as in Llama", "apart"])
+def test_later_passes_still_find_a_module_that_it_took_in(case):
+    class Change(nn.Module):
+        def forward(self, q, k, v):
+            if case == "apart":
+                return q * 2, repeated(k), repeated(v)
+            return CASES[case][1]["change"](q, k, v)
+
+    forward = exported(Attention(key_width=16, change=Change()))[1]
+    program = forward.apply(*FUSIONS, P.Backward(), P.Recompute("layer.change"))
+    assert "run again" in program.history[-1]
+
+
 def test_trained_angles_get_their_gradient(device):
     layer = Attention()
     layer.speed = nn.Parameter(torch.tensor(0.01))

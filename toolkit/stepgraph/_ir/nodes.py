@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -55,6 +56,12 @@ def annotate(node: Node, **changes: Any) -> Node:
 def value_type(node: Node) -> ValueType:
     found: ValueType = node.meta["type"]
     return found
+
+
+def absorbing(fused: Node, replaced: Iterable[Node]) -> Node:
+    """Later passes, which select by module, must still find each of the ops that it replaces."""
+    modules = {module for node in replaced for module in info(node).modules}
+    return annotate(fused, absorbed=tuple(sorted(modules - {info(fused).module})))
 
 
 def tensor_type(node: Node) -> TensorType:
