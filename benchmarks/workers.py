@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import json
 import os
 import subprocess
@@ -12,6 +13,7 @@ from typing import Any
 
 Job = tuple[str, str]  # a workload, and a function of contestants.py
 _READY, _RESULT = "READY", "RESULT "
+_MOST_SETUP_SECONDS = 1800
 
 
 def run_together(jobs: Sequence[Job], scratch: Path) -> Iterator[tuple[Job, dict[str, Any] | None]]:
@@ -40,11 +42,13 @@ def _start(job: Job, scratch: Path, together: int) -> subprocess.Popen[str]:
     # Every start is cold, except that of `check`, which finds the caches that `stepgraph` left.
     cache = scratch / f"{workload}-{'stepgraph' if contestant == 'check' else contestant}"
     threads = str(max(4, (os.cpu_count() or 1) // together))
+    # That peer has hung with a pool of compilers, and its set-up is not timed.
+    compilers = "1" if contestant == "lengths_compiled" else threads
     environment = os.environ | {
         "STEPGRAPH_CACHE": str(cache / "stepgraph"),
         "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
         "TRITON_CACHE_DIR": str(cache / "triton"),
-        "TORCHINDUCTOR_COMPILE_THREADS": threads,
+        "TORCHINDUCTOR_COMPILE_THREADS": compilers,
         "OMP_NUM_THREADS": threads,
     }
     with _log(job, scratch).open("w") as log:
@@ -68,7 +72,10 @@ def _work(workload: str, contestant: str) -> None:
 
     torch.backends.cudnn.benchmark = True  # for every contestant alike
     contest = getattr(contestants, contestant)(WORKLOADS[workload])
+    # A compiler that hangs must not stop the rest; the log then shows where it stood.
+    faulthandler.dump_traceback_later(_MOST_SETUP_SECONDS, exit=True)
     next(contest)
+    faulthandler.cancel_dump_traceback_later()
     torch.cuda.synchronize()
     print(_READY, flush=True)
     sys.stdin.readline()
