@@ -6,45 +6,16 @@
 // Bytes per element (half precision)
 //   forward:   reads x twice, writes y (6); a residual adds 2
 //   backward:  reads x and dy twice, writes dx (10); a residual and a second dy add 2 each
-//   With a pool of stride 2, y and dy are a quarter of the size, and the backward's sums read only
-//   the x that were picked: about 11 bytes in all rather than 27.
 //
 // Sums use a fixed order, and are taken around the first row, which keeps the variance accurate.
 //
 // Reference: fused_batch_norm in _ops/batch_norm.py.
-#include <algorithm>
-
-#include "columns.cuh"
+#include "batch_norm.cuh"
 
 namespace stepgraph {
 namespace {
 
-// Kernels that hold more in registers are "heavy", and fewer of their blocks fit.
-constexpr int kThreads = 256, kBlocksPerSm = 3, kHeavyBlocksPerSm = 2;
-using Bytes = Pack<std::uint8_t, 8>;
-
-// A thread keeps to 8 channels, and takes every `stride`-th row.
-struct Place {
-  int column;
-  std::int64_t first, stride;
-  __device__ Place()
-      : column((blockIdx.x * blockDim.x + threadIdx.x) * 8),
-        first(static_cast<std::int64_t>(blockIdx.y) * blockDim.y + threadIdx.y),
-        stride(static_cast<std::int64_t>(gridDim.y) * blockDim.y) {}
-};
-
-struct Launch {
-  dim3 grid, block;
-  explicit Launch(Matrix shape, bool heavy = false) {
-    const int across = std::min(shape.width / 8, 8);
-    block = dim3(across, kThreads / across);
-    const int groups = ceil_div(shape.width / 8, across);
-    const int wave =
-        std::max(multiprocessors() * (heavy ? kHeavyBlocksPerSm : kBlocksPerSm) / groups, 1);
-    grid = dim3(groups, static_cast<int>(std::min<std::int64_t>(
-                            ceil_div<std::int64_t>(shape.rows, block.y * 2), wave)));
-  }
-};
+using namespace batch_norm;
 
 // Calls `use(row, fetch(row))` on this thread's rows, with kDepth fetches in flight.
 template <int kDepth, bool kBackwards, typename Fetch, typename Use>
@@ -141,33 +112,6 @@ __global__ void finish_statistics_kernel(BatchNorm op, Matrix shape, const float
       (1 - momentum) * variance[channel] + momentum * spread * count / (count - 1);
 }
 
-struct Normalizer {
-  Octet mean, scale, bias;
-  __device__ Normalizer(const BatchNorm& op, int column, int width)
-      : mean(load<8>(as<const float>(op.saved) + column)),
-        scale(load<8>(as<const float>(op.saved) + width + column)),
-        bias(load<8>(as<const float>(op.bias) + column)) {
-    const Octet weight = load<8>(as<const float>(op.weight) + column);
-#pragma unroll
-    for (int k = 0; k < 8; ++k) scale.at[k] *= weight.at[k];
-  }
-  __device__ __forceinline__ float operator()(float x, int k) const {
-    return (x - mean.at[k]) * scale.at[k] + bias.at[k];
-  }
-};
-
-// Applies the ReLU, if there is one, and stores y.
-template <typename T>
-__device__ __forceinline__ void store_result(const BatchNorm& op, std::int64_t index, Octet y) {
-  if (op.alive) {
-    unsigned alive = 0;
-#pragma unroll
-    for (int k = 0; k < 8; ++k) y.at[k] <= 0 ? void(y.at[k] = 0) : void(alive |= 1 << k);
-    as<std::uint8_t>(op.alive)[index / 8] = alive;
-  }
-  store(as<T>(op.y) + index, y);
-}
-
 template <typename T>
 struct Inputs {
   Pack<T, 8> x, other;
@@ -194,54 +138,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
               normalize(static_cast<float>(in.x.at[k]), k) + static_cast<float>(in.other.at[k]);
         store_result<T>(op, row * shape.width + place.column, y);
       });
-}
-
-// kSize is the window's size where it is the usual 3, so that its loads overlap; else 0.
-template <typename T, int kSize>
-__global__ void __launch_bounds__(kThreads, kHeavyBlocksPerSm)
-    normalize_and_pool_kernel(BatchNorm op, Matrix pooled) {
-  const Place place;
-  if (place.column >= pooled.width) return;
-  const Normalizer normalize(op, place.column, pooled.width);
-  const Pool pool = op.pool;
-  const int size = kSize ? kSize : pool.size;
-  for (std::int64_t step = place.first; step < pooled.rows; step += place.stride) {
-    const unsigned row = pooled.rows - 1 - step, line = row / pool.pooled_width;
-    const int left = row % pool.pooled_width * pool.stride - pool.padding;
-    const int top = line % pool.pooled_height * pool.stride - pool.padding;
-    const T* image = as<const T>(op.x) +
-                     static_cast<std::int64_t>(line / pool.pooled_height) * pool.height *
-                         pool.width * pooled.width +
-                     place.column;
-    Octet best, picked{};
-    int position[8] = {};
-#pragma unroll
-    for (int k = 0; k < 8; ++k) best.at[k] = -INFINITY;
-#pragma unroll
-    for (int cell = 0; cell < size * size; ++cell) {
-      // Outside the image, the nearest pixel is read instead. It is in the window too, and ties
-      // keep the first, so the choice is the one that max_pool2d makes.
-      const int y = min(max(top + cell / size, 0), pool.height - 1),
-                x = min(max(left + cell % size, 0), pool.width - 1);
-      const Octet values =
-          load<8>(image + static_cast<std::int64_t>(y * pool.width + x) * pooled.width);
-#pragma unroll
-      for (int k = 0; k < 8; ++k) {
-        const float value = normalize(values.at[k], k);
-        if (value > best.at[k] || value != value) {
-          best.at[k] = value, picked.at[k] = values.at[k],
-          position[k] = (y - top) * size + x - left;
-        }
-      }
-    }
-    const std::int64_t index = static_cast<std::int64_t>(row) * pooled.width + place.column;
-    Bytes positions;
-#pragma unroll
-    for (int k = 0; k < 8; ++k) positions.at[k] = position[k];
-    as<Bytes>(op.position)[index / 8] = positions;
-    store(as<T>(op.picked) + index, picked);
-    store_result<T>(op, index, best);
-  }
 }
 
 // Sums g and g * (x - mean), where g is y's gradient after the ReLU.
@@ -295,26 +191,6 @@ __global__ void finish_gradient_kernel(BatchNorm op, Matrix shape, const float* 
   terms[2 * shape.width + channel] = -scale * totals.x / shape.rows;
 }
 
-struct InputGradient {
-  Octet mean, of_g, of_x, constant;
-  __device__ InputGradient(const BatchNorm& op, const float* terms, int column, int width)
-      : mean(load<8>(as<const float>(op.saved) + column)),
-        of_g(load<8>(terms + column)),
-        of_x(load<8>(terms + width + column)),
-        constant(load<8>(terms + 2 * width + column)) {}
-
-  template <typename T>
-  __device__ __forceinline__ Octet operator()(Octet g, const Pack<T, 8>& x, unsigned alive) const {
-#pragma unroll
-    for (int k = 0; k < 8; ++k) {
-      const float centered = static_cast<float>(x.at[k]) - mean.at[k];
-      g.at[k] =
-          (alive >> k & 1 ? g.at[k] * of_g.at[k] : 0) + centered * of_x.at[k] + constant.at[k];
-    }
-    return g;
-  }
-};
-
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     input_gradient_kernel(BatchNorm op, Matrix shape, const T* g, const std::uint8_t* alive,
@@ -335,72 +211,6 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       });
 }
 
-// The padded image in squares of one stride. At most two windows each way reach into a square.
-struct Squares {
-  unsigned down, across;
-  __host__ __device__ explicit Squares(const Pool& pool)
-      : down(ceil_div(pool.height + pool.padding, pool.stride)),
-        across(ceil_div(pool.width + pool.padding, pool.stride)) {}
-};
-
-// A row of `squares` is one of them. kStride is the usual 2, so that its loads overlap; else 0.
-template <typename T, int kStride>
-__global__ void __launch_bounds__(kThreads, kHeavyBlocksPerSm)
-    unpooled_gradient_kernel(BatchNorm op, Matrix squares, const T* g, const float* terms, T* dx) {
-  const Place place;
-  if (place.column >= squares.width) return;
-  const InputGradient gradient(op, terms, place.column, squares.width);
-  const Pool pool = op.pool;
-  const Squares grid(pool);
-  const int stride = kStride ? kStride : pool.stride;
-  for (std::int64_t step = place.first; step < squares.rows; step += place.stride) {
-    const unsigned square = squares.rows - 1 - step, line = square / grid.across;
-    const unsigned image = line / grid.down, top = line % grid.down, left = square % grid.across;
-    // Of a pixel of this square; negative in the padding.
-    const auto index_of = [&](int pixel) -> std::int64_t {
-      const unsigned y = top * stride + pixel / stride - pool.padding;
-      const unsigned x = left * stride + pixel % stride - pool.padding;
-      if (y >= pool.height || x >= pool.width) return -1;
-      return std::int64_t{(image * pool.height + y) * pool.width + x} * squares.width +
-             place.column;
-    };
-    const auto x_at = [&](int pixel) {
-      return load_if<T>(op.x, index_of(pixel), index_of(pixel) >= 0);
-    };
-    Pack<T, 8> x[kStride ? kStride * kStride : 1], values[4] = {};
-    std::uint64_t positions[4] = {};  // a byte for each channel
-#pragma unroll
-    for (int pixel = 0; pixel < kStride * kStride; ++pixel) x[pixel] = x_at(pixel);
-#pragma unroll
-    for (int window = 0; window < 4; ++window) {
-      const unsigned py = top - window / 2, px = left - window % 2;
-      if (py >= pool.pooled_height || px >= pool.pooled_width) continue;
-      const std::int64_t row = (image * pool.pooled_height + py) * pool.pooled_width + px;
-      const std::int64_t index = row * squares.width + place.column;
-      positions[window] = as<const std::uint64_t>(op.position)[index / 8];
-      values[window] = load_raw<8>(g + index);
-    }
-#pragma unroll
-    for (int pixel = 0; pixel < stride * stride; ++pixel) {
-      if (index_of(pixel) < 0) continue;
-      Octet sum{};
-#pragma unroll
-      for (int window = 0; window < 4; ++window) {
-        const int dy = pixel / stride + window / 2 * stride,
-                  dx = pixel % stride + window % 2 * stride;
-        if (dy >= pool.size || dx >= pool.size) continue;
-        const auto differs = positions[window] ^ (dy * pool.size + dx) * 0x0101010101010101ull;
-#pragma unroll
-        for (int k = 0; k < 8; ++k) {
-          if (!(differs & 0xffull << 8 * k)) sum.at[k] += static_cast<float>(values[window].at[k]);
-        }
-      }
-      store(dx + index_of(pixel),
-            gradient(sum, kStride ? x[kStride ? pixel : 0] : x_at(pixel), 0xff));
-    }
-  }
-}
-
 Matrix result_shape(const BatchNorm& op, Matrix shape) {
   const Pool& pool = op.pool;
   if (pool.size)
@@ -418,18 +228,15 @@ void batch_norm_forward(BatchNorm op, Matrix shape, Address mean, Address varian
                         Address new_mean, Address new_variance, float momentum, float eps,
                         Address scratch, Address stream) {
   const cudaStream_t on = as_stream(stream);
-  const Matrix result = result_shape(op, shape);
-  const Launch in(shape), out(result, op.pool.size);
+  const Launch in(shape);
   dispatch(op.dtype, [&](auto zero) {
     using T = decltype(zero);
     statistics_kernel<<<in.grid, in.block, 0, on>>>(as<const T>(op.x), shape, as<float>(scratch));
     finish_statistics_kernel<T><<<shape.width / 8, kFinishBlock, 0, on>>>(
         op, shape, as<float>(scratch), in.grid.y, as<float>(mean), as<float>(variance),
         as<float>(new_mean), as<float>(new_variance), momentum, eps);
-    const auto kernel = op.pool.size == 0   ? normalize_kernel<T>
-                        : op.pool.size == 3 ? normalize_and_pool_kernel<T, 3>
-                                            : normalize_and_pool_kernel<T, 0>;
-    kernel<<<out.grid, out.block, 0, on>>>(op, result);
+    if (op.pool.size) return normalize_and_pool(op, result_shape(op, shape), on);
+    normalize_kernel<T><<<in.grid, in.block, 0, on>>>(op, shape);
   });
   check_launch("batch_norm_forward");
 }
@@ -449,16 +256,7 @@ void batch_norm_backward(BatchNorm op, Matrix shape, Address dy, Address dy2, Ad
     finish_gradient_kernel<<<shape.width / 8, kFinishBlock, 0, on>>>(
         op, shape, partials, out.grid.y, terms, as<float>(dweight), as<float>(dbias));
     if (!dx) return;
-    if (op.pool.size) {
-      const Squares grid(op.pool);
-      const std::int64_t images = shape.rows / (op.pool.height * op.pool.width);
-      const Matrix squares{images * grid.down * grid.across, shape.width};
-      const Launch in(squares, true);
-      const auto kernel =
-          op.pool.stride == 2 ? unpooled_gradient_kernel<T, 2> : unpooled_gradient_kernel<T, 0>;
-      return kernel<<<in.grid, in.block, 0, on>>>(op, squares, as<const T>(gated), terms,
-                                                  as<T>(dx));
-    }
+    if (op.pool.size) return unpool_gradient(op, shape, gated, terms, dx, on);
     const Launch in(shape);
     input_gradient_kernel<<<in.grid, in.block, 0, on>>>(
         op, shape, as<const T>(gated ? gated : dy), as<const std::uint8_t>(gated ? 0 : op.alive),

@@ -40,6 +40,7 @@ static Binding binding([](py::module_& module) {
   module.def("draw_mask", &draw_mask);
   module.def("add_norm_forward", &add_norm_forward);
   module.def("add_norm_backward", &add_norm_backward);
+  module.def("partial_rows_of_columns", &partial_rows_of_columns);
   module.def("bias_activation_forward", &bias_activation_forward);
   module.def("bias_activation_backward", &bias_activation_backward);
   module.def("join_columns", &join_columns);

@@ -17,6 +17,8 @@ namespace {
 
 constexpr int kLanes = 32, kRowsAtOnce = 8, kBlocksPerSm = 3;
 
+int blocks_across(int width) { return ceil_div(width, kLanes * 8); }
+
 // `Work` says what a row's 8 elements are made from (`fetch`) and how (`finish`). Fetching several
 // rows before finishing any keeps enough loads in flight.
 template <typename T, typename Work>
@@ -54,16 +56,11 @@ __global__ void __launch_bounds__(kLanes* kRowsAtOnce, kBlocksPerSm)
 }
 
 template <typename T, typename Work>
-void launch(Work work, Address out, Address sums, Dtype dtype, Matrix shape, Address partials,
-            Address stream) {
-  const int across = ceil_div(shape.width, kLanes * 8);
-  const int wave = std::clamp(multiprocessors() * kBlocksPerSm / across, 1, most_partial_rows());
-  const int down = static_cast<int>(
-      std::clamp<std::int64_t>(ceil_div<std::int64_t>(shape.rows, kRowsAtOnce), 1, wave));
-  columns_kernel<<<dim3(across, down), dim3(kLanes, kRowsAtOnce), 0, as_stream(stream)>>>(
-      work, as<T>(out), shape, sums ? as<float>(partials) : nullptr);
+void launch(Work work, Address out, Address partials, Matrix shape, Address stream) {
+  const dim3 grid(blocks_across(shape.width), partial_rows_of_columns(shape.width));
+  columns_kernel<<<grid, dim3(kLanes, kRowsAtOnce), 0, as_stream(stream)>>>(work, as<T>(out), shape,
+                                                                            as<float>(partials));
   check_launch("columns");
-  if (sums) finish_column_sums({{partials, sums, down, shape.width, dtype}}, stream);
 }
 
 template <typename T, Activation kKind, bool kBackward>
@@ -101,13 +98,13 @@ struct ActivationWork {
 
 template <bool kBackward>
 void launch_activation(Activation kind, Dtype dtype, Address x, Address bias, Address dy,
-                       Address out, Address sums, Matrix shape, Address partials, Address stream) {
+                       Address out, Address partials, Matrix shape, Address stream) {
   dispatch(dtype, [&](auto zero) {
     using T = decltype(zero);
     with_activation(kind, [&](auto function) {
       const ActivationWork<T, decltype(function)::value, kBackward> work{
           as<const T>(x), as<const T>(bias), as<const T>(dy)};
-      launch<T>(work, out, sums, dtype, shape, partials, stream);
+      launch<T>(work, out, partials, shape, stream);
     });
   });
 }
@@ -137,20 +134,23 @@ struct JoinWork {
 
 }  // namespace
 
+int partial_rows_of_columns(int width) {
+  const int one_wave = multiprocessors() * kBlocksPerSm / blocks_across(width);
+  return std::clamp(one_wave, 1, most_partial_rows());
+}
+
 void bias_activation_forward(Activation kind, Dtype dtype, Address x, Address bias, Address y,
                              Matrix shape, Address stream) {
-  launch_activation<false>(kind, dtype, x, bias, 0, y, 0, shape, 0, stream);
+  launch_activation<false>(kind, dtype, x, bias, 0, y, 0, shape, stream);
 }
 
 void bias_activation_backward(Activation kind, Dtype dtype, Address x, Address bias, Address dy,
-                              Address dx, Address dbias, Matrix shape, Address partials,
-                              Address stream) {
-  launch_activation<true>(kind, dtype, x, bias, dy, dx, dbias, shape, partials, stream);
+                              Address dx, Address partials, Matrix shape, Address stream) {
+  launch_activation<true>(kind, dtype, x, bias, dy, dx, partials, shape, stream);
 }
 
 void join_columns(Dtype dtype, const std::vector<Address>& parts, const std::vector<int>& widths,
-                  Address joined, Address sums, std::int64_t rows, Address partials,
-                  Address stream) {
+                  Address joined, Address partials, std::int64_t rows, Address stream) {
   if (parts.size() > kMostParts || parts.size() != widths.size())
     throw std::invalid_argument("join_columns: parts");
   dispatch(dtype, [&](auto zero) {
@@ -160,7 +160,7 @@ void join_columns(Dtype dtype, const std::vector<Address>& parts, const std::vec
     for (std::size_t i = 0; i < parts.size(); ++i) {
       work.parts[i] = as<const T>(parts[i]), work.widths[i] = widths[i], shape.width += widths[i];
     }
-    launch<T>(work, joined, sums, dtype, shape, partials, stream);
+    launch<T>(work, joined, partials, shape, stream);
   });
 }
 

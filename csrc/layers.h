@@ -57,18 +57,19 @@ void add_norm_backward(AddNorm op, AddNorm gradients, Matrix shape, Address stre
 
 enum class Activation { gelu, gelu_tanh, relu, silu };
 
+// The rows of partial sums that bias_activation_backward and join_columns leave of their result.
+int partial_rows_of_columns(int width);
+
 void bias_activation_forward(Activation kind, Dtype dtype, Address x, Address bias, Address y,
                              Matrix shape, Address stream);
 void bias_activation_backward(Activation kind, Dtype dtype, Address x, Address bias, Address dy,
-                              Address dx, Address dbias, Matrix shape, Address partials,
-                              Address stream);
+                              Address dx, Address partials, Matrix shape, Address stream);
 
 constexpr int kMostParts = 4;
 
-// joined = the parts side by side; sums = its column sums.
+// joined = the parts side by side.
 void join_columns(Dtype dtype, const std::vector<Address>& parts, const std::vector<int>& widths,
-                  Address joined, Address sums, std::int64_t rows, Address partials,
-                  Address stream);
+                  Address joined, Address partials, std::int64_t rows, Address stream);
 
 // The first `rotated` heads of each row are turned, and the others copied.
 struct Rotary {

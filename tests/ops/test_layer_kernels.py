@@ -134,6 +134,18 @@ def test_bias_activation(context, dtype, activation, width):
     )
 
 
+def test_a_bias_that_is_frozen_or_absent(context):
+    x, weight, bias = (random(context, F32, *shape) for shape in ((9, 24), (24, 24), (24,)))
+    assert_matches(
+        lambda x, w: split_linear(
+            context, bias_activation(context, x, bias, "silu"), w, None, [8, 16]
+        ),
+        lambda x, w: F.linear(F.silu(x + bias), w).split([8, 16], -1),
+        [x, weight],
+        F32,
+    )
+
+
 @each_dtype
 @pytest.mark.parametrize("widths", [[8, 8], [264, 64, 8, 512]], ids=str)
 @pytest.mark.parametrize("transposed", [False, True])

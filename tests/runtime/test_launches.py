@@ -134,6 +134,8 @@ def test_they_change_no_bit(recompute, monkeypatch):
     counts = Counter(op_name(node.target) for node in nodes)
     assert not counts["draw_mask"] and counts["rotary_in_place"] >= 4
     assert recompute or counts["column_sums"] == counts["randint"] == 1
+    widths = [w for node in nodes if op_name(node.target) == "column_sums" for w in node.args[1]]
+    assert widths.count(64) == 2  # the biases before the activations
     norms = (arguments(node) for node in nodes if op_name(node.target) == "add_norm_forward")
     assert any(given["earlier_statistics"] for given in norms)
     for name in "draw_in_norms", "chain_norms", "finish_sums_together", "turn_in_place":

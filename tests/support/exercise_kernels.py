@@ -63,7 +63,7 @@ def exercise_attention(dtype):
 
 def exercise_around_cublas(dtype):
     """The kernels of split_linear and linear_cross_entropy, without their calls of cuBLAS."""
-    _join([torch.randn(2001, width, device="cuda").to(dtype) for width in (264, 64, 8, 512)])
+    _join([torch.randn(2001, width, device="cuda").to(dtype) for width in (264, 64, 8, 512)], True)
     logits = torch.randn(9, 30528, device="cuda").to(dtype)
     targets, losses = torch.arange(-1, 8, device="cuda"), torch.empty(9, device="cuda")
     addresses = map(address, (logits, targets, losses))

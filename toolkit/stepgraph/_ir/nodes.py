@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
@@ -81,6 +82,11 @@ def is_bind(node: Node) -> bool:
 
 def is_item(node: Node) -> bool:
     return node.target is operator.getitem
+
+
+def is_view(node: Node) -> bool:
+    """Whether it is an aten op whose result shares the memory of its first argument."""
+    return isinstance(node.target, OpOverload) and bool(node.target.is_view)
 
 
 def is_computation(node: Node) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .column_sums import column_sums
+from .dropout import draw_seed
 from .kernels import DTYPE_CODES, address, addresses, extension, room, stream
 
 # As in csrc/attention.h.
@@ -29,7 +30,7 @@ def attend(
     """`sources` are query, key and value, or one tensor with all their heads in that order."""
     query, key = sources[0], sources[-1]
     dropped = round(dropout_p * _LEVELS)
-    seed = torch.randint(2**62, (), device=query.device) if dropped else None
+    seed = draw_seed(query.device) if dropped else None
     if mask is not None:
         mask = mask[(None,) * (4 - mask.dim())]
         mask.expand(query.shape[0], heads, query.shape[2], key.shape[2])  # raises unless it fits

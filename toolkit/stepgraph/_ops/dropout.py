@@ -17,6 +17,7 @@ from stepgraph._ir.types import at_least_fp32
 from .kernels import address, extension, stream
 
 _BITS = 15  # of randomness for each element, as in csrc/random.cuh
+SEEDS = 2**62
 
 
 @op(dropout="p")
@@ -30,8 +31,7 @@ def dropout_mask(
         bits = torch.full(octets, 255, dtype=torch.uint8, device=device)
     elif device.type == "cuda" and dtype != torch.float64 and 0 < threshold < 2**_BITS:
         # Only a seed comes from torch: its Philox costs several times as much for each number.
-        seed = torch.randint(2**62, (), device=device)
-        bits, p = _draw(seed, octets, threshold), threshold / 2**_BITS
+        bits, p = _draw(draw_seed(device), octets, threshold), threshold / 2**_BITS
     else:  # the very mask that aten's dropout would draw
         _, kept = torch.native_dropout(torch.ones(shape, dtype=dtype, device=device), p, True)
         bits = (kept.view(*octets, 8) * _bit_values(device)).sum(-1).to(torch.uint8)
@@ -49,6 +49,11 @@ def _draw(seed: Tensor, shape: Sequence[int], threshold: int) -> Tensor:
 
 
 _draw.register_fake(lambda seed, shape, _: seed.new_empty(shape, dtype=torch.uint8))
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """For a kernel's own generator. A compiled step merges these draws into one launch."""
+    return torch.randint(SEEDS, (), device=device)
 
 
 def unpack_mask(bits: Tensor) -> Tensor:

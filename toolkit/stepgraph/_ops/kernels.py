@@ -81,11 +81,6 @@ def matrix_of(tensor: Tensor) -> Any:
     return extension().Matrix(tensor.shape[:-1].numel(), tensor.shape[-1])
 
 
-def partial_sums(like: Tensor, columns: int) -> Tensor:
-    """Room for a kernel's partial column sums."""
-    return like.new_empty((extension().most_partial_rows(), columns), dtype=torch.float32)
-
-
 def width_obstacle(*widths: Any) -> str:
     """Why the layer kernels cannot take rows of these widths; empty if they can."""
     if not all(isinstance(width, int) for width in widths):

@@ -14,13 +14,14 @@ from stepgraph._ir.context import Context
 from stepgraph._ir.op import op
 from stepgraph._ir.types import at_least_fp32
 
+from .column_sums import column_sums
 from .kernels import (
     DTYPE_CODES,
     address,
     dense,
     extension,
     matrix_of,
-    partial_sums,
+    room,
     stream,
     use_kernel,
     width_obstacle,
@@ -69,7 +70,9 @@ class _BiasActivation(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        return *_activate_backward(*ctx.saved_tensors, cotangent, ctx.activation), None
+        (x, bias), with_sums = ctx.saved_tensors, ctx.needs_input_grad[1]
+        of_x, partials = _activate_backward(x, bias, cotangent, ctx.activation, with_sums)
+        return of_x, column_sums(partials, len(bias), bias.dtype) if with_sums else None, None
 
 
 class _SplitLinear(torch.autograd.Function):
@@ -81,11 +84,11 @@ class _SplitLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
-        joined, sums = _join([part.reshape(-1, part.shape[-1]) for part in cotangents])
+        joined, partials = _join([p.reshape(-1, p.shape[-1]) for p in cotangents], needs[2])
         return (
             (joined @ weight).reshape(x.shape) if needs[0] else None,
             weight_gradient(weight, x.reshape(-1, x.shape[-1]), joined) if needs[1] else None,
-            sums if needs[2] else None,
+            column_sums(partials, joined.shape[1], joined.dtype) if needs[2] else None,
             None,
         )
 
@@ -103,43 +106,45 @@ def _activate(x: Tensor, bias: Tensor, activation: str) -> Tensor:
     return tensors[-1]
 
 
+_activate.register_fake(lambda x, bias, activation: x.new_empty(x.shape))
+
+
 @torch.library.custom_op("stepgraph::bias_activation_backward", mutates_args=())
 def _activate_backward(
-    x: Tensor, bias: Tensor, cotangent: Tensor, activation: str
+    x: Tensor, bias: Tensor, cotangent: Tensor, activation: str, with_sums: bool
 ) -> tuple[Tensor, Tensor]:
-    results = x.new_empty(x.shape), bias.new_empty(bias.shape)
-    tensors, partials = (*map(dense, (x, bias, cotangent)), *results), partial_sums(x, len(bias))
+    """The gradient of x, and the partial sums of its columns."""
+    results = _rooms(x, x.shape, with_sums)
+    tensors = (*map(dense, (x, bias, cotangent)), *results)
     extension().bias_activation_backward(
-        *_kind(activation, x),
-        *map(address, tensors),
-        matrix_of(x),
-        address(partials),
-        stream(x.device),
+        *_kind(activation, x), *map(address, tensors), matrix_of(x), stream(x.device)
     )
     return results
 
 
+_activate_backward.register_fake(
+    lambda x, bias, cotangent, activation, with_sums: _rooms(x, x.shape, with_sums)
+)
+
+
 @torch.library.custom_op("stepgraph::join_columns", mutates_args=())
-def _join(parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The matrices side by side, and the sums of the columns."""
-    parts, (joined, sums) = [dense(part) for part in parts], _join_results(parts)
-    partials = partial_sums(joined, len(sums))
+def _join(parts: Sequence[Tensor], with_sums: bool) -> tuple[Tensor, Tensor]:
+    """The matrices side by side, and the partial sums of the columns."""
+    parts, (joined, partials) = [dense(part) for part in parts], _join_results(parts, with_sums)
     extension().join_columns(
         DTYPE_CODES[joined.dtype],
         [address(part) for part in parts],
         [part.shape[1] for part in parts],
-        *(address(joined), address(sums), len(joined), address(partials), stream(joined.device)),
+        *(address(joined), address(partials), len(joined), stream(joined.device)),
     )
-    return joined, sums
+    return joined, partials
 
 
 @_join.register_fake
-def _join_results(parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    width = sum(part.shape[1] for part in parts)
-    return parts[0].new_empty((parts[0].shape[0], width)), parts[0].new_empty(width)
+def _join_results(parts: Sequence[Tensor], with_sums: bool) -> tuple[Tensor, Tensor]:
+    return _rooms(parts[0], (parts[0].shape[0], sum(part.shape[1] for part in parts)), with_sums)
 
 
-_activate.register_fake(lambda x, bias, activation: x.new_empty(x.shape))
-_activate_backward.register_fake(
-    lambda x, bias, *_: (x.new_empty(x.shape), bias.new_empty(bias.shape))
-)
+def _rooms(like: Tensor, shape: Sequence[int], with_sums: bool) -> tuple[Tensor, Tensor]:
+    partials = extension().partial_rows_of_columns(int(shape[-1])), shape[-1]
+    return like.new_empty(shape), room(like, with_sums, partials, torch.float32)

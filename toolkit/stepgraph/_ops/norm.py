@@ -164,7 +164,10 @@ def _forward(
     return results
 
 
-_forward.register_fake(lambda residual, x, *rest: _rooms(residual, x, *rest[7:11]))
+@_forward.register_fake
+def _forward_results(residual: Tensor, x: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+    *_, narrow, wide, half, seed, _threshold, _statistics, _weight, _shift = rest
+    return _rooms(residual, x, narrow, wide, half, seed)
 
 
 def _rooms(

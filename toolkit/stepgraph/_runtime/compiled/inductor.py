@@ -14,9 +14,9 @@ import torch._inductor
 from torch._guards import TracingContext, tracing
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.exc import OperatorIssue
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 
+from stepgraph._ir.nodes import is_view
 from stepgraph._ir.symbolic import FakeWorld
 
 _UNCOMPILED = b"views:"
@@ -62,9 +62,8 @@ def compile_segment(
 
 
 def _needs_no_kernel(node: Node) -> bool:
-    is_view = isinstance(node.target, OpOverload) and node.target.is_view
     is_arithmetic = getattr(node.target, "__module__", "") == "_operator"  # on sizes
-    return is_view or is_arithmetic or node.op in ("placeholder", "output")
+    return is_view(node) or is_arithmetic or node.op in ("placeholder", "output")
 
 
 def serialize(compiled: Any) -> bytes | None:

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-import stepgraph._ops  # noqa: F401  (registers the kernels)
-from stepgraph._ir.nodes import is_item, item_index, items, operand
+from stepgraph._ir.nodes import is_item, is_view, item_index, items, operand
 from stepgraph._ir.op import arguments, set_argument
 from stepgraph._ir.ordering import reachable
+from stepgraph._ops.dropout import SEEDS
 
 from .savings import is_alias
 
@@ -65,12 +65,12 @@ def chain_norms(graph: Graph) -> None:
 def draw_seeds_together(segment: Graph) -> None:
     """One launch draws the seeds of all dropouts."""
     draws = segment.find_nodes(op="call_function", target=aten.randint.default)
-    seeds = [node for node in draws if node.args == (2**62, []) and node.kwargs == draws[0].kwargs]
+    seeds = [node for node in draws if node.args == (SEEDS, []) and node.kwargs == draws[0].kwargs]
     if len(seeds) < 2:
         return
     with segment.inserting_before(seeds[0]):
         together = segment.call_function(
-            aten.randint.default, (2**62, [len(seeds)]), seeds[0].kwargs
+            aten.randint.default, (SEEDS, [len(seeds)]), seeds[0].kwargs
         )
     for index, seed in enumerate(seeds):
         seed.target, seed.args, seed.kwargs = aten.select.int, (together, 0, index), {}
@@ -82,7 +82,7 @@ def finish_sums_together(segment: Graph) -> None:
     late: dict[Node, set[Node]] = {}
     for call in segment.find_nodes(op="call_function", target=ours.column_sums.default):
         readers = reachable(call.users, lambda node: node.users) - {output}
-        if all(is_item(n) or _is_view(n) or n.target is aten._to_copy.default for n in readers):
+        if all(is_item(n) or is_view(n) or n.target is aten._to_copy.default for n in readers):
             late[call] = readers
     if len(late) < 2:
         return
@@ -112,13 +112,9 @@ def turn_in_place(segment: Graph, values: Mapping[Node, Any]) -> None:
 def _sole_source(node: Node) -> list[Node]:
     """From `node` back through views to what they show; empty if any has a second reader."""
     path = [node]
-    while _is_view(path[-1]):
+    while is_view(path[-1]):
         path.append(operand(path[-1]))
     return path if all(len(step.users) == 1 for step in path) else []
-
-
-def _is_view(node: Node) -> bool:
-    return getattr(node.target, "is_view", False)
 
 
 def _set(node: Node, **values: Any) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 import typing
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from stepgraph._ir.nodes import operand
+from stepgraph._ir.nodes import is_item, is_view, operand
 from stepgraph._ir.ordering import reachable
 
 aten = torch.ops.aten
@@ -91,8 +90,7 @@ def _readers(node: Node) -> set[Node]:
     """It, its views, and all that reads one of them."""
 
     def through_views(of: Node) -> Iterable[Node]:
-        is_view = of.target is operator.getitem or getattr(of.target, "is_view", False)
-        return of.users if of is node or is_view else ()
+        return of.users if of is node or is_item(of) or is_view(of) else ()
 
     return reachable([node], through_views)
 
@@ -126,7 +124,7 @@ def gather_small_assignments(graph: Graph, values: Mapping[Node, Any]) -> None:
 
 
 def _comes_from_our_kernel(node: Node) -> bool:
-    while node.target is operator.getitem or is_alias(node):
+    while is_item(node) or is_alias(node):
         node = operand(node)
     return _is_our_kernel(node)
 

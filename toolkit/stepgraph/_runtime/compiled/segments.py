@@ -17,7 +17,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 
-from stepgraph._ir.nodes import items, operand
+from stepgraph._ir.nodes import is_view, items, operand
 from stepgraph._ir.ordering import inputs_first
 from stepgraph._ir.sizes import Dim, Size
 from stepgraph._ir.streams import SWITCH
@@ -187,7 +187,7 @@ def _is_free(node: Node) -> bool:
     """Whether it costs nothing to compute again: a view, a size or a constant."""
     if node.target is operator.getitem:
         return _is_free(operand(node))
-    if isinstance(node.target, OpOverload) and node.target.is_view:
+    if is_view(node):
         return True
     numbers = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
     return node.op == "get_attr" or isinstance(node.meta.get("val"), numbers)
