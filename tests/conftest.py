@@ -7,7 +7,8 @@ import torch
 from tests.support.ranks import RankPools
 
 # Tests must neither read nor fill the user's cache of compiled programs.
-os.environ["STEPGRAPH_CACHE"] = tempfile.mkdtemp(prefix="stepgraph-test-cache-")
+_cache = tempfile.TemporaryDirectory(prefix="stepgraph-test-cache-", ignore_cleanup_errors=True)
+os.environ["STEPGRAPH_CACHE"] = _cache.name
 torch.set_num_threads(1)
 
 
