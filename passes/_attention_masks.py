@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,20 +15,20 @@ from stepgraph._ir.evaluation import call
 from stepgraph._ir.nodes import info, literals, tensor_type
 from stepgraph._ir.op import Op, arguments, is_random, set_argument
 from stepgraph._ir.ordering import inputs_first
-from stepgraph._ir.sizes import Size, evaluate
+from stepgraph._ir.sizes import Dim, Size, evaluate
 from stepgraph._ir.variables import Kind
+
+from ._position_proofs import Facts, Region, UnprovedError
 
 aten = torch.ops.aten
 FULL, CAUSAL = "all-true", "causal"
-_LONGEST = 10_000
 _FORBIDDING = -1e4  # added to a score, this leaves a weight of exactly 0
 
 
 class MaskFolder:
-    """A mask made from sizes and constants alone is computed here, at several sizes.
+    """A mask made from sizes and constants alone is computed here, at the example's sizes.
 
-    A sliding window looks causal until the length passes it, so one length lies beyond all
-    the numbers that the mask is made from.
+    If any size is dynamic, what that shows must then be proved for all sizes.
     """
 
     def __init__(self, body: Body) -> None:
@@ -58,24 +58,22 @@ class MaskFolder:
         nodes = inputs_first([mask])
         if not all(map(self._is_fixed, nodes)):
             return None
-        probes = self._probes(nodes, {*_names(queries), *_names(keys)})
-        possible = {FULL, CAUSAL} if probes else set()
-        for dims in probes:
-            try:
-                allowed = _allowed(self._evaluate(nodes, dims))
-            except (RuntimeError, IndexError):
-                return None
-            if allowed is None:
-                return None
-            lower = torch.ones(
-                evaluate(queries, dims), evaluate(keys, dims), dtype=torch.bool
-            ).tril()
-            possible &= {
-                k for k, form in ((FULL, True), (CAUSAL, lower)) if (allowed == form).all()
-            }
-            if not possible:
-                return None
-        return min(possible, default=None)
+        dims = self._body.dims
+        try:
+            example = self._evaluate(nodes)
+        except (RuntimeError, IndexError):
+            return None
+        allowed = _allowed(example[mask])
+        below = torch.ones(evaluate(queries, dims), evaluate(keys, dims), dtype=torch.bool).tril()
+        if allowed is None or not (allowed.all() or (allowed == below).all()):
+            return None
+        shape = (*tensor_type(mask).shape[:-2], queries, keys)
+        sizes = [
+            x for x in (*shape, *(x for n in nodes for x in literals(n))) if isinstance(x, Size)
+        ]
+        if names := sorted({name for size in sizes for name in size.names}):
+            return _proved_kind(mask, shape, Facts(names, self._body.conditions, example))
+        return FULL if allowed.all() else CAUSAL
 
     def _is_fixed(self, node: Node) -> bool:
         if node.op == "placeholder":  # a buffer will not do: users can assign it
@@ -83,36 +81,8 @@ class MaskFolder:
             return variable is not None and variable.kind is Kind.CONSTANT
         return not (is_random(node) or (isinstance(node.target, Op) and node.target.takes_context))
 
-    def _probes(self, nodes: list[Node], lengths: set[str]) -> list[dict[str, int]]:
-        """Sizes to try; none if those that would settle it are too large."""
-        given = [x for node in nodes for x in self._literals(node)]
-        used = sorted(lengths.union(*map(_names, given)))
-        numbers = {abs(x) for x in given if isinstance(x, int | float) and _FORBIDDING < x < 2**24}
-        beyond = int(sum(numbers)) + 3
-        rows = [name for name in used if name not in lengths]
-        base = self._body.dims | dict.fromkeys(rows, 2)
-        base = base if self._allows(base) else self._body.dims
-        small = itertools.product((1, 2, 5), repeat=len(used))
-        probes = [base, *(base | dict(zip(used, sizes, strict=True)) for sizes in small)]
-        probes += [base | {name: self._body.dims[name]} for name in rows]
-        for names in {*((name,) for name in lengths), tuple(sorted(lengths))} - {()}:
-            longest = (base | dict.fromkeys(names, n) for n in range(min(beyond, _LONGEST), 0, -1))
-            probes.append(next(filter(self._allows, longest), base))
-            if probes[-1][names[0]] == _LONGEST:
-                return []
-        return list(filter(self._allows, probes))
-
-    def _literals(self, node: Node) -> list[Any]:
-        if node.op != "placeholder":
-            return literals(node)
-        value = self._body.values[info(node).name]
-        return [*value.shape, *([value.item()] if value.numel() == 1 else [])]
-
-    def _allows(self, dims: dict[str, int]) -> bool:
-        return all(condition.evaluate(dims) for condition in self._body.conditions)
-
-    def _evaluate(self, nodes: list[Node], dims: dict[str, int]) -> Tensor:
-        context, values = Context(torch.device("cpu"), dims), dict[Node, Any]()
+    def _evaluate(self, nodes: list[Node]) -> dict[Node, Any]:
+        context, values = Context(torch.device("cpu"), self._body.dims), dict[Node, Any]()
         for node in nodes:
             stored = node.op == "placeholder"
             values[node] = (
@@ -120,11 +90,18 @@ class MaskFolder:
                 if stored
                 else call(node, values.__getitem__, context)
             )
-        return values[nodes[-1]]
+        return values
 
 
-def _names(value: Any) -> frozenset[str]:
-    return value.names if isinstance(value, Size) else frozenset()
+def _proved_kind(mask: Node, shape: Sequence[Dim], facts: Facts) -> str | None:
+    sides = ["below"] if shape[-1] == 1 else ["below", "above"]
+    try:
+        allowed = [_allowed(Region(facts, shape, side).value_of(mask)) for side in sides]
+    except (UnprovedError, RecursionError):
+        return None
+    if not allowed[0] or allowed[-1] is None:
+        return None
+    return FULL if allowed[-1] else CAUSAL
 
 
 def _allowed(mask: Tensor) -> Tensor | None:

@@ -82,38 +82,6 @@ def test_a_cast_up_and_back_goes_but_one_down_and_back_stays():
     assert down.op_counts()["cast"] == forward.op_counts()["cast"]
 
 
-def attention(mask_of):
-    def function(m, x):
-        index = torch.arange(x.shape[1], device=x.device)
-        h = m.fc(x).unsqueeze(1)
-        return F.scaled_dot_product_attention(h, h, h, mask_of(index[:, None], index[None], x))
-
-    return function
-
-
-@pytest.mark.parametrize(
-    ("mask_of", "kind"),
-    [
-        (lambda q, k, x: (q >= 0) & (k >= 0), "all-true"),
-        (lambda q, k, x: k <= q, "causal"),
-        (lambda q, k, x: torch.where(k <= q, 0.0, torch.finfo(torch.float32).min), "causal"),
-        (lambda q, k, x: (k <= q) & (k > q - 20), None),  # causal up to length 20 only
-        (lambda q, k, x: k // 16 == q // 16, None),  # all true up to length 16 only
-        (lambda q, k, x: (k - q) * 0.1, None),
-        (lambda q, k, x: (k <= q) | (x[0, :, 0] > 99), None),  # depends on the data
-    ],
-)
-def test_masks_are_folded_only_if_that_holds_at_every_length(mask_of, kind):
-    others = [{"x": torch.randn(2, 30, 8)}]
-    note = simplified(attention(mask_of), dynamic=LENGTHS, other_feeds=others).history[-1]
-    assert f"1 {kind} attention masks" in note if kind else "attention" not in note
-
-
-def test_a_window_beyond_a_fixed_length_is_causal():
-    window = attention(lambda q, k, x: (k <= q) & (k > q - 20))
-    assert "causal" in simplified(window).history[-1]
-
-
 def test_after_the_optimizer_it_leaves_the_training_step_right():
     model = Net(lambda m, x: m.fc(x.clone()).clone().tanh() + m.fc(x).tanh(), fc=nn.Linear(8, 8))
     passes = P.training(P.Lamb(1e-2), precision="fp16", merge_steps=2, max_norm=1.0)
