@@ -76,7 +76,8 @@ def _residual_add(total: Node) -> tuple[Node, Node] | None:
     if total.target is not aten.add.Tensor or arguments(total)["alpha"] != 1:
         return None
     terms = [term for term in total.args if is_float(term) and isinstance(term, Node)]
-    if len(terms) != 2 or any(tensor_type(t).shape != tensor_type(total).shape for t in terms):
+    # In `h + h`, the branch would give up a bias that the residual needs.
+    if len(set(terms)) != 2 or any(tensor_type(t).shape != tensor_type(total).shape for t in terms):
         return None
 
     def likely_branch(term: Node) -> tuple[bool, bool]:

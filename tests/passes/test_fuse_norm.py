@@ -71,6 +71,15 @@ def test_a_branch_with_another_reader_keeps_its_bias():
     assert fused(block).op_counts()["add_norm"] == 1
 
 
+@pytest.mark.parametrize("p", [0.0, 0.3])
+def test_a_branch_that_is_added_to_itself_keeps_its_bias(p):
+    def block(m, x):
+        branch = F.dropout(m.fc(x), p)
+        return m.norm(branch + branch)
+
+    assert fused(block).op_counts()["add_norm"] == 1
+
+
 def test_a_width_that_the_kernel_cannot_take_is_still_right(device):
     assert fused(lambda m, x: m.norm(x + m.fc(x)), 6, device=device).op_counts()["add_norm"] == 1
 
