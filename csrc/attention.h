@@ -6,7 +6,6 @@
 namespace stepgraph {
 
 constexpr int kAttentionTile = 64;  // queries and keys are taken this many at a time
-constexpr int kWidestHead = 128;
 
 // A tensor [batch][head][position][width], with strides in elements. The last stride is 1; the
 // others, and the address, are multiples of 16 bytes.

@@ -12,8 +12,8 @@ from .column_sums import column_sums
 from .dropout import draw_seed
 from .kernels import DTYPE_CODES, address, addresses, extension, room, stream
 
-# As in csrc/attention.h.
-WIDEST, _TILE = 128, 64
+WIDEST = 128  # the kernels hold a head in one or two panels of 64
+_TILE = 64  # kAttentionTile in csrc/attention.h
 _LEVELS = 2**16
 MOST_DROPOUT = 63488 / _LEVELS
 

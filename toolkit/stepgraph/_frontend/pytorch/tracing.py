@@ -88,7 +88,7 @@ class Tracer:
                 for write in writes:
                     unchecked_writes.check(write, differentiated, fakes)
             if twice:
-                self._check_repeats(recorder, first, call, before)
+                self._check_repeats(first, call, before)
         return first
 
     @contextmanager
@@ -172,7 +172,7 @@ class Tracer:
         return writes
 
     def _check_repeats(
-        self, recorder: Recorder, first: Trace, call: Callable[[], Trace], before: list[Entries]
+        self, first: Trace, call: Callable[[], Trace], before: list[Entries]
     ) -> None:
         """A cache that the first call fills is harmless; a counter or a carried tensor is not."""
         between = self._around.snapshot()
