@@ -182,26 +182,33 @@ class Region:
                 lambda n: inputs[n][None] if tensor_type(n).shape else inputs[n],
             )
             return _constant(call_op(node.target, args, kwargs, Context(torch.device("cpu"))))
-        name, given = op_name(node.target), arguments(node)
-        a, *others = (
-            _exact(x, inputs[x]) if isinstance(x, Node) else _integers(self._number(x))
-            for x in (node.args[:1] if name in _COPIES else node.args[:2])
-            if isinstance(x, Node | Size | int | float)
-        )
-        alpha = _integers(_constant(self._number(given.get("alpha", 1))))
-        match name, *others:
-            case ("lt" | "le" | "gt" | "ge", b):
+        return self._arithmetic(node, inputs)
+
+    def _arithmetic(self, node: Node, inputs: Mapping[Node, Value]) -> Value:
+        """An elementwise op on values that vary, if its result is affine too."""
+
+        def argument(position: int) -> Value:
+            x = node.args[position] if position < len(node.args) else None
+            if isinstance(x, Node):
+                return _exact(x, inputs[x])
+            _require(isinstance(x, Size | int | float))
+            return _integers(self._number(x))
+
+        name, a = op_name(node.target), argument(0)
+        if name in (*_COPIES, "neg"):
+            return _exact(node, -a if name == "neg" else a)
+        b, alpha = argument(1), _integers(_constant(self._number(arguments(node).get("alpha", 1))))
+        match name:
+            case "lt" | "le" | "gt" | "ge":
                 return _constant(getattr(operator, name)(a, b))
-            case ("eq" | "ne", b):  # unequal at all corners is not enough: they may cross
+            case "eq" | "ne":  # unequal at all corners is not enough: they may cross
                 return _constant(getattr(operator, name)(_constant((a - b).sign()), 0))
-            case ("add" | "sub", b):
+            case "add" | "sub":
                 return _exact(node, getattr(operator, name)(a, _integers(alpha * b)))
-            case ("rsub", b):
+            case "rsub":
                 return _exact(node, b - _integers(alpha * a))
-            case ("mul", b) if _is_uniform(a) or _is_uniform(b):
+            case "mul" if _is_uniform(a) or _is_uniform(b):
                 return _exact(node, a * b)
-            case (_,) if name in (*_COPIES, "neg"):
-                return _exact(node, -a if name == "neg" else a)
         raise UnprovedError
 
 
