@@ -130,6 +130,17 @@ def test_a_shortened_size_may_be_one():
     check(fn, example=4, sizes=(2, 3))
 
 
+def test_a_shifted_loss_takes_two_positions():
+    def fn(m, x, label):
+        return F.cross_entropy(m.a(x)[:, :-1].flatten(0, 1), label[:, 1:].flatten())
+
+    def batch(count, length):
+        return {"x": torch.randn(count, length, 4), "label": torch.randint(4, (count, length))}
+
+    program = sg.export(model := Toy(), batch(3, 9), fn=fn, dynamic={"x": ["batch", "seq"]})
+    assert_runs_like_eager(program, model, [batch(2, 2), batch(1, 2), batch(4, 3)], fn)
+
+
 def test_a_dynamic_size_is_an_int_to_the_model():
     check(lambda m, x: m.a(x) * (2 if isinstance(x.shape[0], int) else 3))
 

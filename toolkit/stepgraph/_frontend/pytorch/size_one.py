@@ -37,7 +37,7 @@ def conditions_down_to_one(tracer: Tracer, trace: Trace, dimensions: Dimensions)
     allowed = []
     for name, size in itertools.product(dims, _SMALL):
         broken = [c for c in conditions if c.names == {name} and not satisfied(c, {name: size})]
-        is_special = size == 1 or (broken and all(c.text.endswith("!= 1") for c in broken))
+        is_special = size == 1 or any(c.text.endswith("!= 1") for c in broken)
         if is_special and holds_at({name: size}):
             allowed += [name] if size == 1 else []
             needless = Size(f"{name} - {size - 1} != 1")
