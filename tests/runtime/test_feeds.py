@@ -120,3 +120,14 @@ def test_an_op_that_refuses_its_data_is_named():
     program = sg.export(nn.Identity(), example, fn=lambda model, x, index: x.gather(1, index))
     with pytest.raises(sg.StepgraphError, match=r"gather.* failed: .*out of bounds"):
         sg.Executor(program, device="cpu").run(example | {"index": example["index"] + 3})
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("backend", ["reference", "compiled"])
+def test_an_example_of_a_dtype_that_the_model_refuses_is_named_as_the_cause(fused, backend, device):
+    example = {"x": numpy.ones((6, 4)), "label": LABEL}
+    forward = sg.export(Mlp(), example)
+    passes = P.training(P.Sgd(0.1), precision="fp32") if fused else []
+    exe = sg.Executor(forward.apply(*passes), device=device, backend=backend)
+    with pytest.raises(sg.StepgraphError, match="converted to the example's dtypes"):
+        exe.run(example)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from .storage import Storage
 
 # CUDA itself, cuBLAS, cuDNN and the CPU's allocator raise plain RuntimeErrors.
 _SYMPTOMS = ("out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED", "can't allocate memory")
+_OF_DTYPES = re.compile(r"dtype|scalar type|Input type|not implemented for '")
 _NEED_LESS = "feed smaller batches and merge their gradients, or apply Recompute"
 _RECOVER = (
     "load() a checkpoint; or, to go on with the weights as they are, make a new executor of "
@@ -26,6 +28,10 @@ _RECOVER = (
 
 class OutOfMemory(StepgraphError, torch.OutOfMemoryError):
     """The state is usable. It is torch's error too, so code that retries on that one works."""
+
+
+class WrongDtype(StepgraphError, RuntimeError):
+    """Export runs no kernel, so it takes examples of dtypes that the model's ops then refuse."""
 
 
 def check_usable(scope: Scope) -> None:
@@ -62,9 +68,20 @@ def changing(doing: str, storage: Storage, scope: Scope, *, communicates: bool) 
         shortage = shortage_behind(error)
         if journal.progress is Progress.TORN or (communicates and shortage):
             scope._spoiled.update(name for name in storage.variables if name in scope)
-        if shortage is None:
-            raise
-        raise _lack_of_memory(doing, shortage, journal.progress, communicates) from error
+        if shortage is not None:
+            raise _lack_of_memory(doing, shortage, journal.progress, communicates) from error
+        if any(map(_is_of_dtypes, _causes(error))):
+            raise WrongDtype(
+                error.cause if isinstance(error, StepgraphError) else f"{doing} failed: {error}",
+                "feeds are converted to the example's dtypes, so export with those that the model "
+                "takes in eager PyTorch (NumPy's default is float64, and class labels are int64)",
+            ) from error
+        raise
+
+
+def _is_of_dtypes(error: BaseException) -> bool:
+    from_aten = type(error) in (RuntimeError, NotImplementedError)
+    return from_aten and bool(_OF_DTYPES.search(str(error)))
 
 
 def _lack_of_memory(doing: str, shortage: str, progress: Progress, communicates: bool) -> Exception:
