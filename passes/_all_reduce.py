@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 
 from stepgraph._ir.body import WEIGHT, Phase, Table
+from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.mesh import DATA, data_axis
 from stepgraph._ir.nodes import annotate
@@ -17,6 +18,7 @@ from ._options import check_flags
 aten = torch.ops.aten
 
 
+@explaining_calls
 @dataclass(frozen=True, kw_only=True)
 class AllReduce(Pass):
     """Sum the gradients over the data ranks, or with `avg` take their mean. Free on one rank.

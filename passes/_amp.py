@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from stepgraph._ir.body import Phase, Table
 from stepgraph._ir.builtin import cast
+from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.errors import StepgraphError, listing, suggest
 from stepgraph._ir.nodes import annotate, info, is_bind, is_computation, is_float, tensor_type
@@ -25,6 +26,7 @@ from ._options import Patterns, check_choice, check_names, select_modules
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
+@explaining_calls
 @dataclass(frozen=True)
 class Amp(Pass):
     """Insert casts, so that matmuls and convolutions run in "fp16" or "bf16".

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from stepgraph._ir.body import SEED, WEIGHT, Phase, Table
 from stepgraph._ir.builtin import grad
+from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.errors import StepgraphError, listing, suggest
 from stepgraph._ir.nodes import (
@@ -34,6 +35,7 @@ from ._options import Patterns, check_names, check_no_experts, refuse, select_pa
 aten = torch.ops.aten
 
 
+@explaining_calls
 @dataclass(frozen=True, kw_only=True)
 class Backward(Pass):
     """Append a `grad` op for each forward op between the trained parameters and the output `loss`.

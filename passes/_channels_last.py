@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from stepgraph._ir.body import Phase
+from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.nodes import info, tensor_type
 from stepgraph._ir.op import arguments, set_argument
@@ -20,6 +21,7 @@ _ORDER = (0, 2, 3, 1)
 _FOLDED_CHANNELS = 16
 
 
+@explaining_calls
 @dataclass(frozen=True)
 class ChannelsLast(Pass):
     """Lay out the inputs and weights of 2-D convolutions with channels last, as tensor cores read.

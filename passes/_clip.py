@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from stepgraph._ir.body import Phase
 from stepgraph._ir.builtin import global_norm
+from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.passes import Pass
 from stepgraph._ops.gradients import clip_factor, scale
@@ -12,6 +13,7 @@ from stepgraph._ops.gradients import clip_factor, scale
 from ._options import check_no_experts, check_number
 
 
+@explaining_calls
 @dataclass(frozen=True)
 class ClipByGlobalNorm(Pass):
     """Multiply all gradients by min(1, max_norm / (norm + 1e-6)), with norm their joint L2 norm.

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from stepgraph._ir.body import Phase
+from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.mesh import EXPERT
@@ -27,6 +28,7 @@ from ._options import check_count
 aten = torch.ops.aten
 
 
+@explaining_calls
 @dataclass(frozen=True)
 class ExpertParallel(Pass):
     """Deal the experts of every `sg.nn.MoE` layer out to groups of `size` data ranks.

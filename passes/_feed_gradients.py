@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from stepgraph._ir.body import Phase, Table
+from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.nodes import Info, Role
@@ -16,6 +17,7 @@ from ._backward import provide_gradient, trained_readers
 from ._options import check_no_experts
 
 
+@explaining_calls
 @dataclass(frozen=True)
 class FeedGradients(Pass):
     """Instead of Backward: drop the forward ops, and make each `NAME@GRAD` a feed.

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from stepgraph._ir.body import Phase
+from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.nodes import absorbing, tensor_type
 from stepgraph._ir.op import arguments
@@ -24,6 +25,7 @@ _LONGEST_WIDE, _LONGEST_WIDE_CAUSAL = 1024, 16384
 _MOST_QUERIES_FOR_A_KEY, _KEYS_THAT_FILL_THE_GPU = 2048, 2**15
 
 
+@explaining_calls
 @dataclass(frozen=True)
 class FuseAttention(Pass):
     """Give half-precision `scaled_dot_product_attention` to our own kernels.

@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from stepgraph._ir.body import Phase
+from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.nodes import is_bind, items, tensor_type, value_type
 from stepgraph._ir.op import arguments
@@ -17,6 +18,7 @@ aten = torch.ops.aten
 _STATE = ("weight", "bias", "running_mean", "running_var")
 
 
+@explaining_calls
 @dataclass(frozen=True)
 class FuseBatchNorm(Pass):
     """Fuse each training batch norm of images with the residual add, ReLU and max-pool after it.

@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from stepgraph._ir.body import Phase
 from stepgraph._ir.builtin import cast
+from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.nodes import is_bind, is_float, operand, tensor_type
 from stepgraph._ir.op import arguments
@@ -20,6 +21,7 @@ aten = torch.ops.aten
 _REDUCTIONS = ("none", "mean", "sum")
 
 
+@explaining_calls
 @dataclass(frozen=True)
 class FuseCrossEntropy(Pass):
     """Fuse a cross-entropy with the linear layer that makes its logits.

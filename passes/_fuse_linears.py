@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from stepgraph._ir.body import Phase
+from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.nodes import (
     absorbing,
@@ -29,6 +30,7 @@ from ._dense_layers import Dense
 aten = torch.ops.aten
 
 
+@explaining_calls
 @dataclass(frozen=True)
 class FuseLinears(Pass):
     """Merge linear layers that read the same input, such as Q, K and V, into one matmul. Move a

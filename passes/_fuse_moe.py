@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from stepgraph._ir.body import Phase
 from stepgraph._ir.builtin import cast
+from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.nodes import item_index, operand, tensor_type
 from stepgraph._ir.op import Op
@@ -31,6 +32,7 @@ _FUSED: dict[Any, Op] = {
 }
 
 
+@explaining_calls
 @dataclass(frozen=True)
 class FuseMoe(Pass):
     """Route, dispatch and combine the tokens of `sg.nn.MoE` layers with CUDA kernels, and run the

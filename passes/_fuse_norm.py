@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from stepgraph._ir.body import Phase
 from stepgraph._ir.builtin import cast
+from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.nodes import annotate, info, is_float, is_item, operand, tensor_type
 from stepgraph._ir.op import arguments, is_random
@@ -23,6 +24,7 @@ from ._norm_patterns import Norm, find_norm
 aten = torch.ops.aten
 
 
+@explaining_calls
 @dataclass(frozen=True)
 class FuseNorm(Pass):
     """Replace each layer or RMS norm, written as one op or spelled out, by `add_norm`.

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from stepgraph._ir.body import Phase, Table, in_update, table_of
 from stepgraph._ir.builtin import global_norm, grad
+from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.mesh import DATA, NODE, data_axis
 from stepgraph._ir.nodes import Info, Role, annotate, info, items, operand
@@ -29,6 +30,7 @@ aten = torch.ops.aten
 _SHARED_OPTIONS = ("betas", "eps", "decoupled", "momentum", "nesterov")
 
 
+@explaining_calls
 @dataclass(frozen=True, kw_only=True)
 class FuseOptimizer(Pass):
     """Replace the work on each gradient and parameter by a few ops on flat buffers.

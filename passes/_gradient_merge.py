@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from stepgraph._ir.body import SKIP, WEIGHT, Phase, Table, in_update
+from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.nodes import Info, Role, annotate, tensor_type
 from stepgraph._ir.ordering import ancestors, descendants
@@ -22,6 +23,7 @@ aten = torch.ops.aten
 MERGED_WEIGHT = "@merged_weight"
 
 
+@explaining_calls
 @dataclass(frozen=True)
 class GradientMerge(Pass):
     """Add up the gradients of `steps` runs in fp32. Later passes act once, on the last of them.

@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from stepgraph._ir.body import Body, Phase
+from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.errors import StepgraphError, suggest
 from stepgraph._ir.nodes import annotate, is_float, tensor_type
@@ -19,6 +20,7 @@ from ._options import check_choice, refuse
 aten = torch.ops.aten
 
 
+@explaining_calls
 @dataclass(frozen=True)
 class Loss(Pass):
     """Add the feed `target` and the output `loss` to a program that has none, such as an ONNX file.

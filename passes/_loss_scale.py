@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from stepgraph._ir.body import SEED, Phase, Table, in_update
 from stepgraph._ir.builtin import cast
+from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.nodes import Info, Role, annotate, operand, tensor_type
@@ -22,6 +23,7 @@ aten = torch.ops.aten
 GOOD_UPDATES = "@good_updates"
 
 
+@explaining_calls
 @dataclass(frozen=True, kw_only=True)
 class LossScale(Pass):
     """Start the backward from `@loss_scale` rather than 1, and divide the gradients by it.

@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 from stepgraph._ir.body import Phase
+from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.nodes import annotate
@@ -106,6 +107,7 @@ class _Optimizer(Pass):
                 draft.assign(target, annotate(value, name=target))
 
 
+@explaining_calls
 @dataclass(frozen=True)
 class Lamb(_Optimizer):
     """LAMB: Adam's direction plus decay, scaled for each tensor by |parameter| / |update|.
@@ -142,6 +144,7 @@ class Lamb(_Optimizer):
         return settings
 
 
+@explaining_calls
 @dataclass(frozen=True)
 class Adam(_Optimizer):
     """torch.optim.Adam: the decay is added to the gradient, after any clip."""
@@ -165,6 +168,7 @@ class Adam(_Optimizer):
         return {"betas": self.betas, "eps": self.eps, "decoupled": self._decoupled}
 
 
+@explaining_calls
 @dataclass(frozen=True)
 class AdamW(Adam):
     """torch.optim.AdamW: the decay acts on the weights directly."""
@@ -175,6 +179,7 @@ class AdamW(Adam):
     _decoupled: ClassVar[bool] = True
 
 
+@explaining_calls
 @dataclass(frozen=True)
 class Sgd(_Optimizer):
     """torch.optim.SGD. The momentum, if any, is the state `NAME@m`."""

@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 
 from stepgraph._ir.body import Body, Phase, Table
 from stepgraph._ir.builtin import cast, grad
+from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.nodes import (
@@ -36,6 +37,7 @@ from ._options import Patterns, check_names, outermost_modules
 aten = torch.ops.aten
 
 
+@explaining_calls
 @dataclass(frozen=True)
 class Recompute(Pass):
     """Keep only a region's inputs for the backward, and run its ops again there.

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from stepgraph._ir.body import Table
 from stepgraph._ir.builtin import cast, grad
+from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.context import Context
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.evaluation import call
@@ -34,6 +35,7 @@ from ._identities import Identities
 _MOST_FOLDED_ELEMENTS = 1 << 16  # beyond this, storing a constant costs more than making it
 
 
+@explaining_calls
 @dataclass(frozen=True)
 class Simplify(Pass):
     """Fold constants, casts and attention masks, and remove common, dead and no-op ops.

@@ -9,6 +9,7 @@ from typing import ClassVar
 from torch.fx import Node
 
 from stepgraph._ir.body import Body, Phase
+from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.errors import StepgraphError, listing
 from stepgraph._ir.mesh import TENSOR
@@ -26,6 +27,7 @@ from ._sharding_rewrite import carry_out
 _HIDING_PASSES = ("FuseLinears", "FuseAttention", "FuseCrossEntropy")
 
 
+@explaining_calls
 @dataclass(frozen=True)
 class TensorParallel(Pass):
     """Shard attention, MLPs and the vocabulary over `size` ranks, which all get the same feeds.

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from stepgraph._ir.body import Phase
+from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.passes import Pass
 
 from ._all_reduce import AllReduce
@@ -22,6 +23,7 @@ from ._recompute import Recompute
 from ._simplify import Simplify
 
 
+@explaining_calls
 def training(
     optimizer: Pass,
     *,

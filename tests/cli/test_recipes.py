@@ -65,7 +65,7 @@ def test_values():
         ("Quantize()", "stepgraph passes"),
         ("Lamb(1e-3, weightdecay=0)", "did you mean 'weight_decay'"),
         ("Lamb(learning_rate=1)", r"write Lamb\(lr, \*, betas"),
-        ("Lamb()", "missing 1 required"),
+        ("Lamb()", "missing a required argument: 'lr'"),
         ("Amp('fp16', 'O2')", r"fewer options by position(?s:.*)Amp\(dtype, \*, level"),
         ("Lamb(-1)", "cannot take lr=-1"),
         ("Lamb(1, eps=1, eps=2)", "and once|repeated"),

@@ -10,6 +10,7 @@ from typing import Any
 
 from stepgraph import passes
 from stepgraph._ir.body import Phase
+from stepgraph._ir.calls import call_form
 from stepgraph._ir.errors import StepgraphError, suggest
 
 
@@ -29,9 +30,7 @@ def nearest(name: str, known: Iterable[str]) -> str:
 
 
 def signature(name: str) -> str:
-    found = inspect.signature(find(name))
-    bare = [p.replace(annotation=p.empty) for p in found.parameters.values()]
-    return f"{name}{inspect.Signature(bare)}"
+    return call_form(find(name))
 
 
 def manual(name: str) -> str:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ast
 import codecs
-import inspect
 import io
 import operator
 import re
@@ -143,18 +142,13 @@ class _Recipe:
         call = tree if isinstance(tree, ast.Call) else ast.Call(tree, [], [])
         try:
             maker = catalog.find(name := self._name(call.func))
-            signature = inspect.signature(maker)
             arguments, options = list(map(self._value, call.args)), self._options(call)
-            for option in options.keys() - signature.parameters.keys():
-                fix = catalog.nearest(option, signature.parameters)
-                fix = fix if fix.endswith("?") else f"write {catalog.signature(name)}"
-                raise StepgraphError(f"{name} has no option {option!r}.", fix)
             try:
                 return maker(*arguments, **options)
+            except StepgraphError:
+                raise
             except (TypeError, ValueError, OverflowError) as error:
-                reason = str(error).rpartition("() ")[2]
-                reason = "takes fewer options by position" if " given" in reason else reason
-                cause = f"{name} cannot be made like this: {reason}."
+                cause = f"{name} cannot be made like this: {error}."
                 raise StepgraphError(cause, f"write {catalog.signature(name)}") from None
         except _Located:
             raise
