@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch.fx import Node
@@ -11,6 +11,7 @@ from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.nodes import is_bind, items, tensor_type, value_type
 from stepgraph._ir.op import arguments
+from stepgraph._ir.ordering import reachable
 from stepgraph._ir.passes import Pass
 from stepgraph._ops.batch_norm import fused_batch_norm, pool_fits_kernel
 
@@ -48,8 +49,11 @@ def _fuse(draft: Draft, norm: Node, claimed: set[Node]) -> bool:
     last, residual, relu, pool = results[0], None, False, None
     add = _only_reader(last, aten.add.Tensor)
     if add and add not in claimed and arguments(add)["alpha"] == 1:
-        other = add.args[add.args[0] is last]
-        if isinstance(other, Node) and other is not last and value_type(other) == value_type(last):
+        other: Any = add.args[add.args[0] is last]
+        # A module that is called again reads the statistics that this call leaves.
+        later = reachable([results[i] for i in (3, 4) if i in results], lambda node: node.users)
+        apart = isinstance(other, Node) and other is not last and other not in later
+        if apart and value_type(other) == value_type(last):
             claimed.add(add)
             last, residual = add, other
     if activation := _only_reader(last, aten.relu.default):

@@ -57,3 +57,10 @@ def test_weights_are_stored_channels_last_and_read_as_the_model_has_them(device)
     torch.testing.assert_close(exe.state_dict(), model.state_dict(), check_device=False)
     report = sg.compare(program, device=device)
     assert report, report
+
+
+def test_one_batch_norm_on_two_branches_that_are_added(device):
+    model = Net(lambda m, x: (m.bn(x) + m.bn(x.sin())).relu(), bn=nn.BatchNorm2d(8))
+    feed = {"x": torch.randn(3, 8, 4, 4)}
+    counts = assert_equals_eager(model, feed, P.FuseBatchNorm(), device=device).op_counts()
+    assert (counts["fused_batch_norm"], counts["relu"]) == (2, 0)
