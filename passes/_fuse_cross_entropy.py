@@ -10,7 +10,7 @@ from stepgraph._ir.body import Phase
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
-from stepgraph._ir.nodes import is_bind, is_float, operand, tensor_type
+from stepgraph._ir.nodes import is_float, operand, passes_gradients, tensor_type
 from stepgraph._ir.op import arguments
 from stepgraph._ir.passes import Pass
 from stepgraph._ops.cross_entropy import linear_cross_entropy
@@ -79,10 +79,6 @@ def _keeps_rows(node: Node) -> bool:
 
 def _is_only_fetched(node: Node) -> bool:
     """Whether no gradient can come back through it. Otherwise fusing would repeat the matmul."""
-    if is_bind(node) or node.target is aten.detach.default or not _has_floats(node):
+    if not passes_gradients(node):
         return True
     return _keeps_rows(node) and all(map(_is_only_fetched, node.users))
-
-
-def _has_floats(node: Node) -> bool:
-    return is_float(node) or isinstance(node.meta["type"], tuple)

@@ -16,6 +16,7 @@ from stepgraph._ir.nodes import (
     item_index,
     items,
     operand,
+    passes_gradients,
     tensor_type,
     value_type,
 )
@@ -55,6 +56,7 @@ class FuseLinears(Pass):
 def _siblings(draft: Draft) -> list[list[Dense]]:
     """Groups of layers with one input, whose weights are state and so independent."""
     groups: dict[Any, list[Dense]] = {}
+    losses = _losses_that_reach(draft)
     for node in draft.step.nodes:
         layer = Dense.at(node)
         if layer and all(uncast(n).op == "placeholder" for n in (layer.weight, layer.bias) if n):
@@ -63,9 +65,24 @@ def _siblings(draft: Draft) -> list[list[Dense]]:
             # Joined to a trained weight, a frozen one would have its gradient computed too.
             trained = owner and owner.trainable
             key = (layer.x, layer.transposed, trained, about.full_precision, about.checkpoint)
-            groups.setdefault(key, []).append(layer)
+            groups.setdefault((*key, losses[node]), []).append(layer)
     parts = (g[i : i + MOST_PARTS] for g in groups.values() for i in range(0, len(g), MOST_PARTS))
     return [part for part in parts if len(part) > 1]
+
+
+def _losses_that_reach(draft: Draft) -> dict[Node, frozenset[Node]]:
+    """For each node, the outputs that can be the loss, and would send it a gradient.
+
+    Joined to a layer that gets one, a layer that gets none would get zeros, and then decay.
+    """
+    outputs = set(draft.outputs.values())
+    if "loss" in draft.outputs:  # else Loss can still make one of any output
+        outputs = {node for node in outputs if all(size == 1 for size in tensor_type(node).shape)}
+    found: dict[Node, frozenset[Node]] = {}
+    for node in reversed(draft.step.nodes):
+        readers = (found[user] for user in node.users if passes_gradients(user))
+        found[node] = frozenset(outputs & {node}).union(*readers)
+    return found
 
 
 def _merge(draft: Draft, layers: list[Dense]) -> int:

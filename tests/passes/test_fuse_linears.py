@@ -36,6 +36,29 @@ def test_a_frozen_layer_is_not_merged_with_a_trained_one():
     assert "nothing to do" in fused(lambda m, x: m.base(x) + m.adapter(x), **layers).history[-1]
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda m, x: {"loss": F.mse_loss(m.student(x), m.teacher(x).detach())},
+        lambda m, x: {"loss": F.cross_entropy(m.student(x), m.teacher(x).argmax(1))},
+        lambda m, x: {"loss": (m.student(x) * torch.ones_like(m.teacher(x))).sum()},
+        lambda m, x: {"loss": m.student(x).sum(), "metric": m.teacher(x).sum()},
+        lambda m, x: {"logits": m.student(x), "other": m.teacher(x)},
+    ],
+    ids=["detached", "labels", "only its shape", "a metric", "before the loss"],
+)
+def test_a_layer_that_the_loss_does_not_train_is_not_merged_and_so_does_not_decay(step):
+    model = nn.ModuleDict({"student": nn.Linear(8, 8), "teacher": nn.Linear(8, 8)})
+    feed = {"x": torch.randn(3, 8), "label": torch.arange(3)}
+    forward = sg.export(model, {"x": feed["x"]}, fn=step).apply(P.FuseLinears())
+    if "loss" not in forward.outputs:
+        forward = forward.apply(P.Loss("cross_entropy", "logits", target="label"))
+    exe = sg.Executor(forward.apply(P.Backward(), P.AdamW(0.1, weight_decay=0.5)), device="cpu")
+    exe.run({name: feed[name] for name in forward.feeds})
+    assert torch.equal(exe.scope["teacher.weight"], model.teacher.weight)
+    assert not torch.equal(exe.scope["student.weight"], model.student.weight)
+
+
 def test_a_layer_that_the_model_splits_itself_with_a_part_unused(device):
     def function(m, x):
         q, _, v = torch.addmm(m.bias, x.view(-1, 8), m.weight).view(-1, 5, 24).split(8, 2)

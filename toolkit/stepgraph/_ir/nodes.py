@@ -94,6 +94,20 @@ def is_computation(node: Node) -> bool:
     return node.op == "call_function" and not is_bind(node) and not is_item(node)
 
 
+def reads_only_type(target: Any) -> bool:
+    """Whether the op takes only the shape and dtype of its first argument, as `zeros_like` does."""
+    name = op_name(target)
+    return name.endswith("_like") or name.startswith("new_")
+
+
+def passes_gradients(node: Node) -> bool:
+    """Whether a gradient of its results can reach its inputs, as far as its kind tells."""
+    if is_bind(node) or op_name(node.target) == "detach" or reads_only_type(node.target):
+        return False
+    found = value_type(node)
+    return isinstance(found, tuple) or found.dtype.is_floating_point or found.dtype.is_complex
+
+
 def operand(node: Node, position: int = 0) -> Node:
     """A positional argument that is known to be a node."""
     found = node.args[position]

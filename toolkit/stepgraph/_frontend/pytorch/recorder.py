@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.nodes import reads_only_type
 from stepgraph._ir.op import op_name
 from stepgraph._ir.variables import Kind
 
@@ -127,7 +128,7 @@ class Recorder(TorchDispatchMode):
         tracked = torch.is_grad_enabled() or (op is cast and results.is_argument)
         node_args, node_kwargs = map_tensors(self.read, (args, kwargs))
         node = self.recording.add(op, node_args, node_kwargs, results, tracked)
-        needs_grad = tracked and any(x.requires_grad for x in given) and not _reads_only_sizes(op)
+        needs_grad = tracked and any(x.requires_grad for x in given) and not reads_only_type(op)
 
         def tensor(result: Result | None, index: int | None) -> Tensor | None:
             if result is None:
@@ -207,8 +208,3 @@ class Recorder(TorchDispatchMode):
         value = self.hold(held)
         if not held.places:
             value.locked = "that is not part of the model, so a program could not keep the write"
-
-
-def _reads_only_sizes(op: Any) -> bool:
-    name = op_name(op)
-    return name.endswith("_like") or name.startswith("new_")
