@@ -145,5 +145,11 @@ def test_a_dynamic_size_is_an_int_to_the_model():
     check(lambda m, x: m.a(x) * (2 if isinstance(x.shape[0], int) else 3))
 
 
+def test_planning_an_einsum_fixes_no_size():
+    assert torch.backends.opt_einsum.is_available()
+    program = check(lambda m, x: torch.einsum("bi,ij,jk->bk", x, m.a.weight, m.b.weight))
+    assert "path=" in str(program)
+
+
 def test_a_choice_of_method_inside_an_op_is_no_condition():
     check(lambda m, x: torch.cdist(m.a(x), m.b.weight), sizes=(3, 30))

@@ -56,9 +56,11 @@ class Fingerprints:
                 continue
             else:
                 draws += is_random(node)
+                # An einsum's path depends on the sizes, and only orders its products.
+                options = [item for item in node.kwargs.items() if item[0] != "path"]
                 arguments = [
                     self._spelled(argument, _aligns(node, position))
-                    for position, argument in enumerate((*node.args, *node.kwargs.items()))
+                    for position, argument in enumerate((*node.args, *options))
                 ]
                 given = gradient_targets(node) if node in self._differentiated else []
                 gradients = [self._digests[n] for n in given]

@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -45,6 +46,7 @@ def intercepting(
         patches.checkpoints_and_functions()
         patches.saved_tensor_hooks()
         patches.seeds()
+        patches.einsum_plans()
         for namespace in namespaces:
             for name, builtin in (("len", _length), ("isinstance", _is_instance)):
                 if name not in namespace:
@@ -226,6 +228,18 @@ class _Patches:
             original(hooks)
 
         self._wrap(graph.saved_tensors_hooks, "__enter__", enter)
+
+    def einsum_plans(self) -> None:
+        """opt_einsum orders the products by their sizes, and reading a size would fix it."""
+
+        def plan(original: Any, equation: str, *operands: Tensor, **options: Any) -> Any:
+            shapes = ([n if type(n) is int else n.node.hint for n in x.shape] for x in operands)  # type: ignore[attr-defined]
+            return original(equation, *shapes, shapes=True, **options)
+
+        def planner(original: Any) -> Any:
+            return SimpleNamespace(contract_path=functools.partial(plan, original().contract_path))
+
+        self._wrap(torch.backends.opt_einsum, "get_opt_einsum", planner)
 
     def seeds(self) -> None:
         def reseed(*args: Any, **kwargs: Any) -> None:
