@@ -11,13 +11,17 @@ import pytest
 import torch
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
+from packaging.version import Version
 
 import stepgraph as sg
 from stepgraph._ir.onnx_types import from_proto
-from tests.support.onnx import run_program
+from tests.support.onnx import run_program, session
 
 # Their expected outputs are one draw of NumPy's generator; test_operators.py checks distributions.
 RANDOM = re.compile(r"test_(bernoulli|training_dropout(?!.*zero_ratio))")
+
+# Before 1.24, onnx computed their expected outputs from a length that it had not rounded down.
+MISCOMPUTED = re.compile(r"test_resize_downsample_scales_\w+_align_corners")
 
 
 def as_proto(value, name):
@@ -89,6 +93,8 @@ def verdict(case, path):
         named = any(node.op_type in error.cause for node in case.model.graph.node)
         on_purpose = isinstance(error.__cause__, NotImplementedError | None)  # and no rule's crash
         return "refused" if named and on_purpose else "wrong", error.cause
+    if MISCOMPUTED.match(case.name) and Version(onnx.__version__) < Version("1.24"):
+        outputs = session(path).run(None, {name: x.numpy() for name, x in feed.items()})
     try:
         return judged(case, run_program(program, feed), outputs), ""
     except (AssertionError, RuntimeError, sg.StepgraphError) as error:
