@@ -6,12 +6,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._inductor.utils import fresh_cache
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._ir.symbolic import FakeWorld
 from stepgraph._runtime.compiled import backend, cuda_graphs, inductor, lowered
+from tests.support import distributed
 from tests.support.models import Mlp, mlp_batch
 
 
@@ -191,3 +194,26 @@ def test_views_alone_are_stored_and_run_without_inductor(monkeypatch):
     segment = inductor.compile_segment(module, [x], FakeWorld({}, []), {})
     rows, flat = inductor.deserialize(inductor.serialize(segment))(x)
     assert torch.equal(rows, x[:, 1:].t()) and torch.equal(flat, x.flatten())
+
+
+@pytest.mark.gpu
+def test_how_fast_kernels_happen_to_run_changes_no_bit(monkeypatch):
+    monkeypatch.setenv("STEPGRAPH_CACHE", "")
+    program = distributed.program("fp16", merge=2, dropout=0.3, batch_norm=True)
+
+    def trained(sign):
+        tuned = []
+
+        def timings(tuner, *args, **kwargs):
+            tuned.append(tuner)
+            return {launcher: sign * place for place, launcher in enumerate(tuner.launchers)}
+
+        monkeypatch.setattr(CachingAutotuner, "benchmark_all_configs", timings)
+        torch.manual_seed(0)
+        with fresh_cache():
+            exe = sg.Executor(program, device="cuda", backend="compiled")
+            losses = distributed.train(exe, range(12))
+        assert tuned
+        return losses, distributed.state(exe)
+
+    distributed.assert_identical(trained(1), trained(-1))

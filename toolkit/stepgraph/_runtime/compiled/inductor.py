@@ -28,6 +28,8 @@ def options(*, fp16: bool) -> dict[str, Any]:
         "emulate_precision_casts": fp16,
         # It benchmarks each matmul while compiling, and picks by timing noise.
         "shape_padding": False,
+        # Likewise each reduction's tiling, which orders its sum: a resume would not be bit-equal.
+        "deterministic": True,
         # It would give `weight` itself for `weight * 1`, and the update then changes that result.
         "joint_graph_constant_folding": False,
         # Memory-efficient attention returns its seed on the host, though its fake says the GPU.
