@@ -68,7 +68,9 @@ class CompiledPeer:
             torch.tensor(1024.0, device="cuda") if workload.precision == "fp16" else None
         )
 
-        @torch.compile(dynamic=dynamic)
+        # Left to choose when to pad the vocabulary, Inductor compiles again for short batches, and
+        # in torch 2.11 ptxas then spends many minutes on one softmax kernel.
+        @torch.compile(dynamic=dynamic, options={"force_shape_pad": True} if dynamic else None)
         def loss(batch: Batch) -> Tensor:
             with torch.autocast("cuda", DTYPES[workload.precision]):
                 return workload.loss(model, **batch)

@@ -42,13 +42,11 @@ def _start(job: Job, scratch: Path, together: int) -> subprocess.Popen[str]:
     # Every start is cold, except that of `check`, which finds the caches that `stepgraph` left.
     cache = scratch / f"{workload}-{'stepgraph' if contestant == 'check' else contestant}"
     threads = str(max(4, (os.cpu_count() or 1) // together))
-    # That peer has hung with a pool of compilers, and its set-up is not timed.
-    compilers = "1" if contestant == "lengths_compiled" else threads
     environment = os.environ | {
         "STEPGRAPH_CACHE": str(cache / "stepgraph"),
         "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
         "TRITON_CACHE_DIR": str(cache / "triton"),
-        "TORCHINDUCTOR_COMPILE_THREADS": compilers,
+        "TORCHINDUCTOR_COMPILE_THREADS": threads,
         "OMP_NUM_THREADS": threads,
     }
     with _log(job, scratch).open("w") as log:
