@@ -2,22 +2,22 @@
 
 python -m benchmarks.scaling [--layers 12] [--width 128]
 
-Each measurement is of a fresh process, after a one-layer model has paid for imports and caches.
-Time is CPU time, the least of three runs. Memory is the peak of Python's allocations, plus the
-tensors that were made.
+A one-layer model first pays for imports and caches. Time is CPU time, the least of three samples.
+The two depths take turns, and a sample of the shallow one is the mean of ten runs, so that both
+meet the same noise. Memory is the peak of Python's allocations, plus the tensors that were made.
 """
 
 from __future__ import annotations
 
 import argparse
 import gc
-import multiprocessing
 import sys
 import time
 import tracemalloc
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ import stepgraph as sg
 from stepgraph import passes as P
 
 GROWTH, LIMIT, VOCABULARY = 10, 13, 64
+Work = Callable[[], object]
 
 
 class Encoder(nn.Module):
@@ -76,37 +77,42 @@ class Cost:
         return self.python_bytes + self.tensor_bytes
 
 
-def seconds_of(work: Callable[[], object]) -> float:
+def seconds_of(work: Work) -> float:
     gc.collect()
     start = time.process_time()
     work()
     return time.process_time() - start
 
 
-def cost_of(work: Callable[[], object]) -> Cost:
+def bytes_of(work: Work) -> tuple[int, int]:
     """Memory has a run of its own, since counting it slows the work down."""
-    gc.collect()
-    gc.freeze()  # or a full collection of torch's own objects falls into one run or another
-    seconds = min(seconds_of(work) for _ in range(3))
     gc.collect()
     tracemalloc.start()
     with TensorBytes() as tensors:
         work()
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    gc.unfreeze()
-    return Cost(seconds, peak, tensors.total)
+    return peak, tensors.total
 
 
-def measure(layers: int, width: int) -> tuple[dict[str, Cost], int]:
-    """The cost of each stage, and the bytes of the model's weights."""
+def costs_of(shallow: Work, deep: Work) -> tuple[Cost, Cost]:
+    samples = [
+        (fmean(seconds_of(shallow) for _ in range(GROWTH)), seconds_of(deep)) for _ in range(3)
+    ]
+    one, ten = map(min, zip(*samples, strict=True))
+    return Cost(one, *bytes_of(shallow)), Cost(ten, *bytes_of(deep))
+
+
+def measure(models: list[Encoder], width: int) -> dict[str, tuple[Cost, Cost]]:
+    """The costs of each stage."""
     example = {"tokens": torch.randint(VOCABULARY, (2, 8))}
     passes = P.training(P.Lamb(1e-3), precision="fp16", merge_steps=2, max_norm=1.0)
     sg.export(Encoder(1, width), example).apply(*passes)
-    model, programs = Encoder(layers, width), []
-    costs = {"export": cost_of(lambda: programs.append(sg.export(model, example)))}
-    costs["passes"] = cost_of(lambda: programs[0].apply(*passes))
-    return costs, sum(parameter.nbytes for parameter in model.parameters())
+    exports = [partial(sg.export, model, example) for model in models]
+    applies = [partial(export().apply, *passes) for export in exports]
+    gc.collect()
+    gc.freeze()  # or a full collection of torch's own objects falls into one run or another
+    return {"export": costs_of(*exports), "passes": costs_of(*applies)}
 
 
 def main() -> int:
@@ -115,20 +121,17 @@ def main() -> int:
     parser.add_argument("--width", type=int, default=128)
     options = parser.parse_args()
     depths = (options.layers, GROWTH * options.layers)
-    spawn = multiprocessing.get_context("spawn")
-    results = []
-    for layers in depths:
-        with ProcessPoolExecutor(1, spawn) as pool:
-            results.append(pool.submit(measure, layers, options.width).result())
-    (small, _), (large, weights) = results
+    models = [Encoder(layers, options.width) for layers in depths]
+    stages = measure(models, options.width)
+    weights = sum(parameter.nbytes for parameter in models[1].parameters())
     print(f"{'':14}{depths[0]:>5} layers{depths[1]:>5} layers   ratio")
     worst = 0.0
-    for stage in small:
+    for stage, costs in stages.items():
         for unit, field, scale in (("s", "seconds", 1), ("MB", "bytes", 1e6)):
-            one, ten = (getattr(costs[stage], field) / scale for costs in (small, large))
+            one, ten = (getattr(cost, field) / scale for cost in costs)
             print(f"{f'{stage}, {unit}':14}{one:12.2f}{ten:12.2f}{ten / one:8.1f}")
             worst = max(worst, ten / one)
-    made = large["passes"].tensor_bytes
+    made = stages["passes"][1].tensor_bytes
     print(f"The passes made {made} bytes of tensors; the weights are {weights} bytes.")
     ok = worst <= LIMIT and made < weights / 1000
     print(f"{'OK' if ok else 'FAILED'}: the largest ratio is {worst:.1f}, and the limit {LIMIT}.")
