@@ -96,6 +96,10 @@ class Body:
             made = copies[node] = graph.create_node(node.op, node.target, name=node.name)
             made._update_args_kwargs(*map_arg((node.args, node.kwargs), copies.__getitem__))
             made.meta.update(node.meta)
+        return self.around(graph)
+
+    def around(self, graph: Graph) -> Body:
+        """A body with this graph, and with tables of its own."""
         mappings = {name: dict(x) for name, x in vars(self).items() if isinstance(x, dict)}
         return dataclasses.replace(self, graph=graph, **mappings)  # type: ignore[arg-type]
 

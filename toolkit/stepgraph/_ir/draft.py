@@ -69,8 +69,8 @@ class Draft:
     result is verified.
     """
 
-    def __init__(self, body: Body) -> None:
-        self._body = body.copy()
+    def __init__(self, body: Body, *, take_graph: bool = False) -> None:
+        self._body = body.around(body.graph) if take_graph else body.copy()
         self._tables = {table: _Entries(self, table) for table in Table}
         self._placeholders = self._body.placeholders()
         self._notes: list[str] = []

@@ -105,7 +105,9 @@ def passes_gradients(node: Node) -> bool:
     if is_bind(node) or op_name(node.target) == "detach" or reads_only_type(node.target):
         return False
     found = value_type(node)
-    return isinstance(found, tuple) or found.dtype.is_floating_point or found.dtype.is_complex
+    if not isinstance(found, TensorType):
+        return found is not None
+    return found.dtype.is_floating_point or found.dtype.is_complex
 
 
 def operand(node: Node, position: int = 0) -> Node:

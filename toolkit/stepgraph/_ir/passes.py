@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 from .body import Applied, Body, Phase, Table
 from .draft import Draft
 from .errors import StepgraphError, listing
+from .nodes import tensor_type
 from .sealing import keep_overflows, seal
 from .variables import LOSS_SCALE
 from .verifier import check_same_interface, verified
@@ -106,15 +107,20 @@ def _collecting_once() -> Iterator[None]:
 
 
 @_collecting_once()
-def run_pass(body: Body, given: Pass, rest: Sequence[Pass] = ()) -> Body:
-    """`body` after one pass, verified. `rest` are the passes to come, for error messages."""
-    applied = given._record()
-    draft = Draft(body)
+def run_pass(body: Body, given: Pass, rest: Sequence[Pass] = (), *, spent: bool = False) -> Body:
+    """`body` after one pass, verified. `rest` are the passes to come, for error messages.
+
+    Nothing reads a `spent` body again, so its graph need not be copied.
+    """
+    applied, trained, before = given._record(), body.trains(), _structure(body)
+    count = len(body.graph.nodes)
+    outputs = {name: tensor_type(node) for name, node in body.table(Table.OUTPUTS).items()}
+    draft = Draft(body, take_graph=spent)
     draft._body.history = (*body.history, applied)
     gradients = dict(draft._tables[Table.GRADIENTS])
     try:
         given.rewrite(draft)
-        if given.defining and body.trains() and gradients != dict(draft._tables[Table.GRADIENTS]):
+        if given.defining and trained and gradients != dict(draft._tables[Table.GRADIENTS]):
             raise StepgraphError(
                 "It changes the gradients after the optimizer has used them.",
                 f"move {applied.name} before the optimizer",
@@ -124,7 +130,7 @@ def run_pass(body: Body, given: Pass, rest: Sequence[Pass] = ()) -> Body:
         seal(draft)
         result = verified(draft._body)
         if not given.defining:
-            check_same_interface(body, result)
+            check_same_interface(body.feeds, outputs, result)
     except StepgraphError as error:
         pipeline = [*draft._body.history, *(following._record() for following in rest)]
         providers = [p.name for p in pipeline[len(body.history) + 1 :] if p.provides == "gradients"]
@@ -132,9 +138,7 @@ def run_pass(body: Body, given: Pass, rest: Sequence[Pass] = ()) -> Body:
         fix = f"move {providers[0]} before {applied.name}" if early else error.fix
         failure = _failure(pipeline, len(body.history), f"failed. {error.cause}", fix)
         raise failure from error.__cause__
-    is_same = len(result.graph.nodes) == len(body.graph.nodes) and (
-        _structure(result) == _structure(body)
-    )
+    is_same = len(result.graph.nodes) == count and _structure(result) == before
     notes = [NOTHING_TO_DO, *draft._notes] if is_same else draft._notes
     result.history = (*body.history, dataclasses.replace(applied, note="; ".join(notes)))
     return result

@@ -86,7 +86,8 @@ class Program:
         for position, given in enumerate(passes):
             rest = passes[position + 1 :]
             drawn = torch.get_rng_state(), random_state()
-            rewritten = run_pass(body, given, rest)
+            still_needed = body is self._body or (body is baseline and not given.defining)
+            rewritten = run_pass(body, given, rest, spent=not (still_needed or show))
             if show:
                 text = program_text(rewritten) if show == "program" else _diff(body, rewritten)
                 print(f"=== {rewritten.history[-1]}\n{text}".rstrip(), flush=True)
@@ -95,7 +96,7 @@ class Program:
             elif given.defining:
                 torch.set_rng_state(drawn[0])  # random initial state must be the same in both
                 set_random_state(drawn[1])
-                baseline = run_pass(baseline, given, rest)
+                baseline = run_pass(baseline, given, rest, spent=baseline is not self._baseline)
             body = rewritten
         lineage = self._lineage or Lineage(self, ())
         as_applied = tuple(map(copy.copy, passes))  # the caller may go on to change their options

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ from .ordering import inputs_first
 from .sizes import Size
 from .types import TensorType
 
+_Types = Mapping[str, TensorType]
 _LITERALS = (int, float, str, type(None), torch.dtype, torch.memory_format, torch.layout, Size)
 
 
@@ -55,15 +57,15 @@ def verified(edited: Body) -> Body:
     return body
 
 
-def check_same_interface(before: Body, after: Body) -> None:
+def check_same_interface(feeds: _Types, old: _Types, after: Body) -> None:
     """An optimizing pass may change how results are computed, not which there are."""
-    old, new = before.table(Table.OUTPUTS), after.table(Table.OUTPUTS)
+    new = after.table(Table.OUTPUTS)
     changed = [name for name in old if name not in new] + [
-        f"{name} ({tensor_type(old[name])} became {tensor_type(new[name])})"
+        f"{name} ({old[name]} became {tensor_type(new[name])})"
         for name in old
-        if name in new and not _same(after, tensor_type(old[name]), tensor_type(new[name]))
+        if name in new and not _same(after, old[name], tensor_type(new[name]))
     ]
-    if changed or before.feeds != after.feeds:
+    if changed or feeds != after.feeds:
         raise StepgraphError(
             f"It is an optimizing pass, but it changed {listing(changed or ['the feeds'])}.",
             "keep the feeds and outputs, or set `defining = True` in the pass",
