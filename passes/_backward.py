@@ -13,23 +13,13 @@ from stepgraph._ir.builtin import grad
 from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.errors import StepgraphError, listing, suggest
-from stepgraph._ir.nodes import (
-    Info,
-    Role,
-    annotate,
-    info,
-    is_computation,
-    is_float,
-    items,
-    tensor_type,
-    value_type,
-)
-from stepgraph._ir.ordering import ancestors
+from stepgraph._ir.nodes import Info, Role, annotate, info, is_float, tensor_type
 from stepgraph._ir.passes import Pass
 from stepgraph._ir.types import HALF_DTYPES, at_least_fp32
 from stepgraph._ir.variables import gradient_name
 from stepgraph._ops.gradients import zero_if_weightless
 
+from ._gradient_paths import gradient_paths, is_scalar, results
 from ._options import Patterns, check_names, check_no_experts, refuse, select_parameters
 
 aten = torch.ops.aten
@@ -158,40 +148,19 @@ def _scalar_output(draft: Draft, name: str, option: str) -> Node:
             f"return {name!r} from the exported function, or name another with {option}="
             + (", or insert Loss(...) before it" if option == "loss" else ""),
         )
-    if not _is_scalar(draft.outputs[name]):
+    if not is_scalar(draft.outputs[name]):
         cause = f"The {option} {name!r} is {tensor_type(draft.outputs[name])}, not a scalar."
         raise StepgraphError(cause, "reduce it, with .mean() or .sum(), in the exported function")
     return draft.outputs[name]
-
-
-def _is_scalar(node: Node) -> bool:
-    return all(size == 1 for size in tensor_type(node).shape)
-
-
-def _results(node: Node) -> list[Node | None]:
-    """The node that stands for each of an op's results."""
-    types = value_type(node)
-    return [items(node).get(i) for i in range(len(types))] if isinstance(types, tuple) else [node]
 
 
 def _differentiate(
     draft: Draft, loss: Node, seed: Node, starts: set[Node], weight: Node | None
 ) -> dict[Node, Node]:
     """Reverse-mode differentiation. Returns the gradient of every value that has one."""
-    relevant, active = ancestors([loss]), set(starts)
-    reaches: dict[Node, list[list[Node]]] = {}  # for each result, the inputs its gradient reaches
-    for node in draft.step.nodes:
-        wrt = [n for n in node.all_input_nodes if n in active]
-        if wrt and node in relevant and is_computation(node):
-            positions = draft._body.inference.dependencies(node, wrt)
-            reaches[node] = [[wrt[i] for i in sorted(found)] for found in positions]
-            active.update(
-                r for r, found in zip(_results(node), positions, strict=True) if r and found
-            )
-
-    cotangents = {loss: seed} if loss in active else {}
+    reaches, cotangents = gradient_paths(draft, starts, [loss]), {loss: seed}
     for node in reversed(reaches):
-        given = [cotangents.get(result) if result else None for result in _results(node)]
+        given = [cotangents.get(result) if result else None for result in results(node)]
         wrt = list({n: None for g, to in zip(given, reaches[node], strict=True) if g for n in to})
         if not wrt:
             continue
@@ -199,7 +168,7 @@ def _differentiate(
         with draft._emitting(about):
             for value, part in zip(wrt, draft.emit_many(grad, node, given, wrt), strict=True):
                 name = gradient_name(info(value).name) if info(value).name else ""
-                if weight and value not in starts and _is_scalar(value):
+                if weight and value not in starts and is_scalar(value):
                     part = draft.emit(zero_if_weightless, part, weight)
                 if value in cotangents:
                     part = draft.emit(aten.add.Tensor, cotangents[value], annotate(part, name=name))

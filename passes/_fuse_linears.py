@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,7 +17,6 @@ from stepgraph._ir.nodes import (
     item_index,
     items,
     operand,
-    passes_gradients,
     tensor_type,
     value_type,
 )
@@ -27,6 +27,7 @@ from stepgraph._ops.linear import ACTIVATIONS, MOST_PARTS, bias_activation, spli
 from stepgraph._ops.mlp import gated_mlp, mlp
 
 from ._dense_layers import Dense
+from ._gradient_paths import gradient_paths, is_scalar, results
 
 aten = torch.ops.aten
 
@@ -56,7 +57,6 @@ class FuseLinears(Pass):
 def _siblings(draft: Draft) -> list[list[Dense]]:
     """Groups of layers with one input, whose weights are state and so independent."""
     groups: dict[Any, list[Dense]] = {}
-    losses = _losses_that_reach(draft)
     for node in draft.step.nodes:
         layer = Dense.at(node)
         if layer and all(uncast(n).op == "placeholder" for n in (layer.weight, layer.bias) if n):
@@ -65,23 +65,27 @@ def _siblings(draft: Draft) -> list[list[Dense]]:
             # Joined to a trained weight, a frozen one would have its gradient computed too.
             trained = owner and owner.trainable
             key = (layer.x, layer.transposed, trained, about.full_precision, about.checkpoint)
-            groups.setdefault((*key, losses[node]), []).append(layer)
+            groups.setdefault(key, []).append(layer)
+    # Joined to a layer that gets a gradient, one that gets none would get zeros, and then decay.
+    candidates = [(key, layer) for key, group in groups.items() for layer in group if group[1:]]
+    losses, groups = _losses_that_reach(draft, [layer.node for _, layer in candidates]), {}
+    for key, layer in candidates:
+        groups.setdefault((key, losses[layer.node]), []).append(layer)
     parts = (g[i : i + MOST_PARTS] for g in groups.values() for i in range(0, len(g), MOST_PARTS))
     return [part for part in parts if len(part) > 1]
 
 
-def _losses_that_reach(draft: Draft) -> dict[Node, frozenset[Node]]:
-    """For each node, the outputs that can be the loss, and would send it a gradient.
-
-    Joined to a layer that gets one, a layer that gets none would get zeros, and then decay.
-    """
+def _losses_that_reach(draft: Draft, nodes: list[Node]) -> dict[Node, frozenset[Node]]:
+    """For each of `nodes`, the outputs that can be the loss, and would send it a gradient."""
     outputs = set(draft.outputs.values())
     if "loss" in draft.outputs:  # else Loss can still make one of any output
-        outputs = {node for node in outputs if all(size == 1 for size in tensor_type(node).shape)}
-    found: dict[Node, frozenset[Node]] = {}
-    for node in reversed(draft.step.nodes):
-        readers = (found[user] for user in node.users if passes_gradients(user))
-        found[node] = frozenset(outputs & {node}).union(*readers)
+        outputs = set(filter(is_scalar, outputs))
+    found = defaultdict(frozenset[Node], {output: frozenset([output]) for output in outputs})
+    paths = gradient_paths(draft, nodes, outputs, refusing=False)
+    for node in reversed(paths):
+        for result, inputs in zip(results(node), paths[node], strict=True):
+            if result:
+                found.update({source: found[source] | found[result] for source in inputs})
     return found
 
 

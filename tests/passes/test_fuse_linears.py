@@ -36,16 +36,22 @@ def test_a_frozen_layer_is_not_merged_with_a_trained_one():
     assert "nothing to do" in fused(lambda m, x: m.base(x) + m.adapter(x), **layers).history[-1]
 
 
+def normed(x):
+    """Its second result, the mean, is a float, and yet has no gradient."""
+    return torch.native_layer_norm(x, [8], None, None, 1e-5)
+
+
 @pytest.mark.parametrize(
     "step",
     [
         lambda m, x: {"loss": F.mse_loss(m.student(x), m.teacher(x).detach())},
         lambda m, x: {"loss": F.cross_entropy(m.student(x), m.teacher(x).argmax(1))},
         lambda m, x: {"loss": (m.student(x) * torch.ones_like(m.teacher(x))).sum()},
+        lambda m, x: {"loss": (m.student(x) * normed(m.teacher(x))[1]).sum()},
         lambda m, x: {"loss": m.student(x).sum(), "metric": m.teacher(x).sum()},
         lambda m, x: {"logits": m.student(x), "other": m.teacher(x)},
     ],
-    ids=["detached", "labels", "only its shape", "a metric", "before the loss"],
+    ids=["detached", "labels", "only its shape", "a statistic", "a metric", "before the loss"],
 )
 def test_a_layer_that_the_loss_does_not_train_is_not_merged_and_so_does_not_decay(step):
     model = nn.ModuleDict({"student": nn.Linear(8, 8), "teacher": nn.Linear(8, 8)})
@@ -57,6 +63,18 @@ def test_a_layer_that_the_loss_does_not_train_is_not_merged_and_so_does_not_deca
     exe.run({name: feed[name] for name in forward.feeds})
     assert torch.equal(exe.scope["teacher.weight"], model.teacher.weight)
     assert not torch.equal(exe.scope["student.weight"], model.student.weight)
+
+
+def test_an_op_that_has_no_derivative_is_no_obstacle_to_inference():
+    def function(m, x):
+        return F.batch_norm(m.a(x), m.b(x)[0], torch.ones(8)).sum() + (m.c(x) * m.d(x)).sum()
+
+    model, x = nn.ModuleDict({name: nn.Linear(8, 8) for name in "abcd"}), torch.randn(3, 8)
+    program = sg.export(model, {"x": x}, fn=function).apply(P.FuseLinears())
+    assert program.op_counts()["split_linear"] == 2
+    (found,) = sg.Executor(program, device="cpu").run({"x": x}).values()
+    with torch.no_grad():
+        torch.testing.assert_close(found, function(model, x))
 
 
 def test_a_layer_that_the_model_splits_itself_with_a_part_unused(device):
