@@ -11,6 +11,7 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
+from tests.support.fusions import Net, assert_equals_eager
 
 LENGTHS = {"x": ["batch", "seq"]}
 LOWEST = torch.finfo(torch.float32).min
@@ -107,6 +108,24 @@ def test_a_mask_that_allows_everything_goes():
 @pytest.mark.parametrize("name", LOOKALIKES)
 def test_a_mask_that_differs_at_another_size_stays(name):
     assert not folded(LOOKALIKES[name])
+
+
+@pytest.mark.parametrize(
+    "mask_of",
+    [CAUSAL["compared"], CAUSAL["additive"], lambda q, k, x: q + k >= 0, LOOKALIKES["window"]],
+    ids=["causal", "additive", "all true", "window"],
+)
+def test_gradients_are_kept_too(mask_of):
+    def function(m, x):
+        index, h = torch.arange(x.shape[1]), m.fc(x).unsqueeze(1)
+        return F.scaled_dot_product_attention(h, h, h, mask_of(index[:, None], index[None], x))
+
+    model, (feed, longer) = (
+        Net(function, fc=nn.Linear(8, 8)),
+        ({"x": torch.randn(3, length, 8)} for length in (6, 30)),
+    )
+    program = assert_equals_eager(model, feed, P.Simplify(), dynamic=LENGTHS, other_feeds=[longer])
+    assert ("attention masks" in program.history[-1]) == (mask_of is not LOOKALIKES["window"])
 
 
 def test_a_mask_that_does_more_than_forbid_stays():
