@@ -130,7 +130,8 @@ class Executor:
             feeds = {n: on_device(t, body.feeds[n].dtype, self._device) for n, t in tensors.items()}
             due = body.every == 1 or scope._merged_runs + 1 >= body.every
             computed = [self._outputs[s] for s in sources.values() if s in self._outputs]
-            results = self._execute(Blocks.BOTH if due else Blocks.STEP, computed, feeds, dims)
+            with failures.computing_on_feeds():
+                results = self._execute(Blocks.BOTH if due else Blocks.STEP, computed, feeds, dims)
             if body.every > 1:
                 scope._merged_runs = 0 if due else scope._merged_runs + 1
             if self._team.runs is not None:

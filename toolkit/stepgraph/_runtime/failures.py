@@ -70,16 +70,26 @@ def changing(doing: str, storage: Storage, scope: Scope, *, communicates: bool) 
             scope._spoiled.update(name for name in storage.variables if name in scope)
         if shortage is not None:
             raise _lack_of_memory(doing, shortage, journal.progress, communicates) from error
-        if any(map(_is_of_dtypes, _causes(error))):
-            raise WrongDtype(
-                error.cause if isinstance(error, StepgraphError) else f"{doing} failed: {error}",
-                "feeds are converted to the example's dtypes, so export with those that the model "
-                "takes in eager PyTorch (NumPy's default is float64, and class labels are int64)",
-            ) from error
         raise
 
 
+@contextmanager
+def computing_on_feeds() -> Iterator[None]:
+    """Around the ops of a step, which are the first to see the dtypes that export was given."""
+    try:
+        yield
+    except Exception as error:
+        if not any(map(_is_of_dtypes, _causes(error))):
+            raise
+        raise WrongDtype(
+            error.cause if isinstance(error, StepgraphError) else f"run() failed: {error}",
+            "feeds are converted to the example's dtypes, so export with those that the model "
+            "takes in eager PyTorch (NumPy's default is float64, and class labels are int64)",
+        ) from error
+
+
 def _is_of_dtypes(error: BaseException) -> bool:
+    """ATen has no class for this error, so only its words tell."""
     from_aten = type(error) in (RuntimeError, NotImplementedError)
     return from_aten and bool(_OF_DTYPES.search(str(error)))
 
