@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import itertools
 import textwrap
-from collections.abc import Iterable
 from typing import Any
 
 from stepgraph import passes
@@ -17,24 +16,14 @@ from stepgraph._ir.errors import StepgraphError, suggest
 def find(name: str) -> Any:
     """A pass's class, or the function `training`."""
     if name not in passes.__all__:
-        fix = nearest(name, passes.__all__)
-        fix = fix if fix.endswith("?") else "`stepgraph passes` lists them"
+        fix = suggest(name, passes.__all__, "`stepgraph passes` lists them")
         raise StepgraphError(f"There is no pass {name!r}.", fix)
     return getattr(passes, name)
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
-    """Like `suggest`, but `SGD` finds `Sgd`."""
-    by_lower = {choice.lower(): choice for choice in known}
-    return suggest(by_lower.get(name.lower(), name), by_lower.values())
-
-
-def signature(name: str) -> str:
-    return call_form(find(name))
-
-
 def manual(name: str) -> str:
-    return f"{signature(name)}\n\n{textwrap.indent(inspect.getdoc(find(name)) or '', '    ')}"
+    found = find(name)
+    return f"{call_form(found)}\n\n{textwrap.indent(inspect.getdoc(found) or '', '    ')}"
 
 
 def overview() -> str:
@@ -44,7 +33,7 @@ def overview() -> str:
         for name in names:
             optimizing = phase is not None and not find(name).defining
             purpose = (inspect.getdoc(find(name)) or "").partition("\n\n")[0]
-            lines.append(_filled(signature(name) + "  [optimizing]" * optimizing, 2, 8))
+            lines.append(_filled(call_form(find(name)) + "  [optimizing]" * optimizing, 2, 8))
             lines.append(_filled(purpose, 6, 6))
     return "\n".join(lines)
 

@@ -139,11 +139,11 @@ def read_arrays(path: Path, names: Collection[str] | None = None) -> dict[str, T
 def _chosen(path: Path, found: Collection[str], names: Collection[str] | None) -> Collection[str]:
     for name in names or ():
         if name not in found:
-            near = suggest(name, [other for other in found if other not in (names or ())])
+            near = suggest(name, [other for other in found if other not in (names or ())], "")
             raise StepgraphError(
                 f"{path} has no array {name!r}; it has {listing(map(repr, found))}.",
                 f"save an array for each feed: {listing(names or ())}"
-                + (f" ({near})" if near.endswith("?") else ""),
+                + (f" ({near})" if near else ""),
             )
     return found if names is None else names
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from stepgraph._formats.files import first_bytes
+from stepgraph._ir.calls import call_form
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.passes import Pass
 
@@ -149,7 +150,7 @@ class _Recipe:
                 raise
             except (TypeError, ValueError, OverflowError) as error:
                 cause = f"{name} cannot be made like this: {error}."
-                raise StepgraphError(cause, f"write {catalog.signature(name)}") from None
+                raise StepgraphError(cause, f"write {call_form(maker)}") from None
         except _Located:
             raise
         except StepgraphError as error:

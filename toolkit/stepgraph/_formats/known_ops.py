@@ -131,7 +131,7 @@ def op_named(name: str) -> Any:
         case ["stepgraph", own]:
             if own in OPS:
                 return OPS[own]
-            raise _unknown(name, suggest(own, OPS))
+            raise _unknown(name, suggest(own, OPS, ""))
         case ["aten", packet, overload] if packet in ATEN_NAMES:
             overloads = getattr(torch.ops.aten, packet, None)
             if overloads is None or overload not in overloads.overloads():
@@ -141,7 +141,7 @@ def op_named(name: str) -> Any:
             if _only_computes(found := getattr(overloads, overload)):
                 return found
         case ["aten", packet, _] if not hasattr(torch.ops.aten, packet):
-            raise _unknown(name, suggest(packet, sorted(ATEN_NAMES)))
+            raise _unknown(name, suggest(packet, sorted(ATEN_NAMES), ""))
     raise Invalid(
         f"the op {shown(name)} is not one that a program file may hold",
         "express it with ordinary torch functions; files hold only ATen ops that just compute",
@@ -159,5 +159,5 @@ def _only_computes(op: OpOverload) -> bool:
 
 
 def _unknown(name: str, nearest: str) -> Invalid:
-    fix = f"{nearest} Or {_UPGRADE}" if nearest.endswith("?") else _UPGRADE
+    fix = f"{nearest} Or {_UPGRADE}" if nearest else _UPGRADE
     return Invalid(f"the op {shown(name)} is unknown", fix)

@@ -41,10 +41,9 @@ def explaining_calls(maker: _Maker) -> _Maker:
 
 
 def _wrong_call(maker: Callable[..., Any], options: dict[str, Any], reason: str) -> WrongCall:
-    name, known, fix = maker.__name__, inspect.signature(maker).parameters, call_form(maker)
+    name, known = maker.__name__, inspect.signature(maker).parameters
+    fix = f"write {call_form(maker)}"
     if unknown := sorted(options.keys() - known.keys()):
-        nearest = suggest(unknown[0].lower(), known)
-        fix = nearest if nearest.endswith("?") else f"write {fix}"
-        return WrongCall(f"{name} has no option {unknown[0]!r}.", fix)
+        return WrongCall(f"{name} has no option {unknown[0]!r}.", suggest(unknown[0], known, fix))
     reason = "takes fewer options by position" if reason.startswith("too many") else reason
-    return WrongCall(f"{name} cannot be made like this: {reason}.", f"write {fix}")
+    return WrongCall(f"{name} cannot be made like this: {reason}.", fix)

@@ -25,11 +25,14 @@ def listing(names: Iterable[object], most: int = 6) -> str:
     return (", ".join(texts[:most]) + rest) or "none"
 
 
-def suggest(name: object, known: Iterable[str]) -> str:
-    """The remedy for an unknown name: the nearest known one, or else the choices."""
+def suggest(name: object, known: Iterable[str], otherwise: str | None = None) -> str:
+    """The remedy for an unknown name: the nearest known one, so that `SGD` finds `Sgd`. If none is
+    near, it is `otherwise`, by default the choices."""
     choices = list(known)
-    nearest = difflib.get_close_matches(str(name), choices, n=1)
-    return f"did you mean {nearest[0]!r}?" if nearest else f"choose from: {listing(choices)}"
+    same_letters = [choice for choice in choices if choice.lower() == str(name).lower()]
+    if nearest := same_letters or difflib.get_close_matches(str(name), choices, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    return f"choose from: {listing(choices)}" if otherwise is None else otherwise
 
 
 def a_kind(value: object) -> str:

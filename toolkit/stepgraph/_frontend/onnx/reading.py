@@ -67,7 +67,7 @@ def _check_operators(model: Any, path: Path) -> None:
 def _remedy(missing: set[str]) -> str:
     standard = [schema.name for schema in onnx.defs.get_all_schemas()]
     for name in sorted(missing.difference(standard)):
-        if (nearest := suggest(name, standard)).endswith("?") and "." not in name:
+        if (nearest := suggest(name, standard, "")) and "." not in name:
             return nearest
     return "export the model without them, or from PyTorch with sg.export"
 
