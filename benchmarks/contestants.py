@@ -175,12 +175,19 @@ def check_update(workload: Workload) -> Contest:
     return {"update": {"ok": all(reports), "report": "\n".join(map(str, reports))}}
 
 
-def _varying(name: str, run: Callable[[Batch], object]) -> Contest:
-    """Mean milliseconds over batches of random lengths, the second time through them."""
+def _random_lengths() -> list[Batch]:
     chooser = random.Random(0)
     with torch.device("cuda"):
-        batches = [masked_tokens(chooser.choice(_LENGTHS)) for _ in range(_LENGTH_BATCHES)]
-    reserved = []
+        return [masked_tokens(chooser.choice(_LENGTHS)) for _ in range(_LENGTH_BATCHES)]
+
+
+def _for_any_length(workload: Workload) -> sg.Program:
+    return _training(workload, *workload.build(), dynamic={"input_ids": ["batch", "seq"]})
+
+
+def _varying(name: str, run: Callable[[Batch], object]) -> Contest:
+    """Mean milliseconds over batches of random lengths, the second time through them."""
+    batches, reserved = _random_lengths(), []
     for index, batch in enumerate(batches, 1):
         run(batch)
         if index % 100 == 0:
@@ -199,8 +206,17 @@ def _varying(name: str, run: Callable[[Batch], object]) -> Contest:
 
 
 def lengths_stepgraph(workload: Workload) -> Contest:
-    program = _training(workload, *workload.build(), dynamic={"input_ids": ["batch", "seq"]})
-    return _varying("stepgraph", sg.Executor(program).run)
+    return _varying("stepgraph", sg.Executor(_for_any_length(workload)).run)
+
+
+def check_lengths(workload: Workload) -> Contest:
+    """The first timed batches, the shortest and the longest; twice, for their CUDA graphs."""
+    program, batches = _for_any_length(workload), _random_lengths()
+    by_length = sorted(batches, key=lambda batch: batch["input_ids"].shape[1])
+    report = sg.compare(program, [*batches[:8], by_length[0], by_length[-1]] * 2)
+    _release()
+    yield
+    return {"lengths_stepgraph": {"ok": report.ok, "report": str(report)}}
 
 
 def lengths_compiled(workload: Workload) -> Contest:

@@ -71,6 +71,7 @@ _TABLES: dict[str, list[Column]] = {
             "our reserved MiB",
             lambda row: " ".join(f"{mb:.0f}" for mb in row["lengths_stepgraph"]["reserved_mb"]),
         ),
+        _verdict("lengths_stepgraph"),
     ],
 }
 

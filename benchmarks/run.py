@@ -19,12 +19,13 @@ from .workers import Job, run_together
 _TARGETS = ("resnet18", "bert", "gpt2")
 _STEPS = (*_TARGETS, "bert-fp16", "bert-padded", "llama", "resnet50", "vit")
 _UPDATES = ("resnet18", "bert", "bert-large")
+_LENGTHS = ("check_lengths", "lengths_stepgraph", "lengths_compiled", "lengths_eager")
 # Jobs that take about as long to set up, and the most of them that fit into 80 GB together.
 _PHASES: list[tuple[list[Job], int]] = [
     ([(w, c) for w in _STEPS for c in ("stepgraph", "strongest_peer")], 16),
     ([(w, "unfused") for w in _TARGETS] + [(w, "update") for w in _UPDATES], 6),
     ([(w, "check") for w in _STEPS] + [(w, "check_update") for w in _UPDATES], 5),
-    ([("bert", f"lengths_{c}") for c in ("stepgraph", "compiled", "eager")], 3),
+    ([("bert", c) for c in _LENGTHS], 4),
 ]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import faulthandler
 import json
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -17,30 +18,47 @@ _MOST_SETUP_SECONDS = 1800
 
 
 def run_together(jobs: Sequence[Job], scratch: Path) -> Iterator[tuple[Job, dict[str, Any] | None]]:
-    """Set all up at once, then measure one at a time. A job that fails gives None."""
+    """Set all up at once, then measure one at a time. A job that fails gives None.
+
+    One that runs out of memory beside the others starts again, alone, when they have ended.
+    """
     workers = {job: _start(job, scratch, len(jobs)) for job in jobs}
+    crowded_out = []
     try:
         for worker in workers.values():
             _read_until(worker, _READY)
         for job, worker in workers.items():
             output = worker.communicate("\n")[0]
             results = [line for line in output.splitlines() if line.startswith(_RESULT)]
-            if not results:
-                print(f"{job} failed:\n{_log(job, scratch).read_text()[-3000:]}", file=sys.stderr)
-            yield job, json.loads(results[0].removeprefix(_RESULT)) if results else None
+            log = _log(job, scratch).read_text()
+            if results:
+                yield job, json.loads(results[0].removeprefix(_RESULT))
+            elif len(jobs) > 1 and "out of memory" in log:
+                print(f"{job} ran out of memory beside others, and will run alone", file=sys.stderr)
+                crowded_out.append(job)
+            else:
+                print(f"{job} failed:\n{log[-3000:]}", file=sys.stderr)
+                yield job, None
     finally:
         for worker in workers.values():
             worker.kill()
+    for job in crowded_out:
+        shutil.rmtree(_own_cache(job, scratch), ignore_errors=True)  # a cold start stays cold
+        yield from run_together([job], scratch)
 
 
 def _log(job: Job, scratch: Path) -> Path:
     return scratch / f"{'-'.join(job)}.log"
 
 
+def _own_cache(job: Job, scratch: Path) -> Path:
+    return scratch / "-".join(job)
+
+
 def _start(job: Job, scratch: Path, together: int) -> subprocess.Popen[str]:
     workload, contestant = job
     # Every start is cold, except that of `check`, which finds the caches that `stepgraph` left.
-    cache = scratch / f"{workload}-{'stepgraph' if contestant == 'check' else contestant}"
+    cache = _own_cache((workload, "stepgraph") if contestant == "check" else job, scratch)
     threads = str(max(4, (os.cpu_count() or 1) // together))
     environment = os.environ | {
         "STEPGRAPH_CACHE": str(cache / "stepgraph"),

@@ -6,6 +6,7 @@ RESULTS = {
         "fast": {"stepgraph": {"ms": 2.0, "ok": True}, "peer": {"ms": 5.0}},
         "wrong": {"stepgraph": {"ms": 1.0, "ok": False}},
         "large": {"update": {"floor_ms": 2.0, "lamb_ms": 2.5}},
+        "varying": {"lengths_stepgraph": {"ms": 5.0, "reserved_mb": [9, 9], "ok": False}},
     },
 }
 
@@ -15,6 +16,7 @@ def test_tables_give_ratios_and_show_what_failed_or_did_not_run():
     assert "| fast | 2.00 | 5.00 | not run | not run | not run | 2.50x | passed |" in lines
     assert any(line.startswith("| wrong") and line.endswith("| FAILED |") for line in lines)
     assert any(line.startswith("| large") and "1.25x" in line for line in lines)
+    assert "| varying | 5.00 | not run | not run | 9 9 | FAILED |" in lines
     assert not any("Peak memory" in line for line in lines)
 
 
