@@ -13,7 +13,7 @@ from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
 from stepgraph._ir.evaluation import call
 from stepgraph._ir.nodes import info, literals, tensor_type
-from stepgraph._ir.op import Op, arguments, is_random, set_argument
+from stepgraph._ir.op import Op, arguments, is_repeatable, set_argument
 from stepgraph._ir.ordering import inputs_first
 from stepgraph._ir.sizes import Dim, Size, evaluate
 from stepgraph._ir.variables import Kind
@@ -79,7 +79,8 @@ class MaskFolder:
         if node.op == "placeholder":  # a buffer will not do: users can assign it
             variable = self._body.variables.get(info(node).name)
             return variable is not None and variable.kind is Kind.CONSTANT
-        return not (is_random(node) or (isinstance(node.target, Op) and node.target.takes_context))
+        needs_a_run = isinstance(node.target, Op) and node.target.takes_context
+        return is_repeatable(node) and not needs_a_run
 
     def _evaluate(self, nodes: list[Node]) -> dict[Node, Any]:
         context, values = Context(torch.device("cpu"), self._body.dims), dict[Node, Any]()

@@ -7,10 +7,9 @@ import torch
 from torch.fx import Node
 
 from stepgraph._ir.body import Phase
-from stepgraph._ir.builtin import cast
 from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
-from stepgraph._ir.nodes import is_float, operand, passes_gradients, tensor_type
+from stepgraph._ir.nodes import is_float, is_precision_cast, operand, passes_gradients, tensor_type
 from stepgraph._ir.op import arguments
 from stepgraph._ir.passes import Pass
 from stepgraph._ops.cross_entropy import linear_cross_entropy
@@ -73,8 +72,8 @@ def _fuse(draft: Draft, loss: Node) -> bool:
 def _keeps_rows(node: Node) -> bool:
     if node.target is aten.slice.Tensor:
         return arguments(node)["dim"] not in (-1, len(tensor_type(node).shape) - 1)
-    copies = node.target in (cast, aten.clone.default, aten.contiguous.default)
-    return (copies and is_float(operand(node))) or reshapes_rows(node)
+    copies = node.target in (aten.clone.default, aten.contiguous.default)
+    return copies or is_precision_cast(node) or reshapes_rows(node)
 
 
 def _is_only_fetched(node: Node) -> bool:

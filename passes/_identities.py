@@ -12,9 +12,9 @@ from torch.fx import Node
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.nodes import is_float, is_item, item_index, operand, tensor_type, value_type
-from stepgraph._ir.op import arguments, is_random, op_name
+from stepgraph._ir.op import arguments, is_foreign, is_random, op_name
 from stepgraph._ir.patterns import Pattern
-from stepgraph._ir.types import TensorType
+from stepgraph._ir.types import TensorType, is_float8
 from stepgraph._ops.tensor_parallel import enter_region
 
 aten = torch.ops.aten
@@ -72,7 +72,8 @@ class Identities:
             return None
         if node.target in (aten.clone.default, aten.contiguous.default):
             layout = arguments(node)["memory_format"]
-            return None if self._strides_matter or layout is torch.channels_last else source
+            needed = self._strides_matter or layout is torch.channels_last or _is_read_raw(node)
+            return None if needed else source
         if node.target is aten.slice.Tensor:  # a slice can keep all of a short example by chance
             given = arguments(node)
             fixed = isinstance(tensor_type(node).shape[given["dim"]], int)
@@ -105,6 +106,8 @@ class Identities:
         if node.target is not cast or not self._casts_are_final:
             return None
         source, dtype = operand(node), tensor_type(node).dtype
+        if is_float8(dtype):
+            return None
         if source.target is cast and is_float(source) and _widens(source):
             return self._draft._cast(operand(source), dtype)
         # A narrowing cast moves up to the op that makes the value, which can then write it narrow.
@@ -152,7 +155,14 @@ class Identities:
         return None
 
 
+def _is_read_raw(node: Node) -> bool:
+    """Whether its layout reaches another library's op."""
+    return any(is_foreign(u.target) or (u.target is cast and _is_read_raw(u)) for u in node.users)
+
+
 def _widens(node: Node) -> bool:
     """Whether the cast keeps every value."""
     before, after = tensor_type(operand(node)).dtype, tensor_type(node).dtype
+    if is_float8(before) or is_float8(after):  # torch cannot promote these
+        return after in (torch.float32, torch.float64)
     return before.is_floating_point and torch.promote_types(before, after) == after

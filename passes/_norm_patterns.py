@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from stepgraph._ir.builtin import cast
-from stepgraph._ir.nodes import is_float, operand, tensor_type
+from stepgraph._ir.nodes import is_float, is_precision_cast, operand, tensor_type
 from stepgraph._ir.op import arguments
 from stepgraph._ir.patterns import Pattern, uncast
 
@@ -74,16 +73,14 @@ def find_norm(node: Node) -> Norm | None:
 
 
 def _unwidened(node: Node) -> Node:
-    widens = node.target is cast and is_float(operand(node))
-    return operand(node) if widens and tensor_type(node).dtype == torch.float32 else node
+    widens = is_precision_cast(node) and tensor_type(node).dtype == torch.float32
+    return operand(node) if widens else node
 
 
 def _followed_by(node: Node, op: Any) -> tuple[Node, Node | None]:
     """If all that happens to `node` is `op` with a stored vector: that result, and the vector."""
     last = node
-    while (
-        len(last.users) == 1 and (user := next(iter(last.users))).target is cast and is_float(user)
-    ):
+    while len(last.users) == 1 and is_precision_cast(user := next(iter(last.users))):
         last = user
     if len(last.users) == 1 and user.target is op and arguments(user).get("alpha", 1) == 1:
         other = next((n for n in user.all_input_nodes if n is not last), None)

@@ -26,7 +26,7 @@ from stepgraph._ir.nodes import (
     items,
     operand,
 )
-from stepgraph._ir.op import arguments, is_random
+from stepgraph._ir.op import arguments, is_random, is_repeatable
 from stepgraph._ir.ordering import reachable
 from stepgraph._ir.passes import Pass
 from stepgraph._ir.variables import Kind
@@ -179,4 +179,4 @@ def _is_dropped_out(node: Node) -> bool:
 
 
 def _is_replayable(node: Node) -> bool:
-    return _is_dropped_out(node) or not is_random(operand(node) if is_item(node) else node)
+    return _is_dropped_out(node) or is_repeatable(operand(node) if is_item(node) else node)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from stepgraph._ir.body import Table
 from stepgraph._ir.builtin import cast, grad
@@ -23,7 +24,7 @@ from stepgraph._ir.nodes import (
     operand,
     value_type,
 )
-from stepgraph._ir.op import is_random
+from stepgraph._ir.op import is_repeatable
 from stepgraph._ir.passes import Pass
 from stepgraph._ir.sizes import Size
 from stepgraph._ir.types import TensorType
@@ -85,12 +86,13 @@ def _names(user: Node, node: Node) -> bool:
 def _can_be_shared(node: Node) -> bool:
     """Our own ops may hide a draw, a transfer or a special gradient, so they are left alone."""
     plain = isinstance(node.target, OpOverload) or node.target is cast or not is_computation(node)
-    return node.op == "call_function" and plain and not is_random(node) and not _on_tape(node)
+    return node.op == "call_function" and plain and is_repeatable(node) and not _on_tape(node)
 
 
 def _computation(node: Node) -> Any:
     # The text tells 1 from 1.0; the role keeps recomputed ops apart from the forward's.
-    about, text = info(node), repr((node.args, node.kwargs))
+    # A bare name could be a size's too.
+    about, text = info(node), repr(map_arg((node.args, node.kwargs), lambda n: {"node": n.name}))
     return node.target, text, about.role, about.full_precision, about.checkpoint
 
 

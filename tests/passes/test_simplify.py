@@ -91,3 +91,13 @@ def test_after_the_optimizer_it_leaves_the_training_step_right():
         program = forward.apply(*defining, *pipeline)
         assert program.op_counts()["distributed_fused_lamb"] == 1
         assert sg.compare(program, device="cpu")
+
+
+def test_a_feed_is_not_the_size_that_has_its_name():
+    def function(m, x, seq):
+        h = m.fc(x)
+        return h / seq + h / x.shape[1]
+
+    feed = {"x": torch.randn(3, 6, 8), "seq": torch.rand(3, 1, 1) + 1}
+    model = Net(function, fc=nn.Linear(8, 8))
+    assert assert_equals_eager(model, feed, P.Simplify(), dynamic=LENGTHS).op_counts()["div"] == 2

@@ -8,12 +8,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from .context import Context
-from .op import Op
+from .op import Op, op_name
 from .sizes import Size
 
 _LSTM = torch.ops.aten.lstm.input
@@ -42,9 +43,32 @@ def call_op(target: Any, args: Any, kwargs: Any, context: Context) -> Any:
     if target is _LSTM:  # on fakes, torch 2.11 gives the last states a dimension too many
         states, *last = target(*args, **kwargs)
         return states, *(new.reshape(old.shape) for new, old in zip(last, args[1], strict=True))
+    if _is_batch_norm(target) and _misleads_batch_norm(args[0]):
+        return _in_standard_layout(target, args, kwargs)
     if isinstance(target, OpOverload) and _takes_device(target):
         kwargs = {**kwargs, "device": context.device}
     return target(*args, **kwargs)
+
+
+@functools.cache
+def _is_batch_norm(target: Any) -> bool:
+    return op_name(target) in ("batch_norm", "instance_norm")
+
+
+def _misleads_batch_norm(x: Tensor) -> bool:
+    """A size of 1 can hide a channels-last layout from torch's backward on the CPU, which then
+    reads the input or the cotangent in the wrong order."""
+    return type(x) is Tensor and x.is_cpu and x.dim() > 3 and 1 in x.shape
+
+
+def _in_standard_layout(target: Any, args: Any, kwargs: Any) -> Any:
+    def laid_out(x: Tensor) -> Tensor:  # the backward does the same to the cotangent
+        return x.reshape(-1).view(x.shape)
+
+    results = target(laid_out(args[0]), *args[1:], **kwargs)
+    if isinstance(results, Tensor):
+        return laid_out(results)
+    return laid_out(results[0]), *results[1:]
 
 
 @functools.cache

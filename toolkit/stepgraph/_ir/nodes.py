@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+import torch
 from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from .builtin import bind, grad
-from .op import op_name
-from .types import TensorType, ValueType
+from .builtin import bind, cast, grad
+from .op import is_foreign, op_name
+from .types import TensorType, ValueType, is_float8
 
 
 class Role(Enum):
@@ -76,6 +77,19 @@ def is_float(node: object) -> bool:
     return isinstance(found, TensorType) and found.dtype.is_floating_point
 
 
+def is_precision_cast(node: Node) -> bool:
+    """Whether it is a cast between floats that a fusion may skip, as it computes in fp32.
+
+    A cast to or from float8 quantizes, and one up to float64 asks for more than a fusion gives.
+    """
+    if node.target is not cast or not ("type" in operand(node).meta and is_float(operand(node))):
+        return False
+    before, after = tensor_type(operand(node)).dtype, node.args[1]
+    if not (isinstance(after, torch.dtype) and after.is_floating_point):
+        return False
+    return not (is_float8(before) or is_float8(after) or before != after == torch.float64)
+
+
 def is_bind(node: Node) -> bool:
     return node.target is bind
 
@@ -97,7 +111,7 @@ def is_computation(node: Node) -> bool:
 def reads_only_type(target: Any) -> bool:
     """Whether the op takes only the shape and dtype of its first argument, as `zeros_like` does."""
     name = op_name(target)
-    return name.endswith("_like") or name.startswith("new_")
+    return (name.endswith("_like") or name.startswith("new_")) and not is_foreign(target)
 
 
 def passes_gradients(node: Node) -> bool:

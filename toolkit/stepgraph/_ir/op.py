@@ -101,8 +101,26 @@ def familiar_name(name: str) -> str:
 def op_name(target: Any) -> str:
     """The name in program text, in `op_counts` and in Amp's lists: `add` for `aten.add.Tensor`."""
     if isinstance(target, OpOverload):
-        return familiar_name(target.overloadpacket.__name__)
+        return _overload_name(target)
     return str(getattr(target, "__name__", target))
+
+
+def _overload_name(target: OpOverload) -> str:
+    name = target.overloadpacket.__name__
+    if not is_foreign(target):
+        return familiar_name(name)
+    # Passes go by name, so another library's `gelu` must not be called that.
+    return f"{target.namespace}.{name}" if is_known_name(name) else name
+
+
+def is_known_name(name: str) -> bool:
+    """Whether one of our ops or of ATen's is called that."""
+    return name in (*OPS, "getitem", *_FAMILIAR_NAMES.values()) or hasattr(torch.ops.aten, name)
+
+
+def is_foreign(target: Any) -> bool:
+    """Whether it is another library's op, which may draw, or read its input's memory in order."""
+    return isinstance(target, OpOverload) and target.namespace not in ("aten", "prims", "stepgraph")
 
 
 def is_op(target: Any) -> bool:
@@ -155,3 +173,8 @@ def is_random(node: Node) -> bool:
         return bool(values[name]) and values.get("train") is not False
     target = node.target
     return isinstance(target, OpOverload) and torch.Tag.nondeterministic_seeded in target.tags
+
+
+def is_repeatable(node: Node) -> bool:
+    """Whether a pass may run the node more often, or less often, than the model does."""
+    return not (is_random(node) or is_foreign(node.target))

@@ -12,8 +12,8 @@ from torch.fx import Graph, Node
 
 from .builtin import cast
 from .errors import StepgraphError
-from .nodes import is_float, operand
-from .op import OPS, arguments, familiar_name, is_op, op_name
+from .nodes import is_precision_cast, operand
+from .op import arguments, familiar_name, is_foreign, is_known_name, is_op, op_name
 
 Match = dict[str, Any]
 
@@ -21,24 +21,18 @@ _COMMUTATIVE = ("add", "mul", "maximum", "minimum")
 
 
 def uncast(value: Any) -> Any:
-    """The value before any casts from one floating-point dtype to another."""
-    while isinstance(value, Node) and value.target is cast and _converts_floats(value):
+    """The value before any casts that only choose its precision."""
+    while isinstance(value, Node) and is_precision_cast(value):
         value = operand(value)
     return value
-
-
-def _converts_floats(node: Node) -> bool:
-    dtype, source = node.args[1], operand(node)
-    from_float = "type" in source.meta and is_float(source)
-    return from_float and isinstance(dtype, torch.dtype) and dtype.is_floating_point
 
 
 class Pattern:
     """`Pattern("tanh", x)` matches a call of the op with that name whose first argument matches x.
 
     Arguments that are left out match anything. Numbers match to fp32 precision, `add` and `mul`
-    match either way round, and casts between floats are looked through, so one pattern serves
-    before and after Amp. With `x = Pattern.any("x")`, write `x * Pattern("sigmoid", x)`.
+    match either way round, and casts among fp32, fp16 and bf16 are looked through, so one pattern
+    serves before and after Amp. With `x = Pattern.any("x")`, write `x * Pattern("sigmoid", x)`.
     """
 
     def __init__(self, op: Any, /, *args: Any, **keywords: Any) -> None:
@@ -48,7 +42,9 @@ class Pattern:
     def _op(self) -> str:
         """Checked at first use, since a pattern may be written before our ops are imported."""
         name = self._given_op if isinstance(self._given_op, str) else op_name(self._given_op)
-        if not (name in (*OPS, "getitem", "cross_entropy") or hasattr(torch.ops.aten, name)):
+        library, _, short = name.rpartition(".")
+        is_qualified = bool(library) and hasattr(getattr(torch.ops, library, None), short)
+        if not (is_known_name(name) or is_qualified or is_foreign(self._given_op)):
             raise StepgraphError(
                 f"{name!r} is not the name of an op, so the pattern could never match.",
                 "use a name from the program's text or from op_counts()",

@@ -21,6 +21,10 @@ def dtype_name(dtype: torch.dtype) -> str:
     return DTYPE_NAMES.get(dtype, str(dtype).removeprefix("torch."))
 
 
+def is_float8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
 def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which sums and updates of `dtype` values are computed."""
     return torch.promote_types(dtype, torch.float32)

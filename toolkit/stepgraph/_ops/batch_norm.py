@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stepgraph._ir.context import Context
+from stepgraph._ir.evaluation import call_op
 from stepgraph._ir.op import op
 from stepgraph._ir.types import at_least_fp32
 
@@ -63,9 +64,9 @@ def fused_batch_norm(
         )
         y, again = (result.permute(0, 3, 1, 2) for result in ys)
     else:
-        y, _, _, mean, variance = torch.ops.aten._native_batch_norm_legit_functional(
-            x, weight, bias, mean, variance, True, momentum, eps
-        )
+        norm = torch.ops.aten._native_batch_norm_legit_functional.default
+        operands = x, weight, bias, mean, variance, True, momentum, eps
+        y, _, _, mean, variance = call_op(norm, operands, {}, context)
         y = y if residual is None else y + residual
         y = y.relu() if relu else y
         y = again = F.max_pool2d(y, pool[0], pool[1], pool[2]) if pool else y

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.nodes import reads_only_type
-from stepgraph._ir.op import op_name
+from stepgraph._ir.op import is_foreign, op_name
 from stepgraph._ir.variables import Kind
 
 from . import rules
@@ -126,7 +126,8 @@ class Recorder(TorchDispatchMode):
             kwargs["dtype"] = parts[0].dtype
         # A cast that changes nothing returns its argument, gradient and all, even under no_grad.
         tracked = torch.is_grad_enabled() or (op is cast and results.is_argument)
-        node_args, node_kwargs = map_tensors(self.read, (args, kwargs))
+        read = self._read_in_its_layout if is_foreign(op) else self.read
+        node_args, node_kwargs = map_tensors(read, (args, kwargs))
         node = self.recording.add(op, node_args, node_kwargs, results, tracked)
         needs_grad = tracked and any(x.requires_grad for x in given) and not reads_only_type(op)
 
@@ -168,6 +169,15 @@ class Recorder(TorchDispatchMode):
         value = self._values.get(id(tensor))
         if value and not (about := facts(value.node)).info.name:
             about.info = dataclasses.replace(about.info, name=name)
+
+    def _read_in_its_layout(self, tensor: Tensor) -> Node:
+        """Passes change layouts, but another library's kernel may count on a contiguous input."""
+        node, same = self.read(tensor), self.fakes.run(aten.contiguous.default, (tensor,), {})
+        if not same.is_argument:
+            return node
+        result = Result(same.dtype, same.shape, same.strides)
+        tracked = torch.is_grad_enabled()
+        return self.recording.add(aten.contiguous.default, (node,), {}, result, tracked)
 
     def _dispatch(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         rule = rules.rule_for(op)
