@@ -192,6 +192,20 @@ def test_linear_cross_entropy(context, dtype, classes, reduction, smoothing, cou
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("loss_scale", [1.0, 2.0**15])
+def test_the_fp16_head_keeps_the_small_gradients_of_a_mean_over_many_rows(loss_scale):
+    context, rows = Context(torch.device("cuda")), 2**16
+    x, weight = (random(context, torch.float16, n, 64) / 32 for n in (rows, 8))
+    target = (x @ weight.T).argmax(1)
+    options = {"reduction": "mean", "ignore_index": -100, "label_smoothing": 0.0}
+    exact = weight.double().requires_grad_()
+    (loss_scale * F.cross_entropy(x.double() @ exact.T, target)).backward()
+    loss = linear_cross_entropy(context, x, weight.requires_grad_(), None, target, **options)
+    (loss_scale * loss).backward()
+    assert (weight.grad - exact.grad).norm() < 2e-3 * exact.grad.norm()
+
+
+@pytest.mark.gpu
 def test_a_target_out_of_range_gives_nan_rather_than_a_wrong_number():
     context = Context(torch.device("cuda"))
     x, weight, target = (

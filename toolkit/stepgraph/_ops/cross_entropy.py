@@ -83,10 +83,19 @@ class _LinearCrossEntropy(torch.autograd.Function):
         scale = cotangent.where(counted, 0).unsqueeze(1) / ctx.gain
         return (
             ((gradient @ weight) * scale).to(x.dtype) if needs[0] else None,
-            (gradient.t() @ (x * scale).to(x.dtype))[: ctx.classes] if needs[1] else None,
+            _weight_gradient(gradient, x, scale)[: ctx.classes] if needs[1] else None,
             (gradient * scale).sum(0)[: ctx.classes].to(x.dtype) if needs[2] else None,
             *[None] * 3,
         )
+
+
+def _weight_gradient(gradient: Tensor, x: Tensor, scale: Tensor) -> Tensor:
+    if x.dtype != torch.float16:
+        return gradient.t() @ (x * scale).to(x.dtype)
+    # Without a loss scale, a mean's 1 / rows would make x subnormal. With scales that sum to 16 or
+    # less, the product stays within 256 times the largest x.
+    lift = (16 / scale.abs().sum()).clamp(1, 2**16)
+    return ((gradient.t() @ (x * (scale * lift)).half()).float() / lift).half()
 
 
 @torch.library.custom_op("stepgraph::cross_entropy_head", mutates_args=())
