@@ -50,7 +50,7 @@ def test_an_op_is_not_taken_for_its_namesake(name):
     layers = {layer: nn.Linear(8, 8) for layer in ("first", "second", "third")}
     feed, passes = {"x": torch.randn(3, 8)}, (P.Simplify(), P.FuseLinears())
     counts = assert_equals_eager(Net(function, **layers), feed, *passes).op_counts()
-    assert counts[name if "sine" in name else f"elsewhere.{name}"] == 2
+    assert counts[name] == 2
 
 
 def test_a_pattern_tells_an_op_from_its_namesake():

@@ -99,7 +99,7 @@ def familiar_name(name: str) -> str:
 
 
 def op_name(target: Any) -> str:
-    """The name in program text, in `op_counts` and in Amp's lists: `add` for `aten.add.Tensor`."""
+    """The name in program text, in patterns and in Amp's lists: `add` for `aten.add.Tensor`."""
     if isinstance(target, OpOverload):
         return _overload_name(target)
     return str(getattr(target, "__name__", target))

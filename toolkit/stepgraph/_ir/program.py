@@ -72,7 +72,7 @@ class Program:
 
     def op_counts(self) -> Counter[str]:
         nodes = filter(is_computation, self._body.graph.nodes)
-        return Counter(op_name(node.target) for node in nodes)
+        return Counter(op_name(node.target).rpartition(".")[2] for node in nodes)
 
     def apply(self, *passes: Pass, show: Literal["program", "diff"] | None = None) -> Program:
         """A new, verified program: this one after each of the passes in turn.
