@@ -19,6 +19,8 @@ from torch.fx import GraphModule, Node
 from stepgraph._ir.nodes import is_view
 from stepgraph._ir.symbolic import FakeWorld
 
+from .corrections import Corrections
+
 _UNCOMPILED = b"views:"
 
 
@@ -54,12 +56,17 @@ def compile_segment(
     # inputs for a log message, with their inputs and so on. Behind residual connections that text
     # doubles with every layer, and a 12-layer model takes many minutes.
     brief = mock.patch.object(OperatorIssue, "operator_str", staticmethod(lambda op, *_: str(op)))
-    with brief, tracing(TracingContext(world.mode)):
+    # Inductor stores a graph's code for all sizes under one key, and loading an artifact takes
+    # whichever it finds first. So code for other sizes must have another key.
+    hints = {str(fake): fake.node.hint for fake in fakes if isinstance(fake, torch.SymInt)}
+    tag = f"{torch.compiler.config.cache_key_tag}{hints}{world.assumptions()}"
+    tagged = torch.compiler.config.patch(cache_key_tag=tag)  # type: ignore[attr-defined]
+    with brief, tagged, tracing(TracingContext(world.mode)):
         return torch._inductor.standalone_compile(
             module,
             list(fakes),
             dynamic_shapes="from_tracing_context",
-            options={"config_patches": dict(settings)},
+            options={"config_patches": {**settings, "post_grad_custom_post_pass": Corrections()}},
         )
 
 

@@ -17,6 +17,7 @@ from stepgraph._ir.collectives import exchange
 from stepgraph._ir.context import Context
 from stepgraph._ir.evaluation import call
 from stepgraph._ir.nodes import value_type
+from stepgraph._ir.op import is_foreign
 from stepgraph._ir.printer import program_text
 from stepgraph._ir.sizes import Size, evaluate
 from stepgraph._ir.streams import switch_stream
@@ -58,7 +59,10 @@ class Lowered:
             arguments, results, result = [], None, None  # or they would outlive their slots
             for slot in instruction.frees:
                 slots[slot] = None
-        return [slots[slot] for slot in self.fetches]
+        # Inductor may compute a result in the memory of the state that is assigned the same value.
+        borrowed = {tensor.untyped_storage()._cdata for tensor in inputs}
+        fetched = (slots[slot] for slot in self.fetches)
+        return [x.clone() if x.untyped_storage()._cdata in borrowed else x for x in fetched]
 
     def _call(
         self, instruction: Instruction, arguments: list[Any], schedule: Schedule, context: Context
@@ -155,7 +159,9 @@ def lower(
         assumptions,
         traced_context.kernels,
     )
-    serialized = list(map(inductor.serialize, segments)) if disk_cache.folder() else [None]
+    # No key shows an edit to the backward of another library's op.
+    storable = disk_cache.folder() and not any(is_foreign(node.target) for node in schedule.nodes)
+    serialized = list(map(inductor.serialize, segments)) if storable else [None]
     if all(serialized):
         disk_cache.store(key, dataclasses.replace(lowered, segments=serialized))
     return lowered
