@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import importlib.util
 import logging
 import os
 import pickle
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +29,11 @@ def folder() -> Path | None:
     chosen = os.environ.get("STEPGRAPH_CACHE")
     if chosen is None:
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stepgraph")
-    return Path(chosen) if chosen else None
+    return Path(chosen).expanduser() if chosen else None
 
 
 def key_of(device: torch.device, *parts: object) -> str:
-    backends = torch.backends.cuda
+    backends, attention = torch.backends.cuda, ("flash", "mem_efficient", "cudnn", "math")
     environment = [
         _source_digest(),
         sys.version,
@@ -39,16 +41,16 @@ def key_of(device: torch.device, *parts: object) -> str:
         torch.get_default_dtype(),
         torch.are_deterministic_algorithms_enabled(),
         sorted(item for item in os.environ.items() if item[0].startswith("TORCHINDUCTOR_")),
+        [getattr(backends, f"{kind}_sdp_enabled")() for kind in attention],  # the CPU's too
+        torch._C._get_sdp_priority_order(),
     ]
     if device.type == "cuda":
         properties = torch.cuda.get_device_properties(device)
-        attention = ("flash", "mem_efficient", "cudnn", "math")
         environment += [
             (device, properties.name, properties.multi_processor_count),
             torch.backends.cudnn.version(),
             torch.backends.cudnn.enabled,
             backends.matmul.fp32_precision,
-            [getattr(backends, f"{kind}_sdp_enabled")() for kind in attention],
         ]
     else:
         environment += [torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()]
@@ -61,9 +63,10 @@ def load(key: str) -> Any:
         return None
     try:
         data = (home / key).read_bytes()
-        os.utime(home / key)
     except OSError:
         return None
+    with suppress(OSError):  # the folder may be read-only
+        os.utime(home / key)
     checksum, payload = data[:32], data[32:]
     if checksum != hashlib.sha256(key.encode() + payload).digest():
         _log.warning("The cache entry %s is damaged, and is being rebuilt.", home / key)
@@ -77,9 +80,13 @@ def store(key: str, entry: Any) -> None:
     payload = pickle.dumps(entry)
     try:
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=home, prefix=key, delete=False) as file:
-            file.write(hashlib.sha256(key.encode() + payload).digest() + payload)
-        os.replace(file.name, home / key)
+        descriptor, partial = tempfile.mkstemp(dir=home, prefix=key)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(hashlib.sha256(key.encode() + payload).digest() + payload)
+            os.replace(partial, home / key)
+        finally:
+            Path(partial).unlink(missing_ok=True)
         _evict(home)
     except OSError as error:
         _log.warning(
@@ -89,10 +96,11 @@ def store(key: str, entry: Any) -> None:
 
 def _evict(home: Path) -> None:
     """Drop the entries that were used least recently, beyond the limit."""
-    ours = home.glob("[0-9a-f]" * 64 + "*")
-    entries = sorted(((path.stat(), path) for path in ours), key=lambda e: -e[0].st_mtime)
-    total = 0
-    for status, path in entries:
+    entries, total = [], 0
+    for path in home.glob("[0-9a-f]" * 64 + "*"):
+        with suppress(FileNotFoundError):  # another process has renamed or dropped it
+            entries.append((path.stat(), path))
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
         total += status.st_size
         if total > _LIMIT_BYTES:
             path.unlink(missing_ok=True)
@@ -104,4 +112,7 @@ def _source_digest() -> str:
     for part in ("_ir", "_ops", "_runtime"):
         for path in sorted((package / part).rglob("*.py")):
             digest.update(path.read_bytes())
+    # The kernels decide the sizes of their scratch tensors.
+    if (kernels := importlib.util.find_spec("stepgraph._cuda")) and kernels.origin:
+        digest.update(Path(kernels.origin).read_bytes())
     return digest.hexdigest()
