@@ -160,6 +160,15 @@ def test_a_profile_names_ops_and_modules(device):
     assert "ms by module" in str(profile)
 
 
+def test_a_profile_leaves_the_generator_as_it_was(device):
+    program = sg.export(nn.Dropout(0.5), {"input": torch.ones(4, 8)})
+    torch.manual_seed(3)
+    expected = torch.rand(4, device=device)
+    torch.manual_seed(3)
+    sg.profile(program, device=device)
+    assert torch.equal(torch.rand(4, device=device), expected)
+
+
 @torch.library.custom_op("stepgraph_tests::mix", mutates_args=())
 def mix(a: torch.Tensor, b: torch.Tensor) -> list[torch.Tensor]:
     return [a + b, a - b]

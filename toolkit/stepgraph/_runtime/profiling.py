@@ -23,6 +23,7 @@ from .backends import ReferenceBackend
 from .executor import Executor
 from .feeds import checked_feeds
 from .interpreter import Interpreter
+from .randomness import seeded
 
 _MARK = "stepgraph|"
 _WINDOWS = 3  # of merged runs that are measured
@@ -65,6 +66,7 @@ def profile(
     feed = {name: tensor.to(executor.device) for name, tensor in given.items()}
     runs = _WINDOWS * body.every
 
+    @seeded(executor.device, 0)  # so that the caller's later draws are the same as without it
     def measure() -> Iterable[Any]:
         for _ in range(2 * body.every):  # compile, then capture
             executor.run(feed)
