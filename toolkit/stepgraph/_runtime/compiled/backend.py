@@ -8,15 +8,20 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
+from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.nodes import describe
+from stepgraph._ir.op import is_foreign
 
 from ..failures import shortage_behind
 from ..groups import can_be_captured
 from ..journal import Progress
 from ..schedule import Schedule
 from ..storage import Storage
+from .capture import NotCapturable
 from .cuda_graphs import GraphCache, drop_all_graphs
 from .lowered import Lowered, input_names, lower
 
@@ -32,6 +37,7 @@ class CompiledBackend:
         self._first_dims: Mapping[str, int] = {}
         self._varying: set[str] = set()
         self._input_names: dict[Schedule, list[str]] = {}
+        self._capturable: dict[Schedule, bool] = {}
         context = storage.context
         on_gpu = context.device.type == "cuda"
         self.graphs = GraphCache() if on_gpu and can_be_captured(context.mesh) else None
@@ -68,11 +74,35 @@ class CompiledBackend:
             with self._storage.journal.running(schedule, assigns_early=True):
                 return lowered.run(schedule, inputs, context)
 
-        if self.graphs:
-            results = self.graphs.run((schedule, *sorted(dims.items())), run_lowered, feeds)
-        else:
-            results = run_lowered(feeds)
+        results = None
+        if self.graphs and self._can_have_graphs(schedule):
+            try:
+                results = self.graphs.run((schedule, *sorted(dims.items())), run_lowered, feeds)
+            except NotCapturable as error:
+                if self._storage.context.mesh.world_size > 1:  # it may hold half of a collective
+                    raise StepgraphError(
+                        f"The step cannot be captured as a CUDA graph: {error}",
+                        "replace the op that waits for the GPU, or use backend='reference'",
+                    ) from error
+                self._give_up_graphs(schedule, f"an op cannot be captured: {error}")
+        results = run_lowered(feeds) if results is None else results
         return dict(zip(schedule.fetches, results, strict=True))
+
+    def _can_have_graphs(self, schedule: Schedule) -> bool:
+        if schedule not in self._capturable:
+            self._capturable[schedule] = True
+            if node := next(filter(_is_tagged_unsafe, schedule.nodes), None):
+                self._give_up_graphs(schedule, f"{describe(node)} is tagged cudagraph_unsafe")
+        return self._capturable[schedule]
+
+    def _give_up_graphs(self, schedule: Schedule, reason: str) -> None:
+        self._capturable[schedule] = False
+        self._storage.context.kernels["CUDA graph"] = f"no ({reason})"
+        message = (
+            f"This step runs without a CUDA graph, and so more slowly, because {reason}. Ops that "
+            "wait for the GPU, such as linalg.svd, cannot be in one."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=6)
 
     def _code_for(self, schedule: Schedule, context: Context) -> Lowered:
         dims, known = context.dims, self.lowered.setdefault(schedule, [])
@@ -86,3 +116,7 @@ class CompiledBackend:
         known.append(lower(self._body, schedule, self._storage.tensors, symbols, context))
         context.kernels.update(known[-1].kernels)
         return known[-1]
+
+
+def _is_tagged_unsafe(node: Node) -> bool:
+    return is_foreign(node.target) and torch.Tag.cudagraph_unsafe in node.target.tags  # type: ignore[union-attr]

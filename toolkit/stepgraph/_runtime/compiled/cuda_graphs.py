@@ -4,25 +4,15 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
 
 import torch
 from torch import Tensor
 
-from stepgraph._ir.streams import register_own_stream
-
-Run = Callable[[Mapping[str, Tensor]], list[Tensor]]
+from .capture import Captured, Run, capture
 
 MOST_GRAPHS = 128
 _MOST_COUNTED = 4096
-
-
-@dataclass(frozen=True)
-class _Captured:
-    graph: torch.cuda.CUDAGraph
-    feeds: dict[str, Tensor]
-    results: list[Tensor]
 
 
 class GraphCache:
@@ -32,7 +22,7 @@ class GraphCache:
     """
 
     def __init__(self) -> None:
-        self._captured: dict[Hashable, _Captured] = {}
+        self._captured: dict[Hashable, Captured] = {}
         self._uses: Counter[Hashable] = Counter()
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = _capture_stream()
@@ -65,38 +55,15 @@ class GraphCache:
         self._captured[key] = self._capture(function, feeds)
         return True
 
-    def _capture(self, function: Run, feeds: Mapping[str, Tensor]) -> _Captured:
+    def _capture(self, function: Run, feeds: Mapping[str, Tensor]) -> Captured:
         if not self._captured:
             torch.cuda.empty_cache()  # or the warm-up's memory would stay beside the pool
             self._pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
-        graph = torch.cuda.CUDAGraph()
-        register_own_stream(graph)
-        static = {name: torch.empty_like(feed) for name, feed in feeds.items()}
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            _forget_workspace()
-            # Other threads, such as a data loader's, may go on using CUDA meanwhile.
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                results = function(static)
-            finally:
-                graph.capture_end()
-        # Beginning a capture resets the generators' device state on that stream, for real.
-        torch.cuda.current_stream().wait_stream(self._stream)
-        return _Captured(graph, static, results)
-
-
-def _forget_workspace() -> None:
-    """Make cuBLAS take a new workspace for this stream, from the pool of the next capture.
-
-    In torch 2.14 the end of any graph frees the workspace of its stream. A graph that used one
-    from another executor's pool would then be left with a dangling address.
-    """
-    graph, spare = torch.cuda.CUDAGraph(), torch.empty((), device="cuda")
-    graph.capture_begin(capture_error_mode="thread_local")
-    spare.zero_()  # an empty graph draws a warning
-    graph.capture_end()
-    graph.reset()
+        try:
+            return capture(function, feeds, self._pool, self._stream)
+        except BaseException:
+            self._pool = torch.cuda.graph_pool_handle()
+            raise
 
 
 _caches: weakref.WeakSet[GraphCache] = weakref.WeakSet()
