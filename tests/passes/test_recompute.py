@@ -186,7 +186,7 @@ def test_attention_with_dropout_is_handed_its_inputs_again():
 def test_a_fused_attention_kernel_gives_up_its_inputs(monkeypatch):
     """The CPU has such a kernel only without dropout, so that one is passed off as random."""
     attention = torch.ops.aten.scaled_dot_product_attention.default
-    monkeypatch.setattr(_recompute, "is_random", lambda node: node.target is attention)
+    monkeypatch.setattr(_recompute, "is_repeatable", lambda node: node.target is not attention)
     forward = exported(calls=(0,) * 8)[1]
     program = forward.apply(P.Backward(), P.Recompute("blocks.0"), P.Sgd(0.1))
     assert program.op_counts()["scaled_dot_product_attention"] == 8
