@@ -69,7 +69,7 @@ class CompiledPeer:
         )
 
         # Left to choose when to pad the vocabulary, Inductor compiles again for short batches, and
-        # in torch 2.11 ptxas then spends many minutes on one softmax kernel.
+        # in torch 2.11 ptxas then spends many minutes on one tiling of attention's softmax.
         @torch.compile(dynamic=dynamic, options={"force_shape_pad": True} if dynamic else None)
         def loss(batch: Batch) -> Tensor:
             with torch.autocast("cuda", DTYPES[workload.precision]):

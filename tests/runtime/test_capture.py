@@ -21,10 +21,22 @@ def on_the_host(x: Tensor) -> Tensor:
 on_the_host.register_fake(torch.empty_like)
 on_the_host.register_autograd(lambda _, gradient: gradient.flip(1).cumsum(1).flip(1))
 
+
+@torch.library.custom_op("elsewhere::rescaled", mutates_args=())
+def rescaled(x: Tensor, solves: bool) -> Tensor:
+    return x * (torch.linalg.eigvalsh(x.T @ x / 16) if solves else x).max().item()
+
+
+rescaled.register_fake(lambda x, solves: torch.empty_like(x))
+rescaled.register_autograd(lambda _, gradient: (gradient, None))
+
 WAITING = {
     "eigenvalues": lambda h: torch.linalg.eigvalsh(h.T @ h / 16),
     "singular values": torch.linalg.svdvals,
-    "custom op": on_the_host,
+    "pseudo-inverse": torch.linalg.pinv,
+    "NumPy in a custom op": on_the_host,
+    "item in a custom op": lambda h: rescaled(h, False),
+    "cuSOLVER in a custom op": lambda h: rescaled(h, True),
 }
 
 

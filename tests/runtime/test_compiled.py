@@ -95,6 +95,26 @@ def test_varying_sizes_share_one_compilation(program, device, traces):
     assert traces == [[], ["batch"]]
 
 
+@pytest.mark.parametrize(
+    ("function", "obstacle"),
+    [
+        (torch.linalg.svdvals, "linalg_svd waits for the GPU"),
+        (torch.linalg.eigvalsh, "linalg_eigh waits for the GPU"),
+        (torch.linalg.pinv, "linalg_pinv waits for the GPU"),
+        (torch.linalg.inv, ""),
+    ],
+)
+def test_ops_that_no_graph_can_hold_are_known_before_a_capture(function, obstacle, monkeypatch):
+    monkeypatch.setenv("STEPGRAPH_CACHE", "")
+    monkeypatch.setattr(inductor, "compile_segment", lambda module, *_: module)
+    feed = {"x": torch.randn(2, 4, 4)}
+    program = sg.export(nn.Identity(), feed, fn=lambda _, x: function(x))
+    exe = sg.Executor(program, device="cpu", backend="compiled")
+    exe.run(feed)
+    ((code,),) = exe._backend.lowered.values()
+    assert code.capture_obstacle == obstacle
+
+
 @pytest.mark.gpu
 def test_the_rate_and_the_bias_correction_are_live_in_replays():
     program = sg.export(Mlp(), mlp_batch()).apply(*P.training(P.Lamb(1e-2), precision="fp32"))

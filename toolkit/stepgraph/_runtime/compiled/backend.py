@@ -8,13 +8,10 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from torch.fx import Node
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.nodes import describe
-from stepgraph._ir.op import is_foreign
 
 from ..failures import shortage_behind
 from ..groups import can_be_captured
@@ -37,7 +34,7 @@ class CompiledBackend:
         self._first_dims: Mapping[str, int] = {}
         self._varying: set[str] = set()
         self._input_names: dict[Schedule, list[str]] = {}
-        self._capturable: dict[Schedule, bool] = {}
+        self._uncapturable: set[Schedule] = set()
         context = storage.context
         on_gpu = context.device.type == "cuda"
         self.graphs = GraphCache() if on_gpu and can_be_captured(context.mesh) else None
@@ -75,7 +72,7 @@ class CompiledBackend:
                 return lowered.run(schedule, inputs, context)
 
         results = None
-        if self.graphs and self._can_have_graphs(schedule):
+        if self.graphs and schedule not in self._uncapturable:
             try:
                 results = self.graphs.run((schedule, *sorted(dims.items())), run_lowered, feeds)
             except NotCapturable as error:
@@ -84,25 +81,15 @@ class CompiledBackend:
                         f"The step cannot be captured as a CUDA graph: {error}",
                         "replace the op that waits for the GPU, or use backend='reference'",
                     ) from error
-                self._give_up_graphs(schedule, f"an op cannot be captured: {error}")
+                self._give_up_graphs(schedule, f'its capture failed with "{error}"')
         results = run_lowered(feeds) if results is None else results
         return dict(zip(schedule.fetches, results, strict=True))
 
-    def _can_have_graphs(self, schedule: Schedule) -> bool:
-        if schedule not in self._capturable:
-            self._capturable[schedule] = True
-            if node := next(filter(_is_tagged_unsafe, schedule.nodes), None):
-                self._give_up_graphs(schedule, f"{describe(node)} is tagged cudagraph_unsafe")
-        return self._capturable[schedule]
-
     def _give_up_graphs(self, schedule: Schedule, reason: str) -> None:
-        self._capturable[schedule] = False
+        self._uncapturable.add(schedule)
         self._storage.context.kernels["CUDA graph"] = f"no ({reason})"
-        message = (
-            f"This step runs without a CUDA graph, and so more slowly, because {reason}. Ops that "
-            "wait for the GPU, such as linalg.svd, cannot be in one."
-        )
-        warnings.warn(message, RuntimeWarning, stacklevel=6)
+        message = f"This step runs without a CUDA graph, and so more slowly, because {reason}."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _code_for(self, schedule: Schedule, context: Context) -> Lowered:
         dims, known = context.dims, self.lowered.setdefault(schedule, [])
@@ -115,8 +102,6 @@ class CompiledBackend:
         self._input_names[schedule] = input_names(self._body, schedule)
         known.append(lower(self._body, schedule, self._storage.tensors, symbols, context))
         context.kernels.update(known[-1].kernels)
+        if self.graphs and known[-1].capture_obstacle and schedule not in self._uncapturable:
+            self._give_up_graphs(schedule, known[-1].capture_obstacle)
         return known[-1]
-
-
-def _is_tagged_unsafe(node: Node) -> bool:
-    return is_foreign(node.target) and torch.Tag.cudagraph_unsafe in node.target.tags  # type: ignore[union-attr]

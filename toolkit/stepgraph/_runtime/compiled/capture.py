@@ -9,14 +9,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.cuda import CUDAGraph
+from torch.fx import Graph
 
+from stepgraph._ir.op import op_name
 from stepgraph._ir.streams import register_own_stream
 
 from ..failures import shortage_behind
 
 Run = Callable[[Mapping[str, Tensor]], list[Tensor]]
 
+_SOLVERS = "_linalg_eigh _linalg_svd _linalg_eigvals linalg_eig linalg_lstsq linalg_pinv"
+_WAITING = {f"aten::{name}" for name in _SOLVERS.split()}
 _abandoned: list[CUDAGraph] = []  # torch's allocator of pinned memory still points at them
 
 
@@ -29,6 +34,15 @@ class Captured:
     graph: CUDAGraph
     feeds: dict[str, Tensor]
     results: list[Tensor]  # valid only until the next replay of a graph in the same pool
+
+
+def capture_obstacle(trace: Graph) -> str:
+    for op in (node.target for node in trace.nodes if isinstance(node.target, OpOverload)):
+        if op.name().partition(".")[0] in _WAITING:
+            return f"{op_name(op).lstrip('_')} waits for the GPU"
+        if torch.Tag.cudagraph_unsafe in op.tags:
+            return f"{op_name(op)} is tagged cudagraph_unsafe"
+    return ""
 
 
 def capture(
@@ -81,6 +95,8 @@ def _end(graph: CUDAGraph, pool: Any) -> None:
             torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
             _abandoned.append(graph)
         _capture_nothing()
+        with suppress(RuntimeError):  # cuSOLVER reports a failure once more, in its next call
+            torch.linalg.eigh(torch.ones(3, 3, device="cuda"))
         raise
 
 

@@ -26,6 +26,7 @@ from stepgraph._ir.types import TensorType
 
 from ..schedule import Schedule
 from . import disk_cache, inductor
+from .capture import capture_obstacle
 from .savings import read_joins_in_place
 from .segments import Instruction, cut
 from .tracing import trace
@@ -41,6 +42,7 @@ class Lowered:
     slots: int
     assumptions: list[Size]  # it is valid for the sizes that meet all of these
     kernels: dict[str, str]  # what the traced ops chose
+    capture_obstacle: str  # why it cannot be a CUDA graph, if that is known beforehand
 
     def fits(self, dims: Mapping[str, int]) -> bool:
         return all(assumption.evaluate(dims) for assumption in self.assumptions)
@@ -158,6 +160,7 @@ def lower(
         parts.slots,
         assumptions,
         traced_context.kernels,
+        capture_obstacle(traced.graph),
     )
     # No key shows an edit to the backward of another library's op.
     storable = disk_cache.folder() and not any(is_foreign(node.target) for node in schedule.nodes)
