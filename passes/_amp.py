@@ -14,9 +14,9 @@ from stepgraph._ir.calls import explaining_calls
 from stepgraph._ir.draft import Draft
 from stepgraph._ir.errors import StepgraphError, listing, suggest
 from stepgraph._ir.nodes import annotate, info, is_bind, is_computation, is_float, tensor_type
-from stepgraph._ir.op import OPS, Op, familiar_name, op_name
+from stepgraph._ir.op import OPS, Op, familiar_name, short_name
 from stepgraph._ir.passes import Pass
-from stepgraph._ir.types import HALF_DTYPES, dtype_name
+from stepgraph._ir.types import HALF_DTYPES, dtype_name, is_float8
 from stepgraph._ops.precision import saturating_cast
 
 from . import _autocast_rules as rules
@@ -71,9 +71,11 @@ class Amp(Pass):
             if node.op != "placeholder":
                 conversion.visit(node)
         draft.note(f"inserted {len(conversion.casts)} casts")
-        if kept := {op_name(node.target) for node in conversion.needing_fp32 & ops}:
+        if kept := {short_name(node.target) for node in conversion.needing_fp32 & ops}:
             draft.note(f"constants beyond {self.dtype} keep some {listing(sorted(kept))} in fp32")
-        if absent := _familiar([*self.allow, *self.deny]) - {op_name(node.target) for node in ops}:
+        if absent := _familiar([*self.allow, *self.deny]) - {
+            short_name(node.target) for node in ops
+        }:
             draft.note(f"allow or deny names {listing(sorted(absent))}, which it did not meet")
 
     def _converted_ops(self, draft: Draft) -> set[Node]:
@@ -119,7 +121,7 @@ class _Conversion:
 
     def visit(self, node: Node) -> None:
         floats = [n for n in node.all_input_nodes if n in self._original]
-        if node in self._ops:
+        if node in self._ops and not any(is_float8(self._original[n]) for n in floats):
             floats = [n for n in floats if self._original[n] != torch.float64]
             dtypes = self._input_dtypes(node, floats) if floats else []
             if floats and self._narrows_result(node, floats[0]):
@@ -132,7 +134,7 @@ class _Conversion:
             node.meta["type"] = self._draft._body.inference.type_of(node)
 
     def _input_dtypes(self, node: Node, floats: list[Node]) -> list[torch.dtype]:
-        name, offered = op_name(node.target), list(map(self._offered, floats))
+        name, offered = short_name(node.target), list(map(self._offered, floats))
         if name in rules.MIXED_NORMS:
             own = self._original[floats[0]]
             if own in HALF_DTYPES:  # its statistics must keep the model's dtype
@@ -150,11 +152,11 @@ class _Conversion:
         """None for an op that follows its inputs."""
         if isinstance(node.target, Op):
             return {"half": self._half, "full": torch.float32, None: None}[node.target.precision]
-        return torch.float32 if rules.lacks_half_kernel(op_name(node.target)) else None
+        return torch.float32 if rules.lacks_half_kernel(short_name(node.target)) else None
 
     def _narrows_result(self, node: Node, x: Node) -> bool:
         """A norm computes in fp32, but gives half precision if allowed, or if O2 gave it that."""
-        name = op_name(node.target)
+        name = short_name(node.target)
         if name not in rules.NORMS - rules.MIXED_NORMS - self._denied:
             return False
         return self._listed[name] == self._half or (self._o2 and self._offered(x) == self._half)
@@ -181,10 +183,10 @@ def _mixes_dtypes(node: Node) -> bool:
     """Whether the op takes floating-point inputs of several dtypes."""
     if not isinstance(node.target, OpOverload):
         return True
-    if op_name(node.target) in rules.OTHERS_OF_SEVERAL_DTYPES:
+    if short_name(node.target) in rules.OTHERS_OF_SEVERAL_DTYPES:
         return True
     pointwise = torch.Tag.pointwise in node.target.tags
-    return pointwise and op_name(node.target) not in rules.POINTWISE_OF_ONE_DTYPE
+    return pointwise and short_name(node.target) not in rules.POINTWISE_OF_ONE_DTYPE
 
 
 def _familiar(names: Sequence[str]) -> set[str]:

@@ -13,9 +13,9 @@ from torch.fx import Node
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.nodes import info, is_computation, is_float, tensor_type, value_type
-from stepgraph._ir.op import arguments, op_name
+from stepgraph._ir.op import arguments, short_name
 from stepgraph._ir.ordering import reachable
-from stepgraph._ir.types import TensorType
+from stepgraph._ir.types import TensorType, is_float8
 from stepgraph._ops.precision import safe_limit
 
 from ._autocast_rules import HALF, NORMS, names
@@ -39,7 +39,7 @@ def ops_needing_fp32(body: Body, half: torch.dtype) -> set[Node]:
     huge: set[Node] = set()
     scalars: set[Node] = set()
     for node in (n for n in body.graph.nodes if _is_wider(n, half)):
-        name, inputs = op_name(node.target), set(node.all_input_nodes) - {attention_mask(node)}
+        name, inputs = short_name(node.target), set(node.all_input_nodes) - {attention_mask(node)}
         sizes = [abs(x) for x in _constants(body, node) if x and math.isfinite(x)]
         if inputs & huge or inputs & scalars or any(not smallest <= x <= limit for x in sizes):
             found.add(node)
@@ -57,9 +57,9 @@ def attention_mask(node: Node) -> Node | None:
         return None
     given = arguments(node)
     mask = given.get("attn_mask", given.get("mask"))
-    if op_name(node.target) == "baddbmm":
-        scores = reachable(node.users, lambda n: () if op_name(n.target) in HALF else n.users)
-        mask = given["self"] if any(op_name(n.target) == "softmax" for n in scores) else None
+    if short_name(node.target) == "baddbmm":
+        scores = reachable(node.users, lambda n: () if short_name(n.target) in HALF else n.users)
+        mask = given["self"] if any(short_name(n.target) == "softmax" for n in scores) else None
     return mask if is_float(mask) else None
 
 
@@ -84,4 +84,5 @@ def _constants(body: Body, node: Node) -> list[float]:
     value = body.values.get(variable.name) if variable and not variable.trainable else None
     if value is None or not value.numel():
         return []
+    value = value.float() if is_float8(value.dtype) else value
     return [float(value.nan_to_num(0, 0, 0).abs().max())]

@@ -11,7 +11,15 @@ from torch.fx import Node
 
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.draft import Draft
-from stepgraph._ir.nodes import is_float, is_item, item_index, operand, tensor_type, value_type
+from stepgraph._ir.nodes import (
+    is_float,
+    is_item,
+    is_view,
+    item_index,
+    operand,
+    tensor_type,
+    value_type,
+)
 from stepgraph._ir.op import arguments, is_foreign, is_random, op_name
 from stepgraph._ir.patterns import Pattern
 from stepgraph._ir.types import TensorType, is_float8
@@ -157,7 +165,8 @@ class Identities:
 
 def _is_read_raw(node: Node) -> bool:
     """Whether its layout reaches another library's op."""
-    return any(is_foreign(u.target) or (u.target is cast and _is_read_raw(u)) for u in node.users)
+    passing_on = (u for u in node.users if u.target is cast or is_view(u) or is_item(u))
+    return any(is_foreign(user.target) for user in node.users) or any(map(_is_read_raw, passing_on))
 
 
 def _widens(node: Node) -> bool:

@@ -10,11 +10,11 @@ from stepgraph import passes as P
 from tests.support.fusions import Net
 
 PASSES = P.Simplify(), P.FuseCrossEntropy(), P.FuseNorm(), P.FuseLinears()
-TARGET = torch.arange(6)
+TARGET, FLOAT8 = torch.arange(6), torch.float8_e4m3fn
 
 
 def quantized(x):
-    return x.to(torch.float8_e4m3fn).to(x.dtype)
+    return x.to(FLOAT8).to(x.dtype)
 
 
 def rms(h):
@@ -60,3 +60,17 @@ def test_the_result_is_that_of_eager(case):
 def test_the_quantization_stays_after_amp(case):
     program = forward_of(case)[0].apply(P.Amp("bf16"), *PASSES)
     assert str(program).count("float8_e4m3fn[") == 1
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_amp_leaves_ops_on_float8_as_they_are(level):
+    def function(m, x):
+        scale = m.fc(x).abs().amax() * 0 + 2
+        product = torch._scaled_mm(x.to(FLOAT8), m.stored.t(), scale, scale, out_dtype=x.dtype)
+        return product + F.linear(x, m.stored.to(x.dtype) * 2)
+
+    model, feed = Net(function, fc=nn.Linear(16, 16)), {"x": torch.randn(16, 16)}
+    model.register_buffer("stored", torch.randn(16, 16).to(FLOAT8))
+    program = sg.export(model, feed).apply(P.Amp("bf16", level=level))
+    found = sg.Executor(program, device="cpu").run(feed, ["y"])["y"]
+    torch.testing.assert_close(found, model(**feed)["y"], rtol=0, atol=0.2)

@@ -14,7 +14,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from .context import Context
-from .op import Op, op_name
+from .op import Op, is_foreign, op_name
 from .sizes import Size
 
 _LSTM = torch.ops.aten.lstm.input
@@ -47,7 +47,16 @@ def call_op(target: Any, args: Any, kwargs: Any, context: Context) -> Any:
         return _in_standard_layout(target, args, kwargs)
     if isinstance(target, OpOverload) and _takes_device(target):
         kwargs = {**kwargs, "device": context.device}
-    return target(*args, **kwargs)
+    results = target(*args, **kwargs)
+    if torch.is_grad_enabled() and is_foreign(target):
+        map_aggregate(results, _keep_cotangent_contiguous)
+    return results
+
+
+def _keep_cotangent_contiguous(result: Any) -> None:
+    """Passes change layouts, but the backward of another library's op may count on this one."""
+    if isinstance(result, Tensor) and result.grad_fn and result.is_contiguous():
+        result.register_hook(lambda given: given if given is None else given.contiguous())
 
 
 @functools.cache

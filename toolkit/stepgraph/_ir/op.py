@@ -99,10 +99,15 @@ def familiar_name(name: str) -> str:
 
 
 def op_name(target: Any) -> str:
-    """The name in program text, in patterns and in Amp's lists: `add` for `aten.add.Tensor`."""
+    """The name in program text and in patterns: `add` for `aten.add.Tensor`."""
     if isinstance(target, OpOverload):
         return _overload_name(target)
     return str(getattr(target, "__name__", target))
+
+
+def short_name(target: Any) -> str:
+    """The name in `op_counts` and in Amp's lists, which never says the library."""
+    return familiar_name(op_name(target).rpartition(".")[2])
 
 
 def _overload_name(target: OpOverload) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._ops import OpOverloadPacket
 from torch.fx import Graph, Node
 
 from .builtin import cast
@@ -41,13 +42,17 @@ class Pattern:
     @functools.cached_property
     def _op(self) -> str:
         """Checked at first use, since a pattern may be written before our ops are imported."""
-        name = self._given_op if isinstance(self._given_op, str) else op_name(self._given_op)
-        library, _, short = name.rpartition(".")
-        is_qualified = bool(library) and hasattr(getattr(torch.ops, library, None), short)
-        if not (is_known_name(name) or is_qualified or is_foreign(self._given_op)):
+        op = self._given_op
+        if isinstance(op, str) and op.count(".") == 1:
+            library, _, short = op.partition(".")
+            op = getattr(getattr(torch.ops, library, None), short, op)
+        if isinstance(op, OpOverloadPacket):
+            op = getattr(op, op.overloads()[0])
+        name = op if isinstance(op, str) else op_name(op)
+        if not (is_known_name(name) or is_foreign(op)):
             raise StepgraphError(
                 f"{name!r} is not the name of an op, so the pattern could never match.",
-                "use a name from the program's text or from op_counts()",
+                "use a name from the program's text, or 'library.name' for a custom op",
             )
         return familiar_name(name)
 

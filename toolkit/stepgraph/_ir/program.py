@@ -18,7 +18,7 @@ from .errors import StepgraphError, a_kind, listing, suggest
 from .given_values import as_tensor, check_holds
 from .host_random import random_state, set_random_state
 from .nodes import is_computation, tensor_type
-from .op import op_name
+from .op import short_name
 from .passes import Pass, check_pipeline, run_pass
 from .printer import program_text
 from .types import TensorType
@@ -72,7 +72,7 @@ class Program:
 
     def op_counts(self) -> Counter[str]:
         nodes = filter(is_computation, self._body.graph.nodes)
-        return Counter(op_name(node.target).rpartition(".")[2] for node in nodes)
+        return Counter(short_name(node.target) for node in nodes)
 
     def apply(self, *passes: Pass, show: Literal["program", "diff"] | None = None) -> Program:
         """A new, verified program: this one after each of the passes in turn.

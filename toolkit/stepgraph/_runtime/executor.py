@@ -16,7 +16,7 @@ from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError, suggest
 from stepgraph._ir.evaluation import plain_torch
 from stepgraph._ir.mesh import DATA, TENSOR, Mesh
-from stepgraph._ir.op import is_random
+from stepgraph._ir.op import is_repeatable
 from stepgraph._ir.program import Program
 from stepgraph._ir.variables import Kind, gradient_name
 
@@ -200,7 +200,7 @@ class Executor:
         self._tensor_group = None
         if self._world:
             self._world.users.add(self)
-            draws = any(n.op == "call_function" and is_random(n) for n in body.graph.nodes)
+            draws = any(n.op == "call_function" and not is_repeatable(n) for n in body.graph.nodes)
             if draws and mesh.size(TENSOR) > 1:
                 self._tensor_group = self._world.host_group(mesh, TENSOR)
 

@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 
 # These keep the elements and their order if they keep their number. At size 1, torch and models
 # leave out or add many of them. What `detach` does shows in which inputs get a gradient.
-_RESHAPES = frozenset(["reshape", "squeeze", "unsqueeze", "expand", "slice", "clone", "detach"])
+_RESHAPES = frozenset(
+    ["reshape", "squeeze", "unsqueeze", "expand", "slice", "clone", "contiguous", "detach"]
+)
 # These align their arguments from the last dimension, so leading sizes of 1 do not matter.
 _BROADCASTING = frozenset(
     ["linear", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy",

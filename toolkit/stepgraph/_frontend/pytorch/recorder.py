@@ -171,13 +171,15 @@ class Recorder(TorchDispatchMode):
             about.info = dataclasses.replace(about.info, name=name)
 
     def _read_in_its_layout(self, tensor: Tensor) -> Node:
-        """Passes change layouts, but another library's kernel may count on a contiguous input."""
-        node, same = self.read(tensor), self.fakes.run(aten.contiguous.default, (tensor,), {})
-        if not same.is_argument:
-            return node
-        result = Result(same.dtype, same.shape, same.strides)
-        tracked = torch.is_grad_enabled()
-        return self.recording.add(aten.contiguous.default, (node,), {}, result, tracked)
+        """Passes change layouts, but another library's kernel may count on the one it got."""
+        node, op = self.read(tensor), aten.contiguous.default
+        others = [{"memory_format": torch.channels_last}] if tensor.dim() == 4 else []
+        for layout in ({}, *others):
+            same = self.fakes.run(op, (tensor,), layout)
+            if same.is_argument:
+                result = Result(same.dtype, same.shape, same.strides)
+                return self.recording.add(op, (node,), layout, result, torch.is_grad_enabled())
+        return node
 
     def _dispatch(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         rule = rules.rule_for(op)

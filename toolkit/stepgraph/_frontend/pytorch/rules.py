@@ -157,6 +157,8 @@ def _alias(recorder: Recorder, op: OpOverload, x: Tensor) -> Tensor:
 def _to(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Tensor:
     given = by_name(op, args, kwargs)
     x = given["self"]
+    if given.get("memory_format") is torch.channels_last:
+        x = x.contiguous(memory_format=torch.channels_last)
     dtype = given["other"].dtype if "other" in given else given["dtype"] or x.dtype
     if dtype == x.dtype:
         if given.get("copy") or op is aten._to_copy.default:
