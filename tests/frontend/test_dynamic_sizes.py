@@ -153,3 +153,14 @@ def test_planning_an_einsum_fixes_no_size():
 
 def test_a_choice_of_method_inside_an_op_is_no_condition():
     check(lambda m, x: torch.cdist(m.a(x), m.b.weight), sizes=(3, 30))
+
+
+def test_a_layout_rules_out_no_image_size():
+    def function(conv, x):
+        return conv(x.to(memory_format=torch.channels_last)).relu_().mean((2, 3))
+
+    conv, dynamic = torch.nn.Conv2d(3, 4, 3), {"x": ["batch", None, "h", "w"]}
+    program = sg.export(conv, {"x": torch.randn(2, 3, 5, 6)}, fn=function, dynamic=dynamic)
+    flat = torch.randn(1, 3, 3, 7)
+    found = sg.Executor(program, device="cpu").run({"x": flat})["output"]
+    torch.testing.assert_close(found, function(conv, flat))

@@ -157,7 +157,9 @@ def _alias(recorder: Recorder, op: OpOverload, x: Tensor) -> Tensor:
 def _to(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Tensor:
     given = by_name(op, args, kwargs)
     x = given["self"]
-    if given.get("memory_format") is torch.channels_last:
+    # With a dynamic height or width, torch would rule out some sizes for the layout's sake.
+    is_fixed = all(isinstance(spelling(size), int) for size in x.shape[1:])
+    if is_fixed and given.get("memory_format") is torch.channels_last:
         x = x.contiguous(memory_format=torch.channels_last)
     dtype = given["other"].dtype if "other" in given else given["dtype"] or x.dtype
     if dtype == x.dtype:
