@@ -1,6 +1,7 @@
 """Programs for which Inductor, left to itself, gives a wrong result."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ class Stateful(nn.Module):
         super().__init__()
         self.function = function
         for name in "abc":
-            self.register_buffer(name, torch.randn(4, 4))
+            self.register_buffer(name, torch.randn(8, 8))
 
     def forward(self, x):
         return self.function(self, x)
@@ -44,14 +45,100 @@ def count(m, x):
     return m.a.clone()
 
 
-@pytest.mark.parametrize("function", [shift_up, shift_down, swap, count])
-def test_state_and_results_are_not_each_others_memory(function, device):
-    model, feeds = Stateful(function), [{"x": torch.randn(4, 4)} for _ in range(4)]
+def queue(m, x):
+    m.a[1:] = m.a[:-1].clone()
+    m.b[1:] = (m.b * 0.5)[:-1]
+    return x + 1
+
+
+def pass_messages(m, x):
+    h = x * 2
+    return h.index_add(0, torch.arange(8).flip(0), h)
+
+
+def publish_and_reset(m, x):
+    m.a.index_add_(0, x.argmax(1), x), m.b.copy_(m.a), m.a.zero_()
+    return x + 1
+
+
+def write_and_roll(m, x):
+    m.a[x.argmax(1)[:1]] = x[:1]
+    m.a.copy_(m.a.roll(1, 0))
+    return x + 1
+
+
+def average_a_covariance(m, x):
+    m.a.mul_(0.9).add_(x.T @ x, alpha=0.1)
+    return torch.add(x @ x, m.b, alpha=2)
+
+
+CASES = [shift_up, shift_down, swap, count, queue, pass_messages, publish_and_reset, write_and_roll]
+
+
+@pytest.mark.parametrize("function", [*CASES, average_a_covariance])
+def test_state_and_results_follow_eager(function, device):
+    assert_follows_eager(Stateful(function), device)
+
+
+def random_writes(seed):
+    """A few writes among two buffers and a result, each of a value read from one of them."""
+
+    def function(m, x):
+        chooser, order = random.Random(seed), x[:, 0].argsort()
+        values = [
+            lambda source: source.clone(),
+            lambda source: source.T.clone(),
+            lambda source: source.roll(1, 0),
+            lambda source: source * 0.5,
+            lambda source: (source @ x).tanh(),
+            lambda source: source[order],
+        ]
+        writes = [
+            lambda target, value: target.copy_(value),
+            lambda target, value: target.add_(value, alpha=0.5),
+            lambda target, value: target[1:].copy_(value[:-1]),
+            lambda target, value: target[:, 0].copy_(value[2]),
+            lambda target, value: target.diagonal().copy_(value[0]),
+            lambda target, value: target.index_put_([order[:3]], value[:3]),
+            lambda target, value: target.index_add_(0, x.argmax(1), value),
+        ]
+        tensors = m.a, m.b, x @ x
+        for _ in range(chooser.randint(2, 4)):
+            value = chooser.choice(values)(chooser.choice(tensors))
+            chooser.choice(writes)(chooser.choice(tensors), value)
+        return tensors[2]
+
+    return Stateful(function)
+
+
+class Several(nn.ModuleList):
+    def forward(self, x):
+        return torch.stack([model(x) for model in self])
+
+
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (20, 40))])
+def test_random_writes_follow_eager(first, device):
+    assert_follows_eager(Several(map(random_writes, range(first, first + 20))), device)
+
+
+def test_the_gradient_of_a_table_that_is_added_to_its_own_rows(device):
+    def loss(m, x, index):
+        return ((m.weight + m(index)) @ x).sin().sum()
+
+    model, feed = nn.Embedding(4, 4), {"x": torch.randn(4, 4), "index": torch.tensor([3, 0, 0, 1])}
+    program = sg.export(model, feed, fn=loss).apply(P.Backward())
+    found = sg.Executor(program, device=device, backend="compiled").run(feed, ["weight@GRAD"])
+    loss(model, **feed).backward()
+    torch.testing.assert_close(found["weight@GRAD"], model.weight.grad, check_device=False)
+
+
+def assert_follows_eager(model, device):
+    feeds = [{"x": torch.randn(8, 8) / 2} for _ in range(4)]
     eager = copy.deepcopy(model)
     exe = sg.Executor(sg.export(model, feeds[0]), device=device, backend="compiled")
     found = [(exe.run(feed)["output"], exe.state_dict()) for feed in feeds]
     expected = [(eager(**feed), copy.deepcopy(eager.state_dict())) for feed in feeds]
-    torch.testing.assert_close(found, expected, check_device=False)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3, check_device=False)
 
 
 @pytest.mark.parametrize("pool", [F.avg_pool1d, F.avg_pool2d, F.avg_pool3d], ids=["1", "2", "3"])

@@ -1,43 +1,117 @@
-"""Mends Inductor's last graph where its code would give a wrong result."""
+"""Mends Inductor's graph where its code would give a wrong result, as under `torch.compile`."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from stepgraph._ir.nodes import is_item, is_view, operand
 from stepgraph._ir.op import arguments
 
+from .savings import emit_traced
+
 aten = torch.ops.aten
 _AVERAGE_GRADIENTS = (aten.avg_pool2d_backward.default, aten.avg_pool3d_backward.default)
+# Inductor may compute these in the memory of their first argument.
+_SCATTERS = (
+    aten.index_put.default,
+    aten._unsafe_index_put.default,
+    aten.slice_scatter.default,
+    aten.select_scatter.default,
+    aten.diagonal_scatter.default,
+    aten.as_strided_scatter.default,
+)
 
 
-class Corrections(CustomGraphPass):
+def correcting_options() -> dict[str, Any]:
+    """One pass runs before Inductor's patterns, and one after it has dropped clones."""
+    return {
+        "post_grad_custom_pre_pass": _Corrections(_spell_out_alphas),
+        "post_grad_custom_post_pass": _Corrections(
+            _keep_scattered_values, _scatter_beside_state, _keep_old_values, _call_torchs_pools
+        ),
+    }
+
+
+class _Corrections(CustomGraphPass):
+    def __init__(self, *rewrites: Callable[[Graph], None]) -> None:
+        self._rewrites = rewrites
+
     def __call__(self, graph: Graph) -> None:
-        _keep_old_values(graph)
-        for node in graph.nodes:
-            # Inductor divides a window that overhangs the padding by its whole size.
-            if node.target in _AVERAGE_GRADIENTS and arguments(node)["ceil_mode"]:
-                node.meta["should_fallback"] = True
+        for rewrite in self._rewrites:
+            rewrite(graph)
 
     def uuid(self) -> bytes:
         return get_hash_for_files((__file__,))
 
 
+def _spell_out_alphas(graph: Graph) -> None:
+    """The pattern that makes one op of a matmul and a sum forgets the sum's `alpha`."""
+    for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
+        alpha, terms = node.kwargs.get("alpha", 1), node.args
+        values = [term.meta["val"] if isinstance(term, Node) else term for term in terms]
+        dtypes = [getattr(value, "dtype", None) for value in values]
+        if alpha != 1 and dtypes[0] == dtypes[1] not in (None, torch.bool):
+            with graph.inserting_before(node):
+                node.args = terms[0], emit_traced(graph, aten.mul.Tensor, terms[1], alpha)
+            node.kwargs = {}
+
+
+def _keep_scattered_values(graph: Graph) -> None:
+    """Without its clone, `x[1:] = x[:-1].clone()` reads what it has just written."""
+    for node in [n for n in graph.nodes if n.target in _SCATTERS]:
+
+        def kept(source: Node, node: Node = node) -> Node:
+            # A view of a pointwise result is inlined, and so may read the target too.
+            may_read_target = is_view(source) or _base(source) is _base(operand(node))
+            return _clone(source, before=node) if may_read_target else source
+
+        node.args = node.args[0], *map_arg(node.args[1:], kept)
+
+
+def _scatter_beside_state(graph: Graph) -> None:
+    """Inductor scatters into any input that is assigned, even if it is assigned something else."""
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        state, first = operand(write), operand(write, 1)
+        # A chain of scatters that only leads to the new value may stay in place.
+        while first.target in _SCATTERS and operand(first).target in _SCATTERS:
+            if len(operand(first).users) > 1:
+                break
+            first = operand(first)
+        for user in list(state.users):
+            if user.target in _SCATTERS and user.args[0] is state and user is not first:
+                user.update_arg(0, _clone(state, before=user))
+
+
 def _keep_old_values(graph: Graph) -> None:
-    """Put back the clone that Inductor drops where one input is assigned another's old value."""
+    """Without its clone, an input that is assigned another's old value gets the new one."""
     writes: dict[Node, Node] = {}
     for node in [n for n in graph.nodes if n.op == "call_function"]:
         target = operand(node) if node.target is aten.copy_.default else None
         for source in node.all_input_nodes:
             if source is not target and (write := writes.get(_base(source))):
-                with graph.inserting_before(write), source.meta["val"].fake_mode:
-                    old = graph.call_function(aten.clone.default, (source,))
-                    old.meta["val"] = source.meta["val"].clone()
-                node.replace_input_with(source, old)
+                node.replace_input_with(source, _clone(source, before=write))
         if target:
             writes.setdefault(_base(target), node)
+
+
+def _call_torchs_pools(graph: Graph) -> None:
+    """Inductor divides a window that overhangs the padding by its whole size."""
+    for node in graph.nodes:
+        if node.target in _AVERAGE_GRADIENTS and arguments(node)["ceil_mode"]:
+            node.meta["should_fallback"] = True
+
+
+def _clone(source: Node, before: Node) -> Node:
+    with source.graph.inserting_before(before):
+        if "val" not in source.meta:  # a pattern has made it, and Inductor has yet to type it
+            return source.graph.call_function(aten.clone.default, (source,))
+        return emit_traced(source.graph, aten.clone.default, source)
 
 
 def _base(node: Node) -> Node:

@@ -19,7 +19,7 @@ from torch.fx import GraphModule, Node
 from stepgraph._ir.nodes import is_view
 from stepgraph._ir.symbolic import FakeWorld
 
-from .corrections import Corrections
+from .corrections import correcting_options
 
 _UNCOMPILED = b"views:"
 
@@ -66,7 +66,7 @@ def compile_segment(
             module,
             list(fakes),
             dynamic_shapes="from_tracing_context",
-            options={"config_patches": {**settings, "post_grad_custom_post_pass": Corrections()}},
+            options={"config_patches": {**settings, **correcting_options()}},
         )
 
 

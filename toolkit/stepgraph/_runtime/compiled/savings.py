@@ -31,9 +31,9 @@ def scatter_into_sums(graph: Graph) -> None:
             continue
         with graph.inserting_before(total):
             if padding >= 0:
-                is_padding = _call(graph, aten.eq.Scalar, indices, padding)
-                is_padding = _call(graph, aten.unsqueeze.default, is_padding, -1)
-                rows = _call(graph, aten.masked_fill.Scalar, rows, is_padding, 0)
+                is_padding = emit_traced(graph, aten.eq.Scalar, indices, padding)
+                is_padding = emit_traced(graph, aten.unsqueeze.default, is_padding, -1)
+                rows = emit_traced(graph, aten.masked_fill.Scalar, rows, is_padding, 0)
         total.target, total.args = aten.index_put.default, (others[0], [indices], rows, True)
         graph.erase_node(table)
 
@@ -45,7 +45,8 @@ def _adds_in_fp32(table: Node, other: Any) -> bool:
     return ours.dtype == theirs.dtype == torch.float32 and str(ours.shape) == str(theirs.shape)
 
 
-def _call(graph: Graph, target: Any, *args: Any) -> Node:
+def emit_traced(graph: Graph, target: Any, *args: Any) -> Node:
+    """A new call, with the fake result that each node of a trace carries."""
     node = graph.call_function(target, args)
     with args[0].meta["val"].fake_mode:
         node.meta["val"] = target(*torch.fx.node.map_arg(args, lambda n: n.meta["val"]))
@@ -69,8 +70,8 @@ def read_joins_in_place(graph: Graph, places: Mapping[Node, tuple[Node, int]]) -
         update = min((position[n] for n in flat.users if n in position), default=len(position) - 1)
         if not assigned and all(position[reader] < update for reader in _readers(join)):
             with graph.inserting_before(join):
-                stretch = _call(graph, aten.slice.Tensor, flat, 0, start, end)
-                view = _call(graph, aten.view.default, stretch, list(join.meta["val"].shape))
+                stretch = emit_traced(graph, aten.slice.Tensor, flat, 0, start, end)
+                view = emit_traced(graph, aten.view.default, stretch, list(join.meta["val"].shape))
             join.replace_all_uses_with(view)
             graph.erase_node(join)
 
