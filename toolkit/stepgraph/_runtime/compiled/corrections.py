@@ -1,9 +1,11 @@
-"""Mends Inductor's graph where its code would give a wrong result, as under `torch.compile`."""
+"""Mends Inductor where its code would give a wrong result, as under `torch.compile`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
@@ -36,6 +38,26 @@ def correcting_options() -> dict[str, Any]:
             _keep_scattered_values, _scatter_beside_state, _keep_old_values, _call_torchs_pools
         ),
     }
+
+
+def keeping_write_order() -> AbstractContextManager[Any]:
+    """When torch 2.11 reshapes a CPU loop, it forgets which reads the loop's write must follow."""
+    # Imported late: it takes half a second, which a start from the cache need not spend.
+    from torch._inductor.dependencies import StarDep, WeakDep
+    from torch._inductor.scheduler import SchedulerNode
+
+    reshape = SchedulerNode.recompute_size_and_body
+
+    def reshape_in_order(node: SchedulerNode, *args: Any, **kwargs: Any) -> None:
+        order = [read for read in node.read_writes.reads if isinstance(read, WeakDep | StarDep)]
+        reshape(node, *args, **kwargs)
+        for read in order:
+            node.add_fake_dep(read)
+        node.set_read_writes(node.read_writes.rename(node.mutation_renames))
+
+    if torch.__version__ >= "2.14":
+        return nullcontext()
+    return mock.patch.object(SchedulerNode, "recompute_size_and_body", reshape_in_order)
 
 
 class _Corrections(CustomGraphPass):

@@ -19,7 +19,7 @@ from torch.fx import GraphModule, Node
 from stepgraph._ir.nodes import is_view
 from stepgraph._ir.symbolic import FakeWorld
 
-from .corrections import correcting_options
+from .corrections import correcting_options, keeping_write_order
 
 _UNCOMPILED = b"views:"
 
@@ -61,7 +61,7 @@ def compile_segment(
     hints = {str(fake): fake.node.hint for fake in fakes if isinstance(fake, torch.SymInt)}
     tag = f"{torch.compiler.config.cache_key_tag}{hints}{world.assumptions()}"
     tagged = torch.compiler.config.patch(cache_key_tag=tag)  # type: ignore[attr-defined]
-    with brief, tagged, tracing(TracingContext(world.mode)):
+    with brief, tagged, keeping_write_order(), tracing(TracingContext(world.mode)):
         return torch._inductor.standalone_compile(
             module,
             list(fakes),
