@@ -41,8 +41,9 @@ enable_language(CUDA)
 list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90$" "90a-real;90-virtual")
 list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90-real$" "90a-real")
 
-file(GLOB sources CONFIGURE_DEPENDS csrc/*.cu csrc/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cu csrc/*.cpp)
 pybind11_add_module(_cuda NO_EXTRAS ${sources})
+target_include_directories(_cuda PRIVATE csrc)
 set_target_properties(_cuda PROPERTIES CXX_STANDARD 17 CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static)
 string(REPLACE ";" " " architectures "${CMAKE_CUDA_ARCHITECTURES}")
 set_source_files_properties(csrc/module.cpp PROPERTIES

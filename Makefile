@@ -48,6 +48,6 @@ $(VENV)/bin/python:
 	python3 -m venv $(VENV)
 
 # Python sources are live in an editable install; the kernels are rebuilt when they change.
-$(VENV)/.has-%: pyproject.toml CMakeLists.txt $(wildcard csrc/*) | $(VENV)/bin/python
+$(VENV)/.has-%: pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*) | $(VENV)/bin/python
 	$(PYTHON) -m pip install --editable '.[$*]'
 	touch $(sort $@ $(FOR_SAMPLES))

@@ -18,10 +18,10 @@ from torch import Tensor
 
 from benchmarks.timing import captured, copy_bandwidth, milliseconds, peak_megabytes
 from stepgraph._ir.context import Context
-from stepgraph._ops.fused_moe import fused_moe_combine, fused_moe_route_dispatch
+from stepgraph._ops.moe.fused_moe import fused_moe_combine, fused_moe_route_dispatch
 
 TOKENS, EXPERTS, WIDTH, K = 16_384, 16, 1_024, 2
-PASSES = 14  # over the tokens: see csrc/moe_route.cu and moe_move.cu
+PASSES = 14  # over the tokens: see csrc/moe/moe_route.cu and moe_move.cu
 TARGET = 2.0
 Results = tuple[Tensor, ...]
 Form = Callable[[Tensor, Tensor, Tensor], Results]

@@ -1,5 +1,5 @@
 // The one Python module, stepgraph._cuda. Each family of kernels binds itself in bind_*.cpp.
-#include "bind.h"
+#include "common/bind.h"
 
 PYBIND11_MODULE(_cuda, module) {
   module.doc() = "stepgraph's CUDA kernels. Private: they take raw addresses and check nothing.";

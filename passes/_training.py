@@ -1,26 +1,26 @@
 from __future__ import annotations
 
 from stepgraph._ir.body import Phase
-from stepgraph._ir.calls import explaining_calls
-from stepgraph._ir.passes import Pass
+from stepgraph._rewrite.calls import explaining_calls
+from stepgraph._rewrite.passes import Pass
 
-from ._all_reduce import AllReduce
-from ._amp import Amp
-from ._backward import Backward
-from ._channels_last import ChannelsLast
-from ._clip import ClipByGlobalNorm
-from ._fuse_attention import FuseAttention
-from ._fuse_batch_norm import FuseBatchNorm
-from ._fuse_cross_entropy import FuseCrossEntropy
-from ._fuse_linears import FuseLinears
-from ._fuse_moe import FuseMoe
-from ._fuse_norm import FuseNorm
-from ._fuse_optimizer import FuseOptimizer
-from ._gradient_merge import GradientMerge
-from ._loss_scale import LossScale
+from ._attention.fuse_attention import FuseAttention
+from ._autodiff.backward import Backward
+from ._experts.fuse_moe import FuseMoe
+from ._fusion.fuse_batch_norm import FuseBatchNorm
+from ._fusion.fuse_cross_entropy import FuseCrossEntropy
+from ._fusion.fuse_linears import FuseLinears
+from ._fusion.fuse_norm import FuseNorm
+from ._gradients.all_reduce import AllReduce
+from ._gradients.clip import ClipByGlobalNorm
+from ._gradients.gradient_merge import GradientMerge
+from ._memory.recompute import Recompute
+from ._optimizers.fuse_optimizer import FuseOptimizer
 from ._options import Patterns, refuse
-from ._recompute import Recompute
-from ._simplify import Simplify
+from ._precision.amp import Amp
+from ._precision.loss_scale import LossScale
+from ._simplify.channels_last import ChannelsLast
+from ._simplify.simplify import Simplify
 
 
 @explaining_calls

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import stepgraph as sg
-from stepgraph._ir import torch_release
+from stepgraph._compat import torch_release
 from stepgraph._ops import kernels
 from tests.support.models import Mlp, mlp_batch
 

@@ -14,7 +14,7 @@ import torch
 import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._cli import recipes, terminal
-from stepgraph._formats import container
+from stepgraph._serialization import container
 from tests.support.program_files import Forger, Tiny, node, tiny_forward, tiny_training
 
 COMMANDS = ["export", "opt", "show", "compare", "train", "passes"]

@@ -20,8 +20,8 @@ def context(monkeypatch):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     monkeypatch.setattr("stepgraph._ops.mlp.FEWEST_ACTIVATIONS", 0)
-    monkeypatch.setattr("stepgraph._ops.classifier.FEWEST_CLASSES", 0)
-    monkeypatch.setattr("stepgraph._ops.classifier.FEWEST_LOGITS", 0)
+    monkeypatch.setattr("stepgraph._ops.cross_entropy.classifier.FEWEST_CLASSES", 0)
+    monkeypatch.setattr("stepgraph._ops.cross_entropy.classifier.FEWEST_LOGITS", 0)
     context = Context(torch.device("cuda"))
     yield context
     assert set(context.kernels.values()) == {KERNEL}

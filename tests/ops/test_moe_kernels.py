@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from stepgraph._ir.context import Context
-from stepgraph._ops.fused_moe import (
+from stepgraph._ops.moe import moe_combine, moe_dispatch, moe_route
+from stepgraph._ops.moe.fused_moe import (
     fused_moe_combine,
     fused_moe_dispatch,
     fused_moe_route,
     fused_moe_route_dispatch,
 )
-from stepgraph._ops.moe import moe_combine, moe_dispatch, moe_route
 from tests.support.moe import ROUTERS, around_experts, by_loop, gain
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2}

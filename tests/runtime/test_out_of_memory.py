@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import stepgraph as sg
 from stepgraph import passes as P
-from stepgraph._runtime.compiled.lowered import Lowered
+from stepgraph._runtime.backends.compiled.lowered import Lowered
 from tests.support.updates import assert_same_bits, state_of
 
 AS_IT_WAS, TAKEN_EFFECT, NOT_USABLE = "as it was", "taken effect", "not usable"

@@ -1,4 +1,4 @@
-"""Attention spelled out, with the dropout mask that csrc/attention_dropout.cuh describes."""
+"""Attention spelled out, with the mask that csrc/attention/attention_dropout.cuh describes."""
 
 import numpy as np
 import torch

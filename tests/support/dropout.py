@@ -1,4 +1,4 @@
-"""The random bits of csrc/random.cuh, in plain torch."""
+"""The random bits of csrc/common/random.cuh, in plain torch."""
 
 import torch
 

@@ -8,16 +8,16 @@ from stepgraph import passes as P
 from stepgraph._ir.context import Context
 from stepgraph._ops import mlp
 from stepgraph._ops.attention import packed_attention
-from stepgraph._ops.classifier import Classifier
+from stepgraph._ops.cross_entropy.classifier import Classifier
 from stepgraph._ops.kernels import DTYPE_CODES, address, extension, matrix_of, stream
 from stepgraph._ops.linear import _join
 from tests.support.displace import Misalign
 from tests.support.moe import ROUTERS, around_experts
 from tests.support.updates import fed_program, random_like, run_updates
 
-CHUNK = 8192  # kChunk in csrc/optimizer.h
+CHUNK = 8192  # kChunk in csrc/optim/optimizer.h
 SIZES = (0, 1, 3, 127, CHUNK, 2 * CHUNK + 5)
-MORE_THAN_ONE_LAUNCH_CARRIES = 449  # see AddressBatch in csrc/segments.cu
+MORE_THAN_ONE_LAUNCH_CARRIES = 449  # see AddressBatch in csrc/optim/segments.cu
 
 
 def beyond_lambs_slots():

@@ -5,13 +5,13 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph._ir.context import Context
-from stepgraph._ops.fused_moe import (
+from stepgraph._ops.kernels import KERNEL
+from stepgraph._ops.moe.fused_moe import (
     fused_moe_combine,
     fused_moe_dispatch,
     fused_moe_route,
     fused_moe_route_dispatch,
 )
-from stepgraph._ops.kernels import KERNEL
 
 
 def mlp(width, hidden=12, *middle):

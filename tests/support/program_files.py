@@ -10,7 +10,7 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
-from stepgraph._formats import container
+from stepgraph._serialization import container
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "version1.sgp"
 

@@ -30,7 +30,7 @@ def first_compiled_steps(program, batch):
 
 def traced_for_any_size(program, batches):
     """On each rank: the results of what "auto" runs on a GPU, less Inductor, and its traces."""
-    from stepgraph._runtime.compiled import backend, inductor
+    from stepgraph._runtime.backends.compiled import backend, inductor
 
     exe, fetch = sg.Executor(program, device="cpu"), [*program.outputs, *gradient_names(program)]
     exe._backend = backend.CompiledBackend(exe._body, exe._storage, generalize=True)

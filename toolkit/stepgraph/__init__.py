@@ -15,41 +15,41 @@ if TYPE_CHECKING:
     from . import testing as testing
     from ._comparison.compare import compare as compare
     from ._comparison.report import Report as Report
-    from ._formats.onnx_file import to_onnx as to_onnx
-    from ._formats.program_file import load as load
     from ._frontend.export import export as export
-    from ._frontend.onnx.importer import from_onnx as from_onnx
     from ._ir.body import Phase as Phase
-    from ._ir.draft import Draft as Draft
     from ._ir.errors import StepgraphError as StepgraphError
-    from ._ir.passes import Pass as Pass
-    from ._ir.patterns import Pattern as Pattern
-    from ._ir.program import Program as Program
+    from ._onnx.from_onnx import from_onnx as from_onnx
+    from ._onnx.to_onnx import to_onnx as to_onnx
+    from ._rewrite.draft import Draft as Draft
+    from ._rewrite.passes import Pass as Pass
+    from ._rewrite.patterns import Pattern as Pattern
+    from ._rewrite.program import Program as Program
     from ._runtime.executor import Executor as Executor
     from ._runtime.profiling import Profile as Profile
     from ._runtime.profiling import profile as profile
     from ._runtime.scope import Scope as Scope
+    from ._serialization.program_file import load as load
 
 __version__ = "0.1.0"
 
 # Importing torch takes seconds, so each name is imported when it is first used.
 _HOMES = {
-    "Draft": "._ir.draft",
+    "Draft": "._rewrite.draft",
     "Executor": "._runtime.executor",
-    "Pass": "._ir.passes",
-    "Pattern": "._ir.patterns",
+    "Pass": "._rewrite.passes",
+    "Pattern": "._rewrite.patterns",
     "Phase": "._ir.body",
     "Profile": "._runtime.profiling",
-    "Program": "._ir.program",
+    "Program": "._rewrite.program",
     "Report": "._comparison.report",
     "Scope": "._runtime.scope",
     "StepgraphError": "._ir.errors",
     "compare": "._comparison.compare",
     "export": "._frontend.export",
-    "from_onnx": "._frontend.onnx.importer",
-    "load": "._formats.program_file",
+    "from_onnx": "._onnx.from_onnx",
+    "load": "._serialization.program_file",
     "profile": "._runtime.profiling",
-    "to_onnx": "._formats.onnx_file",
+    "to_onnx": "._onnx.to_onnx",
 }
 _SUBMODULES = ("nn", "passes", "testing")
 __all__ = [*_HOMES, *_SUBMODULES]  # noqa: PLE0604
@@ -57,7 +57,7 @@ __all__ = [*_HOMES, *_SUBMODULES]  # noqa: PLE0604
 
 def __getattr__(name: str) -> Any:
     if name in __all__ and name != "StepgraphError":
-        importlib.import_module("._ir.torch_release", __name__)
+        importlib.import_module("._compat.torch_release", __name__)
     if name in _SUBMODULES:
         return importlib.import_module(f".{name}", __name__)
     if name in _HOMES:

@@ -8,8 +8,8 @@ from typing import Any
 from ._comparison.compare import compare
 from ._comparison.report import Report
 from ._ir.errors import StepgraphError, a_kind
-from ._ir.passes import NOTHING_TO_DO, Pass
-from ._ir.program import Program
+from ._rewrite.passes import NOTHING_TO_DO, Pass
+from ._rewrite.program import Program
 
 __all__ = ["assert_matches_baseline", "assert_pass_preserves"]
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from stepgraph import passes
 from stepgraph._ir.body import Phase
-from stepgraph._ir.calls import call_form
 from stepgraph._ir.errors import StepgraphError, suggest
+from stepgraph._rewrite.calls import call_form
 
 
 def find(name: str) -> Any:

@@ -6,9 +6,9 @@ import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 
-from stepgraph._formats.container import same_bits
 from stepgraph._ir.errors import listing
-from stepgraph._ir.program import Program
+from stepgraph._rewrite.program import Program
+from stepgraph._serialization.container import same_bits
 
 
 def text(program: Program) -> str:

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 
 import stepgraph as sg
-from stepgraph._formats.files import check_writable, first_bytes
 from stepgraph._ir.errors import StepgraphError, listing, suggest
 from stepgraph._ir.nodes import is_float, tensor_type
-from stepgraph._ir.passes import Pass
-from stepgraph._ir.program import Program
 from stepgraph._ir.variables import Kind
+from stepgraph._rewrite.passes import Pass
+from stepgraph._rewrite.program import Program
 from stepgraph._runtime.checkpoints.reader import read_checkpoint
+from stepgraph._serialization.files import check_writable, first_bytes
 
 from . import terminal
 from .data import read_arrays

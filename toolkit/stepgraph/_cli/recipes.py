@@ -16,10 +16,10 @@ import warnings
 from pathlib import Path
 from typing import Any, NoReturn
 
-from stepgraph._formats.files import first_bytes
-from stepgraph._ir.calls import call_form
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.passes import Pass
+from stepgraph._rewrite.calls import call_form
+from stepgraph._rewrite.passes import Pass
+from stepgraph._serialization.files import first_bytes
 
 from . import catalog
 

@@ -15,8 +15,8 @@ from torch import Tensor
 from stepgraph._ir.collectives import all_reduce
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.mesh import DATA
-from stepgraph._ir.program import Program
 from stepgraph._ir.variables import LEARNING_RATE, UPDATE_COUNT
+from stepgraph._rewrite.program import Program
 from stepgraph._runtime.checkpoints.manifest import MANIFEST
 from stepgraph._runtime.executor import Executor
 from stepgraph._runtime.randomness import derived_seed

@@ -11,8 +11,8 @@ import torch
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, listing
-from stepgraph._ir.passes import NOTHING_TO_DO
-from stepgraph._ir.program import Program
+from stepgraph._rewrite.passes import NOTHING_TO_DO
+from stepgraph._rewrite.program import Program
 
 from .examination import examine
 from .jobs import Job, Outcome

@@ -17,7 +17,6 @@ from torch.fx import Node
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.builtin import cast, grad
-from stepgraph._ir.draft import Draft
 from stepgraph._ir.nodes import (
     Info,
     annotate,
@@ -36,8 +35,9 @@ from stepgraph._ir.types import TensorType
 from stepgraph._ir.verifier import verified
 from stepgraph._ops.attention import fused_attention, packed_attention
 from stepgraph._ops.dropout import dropout_mask
-from stepgraph._ops.expert_parallel import return_tokens, send_tokens
+from stepgraph._ops.moe.expert_parallel import return_tokens, send_tokens
 from stepgraph._ops.recompute import after, replay_dropout
+from stepgraph._rewrite.draft import Draft
 
 from .sites import shared_sites
 

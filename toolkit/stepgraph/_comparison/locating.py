@@ -21,8 +21,8 @@ from stepgraph._ir.builtin import grad
 from stepgraph._ir.nodes import grad_parts, info, is_item, item_index, operand
 from stepgraph._ir.op import op_name
 from stepgraph._ir.ordering import reachable
-from stepgraph._ir.patterns import uncast
 from stepgraph._ir.variables import gradient_name
+from stepgraph._rewrite.patterns import uncast
 
 from .measures import UNMASKED, Stage
 from .sites import shared_sites

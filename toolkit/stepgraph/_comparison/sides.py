@@ -19,11 +19,11 @@ from stepgraph._ir.context import Context
 from stepgraph._ir.mesh import EXPERT, Mesh
 from stepgraph._ir.nodes import Role, info, is_computation, tensor_type
 from stepgraph._ir.op import is_random
-from stepgraph._ir.program import Program
 from stepgraph._ir.types import at_least_fp32
 from stepgraph._ir.variables import LOSS_SCALE, Kind, gradient_name
-from stepgraph._runtime import groups
+from stepgraph._rewrite.program import Program
 from stepgraph._runtime.backends import ReferenceBackend
+from stepgraph._runtime.distributed import groups
 from stepgraph._runtime.executor import Executor
 from stepgraph._runtime.interpreter import Interpreter
 from stepgraph._runtime.randomness import derived_seed, generator_of, seeded

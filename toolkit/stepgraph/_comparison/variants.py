@@ -13,11 +13,11 @@ from torch.fx.node import map_aggregate
 
 from stepgraph._ir.body import Body, Table, table_of
 from stepgraph._ir.builtin import cast
-from stepgraph._ir.draft import Draft
 from stepgraph._ir.nodes import Info, Role, info, is_float, operand, tensor_type
 from stepgraph._ir.types import TensorType, at_least_fp32
 from stepgraph._ir.verifier import verified
 from stepgraph._ops.precision import saturating_cast
+from stepgraph._rewrite.draft import Draft
 
 RAW, GIVEN, POISON = "@raw", "@given", "@poison"
 

@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._runtime import groups
 from stepgraph._runtime.devices import choose_device
+from stepgraph._runtime.distributed import groups
 
 from .jobs import Job
 

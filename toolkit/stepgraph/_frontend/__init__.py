@@ -1,1 +1,1 @@
-"""Ways to get a program: from a PyTorch model, or from an ONNX file."""
+"""Exports a PyTorch model as a program."""

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, a_kind, listing, suggest
 from stepgraph._ir.evaluation import plain_torch
-from stepgraph._ir.program import Program
 from stepgraph._ir.verifier import verified
+from stepgraph._rewrite.program import Program
 
-from .pytorch.conversion import convert
-from .pytorch.dimensions import Axis, Dimensions, attempts, is_dimension_name
-from .pytorch.size_one import conditions_down_to_one, satisfied
-from .pytorch.state import check_dense
-from .pytorch.tracing import ModelFailed, Tracer
+from .tracer.conversion import convert
+from .tracer.dimensions import Axis, Dimensions, attempts, is_dimension_name
+from .tracer.size_one import conditions_down_to_one, satisfied
+from .tracer.state import check_dense
+from .tracer.tracing import ModelFailed, Tracer
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _ONE_AT_A_TIME = threading.RLock()  # tracing patches torch

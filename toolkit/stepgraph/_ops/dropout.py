@@ -16,7 +16,7 @@ from stepgraph._ir.types import at_least_fp32
 
 from .kernels import address, extension, stream
 
-_BITS = 15  # of randomness for each element, as in csrc/random.cuh
+_BITS = 15  # of randomness for each element, as in csrc/common/random.cuh
 SEEDS = 2**62
 
 

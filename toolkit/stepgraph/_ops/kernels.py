@@ -13,7 +13,7 @@ from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError
 
 KERNEL = "CUDA kernel"
-# As `enum class Dtype` in csrc/common.cuh.
+# As `enum class Dtype` in csrc/common/common.cuh.
 DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 

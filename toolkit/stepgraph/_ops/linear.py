@@ -33,7 +33,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "silu": F.silu,
 }
-MOST_PARTS = 4  # kMostParts in csrc/layers.h
+MOST_PARTS = 4  # kMostParts in csrc/common/layers.h
 
 
 @op()

@@ -33,7 +33,7 @@ from .linear import ACTIVATIONS, bias_activation, weight_gradient
 # asking would cost a compilation for each answer.
 FEWEST_ACTIVATIONS = 2**22
 WIDEST_ENDS = 2048
-_PANEL = 64  # kSide in csrc/matmul.cuh
+_PANEL = 64  # kSide in csrc/sm90/matmul.cuh
 
 
 @op(precision="half")

@@ -26,7 +26,7 @@ from .kernels import (
     width_obstacle,
 )
 
-_WIDEST = 6144  # kWidestNorm in csrc/layers.h
+_WIDEST = 6144  # kWidestNorm in csrc/common/layers.h
 
 
 @op()
@@ -142,7 +142,7 @@ def _forward(
     earlier_weight: Tensor | None,
     earlier_shift: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The last five arguments are NormNeighbours of csrc/layers.h, which a compiled step sets."""
+    """A compiled step sets the last five arguments: NormNeighbours of csrc/common/layers.h."""
     results = _rooms(residual, x, narrow, wide, half, seed)
     total, y_wide, y_narrow, statistics, drawn = results
     residual, x, bias, mask, weight, shift = _dense(

@@ -17,24 +17,25 @@ from stepgraph._ir.errors import StepgraphError, suggest
 from stepgraph._ir.evaluation import plain_torch
 from stepgraph._ir.mesh import DATA, TENSOR, Mesh
 from stepgraph._ir.op import is_repeatable
-from stepgraph._ir.program import Program
 from stepgraph._ir.variables import Kind, gradient_name
+from stepgraph._rewrite.program import Program
 
-from . import failures, groups, startup
-from .alarms import Alarms
+from . import failures
+from .async_warnings import Alarms
 from .backends import ReferenceBackend, check_backend, make_backend
 from .checkpoints import loading, saving
 from .checkpoints.reader import as_folder
 from .devices import choose_device
+from .distributed import groups, startup
+from .distributed.collective_check import Lockstep
+from .distributed.communicator import Team, TeamStorage
+from .distributed.replicas import kept_alike
 from .feeds import checked_feeds, on_device
-from .journal import Progress
-from .lockstep import Lockstep
 from .randomness import rank_stream
-from .replicas import kept_alike
 from .schedule import Blocks, Schedule, make_schedule
 from .scope import Scope
+from .state_guard import Progress
 from .storage import Storage
-from .team import Team, TeamStorage
 
 
 class Executor:

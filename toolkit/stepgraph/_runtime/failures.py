@@ -12,8 +12,8 @@ import torch
 
 from stepgraph._ir.errors import StepgraphError
 
-from .journal import Progress
 from .scope import Scope
+from .state_guard import Progress
 from .storage import Storage
 
 # CUDA itself, cuBLAS, cuDNN and the CPU's allocator raise plain RuntimeErrors.

@@ -15,8 +15,8 @@ from stepgraph._ir.builtin import grad
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.evaluation import call
-from stepgraph._ir.loans import Loan
 from stepgraph._ir.nodes import describe, given_again, grad_parts, value_inputs
+from stepgraph._ir.saved_tensors import Loan
 from stepgraph._ir.tape import Tape
 
 from .schedule import Schedule

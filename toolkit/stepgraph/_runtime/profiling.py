@@ -17,7 +17,7 @@ from stepgraph._ir.builtin import grad
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.nodes import grad_parts, info, is_computation
 from stepgraph._ir.op import op_name
-from stepgraph._ir.program import Program
+from stepgraph._rewrite.program import Program
 
 from .backends import ReferenceBackend
 from .executor import Executor

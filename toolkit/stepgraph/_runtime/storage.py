@@ -12,7 +12,7 @@ from stepgraph._ir.mesh import EXPERT
 from stepgraph._ir.types import at_least_fp32
 from stepgraph._ir.variables import FlatBuffer, Kind, Piece, Variable, flatten, unflatten
 
-from .journal import Journal
+from .state_guard import Journal
 
 
 class Storage:

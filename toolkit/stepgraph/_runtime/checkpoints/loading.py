@@ -12,12 +12,12 @@ from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, listing
 from stepgraph._ir.mesh import DATA, data_axis
 from stepgraph._ir.variables import Kind, Variable, flatten
+from stepgraph._runtime.distributed.communicator import Team
+from stepgraph._runtime.distributed.replicas import per_rank_state
 
 from ..randomness import restore_random_state
-from ..replicas import per_rank_state
 from ..scope import Scope
 from ..storage import Storage
-from ..team import Team
 from . import contents
 from .manifest import RANDOM_STATE, Entry
 from .reader import Reader

@@ -16,11 +16,11 @@ from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.mesh import DATA, WORLD, data_axis
 from stepgraph._ir.types import TensorType
 from stepgraph._ir.variables import Kind, Variable
+from stepgraph._runtime.distributed.communicator import Team
+from stepgraph._runtime.distributed.replicas import per_rank_state
 
 from ..randomness import random_state
-from ..replicas import per_rank_state
 from ..storage import Storage
-from ..team import Team
 from . import contents
 from .folder import Replacement
 from .manifest import RANDOM_STATE, Chunk, Entry, Manifest

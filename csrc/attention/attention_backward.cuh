@@ -1,0 +1,71 @@
+// What the kernels of attention's backward share.
+//
+//   weights = 2^(scores * log2_scale - log_sums)      offset = sum(out * d_out) / keep_scale
+//   d_scores = weights * (dropout(d_out v^T) - offset)
+//   dq = d_scores k * scale * keep_scale
+//   dk = d_scores^T q * scale * keep_scale            dv = dropout(weights)^T d_out * keep_scale
+//
+// Each gradient is summed in one group's registers, in a fixed order, so reruns match bit for bit.
+//
+// Reference: autograd of spelled_out in tests/support/attention.py.
+#pragma once
+
+#include "attention/attention.cuh"
+
+namespace stepgraph::attention {
+
+struct BackwardArguments {
+  CUtensorMap q, k, v, d_out, dq, dk, dv;
+  Problem p;
+  AttentionGradients d;
+};
+
+// Whether attention_short.cu takes it.
+bool is_short(const Attention& op);
+void short_backward(const BackwardArguments& arguments, Address stream);
+
+// sum(out * d_out) of a row, by the four threads that share it.
+template <typename T, int kPanels>
+STEPGRAPH_INLINE float output_product(const BackwardArguments& a, const Place& place, int row) {
+  const auto piece = [&](const Heads& x, int column) {
+    return load<8>(as<const T>(x.at) + place.batch * x.batch + place.head * x.head +
+                   min(row, a.p.queries - 1) * x.position + min(column, a.p.width - 8));
+  };
+  float total = 0;
+#pragma unroll
+  for (int i = 0; i < 2 * kPanels; ++i) {
+    const int column = i * 32 + threadIdx.x % 4 * 8;
+    const auto out = piece(a.p.out, column), d_out = piece(a.d.out, column);
+    float part = 0;
+#pragma unroll
+    for (int k = 0; k < 8; ++k) part += out.at[k] * d_out.at[k];
+    total += row < a.p.queries && column < a.p.width ? part : 0;
+  }
+  return row_sum(total);
+}
+
+// The column sums of a tile of gradients, as its product with ones. `head` counts through q, k, v.
+template <typename T, int kPanels>
+STEPGRAPH_INLINE void sum_columns(const Panel (&tile)[kPanels], const BackwardArguments& a,
+                                  int batch, int index, int head) {
+  if (!a.d.partials) return;
+  Operand ones;
+#pragma unroll
+  for (unsigned& pair : ones.at) pair = std::is_same_v<T, __half> ? 0x3c003c00 : 0x3f803f80;
+  Accumulator sums[kPanels] = {};
+  begin_products(ones, sums);
+  multiply_add<T>(sums, ones, tile);
+  end_products();
+  await_products(sums);
+  if (own_row() != 0) return;
+  const Problem& p = a.p;
+  const auto line = (std::int64_t{batch} * p.query_tiles + index) * (p.heads + 2 * p.key_heads);
+  float* target = as<float>(a.d.partials) + (line + head) * p.width + own_column();
+#pragma unroll
+  for (int i = 0; i < 8 * kPanels; ++i) {
+    const float* pair = sums[i / 8].at + i % 8 * 4;
+    if (8 * i < p.width) *reinterpret_cast<float2*>(target + 8 * i) = {pair[0], pair[1]};
+  }
+}
+
+}  // namespace stepgraph::attention

@@ -1,0 +1,1 @@
+"""Recognizes attention, its heads and its mask."""

@@ -1,0 +1,182 @@
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch.fx import Node
+
+from stepgraph._ir.body import SEED, WEIGHT, Phase, Table
+from stepgraph._ir.builtin import grad
+from stepgraph._ir.errors import StepgraphError, listing, suggest
+from stepgraph._ir.nodes import Info, Role, annotate, info, is_float, tensor_type
+from stepgraph._ir.types import HALF_DTYPES, at_least_fp32
+from stepgraph._ir.variables import gradient_name
+from stepgraph._ops.optim.gradients import zero_if_weightless
+from stepgraph._rewrite.calls import explaining_calls
+from stepgraph._rewrite.draft import Draft
+from stepgraph._rewrite.passes import Pass
+from stepgraph.passes._options import (
+    Patterns,
+    check_names,
+    check_no_experts,
+    refuse,
+    select_parameters,
+)
+
+from .gradient_paths import gradient_paths, is_scalar, results
+
+aten = torch.ops.aten
+
+
+@explaining_calls
+@dataclass(frozen=True, kw_only=True)
+class Backward(Pass):
+    """Append a `grad` op for each forward op between the trained parameters and the output `loss`.
+
+    `freeze` are patterns of parameters to leave untrained. `inputs` are feeds whose gradients can
+    be fetched too. `weight` names a scalar output, such as a token count, that weights this run in
+    every later mean over runs or ranks.
+    """
+
+    loss: str = "loss"
+    freeze: Patterns = ()
+    inputs: Sequence[str] = ()
+    weight: str | None = None
+
+    defining: ClassVar[bool] = True
+    phase: ClassVar[Phase] = Phase.BACKWARD
+    _rank: ClassVar[int] = 1
+    _provides: ClassVar[str] = "gradients"
+
+    def __post_init__(self) -> None:
+        check_names(self, "freeze", "inputs")
+        for option, value in (("loss", self.loss), ("weight", self.weight or "")):
+            if not isinstance(value, str):
+                refuse(self, option, value, "the name of an output")
+
+    def rewrite(self, draft: Draft) -> None:
+        if self.weight is not None:
+            check_no_experts(draft._body, "weight=", "leave it out, and scale the loss instead")
+        for name in select_parameters(draft._body, self.freeze, "freeze"):
+            draft._change(name, trainable=False)
+        readers = trained_readers(draft)
+        for name in self.inputs:
+            readers[name] = [self._differentiable_feed(draft, name)]
+        loss = _scalar_output(draft, self.loss, "loss")
+        draft._body.loss = self.loss
+        with draft._emitting(Info(Role.BACKWARD)):
+            seed = draft.emit(
+                aten.ones.default, tensor_type(loss).shape, dtype=tensor_type(loss).dtype
+            )
+        draft._tables[Table.SIGNALS][SEED] = annotate(seed, name=gradient_name(self.loss))
+        starts = {node for nodes in readers.values() for node in nodes}
+        weight = None if self.weight is None else self._bind_weight(draft, self.weight)
+        cotangents = _differentiate(draft, loss, seed, starts, weight)
+        for name, nodes in readers.items():
+            if parts := [cotangents[node] for node in nodes if node in cotangents]:
+                provide_gradient(draft, name, parts)
+            elif name in self.inputs:
+                cause = f"{self.loss!r} has no gradient with respect to the feed {name!r}."
+                raise StepgraphError(cause, "take it out of inputs")
+        if not draft._tables[Table.RAW]:
+            raise StepgraphError(
+                f"{self.loss!r} does not depend on any trained parameter.",
+                "check freeze and requires_grad, and that the loss is not computed under no_grad",
+            )
+        draft.note(f"{len(draft._tables[Table.GRADIENTS])} parameters get gradients")
+
+    @staticmethod
+    def _differentiable_feed(draft: Draft, name: str) -> Node:
+        if name not in draft._body.feeds:
+            cause = f"inputs names {name!r}, which is not a feed."
+            raise StepgraphError(cause, suggest(name, draft._body.feeds))
+        if not is_float(feed := draft._placeholder(name)):
+            cause = f"The feed {name!r} is {tensor_type(feed)}, and only floats have gradients."
+            raise StepgraphError(cause, "take it out of inputs")
+        return feed
+
+    @staticmethod
+    def _bind_weight(draft: Draft, name: str) -> Node:
+        with draft._emitting(Info(Role.BACKWARD)):
+            scalar = draft.emit(aten.reshape.default, _scalar_output(draft, name, "weight"), [])
+            draft._tables[Table.SIGNALS][WEIGHT] = weight = draft._cast(scalar, torch.float32)
+        return weight
+
+
+def trained_readers(draft: Draft) -> dict[str, list[Node]]:
+    """The placeholders through which the forward reads each trained parameter.
+
+    Half-precision ones get an fp32 master here, and are read through a copy from then on.
+    """
+    readers = {}
+    for name, variable in draft._body.parameters().items():
+        parameter, dtype = draft._placeholder(name), variable.type.dtype
+        if variable.trainable and dtype.is_complex:
+            raise StepgraphError(
+                f"The parameter {name!r} is complex, and only real parameters can be trained.",
+                "freeze it, or hold it as real pairs and call torch.view_as_complex in the model",
+            )
+        if not (variable.trainable and dtype.is_floating_point):
+            continue
+        if dtype in HALF_DTYPES:
+            draft._change(name, type=variable.type._with(torch.float32), model_dtype=dtype)
+            parameter.replace_all_uses_with(copy := draft._copy_in(name, dtype))
+            if written := draft._tables[Table.WRITES].get(name):
+                # Where a write, such as a clip, changes nothing, the master keeps its lower bits.
+                with draft._emitting(Info()):
+                    same = draft.emit(aten.eq.Tensor, written, copy)
+                    wide = draft._cast(written, torch.float32)
+                    draft.assign(name, draft.emit(aten.where.self, same, parameter, wide))
+        readers[name] = [parameter, *map(draft._placeholder, draft._copies.get(name, ()))]
+    return readers
+
+
+def provide_gradient(draft: Draft, name: str, parts: Sequence[Node]) -> None:
+    """Make the sum of `parts`, in at least fp32, the gradient of a parameter or a feed."""
+    dtype = at_least_fp32(tensor_type(draft._placeholder(name)).dtype)
+    with draft._emitting(Info(Role.BACKWARD)):
+        total, *rest = (draft._cast(part, dtype) for part in parts)
+        for part in rest:
+            total = draft.emit(aten.add.Tensor, total, part)
+    draft._tables[Table.RAW][name] = draft.outputs[gradient_name(name)] = total
+    if name not in draft._body.feeds:
+        draft._tables[Table.GRADIENTS][name] = total
+
+
+def _scalar_output(draft: Draft, name: str, option: str) -> Node:
+    if name not in draft.outputs:
+        raise StepgraphError(
+            f"The program has no output {name!r} to use as the {option}; "
+            f"it has {listing(draft.outputs)}.",
+            f"return {name!r} from the exported function, or name another with {option}="
+            + (", or insert Loss(...) before it" if option == "loss" else ""),
+        )
+    if not is_scalar(draft.outputs[name]):
+        cause = f"The {option} {name!r} is {tensor_type(draft.outputs[name])}, not a scalar."
+        raise StepgraphError(cause, "reduce it, with .mean() or .sum(), in the exported function")
+    return draft.outputs[name]
+
+
+def _differentiate(
+    draft: Draft, loss: Node, seed: Node, starts: set[Node], weight: Node | None
+) -> dict[Node, Node]:
+    """Reverse-mode differentiation. Returns the gradient of every value that has one."""
+    reaches, cotangents = gradient_paths(draft, starts, [loss]), {loss: seed}
+    for node in reversed(reaches):
+        given = [cotangents.get(result) if result else None for result in results(node)]
+        wrt = list({n: None for g, to in zip(given, reaches[node], strict=True) if g for n in to})
+        if not wrt:
+            continue
+        about = dataclasses.replace(info(node), role=Role.BACKWARD, name="", site="")
+        with draft._emitting(about):
+            for value, part in zip(wrt, draft.emit_many(grad, node, given, wrt), strict=True):
+                name = gradient_name(info(value).name) if info(value).name else ""
+                if weight and value not in starts and is_scalar(value):
+                    part = draft.emit(zero_if_weightless, part, weight)
+                if value in cotangents:
+                    part = draft.emit(aten.add.Tensor, cotangents[value], annotate(part, name=name))
+                cotangents[value] = annotate(part, name=name)
+    return cotangents

@@ -1,0 +1,1 @@
+"""Mixtures of experts: fused routing, and experts spread over ranks."""

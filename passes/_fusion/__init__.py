@@ -1,0 +1,1 @@
+"""Fusions of linear layers, norms and losses."""

@@ -1,0 +1,96 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch.fx import Node
+
+from stepgraph._ir.body import Phase
+from stepgraph._ir.nodes import is_bind, items, tensor_type, value_type
+from stepgraph._ir.op import arguments
+from stepgraph._ir.ordering import reachable
+from stepgraph._ops.batch_norm import fused_batch_norm, pool_fits_kernel
+from stepgraph._rewrite.calls import explaining_calls
+from stepgraph._rewrite.draft import Draft
+from stepgraph._rewrite.passes import Pass
+
+aten = torch.ops.aten
+_STATE = ("weight", "bias", "running_mean", "running_var")
+
+
+@explaining_calls
+@dataclass(frozen=True)
+class FuseBatchNorm(Pass):
+    """Fuse each training batch norm of images with the residual add, ReLU and max-pool after it.
+
+    The kernels work on channels-last images, so put ChannelsLast in the pipeline too.
+    """
+
+    phase: ClassVar[Phase] = Phase.FORWARD
+
+    def rewrite(self, draft: Draft) -> None:
+        target = aten._native_batch_norm_legit_functional.default
+        norms = draft.step.find_nodes(op="call_function", target=target)
+        claimed: set[Node] = set()
+        if fused := sum(_fuse(draft, node, claimed) for node in norms):
+            draft.prune()
+            draft.note(f"{fused} fused")
+
+
+def _fuse(draft: Draft, norm: Node, claimed: set[Node]) -> bool:
+    given, results = arguments(norm), items(norm)
+    shape = tensor_type(given["input"]).shape
+    usual = len(shape) == 4 and isinstance(shape[1], int) and shape[1] % 8 == 0
+    if not (usual and given["training"] and all(given[name] for name in _STATE)):
+        return False
+    if 0 not in results or not results.keys() <= {0, 3, 4}:
+        return False
+    last, residual, relu, pool = results[0], None, False, None
+    add = _only_reader(last, aten.add.Tensor)
+    if add and add not in claimed and arguments(add)["alpha"] == 1:
+        other: Any = add.args[add.args[0] is last]
+        # A module that is called again reads the statistics that this call leaves.
+        later = reachable([results[i] for i in (3, 4) if i in results], lambda node: node.users)
+        apart = isinstance(other, Node) and other is not last and other not in later
+        if apart and value_type(other) == value_type(last):
+            claimed.add(add)
+            last, residual = add, other
+    if activation := _only_reader(last, aten.relu.default):
+        last, relu = activation, True
+    window = None if residual else _only_reader(last, aten.max_pool2d.default)
+    if window and (pool := _square_window(window)):
+        last = window
+    with draft.before(last if last is not results[0] else norm):
+        y, again, *statistics = draft.emit_many(
+            fused_batch_norm,
+            *(given["input"], [given[name] for name in _STATE], residual),
+            momentum=given["momentum"],
+            eps=given["eps"],
+            relu=relu,
+            **({"pool": pool} if pool else {}),
+        )
+    readers = [user for user in last.users if not is_bind(user) and user not in claimed]
+    if len(readers) > 1:
+        readers[-1].replace_input_with(last, again)
+    draft.replace(last, y)
+    for index, new in zip((3, 4), statistics, strict=True):
+        if index in results:
+            draft.replace(results[index], new)
+    return True
+
+
+def _only_reader(node: Node, op: object) -> Node | None:
+    first, *others = node.users or [None]
+    return first if first and not others and first.target is op else None
+
+
+def _square_window(pool: Node) -> list[int] | None:
+    """Its size, stride and padding, if the kernels can take it."""
+    given = arguments(pool)
+    pairs = (given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"])
+    if given["ceil_mode"] or set(given["dilation"]) != {1} or any(len(set(p)) != 1 for p in pairs):
+        return None
+    window = [pair[0] for pair in pairs]
+    fixed = all(isinstance(size, int) for size in window)
+    return window if fixed and pool_fits_kernel(*window) else None

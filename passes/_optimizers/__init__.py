@@ -1,0 +1,1 @@
+"""The optimizers, and their fusion into flat, sharded updates."""

@@ -1,0 +1,80 @@
+"""Sorts the trained parameters into the flat buffers of the fused optimizer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import torch
+from torch.fx import Node
+
+from stepgraph._ir.builtin import grad
+from stepgraph._ir.nodes import is_item, operand
+from stepgraph._ir.variables import FlatBuffer
+from stepgraph._rewrite.draft import Draft
+
+
+@dataclass(frozen=True)
+class Treatment:
+    """What parameters must have in common to share a bucket."""
+
+    dtype: torch.dtype
+    copy_dtype: torch.dtype | None  # of the half-precision copy
+    whole_master: bool  # something reads the master, so every rank keeps it whole
+    reduce_axis: str
+    split_axis: str | None
+    shard_axis: str | None
+
+
+@dataclass
+class BucketPlan:
+    name: str
+    treatment: Treatment
+    members: list[str] = field(default_factory=list)
+    count: int = 0
+
+    def declare(
+        self, draft: Draft, suffix: str, *, sharded: bool, dtype: torch.dtype | None = None
+    ) -> Node:
+        """Declare the buffer that holds `MEMBER + suffix` of each member, and read it."""
+        members = tuple(member + suffix for member in self.members)
+        axis = self.treatment.shard_axis if sharded else None
+        buffer = FlatBuffer(self.name + suffix, dtype or self.treatment.dtype, members, axis)
+        draft._body.buffers[buffer.name] = buffer
+        return draft._placeholder(buffer.name)
+
+
+def plan_buckets(
+    draft: Draft, treatments: dict[str, Treatment], gradients: dict[str, Node], capacity: int
+) -> list[BucketPlan]:
+    """Buckets of about `capacity` elements, filled in the order the backward produces gradients."""
+    position = {node: index for index, node in enumerate(draft.step.nodes)}
+    buckets: list[BucketPlan] = []
+    filling: dict[Treatment, BucketPlan] = {}
+    names = sorted(gradients, key=lambda name: position[gradients[name]])
+    for (treatment, _), run in groupby(
+        names, lambda n: (treatments[n], _join_of(gradients[n]) or n)
+    ):
+        members = list(run)
+        count = sum(draft._variable(name).type.numel() for name in members)
+        bucket = filling.pop(treatment, None)
+        # A tensor that fills a bucket by itself would hold back the gradients before it.
+        if bucket is None or (count >= capacity and bucket.count):
+            bucket = BucketPlan("", treatment)
+            buckets.append(bucket)
+        bucket.members += members
+        bucket.count += count
+        if bucket.count < capacity:
+            filling[treatment] = bucket
+    buckets.sort(key=lambda bucket: position[gradients[bucket.members[-1]]])
+    for index, bucket in enumerate(buckets):
+        bucket.name = f"@flat{index}"
+    return buckets
+
+
+def _join_of(gradient: Node) -> Node | None:
+    """The cat that this is a gradient of. Its weights stay together, so that it can be a view."""
+    if not (is_item(gradient) and operand(gradient).target is grad):
+        return None
+    forward = operand(operand(gradient))
+    return forward if forward.target is torch.ops.aten.cat.default else None

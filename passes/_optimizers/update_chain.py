@@ -1,0 +1,74 @@
+"""Finds, for FuseOptimizer, the update ops and the run of known gradient ops that leads to them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from stepgraph._ir.builtin import any_nonfinite, global_norm
+from stepgraph._ir.nodes import info, is_bind, items, operand
+from stepgraph._ops.optim import gradients, optimizers
+from stepgraph._rewrite.draft import Draft
+
+UPDATE_OPS = (optimizers.lamb, optimizers.adam, optimizers.sgd)
+_NORM_OPS = (global_norm, any_nonfinite)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The gradients of all the parameters at one point: a node for each, by parameter."""
+
+    nodes: dict[str, Node]
+
+    @property
+    def sample(self) -> Node:
+        return next(iter(self.nodes.values()))
+
+    def previous(self) -> Stage:
+        return Stage({name: operand(node) for name, node in self.nodes.items()})
+
+    def norms(self) -> list[Node]:
+        """The ops that measure exactly these gradients, all together."""
+        everyone = list(self.nodes.values())
+        return [u for u in self.sample.users if u.target in _NORM_OPS and u.args[0] == everyone]
+
+    def is_uniform(self) -> bool:
+        """Whether one op that works on buckets can stand for all these nodes."""
+        signatures = {_signature(node) for node in self.nodes.values()}
+        return len(signatures) == 1 and None not in signatures
+
+
+def _signature(node: Node) -> Any:
+    if node.target is gradients.scale:
+        return node.target, node.args[1], info(node).role
+    if node.target is gradients.all_reduce:
+        return node.target, node.args[2], info(node).role
+    return node.target if node.target is gradients.accumulate else None
+
+
+def find_updates(draft: Draft) -> dict[str, Node]:
+    """The built-in update op of each parameter, whose first result is named after it."""
+    updates = (node for node in draft.step.nodes if node.target in UPDATE_OPS)
+    found = {info(items(node)[0]).name: node for node in updates}
+    return {name: found[name] for name in draft._body.parameters() if name in found}
+
+
+def find_stages(updates: dict[str, Node]) -> list[Stage]:
+    """The gradients that fusing starts from, then each stage that it replaces, in order.
+
+    It reaches back until it meets another pass's ops, or a stage that one of them reads.
+    """
+    reader = Stage(updates)
+    stages = [reader.previous()]
+    while stages[0].is_uniform() and not _read_by_others(stages[0], reader):
+        reader = stages[0]
+        stages.insert(0, reader.previous())
+    return stages
+
+
+def _read_by_others(stage: Stage, reader: Stage) -> bool:
+    known = {*stage.norms(), *reader.nodes.values()}
+    users = (user for node in stage.nodes.values() for user in node.users)
+    return not all(user in known or is_bind(user) for user in users)

@@ -1,0 +1,145 @@
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
+
+from torch.fx import Node
+
+from stepgraph._ir.body import Body, Phase
+from stepgraph._ir.errors import StepgraphError, listing
+from stepgraph._ir.mesh import TENSOR
+from stepgraph._ir.nodes import describe, info
+from stepgraph._ir.op import arguments, op_name
+from stepgraph._ir.ordering import reachable
+from stepgraph._ops.moe.expert_parallel import return_tokens, send_tokens
+from stepgraph._rewrite.calls import explaining_calls
+from stepgraph._rewrite.draft import Draft
+from stepgraph._rewrite.passes import Pass
+from stepgraph.passes._options import Patterns, check_count, check_names, select_modules
+
+from .sharding_plan import Misfit, Plan
+from .sharding_rewrite import carry_out
+
+# What these have fused no longer shows where it could be cut.
+_HIDING_PASSES = ("FuseLinears", "FuseAttention", "FuseCrossEntropy")
+
+
+@explaining_calls
+@dataclass(frozen=True)
+class TensorParallel(Pass):
+    """Shard attention, MLPs and the vocabulary over `size` ranks, which all get the same feeds.
+
+        h = gelu(linear(enter_region(x), w1, b1))     # w1, b1: cut by outputs
+        y = leave_region(linear(h, w2), b2)           # w2: cut by inputs
+
+    The regions are found in the graph, for any model. `skip` are patterns of modules to leave
+    whole. The program's history says what was sharded, and which op blocked the rest.
+    """
+
+    size: int
+    _: KW_ONLY
+    skip: Patterns = ()
+
+    phase: ClassVar[Phase] = Phase.FORWARD
+    _provides: ClassVar[str] = "a tensor axis"
+
+    def __post_init__(self) -> None:
+        check_count(self, "size")
+        check_names(self, "skip")
+
+    def rewrite(self, draft: Draft) -> None:
+        body = draft._body
+        skipped = select_modules(body, self.skip, "skip")
+        if self.size == 1:
+            return
+        for applied in body.history:
+            if applied.name in _HIDING_PASSES and not applied.note.startswith("nothing to do"):
+                raise StepgraphError(
+                    f"It cannot shard the ops that {applied.name} has fused.",
+                    f"move TensorParallel before {applied.name}",
+                )
+        draft.prune()
+        spared = dict.fromkeys(_dealt_out(body), "ExpertParallel has dealt it out")
+        spared |= {node: "skip asks" for node in body.graph.nodes if info(node).module in skipped}
+        plan = Plan(body, self.size, spared)
+        if plan.misfits:
+            raise self._refusal(plan.misfits)
+        report = list(_report(plan, spared))
+        if plan.needs:
+            carry_out(plan, draft)
+            draft.note(_share(body))
+        for line in report:
+            draft.note(line)
+
+    def _refusal(self, misfits: list[Misfit]) -> StepgraphError:
+        first = misfits[0]
+        sizes = [size for size in first.sizes if all(size in other.sizes for other in misfits)]
+        modules = list(dict.fromkeys(_general(info(misfit.end).module) for misfit in misfits))
+        fixes = [f"use a size that divides the heads and widths ({listing(sizes)})"] * bool(sizes)
+        fixes += [f"leave it whole with skip={modules}"] * all(modules)
+        return StepgraphError(
+            f"The region that ends at {describe(first.end)} does not divide by {self.size}: "
+            f"{describe(first.why.node)} {first.why.reason}.",
+            ", or ".join(fixes) or "change the model's sizes",
+        )
+
+
+def _dealt_out(body: Body) -> set[Node]:
+    """The ops of experts that live on different ranks."""
+    sent = body.graph.find_nodes(op="call_function", target=send_tokens)
+    return reachable(sent, lambda node: (u for u in node.users if u.target is not return_tokens))
+
+
+def _share(body: Body) -> str:
+    parameters = body.parameters().values()
+    held = sum(variable.type.numel() for variable in parameters if not variable.is_guest)
+    whole = sum(body.values[variable.name].numel() for variable in parameters)
+    split = sum(variable.split_axis == TENSOR for variable in parameters)
+    return f"split {split} of {len(parameters)} parameters, so a rank holds {held / whole:.0%}"
+
+
+def _report(plan: Plan, spared: Mapping[Node, str]) -> Iterator[str]:
+    """A phrase for each finding. Layers that differ only in their number share one."""
+
+    def weights(nodes: Iterable[Node]) -> str:
+        found = (
+            plan.projections[node].weight if node in plan.projections else arguments(node)["weight"]
+            for node in nodes
+        )
+        names = (_general(name) for weight in found for name in plan.parameters_of(weight))
+        return ", ".join(dict.fromkeys(names))
+
+    def cause(node: Node) -> str:
+        why = plan.blocked[node]
+        return _general(f"{'it' if why.node is node else describe(why.node)} {why.reason}")
+
+    phrases = [
+        f"columns of {weights(reversed(region.columns))} with rows of {weights([region.end])}"
+        for region in plan.regions
+    ]
+    if plan.lookups or plan.heads:
+        phrases.append(f"vocabulary of {weights([*plan.lookups, *plan.heads])}")
+    phrases += [f"{op_name(loss.target)} on parts of the logits" for loss in plan.losses]
+    for node in plan.projections:
+        if node in spared:
+            phrases.append(f"whole: {weights([node])}, as {spared[node]}")
+        elif node in plan.blocked and node not in plan.needs:
+            phrases.append(f"whole: {weights([node])}, as {cause(node)}")
+    losses = (node for node in plan.blocked if node not in plan.projections)
+    phrases += [f"whole: the logits of the loss, as {cause(node)}" for node in losses]
+    cut = [*plan.lookups, *plan.heads, *(n for r in plan.regions for n in (*r.columns, r.end))]
+    stored = {plan.parameters_of(n)[0] for n in plan.layouts if n.op == "placeholder"}
+    for node in cut:
+        names = weights([node]).split(", ")
+        if not any(_general(name) in names for name in stored):
+            phrases.append(f"stored whole, for another op that reads it: {', '.join(names)}")
+    for phrase, count in Counter(phrases).items():
+        yield phrase if count == 1 else f"{phrase} ({count} times)"
+
+
+def _general(text: str) -> str:
+    """`h.3.mlp` as `h.*.mlp`, which is also a pattern for all such modules."""
+    return re.sub(r"(?<=[A-Za-z_]\.)\d+(?=\.\w)", "*", text)

@@ -1,0 +1,1 @@
+"""Mixed precision: casts and the loss scale."""

@@ -1,0 +1,177 @@
+"""Simplify's local rules. Each gives a simpler node with the same value and gradient, or None."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from stepgraph._ir.builtin import cast
+from stepgraph._ir.nodes import (
+    is_float,
+    is_item,
+    is_view,
+    item_index,
+    operand,
+    tensor_type,
+    value_type,
+)
+from stepgraph._ir.op import arguments, is_foreign, is_random, op_name
+from stepgraph._ir.types import TensorType, is_float8
+from stepgraph._ops.parallel.tensor_parallel import enter_region
+from stepgraph._rewrite.draft import Draft
+from stepgraph._rewrite.patterns import Pattern
+
+aten = torch.ops.aten
+
+# These return their input whenever their result has its type.
+_SHAPE_OPS = (aten.reshape.default, aten.expand.default, aten.slice.Tensor, aten.alias.default)
+_NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
+_STRIDE_READERS = ("as_strided", "as_strided_scatter", "view", "view_as_complex")
+
+_X = Pattern.any("x")
+_CUBE = _X**3 | _X * _X * _X
+_TANH = Pattern("tanh", math.sqrt(2 / math.pi) * (_X + 0.044715 * _CUBE))
+_ERF = Pattern("erf", _X / math.sqrt(2) | _X * math.sqrt(0.5))
+
+
+def _gelu(curve: Pattern) -> Pattern:
+    return (0.5 * _X) * (1 + curve) | 0.5 * (_X * (1 + curve)) | _X * (0.5 * (1 + curve))
+
+
+_SPELLED_OUT: list[tuple[Pattern, Any, dict[str, str]]] = [
+    (_gelu(_TANH), aten.gelu.default, {"approximate": "tanh"}),
+    (_gelu(_ERF), aten.gelu.default, {}),
+    (_X * 0.5 * Pattern("erfc", _X * -math.sqrt(0.5)), aten.gelu.default, {}),  # from ONNX
+    (_X * Pattern("sigmoid", _X), aten.silu.default, {}),
+]
+
+
+class Identities:
+    """Until Amp has run, a cast that does nothing may be the model's way of asking for fp32."""
+
+    def __init__(self, draft: Draft, casts_are_final: bool) -> None:
+        self._draft, self._casts_are_final = draft, casts_are_final
+        self._strides_matter = any(op_name(n.target) in _STRIDE_READERS for n in draft.step.nodes)
+
+    def simpler(self, node: Node) -> Node | None:
+        rules: tuple[Callable[[Node], Node | None], ...] = (
+            self._same_as_input,
+            self._item_that_passes_through,
+            self._fewer_casts,
+            self._fewer_reshapes,
+            self._cat_without_empties,
+            self._activation,
+            self._global_pool,
+        )
+        found = value_type(node)
+        return (
+            next(filter(None, (rule(node) for rule in rules)), None)
+            if isinstance(found, TensorType)
+            else None
+        )
+
+    def _same_as_input(self, node: Node) -> Node | None:
+        source = node.args[0] if node.args else None
+        if not isinstance(source, Node) or value_type(source) != value_type(node):
+            return None
+        if node.target in (aten.clone.default, aten.contiguous.default):
+            layout = arguments(node)["memory_format"]
+            needed = self._strides_matter or layout is torch.channels_last or _is_read_raw(node)
+            return None if needed else source
+        if node.target is aten.slice.Tensor:  # a slice can keep all of a short example by chance
+            given = arguments(node)
+            fixed = isinstance(tensor_type(node).shape[given["dim"]], int)
+            open_ended = given["end"] is None or (
+                isinstance(given["end"], int) and given["end"] >= 2**62
+            )
+            return (
+                source
+                if fixed or (open_ended and not given["start"] and given["step"] == 1)
+                else None
+            )
+        neutral = node.target in _NEUTRAL and node.args[1] == _NEUTRAL[node.target]
+        same = (
+            neutral or node.target in _SHAPE_OPS or (node.target is cast and self._casts_are_final)
+        )
+        return source if same else None
+
+    def _item_that_passes_through(self, node: Node) -> Node | None:
+        if not is_item(node):
+            return None
+        whole, index = operand(node), item_index(node)
+        if whole.target is aten.native_dropout.default and index == 0 and not is_random(whole):
+            return operand(whole)
+        if whole.target is aten.broadcast_tensors.default:
+            source = arguments(whole)["tensors"][index]
+            return source if value_type(source) == value_type(node) else None
+        return None
+
+    def _fewer_casts(self, node: Node) -> Node | None:
+        if node.target is not cast or not self._casts_are_final:
+            return None
+        source, dtype = operand(node), tensor_type(node).dtype
+        if is_float8(dtype):
+            return None
+        if source.target is cast and is_float(source) and _widens(source):
+            return self._draft._cast(operand(source), dtype)
+        # A narrowing cast moves up to the op that makes the value, which can then write it narrow.
+        passes_on = source.target in (aten.reshape.default, enter_region)
+        if passes_on and len(source.users) == 1 and not _widens(node):
+            inner = self._draft.emit(cast, operand(source), dtype)
+            inner = self._fewer_casts(inner) or inner
+            if source.target is enter_region:  # its backward then sends half the bytes
+                return self._draft.emit(enter_region, inner)
+            return self._draft.emit(aten.reshape.default, inner, list(tensor_type(node).shape))
+        return None
+
+    def _fewer_reshapes(self, node: Node) -> Node | None:
+        if node.target is not aten.reshape.default or operand(node).target is not node.target:
+            return None
+        origin = operand(operand(node))
+        if value_type(origin) == value_type(node):
+            return origin
+        return self._draft.emit(aten.reshape.default, origin, node.args[1])
+
+    def _cat_without_empties(self, node: Node) -> Node | None:
+        if node.target is not aten.cat.default:
+            return None
+        filled = [part for part in arguments(node)["tensors"] if 0 not in tensor_type(part).shape]
+        if len(filled) == 1 and tensor_type(filled[0]).shape == tensor_type(node).shape:
+            return self._draft._cast(filled[0], tensor_type(node).dtype)
+        return None
+
+    def _global_pool(self, node: Node) -> Node | None:
+        if node.target is aten.adaptive_avg_pool2d.default and tensor_type(node).shape[-2:] == (
+            1,
+            1,
+        ):
+            return self._draft.emit(aten.mean.dim, operand(node), [-2, -1], True)
+        return None
+
+    def _activation(self, node: Node) -> Node | None:
+        if node.target is not aten.mul.Tensor:
+            return None
+        for pattern, op, options in _SPELLED_OUT:
+            if (parts := pattern.match(node)) and is_float(parts["x"]):
+                return self._draft._cast(
+                    self._draft.emit(op, parts["x"], **options), tensor_type(node).dtype
+                )
+        return None
+
+
+def _is_read_raw(node: Node) -> bool:
+    """Whether its layout reaches another library's op."""
+    passing_on = (u for u in node.users if u.target is cast or is_view(u) or is_item(u))
+    return any(is_foreign(user.target) for user in node.users) or any(map(_is_read_raw, passing_on))
+
+
+def _widens(node: Node) -> bool:
+    """Whether the cast keeps every value."""
+    before, after = tensor_type(operand(node)).dtype, tensor_type(node).dtype
+    if is_float8(before) or is_float8(after):  # torch cannot promote these
+        return after in (torch.float32, torch.float64)
+    return before.is_floating_point and torch.promote_types(before, after) == after

@@ -1,0 +1,259 @@
+"""Recompute changes what the backward keeps, and no result."""
+
+import contextlib
+import copy
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+
+import stepgraph as sg
+from stepgraph import passes as P
+from stepgraph._ir.saved_tensors import Loan
+from stepgraph.passes._memory import recompute
+
+
+class Block(nn.Module):
+    def __init__(self, p):
+        super().__init__()
+        self.norm, self.qkv, self.p = nn.LayerNorm(16), nn.Linear(16, 48), p
+        self.mlp = nn.Sequential(nn.Linear(16, 64), nn.Dropout(p), nn.GELU(), nn.Linear(64, 16))
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.norm(x))[:, None].chunk(3, -1)
+        x = x + F.scaled_dot_product_attention(q, k, v, dropout_p=self.p, is_causal=True)[:, 0]
+        return x + F.dropout1d(self.mlp(x), self.p)
+
+
+class Stack(nn.Module):
+    def __init__(self, p=0.0, calls=(0, 1, 2), reentrant=None):
+        super().__init__()
+        self.stem, self.calls, self.reentrant = nn.Linear(16, 16), calls, reentrant
+        self.blocks = nn.ModuleList(Block(p) for _ in set(calls))
+
+    def forward(self, x):
+        x = self.stem(x)
+        for block in (self.blocks[index] for index in self.calls):
+            plain = self.reentrant is None
+            x = block(x) if plain else checkpoint(block, x, use_reentrant=self.reentrant)
+        return x.square().mean()
+
+
+def make_batch(rows=4):
+    return {"x": torch.randn(rows, 8, 16)}
+
+
+@functools.cache
+def exported(**options):
+    model = Stack(**options)
+    return model, sg.export(model, make_batch())
+
+
+def train(program, device, steps=3):
+    """The losses, gradients and final state, from a fixed seed."""
+    torch.manual_seed(1)
+    exe = sg.Executor(program, device=device, backend="reference")
+    fetch = ["loss", *(f"{name}@GRAD" for name in program.parameters)]
+    return [exe.run(make_batch(rows), fetch) for rows in range(1, steps + 1)], exe.state_dict()
+
+
+def assert_same_training(program, device):
+    # On a GPU, attention's backward adds in no fixed order.
+    exactly = {"rtol": 0, "atol": 0} if device == "cpu" else {"rtol": 1e-3, "atol": 1e-3}
+    torch.testing.assert_close(train(program, device), train(program.baseline(), device), **exactly)
+
+
+def test_gradients_equal_eager(device):
+    (model, forward), batch = exported(), make_batch()
+    program = forward.apply(P.Backward(inputs=["x"]), P.Recompute(["blocks.*"]))
+    assert program.history[-1].endswith("in 3 regions run again")
+    assert program.op_counts()["gelu"] == 6
+    x = batch["x"].clone().requires_grad_()
+    wrt = {"x": x, **dict(model.named_parameters())}
+    expected = torch.autograd.grad(model(x), list(wrt.values()))
+    exe = sg.Executor(program, device=device, backend="reference")
+    found = exe.run(batch, [f"{name}@GRAD" for name in wrt])
+    torch.testing.assert_close(tuple(found.values()), expected, check_device=False)
+
+
+@pytest.mark.parametrize(
+    "passes",
+    [
+        [P.Backward(), P.Recompute(["blocks.*"]), P.Sgd(0.1)],
+        [P.Backward(), P.Recompute(["*.mlp.1", "*.qkv", "stem"]), P.Recompute("*"), P.Sgd(0.1)],
+        [P.Amp("fp16"), P.Backward(), P.Recompute("blocks"), P.LossScale(init=8), P.Sgd(0.1)],
+        [P.Amp("bf16", level="O2"), P.Backward(), P.Recompute("blocks.?.mlp"), P.Sgd(0.1)],
+    ],
+    ids=["blocks", "twice", "fp16", "O2"],
+)
+def test_nothing_random_is_drawn_again(passes, device):
+    program = exported(p=0.5)[1].apply(*passes)
+    counts, before = program.op_counts(), program.baseline().op_counts()
+    assert counts["linear"] > before["linear"]
+    for op in ("dropout", "bernoulli", "scaled_dot_product_attention"):
+        assert counts[op] == before[op] == 3
+    assert_same_training(program, device)
+
+
+def test_it_passes_the_comparison_with_the_fused_optimizer():
+    passes = (P.Amp("bf16"), P.Backward(), P.Recompute("blocks.*"), P.AdamW(1e-2))
+    program = exported(p=0.5)[1].apply(*passes, P.FuseOptimizer())
+    report = sg.compare(program, device="cpu")
+    assert report.ok, report
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoint_regions_need_no_option(reentrant):
+    program = exported(p=0.5, reentrant=reentrant)[1].apply(P.Backward(), P.Recompute())
+    assert program.history[-1].endswith("in 3 regions run again")
+    assert_same_training(program, "cpu")
+
+
+def test_each_call_of_a_shared_module_is_a_region():
+    forward = exported(calls=(0, 0, 0))[1]
+    program = forward.apply(P.Amp("bf16"), P.Backward(), P.Recompute("blocks.0"), P.Sgd(0.1))
+    assert program.history[2].endswith("in 3 regions run again")
+    assert_same_training(program, "cpu")
+
+
+def test_shared_calls_are_told_apart_when_a_fused_op_spans_two():
+    forward = exported(calls=(0, 0, 0))[1].apply(P.FuseNorm(), P.FuseLinears())
+    program = forward.apply(P.Backward(), P.Recompute("blocks.0"), P.Sgd(0.1))
+    assert program.history[3].endswith("in 3 regions run again")
+    torch.testing.assert_close(train(program, "cpu"), train(program.baseline(), "cpu"))
+
+
+def test_buffers_are_written_once_and_read_as_the_forward_read_them():
+    # Spectral norm's result depends on the very buffers that it updates.
+    normed = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+    model = nn.Sequential(nn.Sequential(normed, nn.BatchNorm1d(4), nn.Tanh()), nn.Linear(4, 1))
+    batch = {"x": torch.randn(5, 4)}
+    forward = sg.export(model, batch, fn=lambda model, x: model(x).square().mean())
+    exe = sg.Executor(forward.apply(P.Backward(), P.Recompute("0"), P.Sgd(0.1)), device="cpu")
+    assert exe.program.op_counts()["batch_norm"] == 2
+    model = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(3):
+        exe.run(batch)
+        optimizer.zero_grad()
+        model(batch["x"]).square().mean().backward()
+        optimizer.step()
+    torch.testing.assert_close(exe.state_dict(), model.state_dict())
+
+
+class PeakBytes(TorchDispatchMode):
+    """The most memory that the results of ops held at once."""
+
+    peak = 0
+
+    def __enter__(self):
+        self._live = {}
+        return super().__enter__()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self._live = {ref: size for ref, size in self._live.items() if not ref.expired()}
+        for storage in (t.untyped_storage() for t in tree_leaves(result) if torch.is_tensor(t)):
+            self._live[StorageWeakRef(storage)] = storage.nbytes()
+        self.peak = max(self.peak, sum(self._live.values()))
+        return result
+
+
+def peak_bytes(program):
+    exe, batch = sg.Executor(program, device="cpu"), make_batch(64)
+    with PeakBytes() as counter:
+        exe.run(batch, ["stem.weight@GRAD"])
+    return counter.peak
+
+
+def test_the_reference_back_end_keeps_less():
+    program = exported(calls=(0,) * 8)[1].apply(P.Backward(), P.Recompute("blocks.0"))
+    assert peak_bytes(program) < 0.35 * peak_bytes(program.baseline())
+
+
+def test_attention_with_dropout_is_handed_its_inputs_again():
+    text = str(exported(p=0.5)[1].apply(P.Backward(), P.Recompute("blocks.1")))
+    (line,) = (line for line in text.splitlines() if "again=" in line)
+    assert "grad[scaled_dot_product_attention" in line and "None" not in line
+
+
+def test_a_fused_attention_kernel_gives_up_its_inputs(monkeypatch):
+    """The CPU has such a kernel only without dropout, so that one is passed off as random."""
+    attention = torch.ops.aten.scaled_dot_product_attention.default
+    monkeypatch.setattr(recompute, "is_repeatable", lambda node: node.target is not attention)
+    forward = exported(calls=(0,) * 8)[1]
+    program = forward.apply(P.Backward(), P.Recompute("blocks.0"), P.Sgd(0.1))
+    assert program.op_counts()["scaled_dot_product_attention"] == 8
+    assert_same_training(program, "cpu")
+    lending = peak_bytes(program)
+    monkeypatch.setattr(Loan, "lending", lambda self, tensors: contextlib.nullcontext())
+    monkeypatch.setattr(Loan, "repay", lambda self, tensors: None)
+    qkv_bytes = 64 * 8 * 48 * 4
+    assert peak_bytes(program) - lending >= 7 * qkv_bytes
+
+
+@pytest.mark.parametrize("part", [lambda x: x, lambda x: x.t()[1:]], ids=["whole", "view"])
+def test_a_tape_does_not_keep_what_it_was_lent(part):
+    leaf, loan = torch.randn(3, 4, requires_grad=True), Loan()
+    x = leaf * 2
+    storage = StorageWeakRef(x.untyped_storage())
+    with loan.lending({0: x}):
+        y = part(x).sin().sum()
+    del x
+    assert storage.expired()
+    with pytest.raises(ValueError, match="not like the one"):
+        loan.repay({0: torch.zeros(2, 4)})
+    loan.repay({0: (leaf.detach() * 2).t().contiguous().t()})
+    expected = torch.autograd.grad(part(leaf * 2).sin().sum(), leaf)
+    torch.testing.assert_close(torch.autograd.grad(y, leaf), expected)
+
+
+def test_the_compiled_step_recomputes_from_the_masks_that_it_drew(device):
+    """The loss is linear in `gain`, so it is the gradient times `gain`, whatever the masks."""
+
+    class Gain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.rand(8) + 1)
+
+        def forward(self, x):
+            q = F.dropout(x.sin(), 0.5)[:, None]
+            attended = F.scaled_dot_product_attention(q, q, q * self.gain, dropout_p=0.5)
+            return F.dropout(attended, 0.5).sum()
+
+    model, batch = nn.Sequential(Gain()), {"x": torch.rand(2, 8, 8)}
+    program = sg.export(model, batch, fn=lambda model, x: model(x))
+    program = program.apply(P.Backward(), P.Recompute("0"))
+    exe = sg.Executor(program, device=device, backend="compiled")
+    runs = [exe.run(batch, ["loss", "0.gain@GRAD"]) for _ in range(4)]
+    assert len({run["loss"].item() for run in runs}) == 4
+    for run in runs:
+        rebuilt = run["0.gain@GRAD"].cpu() @ model[0].gain
+        assert rebuilt.item() == pytest.approx(run["loss"].item(), rel=1e-3)
+
+
+def test_it_says_when_there_is_nothing_to_recompute():
+    forward = exported()[1]
+    assert "nothing to do" in forward.apply(P.Backward(), P.Recompute()).history[-1]
+    frozen = forward.apply(P.Backward(freeze=["stem.*"]), P.Recompute("stem"))
+    assert "nothing to do" in frozen.history[-1]
+
+
+@pytest.mark.parametrize(
+    ("passes", "message"),
+    [
+        (lambda: [P.Recompute("stem"), P.Backward()], "move Backward before Recompute"),
+        (lambda: [P.Backward(), P.Sgd(0.1), P.Recompute()], "move Recompute before Sgd"),
+        (lambda: [P.Backward(), P.Recompute(["block.0"])], "'block.0' in modules matches no"),
+        (lambda: [P.Recompute([Block])], "modules="),
+    ],
+)
+def test_bad_use_is_refused(passes, message):
+    with pytest.raises(sg.StepgraphError, match=message):
+        exported()[1].apply(*passes())

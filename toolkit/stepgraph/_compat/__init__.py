@@ -1,0 +1,1 @@
+"""What stepgraph needs of torch beyond its public interface."""

@@ -1,1 +1,0 @@
-"""Ways to write a program down: the program file, and ONNX."""

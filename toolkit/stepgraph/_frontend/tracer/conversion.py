@@ -1,0 +1,75 @@
+"""Turns a trace into a program body."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from stepgraph._ir.body import Body, Table
+from stepgraph._ir.nodes import is_item, operand
+from stepgraph._ir.op import op_name
+from stepgraph._ir.ordering import ancestors
+from stepgraph._ir.variables import Kind
+from stepgraph._rewrite.draft import Draft
+
+from .dimensions import Dimensions
+from .fingerprints import identity
+from .recording import facts
+from .source import refusal
+from .state import Held, check_separate
+from .tracing import Trace
+
+
+def convert(trace: Trace, state: Sequence[Held], dimensions: Dimensions) -> Body:
+    """The body, with a snapshot of the state; not yet verified."""
+    needed = sorted(ancestors(trace.results().values()), key=lambda node: facts(node).position)
+    read = [trace.state[node] for node in needed if node in trace.state]
+    body = Body(feeds=dimensions.feed_types(), dims=dimensions.dims)
+    names = _declare(body, state, read, trace)
+    draft = Draft(body)
+    nodes = {node: draft._placeholder(name) for name, node in trace.feeds.items()}
+    nodes |= {n: draft._placeholder(names[trace.state[n]]) for n in needed if n in trace.state}
+
+    def converted(argument: Any) -> Any:
+        if isinstance(argument, complex):  # no literal, so a constant
+            return draft._constant(torch.tensor(argument, dtype=torch.complex128))
+        return nodes[argument] if isinstance(argument, Node) else dimensions.frozen(argument)
+
+    for position, node in enumerate([node for node in needed if node not in nodes]):
+        args, kwargs = map_aggregate((node.args, node.kwargs), converted)
+        nodes[node] = draft.step.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
+        about, name = facts(node).info, op_name((operand(node) if is_item(node) else node).target)
+        nodes[node].meta["info"] = dataclasses.replace(
+            about, name=about.name or name, site=f"{name}_{position}"
+        )
+    for name, node in trace.outputs.items():
+        draft.outputs[name] = nodes[node]
+    for held, node in trace.writes.items():
+        draft._assign(Table.WRITES, names[held], nodes[node])
+    return draft._body
+
+
+def _declare(body: Body, state: Sequence[Held], read: list[Held], trace: Trace) -> dict[Held, str]:
+    """All parameters and buffers, and other tensors that the graph uses. Returns their names."""
+    registered = [held for held in state if held.kind is not Kind.CONSTANT]
+    kept = dict.fromkeys([*registered, *read, *trace.writes])
+    check_separate(kept, {held for held in kept if held.trainable or held in trace.writes})
+    names: dict[Held, str] = {}
+    constants: dict[Hashable, str] = {}
+    for held in kept:
+        name, kind = held.name, held.kind
+        if kind is Kind.CONSTANT and held in trace.writes:
+            kind = Kind.BUFFER  # a plain attribute that the model writes
+        elif kind is Kind.CONSTANT:
+            name = constants.setdefault(identity(held), f"@constant{len(constants)}")
+        if name in body.feeds:
+            raise refusal(f"has state named {name!r}, like a feed", "rename the feed, with fn=", "")
+        names[held] = name
+        if name not in body.variables:
+            body.variables[name], body.values[name] = held.variable(name, kind), held.snapshot()
+    return names

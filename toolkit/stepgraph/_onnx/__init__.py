@@ -1,0 +1,1 @@
+"""ONNX: import, export and the onnxruntime back end."""

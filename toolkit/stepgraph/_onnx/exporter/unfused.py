@@ -1,0 +1,93 @@
+"""The ops on flat buffers, as the same work on each member. ONNX has no memory to lay out.
+
+Here a flat buffer or a bucket is the list of its members, so state keeps its logical names.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepgraph._ir.builtin import global_norm, is_overflow
+from stepgraph._ir.context import Context
+from stepgraph._ir.op import Op
+from stepgraph._ops import recompute
+from stepgraph._ops.optim import flat, fused_optimizer, optimizers
+from stepgraph._ops.optim.gradients import clip_factor, scale
+from stepgraph._ops.optim.shards import Group
+
+Members = list[Tensor]
+
+
+def _scaled(members: Members, factor: Tensor | None) -> Members:
+    return members if factor is None else [scale(member, factor) for member in members]
+
+
+def _pack(context: Context, gradients: Members, buffer: str) -> Members:
+    return [gradient.to(context.buffers[buffer].dtype) for gradient in gradients]
+
+
+def _accumulate(context: Context, total: Members, bucket: Members, factor: Any) -> Members:
+    return [a + b for a, b in zip(total, _scaled(bucket, factor), strict=True)]
+
+
+def _norm(context: Context, buckets: Sequence[Members], factor: Tensor | None) -> Tensor:
+    return global_norm(context, [g for bucket in buckets for g in _scaled(bucket, factor)])
+
+
+def _update(op: Op) -> Callable[..., Any]:
+    def run(
+        context: Context,
+        buckets: Sequence[Members],
+        masters: Sequence[Members],
+        moments: Sequence[Sequence[Members]],
+        copies: Sequence[Members | None],
+        lr: Tensor,
+        step: Tensor,
+        factor: Tensor | None,
+        *,
+        max_norm: float | None,
+        groups: Sequence[Sequence[Any]],
+        group_of: Sequence[int],
+        **options: Any,
+    ) -> tuple[Any, ...]:
+        norm = _norm(context, buckets, factor)
+        skipped = is_overflow(norm)
+        clip = None if max_norm is None else clip_factor(norm, max_norm)
+        settings = (options | Group(*groups[index])._asdict() for index in group_of)
+
+        def updated(gradient: Tensor, *old: Tensor) -> Members:
+            given = {k: v for k, v in next(settings).items() if k in op.signature.parameters}
+            operands = (gradient, old[0], old[1:], lr, step)
+            new = op(context, *operands, **given) if op.takes_context else op(*operands, **given)
+            return [torch.where(skipped, a, b) for a, b in zip(old, new, strict=True)]
+
+        new_masters, new_moments, new_copies = [], [], []
+        for bucket, master, own, copy in zip(buckets, masters, moments, copies, strict=True):
+            gradients = _scaled(_scaled(bucket, factor), clip)
+            weights, *rest = map(list, zip(*map(updated, gradients, master, *own), strict=True))
+            new_masters.append(weights)
+            new_moments.append(rest)
+            new_copies.append(copy and [weight.to(copy[0].dtype) for weight in weights])
+        return norm, skipped, *fused_optimizer.state_of(new_masters, new_moments, new_copies)
+
+    return run
+
+
+# Each takes the context, and then the op's arguments. On one rank there is nothing to exchange.
+UNFUSED: dict[Op, Callable[..., Any]] = {
+    recompute.backward_reached: lambda context, x: recompute.backward_reached(x),
+    flat.pack: _pack,
+    flat.as_bucket: lambda context, members, buffer: members,
+    flat.reduce_scatter: lambda context, bucket, factor, *how: _scaled(bucket, factor),
+    flat.flat_accumulate: _accumulate,
+    flat.flat_clear: lambda context, total, after: [torch.zeros_like(member) for member in total],
+    flat.flat_norm: _norm,
+    flat.member: lambda context, members, buffer, index, shape: members[index],
+    fused_optimizer.distributed_fused_lamb: _update(optimizers.lamb),
+    fused_optimizer.distributed_fused_adam: _update(optimizers.adam),
+    fused_optimizer.distributed_fused_sgd: _update(optimizers.sgd),
+}

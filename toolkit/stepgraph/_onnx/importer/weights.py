@@ -1,0 +1,154 @@
+"""Decides what each initializer is: a parameter, a buffer or a constant."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepgraph._ir.errors import StepgraphError, listing, suggest
+from stepgraph._ir.types import TensorType
+from stepgraph._ir.variables import Kind, Variable
+from stepgraph._onnx.types import from_proto
+
+from .feeds import read_by
+from .values import Builder, Value
+
+# Inputs that are statistics or settings, though they are stored as weights are.
+_STATISTICS = {"BatchNormalization": (3, 4)}
+_SETTINGS = {
+    "Resize": (1, 2), "Upsample": (1,), "OneHot": (1, 2), "Clip": (1, 2), "Pad": (2,), "Pow": (1,),
+    "Range": (0, 1, 2), "Dropout": (1,), "QuantizeLinear": (1,), "DequantizeLinear": (1,),
+    "NegativeLogLikelihoodLoss": (2,), "SoftmaxCrossEntropyLoss": (2,), "RotaryEmbedding": (1, 2),
+    "Attention": (3,),
+}  # fmt: skip
+_MASK_VALUE = 1e4  # exporters' masks hold -1e4, -1e9 or less; no trained weight is that large
+
+
+class Weights:
+    def __init__(self, graph: Any, trainable: Sequence[str] | None, tie: bool | None) -> None:
+        if graph.sparse_initializer:
+            raise NotImplementedError("its sparse initializers")
+        self._tensors = {proto.name: _tensor(proto, graph) for proto in graph.initializer}
+        self.nodes = [node for node in graph.node if not self._takes_alias(node)]
+        self._buffers, settings = self._inputs(_STATISTICS), self._inputs(_SETTINGS)
+        floats = [name for name, tensor in self._tensors.items() if tensor.is_floating_point()]
+        special = self._buffers | settings | {n for n in floats if n.startswith("@constant")}
+        usual = [n for n in floats if n not in special and _looks_trained(n, self._tensors[n])]
+        self._trained = set(usual) if trainable is None else _select(floats, trainable)
+        self._parameters = self._trained.union(usual)
+        self._transposes = {} if tie is False else self._find_transposes()
+        self._tied = self._transposes if tie else {}
+
+    def declare(self, g: Builder) -> dict[str, Value]:
+        values, body = {}, g.draft._body
+        for name, tensor in self._tensors.items():
+            if name in self._tied:
+                continue
+            if name not in self._parameters and name not in self._buffers:
+                values[name] = g.constant(tensor)
+                continue
+            kind = Kind.PARAMETER if name in self._parameters else Kind.BUFFER
+            trains = name in self._trained
+            body.variables[name] = Variable(name, TensorType._of(tensor), kind, trains, (name,))
+            body.values[name] = tensor
+            values[name] = g.value_of(g.draft._placeholder(name))
+            values[name].initial = tensor
+        return values | {name: values[first].permute(1, 0) for name, first in self._tied.items()}
+
+    def doubts_of_sharing(self) -> list[str]:
+        """Exporters split tied weights and merge equal ones. Neither shows until training."""
+        doubts = []
+        if pairs := [f"{a!r} and {b!r}" for b, a in self._transposes.items() if not self._tied]:
+            doubts.append(
+                f"{listing(pairs)} are exact transposes, as exported ties become. Pass tie=True "
+                "(stepgraph export --tie) to train them as one, or tie=False to keep them apart."
+            )
+        readers = Counter(n for node in self.nodes if node.op_type != "Shape" for n in node.input)
+        shared = [n for n in self._tensors if n in self._trained and readers[n] > 1]
+        if merged := [repr(name) for name in shared if _is_uniform(self._tensors[name])]:
+            doubts.append(
+                f"several nodes read {listing(merged)}, which may be separate weights that the "
+                "exporter merged because they were equal. They train as one. To keep them apart, "
+                "use torch.onnx.export(..., optimize=False)."
+            )
+        return doubts
+
+    def _takes_alias(self, node: Any) -> bool:
+        """TorchScript's exporter stores equal weights once, with an Identity for each other one."""
+        alias = node.op_type == "Identity" and len(node.input) == len(node.output) == 1
+        if alias and node.input[0] in self._tensors:
+            self._tensors[node.output[0]] = self._tensors[node.input[0]].clone()
+            return True
+        return False
+
+    def _inputs(self, positions: Mapping[str, tuple[int, ...]]) -> set[str]:
+        return {
+            name
+            for node in self.nodes
+            for position, name in enumerate(node.input)
+            if position in positions.get(node.op_type, ())
+        }
+
+    def _find_transposes(self) -> dict[str, str]:
+        """The later of each such pair of trained matrices, and the earlier."""
+        found, earlier = {}, dict[Any, list[str]]()
+        for name, tensor in self._tensors.items():
+            if name not in self._trained or tensor.dim() != 2 or _is_uniform(tensor):
+                continue
+            corner = (tensor.dtype, tensor[0, 0].item(), tensor[-1, -1].item())
+            others = earlier.setdefault(corner, [])
+            twins = [other for other in others if torch.equal(self._tensors[other].T, tensor)]
+            if twins and not torch.equal(tensor, tensor.T):
+                found[name] = twins[0]
+            else:
+                others.append(name)
+        return found
+
+
+def _tensor(proto: Any, graph: Any) -> Tensor:
+    try:
+        return from_proto(proto)
+    except (NotImplementedError, ValueError, TypeError) as error:
+        where = f"the initializer {proto.name!r}{read_by(graph, proto.name)}"
+        kind = NotImplementedError if isinstance(error, NotImplementedError) else ValueError
+        raise kind(f"{where}: {error}") from None
+
+
+def _looks_trained(name: str, tensor: Tensor) -> bool:
+    """Exporters store literals, attention masks and rotary frequencies as they store weights."""
+    is_literal = not tensor.dim() or (tensor.numel() == 1 and re.fullmatch(r"val_\d+", name))
+    if is_literal or not tensor.numel() or tensor.min() <= -_MASK_VALUE:
+        return False
+    return not _is_rotary(tensor.squeeze())
+
+
+def _is_rotary(vector: Tensor) -> bool:
+    """Whether it falls from 1 as 1, r, r*r and so on do. Some models rescale the later ones."""
+    if vector.dim() != 1 or len(vector) < 3 or vector[0] != 1 or vector[-1] <= 0:
+        return False
+    return bool((vector.diff() < 0).all() and abs(vector[1] ** 2 / vector[2] - 1) < 1e-2)
+
+
+def _is_uniform(tensor: Tensor) -> bool:
+    return not tensor.numel() or bool(tensor.min() == tensor.max())
+
+
+def _select(names: list[str], patterns: Sequence[str]) -> set[str]:
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    if not isinstance(patterns, Sequence) or not all(isinstance(p, str) for p in patterns):
+        cause = f"trainable must be patterns of initializer names, not {patterns!r}."
+        raise StepgraphError(cause, "pass a list such as ['encoder.*']")
+    chosen = set()
+    for pattern in patterns:
+        found = [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+        if not found:
+            cause = f"trainable has {pattern!r}, which matches no floating-point initializer."
+            raise StepgraphError(cause, suggest(pattern, names))
+        chosen.update(found)
+    return chosen

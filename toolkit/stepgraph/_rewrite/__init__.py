@@ -1,0 +1,1 @@
+"""Programs and their rewriting: drafts, patterns, passes and the driver that runs them."""

@@ -1,0 +1,152 @@
+"""What a pass is, the order in which passes may go, and how one is run."""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+from torch.fx.node import map_arg
+
+from stepgraph._ir.body import Applied, Body, Phase, Table
+from stepgraph._ir.errors import StepgraphError, listing
+from stepgraph._ir.nodes import tensor_type
+from stepgraph._ir.variables import LOSS_SCALE
+from stepgraph._ir.verifier import check_same_interface, verified
+
+from .draft import Draft
+from .finalize_update import keep_overflows, seal
+
+NOTHING_TO_DO = "nothing to do"
+
+
+class Pass:
+    """A rewrite of a program. Subclass it as a frozen dataclass whose fields are the options.
+
+    A pass is *optimizing* unless it sets `defining = True`: it promises the same results, and
+    `sg.compare` holds it to that. A defining pass changes what is computed, and is applied to the
+    baseline too. `phase` says where in a pipeline it may stand.
+    """
+
+    defining: ClassVar[bool] = False
+    phase: ClassVar[Phase] = Phase.ANY
+    _rank: ClassVar[int | None] = None  # orders passes within a phase
+    _provides: ClassVar[str] = ""  # a program has at most one pass that provides this
+
+    def rewrite(self, draft: Draft) -> None:
+        """Edit `draft`, a private copy of the program."""
+        raise StepgraphError("It does not say what to do.", "define rewrite(self, draft) in it")
+
+    def _record(self) -> Applied:
+        options: list[str] = []
+        instance: Any = self
+        for field in dataclasses.fields(instance) if dataclasses.is_dataclass(instance) else ():
+            value = getattr(self, field.name)
+            if field.default is dataclasses.MISSING and not field.kw_only:
+                options.append(repr(value))
+            elif repr(value) != repr(field.default):
+                options.append(f"{field.name}={value!r}")
+        name = type(self).__name__
+        text = f"{name}({', '.join(options)})"
+        return Applied(name, text, self.defining, self.phase, self._rank or 0, self._provides)
+
+
+def check_pipeline(history: Sequence[Applied], passes: Sequence[Any]) -> None:
+    """Refuse a wrong order before any work is done, and say what to move."""
+    for given in passes:
+        if not isinstance(given, Pass):
+            if isinstance(given, type) and issubclass(given, Pass):
+                cause = f"apply takes passes, but got {given.__name__}, the class itself."
+                raise StepgraphError(cause, f"write {given.__name__}()")
+            cause = f"apply takes passes, but got {type(given).__name__}."
+            raise StepgraphError(cause, "write apply(*passes) for a list")
+        if not isinstance(given.phase, Phase):
+            cause = f"{type(given).__name__} has the phase {given.phase!r}."
+            raise StepgraphError(cause, f"use one of sg.Phase: {listing(p.name for p in Phase)}")
+    pipeline = [*history, *(given._record() for given in passes)]
+    for position in range(len(history), len(pipeline)):
+        later = pipeline[position]
+        for earlier in pipeline[:position]:
+            if later.provides and later.provides == earlier.provides:
+                cause = f"provides {later.provides}, which {earlier.name} already does."
+                raise _failure(pipeline, position, cause, "keep only one of the two")
+        for earlier in pipeline[:position]:
+            if _must_precede(later, earlier):
+                fix = f"move {later.name} before {earlier.name}"
+                raise _failure(pipeline, position, f"cannot come after {earlier.name}.", fix)
+
+
+def _must_precede(later: Applied, earlier: Applied) -> bool:
+    if later.phase is Phase.ANY:
+        return later.defining and earlier.phase is Phase.LAST
+    if later.phase is earlier.phase:
+        return 0 < later.rank < earlier.rank
+    return later.phase < earlier.phase
+
+
+def _failure(pipeline: Sequence[Applied], position: int, cause: str, fix: str) -> StepgraphError:
+    names = ", ".join(applied.name for applied in pipeline)
+    head = f"{pipeline[position].name} (pass {position + 1} of {len(pipeline)})"
+    return StepgraphError(f"{head} {cause}\n  pipeline: {names}", fix)
+
+
+@contextmanager
+def _collecting_once() -> Iterator[None]:
+    """Hold back Python's collector. It would walk the growing graphs again and again, which is
+    nearly half of the time for a deep model, and makes that time grow faster than the depth."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+    gc.collect(0)
+
+
+@_collecting_once()
+def run_pass(body: Body, given: Pass, rest: Sequence[Pass] = (), *, spent: bool = False) -> Body:
+    """`body` after one pass, verified. `rest` are the passes to come, for error messages.
+
+    Nothing reads a `spent` body again, so its graph need not be copied.
+    """
+    applied, trained, before = given._record(), body.trains(), _structure(body)
+    count = len(body.graph.nodes)
+    outputs = {name: tensor_type(node) for name, node in body.table(Table.OUTPUTS).items()}
+    draft = Draft(body, take_graph=spent)
+    draft._body.history = (*body.history, applied)
+    gradients = dict(draft._tables[Table.GRADIENTS])
+    try:
+        given.rewrite(draft)
+        if given.defining and trained and gradients != dict(draft._tables[Table.GRADIENTS]):
+            raise StepgraphError(
+                "It changes the gradients after the optimizer has used them.",
+                f"move {applied.name} before the optimizer",
+            )
+        if given.defining and LOSS_SCALE in body.variables:
+            keep_overflows(draft, gradients)
+        seal(draft)
+        result = verified(draft._body)
+        if not given.defining:
+            check_same_interface(body.feeds, outputs, result)
+    except StepgraphError as error:
+        pipeline = [*draft._body.history, *(following._record() for following in rest)]
+        providers = [p.name for p in pipeline[len(body.history) + 1 :] if p.provides == "gradients"]
+        early = providers and error.fix.startswith("insert Backward")
+        fix = f"move {providers[0]} before {applied.name}" if early else error.fix
+        failure = _failure(pipeline, len(body.history), f"failed. {error.cause}", fix)
+        raise failure from error.__cause__
+    is_same = len(result.graph.nodes) == count and _structure(result) == before
+    notes = [NOTHING_TO_DO, *draft._notes] if is_same else draft._notes
+    result.history = (*body.history, dataclasses.replace(applied, note="; ".join(notes)))
+    return result
+
+
+def _structure(body: Body) -> list[Any]:
+    index = {node: position for position, node in enumerate(body.graph.nodes)}
+    nodes = [(n.target, map_arg((n.args, n.kwargs), lambda a: (index[a],))) for n in index]
+    values = {name: id(value) for name, value in body.values.items()}
+    return [values, body.variables, body.every, body.axes, body.reduced, nodes]

@@ -1,0 +1,180 @@
+"""The immutable program that users hold."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import difflib
+import os
+from collections import Counter
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Literal
+
+import torch
+
+from stepgraph._ir.body import Body
+from stepgraph._ir.errors import StepgraphError, a_kind, listing, suggest
+from stepgraph._ir.given_values import as_tensor, check_holds
+from stepgraph._ir.host_random import random_state, set_random_state
+from stepgraph._ir.nodes import is_computation, tensor_type
+from stepgraph._ir.op import short_name
+from stepgraph._ir.printer import program_text
+from stepgraph._ir.types import TensorType
+from stepgraph._ir.variables import Kind
+
+from .passes import Pass, check_pipeline, run_pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Lineage:
+    """How a program was made in this process, so that a comparison can replay part of it."""
+
+    origin: Program
+    passes: tuple[Pass, ...]
+
+
+class Program:
+    """A static program and its initial state. It is immutable, and names no device or rank count.
+
+    Get one from `sg.export`, `sg.from_onnx` or `sg.load`, and others from it with `apply`.
+    """
+
+    def __init__(
+        self, body: Body, baseline: Body | None = None, lineage: Lineage | None = None
+    ) -> None:
+        self._body = body
+        self._baseline = baseline or body
+        self._lineage = lineage
+
+    @property
+    def feeds(self) -> Mapping[str, TensorType]:
+        """What `run` must be given."""
+        return MappingProxyType(self._body.feeds)
+
+    @property
+    def outputs(self) -> Mapping[str, TensorType]:
+        """What the model returns. `run` can also fetch gradients and reports, named with `@`."""
+        return {name: tensor_type(node) for name, node in self._body.model_outputs().items()}
+
+    @property
+    def parameters(self) -> Mapping[str, TensorType]:
+        """The model's parameters, whole and in the model's dtypes; tied ones appear once."""
+        return {
+            name: TensorType(variable.model_dtype or variable.type.dtype, variable.whole_shape)
+            for name, variable in self._body.variables.items()
+            if variable.kind is Kind.PARAMETER
+        }
+
+    @property
+    def history(self) -> tuple[str, ...]:
+        """A line for each pass applied: its name and options, and what it did."""
+        return tuple(map(str, self._body.history))
+
+    def op_counts(self) -> Counter[str]:
+        nodes = filter(is_computation, self._body.graph.nodes)
+        return Counter(short_name(node.target) for node in nodes)
+
+    def apply(self, *passes: Pass, show: Literal["program", "diff"] | None = None) -> Program:
+        """A new, verified program: this one after each of the passes in turn.
+
+        `show` prints the "program" after each pass, or the "diff" that the pass made.
+        """
+        if show not in (None, "program", "diff"):
+            raise StepgraphError(f"apply cannot show {show!r}.", "pass 'program' or 'diff'")
+        check_pipeline(self._body.history, passes)
+        body, baseline = self._body, self._baseline
+        for position, given in enumerate(passes):
+            rest = passes[position + 1 :]
+            drawn = torch.get_rng_state(), random_state()
+            still_needed = body is self._body or (body is baseline and not given.defining)
+            rewritten = run_pass(body, given, rest, spent=not (still_needed or show))
+            if show:
+                text = program_text(rewritten) if show == "program" else _diff(body, rewritten)
+                print(f"=== {rewritten.history[-1]}\n{text}".rstrip(), flush=True)
+            if given.defining and baseline is body:
+                baseline = rewritten
+            elif given.defining:
+                torch.set_rng_state(drawn[0])  # random initial state must be the same in both
+                set_random_state(drawn[1])
+                baseline = run_pass(baseline, given, rest, spent=baseline is not self._baseline)
+            body = rewritten
+        lineage = self._lineage or Lineage(self, ())
+        as_applied = tuple(map(copy.copy, passes))  # the caller may go on to change their options
+        return Program(body, baseline, Lineage(lineage.origin, lineage.passes + as_applied))
+
+    def diff(self, other: Program) -> str:
+        """The unified diff from this program's text to `other`'s; empty if they read the same."""
+        if not isinstance(other, Program):
+            cause = f"diff takes a Program, not {a_kind(other)}."
+            raise StepgraphError(cause, "pass one, such as program.baseline()")
+        return _diff(self._body, other._body)
+
+    def baseline(self) -> Program:
+        """This program without its optimizing passes."""
+        lineage = self._lineage and Lineage(
+            self._lineage.origin.baseline(), tuple(p for p in self._lineage.passes if p.defining)
+        )
+        return Program(self._baseline, lineage=lineage)
+
+    def with_state(self, state_dict: Mapping[str, torch.Tensor]) -> Program:
+        """This program with other initial values. Names that are left out keep theirs."""
+        if not isinstance(state_dict, Mapping):
+            cause = f"with_state takes a mapping of names to tensors, not {a_kind(state_dict)}."
+            raise StepgraphError(cause, "pass model.state_dict()")
+        variables = self._baseline.variables
+        names = {key: v.name for v in variables.values() for key in (v.name, *v.keys)}
+        values: dict[str, torch.Tensor] = {}
+        for key, given in state_dict.items():
+            if key not in names:
+                raise StepgraphError(f"The program has no state {key!r}.", suggest(key, names))
+            variable = variables[names[key]]
+            value = as_tensor(given, f"The value for {key!r}")
+            if tuple(value.shape) != variable.whole_shape:
+                raise StepgraphError(
+                    f"{key!r} has shape {list(value.shape)}, not {list(variable.whole_shape)}.",
+                    "pass the state of the model that was exported",
+                )
+            check_holds(key, variable.type.dtype, value)
+            value = value.to("cpu", variable.type.dtype, copy=True)
+            earlier = values.setdefault(variable.name, value)
+            if not torch.allclose(earlier, value, rtol=0, atol=0, equal_nan=True):
+                raise StepgraphError(
+                    f"{listing(variable.keys)} are tied, but are given different values.",
+                    "give them one value, or export a model in which they are not tied",
+                )
+        return self._with_values(values)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the program, its baseline and its initial state to a file that `sg.load` reads."""
+        from stepgraph._serialization.program_file import save_program
+
+        save_program(self, path)
+
+    def __str__(self) -> str:
+        return program_text(self._body)
+
+    def __repr__(self) -> str:
+        passes = ", ".join(applied.name for applied in self._body.history) or "no passes"
+        counts = f"{self.op_counts().total()} ops, {len(self.parameters)} parameters"
+        return f"<Program: {counts}; {passes}>"
+
+    def __getstate__(self) -> dict[str, object]:
+        # The lineage holds users' passes, which another process may not be able to import.
+        return {**vars(self), "_lineage": None}
+
+    def _with_values(self, values: Mapping[str, torch.Tensor]) -> Program:
+        def changed(body: Body) -> Body:
+            return dataclasses.replace(body, values={**body.values, **values})
+
+        body = changed(self._body)
+        baseline = body if self._baseline is self._body else changed(self._baseline)
+        lineage = self._lineage and Lineage(
+            self._lineage.origin._with_values(values), self._lineage.passes
+        )
+        return Program(body, baseline, lineage)
+
+
+def _diff(before: Body, after: Body) -> str:
+    old, new = (program_text(body).splitlines() for body in (before, after))
+    return "\n".join(difflib.unified_diff(old, new, "before", "after", n=2, lineterm=""))

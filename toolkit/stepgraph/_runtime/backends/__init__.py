@@ -1,0 +1,63 @@
+"""The back ends by name, and the simplest one."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Protocol
+
+from torch import Tensor
+
+from stepgraph._ir.body import Body
+from stepgraph._ir.errors import StepgraphError, suggest
+from stepgraph._runtime.interpreter import Interpreter
+from stepgraph._runtime.schedule import Schedule
+from stepgraph._runtime.storage import Storage
+
+NAMES = ("auto", "reference", "compiled", "onnxruntime")
+
+
+class Backend(Protocol):
+    name: str
+
+    def run(
+        self, schedule: Schedule, feeds: Mapping[str, Tensor], dims: Mapping[str, int]
+    ) -> dict[str, Tensor]:
+        """Run it on the storage's state, and return fetches that belong to the caller."""
+
+
+class ReferenceBackend:
+    name = "reference"
+
+    def __init__(self, storage: Storage, interpreter: type[Interpreter] = Interpreter) -> None:
+        self._storage, self._interpreter = storage, interpreter
+        self._prepared: dict[Schedule, tuple[Interpreter, list[str]]] = {}
+
+    def run(
+        self, schedule: Schedule, feeds: Mapping[str, Tensor], dims: Mapping[str, int]
+    ) -> dict[str, Tensor]:
+        if schedule not in self._prepared:
+            self._prepared[schedule] = self._interpreter(schedule), schedule.input_names
+        interpreter, names = self._prepared[schedule]
+        inputs = {
+            name: feeds[name] if name in feeds else self._storage.tensors[name] for name in names
+        }
+        with self._storage.journal.running(schedule):
+            return interpreter.run(inputs, dataclasses.replace(self._storage.context, dims=dims))
+
+
+def check_backend(name: str) -> None:
+    if name not in NAMES:
+        raise StepgraphError(f"There is no back end {name!r}.", suggest(name, NAMES))
+
+
+def make_backend(name: str, body: Body, storage: Storage) -> Backend:
+    if name == "reference" or (name == "auto" and storage.context.device.type == "cpu"):
+        return ReferenceBackend(storage)
+    if name == "onnxruntime":
+        from stepgraph._onnx.backend import OnnxRuntimeBackend
+
+        return OnnxRuntimeBackend(body, storage)
+    from .compiled.backend import CompiledBackend  # imports Inductor, which takes seconds
+
+    return CompiledBackend(body, storage, generalize=name == "auto")

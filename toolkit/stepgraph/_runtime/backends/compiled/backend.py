@@ -1,0 +1,107 @@
+"""Chooses, for each run, the compiled code and the CUDA graph that fit its sizes."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from stepgraph._ir.body import Body
+from stepgraph._ir.context import Context
+from stepgraph._ir.errors import StepgraphError
+from stepgraph._runtime.distributed.groups import can_be_captured
+from stepgraph._runtime.failures import shortage_behind
+from stepgraph._runtime.schedule import Schedule
+from stepgraph._runtime.state_guard import Progress
+from stepgraph._runtime.storage import Storage
+
+from .capture import NotCapturable
+from .cuda_graphs import GraphCache, drop_all_graphs
+from .lowered import Lowered, input_names, lower
+
+
+class CompiledBackend:
+    """Compiles for exact sizes. With `generalize`, a size that has changed becomes a symbol."""
+
+    name = "compiled"
+
+    def __init__(self, body: Body, storage: Storage, *, generalize: bool) -> None:
+        self._body, self._storage, self._generalize = body, storage, generalize
+        self.lowered: dict[Schedule, list[Lowered]] = {}
+        self._first_dims: Mapping[str, int] = {}
+        self._varying: set[str] = set()
+        self._input_names: dict[Schedule, list[str]] = {}
+        self._uncapturable: set[Schedule] = set()
+        context = storage.context
+        on_gpu = context.device.type == "cuda"
+        self.graphs = GraphCache() if on_gpu and can_be_captured(context.mesh) else None
+        if on_gpu:
+            context.kernels["CUDA graph"] = "yes" if self.graphs else "no (gloo cannot be captured)"
+
+    def run(
+        self, schedule: Schedule, feeds: Mapping[str, Tensor], dims: Mapping[str, int]
+    ) -> dict[str, Tensor]:
+        try:
+            return self._run(schedule, feeds, dims)
+        except Exception as error:
+            # Graphs keep their memory between replays, so a new shape may not fit beside them.
+            alone = self._storage.context.mesh.world_size == 1
+            untouched = self._storage.journal.progress is Progress.UNTOUCHED
+            if not (alone and untouched and shortage_behind(error) and drop_all_graphs()):
+                raise
+        message = "The GPU's memory ran out, so the CUDA graphs were dropped, to be captured again."
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        return self._run(schedule, feeds, dims)
+
+    def _run(
+        self, schedule: Schedule, feeds: Mapping[str, Tensor], dims: Mapping[str, int]
+    ) -> dict[str, Tensor]:
+        def run_lowered(given: Mapping[str, Tensor]) -> list[Tensor]:
+            state, context = (
+                self._storage.tensors,
+                dataclasses.replace(self._storage.context, dims=dims),
+            )
+            lowered = self._code_for(schedule, context)
+            inputs = [given[n] if n in given else state[n] for n in self._input_names[schedule]]
+            if self.graphs and torch.cuda.is_current_stream_capturing():  # it writes nothing yet
+                return lowered.run(schedule, inputs, context)
+            with self._storage.journal.running(schedule, assigns_early=True):
+                return lowered.run(schedule, inputs, context)
+
+        results = None
+        if self.graphs and schedule not in self._uncapturable:
+            try:
+                results = self.graphs.run((schedule, *sorted(dims.items())), run_lowered, feeds)
+            except NotCapturable as error:
+                if self._storage.context.mesh.world_size > 1:  # it may hold half of a collective
+                    raise StepgraphError(
+                        f"The step cannot be captured as a CUDA graph: {error}",
+                        "replace the op that waits for the GPU, or use backend='reference'",
+                    ) from error
+                self._give_up_graphs(schedule, f'its capture failed with "{error}"')
+        results = run_lowered(feeds) if results is None else results
+        return dict(zip(schedule.fetches, results, strict=True))
+
+    def _give_up_graphs(self, schedule: Schedule, reason: str) -> None:
+        self._uncapturable.add(schedule)
+        self._storage.context.kernels["CUDA graph"] = f"no ({reason})"
+        message = f"This step runs without a CUDA graph, and so more slowly, because {reason}."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def _code_for(self, schedule: Schedule, context: Context) -> Lowered:
+        dims, known = context.dims, self.lowered.setdefault(schedule, [])
+        if found := next((lowered for lowered in known if lowered.fits(dims)), None):
+            return found
+        self._first_dims = self._first_dims or dims
+        if self._generalize:
+            self._varying |= {name for name, size in dims.items() if size != self._first_dims[name]}
+        symbols = sorted(name for name in self._varying & dims.keys() if dims[name] > 1)
+        self._input_names[schedule] = input_names(self._body, schedule)
+        known.append(lower(self._body, schedule, self._storage.tensors, symbols, context))
+        context.kernels.update(known[-1].kernels)
+        if self.graphs and known[-1].capture_obstacle and schedule not in self._uncapturable:
+            self._give_up_graphs(schedule, known[-1].capture_obstacle)
+        return known[-1]

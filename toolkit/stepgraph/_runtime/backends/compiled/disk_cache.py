@@ -1,0 +1,118 @@
+"""Keeps lowered programs on disk, so that a second start neither traces nor compiles.
+
+An entry's name hashes everything that shaped it, so a stale one is never looked up. It starts
+with a checksum, so a damaged one is rebuilt. Entries hold code: the folder is the user's alone.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.util
+import logging
+import os
+import pickle
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_log = logging.getLogger("stepgraph")
+_LIMIT_BYTES = 4 << 30
+
+
+def folder() -> Path | None:
+    """STEPGRAPH_CACHE, where an empty value means no cache; by default ~/.cache/stepgraph."""
+    chosen = os.environ.get("STEPGRAPH_CACHE")
+    if chosen is None:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stepgraph")
+    return Path(chosen).expanduser() if chosen else None
+
+
+def key_of(device: torch.device, *parts: object) -> str:
+    backends, attention = torch.backends.cuda, ("flash", "mem_efficient", "cudnn", "math")
+    environment = [
+        _source_digest(),
+        sys.version,
+        torch.__version__,
+        torch.get_default_dtype(),
+        torch.are_deterministic_algorithms_enabled(),
+        sorted(item for item in os.environ.items() if item[0].startswith("TORCHINDUCTOR_")),
+        [getattr(backends, f"{kind}_sdp_enabled")() for kind in attention],  # the CPU's too
+        torch._C._get_sdp_priority_order(),
+    ]
+    if device.type == "cuda":
+        properties = torch.cuda.get_device_properties(device)
+        environment += [
+            (device, properties.name, properties.multi_processor_count),
+            torch.backends.cudnn.version(),
+            torch.backends.cudnn.enabled,
+            backends.matmul.fp32_precision,
+        ]
+    else:
+        environment += [torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()]
+    return hashlib.sha256(repr((environment, parts)).encode()).hexdigest()
+
+
+def load(key: str) -> Any:
+    """The entry, or None."""
+    if (home := folder()) is None:
+        return None
+    try:
+        data = (home / key).read_bytes()
+    except OSError:
+        return None
+    with suppress(OSError):  # the folder may be read-only
+        os.utime(home / key)
+    checksum, payload = data[:32], data[32:]
+    if checksum != hashlib.sha256(key.encode() + payload).digest():
+        _log.warning("The cache entry %s is damaged, and is being rebuilt.", home / key)
+        return None
+    return pickle.loads(payload)
+
+
+def store(key: str, entry: Any) -> None:
+    if (home := folder()) is None:
+        return
+    payload = pickle.dumps(entry)
+    try:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor, partial = tempfile.mkstemp(dir=home, prefix=key)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(hashlib.sha256(key.encode() + payload).digest() + payload)
+            os.replace(partial, home / key)
+        finally:
+            Path(partial).unlink(missing_ok=True)
+        _evict(home)
+    except OSError as error:
+        _log.warning(
+            "Compiled code is not cached (%s). Set STEPGRAPH_CACHE to another folder.", error
+        )
+
+
+def _evict(home: Path) -> None:
+    """Drop the entries that were used least recently, beyond the limit."""
+    entries, total = [], 0
+    for path in home.glob("[0-9a-f]" * 64 + "*"):
+        with suppress(FileNotFoundError):  # another process has renamed or dropped it
+            entries.append((path.stat(), path))
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+        total += status.st_size
+        if total > _LIMIT_BYTES:
+            path.unlink(missing_ok=True)
+
+
+@functools.cache
+def _source_digest() -> str:
+    package, digest = Path(__file__).parents[3], hashlib.sha256()
+    for part in ("_compat", "_ir", "_ops", "_rewrite", "_runtime"):
+        for path in sorted((package / part).rglob("*.py")):
+            digest.update(path.read_bytes())
+    # The kernels decide the sizes of their scratch tensors.
+    if (kernels := importlib.util.find_spec("stepgraph._cuda")) and kernels.origin:
+        digest.update(Path(kernels.origin).read_bytes())
+    return digest.hexdigest()

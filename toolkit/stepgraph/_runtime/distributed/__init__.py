@@ -1,0 +1,1 @@
+"""Running on several ranks: process groups, and the checks that the ranks agree."""
