@@ -83,7 +83,7 @@ class Side(Executor):
 
     def reading_state(self) -> AbstractContextManager[object]:
         """Ranks then meet once, and not for each sharded tensor."""
-        return self._team.together("a comparison")
+        return self._communicator.together("a comparison")
 
     def observe(
         self, feeds: Mapping[str, Tensor], leader: Observation | None, also: Sequence[str] = ()

@@ -27,8 +27,8 @@ from .checkpoints import loading, saving
 from .checkpoints.reader import as_folder
 from .devices import choose_device
 from .distributed import groups, startup
-from .distributed.collective_check import Lockstep
-from .distributed.communicator import Team, TeamStorage
+from .distributed.collective_check import CollectiveCheck
+from .distributed.communicator import Communicator, DistributedStorage
 from .distributed.replicas import kept_alike
 from .feeds import checked_feeds, on_device
 from .randomness import rank_stream
@@ -74,11 +74,11 @@ class Executor:
         self._scope = Scope() if scope is None else scope
         with failures.reading("Executor()"), self._running(), self._scope._admitting():
             self._world = groups.join_world(self._device, timeout)
-            self._team = Team(self._world)
-            with self._team.explained("Executor()"):
+            self._communicator = Communicator(self._world)
+            with self._communicator.explained("Executor()"):
                 self._start(backend)
         body = self._body
-        self._team.runs = 0 if body.trains() else None
+        self._communicator.runs = 0 if body.trains() else None
         self._assigned = [n for n in body.assigned() if body.variables[n].kind is not Kind.COPY]
         self._window = frozenset(n for n, v in body.variables.items() if v.kind is Kind.WINDOW)
         self._alarms = Alarms(body.alarms, self._storage.tensors)
@@ -88,7 +88,7 @@ class Executor:
             fetched = map(gradient_name, body.with_guests([host]))
             if gradient_name(host) in self._outputs:
                 self._outputs |= dict.fromkeys(fetched, gradient_name(host))
-        self._lockstep = Lockstep(body, self._mesh, self._world)
+        self._collective_check = CollectiveCheck(body, self._mesh, self._world)
         self._default_fetch = body.default_fetch()
         self._schedules: dict[tuple[Blocks, tuple[str, ...]], Schedule] = {}
 
@@ -124,10 +124,12 @@ class Executor:
         body, scope = self._body, self._scope
         names = self._default_fetch if fetch is None else _listed_names(fetch)
         sources = {name: self._source(name) for name in names}
-        with self._changing("run()"), self._running(), self._team.explained("run()"):
+        with self._changing("run()"), self._running(), self._communicator.explained("run()"):
             tensors, dims = checked_feeds(body, feed)
-            self._team.check_alive()
-            self._lockstep.check(tensors, dims, (s for s in sources.values() if s in self._outputs))
+            self._communicator.check_alive()
+            self._collective_check.check(
+                tensors, dims, (s for s in sources.values() if s in self._outputs)
+            )
             feeds = {n: on_device(t, body.feeds[n].dtype, self._device) for n, t in tensors.items()}
             due = body.every == 1 or scope._merged_runs + 1 >= body.every
             computed = [self._outputs[s] for s in sources.values() if s in self._outputs]
@@ -135,8 +137,8 @@ class Executor:
                 results = self._execute(Blocks.BOTH if due else Blocks.STEP, computed, feeds, dims)
             if body.every > 1:
                 scope._merged_runs = 0 if due else scope._merged_runs + 1
-            if self._team.runs is not None:
-                self._team.runs += 1
+            if self._communicator.runs is not None:
+                self._communicator.runs += 1
             self._alarms.poll()
             return {name: self._fetched(source, results) for name, source in sources.items()}
 
@@ -144,7 +146,7 @@ class Executor:
         """Apply the gradients merged since the last update, if there are any. Collective."""
         if self._body.every == 1:
             return
-        with self._changing("flush()"), self._running(), self._team.together("flush()"):
+        with self._changing("flush()"), self._running(), self._communicator.together("flush()"):
             if self._scope._merged_runs:
                 self._execute(Blocks.UPDATE, (), {}, {})
                 self._scope._merged_runs = 0
@@ -153,7 +155,7 @@ class Executor:
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the weights and buffers, as `model.load_state_dict` takes them. Collective."""
         state = {}
-        with failures.reading("state_dict()"), self._team.together("state_dict()"):
+        with failures.reading("state_dict()"), self._communicator.together("state_dict()"):
             for name, variable in self._body.variables.items():
                 if variable.keys:
                     value = self._scope[name].to(variable.model_dtype or variable.type.dtype)
@@ -170,7 +172,7 @@ class Executor:
         with failures.reading("save()"), self._running():
             self._refresh()
             pending = merged_runs if self._body.every > 1 else 0
-            saving.save(path, extra, self._body, self._storage, self._team, pending)
+            saving.save(path, extra, self._body, self._storage, self._communicator, pending)
 
     def load(self, folder: str | os.PathLike[str]) -> Any:
         """Resume from what `save` wrote, on any number of ranks, and return its `extra`.
@@ -178,8 +180,8 @@ class Executor:
         If it raises because of the checkpoint, no state has changed on any rank. Collective.
         """
         path, storage = as_folder(folder), self._storage
-        with self._changing("load()"), self._running(), storage.journal.writing(storage.tensors):
-            extra = loading.load(path, self._body, storage, self._scope, self._team)
+        with self._changing("load()"), self._running(), storage.guard.writing(storage.tensors):
+            extra = loading.load(path, self._body, storage, self._scope, self._communicator)
         self._scope._spoiled -= self._body.variables.keys()
         return extra
 
@@ -189,15 +191,15 @@ class Executor:
 
     def _start(self, backend: str) -> None:
         if self._world:
-            startup.check_same_program(self._body, self._team)
+            startup.check_same_program(self._body, self._communicator)
         self._mesh = mesh = self._join()
         startup.check_ranks(self._body, mesh)
         self._body = body = kept_alike(self._body, mesh)
         context = Context(self._device, {}, mesh, body.variables, body.buffers)
-        self._storage = TeamStorage(body, context, self._team)
+        self._storage = DistributedStorage(body, context, self._communicator)
         self._backend = make_backend(backend, body, self._storage)
-        with self._team.together("Executor()"):
-            startup.fill(body, self._storage, self._scope, self._team)
+        with self._communicator.together("Executor()"):
+            startup.fill(body, self._storage, self._scope, self._communicator)
         self._tensor_group = None
         if self._world:
             self._world.users.add(self)
@@ -217,7 +219,7 @@ class Executor:
         holders = ((name, latest[name]) for name in stale) if self._world else ()
         sharded = any(isinstance(held, Storage) and held.is_sharded(n) for n, held in holders)
         doing = "a read of another executor's sharded state"
-        with self._team.together(doing) if sharded else nullcontext():
+        with self._communicator.together(doing) if sharded else nullcontext():
             self._scope._refresh(self._storage)
 
     def _join(self) -> Mesh:
@@ -235,7 +237,9 @@ class Executor:
 
     def _changing(self, doing: str) -> AbstractContextManager[None]:
         self._join_window()
-        communicates = bool(self._world and (self._team.runs is not None or self._body.axes))
+        communicates = bool(
+            self._world and (self._communicator.runs is not None or self._body.axes)
+        )
         return failures.changing(doing, self._storage, self._scope, communicates=communicates)
 
     def _execute(
@@ -248,11 +252,11 @@ class Executor:
         key = (blocks, tuple(sorted(set(fetch))))
         if key not in self._schedules:
             self._schedules[key] = make_schedule(self._body, *key, overlap=self.data_size > 1)
-        self._team.check_alive()
+        self._communicator.check_alive()
         self._refresh()
         with rank_stream(self._device, self._mesh, self._tensor_group):
             results = self._backend.run(self._schedules[key], feeds, dims)
-        self._storage.journal.progress = Progress.DONE
+        self._storage.guard.progress = Progress.DONE
         if self._world and self._device.type == "cuda":
             done = torch.cuda.Event()
             done.record()

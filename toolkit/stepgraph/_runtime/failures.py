@@ -55,21 +55,21 @@ def reading(doing: str) -> Iterator[None]:
 @contextmanager
 def changing(doing: str, storage: Storage, scope: Scope, *, communicates: bool) -> Iterator[None]:
     """Around a call that writes the state. If it leaves that half written, the scope is marked."""
-    journal = storage.journal
-    journal.progress = Progress.UNTOUCHED
+    guard = storage.guard
+    guard.progress = Progress.UNTOUCHED
     try:
         yield
     except KeyboardInterrupt:  # whoever interrupts may well want to save, so this only warns
-        if journal.progress is Progress.TORN:
+        if guard.progress is Progress.TORN:
             message = f"{doing} was interrupted, and may have written only a part of the state."
             warnings.warn(message, RuntimeWarning, stacklevel=4)
         raise
     except Exception as error:
         shortage = shortage_behind(error)
-        if journal.progress is Progress.TORN or (communicates and shortage):
+        if guard.progress is Progress.TORN or (communicates and shortage):
             scope._spoiled.update(name for name in storage.variables if name in scope)
         if shortage is not None:
-            raise _lack_of_memory(doing, shortage, journal.progress, communicates) from error
+            raise _lack_of_memory(doing, shortage, guard.progress, communicates) from error
         raise
 
 

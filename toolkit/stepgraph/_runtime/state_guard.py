@@ -23,7 +23,7 @@ class Progress(Enum):
     DONE = auto()
 
 
-class Journal:
+class StateGuard:
     """It tells a write by torch's version counters, so a kernel that writes must advance them."""
 
     def __init__(self, state: Mapping[str, Tensor], context: Context) -> None:

@@ -12,7 +12,7 @@ from stepgraph._ir.mesh import EXPERT
 from stepgraph._ir.types import at_least_fp32
 from stepgraph._ir.variables import FlatBuffer, Kind, Piece, Variable, flatten, unflatten
 
-from .state_guard import Journal
+from .state_guard import StateGuard
 
 
 class Storage:
@@ -26,7 +26,7 @@ class Storage:
     def __init__(self, body: Body, context: Context) -> None:
         self.variables, self.context = body.variables, context
         self.tensors: dict[str, Tensor] = {}  # by the names that placeholders read
-        self.journal = Journal(self.tensors, context)
+        self.guard = StateGuard(self.tensors, context)
         self._pieces: dict[str, tuple[FlatBuffer, Piece | None]] = {}
         self._copies: dict[str, list[str]] = {}
         for buffer in body.buffers.values():

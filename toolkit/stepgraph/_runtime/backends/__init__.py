@@ -42,7 +42,7 @@ class ReferenceBackend:
         inputs = {
             name: feeds[name] if name in feeds else self._storage.tensors[name] for name in names
         }
-        with self._storage.journal.running(schedule):
+        with self._storage.guard.running(schedule):
             return interpreter.run(inputs, dataclasses.replace(self._storage.context, dims=dims))
 
 

@@ -12,7 +12,7 @@ from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, listing
 from stepgraph._ir.mesh import DATA, data_axis
 from stepgraph._ir.variables import Kind, Variable, flatten
-from stepgraph._runtime.distributed.communicator import Team
+from stepgraph._runtime.distributed.communicator import Communicator
 from stepgraph._runtime.distributed.replicas import per_rank_state
 
 from ..randomness import restore_random_state
@@ -23,7 +23,9 @@ from .manifest import RANDOM_STATE, Entry
 from .reader import Reader
 
 
-def load(folder: Path, body: Body, storage: Storage, scope: Scope, team: Team) -> Any:
+def load(
+    folder: Path, body: Body, storage: Storage, scope: Scope, communicator: Communicator
+) -> Any:
     """Returns the checkpoint's `extra`."""
     doing, staged = f"load({str(folder)!r})", _Staged(body, storage, scope)
 
@@ -34,8 +36,8 @@ def load(folder: Path, body: Body, storage: Storage, scope: Scope, team: Team) -
                 "load from a file system that all the machines share",
             )
 
-    team.agree(doing, lambda: staged.read(folder), check_same)
-    with team.together(doing):
+    communicator.agree(doing, lambda: staged.read(folder), check_same)
+    with communicator.together(doing):
         staged.assign()
     return staged.extra
 

@@ -16,7 +16,7 @@ from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.mesh import DATA, WORLD, data_axis
 from stepgraph._ir.types import TensorType
 from stepgraph._ir.variables import Kind, Variable
-from stepgraph._runtime.distributed.communicator import Team
+from stepgraph._runtime.distributed.communicator import Communicator
 from stepgraph._runtime.distributed.replicas import per_rank_state
 
 from ..randomness import random_state
@@ -31,7 +31,12 @@ FILE_BYTES = 2**28  # a file is built in memory, so this bounds what a save take
 
 
 def save(
-    folder: Path, extra: Any, body: Body, storage: Storage, team: Team, merged_runs: int
+    folder: Path,
+    extra: Any,
+    body: Body,
+    storage: Storage,
+    communicator: Communicator,
+    merged_runs: int,
 ) -> None:
     doing, mesh = f"save({str(folder)!r})", storage.context.mesh
     share = _Share(body, storage, mid_merge=merged_runs > 0)
@@ -40,7 +45,9 @@ def save(
         begun = Replacement.begin(folder)
         return begun.token, begun.first
 
-    replacement = Replacement(folder, *team.agree(doing, lambda: _check_extra(extra), begin))
+    replacement = Replacement(
+        folder, *communicator.agree(doing, lambda: _check_extra(extra), begin)
+    )
 
     def commit(reports: list[dict[str, Any]]) -> None:
         files = {name: size for report in reports for name, size in report["files"].items()}
@@ -51,9 +58,9 @@ def save(
         )
 
     try:
-        team.agree(doing, lambda: share.write(replacement), commit)
+        communicator.agree(doing, lambda: share.write(replacement), commit)
     except StepgraphError:
-        if team.rank == 0:
+        if communicator.rank == 0:
             replacement.abandon()
         raise
 

@@ -40,7 +40,7 @@ class _Request(NamedTuple):
     checksums: dict[str, int]
 
 
-class Lockstep:
+class CollectiveCheck:
     """The hosts talk among themselves, and send two numbers each unless something differs."""
 
     def __init__(self, body: Body, mesh: Mesh, world: World | None) -> None:

@@ -17,13 +17,13 @@ from .groups import World, explained
 from .store_barrier import Decide
 
 
-class Team:
+class Communicator:
     """On one rank there is no `world`, and everything here is a plain call."""
 
     def __init__(self, world: World | None) -> None:
         self._world = world
         self.runs: int | None = None  # counted where every rank must make the same number
-        self.rank = world.roll_call.rank if world else 0
+        self.rank = world.barrier.rank if world else 0
         self._together = False
 
     def agree(
@@ -53,7 +53,7 @@ class Team:
             return decide([received["value"] for received in reports])
 
         with self.explained(doing):
-            return self._world.roll_call.meet(self._place(doing), sent, judge, self._world.timeout)
+            return self._world.barrier.meet(self._place(doing), sent, judge, self._world.timeout)
 
     @contextmanager
     def together(self, doing: str) -> Iterator[None]:
@@ -72,7 +72,7 @@ class Team:
     def explained(self, doing: str) -> AbstractContextManager[None]:
         if not self._world:
             return nullcontext()
-        return explained(self._place(doing), self._world.roll_call)
+        return explained(self._place(doing), self._world.barrier)
 
     def check_alive(self) -> None:
         if self._world and self._world.ended:
@@ -87,15 +87,15 @@ class Team:
         return f"{doing} after {self.runs} run{'s' * (self.runs > 1)}"
 
 
-class TeamStorage(Storage):
+class DistributedStorage(Storage):
     """Checks that the other ranks have come too, before it reads what they hold parts of."""
 
-    def __init__(self, body: Body, context: Context, team: Team) -> None:
+    def __init__(self, body: Body, context: Context, communicator: Communicator) -> None:
         super().__init__(body, context)
-        self._team = team
+        self._communicator = communicator
 
     def read(self, name: str) -> Tensor:
         if not self.is_sharded(name):
             return super().read(name)
-        with self._team.together(f"a read of the sharded {name!r}"):
+        with self._communicator.together(f"a read of the sharded {name!r}"):
             return super().read(name)

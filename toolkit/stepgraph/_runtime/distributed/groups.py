@@ -22,7 +22,7 @@ from stepgraph._ir.collectives import GROUPS
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.mesh import DATA, NODE, TENSOR, Mesh
 
-from .store_barrier import SAME_CALLS, RollCall
+from .store_barrier import SAME_CALLS, StoreBarrier
 from .watchdog import Watchdog
 
 DEFAULT_TIMEOUT = 600.0  # seconds
@@ -74,8 +74,8 @@ class World:
         with explained("Executor()", None):
             dist.broadcast(job, 0)
         store = dist.PrefixStore(f"stepgraph/{int(job)}", self.group.get_group_store())
-        self.roll_call = RollCall(store, dist.get_rank(), dist.get_world_size())
-        self.watchdog = Watchdog(dist.get_rank(), device, self.roll_call.whereabouts)
+        self.barrier = StoreBarrier(store, dist.get_rank(), dist.get_world_size())
+        self.watchdog = Watchdog(dist.get_rank(), device, self.barrier.whereabouts)
         # NCCL cannot shut down while a CUDA graph holds one of its collectives.
         # destroy_process_group has no hook, but calls `shutdown` on all in this table, the last
         # name first.
@@ -131,7 +131,7 @@ class World:
     def _exit(self) -> None:
         if os.getpid() != self._process:  # a fork, such as a data loader's worker
             return
-        self.roll_call.leave()
+        self.barrier.leave()
         if crash := getattr(sys, "last_traceback", None):
             # The peers may be stuck now, and an orderly end would wait for them.
             traceback.clear_frames(crash)
@@ -184,7 +184,7 @@ def can_be_captured(mesh: Mesh) -> bool:
 
 
 @contextmanager
-def explained(doing: str, roll_call: RollCall | None) -> Iterator[None]:
+def explained(doing: str, barrier: StoreBarrier | None) -> Iterator[None]:
     """Turn the failure of a collective into an error that says what the other ranks are doing."""
     try:
         yield
@@ -195,7 +195,7 @@ def explained(doing: str, roll_call: RollCall | None) -> Iterator[None]:
             raise
         cause = (
             f"Rank {dist.get_rank()} lost the other ranks in {doing}: one has died, or has not "
-            f"made the same call within the timeout. {roll_call.whereabouts() if roll_call else ''}"
+            f"made the same call within the timeout. {barrier.whereabouts() if barrier else ''}"
         )
         raise StepgraphError(cause.strip(), SAME_CALLS) from error
 

@@ -18,12 +18,12 @@ from stepgraph._ir.variables import Kind
 from stepgraph._runtime.scope import Scope
 from stepgraph._runtime.storage import Storage
 
-from .communicator import Team
+from .communicator import Communicator
 
 _DOING = "Executor()"
 
 
-def check_same_program(body: Body, team: Team) -> None:
+def check_same_program(body: Body, communicator: Communicator) -> None:
     """Only digests travel, unless they differ. Collective."""
     facts = _facts(body)
 
@@ -31,7 +31,7 @@ def check_same_program(body: Body, team: Team) -> None:
         return next((rank for rank, digest in enumerate(digests) if digest != digests[0]), 0)
 
     digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-    if other := team.agree(_DOING, lambda: digest, odd_rank):
+    if other := communicator.agree(_DOING, lambda: digest, odd_rank):
 
         def refuse(reports: list[dict[str, str]]) -> None:
             raise StepgraphError(
@@ -39,7 +39,9 @@ def check_same_program(body: Body, team: Team) -> None:
                 "build the same model, and apply the same passes, on every rank",
             )
 
-        team.agree(_DOING, lambda: facts if team.rank in (0, other) else None, refuse)
+        communicator.agree(
+            _DOING, lambda: facts if communicator.rank in (0, other) else None, refuse
+        )
 
 
 def check_ranks(body: Body, mesh: Mesh) -> None:
@@ -51,7 +53,7 @@ def check_ranks(body: Body, mesh: Mesh) -> None:
         )
 
 
-def fill(body: Body, storage: Storage, scope: Scope, team: Team) -> None:
+def fill(body: Body, storage: Storage, scope: Scope, communicator: Communicator) -> None:
     """Take what the scope has, and give the rest its initial value: rank 0's, on every rank."""
     device, mesh = storage.context.device, storage.context.mesh
     constants = [name for name, v in body.variables.items() if v.kind is Kind.CONSTANT]
@@ -63,7 +65,7 @@ def fill(body: Body, storage: Storage, scope: Scope, team: Team) -> None:
             name: None if name in body.values else body.variables[name].fill for name in lacking
         }
 
-    fills = team.agree(_DOING, attach, _first_fills)
+    fills = communicator.agree(_DOING, attach, _first_fills)
     for name in (*constants, *lacking):
         variable = body.variables[name]
         if name in body.values:

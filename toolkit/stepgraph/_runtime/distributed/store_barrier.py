@@ -26,7 +26,7 @@ _GONE = "gone"
 _LONGEST_PAUSE = 0.02  # seconds
 
 
-class RollCall:
+class StoreBarrier:
     """Meetings are numbered. Rank 0 collects the reports, so the traffic is linear in the ranks."""
 
     def __init__(self, store: dist.Store, rank: int, ranks: int) -> None:

@@ -49,7 +49,7 @@ class CompiledBackend:
         except Exception as error:
             # Graphs keep their memory between replays, so a new shape may not fit beside them.
             alone = self._storage.context.mesh.world_size == 1
-            untouched = self._storage.journal.progress is Progress.UNTOUCHED
+            untouched = self._storage.guard.progress is Progress.UNTOUCHED
             if not (alone and untouched and shortage_behind(error) and drop_all_graphs()):
                 raise
         message = "The GPU's memory ran out, so the CUDA graphs were dropped, to be captured again."
@@ -68,7 +68,7 @@ class CompiledBackend:
             inputs = [given[n] if n in given else state[n] for n in self._input_names[schedule]]
             if self.graphs and torch.cuda.is_current_stream_capturing():  # it writes nothing yet
                 return lowered.run(schedule, inputs, context)
-            with self._storage.journal.running(schedule, assigns_early=True):
+            with self._storage.guard.running(schedule, assigns_early=True):
                 return lowered.run(schedule, inputs, context)
 
         results = None
