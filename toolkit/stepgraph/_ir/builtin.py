@@ -14,7 +14,7 @@ from .op import op
 from .types import TensorType, at_least_fp32
 
 
-@op()
+@op(sharding="x: ... -> ...")
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype)
 

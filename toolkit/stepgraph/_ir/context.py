@@ -22,8 +22,10 @@ class Context:
     buffers: Mapping[str, FlatBuffer] = field(default_factory=dict)
     # Lives as long as the executor's state, so it may hold tables of pointers into that state.
     scratch: dict[Any, Any] = field(default_factory=dict)
-    # Ops record here which implementation they chose: op name -> "CUDA kernel", or why not.
+    # For each op's name, the implementations that have served it, and why earlier ones did not.
     kernels: dict[str, str] = field(default_factory=dict)
+    # Where only an op's meaning is wanted: to infer its type, or to translate it.
+    definitions_only: bool = False
 
     def members(self, buffer: str) -> list[Variable]:
         return [self.variables[name] for name in self.buffers[buffer].members]

@@ -39,7 +39,7 @@ def call(node: Node, value_of: Callable[[Node], Any], context: Context) -> Any:
 def call_op(target: Any, args: Any, kwargs: Any, context: Context) -> Any:
     """Like `call`, for arguments that are already values."""
     if isinstance(target, Op):
-        return target(context, *args, **kwargs) if target.takes_context else target(*args, **kwargs)
+        return target.run(context, *args, **kwargs)
     if target is _LSTM:  # on fakes, torch 2.11 gives the last states a dimension too many
         states, *last = target(*args, **kwargs)
         return states, *(new.reshape(old.shape) for new, old in zip(last, args[1], strict=True))

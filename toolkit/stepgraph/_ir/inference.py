@@ -37,7 +37,7 @@ class Inference:
         self._world = FakeWorld(dims, symbols=dims)
         ranks = max([1, *(n for axis, n in axes.items() if axis != TENSOR)]) * axes.get(TENSOR, 1)
         mesh = Mesh(axes, ranks, groups={axis: axis for axis in Mesh(axes).axes})
-        self._context = Context(_CPU, self._world.dims, mesh)
+        self._context = Context(_CPU, self._world.dims, mesh, definitions_only=True)
         self._known: dict[Hashable, Any] = {}
 
     @staticmethod

@@ -5,26 +5,48 @@ from __future__ import annotations
 import importlib
 import inspect
 import operator
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch._ops import OpOverload
 from torch.fx import Node
 from torch.overrides import handle_torch_function, has_torch_function
 
+from .context import Context
+from .dispatch import KERNEL, KERNEL_DTYPES, Implementation, apply, choose, parameters_of
+from .errors import StepgraphError, suggest
+from .sharding import ShardingRule
+
 OPS: dict[str, Op] = {}
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True, eq=False)
 class Op:
     """One of our ops. Its definition, in plain torch, is its meaning; autograd differentiates it.
 
-    A definition whose first parameter is called `context` is handed the run's Context.
+    The other fields are its traits. A definition whose first parameter is called `context` is
+    handed the run's Context. `check`, `flops` and the functions of an implementation get those
+    arguments of the op that they name, and `context` if they name that.
     """
 
     definition: Callable[..., Any]
+    _: KW_ONLY
+    # What Amp casts its floating-point arguments to; None leaves them as they come.
+    precision: Literal["half", "full"] | None = None
+    # Along which dimensions it works on parts, as in "x: ... d, bias: d -> ... d". See sharding.py.
+    sharding: str | None = None
+    # Its cost: the operations in its forward's matrix products, from its arguments' shapes.
+    flops: Callable[..., int] | None = None
+    # Of its signature, which is part of the program file.
+    version: int = 1
+    # Raises ValueError for arguments that a kernel must not get. A program may come from a file.
+    check: Callable[..., None] | None = None
+    # The argument that holds its dropout probability, if it draws a mask inside.
+    dropout: str | None = None
     # Run as it is, between compiled segments, rather than traced: it launches a kernel on flat
     # buffers or talks to other ranks. Such an op needs `infer`, and has no gradient. It alone may
     # write into its arguments, and only into flat buffers, which it then returns.
@@ -33,12 +55,10 @@ class Op:
     infer: Callable[..., Any] | None = None
     # It starts a transfer and returns at once, so it should run as early as it can.
     overlaps: bool = False
-    # The argument that holds its dropout probability, if it draws a mask inside.
-    dropout: str | None = None
-    # What Amp casts its floating-point arguments to; None leaves them as they come.
-    precision: Literal["half", "full"] | None = None
+
     signature: inspect.Signature = field(init=False)
     takes_context: bool = field(init=False)
+    implementations: list[Implementation] = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
         parameters = list(inspect.signature(self.definition).parameters.values())
@@ -46,13 +66,75 @@ class Op:
         object.__setattr__(self, "takes_context", takes_context)
         object.__setattr__(self, "signature", inspect.Signature(parameters[takes_context:]))
         object.__setattr__(self, "__name__", self.definition.__name__)
+        self._check_parameters(self.check, self.flops)
+        if self.sharding:
+            self._check_names("The sharding rule", ShardingRule.parse(self.sharding).arguments)
 
     @property
     def name(self) -> str:
         return self.definition.__name__
 
+    def implementation(
+        self,
+        name: str = KERNEL,
+        *,
+        unsupported: Callable[..., str | None] | None = None,
+        slower: Callable[..., str | None] | None = None,
+        device: str = "cuda",
+        dtypes: Collection[torch.dtype] = KERNEL_DTYPES,
+        priority: int = 0,
+    ) -> Callable[[_F], _F]:
+        """Decorator: register a differentiable function that computes the op, under `name`.
+
+        It is offered the calls on `device` whose floats all have one of `dtypes`. `unsupported`
+        returns why it cannot serve such a call, and `slower` why it would not pay to. The first
+        implementation that gives no reason serves, those of a higher `priority` being asked first.
+        If none does, the definition runs.
+        """
+
+        def register(function: _F) -> _F:
+            self._check_parameters(function, unsupported, slower)
+            added = Implementation(function, name, device, dtypes, unsupported, slower, priority)
+            self.implementations.append(added)
+            self.implementations.sort(key=lambda known: -known.priority)
+            return function
+
+        return register
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the definition."""
+        if self.check:
+            given = args if self.takes_context else (None, *args)
+            apply(self.check, self.bind(*given, **kwargs))
         return self.definition(*args, **kwargs)
+
+    def run(self, context: Context, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the first implementation that serves the call, and record the choice."""
+        if self.implementations and not context.definitions_only:
+            call = self.bind(context, *args, **kwargs)
+            if self.check:
+                apply(self.check, call)
+            choice = choose(self.implementations, call)
+            choice.record(context, self.name)
+            if choice.implementation:
+                return apply(choice.implementation.function, call)
+        return self(context, *args, **kwargs) if self.takes_context else self(*args, **kwargs)
+
+    def bind(self, context: Context | None, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        bound = self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return {"context": context, **bound.arguments}
+
+    def _check_parameters(self, *functions: Callable[..., Any] | None) -> None:
+        for function in filter(None, functions):
+            needed = (p.name for p in parameters_of(function).values() if p.default is p.empty)
+            self._check_names(f"The function {op_name(function)}", needed)
+
+    def _check_names(self, subject: str, names: Iterable[str]) -> None:
+        for name in names:
+            if name != "context" and name not in self.signature.parameters:
+                cause = f"{subject} names {name!r}, which is not an argument of {self.name}."
+                raise StepgraphError(cause, suggest(name, self.signature.parameters))
 
     def __repr__(self) -> str:
         return self.name
@@ -81,7 +163,7 @@ def call_whole(target: Op, *args: Any, **kwargs: Any) -> Any:
     tensors = [argument for argument in args if isinstance(argument, torch.Tensor)]
     if has_torch_function(tensors):
         return handle_torch_function(call_whole, tensors, target, *args, **kwargs)
-    return target.definition(*args, **kwargs)
+    return target(*args, **kwargs)
 
 
 # The functional forms that export gives, under the names that users know.

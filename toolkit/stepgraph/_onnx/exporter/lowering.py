@@ -68,7 +68,9 @@ def lower(
     """`read` gives a feed or a variable. Sizes stay dynamic; `dims` answer questions about them."""
     world = FakeWorld(dims, symbols=dims)
     tracer = Tracer(g, world)
-    context = Context(_CPU, world.dims, variables=body.variables, buffers=body.buffers)
+    context = Context(
+        _CPU, world.dims, variables=body.variables, buffers=body.buffers, definitions_only=True
+    )
     evaluator = _Evaluator(schedule, tracer, context)
 
     def stand_in(name: str) -> Any:
