@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NoReturn
 
-from stepgraph._ir.body import Body
-from stepgraph._ir.errors import StepgraphError, listing, suggest
-from stepgraph._ir.nodes import info, is_computation
+from stepgraph.ir import Body, StepgraphError, info, is_computation, listing, suggest
 
 Patterns = Sequence[str]
 

@@ -1,8 +1,7 @@
 from __future__ import annotations
 
-from stepgraph._ir.body import Phase
-from stepgraph._rewrite.calls import explaining_calls
-from stepgraph._rewrite.passes import Pass
+from stepgraph.ir import Pass, Phase
+from stepgraph.passes._calls import explaining_calls
 
 from ._attention.fuse_attention import FuseAttention
 from ._autodiff.backward import Backward

@@ -8,6 +8,7 @@ from pathlib import Path
 import stepgraph as sg
 
 PINNED = Path(__file__).parent / "data" / "interface.txt"
+UNPINNED = ("sg.ir", "sg.ops")  # they follow the representation, and are not pinned
 
 
 def call_form(name, function):
@@ -17,7 +18,9 @@ def call_form(name, function):
 
 
 def describe(name, value):
-    if inspect.ismodule(value):
+    if name in UNPINNED:
+        yield name
+    elif inspect.ismodule(value):
         for member in value.__all__:
             yield from describe(f"{name}.{member}", getattr(value, member))
     elif not inspect.isclass(value):

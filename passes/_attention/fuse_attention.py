@@ -13,9 +13,9 @@ from stepgraph._ir.op import arguments
 from stepgraph._ir.ordering import reachable
 from stepgraph._ops.attention import attention_obstacle, fused_attention, packed_attention
 from stepgraph._ops.rotary import rotary
-from stepgraph._rewrite.calls import explaining_calls
 from stepgraph._rewrite.draft import Draft
 from stepgraph._rewrite.passes import Pass
+from stepgraph.passes._calls import explaining_calls
 
 from .heads import Projection, projection_of, unrepeated
 

@@ -8,16 +8,28 @@ from typing import ClassVar
 import torch
 from torch.fx import Node
 
-from stepgraph._ir.body import SEED, WEIGHT, Phase, Table
-from stepgraph._ir.builtin import grad
-from stepgraph._ir.errors import StepgraphError, listing, suggest
-from stepgraph._ir.nodes import Info, Role, annotate, info, is_float, tensor_type
-from stepgraph._ir.types import HALF_DTYPES, at_least_fp32
-from stepgraph._ir.variables import gradient_name
-from stepgraph._ops.optim.gradients import zero_if_weightless
-from stepgraph._rewrite.calls import explaining_calls
-from stepgraph._rewrite.draft import Draft
-from stepgraph._rewrite.passes import Pass
+from stepgraph.ir import (
+    HALF_DTYPES,
+    SEED,
+    WEIGHT,
+    Draft,
+    Info,
+    Pass,
+    Phase,
+    Role,
+    StepgraphError,
+    Table,
+    annotate,
+    at_least_fp32,
+    gradient_name,
+    info,
+    is_float,
+    listing,
+    suggest,
+    tensor_type,
+)
+from stepgraph.ops import grad, zero_if_weightless
+from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import (
     Patterns,
     check_names,
@@ -48,8 +60,7 @@ class Backward(Pass):
 
     defining: ClassVar[bool] = True
     phase: ClassVar[Phase] = Phase.BACKWARD
-    _rank: ClassVar[int] = 1
-    _provides: ClassVar[str] = "gradients"
+    provides: ClassVar[str] = "gradients"
 
     def __post_init__(self) -> None:
         check_names(self, "freeze", "inputs")
@@ -59,19 +70,19 @@ class Backward(Pass):
 
     def rewrite(self, draft: Draft) -> None:
         if self.weight is not None:
-            check_no_experts(draft._body, "weight=", "leave it out, and scale the loss instead")
-        for name in select_parameters(draft._body, self.freeze, "freeze"):
-            draft._change(name, trainable=False)
+            check_no_experts(draft.body, "weight=", "leave it out, and scale the loss instead")
+        for name in select_parameters(draft.body, self.freeze, "freeze"):
+            draft.update_variable(name, trainable=False)
         readers = trained_readers(draft)
         for name in self.inputs:
             readers[name] = [self._differentiable_feed(draft, name)]
         loss = _scalar_output(draft, self.loss, "loss")
-        draft._body.loss = self.loss
-        with draft._emitting(Info(Role.BACKWARD)):
+        draft.body.loss = self.loss
+        with draft.emitting(Role.BACKWARD):
             seed = draft.emit(
                 aten.ones.default, tensor_type(loss).shape, dtype=tensor_type(loss).dtype
             )
-        draft._tables[Table.SIGNALS][SEED] = annotate(seed, name=gradient_name(self.loss))
+        draft.table(Table.SIGNALS)[SEED] = annotate(seed, name=gradient_name(self.loss))
         starts = {node for nodes in readers.values() for node in nodes}
         weight = None if self.weight is None else self._bind_weight(draft, self.weight)
         cotangents = _differentiate(draft, loss, seed, starts, weight)
@@ -81,28 +92,28 @@ class Backward(Pass):
             elif name in self.inputs:
                 cause = f"{self.loss!r} has no gradient with respect to the feed {name!r}."
                 raise StepgraphError(cause, "take it out of inputs")
-        if not draft._tables[Table.RAW]:
+        if not draft.has_gradients:
             raise StepgraphError(
                 f"{self.loss!r} does not depend on any trained parameter.",
                 "check freeze and requires_grad, and that the loss is not computed under no_grad",
             )
-        draft.note(f"{len(draft._tables[Table.GRADIENTS])} parameters get gradients")
+        draft.note(f"{len(draft.table(Table.GRADIENTS))} parameters get gradients")
 
     @staticmethod
     def _differentiable_feed(draft: Draft, name: str) -> Node:
-        if name not in draft._body.feeds:
+        if name not in draft.body.feeds:
             cause = f"inputs names {name!r}, which is not a feed."
-            raise StepgraphError(cause, suggest(name, draft._body.feeds))
-        if not is_float(feed := draft._placeholder(name)):
+            raise StepgraphError(cause, suggest(name, draft.body.feeds))
+        if not is_float(feed := draft.placeholder(name)):
             cause = f"The feed {name!r} is {tensor_type(feed)}, and only floats have gradients."
             raise StepgraphError(cause, "take it out of inputs")
         return feed
 
     @staticmethod
     def _bind_weight(draft: Draft, name: str) -> Node:
-        with draft._emitting(Info(Role.BACKWARD)):
+        with draft.emitting(Role.BACKWARD):
             scalar = draft.emit(aten.reshape.default, _scalar_output(draft, name, "weight"), [])
-            draft._tables[Table.SIGNALS][WEIGHT] = weight = draft._cast(scalar, torch.float32)
+            draft.table(Table.SIGNALS)[WEIGHT] = weight = draft.cast(scalar, torch.float32)
         return weight
 
 
@@ -112,8 +123,8 @@ def trained_readers(draft: Draft) -> dict[str, list[Node]]:
     Half-precision ones get an fp32 master here, and are read through a copy from then on.
     """
     readers = {}
-    for name, variable in draft._body.parameters().items():
-        parameter, dtype = draft._placeholder(name), variable.type.dtype
+    for name, variable in draft.body.parameters().items():
+        parameter, dtype = draft.placeholder(name), variable.type.dtype
         if variable.trainable and dtype.is_complex:
             raise StepgraphError(
                 f"The parameter {name!r} is complex, and only real parameters can be trained.",
@@ -122,28 +133,30 @@ def trained_readers(draft: Draft) -> dict[str, list[Node]]:
         if not (variable.trainable and dtype.is_floating_point):
             continue
         if dtype in HALF_DTYPES:
-            draft._change(name, type=variable.type._with(torch.float32), model_dtype=dtype)
-            parameter.replace_all_uses_with(copy := draft._copy_in(name, dtype))
-            if written := draft._tables[Table.WRITES].get(name):
+            draft.update_variable(
+                name, type=variable.type.with_dtype(torch.float32), model_dtype=dtype
+            )
+            parameter.replace_all_uses_with(copy := draft.copy_in(name, dtype))
+            if written := draft.table(Table.WRITES).get(name):
                 # Where a write, such as a clip, changes nothing, the master keeps its lower bits.
-                with draft._emitting(Info()):
+                with draft.emitting(Info()):
                     same = draft.emit(aten.eq.Tensor, written, copy)
-                    wide = draft._cast(written, torch.float32)
+                    wide = draft.cast(written, torch.float32)
                     draft.assign(name, draft.emit(aten.where.self, same, parameter, wide))
-        readers[name] = [parameter, *map(draft._placeholder, draft._copies.get(name, ()))]
+        readers[name] = [parameter, *map(draft.placeholder, draft.copies(name))]
     return readers
 
 
 def provide_gradient(draft: Draft, name: str, parts: Sequence[Node]) -> None:
     """Make the sum of `parts`, in at least fp32, the gradient of a parameter or a feed."""
-    dtype = at_least_fp32(tensor_type(draft._placeholder(name)).dtype)
-    with draft._emitting(Info(Role.BACKWARD)):
-        total, *rest = (draft._cast(part, dtype) for part in parts)
+    dtype = at_least_fp32(tensor_type(draft.placeholder(name)).dtype)
+    with draft.emitting(Role.BACKWARD):
+        total, *rest = (draft.cast(part, dtype) for part in parts)
         for part in rest:
             total = draft.emit(aten.add.Tensor, total, part)
-    draft._tables[Table.RAW][name] = draft.outputs[gradient_name(name)] = total
-    if name not in draft._body.feeds:
-        draft._tables[Table.GRADIENTS][name] = total
+    draft.table(Table.RAW)[name] = draft.outputs[gradient_name(name)] = total
+    if name not in draft.body.feeds:
+        draft.table(Table.GRADIENTS)[name] = total
 
 
 def _scalar_output(draft: Draft, name: str, option: str) -> Node:
@@ -171,7 +184,7 @@ def _differentiate(
         if not wrt:
             continue
         about = dataclasses.replace(info(node), role=Role.BACKWARD, name="", site="")
-        with draft._emitting(about):
+        with draft.emitting(about):
             for value, part in zip(wrt, draft.emit_many(grad, node, given, wrt), strict=True):
                 name = gradient_name(info(value).name) if info(value).name else ""
                 if weight and value not in starts and is_scalar(value):

@@ -3,15 +3,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from stepgraph._ir.body import Phase, Table
-from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.nodes import Info, Role
-from stepgraph._ir.types import TensorType
-from stepgraph._ir.variables import gradient_name
-from stepgraph._ops.parallel.tensor_parallel import take_part
-from stepgraph._rewrite.calls import explaining_calls
-from stepgraph._rewrite.draft import Draft
-from stepgraph._rewrite.passes import Pass
+from stepgraph.ir import (
+    Draft,
+    Pass,
+    Phase,
+    Role,
+    StepgraphError,
+    Table,
+    TensorType,
+    gradient_name,
+)
+from stepgraph.ops import take_part
+from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import check_no_experts
 
 from .backward import provide_gradient, trained_readers
@@ -28,27 +31,26 @@ class FeedGradients(Pass):
 
     defining: ClassVar[bool] = True
     phase: ClassVar[Phase] = Phase.BACKWARD
-    _rank: ClassVar[int] = 1
-    _provides: ClassVar[str] = "gradients"
+    provides: ClassVar[str] = "gradients"
 
     def rewrite(self, draft: Draft) -> None:
-        check_no_experts(draft._body, "Feeding gradients", "leave ExpertParallel out")
-        body, readers = draft._body, trained_readers(draft)
+        check_no_experts(draft.body, "Feeding gradients", "leave ExpertParallel out")
+        body, readers = draft.body, trained_readers(draft)
         if not readers:
             raise StepgraphError("No parameter is trained.", "set requires_grad before the export")
         # As with Backward, a parameter that the forward never reads gets no gradient. A model
         # that reads none is a mere holder of parameters, and then they all do.
         used = [name for name, nodes in readers.items() if any(node.users for node in nodes)]
         for table in (Table.OUTPUTS, Table.WRITES):
-            draft._tables[table].clear()
+            draft.table(table).clear()
         draft.prune()
         body.feeds, body.example, body.dims, body.conditions = {}, {}, {}, ()
         for name in used or readers:
             variable = body.variables[name]
             whole = TensorType(variable.model_dtype or variable.type.dtype, variable.whole_shape)
-            fed = draft._add_feed(gradient_name(name), whole)
+            fed = draft.add_feed(gradient_name(name), whole)
             if split := variable.split:
-                with draft._emitting(Info(Role.BACKWARD)):
+                with draft.emitting(Role.BACKWARD):
                     fed = draft.emit(take_part, fed, split.dim, split.block)
             provide_gradient(draft, name, [fed])
         draft.note(f"{len(body.feeds)} gradients are fed")

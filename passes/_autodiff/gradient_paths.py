@@ -6,10 +6,15 @@ from collections.abc import Iterable
 
 from torch.fx import Node
 
-from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.nodes import is_computation, items, tensor_type, value_type
-from stepgraph._ir.ordering import ancestors
-from stepgraph._rewrite.draft import Draft
+from stepgraph.ir import (
+    Draft,
+    StepgraphError,
+    ancestors,
+    is_computation,
+    items,
+    tensor_type,
+    value_type,
+)
 
 Paths = dict[Node, list[list[Node]]]
 
@@ -38,7 +43,7 @@ def gradient_paths(
         wrt = [n for n in node.all_input_nodes if n in active]
         if wrt and node in relevant and is_computation(node):
             try:
-                positions = draft._body.inference.dependencies(node, wrt)
+                positions = draft.body.inference.dependencies(node, wrt)
             except StepgraphError:
                 if refusing:
                     raise

@@ -6,14 +6,22 @@ from typing import ClassVar
 import torch
 from torch.fx import Node
 
-from stepgraph._ir.body import Body, Phase
-from stepgraph._ir.errors import StepgraphError, suggest
-from stepgraph._ir.nodes import annotate, is_float, tensor_type
-from stepgraph._ir.sizes import Size, evaluate
-from stepgraph._ir.types import TensorType, at_least_fp32
-from stepgraph._rewrite.calls import explaining_calls
-from stepgraph._rewrite.draft import Draft
-from stepgraph._rewrite.passes import Pass
+from stepgraph.ir import (
+    Body,
+    Draft,
+    Pass,
+    Phase,
+    Size,
+    StepgraphError,
+    TensorType,
+    annotate,
+    at_least_fp32,
+    evaluate,
+    is_float,
+    suggest,
+    tensor_type,
+)
+from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import check_choice, refuse
 
 aten = torch.ops.aten
@@ -37,8 +45,8 @@ class Loss(Pass):
 
     defining: ClassVar[bool] = True
     phase: ClassVar[Phase] = Phase.FORWARD
-    _rank: ClassVar[int] = 1
-    _provides: ClassVar[str] = "a loss"
+    provides: ClassVar[str] = "a loss"
+    precedes: ClassVar[tuple[str, ...]] = ("casts",)
 
     def __post_init__(self) -> None:
         check_choice(self, "kind", ("cross_entropy", "mse"))
@@ -53,7 +61,7 @@ class Loss(Pass):
         prediction = self._prediction(draft)
         loss = (self._mse if self.kind == "mse" else self._cross_entropy)(draft, prediction)
         draft.outputs["loss"] = annotate(loss, name="loss")
-        draft.note(f"it reads the feed {self.target}: {draft._body.feeds[self.target]}")
+        draft.note(f"it reads the feed {self.target}: {draft.body.feeds[self.target]}")
 
     def _prediction(self, draft: Draft) -> Node:
         if "loss" in draft.outputs:
@@ -69,7 +77,7 @@ class Loss(Pass):
     def _mse(self, draft: Draft, prediction: Node) -> Node:
         type = tensor_type(prediction)
         target = self._target(draft, type, classes=None)
-        pair = (draft._cast(node, at_least_fp32(type.dtype)) for node in (prediction, target))
+        pair = (draft.cast(node, at_least_fp32(type.dtype)) for node in (prediction, target))
         return draft.emit(aten.mse_loss.default, *pair)
 
     def _cross_entropy(self, draft: Draft, logits: Node) -> Node:
@@ -88,18 +96,18 @@ class Loss(Pass):
             last = draft.emit(aten.movedim.int, logits, self.class_dim, -1)
             logits = draft.emit(aten.reshape.default, last, [-1, classes])
             target = draft.emit(aten.reshape.default, target, [-1])
-        logits = draft._cast(logits, at_least_fp32(type.dtype))
+        logits = draft.cast(logits, at_least_fp32(type.dtype))
         return draft.emit(aten.cross_entropy_loss.default, logits, target)
 
     def _target(self, draft: Draft, type: TensorType, classes: int | None) -> Node:
-        body = draft._body
+        body = draft.body
         if body.feeds.get(self.target) == type:
             return draft.read(self.target)
         if taken := body.input_type(self.target):
             cause = f"The target must be {type}, but the program has {self.target!r} as {taken}."
             raise StepgraphError(cause, "choose another name with target=")
         body.example[self.target] = _example_target(body, type, classes)
-        return draft._add_feed(self.target, type)
+        return draft.add_feed(self.target, type)
 
 
 def _example_target(body: Body, type: TensorType, classes: int | None) -> torch.Tensor:

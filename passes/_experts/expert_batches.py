@@ -15,14 +15,21 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from stepgraph._ir.builtin import cast
-from stepgraph._ir.nodes import info, is_item, item_index, operand, tensor_type, value_type
-from stepgraph._ir.op import arguments, is_random, op_name
-from stepgraph._ir.ordering import inputs_first, reachable
-from stepgraph._ops.linear import ACTIVATIONS
-from stepgraph._ops.moe import moe_dispatch
-from stepgraph._ops.moe.expert_parallel import return_tokens, send_tokens
-from stepgraph._rewrite.draft import Draft
+from stepgraph.ir import (
+    Draft,
+    arguments,
+    info,
+    inputs_first,
+    is_item,
+    is_random,
+    item_index,
+    op_name,
+    operand,
+    reachable,
+    tensor_type,
+    value_type,
+)
+from stepgraph.ops import ACTIVATIONS, cast, moe_dispatch, return_tokens, send_tokens
 from stepgraph.passes._fusion.dense_layers import Dense
 
 aten = torch.ops.aten

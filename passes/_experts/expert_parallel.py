@@ -7,20 +7,34 @@ from typing import Any, ClassVar, NoReturn
 import torch
 from torch.fx import Node
 
-from stepgraph._ir.body import Phase
-from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.mesh import EXPERT
-from stepgraph._ir.nodes import annotate, describe, info, is_bind, items, operand, tensor_type
-from stepgraph._ir.op import is_random
-from stepgraph._ir.ordering import ancestors, reachable
-from stepgraph._ir.variables import Kind, Seat
-from stepgraph._ops.moe import moe_combine, moe_dispatch
-from stepgraph._ops.moe.expert_parallel import return_tokens, send_tokens
-from stepgraph._ops.moe.fused_moe import fused_moe_combine
-from stepgraph._ops.parallel.tensor_parallel import leave_region
-from stepgraph._rewrite.calls import explaining_calls
-from stepgraph._rewrite.draft import Draft
-from stepgraph._rewrite.passes import Pass
+from stepgraph.ir import (
+    EXPERT,
+    Draft,
+    Kind,
+    Pass,
+    Phase,
+    Seat,
+    StepgraphError,
+    ancestors,
+    annotate,
+    describe,
+    info,
+    is_bind,
+    is_random,
+    items,
+    operand,
+    reachable,
+    tensor_type,
+)
+from stepgraph.ops import (
+    fused_moe_combine,
+    leave_region,
+    moe_combine,
+    moe_dispatch,
+    return_tokens,
+    send_tokens,
+)
+from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import check_count
 
 from .expert_batches import Peers, form_of, operands_of
@@ -40,7 +54,7 @@ class ExpertParallel(Pass):
     size: int
 
     phase: ClassVar[Phase] = Phase.FORWARD
-    _provides: ClassVar[str] = "an expert axis"
+    provides: ClassVar[str] = "an expert axis"
 
     def __post_init__(self) -> None:
         check_count(self, "size")
@@ -49,13 +63,13 @@ class ExpertParallel(Pass):
         if self.size == 1:
             return
         draft.prune()
-        if draft.step.find_nodes(op="call_function", target=fused_moe_combine):
+        if draft.calls(fused_moe_combine):
             cause = "It cannot deal out the experts that FuseMoe has batched."
             raise StepgraphError(cause, "move ExpertParallel before FuseMoe")
-        layers = list(draft.step.find_nodes(op="call_function", target=moe_combine))
+        layers = list(draft.calls(moe_combine))
         if not layers:
             return
-        draft._body.axes[EXPERT] = self.size
+        draft.body.axes[EXPERT] = self.size
         state = [names for layer in layers for names in _Layer(draft, layer, self.size).deal()]
         draft.prune()
         for names in state:
@@ -145,14 +159,14 @@ class _Layer:
     def _form(self, node: Node) -> Any:
         if node.op != "placeholder":
             return form_of(node)[:3]
-        variable = self._draft._body.variables.get(info(node).name)
+        variable = self._draft.body.variables.get(info(node).name)
         if not variable or variable.split or variable.kind is Kind.CONSTANT:
             self._refuse(f"{describe(node)} is not a whole parameter or buffer")
         return variable.kind, variable.type, variable.trainable, variable.order
 
     def _check_common(self, node: Node) -> None:
         """An expert's rank computes it on behalf of the others, so it must be the same on all."""
-        body = self._draft._body
+        body = self._draft.body
         varying = {*body.feeds, *body.assigned()}
         for source in ancestors([node]):
             self._common.add(source)
@@ -161,7 +175,7 @@ class _Layer:
 
     def _check_private(self, found: list[Peers]) -> None:
         """Any other reader of an expert's state would get another expert's on most ranks."""
-        assigned = self._draft._body.assigned()
+        assigned = self._draft.body.assigned()
         own = {node for peers in found for node in peers}
         for node in own - self._inside:
             is_shared = node in self._common or any(user not in own for user in node.users)
@@ -181,9 +195,9 @@ def _draws(node: Node) -> bool:
 
 def _seat(draft: Draft, names: tuple[str, ...]) -> None:
     """Seat these tensors, the parameters that they are copies of, and all other copies."""
-    variables = draft._body.variables
+    variables = draft.body.variables
     sources = tuple(variables[name].source or name for name in names)
-    copies = zip(*(sorted(draft._copies.get(name, ())) for name in sources), strict=True)
+    copies = zip(*(sorted(draft.copies(name)) for name in sources), strict=True)
     for group in (sources, *copies):
         for rank, name in enumerate(group):
             if variables[name].seat not in (None, Seat(group, rank)):

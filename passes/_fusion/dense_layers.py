@@ -7,9 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from stepgraph._ir.nodes import annotate, is_float, operand, tensor_type
-from stepgraph._ir.op import arguments
-from stepgraph._rewrite.draft import Draft
+from stepgraph.ir import Draft, annotate, arguments, is_float, operand, tensor_type
 
 aten = torch.ops.aten
 

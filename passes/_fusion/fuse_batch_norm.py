@@ -1,19 +1,25 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch.fx import Node
 
-from stepgraph._ir.body import Phase
-from stepgraph._ir.nodes import is_bind, items, tensor_type, value_type
-from stepgraph._ir.op import arguments
-from stepgraph._ir.ordering import reachable
-from stepgraph._ops.batch_norm import fused_batch_norm, pool_fits_kernel
-from stepgraph._rewrite.calls import explaining_calls
-from stepgraph._rewrite.draft import Draft
-from stepgraph._rewrite.passes import Pass
+from stepgraph.ir import (
+    Draft,
+    Pass,
+    Phase,
+    arguments,
+    is_bind,
+    items,
+    reachable,
+    tensor_type,
+    value_type,
+)
+from stepgraph.ops import fused_batch_norm, pool_fits_kernel
+from stepgraph.passes._calls import explaining_calls
 
 aten = torch.ops.aten
 _STATE = ("weight", "bias", "running_mean", "running_var")
@@ -30,11 +36,8 @@ class FuseBatchNorm(Pass):
     phase: ClassVar[Phase] = Phase.FORWARD
 
     def rewrite(self, draft: Draft) -> None:
-        target = aten._native_batch_norm_legit_functional.default
-        norms = draft.step.find_nodes(op="call_function", target=target)
-        claimed: set[Node] = set()
-        if fused := sum(_fuse(draft, node, claimed) for node in norms):
-            draft.prune()
+        target = aten._native_batch_norm_legit_functional.default  # noqa: SLF001
+        if fused := draft.apply_rule(target, partial(_fuse, claimed=set())).rewritten:
             draft.note(f"{fused} fused")
 
 

@@ -6,13 +6,19 @@ from typing import ClassVar
 import torch
 from torch.fx import Node
 
-from stepgraph._ir.body import Phase
-from stepgraph._ir.nodes import is_float, is_precision_cast, operand, passes_gradients, tensor_type
-from stepgraph._ir.op import arguments
-from stepgraph._ops.cross_entropy import linear_cross_entropy
-from stepgraph._rewrite.calls import explaining_calls
-from stepgraph._rewrite.draft import Draft
-from stepgraph._rewrite.passes import Pass
+from stepgraph.ir import (
+    Draft,
+    Pass,
+    Phase,
+    arguments,
+    is_float,
+    is_precision_cast,
+    operand,
+    passes_gradients,
+    tensor_type,
+)
+from stepgraph.ops import linear_cross_entropy
+from stepgraph.passes._calls import explaining_calls
 
 from .dense_layers import Dense, reshapes_rows
 
@@ -32,41 +38,37 @@ class FuseCrossEntropy(Pass):
     phase: ClassVar[Phase] = Phase.FORWARD
 
     def rewrite(self, draft: Draft) -> None:
-        losses = draft.step.find_nodes(op="call_function", target=aten.cross_entropy_loss.default)
-        if fused := sum(_fuse(draft, node) for node in losses):
-            draft.prune()
+        if fused := draft.apply_rule(aten.cross_entropy_loss.default, _fuse).rewritten:
             draft.note(f"{fused} fused")
 
 
-def _fuse(draft: Draft, loss: Node) -> bool:
+def _fuse(draft: Draft, loss: Node) -> Node | None:
     given = arguments(loss)
     logits, target = given["self"], given["target"]
     if given["weight"] or is_float(target) or len(tensor_type(logits).shape) != 2:
-        return False
+        return None
     path = [loss, logits]
     while _keeps_rows(path[-1]):
         path.append(operand(path[-1]))
     layer = Dense.at(path[-1])
     others = (user for node in path[1:] for user in node.users if user not in path)
     if not layer or not all(map(_is_only_fetched, others)):
-        return False
-    with draft.before(loss):
-        # Whatever picked rows of the logits picks the same rows of the layer's input.
-        x, width = layer.x, tensor_type(layer.x).shape[-1]
-        for node in reversed(path[1:-1]):
-            if node.target is aten.reshape.default:
-                x = draft.emit(node.target, x, [*tensor_type(node).shape[:-1], width])
-            elif node.target is aten.slice.Tensor:
-                x = draft.emit(node.target, x, *node.args[1:], **node.kwargs)
-        fused = draft.emit(
-            linear_cross_entropy,
-            *(x, layer.linear_weight(draft), layer.bias, target),
-            reduction=_REDUCTIONS[given["reduction"]],
-            ignore_index=given["ignore_index"],
-            label_smoothing=given["label_smoothing"],
-        )
-        draft.replace(loss, draft._cast(fused, tensor_type(loss).dtype))
-    return True
+        return None
+    # Whatever picked rows of the logits picks the same rows of the layer's input.
+    x, width = layer.x, tensor_type(layer.x).shape[-1]
+    for node in reversed(path[1:-1]):
+        if node.target is aten.reshape.default:
+            x = draft.emit(node.target, x, [*tensor_type(node).shape[:-1], width])
+        elif node.target is aten.slice.Tensor:
+            x = draft.emit(node.target, x, *node.args[1:], **node.kwargs)
+    fused = draft.emit(
+        linear_cross_entropy,
+        *(x, layer.linear_weight(draft), layer.bias, target),
+        reduction=_REDUCTIONS[given["reduction"]],
+        ignore_index=given["ignore_index"],
+        label_smoothing=given["label_smoothing"],
+    )
+    return draft.cast(fused, tensor_type(loss).dtype)
 
 
 def _keeps_rows(node: Node) -> bool:

@@ -7,25 +7,25 @@ from typing import Any, ClassVar
 import torch
 from torch.fx import Node
 
-from stepgraph._ir.body import Phase
-from stepgraph._ir.nodes import (
+from stepgraph.ir import (
+    Draft,
+    Pass,
+    Phase,
     absorbing,
+    arguments,
     info,
     is_item,
     item_index,
     items,
+    op_name,
     operand,
     tensor_type,
+    uncast,
     value_type,
 )
-from stepgraph._ir.op import arguments, op_name
-from stepgraph._ops.linear import ACTIVATIONS, MOST_PARTS, bias_activation, split_linear
-from stepgraph._ops.mlp import gated_mlp, mlp
-from stepgraph._rewrite.calls import explaining_calls
-from stepgraph._rewrite.draft import Draft
-from stepgraph._rewrite.passes import Pass
-from stepgraph._rewrite.patterns import uncast
+from stepgraph.ops import ACTIVATIONS, MOST_PARTS, bias_activation, gated_mlp, mlp, split_linear
 from stepgraph.passes._autodiff.gradient_paths import gradient_paths, is_scalar, results
+from stepgraph.passes._calls import explaining_calls
 
 from .dense_layers import Dense
 
@@ -44,9 +44,9 @@ class FuseLinears(Pass):
 
     def rewrite(self, draft: Draft) -> None:
         merged = sum(_merge(draft, layers) for layers in _siblings(draft))
-        splits = sum(_absorb_split(draft, node) for node in list(draft.step.nodes))
+        splits = draft.apply_rule(("split", "split_with_sizes", "chunk"), _absorb_split).rewritten
         # From the end, so that in a chain of layers no activation loses the layer before it.
-        activations = sum(_fuse_activation(draft, node) for node in list(draft.step.nodes)[::-1])
+        activations = draft.apply_rule(None, _fuse_activation, reverse=True).rewritten
         if merged or splits or activations:
             draft.prune()
             draft.note(
@@ -60,8 +60,8 @@ def _siblings(draft: Draft) -> list[list[Dense]]:
     for node in draft.step.nodes:
         layer = Dense.at(node)
         if layer and all(uncast(n).op == "placeholder" for n in (layer.weight, layer.bias) if n):
-            about, variable = info(node), draft._body.variables.get(info(uncast(layer.weight)).name)
-            owner = variable and draft._body.variables[variable.source or variable.name]
+            about, variable = info(node), draft.body.variables.get(info(uncast(layer.weight)).name)
+            owner = variable and draft.body.variables[variable.source or variable.name]
             # Joined to a trained weight, a frozen one would have its gradient computed too.
             trained = owner and owner.trainable
             key = (layer.x, layer.transposed, trained, about.full_precision, about.checkpoint)
@@ -111,11 +111,6 @@ def _merge(draft: Draft, layers: list[Dense]) -> int:
 
 def _absorb_split(draft: Draft, node: Node) -> bool:
     """A layer that the model already merged, and splits along its last dimension."""
-    if (
-        op_name(node.target) not in ("split", "split_with_sizes", "chunk")
-        or node.op == "placeholder"
-    ):
-        return False
     layer, parts = Dense.feeding(operand(node)), value_type(node)
     shape = tensor_type(operand(node)).shape
     assert isinstance(parts, tuple)
@@ -133,7 +128,7 @@ def _absorb_split(draft: Draft, node: Node) -> bool:
 
 def _fuse_activation(draft: Draft, node: Node) -> bool:
     name = op_name(node.target)
-    if node.op == "placeholder" or name not in ACTIVATIONS:
+    if name not in ACTIVATIONS:
         return False
     layer = Dense.feeding(operand(node))
     name = "gelu_tanh" if arguments(node).get("approximate") == "tanh" else name
@@ -141,8 +136,7 @@ def _fuse_activation(draft: Draft, node: Node) -> bool:
         return True
     if not (layer and layer.bias):
         return False
-    with draft.before(node):
-        draft.replace(node, draft.emit(bias_activation, operand(node), layer.give_up_bias(), name))
+    draft.replace(node, draft.emit(bias_activation, operand(node), layer.give_up_bias(), name))
     return True
 
 

@@ -6,17 +6,23 @@ from typing import Any, ClassVar
 import torch
 from torch.fx import Node
 
-from stepgraph._ir.body import Phase
-from stepgraph._ir.builtin import cast
-from stepgraph._ir.nodes import annotate, info, is_float, is_item, operand, tensor_type
-from stepgraph._ir.op import arguments, is_random
-from stepgraph._ir.types import HALF_DTYPES
-from stepgraph._ops.dropout import dropout_mask
-from stepgraph._ops.norm import add_norm
-from stepgraph._rewrite.calls import explaining_calls
-from stepgraph._rewrite.draft import Draft
-from stepgraph._rewrite.passes import Pass
-from stepgraph._rewrite.patterns import uncast
+from stepgraph.ir import (
+    HALF_DTYPES,
+    Draft,
+    Pass,
+    Phase,
+    annotate,
+    arguments,
+    info,
+    is_float,
+    is_item,
+    is_random,
+    operand,
+    tensor_type,
+    uncast,
+)
+from stepgraph.ops import add_norm, cast, dropout_mask
+from stepgraph.passes._calls import explaining_calls
 
 from .dense_layers import Dense
 from .norm_patterns import Norm, find_norm
@@ -36,14 +42,15 @@ class FuseNorm(Pass):
     phase: ClassVar[Phase] = Phase.FORWARD
 
     def rewrite(self, draft: Draft) -> None:
-        norms = adds = 0
-        for node in list(draft.step.nodes):
-            if node.users and (norm := find_norm(node)):
-                adds += _fuse(draft, norm)
-                norms += 1
-        if norms:
-            draft.prune()
-            draft.note(f"{norms} norms, {adds} of them with their residual add")
+        adds: list[bool] = []
+
+        def fuse(draft: Draft, node: Node) -> bool:
+            if norm := find_norm(node):
+                adds.append(_fuse(draft, norm))
+            return bool(norm)
+
+        if norms := draft.apply_rule(None, fuse).rewritten:
+            draft.note(f"{norms} norms, {sum(adds)} of them with their residual add")
 
 
 def _fuse(draft: Draft, norm: Norm) -> bool:

@@ -8,9 +8,15 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from stepgraph._ir.nodes import is_float, is_precision_cast, operand, tensor_type
-from stepgraph._ir.op import arguments
-from stepgraph._rewrite.patterns import Pattern, uncast
+from stepgraph.ir import (
+    Pattern,
+    arguments,
+    is_float,
+    is_precision_cast,
+    operand,
+    tensor_type,
+    uncast,
+)
 
 aten = torch.ops.aten
 

@@ -5,13 +5,9 @@ from typing import ClassVar
 
 import torch
 
-from stepgraph._ir.body import WEIGHT, Phase, Table
-from stepgraph._ir.mesh import DATA, data_axis
-from stepgraph._ir.nodes import annotate
-from stepgraph._ops.optim.gradients import all_reduce, scale
-from stepgraph._rewrite.calls import explaining_calls
-from stepgraph._rewrite.draft import Draft
-from stepgraph._rewrite.passes import Pass
+from stepgraph.ir import DATA, WEIGHT, Draft, Pass, Phase, Table, annotate, data_axis
+from stepgraph.ops import all_reduce, scale
+from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import check_flags
 
 aten = torch.ops.aten
@@ -29,13 +25,14 @@ class AllReduce(Pass):
 
     defining: ClassVar[bool] = True
     phase: ClassVar[Phase] = Phase.GRADIENT
-    _provides: ClassVar[str] = "a reduction"
+    requires: ClassVar[tuple[str, ...]] = ("gradients",)
+    provides: ClassVar[str] = "a reduction"
 
     def __post_init__(self) -> None:
         check_flags(self, "avg")
 
     def rewrite(self, draft: Draft) -> None:
-        gradients, signals = draft.gradients, draft._tables[Table.SIGNALS]
+        gradients, signals = draft.gradients, draft.table(Table.SIGNALS)
         share = None
         if weight := signals.get(WEIGHT):
             total = signals[WEIGHT] = draft.emit(all_reduce, weight, DATA, False)
@@ -44,9 +41,7 @@ class AllReduce(Pass):
                 share = annotate(draft.emit(aten.div.Tensor, weight, some), name="@share")
         for name, gradient in gradients.items():
             # A tensor that is split within the data ranks is summed over the holders of each part.
-            axis = data_axis(draft._variable(name).split_axis)
+            axis = data_axis(draft.variable(name).split_axis)
             weighted = draft.emit(scale, gradient, share) if share else gradient
-            draft._set_gradient(
-                name, draft.emit(all_reduce, weighted, axis, self.avg and not share)
-            )
-        draft._body.reduced = True
+            gradients[name] = draft.emit(all_reduce, weighted, axis, self.avg and not share)
+        draft.body.reduced = True

@@ -10,27 +10,28 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from stepgraph._ir.body import Body, Phase, Table
-from stepgraph._ir.builtin import cast, grad
-from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.nodes import (
+from stepgraph.ir import (
+    Body,
+    Draft,
+    Kind,
+    Pass,
+    Phase,
     Role,
     annotate,
+    arguments,
     grad_parts,
     info,
     is_computation,
     is_item,
+    is_random,
+    is_repeatable,
     item_index,
     items,
     operand,
+    reachable,
 )
-from stepgraph._ir.op import arguments, is_random, is_repeatable
-from stepgraph._ir.ordering import reachable
-from stepgraph._ir.variables import Kind
-from stepgraph._ops.recompute import after, backward_reached, replay_dropout
-from stepgraph._rewrite.calls import explaining_calls
-from stepgraph._rewrite.draft import Draft
-from stepgraph._rewrite.passes import Pass
+from stepgraph.ops import after, backward_reached, cast, grad, replay_dropout
+from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import Patterns, check_names, outermost_modules
 
 aten = torch.ops.aten
@@ -49,19 +50,17 @@ class Recompute(Pass):
     modules: Patterns = ()
 
     phase: ClassVar[Phase] = Phase.BACKWARD
+    requires: ClassVar[tuple[str, ...]] = ("gradients",)
 
     def __post_init__(self) -> None:
         check_names(self, "modules")
 
     def rewrite(self, draft: Draft) -> None:
-        if not draft._tables[Table.RAW]:
-            cause = "It moves work into the backward, but no earlier pass provides one."
-            raise StepgraphError(cause, "insert Backward() before it")
-        chosen = outermost_modules(draft._body, self.modules, "modules")
-        backward = draft.step.find_nodes(op="call_function", target=grad)
+        chosen = outermost_modules(draft.body, self.modules, "modules")
+        backward = draft.calls(grad)
         # A grad with keywords is the work of an earlier Recompute.
         grads = {operand(node): node for node in backward if not node.kwargs}
-        regions = _regions(draft._body, chosen, grads)
+        regions = _regions(draft.body, chosen, grads)
         counts = [count for region in regions if (count := _Replay(draft, region, grads).emit())]
         if counts:
             draft.note(f"{sum(counts)} ops in {len(counts)} regions run again")
@@ -152,13 +151,13 @@ class _Replay:
         args, kwargs = map_arg((args, kwargs), self._value)
         name = f"{info(node).name}@again" if info(node).name else ""
         about = dataclasses.replace(info(node), role=Role.BACKWARD, name=name, site="")
-        with self._draft._emitting(about):
+        with self._draft.emitting(about):
             return self._draft.emit(target, *args, **kwargs)
 
     def _value(self, node: Node) -> Node:
         """The copy of a value; or, if it is kept, the value once the backward has come this far."""
         if node not in self._values:
-            is_state = node.op == "placeholder" and info(node).name not in self._draft._body.feeds
+            is_state = node.op == "placeholder" and info(node).name not in self._draft.body.feeds
             kept = node if is_state else self._draft.emit(after, node, self._token)
             self._values[node] = kept
         return self._values[node]

@@ -8,10 +8,8 @@ from itertools import groupby
 import torch
 from torch.fx import Node
 
-from stepgraph._ir.builtin import grad
-from stepgraph._ir.nodes import is_item, operand
-from stepgraph._ir.variables import FlatBuffer
-from stepgraph._rewrite.draft import Draft
+from stepgraph.ir import Draft, FlatBuffer, is_item, operand
+from stepgraph.ops import grad
 
 
 @dataclass(frozen=True)
@@ -40,8 +38,8 @@ class BucketPlan:
         members = tuple(member + suffix for member in self.members)
         axis = self.treatment.shard_axis if sharded else None
         buffer = FlatBuffer(self.name + suffix, dtype or self.treatment.dtype, members, axis)
-        draft._body.buffers[buffer.name] = buffer
-        return draft._placeholder(buffer.name)
+        draft.body.buffers[buffer.name] = buffer
+        return draft.placeholder(buffer.name)
 
 
 def plan_buckets(
@@ -56,7 +54,7 @@ def plan_buckets(
         names, lambda n: (treatments[n], _join_of(gradients[n]) or n)
     ):
         members = list(run)
-        count = sum(draft._variable(name).type.numel() for name in members)
+        count = sum(draft.variable(name).type.numel() for name in members)
         bucket = filling.pop(treatment, None)
         # A tensor that fills a bucket by itself would hold back the gradients before it.
         if bucket is None or (count >= capacity and bucket.count):

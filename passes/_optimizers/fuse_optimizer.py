@@ -7,19 +7,47 @@ from typing import Any, ClassVar
 import torch
 from torch.fx import Node
 
-from stepgraph._ir.body import Phase, Table, in_update, table_of
-from stepgraph._ir.builtin import global_norm, grad
-from stepgraph._ir.mesh import DATA, NODE, data_axis
-from stepgraph._ir.nodes import Info, Role, annotate, info, items, operand
-from stepgraph._ir.op import arguments, op_name
-from stepgraph._ir.ordering import ancestors
-from stepgraph._ir.types import dtype_name
-from stepgraph._ir.variables import GRAD_NORM, SKIPPED
-from stepgraph._ops.optim import flat, fused_optimizer, gradients
-from stepgraph._ops.optim.shards import Group
-from stepgraph._rewrite.calls import explaining_calls
-from stepgraph._rewrite.draft import Draft
-from stepgraph._rewrite.passes import Pass
+from stepgraph.ir import (
+    DATA,
+    GRAD_NORM,
+    NODE,
+    OPS,
+    SKIPPED,
+    Draft,
+    Info,
+    Pass,
+    Phase,
+    Role,
+    Table,
+    ancestors,
+    annotate,
+    arguments,
+    data_axis,
+    dtype_name,
+    in_update,
+    info,
+    items,
+    op_name,
+    operand,
+    table_of,
+)
+from stepgraph.ops import (
+    Group,
+    all_reduce,
+    as_bucket,
+    clip_factor,
+    flat_accumulate,
+    flat_clear,
+    flat_norm,
+    global_norm,
+    grad,
+    member,
+    pack,
+    reduce_scatter,
+    scale,
+    state_of,
+)
+from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import check_count, check_flags, check_number, refuse
 
 from .buckets import Treatment, plan_buckets
@@ -68,13 +96,13 @@ class FuseOptimizer(Pass):
                 draft.note(f"{name} is assigned before its update, which works in place when fused")
                 return
         if self.group_size:
-            draft._body.axes[NODE] = self.group_size
+            draft.body.axes[NODE] = self.group_size
         casts = read_half_copies(draft)
         fusion = _Fusion(self, draft, updates)
         fusion.run()
         draft.prune()
         draft.note(f"{len(updates)} updates in {len(fusion.buckets)} buckets, {casts} weight casts")
-        if any(node.target is gradients.all_reduce for node in ancestors(fusion.origin.values())):
+        if any(node.target is all_reduce for node in ancestors(fusion.origin.values())):
             draft.note("the all-reduce stays unfused, because another pass's ops follow it")
 
 
@@ -82,7 +110,7 @@ class _Fusion:
     """Replays the gradient stages on buckets. A scaling only joins the pending factor."""
 
     def __init__(self, options: FuseOptimizer, draft: Draft, updates: dict[str, Node]) -> None:
-        self._draft, self._updates, self._tables = draft, updates, draft._tables
+        self._draft, self._updates = draft, updates
         self._stages = find_stages(updates)
         self.origin = {n: unwidened(draft, n, node) for n, node in self._stages[0].nodes.items()}
         treatments = {name: self._treatment(name, options) for name in updates}
@@ -96,35 +124,35 @@ class _Fusion:
         draft, stages = self._draft, self._stages
         every_run = any(not in_update(stage.sample) for stage in stages[1:] if not _scales(stage))
         every_run |= any(not in_update(norm) for stage in stages for norm in stage.norms())
-        with draft._emitting(Info(Role.GRADIENT if every_run else Role.UPDATE)):
+        with draft.emitting(Info(Role.GRADIENT if every_run else Role.UPDATE)):
             for bucket in self.buckets:
                 members = [self.origin[name] for name in bucket.members]
-                self._values.append(draft.emit(flat.pack, members, bucket.name))
+                self._values.append(draft.emit(pack, members, bucket.name))
         max_norm = self._final_clip()
         last = len(stages) - (1 if max_norm is None else 2)
         for index, stage in enumerate(stages[: last + 1]):
             if index:
-                with draft._emitting(dataclasses.replace(info(stage.sample), name="", site="")):
+                with draft.emitting(dataclasses.replace(info(stage.sample), name="", site="")):
                     self._replay(stage)
             if index < last:
                 self._measure(stage)
-        with draft._emitting(Info(Role.UPDATE)):
+        with draft.emitting(Role.UPDATE):
             norm, skipped = self._update(max_norm)
             for total in self._sums:
                 name = info(operand(total)).name
-                self._tables[Table.ALWAYS][name] = draft.emit(flat.flat_clear, total, skipped)
+                self._draft.table(Table.ALWAYS)[name] = draft.emit(flat_clear, total, skipped)
         for node in (node for stage in stages[last:] for node in stage.norms()):
             if node.target is not global_norm:
                 draft.replace(node, skipped)
             elif node in stages[last].norms():
                 draft.replace(node, norm)
-        self._tables[Table.GRADIENTS].clear()
+        self._draft.table(Table.GRADIENTS).clear()
 
     def _treatment(self, name: str, options: FuseOptimizer) -> Treatment:
         draft, update = self._draft, self._updates[name]
-        variable, copy = draft._variable(name), draft._half_copy(name)
-        own_ops = {update, self._tables[Table.UPDATES].get(copy.name) if copy else None}
-        readers = [*draft._placeholder(name).users, *items(update)[0].users]
+        variable, copy = draft.variable(name), draft.half_copy(name)
+        own_ops = {update, self._draft.table(Table.UPDATES).get(copy.name) if copy else None}
+        readers = [*draft.placeholder(name).users, *items(update)[0].users]
         whole = copy is None or any(
             user not in own_ops and user.target is not grad and not _stores(user, name)
             for user in readers
@@ -145,9 +173,8 @@ class _Fusion:
         update = self._updates[name]
         for position, old in enumerate(arguments(update)["moments"], 1):
             moment, new = info(old).name, items(update)[position]
-            if (
-                self._tables[Table.UPDATES][moment] is not new
-                or moment in self._tables[Table.ALWAYS]
+            if self._draft.table(Table.UPDATES)[moment] is not new or moment in self._draft.table(
+                Table.ALWAYS
             ):
                 return True
             if any(u is not update and not _stores(u, moment) for u in (*old.users, *new.users)):
@@ -159,40 +186,38 @@ class _Fusion:
         if len(self._stages) < 2 or not _scales(self._stages[-1]):
             return None
         factor = operand(self._stages[-1].sample, 1)
-        clips = (
-            factor.target is gradients.clip_factor and operand(factor) in self._stages[-2].norms()
-        )
+        clips = factor.target is clip_factor and operand(factor) in self._stages[-2].norms()
         return arguments(factor)["max_norm"] if clips else None
 
     def _replay(self, stage: Stage) -> None:
         emit, op = self._draft.emit, stage.sample.target
-        if op is gradients.scale:
+        if op is scale:
             factor = operand(stage.sample, 1)
             self._factor = emit(aten.mul.Tensor, self._factor, factor) if self._factor else factor
             return
         for index, (bucket, value) in enumerate(zip(self.buckets, self._values, strict=True)):
-            if op is gradients.all_reduce:
+            if op is all_reduce:
                 axes, mean = bucket.treatment, stage.sample.args[2]
                 reduction = (self._factor, axes.reduce_axis, mean, axes.shard_axis)
-                self._values[index] = emit(flat.reduce_scatter, value, *reduction)
+                self._values[index] = emit(reduce_scatter, value, *reduction)
                 continue
             buffer = bucket.declare(self._draft, "@merged", sharded=self._sharded)
-            total = emit(flat.flat_accumulate, buffer, value, self._factor)
+            total = emit(flat_accumulate, buffer, value, self._factor)
             self._sums.append(total)
-            self._tables[Table.WRITES][info(buffer).name] = total
+            self._draft.table(Table.WRITES)[info(buffer).name] = total
             for name in bucket.members:
-                del self._tables[Table.WRITES][f"{name}@merged"]
-                del self._tables[Table.ALWAYS][f"{name}@merged"]
-            with self._draft._emitting(Info(Role.UPDATE)):
-                self._values[index] = emit(flat.as_bucket, total, info(buffer).name)
-        self._sharded |= op is gradients.all_reduce
+                del self._draft.table(Table.WRITES)[f"{name}@merged"]
+                del self._draft.table(Table.ALWAYS)[f"{name}@merged"]
+            with self._draft.emitting(Role.UPDATE):
+                self._values[index] = emit(as_bucket, total, info(buffer).name)
+        self._sharded |= op is all_reduce
         self._factor = None
 
     def _measure(self, stage: Stage) -> None:
         for node in stage.norms():
             if node.target is global_norm:
                 with self._draft.before(node):
-                    norm = self._draft.emit(flat.flat_norm, list(self._values), self._factor)
+                    norm = self._draft.emit(flat_norm, list(self._values), self._factor)
                 self._draft.replace(node, norm)
 
     def _update(self, max_norm: float | None) -> tuple[Node, Node]:
@@ -212,7 +237,7 @@ class _Fusion:
         groups = {group: index for index, group in enumerate(dict.fromkeys(settings))}
         old_values = self._keep_old_values(names)
         norm, skipped, *state = draft.emit_many(
-            getattr(fused_optimizer, f"distributed_fused_{op_name(sample.target)}"),
+            OPS[f"distributed_fused_{op_name(sample.target)}"],
             *(self._values, masters, moments, copies, options["lr"], options["step"], self._factor),
             **{key: options[key] for key in _SHARED_OPTIONS if key in options},
             max_norm=max_norm,
@@ -222,8 +247,8 @@ class _Fusion:
             group_of=[groups[group] for group in settings],
             **({"after": old_values} if old_values else {}),
         )
-        for old, new in zip(fused_optimizer.state_of(masters, moments, copies), state, strict=True):
-            self._tables[Table.UPDATES][info(old).name] = annotate(new, name=info(old).name)
+        for old, new in zip(state_of(masters, moments, copies), state, strict=True):
+            self._draft.table(Table.UPDATES)[info(old).name] = annotate(new, name=info(old).name)
         self._retire_updates(["", *suffixes])
         return annotate(norm, name=GRAD_NORM), annotate(skipped, name=SKIPPED)
 
@@ -232,8 +257,8 @@ class _Fusion:
         draft, kept = self._draft, []
         for name in names:
             own = self._updates[name]
-            state = [draft._placeholder(name), *arguments(own)["moments"]]
-            for node in (*state, *map(draft._placeholder, draft._copies.get(name, ()))):
+            state = [draft.placeholder(name), *arguments(own)["moments"]]
+            for node in (*state, *map(draft.placeholder, draft.copies(name))):
                 late = [u for u in node.users if u is not own and _in_update_block(u)]
                 if late:
                     kept.append(draft.emit(aten.clone.default, node))
@@ -243,10 +268,10 @@ class _Fusion:
 
     def _retire_updates(self, suffixes: list[str]) -> None:
         """Drop the assignments that the fused op makes; other readers get its results."""
-        draft, assigned = self._draft, self._tables[Table.UPDATES]
+        draft, assigned = self._draft, self._draft.table(Table.UPDATES)
         for bucket in self.buckets:
             for index, name in enumerate(bucket.members):
-                results, copy = items(self._updates[name]), draft._half_copy(name)
+                results, copy = items(self._updates[name]), draft.half_copy(name)
                 if copy and assigned[name] is results[0]:
                     refresh = assigned.pop(copy.name)
                     draft.step.erase_node(refresh)
@@ -254,13 +279,13 @@ class _Fusion:
                     if assigned[name + suffix] is results[position]:
                         del assigned[name + suffix]
                     if results[position].users:
-                        buffer, shape = bucket.name + suffix, draft._variable(name).type.shape
-                        new = draft.emit(flat.member, assigned[buffer], buffer, index, list(shape))
+                        buffer, shape = bucket.name + suffix, draft.variable(name).type.shape
+                        new = draft.emit(member, assigned[buffer], buffer, index, list(shape))
                         draft.replace(results[position], new)
 
 
 def _scales(stage: Stage) -> bool:
-    return stage.sample.target is gradients.scale
+    return stage.sample.target is scale
 
 
 def _stores(node: Node, name: str) -> bool:

@@ -6,15 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
-from stepgraph._ir.body import Phase
-from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.nodes import annotate
-from stepgraph._ir.op import Op
-from stepgraph._ir.variables import LEARNING_RATE
-from stepgraph._ops.optim import optimizers
-from stepgraph._rewrite.calls import explaining_calls
-from stepgraph._rewrite.draft import Draft
-from stepgraph._rewrite.passes import Pass
+from stepgraph.ir import LEARNING_RATE, Draft, Op, Pass, Phase, StepgraphError, annotate
+from stepgraph.ops import adam, lamb, sgd
+from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import (
     Patterns,
     check_flags,
@@ -40,7 +34,8 @@ class _Optimizer(Pass):
 
     defining: ClassVar[bool] = True
     phase: ClassVar[Phase] = Phase.OPTIMIZER
-    _provides: ClassVar[str] = "an optimizer"
+    requires: ClassVar[tuple[str, ...]] = ("gradients",)
+    provides: ClassVar[str] = "an optimizer"
     _op: ClassVar[Op]
 
     def __post_init__(self) -> None:
@@ -79,13 +74,13 @@ class _Optimizer(Pass):
 
     def rewrite(self, draft: Draft) -> None:
         gradients = draft.gradients
-        undecayed = select_parameters(draft._body, self.no_decay, "no_decay")
+        undecayed = select_parameters(draft.body, self.no_decay, "no_decay")
         group_of: dict[str, Mapping[str, Any]] = {}
         for group in reversed(self.groups):  # the first that matches wins
             group_of |= dict.fromkeys(
-                select_parameters(draft._body, group["params"], "groups"), group
+                select_parameters(draft.body, group["params"], "groups"), group
             )
-        if (rate := draft._body.variables.get(LEARNING_RATE)) and rate.fill != self.lr:
+        if (rate := draft.body.variables.get(LEARNING_RATE)) and rate.fill != self.lr:
             raise StepgraphError(
                 f"It has lr={self.lr}, but an earlier pass starts the one @lr as {rate.fill}.",
                 "give both the same rate, and scale it in that pass or with a group's lr_scale",
@@ -125,7 +120,7 @@ class Lamb(_Optimizer):
     always_adapt: bool = True
     master_norm: bool = True
 
-    _op: ClassVar[Op] = optimizers.lamb
+    _op: ClassVar[Op] = lamb
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -136,9 +131,9 @@ class Lamb(_Optimizer):
         settings: dict[str, Any] = {"betas": self.betas, "eps": self.eps}
         if not (self.always_adapt or weight_decay):
             settings["adapt"] = False
-        if not self.master_norm and (copy := draft._half_copy(name)):
+        if not self.master_norm and (copy := draft.half_copy(name)):
             settings["norm_dtype"] = copy.type.dtype
-        if split := draft._variable(name).split:
+        if split := draft.variable(name).split:
             settings["axis"] = split.axis
         return settings
 
@@ -156,7 +151,7 @@ class Adam(_Optimizer):
     no_decay: Patterns = ()
     groups: Groups = ()
 
-    _op: ClassVar[Op] = optimizers.adam
+    _op: ClassVar[Op] = adam
     _decoupled: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -191,7 +186,7 @@ class Sgd(_Optimizer):
     no_decay: Patterns = ()
     groups: Groups = ()
 
-    _op: ClassVar[Op] = optimizers.sgd
+    _op: ClassVar[Op] = sgd
 
     def __post_init__(self) -> None:
         super().__post_init__()

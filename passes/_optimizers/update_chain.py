@@ -7,12 +7,10 @@ from typing import Any
 
 from torch.fx import Node
 
-from stepgraph._ir.builtin import any_nonfinite, global_norm
-from stepgraph._ir.nodes import info, is_bind, items, operand
-from stepgraph._ops.optim import gradients, optimizers
-from stepgraph._rewrite.draft import Draft
+from stepgraph.ir import Draft, info, is_bind, items, operand
+from stepgraph.ops import accumulate, adam, all_reduce, any_nonfinite, global_norm, lamb, scale, sgd
 
-UPDATE_OPS = (optimizers.lamb, optimizers.adam, optimizers.sgd)
+UPDATE_OPS = (lamb, adam, sgd)
 _NORM_OPS = (global_norm, any_nonfinite)
 
 
@@ -41,18 +39,18 @@ class Stage:
 
 
 def _signature(node: Node) -> Any:
-    if node.target is gradients.scale:
+    if node.target is scale:
         return node.target, node.args[1], info(node).role
-    if node.target is gradients.all_reduce:
+    if node.target is all_reduce:
         return node.target, node.args[2], info(node).role
-    return node.target if node.target is gradients.accumulate else None
+    return node.target if node.target is accumulate else None
 
 
 def find_updates(draft: Draft) -> dict[str, Node]:
     """The built-in update op of each parameter, whose first result is named after it."""
     updates = (node for node in draft.step.nodes if node.target in UPDATE_OPS)
     found = {info(items(node)[0]).name: node for node in updates}
-    return {name: found[name] for name in draft._body.parameters() if name in found}
+    return {name: found[name] for name in draft.body.parameters() if name in found}
 
 
 def find_stages(updates: dict[str, Node]) -> list[Stage]:

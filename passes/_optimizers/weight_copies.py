@@ -4,23 +4,20 @@ from __future__ import annotations
 
 from torch.fx import Node
 
-from stepgraph._ir.body import Table
-from stepgraph._ir.builtin import cast, grad
-from stepgraph._ir.nodes import grad_parts, items, operand, tensor_type
-from stepgraph._ir.types import HALF_DTYPES
-from stepgraph._rewrite.draft import Draft
+from stepgraph.ir import HALF_DTYPES, Draft, Table, grad_parts, items, operand, tensor_type
+from stepgraph.ops import cast, grad
 
 
 def read_half_copies(draft: Draft) -> int:
     """Returns how many casts were removed."""
     removed = 0
-    for name in draft._body.parameters():
-        parameter = draft._placeholder(name)
+    for name in draft.body.parameters():
+        parameter = draft.placeholder(name)
         for node in list(parameter.users):
             if node.target is cast and tensor_type(node).dtype in HALF_DTYPES:
                 for backward in [u for u in node.users if u.target is grad and u.args[0] is node]:
                     _spell_out(draft, backward, parameter)
-                node.replace_all_uses_with(draft._copy_in(name, tensor_type(node).dtype))
+                node.replace_all_uses_with(draft.copy_in(name, tensor_type(node).dtype))
                 draft.step.erase_node(node)
                 removed += 1
     return removed
@@ -41,6 +38,6 @@ def unwidened(draft: Draft, name: str, gradient: Node) -> Node:
     """The half gradient that `gradient` is a cast of, if any: kernels widen as they read."""
     if gradient.target is not cast or tensor_type(operand(gradient)).dtype not in HALF_DTYPES:
         return gradient
-    if draft._tables[Table.RAW].get(name) is gradient:
-        draft._tables[Table.RAW][name] = operand(gradient)
+    if draft.table(Table.RAW).get(name) is gradient:
+        draft.table(Table.RAW)[name] = operand(gradient)
     return operand(gradient)

@@ -10,9 +10,17 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Node
 
-from stepgraph._ir.nodes import is_item, items, operand, tensor_type
-from stepgraph._ir.op import arguments, dropout_argument, is_random, op_name
-from stepgraph._ir.sizes import Dim
+from stepgraph.ir import (
+    Dim,
+    arguments,
+    dropout_argument,
+    is_item,
+    is_random,
+    items,
+    op_name,
+    operand,
+    tensor_type,
+)
 
 from .layouts import Blocked, Cutter, Layout, Needs, shape_of, slice_start
 

@@ -8,10 +8,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from stepgraph._ir.inference import Inference
-from stepgraph._ir.nodes import operand, value_type
-from stepgraph._ir.op import arguments
-from stepgraph._ir.sizes import Dim
+from stepgraph.ir import Dim, Inference, arguments, operand, value_type
 
 
 @dataclass(frozen=True)

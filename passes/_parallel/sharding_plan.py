@@ -13,11 +13,21 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
-from stepgraph._ir.body import Body
-from stepgraph._ir.nodes import describe, is_bind, is_float, is_item, items
-from stepgraph._ir.op import arguments, op_name
-from stepgraph._ir.ordering import ancestors, descendants, reachable
-from stepgraph._ir.variables import Kind, round_up
+from stepgraph.ir import (
+    Body,
+    Kind,
+    ancestors,
+    arguments,
+    descendants,
+    describe,
+    is_bind,
+    is_float,
+    is_item,
+    items,
+    op_name,
+    reachable,
+    round_up,
+)
 
 from .layout_rules import needs_of
 from .layouts import Blocked, Cutter, Layout, Needs, shape_of

@@ -8,15 +8,34 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from stepgraph._ir.mesh import TENSOR
-from stepgraph._ir.nodes import annotate, info, is_item, items, operand, tensor_type
-from stepgraph._ir.op import arguments, is_random, op_name, set_argument
-from stepgraph._ir.sizes import Dim, Size
-from stepgraph._ir.types import TensorType
-from stepgraph._ir.variables import Split
-from stepgraph._ops.parallel import tensor_parallel as ops
-from stepgraph._ops.parallel.vocabulary import sharded_cross_entropy, sharded_embedding
-from stepgraph._rewrite.draft import Draft
+from stepgraph.ir import (
+    TENSOR,
+    Dim,
+    Draft,
+    Size,
+    Split,
+    TensorType,
+    annotate,
+    arguments,
+    info,
+    is_item,
+    is_random,
+    items,
+    op_name,
+    operand,
+    set_argument,
+    tensor_type,
+)
+from stepgraph.ops import (
+    enter_region,
+    join_parts,
+    leave_region,
+    sharded_attention,
+    sharded_cross_entropy,
+    sharded_dropout,
+    sharded_embedding,
+    take_part,
+)
 
 from .layouts import Layout, shape_of, slice_start
 from .sharding_plan import Plan
@@ -25,7 +44,7 @@ aten = torch.ops.aten
 
 
 def carry_out(plan: Plan, draft: Draft) -> None:
-    draft._body.axes[TENSOR] = plan.cutter.ranks
+    draft.body.axes[TENSOR] = plan.cutter.ranks
     rewrite = _Rewrite(plan, draft)
     for node in list(draft.step.nodes):
         rewrite.visit(node)
@@ -45,8 +64,8 @@ def _route_alike(route: Node, draft: Draft, ranks: int) -> None:
     assert isinstance(experts, int)
     cut = 1, -(-experts // ranks)
     with draft.before(route):
-        part = draft.emit(ops.take_part, operand(route), *cut)
-        route.update_arg(0, draft.emit(ops.join_parts, part, *cut, experts))
+        part = draft.emit(take_part, operand(route), *cut)
+        route.update_arg(0, draft.emit(join_parts, part, *cut, experts))
 
 
 class _Rewrite:
@@ -87,16 +106,16 @@ class _Rewrite:
             annotate(node, site="")  # it no longer has the value of the baseline's op
             if not is_item(node):
                 self._use_local_sizes(node, layout, original)
-            self._retype(node)
+            self._draft.retype(node)
 
     def _split_variable(self, name: str, layout: Layout) -> None:
         draft = self._draft
-        parameter = draft._variable(name).source or name
-        for each in (parameter, *draft._copies.get(parameter, ())):
-            variable = draft._variable(each)
+        parameter = draft.variable(name).source or name
+        for each in (parameter, *draft.copies(parameter)):
+            variable = draft.variable(each)
             split = Split(TENSOR, layout.dim, layout.block, variable.whole_shape[layout.dim])
             shape = tuple(self._local(variable.whole_shape, layout))
-            draft._change(each, split=split, type=TensorType(variable.type.dtype, shape))
+            draft.update_variable(each, split=split, type=TensorType(variable.type.dtype, shape))
 
     def _local(self, shape: Any, layout: Layout) -> list[Dim]:
         sizes = list(shape)
@@ -112,11 +131,11 @@ class _Rewrite:
             return value
         if held:
             length = self._whole[source][held.dim]
-            value = self._border(reader, ops.join_parts, value, held.dim, held.block, length)
+            value = self._border(reader, join_parts, value, held.dim, held.block, length)
         if wanted:
-            return self._border(reader, ops.take_part, value, wanted.dim, wanted.block)
+            return self._border(reader, take_part, value, wanted.dim, wanted.block)
         if reader in plan.layouts and source in self._differentiable:
-            return self._border(reader, ops.enter_region, value)
+            return self._border(reader, enter_region, value)
         return value
 
     def _border(self, reader: Node, *call: Any) -> Node:
@@ -128,10 +147,7 @@ class _Rewrite:
 
     def _become(self, node: Node, target: Any, *args: Any) -> None:
         node.target, node.args, node.kwargs = target, args, {}
-        self._retype(node)
-
-    def _retype(self, node: Node) -> None:
-        node.meta["type"] = self._draft._body.inference.type_of(node)
+        self._draft.retype(node)
 
     def _end_region(self, node: Node, original: dict[str, Any]) -> None:
         given, bias = arguments(node), None
@@ -149,16 +165,16 @@ class _Rewrite:
         else:
             bias = given.get("bias")
             self._become(node, node.target, *list(given.values())[:2])
-        with self._draft.step.inserting_after(node), self._draft._emitting(info(node)):
-            self._moved[node] = self._draft.emit(ops.leave_region, node, *filter(None, [bias]))
+        with self._draft.step.inserting_after(node), self._draft.emitting(info(node)):
+            self._moved[node] = self._draft.emit(leave_region, node, *filter(None, [bias]))
         annotate(node, name=f"{info(node).name}@term" if info(node).name else "", site="")
 
     def _draw_apart(self, node: Node, layout: Layout) -> None:
         given, picked = arguments(node), items(node)
         if op_name(node.target) == "dropout":
-            call = [ops.sharded_dropout, given["input"], given["p"]]
+            call = [sharded_dropout, given["input"], given["p"]]
         else:
-            call = [ops.sharded_attention, *given.values()]
+            call = [sharded_attention, *given.values()]
         self._become(node, *call, layout.dim, layout.block)
         self._moved |= dict.fromkeys(picked.values(), node)
 

@@ -8,16 +8,22 @@ from typing import ClassVar
 
 from torch.fx import Node
 
-from stepgraph._ir.body import Body, Phase
-from stepgraph._ir.errors import StepgraphError, listing
-from stepgraph._ir.mesh import TENSOR
-from stepgraph._ir.nodes import describe, info
-from stepgraph._ir.op import arguments, op_name
-from stepgraph._ir.ordering import reachable
-from stepgraph._ops.moe.expert_parallel import return_tokens, send_tokens
-from stepgraph._rewrite.calls import explaining_calls
-from stepgraph._rewrite.draft import Draft
-from stepgraph._rewrite.passes import Pass
+from stepgraph.ir import (
+    TENSOR,
+    Body,
+    Draft,
+    Pass,
+    Phase,
+    StepgraphError,
+    arguments,
+    describe,
+    info,
+    listing,
+    op_name,
+    reachable,
+)
+from stepgraph.ops import return_tokens, send_tokens
+from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import Patterns, check_count, check_names, select_modules
 
 from .sharding_plan import Misfit, Plan
@@ -44,14 +50,14 @@ class TensorParallel(Pass):
     skip: Patterns = ()
 
     phase: ClassVar[Phase] = Phase.FORWARD
-    _provides: ClassVar[str] = "a tensor axis"
+    provides: ClassVar[str] = "a tensor axis"
 
     def __post_init__(self) -> None:
         check_count(self, "size")
         check_names(self, "skip")
 
     def rewrite(self, draft: Draft) -> None:
-        body = draft._body
+        body = draft.body
         skipped = select_modules(body, self.skip, "skip")
         if self.size == 1:
             return

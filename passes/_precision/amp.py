@@ -8,16 +8,30 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
 
-from stepgraph._ir.body import Phase, Table
-from stepgraph._ir.builtin import cast
-from stepgraph._ir.errors import StepgraphError, listing, suggest
-from stepgraph._ir.nodes import annotate, info, is_bind, is_computation, is_float, tensor_type
-from stepgraph._ir.op import OPS, Op, familiar_name, short_name
-from stepgraph._ir.types import HALF_DTYPES, dtype_name, is_float8
-from stepgraph._ops.precision import saturating_cast
-from stepgraph._rewrite.calls import explaining_calls
-from stepgraph._rewrite.draft import Draft
-from stepgraph._rewrite.passes import Pass
+from stepgraph.ir import (
+    HALF_DTYPES,
+    OPS,
+    Draft,
+    Op,
+    Pass,
+    Phase,
+    StepgraphError,
+    Table,
+    annotate,
+    dtype_name,
+    familiar_name,
+    info,
+    is_bind,
+    is_computation,
+    is_float,
+    is_float8,
+    listing,
+    short_name,
+    suggest,
+    tensor_type,
+)
+from stepgraph.ops import cast, saturating_cast
+from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import Patterns, check_choice, check_names, select_modules
 
 from . import autocast_rules as rules
@@ -46,8 +60,7 @@ class Amp(Pass):
 
     defining: ClassVar[bool] = True
     phase: ClassVar[Phase] = Phase.FORWARD
-    _rank: ClassVar[int] = 2
-    _provides: ClassVar[str] = "casts"
+    provides: ClassVar[str] = "casts"
 
     def __post_init__(self) -> None:
         check_choice(self, "dtype", DTYPES)
@@ -80,8 +93,8 @@ class Amp(Pass):
 
     def _converted_ops(self, draft: Draft) -> set[Node]:
         """The ops that Amp may change. The others get their inputs in the model's own dtypes."""
-        only = select_modules(draft._body, self.only, "only")
-        skip = select_modules(draft._body, self.skip, "skip")
+        only = select_modules(draft.body, self.only, "only")
+        skip = select_modules(draft.body, self.skip, "skip")
         if only and only <= skip:
             cause = "skip covers every module in only, so there is nothing to convert."
             raise StepgraphError(cause, "narrow the patterns in skip")
@@ -109,11 +122,11 @@ class _Conversion:
         )
         self._original = {n: tensor_type(n).dtype for n in draft.step.nodes if is_float(n)}
         self._masks = {node: attention_mask(node) for node in ops}
-        self.needing_fp32 = ops_needing_fp32(draft._body, self._half)
+        self.needing_fp32 = ops_needing_fp32(draft.body, self._half)
         held = draft.parameters.items() if self._o2 else ()
-        written = draft._tables[Table.WRITES]  # from a half copy, each run would round the master
+        written = draft.table(Table.WRITES)  # from a half copy, each run would round the master
         self._held_parameters = {
-            draft._placeholder(n) for n, t in held if t.dtype == torch.float32 and n not in written
+            draft.placeholder(n) for n, t in held if t.dtype == torch.float32 and n not in written
         }
         # fp32 values that reach an op in half precision unless the op asks for more.
         self._narrowed = set(self._held_parameters)
@@ -131,7 +144,7 @@ class _Conversion:
         for argument, dtype in zip(floats, dtypes, strict=True):
             node.replace_input_with(argument, self._converted(argument, dtype, node))
         if not is_bind(node):
-            node.meta["type"] = self._draft._body.inference.type_of(node)
+            self._draft.retype(node)
 
     def _input_dtypes(self, node: Node, floats: list[Node]) -> list[torch.dtype]:
         name, offered = short_name(node.target), list(map(self._offered, floats))
@@ -169,7 +182,7 @@ class _Conversion:
             return node
         saturates = dtype == self._half and node is self._masks.get(reader)
         if node in self._held_parameters and not saturates:
-            return self._draft._copy_in(info(node).name, dtype)
+            return self._draft.copy_in(info(node).name, dtype)
         op = saturating_cast if saturates else cast
         if (node, dtype, op) not in self.casts:
             with self._draft.before(reader):

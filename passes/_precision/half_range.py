@@ -11,12 +11,21 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Node
 
-from stepgraph._ir.body import Body
-from stepgraph._ir.nodes import info, is_computation, is_float, tensor_type, value_type
-from stepgraph._ir.op import arguments, short_name
-from stepgraph._ir.ordering import reachable
-from stepgraph._ir.types import TensorType, is_float8
-from stepgraph._ops.precision import safe_limit
+from stepgraph.ir import (
+    Body,
+    TensorType,
+    arguments,
+    info,
+    is_computation,
+    is_float,
+    is_float8,
+    number_operands,
+    reachable,
+    short_name,
+    tensor_type,
+    value_type,
+)
+from stepgraph.ops import safe_limit
 
 from .autocast_rules import HALF, NORMS, names
 
@@ -27,7 +36,6 @@ _SPREADING = names("""
 """)
 # What these make of a huge value is an ordinary activation.
 _ABSORBING = HALF | NORMS | names("cos exp sigmoid sin softmax tanh")
-_VALUE_TYPES = ("Tensor", "number", "float", "Optional[number]", "Optional[float]")
 
 
 def ops_needing_fp32(body: Body, half: torch.dtype) -> set[Node]:
@@ -78,8 +86,7 @@ def _constants(body: Body, node: Node) -> list[float]:
     For a constant, a buffer or a frozen parameter, the largest finite magnitude in it.
     """
     if isinstance(node.target, OpOverload):
-        given = zip(node.target._schema.arguments, arguments(node).values(), strict=True)
-        return [x for of, x in given if isinstance(x, int | float) and str(of.type) in _VALUE_TYPES]
+        return number_operands(node)
     variable = body.variables.get(info(node).name) if node.op == "placeholder" else None
     value = body.values.get(variable.name) if variable and not variable.trainable else None
     if value is None or not value.numel():

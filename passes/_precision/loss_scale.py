@@ -7,15 +7,23 @@ from typing import ClassVar
 import torch
 from torch.fx import Node
 
-from stepgraph._ir.body import SEED, Phase, Table, in_update
-from stepgraph._ir.builtin import cast
-from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.nodes import Info, Role, annotate, operand, tensor_type
-from stepgraph._ir.variables import LOSS_SCALE, gradient_name
-from stepgraph._ops.optim.gradients import next_loss_scale, scale
-from stepgraph._rewrite.calls import explaining_calls
-from stepgraph._rewrite.draft import Draft
-from stepgraph._rewrite.passes import Pass
+from stepgraph.ir import (
+    LOSS_SCALE,
+    SEED,
+    Draft,
+    Pass,
+    Phase,
+    Role,
+    StepgraphError,
+    Table,
+    annotate,
+    gradient_name,
+    in_update,
+    operand,
+    tensor_type,
+)
+from stepgraph.ops import cast, next_loss_scale, scale
+from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import check_count, check_flags, check_number
 
 aten = torch.ops.aten
@@ -37,8 +45,8 @@ class LossScale(Pass):
 
     defining: ClassVar[bool] = True
     phase: ClassVar[Phase] = Phase.BACKWARD
-    _rank: ClassVar[int] = 2
-    _provides: ClassVar[str] = "a loss scale"
+    requires: ClassVar[tuple[str, ...]] = ("gradients",)
+    provides: ClassVar[str] = "a loss scale"
 
     def __post_init__(self) -> None:
         check_number(self, "init", positive=True)
@@ -46,30 +54,29 @@ class LossScale(Pass):
         check_count(self, "growth_interval")
 
     def rewrite(self, draft: Draft) -> None:
-        # With only feeds to differentiate, no parameter has a gradient.
-        gradients = draft._tables[Table.GRADIENTS] if draft._tables[Table.RAW] else draft.gradients
+        gradients = draft.table(Table.GRADIENTS)  # empty with only feeds to differentiate
         if self.dynamic and not gradients:
             cause = "A dynamic scale follows the updates, but no parameter is trained."
             raise StepgraphError(cause, "pass dynamic=False")
         loss_scale = draft.add_state(LOSS_SCALE, torch.tensor(self.init, dtype=torch.float32))
-        if seed := draft._tables[Table.SIGNALS].get(SEED):  # fed gradients come unscaled
+        if seed := draft.table(Table.SIGNALS).get(SEED):  # fed gradients come unscaled
             self._check_reachable(draft)
             if any(map(in_update, gradients.values())):
                 cause = "An earlier pass works on the gradients, and would meet them scaled."
                 raise StepgraphError(cause, "move LossScale to just after Backward")
             with draft.before(seed):
-                scaled = draft._cast(loss_scale, tensor_type(seed).dtype)
+                scaled = draft.cast(loss_scale, tensor_type(seed).dtype)
                 draft.replace(
                     seed, draft.emit(aten.expand.default, scaled, tensor_type(seed).shape)
                 )
-            with draft._emitting(Info(Role.GRADIENT)):
+            with draft.emitting(Role.GRADIENT):
                 inverse = annotate(draft.emit(aten.reciprocal.default, loss_scale), name="@unscale")
 
                 @functools.cache
                 def unscaled(gradient: Node, name: str) -> Node:
                     return annotate(draft.emit(scale, gradient, inverse), name=gradient_name(name))
 
-                for name, raw in draft._tables[Table.RAW].items():
+                for name, raw in draft.table(Table.RAW).items():
                     draft.outputs[gradient_name(name)] = unscaled(raw, name)
                 for name, gradient in gradients.items():
                     gradients[name] = unscaled(gradient, name)
@@ -80,11 +87,11 @@ class LossScale(Pass):
                 next_loss_scale, loss_scale, good, draft.skipped, self.growth_interval
             )
             for name, value in zip((LOSS_SCALE, GOOD_UPDATES), new, strict=True):
-                draft._assign(Table.ALWAYS, name, annotate(value, name=name))
+                draft.assign(name, annotate(value, name=name), table=Table.ALWAYS)
 
     def _check_reachable(self, draft: Draft) -> None:
         """The scale is the gradient of the loss, so it must fit the dtype of the loss."""
-        loss = draft.outputs[str(draft._body.loss)]
+        loss = draft.outputs[str(draft.body.loss)]
         computed = operand(loss) if loss.target is cast else loss
         in_fp16 = torch.float16 in (tensor_type(loss).dtype, tensor_type(computed).dtype)
         if in_fp16 and not self.dynamic and self.init > torch.finfo(torch.float16).max:

@@ -6,14 +6,18 @@ from typing import Any, ClassVar
 import torch
 from torch.fx import Node
 
-from stepgraph._ir.body import Phase
-from stepgraph._ir.nodes import info, tensor_type
-from stepgraph._ir.op import arguments, set_argument
-from stepgraph._ir.sizes import evaluate
-from stepgraph._rewrite.calls import explaining_calls
-from stepgraph._rewrite.draft import Draft
-from stepgraph._rewrite.passes import Pass
-from stepgraph._rewrite.patterns import uncast
+from stepgraph.ir import (
+    Draft,
+    Pass,
+    Phase,
+    arguments,
+    evaluate,
+    info,
+    set_argument,
+    tensor_type,
+    uncast,
+)
+from stepgraph.passes._calls import explaining_calls
 
 aten = torch.ops.aten
 _CONVOLUTIONS = (aten.conv2d.default, aten.conv2d.padding, aten.conv_transpose2d.input)
@@ -33,31 +37,30 @@ class ChannelsLast(Pass):
     phase: ClassVar[Phase] = Phase.FORWARD
 
     def rewrite(self, draft: Draft) -> None:
-        nodes = [node for node in draft.step.nodes if node.target in _CONVOLUTIONS]
-        nodes = [node for node in nodes if len(tensor_type(node).shape) == 4]
-        for node in nodes:
-            with draft.before(node):
-                if _is_narrow_stem(node):
-                    _fold_pixels(draft, node)
-                for name in ("input", "weight"):
-                    source = arguments(node)[name]
-                    if name == "weight" and _store_channels_last(draft, uncast(source)):
-                        continue
-                    laid_out = draft.emit(
-                        aten.contiguous.default, source, memory_format=torch.channels_last
-                    )
-                    set_argument(node, name, laid_out)
-        if nodes:
-            draft.note(f"{len(nodes)} convolutions")
+        if count := draft.apply_rule(_CONVOLUTIONS, _lay_out).rewritten:
+            draft.note(f"{count} convolutions")
+
+
+def _lay_out(draft: Draft, node: Node) -> bool:
+    if len(tensor_type(node).shape) != 4:
+        return False
+    if _is_narrow_stem(node):
+        _fold_pixels(draft, node)
+    for name in ("input", "weight"):
+        source = arguments(node)[name]
+        if name == "input" or not _store_channels_last(draft, uncast(source)):
+            last = draft.emit(aten.contiguous.default, source, memory_format=torch.channels_last)
+            set_argument(node, name, last)
+    return True
 
 
 def _store_channels_last(draft: Draft, weight: Node) -> bool:
     """If the weight is state, keep it and its copies in that order, so that no step converts it."""
-    variable = draft._body.variables.get(info(weight).name) if weight.op == "placeholder" else None
+    variable = draft.body.variables.get(info(weight).name) if weight.op == "placeholder" else None
     if variable:
         master = variable.source or variable.name
-        for name in (master, *draft._copies.get(master, ())):
-            draft._change(name, order=_ORDER)
+        for name in (master, *draft.copies(master)):
+            draft.update_variable(name, order=_ORDER)
     return variable is not None
 
 

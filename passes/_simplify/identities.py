@@ -9,21 +9,24 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from stepgraph._ir.builtin import cast
-from stepgraph._ir.nodes import (
+from stepgraph.ir import (
+    Draft,
+    Pattern,
+    TensorType,
+    arguments,
     is_float,
+    is_float8,
+    is_foreign,
     is_item,
+    is_random,
     is_view,
     item_index,
+    op_name,
     operand,
     tensor_type,
     value_type,
 )
-from stepgraph._ir.op import arguments, is_foreign, is_random, op_name
-from stepgraph._ir.types import TensorType, is_float8
-from stepgraph._ops.parallel.tensor_parallel import enter_region
-from stepgraph._rewrite.draft import Draft
-from stepgraph._rewrite.patterns import Pattern
+from stepgraph.ops import cast, enter_region
 
 aten = torch.ops.aten
 
@@ -117,7 +120,7 @@ class Identities:
         if is_float8(dtype):
             return None
         if source.target is cast and is_float(source) and _widens(source):
-            return self._draft._cast(operand(source), dtype)
+            return self._draft.cast(operand(source), dtype)
         # A narrowing cast moves up to the op that makes the value, which can then write it narrow.
         passes_on = source.target in (aten.reshape.default, enter_region)
         if passes_on and len(source.users) == 1 and not _widens(node):
@@ -141,7 +144,7 @@ class Identities:
             return None
         filled = [part for part in arguments(node)["tensors"] if 0 not in tensor_type(part).shape]
         if len(filled) == 1 and tensor_type(filled[0]).shape == tensor_type(node).shape:
-            return self._draft._cast(filled[0], tensor_type(node).dtype)
+            return self._draft.cast(filled[0], tensor_type(node).dtype)
         return None
 
     def _global_pool(self, node: Node) -> Node | None:
@@ -157,7 +160,7 @@ class Identities:
             return None
         for pattern, op, options in _SPELLED_OUT:
             if (parts := pattern.match(node)) and is_float(parts["x"]):
-                return self._draft._cast(
+                return self._draft.cast(
                     self._draft.emit(op, parts["x"], **options), tensor_type(node).dtype
                 )
         return None

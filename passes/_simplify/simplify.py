@@ -9,27 +9,25 @@ from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from stepgraph._ir.body import Table
-from stepgraph._ir.builtin import cast, grad
-from stepgraph._ir.context import Context
-from stepgraph._ir.evaluation import call
-from stepgraph._ir.nodes import (
+from stepgraph.ir import (
+    Context,
+    Draft,
+    Kind,
+    Pass,
+    Size,
+    TensorType,
+    call,
     grad_parts,
     info,
-    is_bind,
     is_computation,
+    is_repeatable,
     literals,
     operand,
     value_type,
 )
-from stepgraph._ir.op import is_repeatable
-from stepgraph._ir.sizes import Size
-from stepgraph._ir.types import TensorType
-from stepgraph._ir.variables import Kind
-from stepgraph._rewrite.calls import explaining_calls
-from stepgraph._rewrite.draft import Draft
-from stepgraph._rewrite.passes import Pass
+from stepgraph.ops import cast, grad
 from stepgraph.passes._attention.masks import MaskFolder
+from stepgraph.passes._calls import explaining_calls
 
 from .identities import Identities
 
@@ -49,22 +47,25 @@ class Simplify(Pass):
     def rewrite(self, draft: Draft) -> None:
         before = sum(map(is_computation, draft.step.nodes))
         draft.prune()
-        casts_are_final = bool(draft._tables[Table.RAW]) or any(
-            applied.provides == "casts" for applied in draft._body.history
+        casts_are_final = draft.has_gradients or any(
+            applied.provides == "casts" for applied in draft.body.history
         )
-        identities, masks = Identities(draft, casts_are_final), MaskFolder(draft._body)
+        identities, masks = Identities(draft, casts_are_final), MaskFolder(draft.body)
         folded: Counter[str] = Counter()
         seen: dict[Any, Node] = {}
-        for node in list(draft.step.nodes):
-            if node.op == "call_function" and not (node._erased or is_bind(node) or _on_tape(node)):
-                folded.update(masks.fold(node))
-                with draft.before(node):
-                    simpler = identities.simpler(node) or _folded_constant(draft, node)
-                if simpler:
-                    draft.replace(node, simpler)
-        for node in list(draft.step.nodes):
-            if node.users and _can_be_shared(node):
-                draft.replace(node, seen.setdefault(_computation(node), node))
+
+        def simpler(draft: Draft, node: Node) -> Node | None:
+            if _on_tape(node):
+                return None
+            folded.update(masks.fold(node))
+            return identities.simpler(node) or _folded_constant(draft, node)
+
+        def shared(draft: Draft, node: Node) -> Node | None:
+            first = seen.setdefault(_computation(node), node) if _can_be_shared(node) else node
+            return None if first is node else first
+
+        draft.apply_rule(None, simpler)
+        draft.apply_rule(None, shared)
         draft.prune()
         if removed := before - sum(map(is_computation, draft.step.nodes)):
             draft.note(f"{removed} fewer ops")
@@ -97,7 +98,7 @@ def _computation(node: Node) -> Any:
 
 
 def _folded_constant(draft: Draft, node: Node) -> Node | None:
-    body, found = draft._body, value_type(node)
+    body, found = draft.body, value_type(node)
     variables = [
         n.op == "placeholder" and body.variables.get(info(n).name) for n in node.all_input_nodes
     ]
@@ -108,4 +109,4 @@ def _folded_constant(draft: Draft, node: Node) -> Node | None:
     if not _can_be_shared(node) or found.numel() > _MOST_FOLDED_ELEMENTS:
         return None
     value = call(node, lambda n: body.values[info(n).name], Context(torch.device("cpu")))
-    return draft._constant(value.clone(memory_format=torch.contiguous_format))
+    return draft.constant(value.contiguous())

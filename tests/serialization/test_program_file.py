@@ -239,7 +239,7 @@ def test_a_field_that_the_schema_lacks_is_never_dropped():
 
 # A file leaves out what equals its default, so changing a default changes what old files mean.
 FIELDS = {
-    "Applied": "name text defining phase rank=0 provides='' note=''",
+    "Applied": "name text defining phase provides='' note=''",
     "Body": "graph feeds={} variables={} buffers={} values={} example={} dims={} conditions=() "
     "axes={} loss=None every=1 reduced=False alarms={} history=()",
     "Document": "program baseline=None",

@@ -171,18 +171,18 @@ def shares_a_dropout_mask(draft):
 
 @planted("forward")
 def loses_a_buffer_write(draft):
-    del draft._tables[Table.WRITES]["batch_norm.running_var"]
+    del draft.table(Table.WRITES)["batch_norm.running_var"]
 
 
 @planted("forward")
 def changes_an_initial_value(draft):
-    values = draft._body.values
+    values = draft.body.values
     values["batch_norm.running_mean"] = values["batch_norm.running_mean"] + 1e-3
 
 
 @planted("forward")
 def changes_a_constant(draft):
-    values = draft._body.values
+    values = draft.body.values
     (name,) = (name for name in values if "constant" in name or "temperature" in name)
     values[name] = values[name] * 1.001
 
@@ -207,7 +207,7 @@ def redraws_dropout_for_the_gradient(draft):
     first = find(draft, "dropout")
     with draft.step.inserting_after(first):
         again = draft.step.node_copy(first)
-    value, redrawn = items(first)[0], draft._split(again)[0]
+    value, redrawn = items(first)[0], draft.results(again)[0]
     draft.replace(value, draft.emit(lambda a, b: a.detach() + (b - b.detach()), value, redrawn))
 
 
@@ -246,7 +246,7 @@ def overwrites_the_merge(draft):
 
 @planted("unfused")
 def never_clears_the_merge(draft):
-    draft._tables[Table.ALWAYS]["last.weight@merged"] = draft._tables[Table.WRITES][
+    draft.table(Table.ALWAYS)["last.weight@merged"] = draft.table(Table.WRITES)[
         "last.weight@merged"
     ]
 
@@ -259,7 +259,7 @@ def assumes_a_full_window(draft):  # wrong only in a flush
 
 @planted("fused")
 def updates_too_often(draft):
-    draft._body.every = 1
+    draft.body.every = 1
 
 
 @planted("backward")
@@ -297,12 +297,12 @@ def bakes_in_the_learning_rate(draft):
 
 @planted("fused")
 def counts_skipped_updates(draft):
-    draft._tables[Table.ALWAYS]["@step"] = draft._tables[Table.UPDATES].pop("@step")
+    draft.table(Table.ALWAYS)["@step"] = draft.table(Table.UPDATES).pop("@step")
 
 
 @planted("fused")
 def loses_the_step_count(draft):
-    del draft._tables[Table.UPDATES]["@step"]
+    del draft.table(Table.UPDATES)["@step"]
 
 
 @planted("fused")

@@ -1,7 +1,8 @@
 """stepgraph: one static program for the whole training step, rewritten by passes and checked.
 
 The public interface is `__all__` here and in `stepgraph.passes`, `stepgraph.nn` and
-`stepgraph.testing`. Anything whose name starts with an underscore is private.
+`stepgraph.testing`; passes are written with `stepgraph.ir` and `stepgraph.ops`. Anything whose
+name starts with an underscore is private.
 """
 
 from __future__ import annotations
@@ -10,7 +11,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import ir as ir
     from . import nn as nn
+    from . import ops as ops
     from . import passes as passes
     from . import testing as testing
     from ._comparison.compare import compare as compare
@@ -51,7 +54,7 @@ _HOMES = {
     "profile": "._runtime.profiling",
     "to_onnx": "._onnx.to_onnx",
 }
-_SUBMODULES = ("nn", "passes", "testing")
+_SUBMODULES = ("ir", "nn", "ops", "passes", "testing")
 __all__ = [*_HOMES, *_SUBMODULES]  # noqa: PLE0604
 
 

@@ -158,7 +158,7 @@ def test_half_a_merge_is_refused_where_it_cannot_go_on(on_ranks, tmp_path):
 
 class ChannelsLast(sg.Pass):
     def rewrite(self, draft):
-        draft._change("weight", order=(0, 2, 3, 1))
+        draft.update_variable("weight", order=(0, 2, 3, 1))
 
 
 def convolution(*layout):

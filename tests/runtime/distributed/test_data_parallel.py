@@ -200,7 +200,7 @@ def test_compiled_gloo_ranks_stay_alike_and_equal_the_reference(on_ranks):
 
 class InTensorGroupsOfTwo(sg.Pass):
     def rewrite(self, draft):
-        draft._body.axes["tensor"] = 2
+        draft.body.axes["tensor"] = 2
 
 
 def masks(passes, seed_by_rank):

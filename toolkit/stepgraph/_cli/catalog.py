@@ -10,7 +10,7 @@ from typing import Any
 from stepgraph import passes
 from stepgraph._ir.body import Phase
 from stepgraph._ir.errors import StepgraphError, suggest
-from stepgraph._rewrite.calls import call_form
+from stepgraph.passes._calls import call_form
 
 
 def find(name: str) -> Any:
@@ -44,9 +44,9 @@ def _phase(name: str) -> Phase | None:
 
 def _place(name: str) -> tuple[int, bool, int]:
     found, phase = find(name), _phase(name)
-    return (
-        (len(Phase), False, 0) if phase is None else (phase, not found.defining, found._rank or 0)
-    )
+    if phase is None:
+        return len(Phase), False, 0
+    return phase, not found.defining, len(found.requires) - len(found.precedes)
 
 
 def _filled(text: str, first: int, rest: int) -> str:

@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._rewrite.calls import call_form
 from stepgraph._rewrite.passes import Pass
 from stepgraph._serialization.files import first_bytes
+from stepgraph.passes._calls import call_form
 
 from . import catalog
 

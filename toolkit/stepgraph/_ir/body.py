@@ -57,7 +57,6 @@ class Applied:
     text: str  # the pass with its options, as it is written in Python
     defining: bool
     phase: Phase
-    rank: int = 0  # orders passes within a phase
     provides: str = ""  # no two passes of a program provide the same thing
     note: str = ""
 

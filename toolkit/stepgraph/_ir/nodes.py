@@ -15,8 +15,10 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from .builtin import bind, cast, grad
-from .op import is_foreign, op_name
+from .op import arguments, is_foreign, op_name
 from .types import TensorType, ValueType, is_float8
+
+_VALUE_TYPES = ("Tensor", "number", "float", "Optional[number]", "Optional[float]")
 
 
 class Role(Enum):
@@ -166,6 +168,13 @@ def literals(node: Node) -> list[Any]:
     leaves: list[Any] = []
     map_aggregate((node.args, node.kwargs), leaves.append)
     return [leaf for leaf in leaves if not isinstance(leaf, Node)]
+
+
+def number_operands(node: Node) -> list[float]:
+    """The numbers that an ATen op computes with, as opposed to its sizes and indices."""
+    assert isinstance(node.target, OpOverload)
+    given = zip(node.target._schema.arguments, arguments(node).values(), strict=True)
+    return [x for of, x in given if isinstance(x, int | float) and str(of.type) in _VALUE_TYPES]
 
 
 def describe(node: Node) -> str:

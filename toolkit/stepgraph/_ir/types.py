@@ -42,17 +42,20 @@ class TensorType:
 
     def numel(self) -> int:
         """The element count of a type whose sizes are all fixed."""
-        return math.prod(self._at({}))
+        return math.prod(self.shape_at({}))
 
-    def _at(self, dims: Dims) -> tuple[int, ...]:
+    def shape_at(self, dims: Dims) -> tuple[int, ...]:
+        """The shape, with these values for the dynamic sizes."""
         return tuple(evaluate(dim, dims) for dim in self.shape)
 
-    def _with(self, dtype: torch.dtype) -> TensorType:
+    def with_dtype(self, dtype: torch.dtype) -> TensorType:
         return TensorType(dtype, self.shape)
 
     @staticmethod
-    def _of(tensor: torch.Tensor) -> TensorType:
+    def of(tensor: torch.Tensor) -> TensorType:
         return TensorType(tensor.dtype, tuple(tensor.shape))
+
+    _at, _with, _of = shape_at, with_dtype, of  # until their last users are gone
 
 
 ValueType = TensorType | tuple["TensorType | None", ...] | None

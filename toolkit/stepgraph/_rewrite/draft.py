@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from stepgraph._ir.body import ASSIGNMENTS, SKIP, Body, Table
-from stepgraph._ir.builtin import any_nonfinite, bind, cast
+from stepgraph._ir.builtin import any_nonfinite, cast, global_norm
 from stepgraph._ir.errors import StepgraphError, suggest
 from stepgraph._ir.nodes import (
     Info,
@@ -22,7 +22,6 @@ from stepgraph._ir.nodes import (
     info,
     is_bind,
     is_float,
-    operand,
     tensor_type,
     value_type,
 )
@@ -36,43 +35,11 @@ from stepgraph._ir.variables import (
     Kind,
     Seat,
     Variable,
-    gradient_name,
 )
 
 from .functions import trace
-
-
-class _Entries(MutableMapping[str, Node]):
-    """One Table, backed by its bind nodes, so that it follows any edit of the graph."""
-
-    def __init__(self, draft: Draft, table: Table) -> None:
-        self._draft, self._table = draft, table
-        self._binds = draft._body.binds(table)
-
-    def __getitem__(self, name: str) -> Node:
-        return operand(self._binds[name])
-
-    def __setitem__(self, name: str, node: Node) -> None:
-        if not isinstance(node, Node):
-            raise StepgraphError(
-                f"{self._table.value}[{name!r}] must be a node, not {type(node).__name__}.",
-                "make the value with draft.emit",
-            )
-        if name in self._binds:
-            self._binds[name].update_arg(0, node)
-        else:
-            self._binds[name] = self._draft.step.call_function(
-                bind, (node, self._table.value, name)
-            )
-
-    def __delitem__(self, name: str) -> None:
-        self._draft.step.erase_node(self._binds.pop(name))
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(list(self._binds))
-
-    def __len__(self) -> int:
-        return len(self._binds)
+from .rules import Outcome, Rule, drive
+from .tables import Entries
 
 
 def _is_fresh(node: Node) -> bool:
@@ -89,21 +56,26 @@ class Draft:
     """
 
     def __init__(self, body: Body, *, take_graph: bool = False) -> None:
-        self._body = body.around(body.graph) if take_graph else body.copy()
-        self._tables = {table: _Entries(self, table) for table in Table}
-        self._placeholders = self._body.placeholders()
-        self._notes: list[str] = []
+        self._data = body.around(body.graph) if take_graph else body.copy()
+        self._tables = {table: Entries(self.body, table) for table in Table}
+        self._placeholders = self.body.placeholders()
+        self.notes: list[str] = []
         self._template: Info | None = None
         self._unplaced: set[Node] = set()  # emitted with no word of where they belong
         self._copies: dict[str, list[str]] = {}
-        for variable in self._body.variables.values():
+        for variable in self.body.variables.values():
             if variable.kind is Kind.COPY and variable.source:
                 self._copies.setdefault(variable.source, []).append(variable.name)
 
     @property
+    def body(self) -> Body:
+        """All that the program consists of: its graph, feeds, variables, sizes and history."""
+        return self._data
+
+    @property
     def step(self) -> Graph:
         """The whole training step: forward, backward and update."""
-        return self._body.graph
+        return self.body.graph
 
     @property
     def outputs(self) -> MutableMapping[str, Node]:
@@ -121,32 +93,41 @@ class Draft:
         return self._tables[Table.GRADIENTS]
 
     @property
+    def has_gradients(self) -> bool:
+        """Whether the program has been differentiated, or is fed gradients."""
+        return bool(self._tables[Table.RAW])
+
+    def table(self, table: Table) -> MutableMapping[str, Node]:
+        """One of the ways in which values leave the graph, such as `outputs` and `gradients`."""
+        return self._tables[table]
+
+    @property
     def parameters(self) -> Mapping[str, TensorType]:
         """The type of each of the model's parameters, trained or not."""
-        return {name: variable.type for name, variable in self._body.parameters().items()}
+        return {name: variable.type for name, variable in self.body.parameters().items()}
 
     @property
     def skipped(self) -> Node:
         """Whether this update is skipped, because a final gradient is not finite on some rank."""
         signals = self._tables[Table.SIGNALS]
         if SKIP not in signals:
-            with self._emitting(Info(Role.UPDATE)):
-                signals[SKIP] = self.emit(any_nonfinite, *self._norm_arguments())
+            with self.emitting(Role.UPDATE):
+                signals[SKIP] = self.emit(any_nonfinite, *norm_arguments(self))
         return signals[SKIP]
 
     @property
     def updates_applied(self) -> Node:
         """`@step`: how many updates were applied before this one."""
-        if UPDATE_COUNT not in self._body.variables:
+        if UPDATE_COUNT not in self.body.variables:
             self.add_state(UPDATE_COUNT, torch.tensor(0))
-        return self._placeholder(UPDATE_COUNT)
+        return self.placeholder(UPDATE_COUNT)
 
     def learning_rate(self, initial: float) -> Node:
         """`@lr`, which users can assign between runs. It starts as the first pass's `initial`."""
-        if LEARNING_RATE not in self._body.variables:
+        if LEARNING_RATE not in self.body.variables:
             scalar = TensorType(torch.float64, ())
-            self._declare(Variable(LEARNING_RATE, scalar, Kind.STATE, fill=initial))
-        elif (start := self._variable(LEARNING_RATE).fill) != initial:
+            self.declare(Variable(LEARNING_RATE, scalar, Kind.STATE, fill=initial))
+        elif (start := self.variable(LEARNING_RATE).fill) != initial:
             self.note(f"@lr starts as {start}, from an earlier pass, and not as {initial}")
         return self.read(LEARNING_RATE)
 
@@ -169,13 +150,42 @@ class Draft:
             return found
         if not isinstance(value_type(found), tuple):
             raise StepgraphError(f"{op_name(op)} has one result.", "use draft.emit")
-        return self._split(found)
+        return self.results(found)
+
+    def results(self, node: Node) -> list[Node]:
+        """A new node for each result of an op that has several."""
+        types = value_type(node)
+        assert isinstance(types, tuple)
+        return [self.emit(operator.getitem, node, index) for index in range(len(types))]
+
+    def calls(self, op: Any) -> list[Node]:
+        """The nodes that call `op`, in order."""
+        return list(self.step.find_nodes(op="call_function", target=op))
+
+    def apply_rule(self, root: Any, rule: Rule, *, reverse: bool = False) -> Outcome:
+        """Call `rule(draft, node, **parts)` for each node that matches `root`, in order.
+
+        `root` is a Pattern, whose named parts the rule gets; an op or its name; several of those;
+        or None for every op. The rule emits just before the node. It returns the node's
+        replacement; or True if it has edited the graph itself; or None to leave the node, or a
+        string that says why it does. What the rewrites leave unused is removed at the end.
+        """
+        return drive(self, root, rule, reverse)
+
+    @contextmanager
+    def emitting(self, about: Role | Info) -> Iterator[None]:
+        """Emit into the part of the step that a Role names, or with all that an Info says."""
+        previous, self._template = self._template, Info(about) if isinstance(about, Role) else about
+        try:
+            yield
+        finally:
+            self._template = previous
 
     @contextmanager
     def before(self, node: Node) -> Iterator[None]:
         """Emit just before `node`, in its block, with its module and source line."""
         template = dataclasses.replace(node.meta.get("info", Info()), name="", site="")
-        with self.step.inserting_before(node), self._emitting(template):
+        with self.step.inserting_before(node), self.emitting(template):
             yield
 
     def replace(self, old: Node, new: Node) -> None:
@@ -208,9 +218,14 @@ class Draft:
                 return [n for n in of.all_input_nodes if "type" not in n.meta]
 
             for pending in inputs_first([node], untyped):
-                pending.meta["type"] = self._body.inference.type_of(pending)
+                pending.meta["type"] = self.body.inference.type_of(pending)
         found: TensorType = node.meta["type"]
         return found
+
+    def retype(self, node: Node) -> Node:
+        """Infer the type of a node anew, after its op or its arguments were changed in place."""
+        node.meta["type"] = self.body.inference.type_of(node)
+        return node
 
     def add_state(
         self, name: str, initial: torch.Tensor | float | None = None, *, like: str | None = None
@@ -222,38 +237,48 @@ class Draft:
         `add_state("@count", torch.tensor(0))` starts as that tensor.
         """
         if isinstance(initial, torch.Tensor) and like is None:
-            self._declare(Variable(name, TensorType._of(initial), Kind.STATE))
-            self._body.values[name] = initial.detach().to("cpu", copy=True)
+            self.declare(Variable(name, TensorType.of(initial), Kind.STATE))
+            self.body.values[name] = initial.detach().to("cpu", copy=True)
         elif like is not None and not isinstance(initial, torch.Tensor):
             source = like if initial is None else None
-            self._declare(
-                self._shaped_like(like, name, Kind.STATE, source=source, fill=initial or 0)
+            self.declare(
+                self.variable_like(like, name, Kind.STATE, source=source, fill=initial or 0)
             )
         else:
             raise StepgraphError(
                 f"The state {name!r} needs exactly one thing to take its shape from.",
                 "pass a tensor, or like= with the name of a parameter",
             )
-        return self._placeholder(name)
+        return self.placeholder(name)
 
     def read(self, name: str) -> Node:
         """The value of a feed or of state: what was last assigned to it, if anything was."""
         for table in reversed(ASSIGNMENTS):
             if name in self._tables[table]:
                 return self._tables[table][name]
-        return self._placeholder(name)
+        return self.placeholder(name)
 
-    def assign(self, name: str, value: Node) -> None:
+    def assign(self, name: str, value: Node, *, table: Table | None = None) -> None:
         """Store `value` when the run ends. In the update, it is stored unless that is skipped.
 
-        A float is rounded to the state's dtype.
+        `table` says otherwise when it is stored: WRITES, UPDATES or ALWAYS. A float is rounded to
+        the state's dtype.
         """
-        role = self._template.role if self._template else None
-        in_update = role is Role.UPDATE or (role is None and bool(self._tables[Table.RAW]))
-        dtype = self._variable(name).type.dtype if name in self._body.variables else None
-        if isinstance(value, Node) and self.type_of(value) and is_float(value):
-            value = self._cast(value, dtype) if dtype and dtype.is_floating_point else value
-        self._assign(Table.UPDATES if in_update else Table.WRITES, name, value)
+        if table is None:
+            in_update = self._template.role is Role.UPDATE if self._template else self.has_gradients
+            table = Table.UPDATES if in_update else Table.WRITES
+        if name not in self.body.buffers:
+            variable = self.variable(name)
+            if variable.kind is Kind.CONSTANT:
+                fix = "declare state with draft.add_state"
+                raise StepgraphError(f"{name!r} is a constant.", fix)
+            is_a_float = isinstance(value, Node) and self.type_of(value) and is_float(value)
+            if is_a_float and variable.type.dtype.is_floating_point:
+                value = self.cast(value, variable.type.dtype)
+        self._tables[table][name] = value
+        with self.emitting(Role.GRADIENT if table is Table.WRITES else Role.UPDATE):
+            for copy in self.copies(name):
+                self._tables[table][copy] = self.emit(cast, value, self.variable(copy).type.dtype)
 
     def prune(self) -> None:
         """Remove the ops whose results nothing needs."""
@@ -264,17 +289,107 @@ class Draft:
 
     def note(self, text: str) -> None:
         """Say in the program's history what the pass did."""
-        self._notes.append(text)
+        self.notes.append(text)
 
-    # What follows serves the built-in passes, which also reach into `_body` and `_tables`.
+    def cast(self, node: Node, dtype: torch.dtype) -> Node:
+        """`node` in `dtype`: the node itself if it has that already."""
+        return node if self.type_of(node).dtype == dtype else self.emit(cast, node, dtype)
 
-    @contextmanager
-    def _emitting(self, template: Info) -> Iterator[None]:
-        previous, self._template = self._template, template
-        try:
-            yield
-        finally:
-            self._template = previous
+    def gradient_norm(self) -> Node:
+        """The L2 norm of all the gradients as they stand, over all ranks that split a tensor.
+
+        The first that a program measures is reported as `@grad_norm`.
+        """
+        norm = self.emit(global_norm, *norm_arguments(self))
+        if GRAD_NORM not in self.body.variables:
+            self.declare(Variable(GRAD_NORM, tensor_type(norm), Kind.REPORT))
+            self.assign(GRAD_NORM, norm, table=Table.ALWAYS)
+        return norm
+
+    def placeholder(self, name: str) -> Node:
+        """A feed, or state as it is when a run starts, whatever has been assigned to it since."""
+        if name not in self._placeholders or self._placeholders[name]._erased:
+            type = self.body.input_type(name) or self.variable(name).type
+            node = self._placeholders[name] = self.step.placeholder(name)
+            node.meta.update(info=Info(name=name, site=name), type=type)
+        return self._placeholders[name]
+
+    def add_feed(self, name: str, type: TensorType) -> Node:
+        """Declare something that every run must be given. Only a defining pass may."""
+        self.body.feeds[name] = type
+        return self.placeholder(name)
+
+    def constant(self, value: torch.Tensor) -> Node:
+        """A node that always holds what `value` holds now."""
+        taken = self.body.variables
+        name = next(n for i in range(len(taken) + 1) if (n := f"@constant{i}") not in taken)
+        self.declare(Variable(name, TensorType.of(value), Kind.CONSTANT))
+        with torch.inference_mode(False):
+            self.body.values[name] = value.detach().to("cpu", copy=True)
+        return self.placeholder(name)
+
+    def variable(self, name: str) -> Variable:
+        """The declaration of a parameter, a buffer or other state."""
+        if name not in self.body.variables:
+            raise StepgraphError(
+                f"The program has no state named {name!r}.", suggest(name, self.body.variables)
+            )
+        return self.body.variables[name]
+
+    def variable_like(self, model: str, name: str, kind: Kind, **fields: Any) -> Variable:
+        """A variable to `declare`, with the type, the layout and the ranks of `model`."""
+        like = self.variable(model)
+        if like.seat:
+            if like.is_guest or model not in name:
+                raise StepgraphError(
+                    f"{name!r} cannot be kept for every expert, as state like {model!r} must be.",
+                    f"make it like {like.host!r}, with a name that contains that one",
+                )
+            fields["seat"] = Seat(tuple(name.replace(model, n, 1) for n in like.seat.names), 0)
+        return Variable(name, like.type, kind, split=like.split, order=like.order, **fields)
+
+    def declare(self, variable: Variable) -> None:
+        """Add a variable of any kind. `add_state` is the short form for plain state."""
+        if "@" not in variable.name or self.body.input_type(variable.name):
+            raise StepgraphError(
+                f"New state cannot be named {variable.name!r}.",
+                "choose a name that is not in use and contains '@', such as 'weight@average'",
+            )
+        self.body.variables[variable.name] = variable
+        if variable.seat and not variable.is_guest:
+            names = variable.seat.names
+            sources = self.body.with_guests([variable.source] if variable.source else [])
+            for rank, name in enumerate(names[1:], 1):
+                source, seat = sources[rank] if sources else None, Seat(names, rank)
+                self.declare(dataclasses.replace(variable, name=name, source=source, seat=seat))
+
+    def update_variable(self, name: str, **changes: Any) -> None:
+        """Change fields of a variable's declaration."""
+        for each in self.body.with_guests([name]):
+            self.body.variables[each] = dataclasses.replace(self.variable(each), **changes)
+        if name in self._placeholders:
+            self._placeholders[name].meta["type"] = self.body.variables[name].type
+
+    def copy_in(self, name: str, dtype: torch.dtype) -> Node:
+        """A variable that holds `name` in `dtype`, and is refreshed whenever that is assigned."""
+        copy = f"{name}@{dtype_name(dtype)}"
+        if copy not in self.body.variables:
+            variable = self.variable_like(name, copy, Kind.COPY, source=name)
+            self.declare(dataclasses.replace(variable, type=variable.type.with_dtype(dtype)))
+            self._copies.setdefault(name, []).append(copy)
+            for table in ASSIGNMENTS:
+                if name in self._tables[table]:
+                    self.assign(name, self._tables[table][name], table=table)
+        return self.placeholder(copy)
+
+    def copies(self, name: str) -> list[str]:
+        """The names of the variables that `copy_in` has made of `name`."""
+        return list(self._copies.get(name, ()))
+
+    def half_copy(self, name: str) -> Variable | None:
+        """The copy of `name` in fp16 or bf16, if it has one."""
+        copies = map(self.variable, self.copies(name))
+        return next((copy for copy in copies if copy.type.dtype in HALF_DTYPES), None)
 
     def _call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node | list[Node]:
         if not callable(op):
@@ -287,120 +402,30 @@ class Draft:
         node = self.step.call_function(op, *map_aggregate((args, kwargs), self._as_node))
         for argument in node.all_input_nodes:
             self.type_of(argument)
-        role = Role.UPDATE if self._tables[Table.RAW] else Role.FORWARD
-        node.meta.update(info=self._template or Info(role), type=self._body.inference.type_of(node))
+        role = Role.UPDATE if self.has_gradients else Role.FORWARD
+        node.meta["info"] = self._template or Info(role)
         if not self._template:
             self._unplaced.add(node)
-        return node
-
-    def _split(self, node: Node) -> list[Node]:
-        results = value_type(node)
-        assert isinstance(results, tuple)
-        return [self.emit(operator.getitem, node, index) for index in range(len(results))]
+        return self.retype(node)
 
     def _as_node(self, argument: Any) -> Any:
-        """A tensor becomes a constant, with the value that it has now."""
-        if not isinstance(argument, torch.Tensor):
-            return argument
-        with torch.inference_mode(False):
-            return self._constant(argument.detach().to("cpu", copy=True))
+        return self.constant(argument) if isinstance(argument, torch.Tensor) else argument
 
-    def _variable(self, name: str) -> Variable:
-        if name not in self._body.variables:
-            raise StepgraphError(
-                f"The program has no state named {name!r}.", suggest(name, self._body.variables)
-            )
-        return self._body.variables[name]
+    # The earlier spellings, until their last users are gone.
+    _emitting, _cast, _constant, _variable, _declare = emitting, cast, constant, variable, declare
+    _shaped_like, _change, _add_feed = variable_like, update_variable, add_feed
+    _placeholder, _copy_in, _half_copy, _split = placeholder, copy_in, half_copy, results
 
-    def _change(self, name: str, **changes: Any) -> None:
-        for each in self._body.with_guests([name]):
-            self._body.variables[each] = dataclasses.replace(self._variable(each), **changes)
-        if name in self._placeholders:
-            self._placeholders[name].meta["type"] = self._body.variables[name].type
-
-    def _shaped_like(self, model: str, name: str, kind: Kind, **fields: Any) -> Variable:
-        like = self._variable(model)
-        if like.seat:
-            if like.is_guest or model not in name:
-                raise StepgraphError(
-                    f"{name!r} cannot be kept for every expert, as state like {model!r} must be.",
-                    f"make it like {like.host!r}, with a name that contains that one",
-                )
-            fields["seat"] = Seat(tuple(name.replace(model, n, 1) for n in like.seat.names), 0)
-        return Variable(name, like.type, kind, split=like.split, order=like.order, **fields)
-
-    def _declare(self, variable: Variable) -> None:
-        if "@" not in variable.name or self._body.input_type(variable.name):
-            raise StepgraphError(
-                f"New state cannot be named {variable.name!r}.",
-                "choose a name that is not in use and contains '@', such as 'weight@average'",
-            )
-        self._body.variables[variable.name] = variable
-        if variable.seat and not variable.is_guest:
-            names = variable.seat.names
-            sources = self._body.with_guests([variable.source] if variable.source else [])
-            for rank, name in enumerate(names[1:], 1):
-                source, seat = sources[rank] if sources else None, Seat(names, rank)
-                self._declare(dataclasses.replace(variable, name=name, source=source, seat=seat))
-
-    def _constant(self, value: torch.Tensor) -> Node:
-        """A placeholder that always reads `value`."""
-        taken = self._body.variables
-        name = next(n for i in range(len(taken) + 1) if (n := f"@constant{i}") not in taken)
-        self._declare(Variable(name, TensorType._of(value), Kind.CONSTANT))
-        self._body.values[name] = value
-        return self._placeholder(name)
-
-    def _add_feed(self, name: str, type: TensorType) -> Node:
-        self._body.feeds[name] = type
-        return self._placeholder(name)
-
-    def _placeholder(self, name: str) -> Node:
-        if name not in self._placeholders or self._placeholders[name]._erased:
-            type = self._body.input_type(name) or self._variable(name).type
-            node = self._placeholders[name] = self.step.placeholder(name)
-            node.meta.update(info=Info(name=name, site=name), type=type)
-        return self._placeholders[name]
+    @property
+    def _body(self) -> Body:
+        return self.body
 
     def _assign(self, table: Table, name: str, value: Node) -> None:
-        if name not in self._body.buffers and self._variable(name).kind is Kind.CONSTANT:
-            raise StepgraphError(f"{name!r} is a constant.", "declare state with draft.add_state")
-        self._tables[table][name] = value
-        for copy in self._copies.get(name, ()):
-            dtype = self._variable(copy).type.dtype
-            with self._emitting(Info(Role.GRADIENT if table is Table.WRITES else Role.UPDATE)):
-                self._tables[table][copy] = self.emit(cast, value, dtype)
+        self.assign(name, value, table=table)
 
-    def _cast(self, node: Node, dtype: torch.dtype) -> Node:
-        return node if tensor_type(node).dtype == dtype else self.emit(cast, node, dtype)
 
-    def _copy_in(self, name: str, dtype: torch.dtype) -> Node:
-        """A variable that holds `name` in `dtype`, and is kept up to date."""
-        copy = f"{name}@{dtype_name(dtype)}"
-        if copy not in self._body.variables:
-            variable = self._shaped_like(name, copy, Kind.COPY, source=name)
-            self._declare(dataclasses.replace(variable, type=variable.type._with(dtype)))
-            self._copies.setdefault(name, []).append(copy)
-            for table in ASSIGNMENTS:
-                if name in self._tables[table]:
-                    self._assign(table, name, self._tables[table][name])
-        return self._placeholder(copy)
-
-    def _half_copy(self, name: str) -> Variable | None:
-        copies = (self._variable(copy) for copy in self._copies.get(name, ()))
-        return next((copy for copy in copies if copy.type.dtype in HALF_DTYPES), None)
-
-    def _norm_arguments(self) -> tuple[Any, ...]:
-        """The arguments of `global_norm` and `any_nonfinite` for the current gradients."""
-        axes = [self._variable(name).split_axis for name in self.gradients]
-        nodes = list(self.gradients.values())
-        return (nodes, axes) if any(axes) else (nodes,)
-
-    def _report_norm(self, norm: Node) -> None:
-        """Offer `norm` as `@grad_norm`, unless an earlier pass has measured the gradients."""
-        if GRAD_NORM not in self._body.variables:
-            self._declare(Variable(GRAD_NORM, tensor_type(norm), Kind.REPORT))
-            self._assign(Table.ALWAYS, GRAD_NORM, norm)
-
-    def _set_gradient(self, name: str, node: Node) -> None:
-        self._tables[Table.GRADIENTS][name] = annotate(node, name=gradient_name(name))
+def norm_arguments(draft: Draft) -> tuple[Any, ...]:
+    """The arguments of `global_norm` and `any_nonfinite` for the current gradients."""
+    axes = [draft.variable(name).split_axis for name in draft.gradients]
+    nodes = list(draft.gradients.values())
+    return (nodes, axes) if any(axes) else (nodes,)

@@ -8,13 +8,13 @@ import torch
 from torch.fx import Node
 
 from stepgraph._ir.body import SKIP, Table
-from stepgraph._ir.builtin import any_nonfinite, cast, global_norm
+from stepgraph._ir.builtin import any_nonfinite, cast
 from stepgraph._ir.nodes import Info, Role, info, is_item, operand
 from stepgraph._ir.op import Op
 from stepgraph._ir.types import TensorType
 from stepgraph._ir.variables import GRAD_NORM, SKIP_STREAK, SKIPPED, UPDATE_COUNT, Kind, Variable
 
-from .draft import Draft
+from .draft import Draft, norm_arguments
 
 aten = torch.ops.aten
 
@@ -23,22 +23,22 @@ _ALARMING_STREAK = 25
 _STALLED = "@stalled"
 
 
-def seal(draft: Draft) -> None:
+def finalize_update(draft: Draft) -> None:
     """Bring the bookkeeping up to date with what a pass has just done."""
-    tables, body = draft._tables, draft._body
-    if not tables[Table.GRADIENTS] or not (tables[Table.UPDATES] or SKIP in tables[Table.SIGNALS]):
+    table, body = draft.table, draft.body
+    if not table(Table.GRADIENTS) or not (table(Table.UPDATES) or SKIP in table(Table.SIGNALS)):
         return
     # Passes ask whether the update is skipped before later passes have finished the gradients.
     skipped = draft.skipped
     if skipped.target is any_nonfinite:
-        skipped.args = draft._norm_arguments()
+        skipped.args = norm_arguments(draft)
     wants_counters = body.trains() or UPDATE_COUNT in body.variables
     if wants_counters and SKIPPED not in body.variables:
-        with draft._emitting(Info(Role.UPDATE)):
+        with draft.emitting(Role.UPDATE):
             _add_counters(draft)
     if body.trains() and GRAD_NORM not in body.variables:
-        with draft._emitting(Info(Role.UPDATE)):
-            draft._report_norm(draft.emit(global_norm, *draft._norm_arguments()))
+        with draft.emitting(Role.UPDATE):
+            draft.gradient_norm()
 
 
 def keep_overflows(draft: Draft, before: Mapping[str, Node]) -> None:
@@ -46,27 +46,27 @@ def keep_overflows(draft: Draft, before: Mapping[str, Node]) -> None:
 
     The loss scale would then never fall, and updates would be made from overflowed gradients.
     """
-    gradients = draft._tables[Table.GRADIENTS]
+    gradients = draft.table(Table.GRADIENTS)
     for name, new in gradients.items():
         old, maker = before.get(name, new), operand(new) if is_item(new) else new
         is_ours = isinstance(maker.target, Op) and maker.target is not cast
         if old is new or old._erased or is_ours or draft.type_of(new) != draft.type_of(old):
             continue
-        with draft._emitting(Info(info(new).role if "info" in new.meta else Role.UPDATE)):
+        with draft.emitting(Info(info(new).role if "info" in new.meta else Role.UPDATE)):
             finite = draft.emit(aten.isfinite.default, old)
-            draft._set_gradient(name, draft.emit(aten.where.self, finite, new, old))
+            gradients[name] = draft.emit(aten.where.self, finite, new, old)
 
 
 def _add_counters(draft: Draft) -> None:
     draft.assign(UPDATE_COUNT, draft.emit(aten.add.Tensor, draft.updates_applied, 1))
     for name, dtype in ((SKIPPED, torch.bool), (_STALLED, torch.bool), (SKIP_STREAK, torch.int64)):
-        draft._declare(Variable(name, TensorType(dtype, ()), Kind.REPORT))
+        draft.declare(Variable(name, TensorType(dtype, ()), Kind.REPORT))
     longer = draft.emit(aten.add.Tensor, draft.read(SKIP_STREAK), 1)
     streak = draft.emit(aten.mul.Tensor, longer, draft.skipped)
-    draft._assign(Table.ALWAYS, SKIPPED, draft.skipped)
-    draft._assign(Table.ALWAYS, SKIP_STREAK, streak)
-    draft._assign(Table.ALWAYS, _STALLED, draft.emit(aten.ge.Scalar, streak, _ALARMING_STREAK))
-    draft._body.alarms[_STALLED] = (
+    draft.assign(SKIPPED, draft.skipped, table=Table.ALWAYS)
+    draft.assign(SKIP_STREAK, streak, table=Table.ALWAYS)
+    draft.assign(_STALLED, draft.emit(aten.ge.Scalar, streak, _ALARMING_STREAK), table=Table.ALWAYS)
+    draft.body.alarms[_STALLED] = (
         f"The last {_ALARMING_STREAK} updates were all skipped, because their gradients were not "
         "finite; a dynamic loss scale falls no lower than 1. The weights are unharmed. Look for "
         "NaN in the data, or lower the learning rate or a static loss scale."

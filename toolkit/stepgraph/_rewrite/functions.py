@@ -19,7 +19,6 @@ from torch.fx.node import map_arg
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from stepgraph._ir.body import Table
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.errors import StepgraphError, a_kind
 from stepgraph._ir.nodes import is_float, tensor_type, value_type
@@ -41,9 +40,9 @@ def trace(
     draft: Draft, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Node | list[Node]:
     """Emit the ops that `function` runs, and return the nodes of its results."""
-    dims, name = draft._body.dims, getattr(function, "__name__", repr(function))
+    dims, name = draft.body.dims, getattr(function, "__name__", repr(function))
     world = FakeWorld(dims, symbols=dims)
-    given = {*world.assumptions(), *draft._body.conditions}
+    given = {*world.assumptions(), *draft.body.conditions}
     recorder = _Recorder(draft, world)
     try:
         with (
@@ -108,7 +107,7 @@ class _Recorder(TorchDispatchMode):
         """What stands for `argument` in the graph. A tensor from outside becomes a constant."""
         if isinstance(argument, Tensor):
             if id(argument) not in self._nodes:
-                self._nodes[id(argument)] = argument, self._draft._as_node(argument)
+                self._nodes[id(argument)] = argument, self._draft.constant(argument)
             return self._nodes[id(argument)][1]
         return self._world.freeze(argument) if isinstance(argument, SYMBOLIC) else argument
 
@@ -133,12 +132,12 @@ class _Recorder(TorchDispatchMode):
         kwargs = {
             k: tree_map(self.literal, v) for k, v in (kwargs or {}).items() if k not in _PLACEMENT
         }
-        if not torch.is_grad_enabled() and not self._draft._tables[Table.RAW]:
+        if not torch.is_grad_enabled() and not self._draft.has_gradients:
             args, kwargs = self._without_gradients(args, kwargs)
         node = self._emit(func, args, kwargs)
         if not isinstance(value_type(node), tuple):
             return self.stand_in(node)
-        parts = [self.stand_in(part) for part in self._draft._split(node)]
+        parts = [self.stand_in(part) for part in self._draft.results(node)]
         return tuple(parts) if len(func._schema.returns) > 1 else parts
 
     def _without_gradients(self, args: Any, kwargs: Any) -> Any:

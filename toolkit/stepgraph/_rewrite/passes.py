@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -17,7 +17,7 @@ from stepgraph._ir.variables import LOSS_SCALE
 from stepgraph._ir.verifier import check_same_interface, verified
 
 from .draft import Draft
-from .finalize_update import keep_overflows, seal
+from .finalize_update import finalize_update, keep_overflows
 
 NOTHING_TO_DO = "nothing to do"
 
@@ -27,13 +27,18 @@ class Pass:
 
     A pass is *optimizing* unless it sets `defining = True`: it promises the same results, and
     `sg.compare` holds it to that. A defining pass changes what is computed, and is applied to the
-    baseline too. `phase` says where in a pipeline it may stand.
+    baseline too.
+
+    `phase` says where in a pipeline it may stand. `provides` names what it gives a program, which
+    only one pass may. `requires` lists what must come before it, and `precedes` what must not; each
+    entry is a pass's name or something that a pass provides.
     """
 
     defining: ClassVar[bool] = False
     phase: ClassVar[Phase] = Phase.ANY
-    _rank: ClassVar[int | None] = None  # orders passes within a phase
-    _provides: ClassVar[str] = ""  # a program has at most one pass that provides this
+    provides: ClassVar[str] = ""
+    requires: ClassVar[tuple[str, ...]] = ()
+    precedes: ClassVar[tuple[str, ...]] = ()
 
     def rewrite(self, draft: Draft) -> None:
         """Edit `draft`, a private copy of the program."""
@@ -50,7 +55,7 @@ class Pass:
                 options.append(f"{field.name}={value!r}")
         name = type(self).__name__
         text = f"{name}({', '.join(options)})"
-        return Applied(name, text, self.defining, self.phase, self._rank or 0, self._provides)
+        return Applied(name, text, self.defining, self.phase, self.provides)
 
 
 def check_pipeline(history: Sequence[Applied], passes: Sequence[Any]) -> None:
@@ -65,25 +70,55 @@ def check_pipeline(history: Sequence[Applied], passes: Sequence[Any]) -> None:
         if not isinstance(given.phase, Phase):
             cause = f"{type(given).__name__} has the phase {given.phase!r}."
             raise StepgraphError(cause, f"use one of sg.Phase: {listing(p.name for p in Phase)}")
+        for option in ("requires", "precedes"):
+            if isinstance(name := getattr(given, option), str):
+                cause = f"{type(given).__name__}.{option} is one string."
+                raise StepgraphError(cause, f"write {option} = ({name!r},)")
     pipeline = [*history, *(given._record() for given in passes)]
-    for position in range(len(history), len(pipeline)):
+    new = dict(enumerate(passes, len(history)))
+    for position, given in new.items():
         later = pipeline[position]
         for earlier in pipeline[:position]:
             if later.provides and later.provides == earlier.provides:
                 cause = f"provides {later.provides}, which {earlier.name} already does."
                 raise _failure(pipeline, position, cause, "keep only one of the two")
-        for earlier in pipeline[:position]:
-            if _must_precede(later, earlier):
+        for at, earlier in enumerate(pipeline[:position]):
+            awaited = _unmet(new[at], pipeline[:at]) if at in new else []
+            if (
+                _has_earlier_phase(later, earlier)
+                or _is_among(earlier, given.precedes)
+                or _is_among(later, awaited)
+            ):
                 fix = f"move {later.name} before {earlier.name}"
                 raise _failure(pipeline, position, f"cannot come after {earlier.name}.", fix)
+    for position, given in new.items():
+        for wanted in _unmet(given, pipeline[:position]):
+            cause = f"needs {wanted}, but no earlier pass provides that."
+            raise _failure(pipeline, position, cause, f"insert {_provider(wanted)} before it")
 
 
-def _must_precede(later: Applied, earlier: Applied) -> bool:
+def _has_earlier_phase(later: Applied, earlier: Applied) -> bool:
     if later.phase is Phase.ANY:
         return later.defining and earlier.phase is Phase.LAST
-    if later.phase is earlier.phase:
-        return 0 < later.rank < earlier.rank
     return later.phase < earlier.phase
+
+
+def _is_among(applied: Applied, entries: Collection[str]) -> bool:
+    return applied.name in entries or applied.provides in entries
+
+
+def _unmet(given: Pass, earlier: Sequence[Applied]) -> list[str]:
+    return [wanted for wanted in given.requires if not any(_is_among(a, [wanted]) for a in earlier)]
+
+
+def _provider(wanted: str) -> str:
+    """The first pass to have been defined that meets a requirement, as users write it."""
+    classes = [Pass]
+    for known in classes:
+        if wanted in (known.__name__, known.provides) and not known.__name__.startswith("_"):
+            return f"{known.__name__}()"
+        classes += known.__subclasses__()
+    return f"a pass that provides {wanted}"
 
 
 def _failure(pipeline: Sequence[Applied], position: int, cause: str, fix: str) -> StepgraphError:
@@ -117,30 +152,30 @@ def run_pass(body: Body, given: Pass, rest: Sequence[Pass] = (), *, spent: bool 
     count = len(body.graph.nodes)
     outputs = {name: tensor_type(node) for name, node in body.table(Table.OUTPUTS).items()}
     draft = Draft(body, take_graph=spent)
-    draft._body.history = (*body.history, applied)
-    gradients = dict(draft._tables[Table.GRADIENTS])
+    draft.body.history = (*body.history, applied)
+    gradients = dict(draft.table(Table.GRADIENTS))
     try:
         given.rewrite(draft)
-        if given.defining and trained and gradients != dict(draft._tables[Table.GRADIENTS]):
+        if given.defining and trained and gradients != dict(draft.table(Table.GRADIENTS)):
             raise StepgraphError(
                 "It changes the gradients after the optimizer has used them.",
                 f"move {applied.name} before the optimizer",
             )
         if given.defining and LOSS_SCALE in body.variables:
             keep_overflows(draft, gradients)
-        seal(draft)
-        result = verified(draft._body)
+        finalize_update(draft)
+        result = verified(draft.body)
         if not given.defining:
             check_same_interface(body.feeds, outputs, result)
     except StepgraphError as error:
-        pipeline = [*draft._body.history, *(following._record() for following in rest)]
+        pipeline = [*draft.body.history, *(following._record() for following in rest)]
         providers = [p.name for p in pipeline[len(body.history) + 1 :] if p.provides == "gradients"]
         early = providers and error.fix.startswith("insert Backward")
         fix = f"move {providers[0]} before {applied.name}" if early else error.fix
         failure = _failure(pipeline, len(body.history), f"failed. {error.cause}", fix)
         raise failure from error.__cause__
     is_same = len(result.graph.nodes) == count and _structure(result) == before
-    notes = [NOTHING_TO_DO, *draft._notes] if is_same else draft._notes
+    notes = [NOTHING_TO_DO, *draft.notes] if is_same else draft.notes
     result.history = (*body.history, dataclasses.replace(applied, note="; ".join(notes)))
     return result
 

@@ -40,8 +40,8 @@ class Pattern:
         self._given_op, self._args, self._keywords = op, args, keywords
 
     @functools.cached_property
-    def _op(self) -> str:
-        """Checked at first use, since a pattern may be written before our ops are imported."""
+    def op(self) -> str:
+        """The op's name. It is checked at first use, when our ops have been imported."""
         op = self._given_op
         if isinstance(op, str) and op.count(".") == 1:
             library, _, short = op.partition(".")
@@ -76,10 +76,10 @@ class Pattern:
 
     def _matches(self, value: Any, known: Match) -> Iterator[Match]:
         node = uncast(value)
-        if not (isinstance(node, Node) and is_op(node.target) and op_name(node.target) == self._op):
+        if not (isinstance(node, Node) and is_op(node.target) and op_name(node.target) == self.op):
             return
         positions = {str(position): value for position, value in enumerate(node.args)}
-        given: dict[str, Any] = arguments(node) if self._op != "getitem" else positions
+        given: dict[str, Any] = arguments(node) if self.op != "getitem" else positions
         keywords = {"alpha": 1, "rounding_mode": None} | self._keywords
         named = [name for name in keywords if name in given]
         if len(given) < len(self._args) or not self._keywords.keys() <= given.keys():
@@ -87,7 +87,7 @@ class Pattern:
         patterns = [*self._args, *(keywords[name] for name in named)]
         values = [*list(given.values())[: len(self._args)], *(given[name] for name in named)]
         yield from _all_match(patterns, values, known)
-        if self._op in _COMMUTATIVE and len(self._args) == 2 and given.get("alpha", 1) == 1:
+        if self.op in _COMMUTATIVE and len(self._args) == 2 and given.get("alpha", 1) == 1:
             yield from _all_match(patterns, [values[1], values[0], *values[2:]], known)
 
     def __add__(self, other: Any) -> Pattern:

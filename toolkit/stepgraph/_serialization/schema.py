@@ -151,10 +151,18 @@ _APPLIED = record(
     text=_text_without(r" at 0x[0-9a-fA-F]+"),  # a user's pass may have a function as an option
     defining=FLAG,
     phase=choice("phase", {phase.name.lower(): phase for phase in Phase}),
-    rank=integer(),
     provides=TEXT,
     note=TEXT,
 )
+
+
+def _read_applied(stored: Any) -> Applied:
+    """Early files also give a `rank`, a number that ordered the passes of a phase."""
+    if isinstance(stored, dict):
+        stored = {name: value for name, value in stored.items() if name != "rank"}
+    return _APPLIED.read(stored)
+
+
 _BODY = record(
     Body,
     feeds=mapping(TEXT, _TYPE),
@@ -171,7 +179,7 @@ _BODY = record(
     every=integer(1),
     reduced=FLAG,
     alarms=mapping(TEXT, TEXT),
-    history=_many(_APPLIED),
+    history=_many(Codec(_APPLIED.write, _read_applied)),
     graph=Codec(lambda graph: _NODES.write(list(map(_stored, to_records(graph)))), _read_graph),
 )
 DOCUMENT = record(Document, program=_BODY, baseline=optional(_BODY))

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from stepgraph._ir.errors import StepgraphError, suggest
+from stepgraph.ir import StepgraphError, suggest
 
 _Maker = TypeVar("_Maker", bound=Callable[..., Any])
 

@@ -1,0 +1,52 @@
+"""stepgraph's own ops, for passes to emit and to match. All others are `torch.ops.aten`'s."""
+
+# ruff: noqa: F401
+
+from stepgraph._ir.builtin import any_nonfinite, cast, global_norm, grad
+from stepgraph._ops.attention import attention_obstacle, fused_attention, packed_attention
+from stepgraph._ops.batch_norm import fused_batch_norm, pool_fits_kernel
+from stepgraph._ops.cross_entropy import linear_cross_entropy
+from stepgraph._ops.dropout import dropout_mask
+from stepgraph._ops.linear import ACTIVATIONS, MOST_PARTS, bias_activation, split_linear
+from stepgraph._ops.mlp import gated_mlp, mlp
+from stepgraph._ops.moe import moe_combine, moe_dispatch, moe_route
+from stepgraph._ops.moe.expert_parallel import return_tokens, send_tokens
+from stepgraph._ops.moe.fused_moe import (
+    fused_moe_combine,
+    fused_moe_dispatch,
+    fused_moe_route,
+    fused_moe_route_dispatch,
+)
+from stepgraph._ops.norm import add_norm
+from stepgraph._ops.optim.flat import (
+    as_bucket,
+    flat_accumulate,
+    flat_clear,
+    flat_norm,
+    member,
+    pack,
+    reduce_scatter,
+)
+from stepgraph._ops.optim.fused_optimizer import state_of
+from stepgraph._ops.optim.gradients import (
+    accumulate,
+    all_reduce,
+    clip_factor,
+    next_loss_scale,
+    scale,
+    zero_if_weightless,
+)
+from stepgraph._ops.optim.optimizers import adam, lamb, sgd
+from stepgraph._ops.optim.shards import Group
+from stepgraph._ops.parallel.tensor_parallel import (
+    enter_region,
+    join_parts,
+    leave_region,
+    sharded_attention,
+    sharded_dropout,
+    take_part,
+)
+from stepgraph._ops.parallel.vocabulary import sharded_cross_entropy, sharded_embedding
+from stepgraph._ops.precision import safe_limit, saturating_cast
+from stepgraph._ops.recompute import after, backward_reached, replay_dropout
+from stepgraph._ops.rotary import rotary
