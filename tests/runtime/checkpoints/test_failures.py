@@ -2,13 +2,16 @@
 
 import collections
 import errno
+import functools
 import itertools
 import json
+import math
 import os
 import random
 import resource
 import shutil
 import time
+import warnings
 from unittest import mock
 
 import pytest
@@ -16,6 +19,7 @@ import torch
 
 import stepgraph as sg
 from stepgraph._runtime.checkpoints import saving
+from stepgraph._runtime.checkpoints.folder import Replacement
 from stepgraph._runtime.checkpoints.reader import Reader, read_checkpoint
 from tests.support.distributed import assert_identical, error_of, program, rank, state, train
 from tests.support.forks import forked_ranks, in_warm_process
@@ -218,5 +222,93 @@ def test_what_is_not_a_checkpoint_is_named(tmp_path):
     assert "not the name of a folder" in error_of(exe.save, None)
     exe.save(tmp_path)
     manifest = tmp_path / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
-    assert "format version 2" in error_of(read_checkpoint, tmp_path)
+    manifest.write_text(manifest.read_text().replace('"version": 2', '"version": 3'))
+    assert "format version 3" in error_of(read_checkpoint, tmp_path)
+
+
+@pytest.mark.parametrize("depth", [150, 990, 100_000])
+def test_deep_nesting_is_refused_in_a_manifest_and_in_extra(tmp_path, depth):
+    exe, extra = executor(), functools.reduce(lambda inner, _: [inner], range(depth), 0)
+    assert "extra cannot be stored" in error_of(exe.save, tmp_path, extra)
+    start = '{"format": "stepgraph-checkpoint", "version": 1, "content": {"extra": '
+    (tmp_path / "manifest.json").write_text(start + "[" * depth + "]" * depth + "}}")
+    assert "nested too deeply" in error_of(exe.load, tmp_path)
+    deepest = functools.reduce(lambda inner, _: [inner], range(100), 0)
+    exe.save(tmp_path, deepest)
+    assert exe.load(tmp_path) == deepest
+
+
+@pytest.mark.parametrize("exists", [True, False], ids=["replacing", "first"])
+@pytest.mark.parametrize("finishes", [True, False], ids=["whole", "killed"])
+def test_another_job_may_save_between_any_two_steps_of_a_save(tmp_path, exists, finishes):
+    ours, theirs, reader, refusals = executor(), executor(), executor(), 0
+    stamp(ours, 1), stamp(theirs, 2)
+    for moment in itertools.count():
+        folder, calls = tmp_path / str(moment) / "checkpoint", itertools.count()
+        if exists:
+            ours.save(folder, 1)
+
+        def interleaved(real, *args, moment=moment, calls=calls, folder=folder, **options):
+            if next(calls) == moment:
+                theirs.save(folder, 2) if finishes else Replacement.begin(folder)
+            return real(*args, **options)
+
+        steps = ("listdir", "mkdir", "unlink", "fsync", "replace", "rename")
+        wrapped = {step: functools.partial(interleaved, getattr(os, step)) for step in steps}
+        with mock.patch.multiple(os, **wrapped):
+            error = error_of(ours.save, folder, 1)
+        assert error == "no error" or "another job saved" in error
+        refusals += error != "no error"
+        if exists or finishes or error == "no error":
+            assert stamp_in(folder, reader) in (1, 2)
+        ours.save(folder, 1)
+        assert len(list(folder.parent.rglob("*"))) == 3
+        if next(calls) <= moment:
+            break
+    assert refusals > 2
+
+
+def save_what_diverged(folder, name, value):
+    exe = executor()
+    stamp(exe, 1)
+    exe.save(folder / "run", 1)
+    poisoned = exe.scope[name]
+    poisoned.view(-1)[-1] = value
+    exe._storage.write(name, poisoned)
+    error = error_of(exe.save, folder / "run", 2)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            exe.save(folder / "elsewhere")
+    return error, stamp_in(folder / "run"), [str(warning.message) for warning in said]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "ranks"),
+    [("first.weight", math.nan, 1), ("last.bias", -math.inf, 1), ("last.bias@v", math.inf, 2)],
+)
+def test_a_state_that_diverged_does_not_replace_a_good_one(on_ranks, tmp_path, name, value, ranks):
+    case = (tmp_path, name, value)
+    for error, number, said in (
+        on_ranks(2, save_what_diverged, *case) if ranks > 1 else [save_what_diverged(*case)]
+    ):
+        assert f"in {name!r}, which the checkpoint" in error
+        assert number == 1
+        assert len(said) == math.isnan(value)
+
+
+def test_state_that_is_meant_to_be_infinite_is_saved(tmp_path):
+    def loss(model, x):
+        model.least.copy_(torch.minimum(model.least, x.min(0).values))
+        return (model(x) + model.mask).softmax(-1)[:, 0].sum()
+
+    model, x = torch.nn.Linear(2, 2), torch.ones(3, 2)
+    model.register_buffer("least", torch.full((2,), math.inf))
+    model.register_buffer("mask", torch.zeros(2))
+    exe = sg.Executor(sg.export(model, {"x": x}, fn=loss), device="cpu")
+    exe.save(tmp_path)
+    exe.scope["mask"] = [0, -math.inf]
+    exe.save(tmp_path)
+    assert read_checkpoint(tmp_path)["mask"].tolist() == [0, -math.inf]
+    exe.scope["least"] = [math.inf, math.nan]
+    assert "NaN in 'least'" in error_of(exe.save, tmp_path)

@@ -23,7 +23,7 @@ from stepgraph._rewrite.program import Program
 from . import failures
 from .async_warnings import Alarms
 from .backends import ReferenceBackend, check_backend, make_backend
-from .checkpoints import loading, saving
+from .checkpoints import contents, loading, saving
 from .checkpoints.reader import as_folder
 from .devices import choose_device
 from .distributed import groups, startup
@@ -152,27 +152,36 @@ class Executor:
                 self._scope._merged_runs = 0
                 self._alarms.poll()
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """A copy of the weights and buffers, as `model.load_state_dict` takes them. Collective."""
-        state = {}
+    def state_dict(self, *, frozen: bool = True) -> dict[str, Tensor]:
+        """A copy of the weights and buffers, as `model.load_state_dict` takes them. Collective.
+
+        `frozen=False` leaves out those that training does not change.
+        """
+        state, left_out = {}, set() if frozen else contents.frozen(self._body)
         with failures.reading("state_dict()"), self._communicator.together("state_dict()"):
             for name, variable in self._body.variables.items():
-                if variable.keys:
+                if variable.keys and name not in left_out:
                     value = self._scope[name].to(variable.model_dtype or variable.type.dtype)
                     state.update(dict.fromkeys(variable.keys, value))
         return state
 
-    def save(self, folder: str | os.PathLike[str], extra: Any = None) -> None:
+    def save(
+        self, folder: str | os.PathLike[str], extra: Any = None, *, frozen: bool = True
+    ) -> None:
         """Write all state, with the random generators' and rank 0's `extra`, a JSON value.
 
-        If this fails or is killed, the folder's previous checkpoint stays whole. Collective.
+        If this fails or is killed, or the state has turned to NaN, the folder's previous checkpoint
+        stays whole. With `frozen=False`, what training does not change is left out, and `load`
+        checks by a digest that its executor has the same values. Collective.
         """
         self._join_window()
         path, merged_runs = as_folder(folder), self._scope._merged_runs
         with failures.reading("save()"), self._running():
             self._refresh()
             pending = merged_runs if self._body.every > 1 else 0
-            saving.save(path, extra, self._body, self._storage, self._communicator, pending)
+            saving.save(
+                path, extra, self._body, self._storage, self._communicator, pending, frozen=frozen
+            )
 
     def load(self, folder: str | os.PathLike[str]) -> Any:
         """Resume from what `save` wrote, on any number of ranks, and return its `extra`.

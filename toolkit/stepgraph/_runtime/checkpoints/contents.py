@@ -16,6 +16,18 @@ def kept(body: Body, *, mid_merge: bool) -> dict[str, Variable]:
     }
 
 
+def frozen(body: Body) -> set[str]:
+    """The model's tensors that no run changes. Without an optimizer, those that none would."""
+    changing, trains = body.assigned(), body.trains()
+    return {
+        name
+        for name, variable in body.variables.items()
+        if variable.kind in (Kind.PARAMETER, Kind.BUFFER)
+        and name not in changing
+        and (trains or not variable.trainable)
+    }
+
+
 def belongs_to_window(variable: Variable) -> bool:
     """A partial sum, or the value that a skipped window goes back to."""
     return variable.kind is Kind.WINDOW or variable.name == f"{variable.source}@kept"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from ..randomness import restore_random_state
 from ..scope import Scope
 from ..storage import Storage
 from . import contents
+from .digests import digests
 from .manifest import RANDOM_STATE, Entry
 from .reader import Reader
 
@@ -37,9 +39,23 @@ def load(
             )
 
     communicator.agree(doing, lambda: staged.read(folder), check_same)
+    if staged.frozen:
+        with communicator.together(doing):
+            scope._refresh(storage)
+            found = digests(storage, staged.frozen)
+        communicator.agree(doing, lambda: check_frozen(folder, staged.frozen, found))
     with communicator.together(doing):
         staged.assign()
     return staged.extra
+
+
+def check_frozen(folder: Path, saved: Mapping[str, str], found: Mapping[str, str]) -> None:
+    if changed := [repr(name) for name, digest in saved.items() if found[name] != digest]:
+        raise StepgraphError(
+            f"The checkpoint in {str(folder)!r} leaves out the frozen tensors, and was trained "
+            f"beside other values of {listing(changed)}. Nothing was loaded.",
+            "start from the same pretrained weights, in the same dtype",
+        )
 
 
 class _Staged:
@@ -53,6 +69,7 @@ class _Staged:
         self._random: dict[str, Tensor] = {}
         self._merged_runs = 0
         self.extra: Any = None
+        self.frozen: dict[str, str] = {}  # the digests that the variables left out must have
 
     def read(self, folder: Path) -> list[str]:
         """Returns what identifies the checkpoint."""
@@ -119,11 +136,18 @@ class _Staged:
             if key in entries
         }
         used, optional = {entry.variable.name for entry in found.values()}, contents.optional(body)
-        missing = [name for name in wanted if name not in found and name not in optional]
+        left_out = reader.manifest.frozen
+        aliases = {key: name for name, frozen in left_out.items() for key in (*frozen.keys, name)}
+        for name, variable in wanted.items():
+            for key in aliases.keys() & {*variable.keys, name}:
+                self.frozen[name] = left_out[aliases[key]].digest
+                used.add(aliases[key])
+        missing = [n for n in wanted if not (n in found or n in optional or n in self.frozen)]
         surplus = [name for name, e in stored.items() if name not in used and not e.optional]
         if not body.trains():
             # It has no use for an optimizer's state, unless its scope is shared with one that has.
             surplus = [n for n in surplus if stored[n].variable.keys or n in self._scope]
+        surplus += [name for name in left_out if name not in used]
         for names, where in (
             (missing, "The checkpoint lacks {}, which the program needs."),
             (surplus, "The checkpoint holds {}, which the program has no place for."),

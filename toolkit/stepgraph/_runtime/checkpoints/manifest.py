@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,10 +15,12 @@ from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.types import DTYPE_NAMES, TensorType, dtype_name
 from stepgraph._ir.variables import Kind, Split, Variable
 
-FORMAT, VERSION = "stepgraph-checkpoint", 1
+FORMAT, VERSION = "stepgraph-checkpoint", 2
 MANIFEST = "manifest.json"
 RANDOM_STATE = "@random_state."  # followed by a device type
+MAX_NESTING = 100  # of `extra`; far enough from Python's limit that what saves also loads
 
+_NESTED = (dict, list, tuple)
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
@@ -52,6 +54,13 @@ class Entry:
         return len({(chunk.part, chunk.start, chunk.crc32) for chunk in self.chunks}) > len(pieces)
 
 
+class Frozen(NamedTuple):
+    """A tensor that a checkpoint leaves out, since no run changes it."""
+
+    keys: list[str]
+    digest: str
+
+
 @dataclass(frozen=True)
 class Manifest:
     tensors: dict[str, Entry]
@@ -60,6 +69,7 @@ class Manifest:
     merge_steps: int
     merged_runs: int
     extra: Any
+    frozen: dict[str, Frozen] = field(default_factory=dict)  # since version 2
 
     def to_text(self) -> str:
         content = {**vars(self), "tensors": {n: _entry_fields(e) for n, e in self.tensors.items()}}
@@ -70,18 +80,21 @@ class Manifest:
 def read_manifest(folder: Path) -> Manifest:
     try:
         document = json.loads((folder / MANIFEST).read_bytes())
+        check_nesting(document, MAX_NESTING + 2)
     except (FileNotFoundError, NotADirectoryError):
         cause = f"There is no checkpoint in {str(folder)!r}: it has no {MANIFEST}."
         raise StepgraphError(cause, "name a folder that exe.save wrote") from None
+    except RecursionError:
+        raise damaged(folder, f"{MANIFEST} is nested too deeply") from None
     except (OSError, ValueError) as error:
         raise damaged(folder, f"{MANIFEST} cannot be read ({error})") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         cause = f"{str(folder / MANIFEST)!r} is not the manifest of a stepgraph checkpoint."
         raise NotACheckpoint(cause, "name another folder")
-    if document.get("version") != VERSION:
+    if document.get("version") not in range(1, VERSION + 1):
         raise StepgraphError(
             f"The checkpoint in {str(folder)!r} has format version {document.get('version')}, and "
-            f"this stepgraph reads version {VERSION}.",
+            f"this stepgraph reads up to {VERSION}.",
             "upgrade stepgraph",
         )
     content = document.get("content")
@@ -89,13 +102,24 @@ def read_manifest(folder: Path) -> Manifest:
         raise damaged(folder, f"{MANIFEST} does not match its checksum")
     try:
         tensors = {name: _entry(name, fields) for name, fields in content["tensors"].items()}
-        manifest = dataclasses.replace(Manifest(**content), tensors=tensors)
+        frozen = {name: Frozen(*fields) for name, fields in content.get("frozen", {}).items()}
+        manifest = dataclasses.replace(Manifest(**content), tensors=tensors, frozen=frozen)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise damaged(folder, f"{MANIFEST} is malformed ({error!r})") from None
     named = {chunk.file for entry in tensors.values() for chunk in entry.chunks}
     if any(name not in manifest.files or Path(name).name != name for name in named):
         raise damaged(folder, f"{MANIFEST} names a file that is not part of it")
     return manifest
+
+
+def check_nesting(value: Any, most: int) -> None:
+    """Raises RecursionError, as `json` does only at a depth that depends on who calls it."""
+    level = [value]
+    for _ in range(most + 1):
+        lists = (x.values() if isinstance(x, dict) else x for x in level if isinstance(x, _NESTED))
+        if not (level := [item for items in lists for item in items]):
+            return
+    raise RecursionError(f"it is nested deeper than the limit of {most}")
 
 
 class NotACheckpoint(StepgraphError):

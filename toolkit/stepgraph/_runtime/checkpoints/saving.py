@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,10 @@ from stepgraph._runtime.distributed.replicas import per_rank_state
 
 from ..randomness import random_state
 from ..storage import Storage
-from . import contents
+from . import contents, nonfinite
+from .digests import digests
 from .folder import Replacement
-from .manifest import RANDOM_STATE, Chunk, Entry, Manifest
+from .manifest import MAX_NESTING, RANDOM_STATE, Chunk, Entry, Frozen, Manifest, check_nesting
 from .reader import checksum
 
 CHUNK_ELEMENTS = 2**20  # a reader checks whole chunks, so this bounds what it reads in vain
@@ -37,24 +38,38 @@ def save(
     storage: Storage,
     communicator: Communicator,
     merged_runs: int,
+    *,
+    frozen: bool,
 ) -> None:
     doing, mesh = f"save({str(folder)!r})", storage.context.mesh
-    share = _Share(body, storage, mid_merge=merged_runs > 0)
+    kept, left_out = contents.kept(body, mid_merge=merged_runs > 0), dict[str, Frozen]()
+    if not frozen:
+        doing, names = f"save({str(folder)!r}, frozen=False)", contents.frozen(body)
+        with communicator.together(doing):
+            found = digests(storage, names - contents.optional(body))
+        left_out = {name: Frozen(list(kept[name].keys), digest) for name, digest in found.items()}
+        kept = {name: variable for name, variable in kept.items() if name not in names}
+    share = _Share(body, storage, kept)
 
-    def begin(reports: list[None]) -> tuple[str, bool]:
+    def inspect() -> list[nonfinite.Finding]:
+        _check_extra(extra)
+        return nonfinite.find(body, storage, kept)
+
+    def begin(reports: list[list[nonfinite.Finding]]) -> tuple[str, bool]:
+        findings = dict.fromkeys((name, kind) for report in reports for name, kind in report)
+        nonfinite.check_replaceable(folder, findings)
         begun = Replacement.begin(folder)
         return begun.token, begun.first
 
-    replacement = Replacement(
-        folder, *communicator.agree(doing, lambda: _check_extra(extra), begin)
-    )
+    replacement = Replacement(folder, *communicator.agree(doing, inspect, begin))
 
     def commit(reports: list[dict[str, Any]]) -> None:
         files = {name: size for report in reports for name, size in report["files"].items()}
         for name, *chunk in (row for report in reports for row in report["chunks"]):
             share.entries[name].chunks.append(Chunk(*chunk))
+        ranks = mesh.size(DATA)
         replacement.commit(
-            Manifest(share.entries, files, mesh.size(DATA), body.every, merged_runs, extra)
+            Manifest(share.entries, files, ranks, body.every, merged_runs, extra, left_out)
         )
 
     try:
@@ -68,14 +83,14 @@ def save(
 class _Share:
     """What the checkpoint will hold, and the chunks of it that fall to this rank."""
 
-    def __init__(self, body: Body, storage: Storage, *, mid_merge: bool) -> None:
+    def __init__(self, body: Body, storage: Storage, kept: Mapping[str, Variable]) -> None:
         self._mesh = mesh = storage.context.mesh
         self.entries: dict[str, Entry] = {}
         # By the axes that cut them: the name, replica, part, start and values of each piece.
         self._pieces: dict[tuple[str | None, ...], list[tuple[str, int, int, int, Tensor]]] = {}
         homes, optional = body.homes(), contents.optional(body)
         per_rank = per_rank_state(body) if mesh.size(DATA) > 1 else set()
-        for name, variable in contents.kept(body, mid_merge=mid_merge).items():
+        for name, variable in kept.items():
             shard_axis = homes[variable.host].axis if variable.host in homes else None
             differs = name in per_rank and mesh.size(shard_axis) == 1
             replica_axis = data_axis(variable.split_axis) if differs else None
@@ -149,8 +164,9 @@ def _check_extra(extra: Any) -> None:
 
     try:
         json.dumps(extra)
+        check_nesting(extra, MAX_NESTING)
         check_keys(extra)
-    except (TypeError, ValueError) as error:
+    except (RecursionError, TypeError, ValueError) as error:
         raise StepgraphError(
             f"extra cannot be stored as JSON: {error}.",
             "use only None, numbers, strings, lists, and dicts with string keys",
