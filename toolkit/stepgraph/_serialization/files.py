@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import fcntl
+import glob
 import os
 import secrets
+import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -62,20 +65,45 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yields a file to fill, which then takes the place of `path` in one step, or is removed."""
     check_writable(path)
     target = Path(os.path.realpath(path))  # a link stays a link
-    partial = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.partial")
     try:
-        partial.touch(exist_ok=False)
-        mode = stat.S_IMODE((target if target.exists() else partial).stat().st_mode)
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.chmod(mode)  # a writer may have swapped it for a private file of its own
-        os.replace(partial, target)
+        with _partial_folder(target) as folder:
+            partial = folder / "file"
+            partial.touch(exist_ok=False)
+            mode = stat.S_IMODE((target if target.exists() else partial).stat().st_mode)
+            yield partial
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            partial.chmod(mode)  # a writer may have swapped it for a private file of its own
+            os.replace(partial, target)
     except OSError as error:
         raise cannot_write(path, error.strerror or error) from error
-    finally:
+
+
+@contextmanager
+def _partial_folder(target: Path) -> Iterator[Path]:
+    """A place for one write, and for its writer's own temporary files. Removes those of the dead.
+
+    All ranks of a job may be writing the same file, so a write holds a lock while it lives.
+    """
+    prefix = f".{target.name[:40]}."
+    for other in target.parent.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 8}.partial"):
         with suppress(OSError):
-            partial.unlink()
+            if other.is_file():
+                other.unlink()
+                continue
+            with (other / "lock").open("rb+") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(other)
+    folder = target.with_name(f"{prefix}{secrets.token_hex(4)}.partial")
+    folder.mkdir()
+    try:
+        with (folder / "unlocked").open("xb") as lock:
+            with suppress(OSError):  # on a file system without locks, nobody else removes it
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                (folder / "unlocked").rename(folder / "lock")
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def cannot_write(path: Path, reason: object) -> StepgraphError:
