@@ -20,8 +20,8 @@ from torch import Tensor
 from stepgraph._ir.errors import StepgraphError
 
 from .files import cannot_write, first_bytes, replacing
+from .migrations import current_version, migrate
 
-VERSION = 1
 MAX_HEADER_BYTES = 32 << 20
 MAX_DOCUMENT_BYTES = 128 << 20
 
@@ -49,7 +49,7 @@ def write(path: Path, document: Any, tensors: Mapping[str, Tensor]) -> None:
         shares = storage.data_ptr() in storages or storage.nbytes() != tensor.nbytes
         stored[key] = tensor.clone() if shares else tensor  # safetensors refuses views
         storages.add(storage.data_ptr())
-    stamp = json.dumps({"version": VERSION, "sha256": _checksum(stored)})
+    stamp = json.dumps({"version": current_version(), "sha256": _checksum(stored)})
     with replacing(path) as partial:
         try:
             save_file(stored, partial, {_STAMP: stamp})
@@ -59,8 +59,8 @@ def write(path: Path, document: Any, tensors: Mapping[str, Tensor]) -> None:
 
 
 def read(path: Path) -> tuple[Any, dict[str, Tensor]]:
-    """The document, and tensors that no longer depend on the file."""
-    checksum = _read_stamp(path)
+    """The document in the current version, and tensors that no longer depend on the file."""
+    version, checksum = _read_stamp(path)
     try:
         with safe_open(path, "pt") as file:
             stored = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
@@ -70,15 +70,16 @@ def read(path: Path) -> tuple[Any, dict[str, Tensor]]:
         _damaged(path, "its contents do not match their checksum")
     try:
         document = _parse(_bytes(stored.pop(_DOCUMENT)).tobytes())
+        migrate(document, version)
         for key in [key for key in stored if key.startswith(_COMPLEX)]:
             stored[key.removeprefix(_COMPLEX)] = torch.view_as_complex(stored.pop(key))
-    except (KeyError, ValueError, RuntimeError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
         _damaged(path, f"its description cannot be read ({error})")
     return document, stored
 
 
-def _read_stamp(path: Path) -> object:
-    """Refuse all that the header alone can show to be wrong. Returns the stated checksum."""
+def _read_stamp(path: Path) -> tuple[int, object]:
+    """Refuse all that the header alone can show to be wrong. Returns its version and checksum."""
     start = first_bytes(path, 32)
     if start[8:10] != b'{"':
         what = next((what for magic, what in _FOREIGN.items() if start.startswith(magic)), "")
@@ -94,9 +95,9 @@ def _read_stamp(path: Path) -> object:
         stamp = _parse(header.pop("__metadata__")[_STAMP].encode())
         if type(version := stamp["version"]) is not int or version < 1:
             raise ValueError("it has no version")
-        if version > VERSION:
+        if version > (newest := current_version()):
             raise StepgraphError(
-                f"{path} has format version {version}, and this stepgraph reads up to {VERSION}.",
+                f"{path} has format version {version}, and this stepgraph reads up to {newest}.",
                 "upgrade stepgraph",
             )
         begin, end = header[_DOCUMENT]["data_offsets"]
@@ -105,7 +106,7 @@ def _read_stamp(path: Path) -> object:
             needed := max(entry["data_offsets"][1] for entry in header.values())
         ) > available - size:
             _damaged(path, f"it is cut short, at {8 + available} of {8 + size + needed} bytes")
-        return stamp["sha256"]
+        return version, stamp["sha256"]
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         _damaged(path, f"its header cannot be read ({error})")
 

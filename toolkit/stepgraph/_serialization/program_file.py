@@ -18,6 +18,7 @@ from . import container
 from .codecs import Invalid, shown
 from .files import as_path
 from .flat_operands import check_flat_operands
+from .op_versions import upgraded, with_op_versions
 from .schema import DOCUMENT, Document
 from .validation import check_body
 
@@ -35,6 +36,7 @@ def save_program(program: Program, path: str | os.PathLike[str]) -> None:
         stored = DOCUMENT.write(Document(*bodies))
         if stored["baseline"] == stored["program"]:
             del stored["baseline"]
+        stored = with_op_versions(stored)
         _program(stored, tensors)  # a file that would not load is refused here, not on arrival
     except Invalid as error:
         fix = error.fix or "change the model, or the pass that made this"
@@ -61,7 +63,7 @@ def _program(stored: Any, tensors: Mapping[str, Tensor]) -> Program:
             raise Invalid(f"the tensor {shown(key)} is missing")
         return tensors[key]
 
-    document: Document = DOCUMENT.read(stored)
+    document: Document = DOCUMENT.read(upgraded(stored))
     body = _checked(_mapped(document.program, fetch))
     return Program(body, document.baseline and _checked(_mapped(document.baseline, fetch)))
 
