@@ -171,6 +171,58 @@ def test_dropout_draws_anew_and_follows_the_seed(device):
     assert not torch.equal(first, masks(1))
 
 
+@on_both
+def test_a_resume_draws_the_same_masks_and_noise(tmp_path, device):
+    def loss(model, x):
+        return F.dropout(model(x) + torch.randn_like(x), 0.5).square().mean()
+
+    def losses(exe):
+        return [exe.run({"x": torch.ones(rows, 4)})["loss"].item() for rows in (3, 5)]
+
+    forward = sg.export(nn.Linear(4, 4), {"x": torch.ones(3, 4)}, fn=loss)
+    program = forward.apply(P.Backward(), P.Sgd(0.1))
+    unbroken, resumed = (sg.Executor(program, device=device, backend="onnxruntime") for _ in "12")
+    losses(unbroken)
+    unbroken.save(tmp_path)
+    expected = losses(unbroken)
+    resumed.load(tmp_path)
+    assert losses(resumed) == expected
+
+
+class Maxima(nn.Module):
+    """What ONNX leaves open for NaN."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(6, 3, 2, batch_first=True)
+        self.gru, self.rnn = nn.GRU(6, 3, bidirectional=True), nn.RNN(6, 3, nonlinearity="relu")
+
+    def forward(self, x):
+        index, (y, (h, c)) = torch.arange(6).expand_as(x) // 2, self.lstm(x[:, 0])
+        return {
+            "max_pool1d": F.max_pool1d(x[:, 0], 2),
+            "max_pool2d": F.max_pool2d(x, 3, 2, 1),
+            "indices": F.max_pool2d(x, 2, return_indices=True)[1],
+            "max_pool3d": F.max_pool3d(x[:, None], 2),
+            "adaptive": F.adaptive_max_pool2d(x, 2),
+            "scattered": torch.zeros_like(x).scatter_reduce(3, index, x, "amax"),
+            "scattered_into": x.scatter_reduce(3, index, torch.ones_like(x), "amin"),
+            "lstm": y,
+            "lstm_states": h + c,
+            "gru": self.gru(x[:, 0].transpose(0, 1))[0],
+            "rnn": self.rnn(x[:, 0].transpose(0, 1))[0],
+        }
+
+
+@on_both
+def test_nan_goes_where_it_goes_in_eager(device):
+    model, x = Maxima().eval(), torch.randn(3, 2, 6, 6)
+    exe = sg.Executor(sg.export(model, {"x": x}), device=device, backend="onnxruntime")
+    x[0, 0, 0, 1] = x[0, 1, 3, 3] = x[1, 0, 4, 0] = torch.nan
+    found = {name: value.cpu() for name, value in exe.run({"x": x}).items()}
+    torch.testing.assert_close(found, model(x), equal_nan=True, rtol=1e-4, atol=1e-5)
+
+
 def test_a_missing_kernel_is_a_clear_error():
     feed = {"input": torch.ones(2, 3)}
     program = sg.export(nn.Linear(3, 2), feed).apply(P.Amp("bf16"))

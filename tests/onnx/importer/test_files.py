@@ -225,3 +225,52 @@ def test_without_the_package_it_says_what_to_install(path, monkeypatch):
     for call in (lambda: sg.from_onnx(path), lambda: sg.to_onnx(program, path)):
         with pytest.raises(sg.StepgraphError, match=r"pip install 'stepgraph\[onnx\]'"):
             call()
+
+
+def constant_node(name, values):
+    return make_node("Constant", [], [name], value=onnx.numpy_helper.from_array(values))
+
+
+def test_weights_in_constant_nodes_are_weights_and_literals_are_not(tmp_path):
+    stored = {"first": W, "second": W[:3, :1], "bias": W[1, :1]}
+    literals = {"scale": W[2, :1], "/norm/Constant_1_output_0": W[3], "half": np.float32(0.5)}
+    nodes = [
+        *(constant_node(name, np.asarray(x)) for name, x in (stored | literals).items()),
+        make_node("MatMul", ["x", "first"], ["a"]),
+        make_node("Sub", ["a", "/norm/Constant_1_output_0"], ["b"]),
+        make_node("MatMul", ["b", "second"], ["c"]),
+        make_node("Add", ["c", "bias"], ["d"]),
+        make_node("Mul", ["d", "scale"], ["e"]),
+        make_node("Mul", ["e", "half"], ["y"]),
+    ]
+    path = write_model(tmp_path / "m.onnx", nodes, {"x": [5, 4]})
+    assert list(sg.from_onnx(path, trainable=["scale"]).parameters) == [*stored, "scale"]
+    program = sg.from_onnx(path).apply(P.Loss("mse", "y"), P.Backward())
+    assert list(program.parameters) == list(stored)
+    feed = {"x": torch.randn(5, 4), "label": torch.randn(5, 1)}
+    first, second, bias = (torch.tensor(x, requires_grad=True) for x in stored.values())
+    y = ((feed["x"] @ first - torch.tensor(W[3])) @ second + bias) * W[2, 0] * 0.5
+    (y - feed["label"]).square().mean().backward()
+    found = run_program(program, feed, [f"{name}@GRAD" for name in stored])
+    torch.testing.assert_close(list(found.values()), [first.grad, second.grad, bias.grad])
+
+
+def test_a_file_of_ours_says_what_trains(tmp_path):
+    def with_gradients(program):
+        return {name for name, variable in program._body.variables.items() if variable.trainable}
+
+    model = torch.nn.Linear(4, 3)
+    model.bias.requires_grad_(False)
+    model.temperature = torch.nn.Parameter(torch.tensor(2.0))
+    model.register_buffer("mean", torch.rand(4))
+    model.register_buffer("table", torch.rand(4), persistent=False)
+    feed, path = {"x": torch.randn(2, 4)}, tmp_path / "m.onnx"
+    program = sg.export(model, feed, fn=lambda m, x: m(x - m.mean + m.table) / m.temperature)
+    for _ in range(2):
+        sg.to_onnx(program, path)
+        program = sg.from_onnx(path)
+        assert with_gradients(program) == {"weight", "temperature"}
+        assert set(program.parameters) == {"weight", "bias", "temperature"}
+        state = sg.Executor(program, device="cpu").state_dict()
+        torch.testing.assert_close(state, dict(model.state_dict()))
+    assert with_gradients(sg.from_onnx(path, trainable=["mean"])) == {"mean"}

@@ -28,6 +28,8 @@ _NO_CUDA = (
     "pip install 'stepgraph[onnxruntime-gpu]'), or pass device='cpu'"
 )
 _BAD_INDICES = "@bad_indices"
+# ONNX Runtime's own generators can be neither saved nor seeded again, so torch makes the draws.
+_DRAWS = {"Uniform": torch.rand, "Normal": torch.randn}
 _ALIGNMENT = 64  # bytes; the CUDA provider's vector loads take it for granted
 
 
@@ -69,7 +71,7 @@ class _Session:
     def __init__(
         self, body: Body, schedule: Schedule, dims: Mapping[str, int], context: Context
     ) -> None:
-        g, self._device = Graph(flags_bad_indices=True), context.device
+        g, self._device = Graph(flags_bad_indices=True, is_given_draws=True), context.device
 
         def read(name: str) -> Term:
             return g.input(name, body.feeds.get(name) or body.variables[name].type)
@@ -89,10 +91,8 @@ class _Session:
         for name, term in lowered.after_run.items():
             g.output(f"{name}@next", term, self._state[name])
         g.prune()
-        for node in g.nodes:
-            if node.operator.startswith("Random"):  # so that draws follow torch.manual_seed
-                node.attributes["seed"] = float(torch.randint(2**24, (), device="cpu"))
-        self._inputs = list(g.inputs)
+        self._draws = {name: (_DRAWS[how], g.inputs[name]) for name, how in g.draws.items()}
+        self._inputs = [name for name in g.inputs if name not in g.draws]
         self._session = _start(g, context) if self._fetches or self._state else None
 
     def fits(self, dims: Mapping[str, int]) -> bool:
@@ -113,6 +113,8 @@ class _Session:
         if self._session is None:
             return fetches, state
         inputs = {name: _dense(tensors[name]) for name in self._inputs}
+        for name, (draw, type) in self._draws.items():
+            inputs[name] = draw(type.shape_at(dims), dtype=type.dtype, device=self._device)
         # ONNX Runtime has streams of its own, and binding already copies what its CPU nodes read.
         self._wait_for_device()
         binding, spare = self._session.io_binding(), torch.empty(1, device=self._device)

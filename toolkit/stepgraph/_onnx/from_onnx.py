@@ -35,7 +35,7 @@ def from_onnx(
 ) -> Program:
     """Read an ONNX file as a forward program. Its named dimensions stay dynamic.
 
-    `trainable` are patterns of the initializers that Backward trains; by default, all that look
+    `trainable` are patterns of the stored tensors that Backward trains; by default, all that look
     like weights. With `tie`, two matrices that are exact transposes become one parameter.
     `example` is a feed for `compare` to use; by default one is made up.
     """
@@ -49,7 +49,7 @@ def from_onnx(
     with plain_torch(torch.device("cpu")), torch.device("cpu"):
         model = read_model(Path(file))
         try:
-            types, weights = feed_types(model.graph), Weights(model.graph, trainable, tie)
+            types, weights = feed_types(model.graph), Weights(model, trainable, tie)
         except (NotImplementedError, ValueError) as error:
             fix = (
                 "export the model again, with dense tensors of the dtypes that PyTorch computes in"

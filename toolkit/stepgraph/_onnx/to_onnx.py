@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 import warnings
 from collections.abc import Sequence
@@ -18,14 +19,14 @@ from stepgraph._ir.errors import StepgraphError, listing, suggest
 from stepgraph._ir.nodes import tensor_type
 from stepgraph._ir.sizes import Size
 from stepgraph._ir.types import TensorType
-from stepgraph._ir.variables import Kind, round_up
+from stepgraph._ir.variables import Kind, Variable, round_up
 from stepgraph._rewrite.program import Program
 from stepgraph._runtime.schedule import Blocks, make_schedule
 from stepgraph._serialization.files import as_path, check_writable, replacing
 
 from .exporter.graph import Graph, Term
 from .exporter.lowering import check_expressible, choose, lower
-from .types import raw_bytes, require
+from .types import BUFFER, CONSTANT, FROZEN, ROLES, TRAINED, raw_bytes, require
 
 NEXT, MERGED_RUNS = "@next", "@merged_runs"
 _MOST_INLINE = 2**31 - 2**27  # bytes of weights; protobuf ends at 2 GB, nodes included
@@ -101,7 +102,15 @@ def _graph_of(body: Body, fetch: list[str]) -> Graph:
         guards = position == 0 and name not in terms
         g.output(name, functools.reduce(_guarded, conditions, term) if guards else term, type)
     g.prune()
+    stored = (variable for name, variable in body.variables.items() if name in g.initializers)
+    g.metadata[ROLES] = json.dumps({variable.name: _role(variable) for variable in stored})
     return g
+
+
+def _role(variable: Variable) -> str:
+    if variable.kind is Kind.PARAMETER:
+        return TRAINED if variable.trainable else FROZEN
+    return BUFFER if variable.keys else CONSTANT
 
 
 def _guarded(term: Term, condition: Size) -> Term:

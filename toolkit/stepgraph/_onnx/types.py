@@ -12,6 +12,10 @@ from torch import Tensor
 from stepgraph._ir.errors import StepgraphError
 
 # As `TensorProto.DataType` numbers them.
+# The key of a file's metadata under which to_onnx says what each of its weights is, as JSON.
+ROLES = "stepgraph.roles"
+TRAINED, FROZEN, BUFFER, CONSTANT = "trained", "frozen", "buffer", "constant"
+
 ONNX_CODES = {
     torch.float32: 1, torch.uint8: 2, torch.int8: 3, torch.int16: 5, torch.int32: 6,
     torch.int64: 7, torch.bool: 9, torch.float16: 10, torch.float64: 11, torch.bfloat16: 16,

@@ -67,7 +67,10 @@ class _Node:
 class Graph:
     """`g("Add", x, 1)` adds a node, or finds its twin. Numbers take their neighbours' dtype."""
 
-    def __init__(self, *, flags_bad_indices: bool = False) -> None:
+    def __init__(self, *, flags_bad_indices: bool = False, is_given_draws: bool = False) -> None:
+        self.draws: dict[str, str] = {}  # if they are given: the distribution of each such input
+        self._is_given_draws = is_given_draws
+        self.metadata: dict[str, str] = {}
         self.opset = OPSET
         self.bad_indices: list[Term] = []  # if they are flagged: a count for each lookup
         self._flags_bad_indices = flags_bad_indices
@@ -112,6 +115,16 @@ class Graph:
         if default is not None:
             self.initializers[name] = default
         return Term(self, name, type.dtype, type.shape)
+
+    def draw(self, distribution: str, shape: Sequence[Dim]) -> Term:
+        """Standard "Uniform" or "Normal" numbers, in fp32."""
+        if self._is_given_draws:
+            self.draws[name := f"@draw/{len(self.draws)}"] = distribution
+            return self.input(name, TensorType(torch.float32, tuple(shape)))
+        zero = self.term(0, torch.float32)
+        return self(
+            f"Random{distribution}Like", self("Expand", zero, list(shape)) if shape else zero
+        )
 
     def weight(self, name: str, value: Tensor) -> Term:
         self.initializers[name] = value
@@ -259,6 +272,7 @@ class Graph:
         model = onnx.ModelProto(ir_version=IR_VERSION, producer_name="stepgraph")
         graph, used = model.graph, {type.dtype for type in self.inputs.values()}
         graph.name = "step"
+        onnx.helper.set_model_props(model, self.metadata)
         for name, tensor in self.initializers.items():
             proto = graph.initializer.add(
                 name=name, dims=tensor.shape, data_type=ONNX_CODES[tensor.dtype]

@@ -10,7 +10,7 @@ import torch
 from stepgraph._ir.types import HALF_DTYPES, TensorType
 
 from .graph import Graph, Term
-from .operators import element_count, expanded, filled, transpose
+from .operators import element_count, expanded, filled, nan_flags, nan_where, transpose
 from .pointwise import RULES, Rule, as_terms, computable, rule
 
 
@@ -87,8 +87,16 @@ def _max_pool(rank: int) -> Rule:
             g.opset = max(g.opset, 22)
         attributes = _pooling(rank, *window) | {"dilations": per_axis(dilations, rank)}
         batched = x if x.rank == rank + 2 else g("Unsqueeze", x, [0])
-        dtypes = [None, torch.int64]
-        found, index = g.several("MaxPool", dtypes, batched, ceil_mode=int(ceil_mode), **attributes)
+
+        def pooled(x: Term) -> list[Term]:
+            dtypes = [None, torch.int64]
+            return g.several("MaxPool", dtypes, x, ceil_mode=int(ceil_mode), **attributes)
+
+        found, index = pooled(batched)
+        if x.dtype.is_floating_point:
+            nans, nan_index = pooled(nan_flags(g, batched))
+            found = nan_where(g, nans, found)
+            index = g("Where", g("Greater", nans, 0), nan_index, index)
         # ONNX counts through the whole tensor, and torch within one plane.
         results = [found, g("Mod", index, element_count(x.shape[-rank:]))]
         return results if batched is x else [g("Squeeze", result, [0]) for result in results]

@@ -27,6 +27,15 @@ def expanded(g: Graph, x: Term, shape: Sequence[Dim]) -> Term:
     return g("Expand", x, list(shape)) if shape else x
 
 
+def nan_flags(g: Graph, x: Term) -> Term:
+    """1 for each NaN. ONNX leaves open what maxima and saturating gates make of NaN."""
+    return g("IsNaN", x).to(torch.float32)
+
+
+def nan_where(g: Graph, counts: Term, x: Term) -> Term:
+    return g("Where", g("Greater", counts, 0), math.nan, x)
+
+
 def filled(position: int | None = None, fill: float = 0) -> Rule:
     def run(g: Graph, out: TensorType, *args: Any) -> Term:
         value = fill if position is None else args[position]
@@ -46,13 +55,13 @@ RULES.update(dict.fromkeys(("scalar_tensor", "fill"), filled(-1)))
 
 @rule("rand", "rand_like", "uniform")
 def uniform(g: Graph, out: TensorType, like: Any, low: float = 0, high: float = 1) -> Term:
-    blank = expanded(g, g.term(0, torch.float32), out.shape)
-    return g("RandomUniformLike", blank, low=float(low), high=float(high))
+    drawn = g.draw("Uniform", out.shape)
+    return drawn if (low, high) == (0, 1) else drawn * float(high - low) + float(low)
 
 
 @rule("randn", "randn_like")
 def normal(g: Graph, out: TensorType, like: Any) -> Term:
-    return g("RandomNormalLike", expanded(g, g.term(0, torch.float32), out.shape))
+    return g.draw("Normal", out.shape)
 
 
 @rule("bernoulli")
@@ -200,7 +209,12 @@ def scatter(
     elif source.shape != index.shape:  # torch lets it be larger
         source = g("Slice", source, [0] * index.rank, list(index.shape))
     operands = (x.to(dtype), g.within(index, x.shape[axis]), source.to(dtype))
-    return g("ScatterElements", *operands, axis=axis, reduction=reduction[reduce])
+    found = g("ScatterElements", *operands, axis=axis, reduction=reduction[reduce])
+    if reduce not in ("amax", "amin") or not dtype.is_floating_point:
+        return found
+    before, given = (nan_flags(g, operand) for operand in operands[::2])
+    counts = g("ScatterElements", before, operands[1], given, axis=axis, reduction="add")
+    return nan_where(g, counts, found)
 
 
 RULES["scatter_add"] = lambda *args: scatter(*args, "add")

@@ -1,8 +1,9 @@
-"""Decides what each initializer is: a parameter, a buffer or a constant."""
+"""Decides what each initializer and Constant node is: a parameter, a buffer or a constant."""
 
 from __future__ import annotations
 
 import fnmatch
+import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,7 @@ from torch import Tensor
 from stepgraph._ir.errors import StepgraphError, listing, suggest
 from stepgraph._ir.types import TensorType
 from stepgraph._ir.variables import Kind, Variable
-from stepgraph._onnx.types import from_proto
+from stepgraph._onnx.types import BUFFER, FROZEN, ONNX_CODES, ROLES, TRAINED, from_proto
 
 from .feeds import read_by
 from .values import Builder, Value
@@ -27,21 +28,29 @@ _SETTINGS = {
     "NegativeLogLikelihoodLoss": (2,), "SoftmaxCrossEntropyLoss": (2,), "RotaryEmbedding": (1, 2),
     "Attention": (3,),
 }  # fmt: skip
+# What PyTorch's exporters and ours call the literals of a model's code, which were never weights.
+_LITERAL = re.compile(r"@constant.*|.*Constant(_\d+)?_output_0|val_\d+")
+_OLD_PYTORCH_LITERAL = re.compile(r"\d+|onnx::(?!MatMul|Conv|LSTM|GRU|RNN)\w+")
+_LAYERS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "PRelu", "BatchNormalization")
+_FLOAT_CODES = {code for dtype, code in ONNX_CODES.items() if dtype.is_floating_point}
 _MASK_VALUE = 1e4  # exporters' masks hold -1e4, -1e9 or less; no trained weight is that large
 
 
 class Weights:
-    def __init__(self, graph: Any, trainable: Sequence[str] | None, tie: bool | None) -> None:
+    def __init__(self, model: Any, trainable: Sequence[str] | None, tie: bool | None) -> None:
+        graph = model.graph
         if graph.sparse_initializer:
             raise NotImplementedError("its sparse initializers")
         self._tensors = {proto.name: _tensor(proto, graph) for proto in graph.initializer}
-        self.nodes = [node for node in graph.node if not self._takes_alias(node)]
-        self._buffers, settings = self._inputs(_STATISTICS), self._inputs(_SETTINGS)
+        self.nodes = [
+            n for n in graph.node if not (self._takes_constant(n) or self._takes_alias(n))
+        ]
+        roles = self._guessed_roles(model) | _stated_roles(model)
         floats = [name for name, tensor in self._tensors.items() if tensor.is_floating_point()]
-        special = self._buffers | settings | {n for n in floats if n.startswith("@constant")}
-        usual = [n for n in floats if n not in special and _looks_trained(n, self._tensors[n])]
-        self._trained = set(usual) if trainable is None else _select(floats, trainable)
-        self._parameters = self._trained.union(usual)
+        usual = {name for name in floats if roles.get(name) == TRAINED}
+        self._trained = usual if trainable is None else _select(floats, trainable)
+        self._parameters = self._trained | usual | {n for n in roles if roles[n] == FROZEN}
+        self._buffers = {name for name in roles if roles[name] == BUFFER}
         self._transposes = {} if tie is False else self._find_transposes()
         self._tied = self._transposes if tie else {}
 
@@ -79,6 +88,51 @@ class Weights:
             )
         return doubts
 
+    def _guessed_roles(self, model: Any) -> dict[str, str]:
+        trained = {
+            n for n, x in self._tensors.items() if x.is_floating_point() and _looks_trained(n, x)
+        }
+        fixed = self._inputs(_SETTINGS) | self._literals(model)
+        return dict.fromkeys(trained - fixed, TRAINED) | dict.fromkeys(
+            self._inputs(_STATISTICS), BUFFER
+        )
+
+    def _literals(self, model: Any) -> set[str]:
+        """Some converters keep their weights in Constant nodes, and all keep literals there."""
+        nodes, literals = model.graph.node, {n for n in self._tensors if n.startswith("@constant")}
+        products = {name for node in nodes if node.op_type in _LAYERS for name in node.output}
+        of_layers = {
+            name
+            for node in nodes
+            if node.op_type in _LAYERS or (node.op_type == "Add" and products & {*node.input})
+            for name in node.input
+        }
+        for node in nodes:
+            if not node.output or (name := node.output[0]) not in self._tensors:
+                continue
+            if node.op_type == "Constant":
+                is_named_so = _LITERAL.fullmatch(name) or (
+                    model.producer_name == "pytorch" and _OLD_PYTORCH_LITERAL.fullmatch(name)
+                )
+                if is_named_so or (self._tensors[name].numel() == 1 and name not in of_layers):
+                    literals.add(name)
+            elif literals.intersection(node.input):  # an alias
+                literals.add(name)
+        return literals
+
+    def _takes_constant(self, node: Any) -> bool:
+        if (node.op_type, len(node.output), len(node.attribute)) != ("Constant", 1, 1):
+            return False
+        (attribute,) = node.attribute
+        if attribute.name == "value_floats":
+            tensor = torch.tensor(list(attribute.floats), dtype=torch.float32)
+        elif attribute.name == "value" and attribute.t.data_type in _FLOAT_CODES:
+            tensor = from_proto(attribute.t)
+        else:
+            return False
+        self._tensors[node.output[0]] = tensor
+        return True
+
     def _takes_alias(self, node: Any) -> bool:
         """TorchScript's exporter stores equal weights once, with an Identity for each other one."""
         alias = node.op_type == "Identity" and len(node.input) == len(node.output) == 1
@@ -109,6 +163,14 @@ class Weights:
             else:
                 others.append(name)
         return found
+
+
+def _stated_roles(model: Any) -> dict[str, Any]:
+    text = next((entry.value for entry in model.metadata_props if entry.key == ROLES), "{}")
+    try:
+        return dict(json.loads(text).items())
+    except (AttributeError, RecursionError, ValueError):
+        raise ValueError(f"its metadata {ROLES!r}, which is no JSON object") from None
 
 
 def _tensor(proto: Any, graph: Any) -> Tensor:
