@@ -274,7 +274,7 @@ def test_every_op_that_touches_raw_memory_has_a_check():
 
 
 def test_every_aten_op_that_a_pass_emits_can_be_saved():
-    sources = "".join(file.read_text() for file in (ROOT / "passes").glob("*.py"))
+    sources = "".join(file.read_text() for file in (ROOT / "passes").rglob("*.py"))
     names = set(re.findall(r"emit(?:_many)?\(\s*(aten\.\w+\.\w+)", sources))
     assert len(names) > 10
     assert {str(known_ops.op_named(name)) for name in names} == names

@@ -289,12 +289,11 @@ def save_what_diverged(folder, name, value):
 )
 def test_a_state_that_diverged_does_not_replace_a_good_one(on_ranks, tmp_path, name, value, ranks):
     case = (tmp_path, name, value)
-    for error, number, said in (
-        on_ranks(2, save_what_diverged, *case) if ranks > 1 else [save_what_diverged(*case)]
-    ):
+    found = on_ranks(2, save_what_diverged, *case) if ranks > 1 else [save_what_diverged(*case)]
+    assert [name in message for message in found[0][2]] == [True]
+    for error, number, _ in found:
         assert f"in {name!r}, which the checkpoint" in error
         assert number == 1
-        assert len(said) == math.isnan(value)
 
 
 def test_state_that_is_meant_to_be_infinite_is_saved(tmp_path):

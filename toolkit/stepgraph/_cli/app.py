@@ -248,9 +248,44 @@ def train(
         float | None,
         Option(min=0, metavar="X", help="[default: the checkpoint's, or else the program's]"),
     ] = None,
-    checkpoint: Annotated[
-        Path | None, Option(metavar="FOLDER", help="Resume from here, and save after each epoch.")
+    warmup: Annotated[
+        int | None, Option(min=0, metavar="N", help="Raise the rate from 0 over N updates.")
     ] = None,
+    decay: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Of the rate after the warm-up: constant, linear or cosine."),
+    ] = None,
+    final_lr: Annotated[
+        float | None, Option(min=0, metavar="X", help="Where the decay ends. [default: 0]")
+    ] = None,
+    validation: Annotated[
+        Path | None, Option(metavar="FILE", help="Print the loss on this data after each epoch.")
+    ] = None,
+    validation_program: Annotated[
+        Path | None,
+        Option(metavar="OTHER", help="The model in eval mode. [default: FILE without dropout]"),
+    ] = None,
+    checkpoint: Annotated[
+        Path | None,
+        Option(
+            metavar="FOLDER",
+            help="Resume from here, and save here after each epoch and on SIGTERM or Ctrl-C. "
+            "[default: a new folder, FILE-run1]",
+        ),
+    ] = None,
+    start_from: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Go on from another run's checkpoint.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="OUT",
+            help="The final weights. [default: model.safetensors, in the checkpoint's folder]",
+        ),
+    ] = None,
+    frozen: Annotated[bool, Option(help="Save the weights that do not train, too.")] = True,
     save_every: Annotated[
         int | None, Option(min=1, metavar="N", help="Also save after every N updates.")
     ] = None,
@@ -266,16 +301,40 @@ def train(
     \b
     Examples:
       stepgraph train train.sgp --data data.npz --epochs 10 --checkpoint run
+      stepgraph train train.sgp --data data.npz --validation held.npz --warmup 100 --decay cosine
       torchrun --nproc-per-node 8 -m stepgraph train train.sgp --data data.npz --checkpoint run
     """
     with reporting_errors():
-        from . import programs, training
+        from . import programs
         from .data import Data
+        from .training import loop
+        from .training.validation import Validation
 
         program = programs.read(file)
-        plan = training.Plan(epochs, checkpoint, save_every, shuffle, seed, lr)
+        rates = {"lr": lr, "warmup": warmup, "decay": decay, "final_lr": final_lr}
+        plan = loop.Plan(
+            name=file.stem,
+            epochs=epochs,
+            checkpoint=checkpoint,
+            start_from=start_from,
+            save_every=save_every,
+            weights=output,
+            frozen=frozen,
+            shuffle=shuffle,
+            seed=seed,
+            schedule={name: given for name, given in rates.items() if given is not None},
+            device=device,
+            backend=backend,
+        )
         plan.check(program)
-        training.train(program, Data(data, program, batch_size), plan, device, backend)
+        if validation_program and not validation:
+            raise sg.StepgraphError("--validation-program has no data.", "add --validation FILE")
+        for given in filter(None, (data, validation)):
+            if output and output.resolve() == given.resolve():
+                raise sg.StepgraphError(f"--output would replace {given}.", "name another file")
+        evaluated = programs.read(validation_program) if validation_program else program
+        held_out = Validation(validation, batch_size, evaluated) if validation else None
+        loop.train(program, Data(data, program, batch_size), held_out, plan)
 
 
 @app.command()

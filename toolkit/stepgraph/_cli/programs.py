@@ -18,6 +18,9 @@ from stepgraph._ir.nodes import is_float, tensor_type
 from stepgraph._ir.variables import Kind
 from stepgraph._rewrite.passes import Pass
 from stepgraph._rewrite.program import Program
+from stepgraph._runtime.checkpoints.digests import digest
+from stepgraph._runtime.checkpoints.loading import check_frozen
+from stepgraph._runtime.checkpoints.manifest import MANIFEST, read_manifest
 from stepgraph._runtime.checkpoints.reader import read_checkpoint
 from stepgraph._serialization.files import check_writable, first_bytes
 
@@ -100,7 +103,11 @@ def with_weights(program: Program, path: Path) -> Program:
     """The program with the parameters and buffers of a checkpoint, or of a saved state_dict."""
     if not path.exists():
         raise StepgraphError(f"There is no checkpoint {path}.", "check the path")
+    if path.is_dir() and not (path / MANIFEST).exists() and not any(path.glob("state-*")):
+        return program.with_state(path)  # as save_pretrained writes it
     tensors = read_checkpoint(path) if path.is_dir() else read_arrays(path)
+    if path.is_dir():
+        tensors |= _left_out(program, path)
     state, missing = dict[str, torch.Tensor](), list[str]()
     for name, variable in program._baseline.variables.items():
         if variable.kind in (Kind.PARAMETER, Kind.BUFFER):
@@ -113,6 +120,14 @@ def with_weights(program: Program, path: Path) -> Program:
     if unused := [key for key in tensors if key not in state and "@" not in key]:
         terminal.note(f"warning: the program has no use for {listing(unused)} in {path}")
     return program.with_state(state)
+
+
+def _left_out(program: Program, folder: Path) -> dict[str, torch.Tensor]:
+    """The program's own values of what a checkpoint has only digests of, which they must match."""
+    body, frozen = program._baseline, read_manifest(folder).frozen
+    saved = {name: entry.digest for name, entry in frozen.items() if name in body.values}
+    check_frozen(folder, saved, {n: digest(body.variables[n], body.values[n]) for n in saved})
+    return {name: body.values[name] for name in saved}
 
 
 def apply(program: Program, passes: Sequence[Pass], show_diffs: bool) -> Program:

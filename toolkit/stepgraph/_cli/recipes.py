@@ -7,8 +7,8 @@ values, and nothing else. Commas between passes are optional, so one pass a line
 from __future__ import annotations
 
 import ast
-import codecs
 import io
+import json
 import operator
 import re
 import tokenize
@@ -48,10 +48,8 @@ _PLAIN = str.maketrans(
 def read(path: Path) -> list[Pass]:
     data = first_bytes(path, MAX_BYTES + 1)
     _check_length(len(data), str(path))
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell writes
-        return parse(data.decode("utf-16", "replace"), str(path))
     # Bytes of an older encoding do no harm in a comment, and elsewhere match no name.
-    return parse(data.decode("utf-8", "replace"), str(path))
+    return parse(data.decode(json.detect_encoding(data), "replace"), str(path))
 
 
 def parse(text: str, origin: str) -> list[Pass]:

@@ -49,7 +49,7 @@ def write(path: Path, document: Any, tensors: Mapping[str, Tensor]) -> None:
         shares = storage.data_ptr() in storages or storage.nbytes() != tensor.nbytes
         stored[key] = tensor.clone() if shares else tensor  # safetensors refuses views
         storages.add(storage.data_ptr())
-    stamp = json.dumps({"version": current_version(), "sha256": _checksum(stored)})
+    stamp = json.dumps({"version": current_version(), "sha256": checksum(stored)})
     with replacing(path) as partial:
         try:
             save_file(stored, partial, {_STAMP: stamp})
@@ -60,13 +60,13 @@ def write(path: Path, document: Any, tensors: Mapping[str, Tensor]) -> None:
 
 def read(path: Path) -> tuple[Any, dict[str, Tensor]]:
     """The document in the current version, and tensors that no longer depend on the file."""
-    version, checksum = _read_stamp(path)
+    version, stated = _read_stamp(path)
     try:
         with safe_open(path, "pt") as file:
             stored = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
     except (SafetensorError, OSError, RuntimeError, ValueError, TypeError, OverflowError) as error:
         _damaged(path, f"its tensors cannot be read ({error})")
-    if _checksum(stored) != checksum:
+    if checksum(stored) != stated:
         _damaged(path, "its contents do not match their checksum")
     try:
         document = _parse(_bytes(stored.pop(_DOCUMENT)).tobytes())
@@ -128,7 +128,7 @@ def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _checksum(tensors: Mapping[str, Tensor]) -> str:
+def checksum(tensors: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for key, tensor in sorted(tensors.items()):
         about = [key, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)]

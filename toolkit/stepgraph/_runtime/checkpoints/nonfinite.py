@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -25,31 +26,41 @@ def find(body: Body, storage: Storage, names: Iterable[str]) -> list[Finding]:
     for name in names:
         variable = body.variables[name]
         if name not in optional and not contents.belongs_to_window(variable):
-            may_be_mask = variable.kind is Kind.BUFFER and name not in assigned
-            kinds = _kinds(storage.piece(name)[1])
-            found += [(name, kind) for kind in kinds if not (may_be_mask and kind == "inf")]
+            for kind in _kinds(storage.piece(name)[1]):
+                may_be_mask = variable.kind is Kind.BUFFER and name not in assigned
+                if kind == "NaN" or not (may_be_mask or _starts_infinite(body, name)):
+                    found.append((name, kind))
     return found
 
 
+def _starts_infinite(body: Body, name: str) -> bool:
+    """As a running minimum does."""
+    initial = body.values.get(name)
+    return math.isinf(body.variables[name].fill) if initial is None else "inf" in _kinds(initial)
+
+
 def check_replaceable(folder: Path, found: Collection[Finding]) -> None:
-    """Some state starts from inf, as a running minimum does. So only what is new counts."""
+    """Refuses what the folder's checkpoint does not hold already."""
     if not found:
         return
     try:
         reader = Reader(folder)
         worse = [(name, kind) for name, kind in found if kind not in _stored_kinds(reader, name)]
     except StepgraphError:  # there is no good checkpoint to lose
-        if names := [repr(name) for name, kind in found if kind == "NaN"]:
-            message = f"The checkpoint in {str(folder)!r} will hold NaN, in {listing(names)}."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        message = f"The checkpoint in {str(folder)!r} will hold {_described(found)}."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
         return
     if worse:
         raise StepgraphError(
-            f"The state now holds {listing(f'{kind} in {name!r}' for name, kind in worse)}, which "
+            f"The state now holds {_described(worse)}, which "
             f"the checkpoint in {str(folder)!r} does not. That checkpoint is kept.",
             "load it, and check the data and the learning rate; to keep this state as well, save "
             "it to another folder",
         )
+
+
+def _described(found: Iterable[Finding]) -> str:
+    return listing(f"{kind} in {name!r}" for name, kind in found)
 
 
 def _stored_kinds(reader: Reader, name: str) -> set[str]:
