@@ -70,10 +70,14 @@ def check_names(owner: object, *options: str) -> None:
         store(owner, option, names(owner, option, getattr(owner, option)))
 
 
+def matching_patterns(body: Body, patterns: Patterns) -> list[str]:
+    """Those of the patterns that match some parameter."""
+    return [pattern for pattern in patterns if _matching(_parameter_names(body), pattern)]
+
+
 def select_parameters(body: Body, patterns: Patterns, option: str) -> set[str]:
     """The parameters that match a pattern under any of their names."""
-    parameters = [body.variables[name] for name in body.with_guests(body.parameters())]
-    known = {key: v.name for v in parameters for key in (v.name, *v.keys)}
+    known = _parameter_names(body)
     chosen = {known[key] for key in _matches(known, patterns, option, "parameter")}
     _check_experts_alike(body, chosen.__contains__, option)
     return {body.variables[name].host for name in chosen}
@@ -117,11 +121,19 @@ def check_no_experts(body: Body, what: str, fix: str) -> None:
         raise StepgraphError(cause, fix)
 
 
+def _parameter_names(body: Body) -> dict[str, str]:
+    parameters = [body.variables[name] for name in body.with_guests(body.parameters())]
+    return {key: v.name for v in parameters for key in (v.name, *v.keys)}
+
+
+def _matching(known: dict[str, Any], pattern: str) -> list[str]:
+    return [pattern] if pattern in known else [n for n in known if fnmatchcase(n, pattern)]
+
+
 def _matches(known: dict[str, Any], patterns: Patterns, option: str, what: str) -> set[str]:
     chosen: set[str] = set()
     for pattern in patterns:
-        found = [pattern] if pattern in known else [n for n in known if fnmatchcase(n, pattern)]
-        if not found:
+        if not (found := _matching(known, pattern)):
             raise StepgraphError(
                 f"The pattern {pattern!r} in {option} matches no {what}.", suggest(pattern, known)
             )

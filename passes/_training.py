@@ -29,15 +29,16 @@ def training(
     precision: str,
     merge_steps: int = 1,
     max_norm: float | None = None,
-    weight: str | None = None,
+    weight: str | None = "auto",
     freeze: Patterns = (),
     recompute: Patterns = (),
 ) -> list[Pass]:
     """The passes that turn a forward program into a fast training step, in order.
 
     `precision` is "fp32", "bf16" or "fp16", which brings a dynamic loss scale. `weight` and
-    `freeze` go to Backward, and the module patterns `recompute` to Recompute. The result is a plain
-    list, to apply as it is or to edit.
+    `freeze` go to Backward, and the module patterns `recompute` to Recompute. With the default
+    weight, merged runs and ranks equal one large batch; None takes the mean of their means. The
+    result is a plain list, to apply as it is or to edit.
     """
     if precision not in ("fp32", "bf16", "fp16"):
         refuse("training", "precision", precision, "'fp32', 'bf16' or 'fp16'")
@@ -53,7 +54,7 @@ def training(
         FuseAttention(),
         FuseBatchNorm(),
         ChannelsLast(),
-        Backward(weight=weight, freeze=freeze),
+        Backward(weight=weight, freeze=freeze, merged=weight == "auto" and merge_steps != 1),
         Recompute(modules=recompute),
         LossScale() if precision == "fp16" else None,
         GradientMerge(merge_steps) if merge_steps != 1 else None,

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -14,6 +13,7 @@ from stepgraph.ir import (
     WEIGHT,
     Draft,
     Info,
+    Kind,
     Pass,
     Phase,
     Role,
@@ -22,25 +22,29 @@ from stepgraph.ir import (
     annotate,
     at_least_fp32,
     gradient_name,
-    info,
     is_float,
     listing,
     suggest,
     tensor_type,
 )
-from stepgraph.ops import grad, zero_if_weightless
+from stepgraph.ops import zero_if_weightless
 from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import (
     Patterns,
+    check_flags,
     check_names,
     check_no_experts,
     refuse,
     select_parameters,
 )
 
-from .gradient_paths import gradient_paths, is_scalar, results
+from .gradient_paths import is_scalar
+from .means import Edge
+from .reverse_mode import differentiate
+from .weighting import differentiate_means, part_name
 
 aten = torch.ops.aten
+AUTO = "auto"
 
 
 @explaining_calls
@@ -50,13 +54,15 @@ class Backward(Pass):
 
     `freeze` are patterns of parameters to leave untrained. `inputs` are feeds whose gradients can
     be fetched too. `weight` names a scalar output, such as a token count, that weights this run in
-    every later mean over runs or ranks.
+    every later mean over runs or ranks. "auto" finds the counts of the means in the loss, and then
+    `merged` says that GradientMerge follows, which matters if the loss has several counts.
     """
 
     loss: str = "loss"
     freeze: Patterns = ()
     inputs: Sequence[str] = ()
     weight: str | None = None
+    merged: bool = False
 
     defining: ClassVar[bool] = True
     phase: ClassVar[Phase] = Phase.BACKWARD
@@ -64,13 +70,14 @@ class Backward(Pass):
 
     def __post_init__(self) -> None:
         check_names(self, "freeze", "inputs")
+        check_flags(self, "merged")
         for option, value in (("loss", self.loss), ("weight", self.weight or "")):
             if not isinstance(value, str):
                 refuse(self, option, value, "the name of an output")
 
     def rewrite(self, draft: Draft) -> None:
-        if self.weight is not None:
-            check_no_experts(draft.body, "weight=", "leave it out, and scale the loss instead")
+        if self.weight not in (None, AUTO):
+            check_no_experts(draft.body, "weight=", "pass weight='auto'")
         for name in select_parameters(draft.body, self.freeze, "freeze"):
             draft.update_variable(name, trainable=False)
         readers = trained_readers(draft)
@@ -84,11 +91,16 @@ class Backward(Pass):
             )
         draft.table(Table.SIGNALS)[SEED] = annotate(seed, name=gradient_name(self.loss))
         starts = {node for nodes in readers.values() for node in nodes}
-        weight = None if self.weight is None else self._bind_weight(draft, self.weight)
-        cotangents = _differentiate(draft, loss, seed, starts, weight)
+        backwards = self._differentiate(draft, starts, loss, seed)
         for name, nodes in readers.items():
-            if parts := [cotangents[node] for node in nodes if node in cotangents]:
-                provide_gradient(draft, name, parts)
+            parts = [[found[node] for node in nodes if node in found] for found in backwards]
+            for index, part in enumerate(parts):
+                if index and part and name not in self.inputs:
+                    sums = part_name(name, index)
+                    draft.declare(draft.variable_like(name, sums, Kind.WINDOW, per_rank=True))
+                    parts[index] = [provide_gradient(draft, sums, part)]
+            if any(parts):
+                provide_gradient(draft, name, [node for part in parts for node in part])
             elif name in self.inputs:
                 cause = f"{self.loss!r} has no gradient with respect to the feed {name!r}."
                 raise StepgraphError(cause, "take it out of inputs")
@@ -97,7 +109,23 @@ class Backward(Pass):
                 f"{self.loss!r} does not depend on any trained parameter.",
                 "check freeze and requires_grad, and that the loss is not computed under no_grad",
             )
-        draft.note(f"{len(draft.table(Table.GRADIENTS))} parameters get gradients")
+        if self.weight == AUTO:
+            draft.prune()
+        draft.notes.insert(0, f"{len(draft.table(Table.GRADIENTS))} parameters get gradients")
+
+    def _differentiate(
+        self, draft: Draft, starts: set[Node], loss: Node, seed: Node
+    ) -> list[dict[Node, Node]]:
+        if self.weight == AUTO:
+            return differentiate_means(draft, starts, loss, seed, apart=self.merged)
+        weight = None if self.weight is None else self._bind_weight(draft, self.weight)
+
+        def finite(edge: Edge, gradient: Node) -> Node:
+            if weight and edge[1] not in starts and is_scalar(edge[1]):
+                return draft.emit(zero_if_weightless, gradient, weight)
+            return gradient
+
+        return [differentiate(draft, starts, {loss: seed}, finite)]
 
     @staticmethod
     def _differentiable_feed(draft: Draft, name: str) -> Node:
@@ -147,16 +175,17 @@ def trained_readers(draft: Draft) -> dict[str, list[Node]]:
     return readers
 
 
-def provide_gradient(draft: Draft, name: str, parts: Sequence[Node]) -> None:
-    """Make the sum of `parts`, in at least fp32, the gradient of a parameter or a feed."""
+def provide_gradient(draft: Draft, name: str, parts: Sequence[Node]) -> Node:
+    """Make the sum of `parts`, in at least fp32, the gradient of a variable or a feed."""
     dtype = at_least_fp32(tensor_type(draft.placeholder(name)).dtype)
     with draft.emitting(Role.BACKWARD):
         total, *rest = (draft.cast(part, dtype) for part in parts)
         for part in rest:
             total = draft.emit(aten.add.Tensor, total, part)
     draft.table(Table.RAW)[name] = draft.outputs[gradient_name(name)] = total
-    if name not in draft.body.feeds:
+    if name not in draft.body.feeds and draft.variable(name).kind is Kind.PARAMETER:
         draft.table(Table.GRADIENTS)[name] = total
+    return total
 
 
 def _scalar_output(draft: Draft, name: str, option: str) -> Node:
@@ -171,25 +200,3 @@ def _scalar_output(draft: Draft, name: str, option: str) -> Node:
         cause = f"The {option} {name!r} is {tensor_type(draft.outputs[name])}, not a scalar."
         raise StepgraphError(cause, "reduce it, with .mean() or .sum(), in the exported function")
     return draft.outputs[name]
-
-
-def _differentiate(
-    draft: Draft, loss: Node, seed: Node, starts: set[Node], weight: Node | None
-) -> dict[Node, Node]:
-    """Reverse-mode differentiation. Returns the gradient of every value that has one."""
-    reaches, cotangents = gradient_paths(draft, starts, [loss]), {loss: seed}
-    for node in reversed(reaches):
-        given = [cotangents.get(result) if result else None for result in results(node)]
-        wrt = list({n: None for g, to in zip(given, reaches[node], strict=True) if g for n in to})
-        if not wrt:
-            continue
-        about = dataclasses.replace(info(node), role=Role.BACKWARD, name="", site="")
-        with draft.emitting(about):
-            for value, part in zip(wrt, draft.emit_many(grad, node, given, wrt), strict=True):
-                name = gradient_name(info(value).name) if info(value).name else ""
-                if weight and value not in starts and is_scalar(value):
-                    part = draft.emit(zero_if_weightless, part, weight)
-                if value in cotangents:
-                    part = draft.emit(aten.add.Tensor, cotangents[value], annotate(part, name=name))
-                cotangents[value] = annotate(part, name=name)
-    return cotangents

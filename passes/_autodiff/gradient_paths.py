@@ -9,10 +9,10 @@ from torch.fx import Node
 from stepgraph.ir import (
     Draft,
     StepgraphError,
+    TensorType,
     ancestors,
     is_computation,
     items,
-    tensor_type,
     value_type,
 )
 
@@ -20,7 +20,8 @@ Paths = dict[Node, list[list[Node]]]
 
 
 def is_scalar(node: Node) -> bool:
-    return all(size == 1 for size in tensor_type(node).shape)
+    found = value_type(node)
+    return isinstance(found, TensorType) and all(size == 1 for size in found.shape)
 
 
 def results(node: Node) -> list[Node | None]:

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
-import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
@@ -17,16 +18,19 @@ from stepgraph.ir import (
     Pass,
     Phase,
     Role,
+    StepgraphError,
     Table,
     TensorType,
     Variable,
     ancestors,
     annotate,
     descendants,
+    gradient_name,
     in_update,
     tensor_type,
 )
 from stepgraph.ops import accumulate, scale
+from stepgraph.passes._autodiff.weighting import count_signal, part_name
 from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import check_count, check_flags
 
@@ -60,36 +64,75 @@ class GradientMerge(Pass):
         gradients, signals = draft.gradients, draft.table(Table.SIGNALS)
         if self.steps == 1:
             return
+        counts = list(_counts(signals))
+        parts = [_parts(draft, mean) for mean in range(1, len(counts))] if self.avg else []
         _run_earlier_passes_every_time(draft)
         draft.body.every = self.steps
-        weight, per_rank = signals.get(WEIGHT), not draft.body.reduced
+        with draft.emitting(Role.GRADIENT):
+            for name, part in (entry for mean in parts for entry in mean.items()):
+                gradients[name] = draft.emit(aten.sub.Tensor, gradients[name], part)
+        merged, total = self._merge(draft, gradients, counts[0] if counts else signals.get(WEIGHT))
+        if WEIGHT in signals and total:
+            signals[WEIGHT] = total
+        for mean, own in enumerate(parts, 1):
+            for name, more in self._merge(draft, own, counts[mean], mean)[0].items():
+                merged[name] = draft.emit(aten.add.Tensor, merged[name], more)
+        gradients.update(merged)
+
+    def _merge(
+        self, draft: Draft, gradients: Mapping[str, Node], weight: Node | None, mean: int = 0
+    ) -> tuple[dict[str, Node], Node | None]:
+        """The merged gradients of one of the loss's means, and the sum of the weights."""
+        per_rank, total, merged = not draft.body.reduced, None, {}
         if self.avg or weight:
             # Counted on the device, so that a flush divides by the runs that there really were.
-            count = Variable(MERGED_WEIGHT, TensorType(torch.float32, ()), Kind.WINDOW)
-            total = _add_up(draft, dataclasses.replace(count, per_rank=per_rank), weight or 1)
-            if weight:
-                signals[WEIGHT] = total
-            if self.avg:
-                # A rank that counted nothing has a zero sum, and must not poison the other ranks.
-                some = draft.emit(aten.clamp_min.default, total, torch.finfo(torch.float32).tiny)
-                mean = annotate(draft.emit(aten.reciprocal.default, some), name="@mean")
+            scalar = TensorType(torch.float32, ())
+            count = f"{MERGED_WEIGHT}{mean or ''}"
+            draft.declare(Variable(count, scalar, Kind.WINDOW, per_rank=per_rank))
+            total = _add_up(draft, count, weight or 1)
+        if self.avg:
+            # A rank that counted nothing has a zero sum, and must not poison the other ranks.
+            some = draft.emit(aten.clamp_min.default, total, torch.finfo(torch.float32).tiny)
+            inverse = annotate(draft.emit(aten.reciprocal.default, some), name="@mean")
         for name, gradient in gradients.items():
             if weight and self.avg:
                 with draft.emitting(Role.GRADIENT):
                     gradient = draft.emit(scale, gradient, weight)
-            variable = draft.variable_like(name, f"{name}@merged", Kind.WINDOW, per_rank=per_rank)
-            merged = _add_up(draft, variable, gradient)
-            gradients[name] = draft.emit(scale, merged, mean) if self.avg else merged
+            sums = part_name(name, mean) if mean else f"{name}@merged"
+            if not mean:
+                draft.declare(draft.variable_like(name, sums, Kind.WINDOW, per_rank=per_rank))
+            summed = _add_up(draft, sums, gradient)
+            merged[name] = draft.emit(scale, summed, inverse) if self.avg else summed
+        return merged, total
 
 
-def _add_up(draft: Draft, variable: Variable, value: Node | int) -> Node:
-    """Add `value` to a new variable on every run, and clear it after each update."""
-    draft.declare(variable)
-    with draft.emitting(Info(Role.GRADIENT, name=variable.name)):
-        total = draft.emit(accumulate, value, draft.read(variable.name))
-    draft.assign(variable.name, total, table=Table.WRITES)
-    zeros = draft.emit(aten.zeros.default, variable.type.shape, dtype=tensor_type(total).dtype)
-    draft.assign(variable.name, zeros, table=Table.ALWAYS)
+def _counts(signals: Mapping[str, Node]) -> Iterator[Node]:
+    """Those of the loss's means, if Backward has weighted the ranks by them."""
+    names = map(count_signal, itertools.count())
+    return (signals[name] for name in itertools.takewhile(signals.__contains__, names))
+
+
+def _parts(draft: Draft, mean: int) -> dict[str, Node]:
+    """What one of the loss's further means adds to each gradient."""
+    names = {name: gradient_name(part_name(name, mean)) for name in draft.gradients}
+    parts = {name: draft.outputs[part] for name, part in names.items() if part in draft.outputs}
+    cause = "The loss has means over several counts, which it must add up apart"
+    otherwise = ", or name one count with weight="
+    if not parts:
+        raise StepgraphError(f"{cause}.", f"pass Backward(weight='auto', merged=True){otherwise}")
+    if any(map(in_update, draft.gradients.values())):
+        fix = f"move GradientMerge before the other gradient passes{otherwise}"
+        raise StepgraphError(f"{cause}, but an earlier pass works on their sum.", fix)
+    return parts
+
+
+def _add_up(draft: Draft, name: str, value: Node | int) -> Node:
+    """Add `value` to a variable on every run, and clear that after each update."""
+    with draft.emitting(Info(Role.GRADIENT, name=name)):
+        total = draft.emit(accumulate, value, draft.read(name))
+    draft.assign(name, total, table=Table.WRITES)
+    zeros = draft.emit(aten.zeros.default, tensor_type(total).shape, dtype=tensor_type(total).dtype)
+    draft.assign(name, zeros, table=Table.ALWAYS)
     return total
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
-from stepgraph.ir import LEARNING_RATE, Draft, Op, Pass, Phase, StepgraphError, annotate
+from stepgraph.ir import LEARNING_RATE, Draft, Op, Pass, Phase, StepgraphError, annotate, listing
 from stepgraph.ops import adam, lamb, sgd
 from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import (
@@ -14,6 +14,7 @@ from stepgraph.passes._options import (
     check_flags,
     check_names,
     check_number,
+    matching_patterns,
     names,
     number,
     refuse,
@@ -74,7 +75,11 @@ class _Optimizer(Pass):
 
     def rewrite(self, draft: Draft) -> None:
         gradients = draft.gradients
-        undecayed = select_parameters(draft.body, self.no_decay, "no_decay")
+        # One customary list serves many models, so only a list that matches nothing is a mistake.
+        useful = matching_patterns(draft.body, self.no_decay) or self.no_decay
+        undecayed = select_parameters(draft.body, useful, "no_decay")
+        if idle := [pattern for pattern in self.no_decay if pattern not in useful]:
+            draft.note(f"in no_decay, {listing(map(repr, idle))} matches no parameter")
         group_of: dict[str, Mapping[str, Any]] = {}
         for group in reversed(self.groups):  # the first that matches wins
             group_of |= dict.fromkeys(

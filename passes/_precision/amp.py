@@ -36,6 +36,7 @@ from stepgraph.passes._options import Patterns, check_choice, check_names, selec
 
 from . import autocast_rules as rules
 from .half_range import attention_mask, ops_needing_fp32
+from .positions import position_ops
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -99,12 +100,13 @@ class Amp(Pass):
             cause = "skip covers every module in only, so there is nothing to convert."
             raise StepgraphError(cause, "narrow the patterns in skip")
         ops = {node: info(node) for node in draft.step.nodes if is_computation(node)}
+        positions = position_ops(draft.body)
         return {
             node
             for node, about in ops.items()
             if (only.issuperset(about.modules) or not only)
             and skip.isdisjoint(about.modules)
-            and not about.full_precision
+            and not (about.full_precision or node in positions)
         }
 
 

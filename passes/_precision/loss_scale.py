@@ -22,7 +22,8 @@ from stepgraph.ir import (
     operand,
     tensor_type,
 )
-from stepgraph.ops import cast, next_loss_scale, scale
+from stepgraph.ops import cast, custom_gradient, grad, next_loss_scale, scale
+from stepgraph.passes._autodiff.custom_backwards import scale_with
 from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import check_count, check_flags, check_number
 
@@ -69,6 +70,9 @@ class LossScale(Pass):
                 draft.replace(
                     seed, draft.emit(aten.expand.default, scaled, tensor_type(seed).shape)
                 )
+            for backward in draft.calls(grad):
+                if operand(backward).target is custom_gradient:
+                    scale_with(operand(backward), loss_scale)
             with draft.emitting(Role.GRADIENT):
                 inverse = annotate(draft.emit(aten.reciprocal.default, loss_scale), name="@unscale")
 

@@ -6,6 +6,7 @@ from stepgraph._ir.builtin import any_nonfinite, cast, global_norm, grad
 from stepgraph._ops.attention import attention_obstacle, fused_attention, packed_attention
 from stepgraph._ops.batch_norm import fused_batch_norm, pool_fits_kernel
 from stepgraph._ops.cross_entropy import linear_cross_entropy
+from stepgraph._ops.custom_gradient import custom_gradient
 from stepgraph._ops.dropout import dropout_mask
 from stepgraph._ops.linear import ACTIVATIONS, MOST_PARTS, bias_activation, split_linear
 from stepgraph._ops.mlp import gated_mlp, mlp

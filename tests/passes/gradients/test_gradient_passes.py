@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
@@ -166,3 +167,23 @@ def test_only_parameters_that_backward_would_reach_are_fed():
 def test_bad_options(make):
     with pytest.raises(sg.StepgraphError, match="cannot take"):
         make()
+
+
+@pytest.mark.parametrize("merge_steps", [1, 2])
+@pytest.mark.parametrize("poison", [torch.nan, 1e38])
+def test_a_skipped_update_leaves_the_buffers_finite(poison, merge_steps):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    model.register_buffer("log_zero", torch.zeros(()))
+
+    def step(model, x):
+        model.log_zero.fill_(-torch.inf)
+        return (model(x) * x).square().mean()
+
+    x = torch.randn(6, 4)
+    passes = P.training(P.Sgd(0.1), precision="fp32", merge_steps=merge_steps)
+    exe = sg.Executor(sg.export(model, {"x": x}, fn=step).apply(*passes), device="cpu")
+    for feed in [x * poison, x][:merge_steps]:
+        exe.run({"x": feed})
+    assert exe.scope["@skipped"] and exe.scope["1.running_var"].isfinite().all()
+    exe.run({"x": x})
+    assert exe.scope["1.running_mean"].isfinite().all() and exe.scope["log_zero"] == -torch.inf

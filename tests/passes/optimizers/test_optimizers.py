@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
@@ -130,3 +131,19 @@ def test_the_rate_is_live_in_a_captured_step():
 def test_bad_options_are_refused(make, message):
     with pytest.raises(sg.StepgraphError, match=message):
         exported()[1].apply(make())
+
+
+def test_no_decay_needs_only_one_pattern_to_match():
+    model = nn.ModuleDict({"layer": nn.Linear(4, 4, bias=False), "norm": nn.RMSNorm(4)})
+    batch = {"x": torch.randn(2, 4)}
+    forward = sg.export(model, batch, fn=lambda m, x: m["norm"](m["layer"](x)).sum() * 0)
+    program = forward.apply(
+        P.Backward(), P.Sgd(1.0, weight_decay=0.5, no_decay=["*.bias", "*norm*"])
+    )
+    assert "'*.bias' matches no parameter" in program.history[-1]
+    exe = sg.Executor(program, device="cpu")
+    exe.run(batch)
+    torch.testing.assert_close(exe.scope["norm.weight"], torch.ones(4))
+    torch.testing.assert_close(exe.scope["layer.weight"], model["layer"].weight / 2)
+    with pytest.raises(sg.StepgraphError, match="matches no parameter"):
+        forward.apply(P.Backward(), P.Sgd(1.0, no_decay=["*.bias", "*ln*"]))

@@ -43,6 +43,13 @@ def bind(value: Tensor, table: str, name: str) -> None:
 torch.fx.node.has_side_effect(bind)
 
 
+@op()
+def keep_finite(new: Tensor, old: Tensor, loss: Tensor) -> Tensor:
+    """`new`, but `old` where that is NaN, or infinite in a run whose loss is not finite either."""
+    meant = new.isinf() & loss.isfinite().all()
+    return torch.where(new.isfinite() | meant, new, old)
+
+
 def squared_norm(x: Tensor) -> Tensor:
     """In float64, so that the order of the sum, and so the sharding, does not show in fp32."""
     return x.to(torch.float64).square().sum()

@@ -8,8 +8,8 @@ import torch
 from torch.fx import Node
 
 from stepgraph._ir.body import SKIP, Table
-from stepgraph._ir.builtin import any_nonfinite, cast
-from stepgraph._ir.nodes import Info, Role, info, is_item, operand
+from stepgraph._ir.builtin import any_nonfinite, cast, keep_finite
+from stepgraph._ir.nodes import Info, Role, info, is_float, is_item, operand
 from stepgraph._ir.op import Op
 from stepgraph._ir.types import TensorType
 from stepgraph._ir.variables import GRAD_NORM, SKIP_STREAK, SKIPPED, UPDATE_COUNT, Kind, Variable
@@ -36,6 +36,7 @@ def finalize_update(draft: Draft) -> None:
     if wants_counters and SKIPPED not in body.variables:
         with draft.emitting(Role.UPDATE):
             _add_counters(draft)
+        _guard_buffers(draft)
     if body.trains() and GRAD_NORM not in body.variables:
         with draft.emitting(Role.UPDATE):
             draft.gradient_norm()
@@ -55,6 +56,15 @@ def keep_overflows(draft: Draft, before: Mapping[str, Node]) -> None:
         with draft.emitting(Info(info(new).role if "info" in new.meta else Role.UPDATE)):
             finite = draft.emit(aten.isfinite.default, old)
             gradients[name] = draft.emit(aten.where.self, finite, new, old)
+
+
+def _guard_buffers(draft: Draft) -> None:
+    """A run writes its buffers before a skip is decided, so they need a guard of their own."""
+    loss, writes = draft.outputs.get(draft.body.loss or ""), draft.table(Table.WRITES)
+    for name, value in writes.items():
+        if loss and is_float(value) and draft.variable(name).kind in (Kind.BUFFER, Kind.PARAMETER):
+            with draft.emitting(Role.GRADIENT):
+                draft.assign(name, draft.emit(keep_finite, value, draft.placeholder(name), loss))
 
 
 def _add_counters(draft: Draft) -> None:
