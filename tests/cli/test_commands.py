@@ -117,7 +117,7 @@ def test_bad_program_files(shell, monkeypatch):
         lambda body: node(body, "aten.tanh.default").update(op="aten.tanhh.default")
     )
     with monkeypatch.context() as patch:
-        patch.setattr(container, "VERSION", 2)
+        patch.setattr(container, "current_version", lambda: 99)
         tiny_forward().save("newer.sgp")
     for name, content in {"empty": b"", "cut": whole[:-9], "text": b"not a program at all"}.items():
         (shell.folder / f"{name}.sgp").write_bytes(content)
@@ -127,7 +127,7 @@ def test_bad_program_files(shell, monkeypatch):
         ("cut.sgp", "cut short"),
         ("text.sgp", "not a stepgraph program"),
         ("data.npz", "zip archive"),
-        ("newer.sgp", "format version 2"),
+        ("newer.sgp", "format version 99"),
         ("forged.sgp", "did you mean 'tanh'"),
         (".", "a folder"),
     ]:

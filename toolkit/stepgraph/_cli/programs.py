@@ -20,7 +20,7 @@ from stepgraph._rewrite.passes import Pass
 from stepgraph._rewrite.program import Program
 from stepgraph._runtime.checkpoints.digests import digest
 from stepgraph._runtime.checkpoints.loading import check_frozen
-from stepgraph._runtime.checkpoints.manifest import MANIFEST, read_manifest
+from stepgraph._runtime.checkpoints.manifest import read_manifest
 from stepgraph._runtime.checkpoints.reader import read_checkpoint
 from stepgraph._serialization.files import check_writable, first_bytes
 
@@ -103,7 +103,7 @@ def with_weights(program: Program, path: Path) -> Program:
     """The program with the parameters and buffers of a checkpoint, or of a saved state_dict."""
     if not path.exists():
         raise StepgraphError(f"There is no checkpoint {path}.", "check the path")
-    if path.is_dir() and not (path / MANIFEST).exists() and not any(path.glob("state-*")):
+    if any(path.glob("*.safetensors")) and not any(path.glob("state-*.safetensors")):
         return program.with_state(path)  # as save_pretrained writes it
     tensors = read_checkpoint(path) if path.is_dir() else read_arrays(path)
     if path.is_dir():
