@@ -29,10 +29,10 @@ Form = Callable[[Tensor, Tensor, Tensor], Results]
 
 def fused(x: Tensor, logits: Tensor, answers: Tensor) -> Results:
     context, capacity = Context(x.device), answers.shape[1]
-    weights, rows, load, loss, inputs = fused_moe_route_dispatch(
+    weights, rows, load, loss, inputs = fused_moe_route_dispatch.run(
         context, logits, x, capacity, k=K, renormalize="none", aux="all"
     )
-    return inputs, fused_moe_combine(context, answers, weights, rows, load), loss
+    return inputs, fused_moe_combine.run(context, answers, weights, rows, load), loss
 
 
 def route(logits: Tensor, capacity: int) -> Results:

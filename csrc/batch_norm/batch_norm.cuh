@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "batch_norm/batch_norm.h"
 #include "common/columns.cuh"
 
 namespace stepgraph::batch_norm {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/common.cuh"
-#include "common/layers.h"
+#include "common/matrix.h"
 
 namespace stepgraph {
 

@@ -1,5 +1,5 @@
 // A dropout mask by itself. In a compiled step, add_norm mostly draws the same bits on its way.
-#include "common/layers.h"
+#include "common/matrix.h"
 #include "common/random.cuh"
 
 namespace stepgraph {

@@ -1,10 +1,10 @@
 // The host interface of the kernels that are built on our own matmul, which needs sm_90a.
-// Matrices are as in layers.h.
+// Matrices are as in common/matrix.h.
 #pragma once
 
 #include <optional>
 
-#include "common/layers.h"
+#include "common/matrix.h"
 
 namespace stepgraph {
 

@@ -12,6 +12,7 @@
 #include <cfloat>
 
 #include "common/columns.cuh"
+#include "loss/loss.h"
 
 namespace stepgraph {
 namespace {

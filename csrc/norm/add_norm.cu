@@ -16,6 +16,7 @@
 
 #include "common/columns.cuh"
 #include "common/random.cuh"
+#include "norm/norm.h"
 
 namespace stepgraph {
 namespace {

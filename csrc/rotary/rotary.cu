@@ -9,7 +9,7 @@
 //
 // Reference: rotary in _ops/rotary.py.
 #include "common/common.cuh"
-#include "common/layers.h"
+#include "rotary/rotary.h"
 
 namespace stepgraph {
 namespace {

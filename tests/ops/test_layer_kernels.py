@@ -8,7 +8,8 @@ from stepgraph._ir.context import Context
 from stepgraph._ops.batch_norm import fused_batch_norm
 from stepgraph._ops.column_sums import _finish
 from stepgraph._ops.cross_entropy import linear_cross_entropy
-from stepgraph._ops.dropout import _draw, dropout_mask, unpack_mask
+from stepgraph._ops.dropout import dropout_mask, unpack_mask
+from stepgraph._ops.dropout.cuda import _draw
 from stepgraph._ops.kernels import KERNEL
 from stepgraph._ops.linear import ACTIVATIONS, bias_activation, split_linear
 from stepgraph._ops.norm import add_norm
@@ -24,8 +25,9 @@ each_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 def context(device):
     context = Context(torch.device(device))
     yield context
-    context.kernels.pop("matmuls of linear_cross_entropy", None)  # cuBLAS's will do here
-    assert device == "cpu" or set(context.kernels.values()) <= {KERNEL}
+    assert device == "cpu" or all(
+        KERNEL in v or v == "Hopper kernel" or "close to 0" in v for v in context.kernels.values()
+    )
 
 
 def assert_matches(fused, stock, inputs, dtype):
@@ -62,12 +64,12 @@ def rows_for(context, many):
 @pytest.mark.parametrize("rms", [False, True], ids=["layer", "rms"])
 def test_add_norm_with_everything(context, dtype, width, rms):
     shape = (3, rows_for(context, 1001), width)
-    mask, keep_scale = dropout_mask(context, shape, 0.25, dtype)
+    mask, keep_scale = dropout_mask.run(context, shape, 0.25, dtype)
     dtypes = list(dict.fromkeys([dtype, F32]))
 
     def fused(residual, x, bias, weight, shift):
         operands = (residual, x, bias, mask, keep_scale, weight, shift)
-        return add_norm(context, *operands, eps=1e-3, rms=rms, dtypes=dtypes)
+        return add_norm.run(context, *operands, eps=1e-3, rms=rms, dtypes=dtypes)
 
     def stock(residual, x, bias, weight, shift):
         total = residual + (x + bias) * unpack_mask(mask) / 0.75
@@ -83,7 +85,9 @@ def test_add_norm_with_everything(context, dtype, width, rms):
 @pytest.mark.parametrize("with_branch", [False, True])
 def test_add_norm_in_one_dtype_without_parameters(context, dtype, with_branch):
     def fused(residual, x=None):
-        return add_norm(context, residual, x, *[None] * 5, eps=1e-5, rms=False, dtypes=[dtype])[1:]
+        return add_norm.run(context, residual, x, *[None] * 5, eps=1e-5, rms=False, dtypes=[dtype])[
+            1:
+        ]
 
     inputs = [random(context, dtype, 40, 7).t() for _ in range(1 + with_branch)]
     assert_matches(fused, lambda *xs: [F.layer_norm(sum(xs), [40])], inputs, dtype)
@@ -91,7 +95,7 @@ def test_add_norm_in_one_dtype_without_parameters(context, dtype, with_branch):
 
 @pytest.mark.parametrize("p", [0.0, 0.1, 0.5, 1.0])
 def test_dropout_mask_keeps_the_right_share_independently(context, p):
-    bits, keep_scale = dropout_mask(context, (8192, 64), p, F32)
+    bits, keep_scale = dropout_mask.run(context, (8192, 64), p, F32)
     kept = unpack_mask(bits).double()
     assert (kept.mean(0) - (1 - p)).abs().max() < 0.025
     assert (kept.t().cov() - torch.eye(64, device=kept.device) * p * (1 - p)).abs().max() < 0.02
@@ -127,7 +131,7 @@ def test_bias_activation(context, dtype, activation, width):
     ]
     inputs[0][0, 0, :4] = torch.tensor([-6e4, -30, 30, 100])
     assert_matches(
-        lambda x, bias: [bias_activation(context, x, bias, activation)],
+        lambda x, bias: [bias_activation.run(context, x, bias, activation)],
         lambda x, bias: [ACTIVATIONS[activation](x + bias)],
         inputs,
         dtype,
@@ -137,8 +141,8 @@ def test_bias_activation(context, dtype, activation, width):
 def test_a_bias_that_is_frozen_or_absent(context):
     x, weight, bias = (random(context, F32, *shape) for shape in ((9, 24), (24, 24), (24,)))
     assert_matches(
-        lambda x, w: split_linear(
-            context, bias_activation(context, x, bias, "silu"), w, None, [8, 16]
+        lambda x, w: split_linear.run(
+            context, bias_activation.run(context, x, bias, "silu"), w, None, [8, 16]
         ),
         lambda x, w: F.linear(F.silu(x + bias), w).split([8, 16], -1),
         [x, weight],
@@ -156,7 +160,7 @@ def test_split_linear(context, dtype, widths, transposed):
         random(context, dtype, sum(widths)),
     )
     assert_matches(
-        lambda *operands: split_linear(context, *operands, widths),
+        lambda *operands: split_linear.run(context, *operands, widths),
         lambda *operands: F.linear(*operands).split(widths, -1),
         [x, weight.t().contiguous().t() if transposed else weight, bias],
         dtype,
@@ -180,7 +184,7 @@ def test_linear_cross_entropy(context, dtype, classes, reduction, smoothing, cou
     target = target.to(context.device)
     options = {"reduction": reduction, "ignore_index": -100, "label_smoothing": smoothing}
     assert_matches(
-        lambda *operands: [linear_cross_entropy(context, *operands, target, **options)],
+        lambda *operands: [linear_cross_entropy.run(context, *operands, target, **options)],
         lambda *operands: [F.cross_entropy(F.linear(*operands), target, **options)],
         [
             random(context, dtype, rows, 72),
@@ -200,7 +204,7 @@ def test_the_fp16_head_keeps_the_small_gradients_of_a_mean_over_many_rows(loss_s
     options = {"reduction": "mean", "ignore_index": -100, "label_smoothing": 0.0}
     exact = weight.double().requires_grad_()
     (loss_scale * F.cross_entropy(x.double() @ exact.T, target)).backward()
-    loss = linear_cross_entropy(context, x, weight.requires_grad_(), None, target, **options)
+    loss = linear_cross_entropy.run(context, x, weight.requires_grad_(), None, target, **options)
     (loss_scale * loss).backward()
     assert (weight.grad - exact.grad).norm() < 2e-3 * exact.grad.norm()
 
@@ -214,7 +218,7 @@ def test_a_target_out_of_range_gives_nan_rather_than_a_wrong_number():
         torch.tensor([1, 10, -1]),
     )
     options = {"reduction": "none", "ignore_index": -100, "label_smoothing": 0.0}
-    losses = linear_cross_entropy(context, x, weight, None, target.cuda(), **options)
+    losses = linear_cross_entropy.run(context, x, weight, None, target.cuda(), **options)
     assert losses.isnan().tolist() == [False, True, True]
 
 
@@ -243,7 +247,7 @@ def test_fused_batch_norm(context, dtype, channels, relu, with_residual, pool):
 
     def fused(x, weight, bias, residual=None):
         state = [weight, bias, *statistics]
-        return fused_batch_norm(
+        return fused_batch_norm.run(
             context, x, state, residual, momentum=0.1, eps=1e-3, relu=relu, pool=pool
         )
 
@@ -266,7 +270,7 @@ def test_a_batch_with_every_row_ignored_has_a_zero_gradient(context):
     x, weight = (random(context, F32, rows, 8).requires_grad_() for rows in (3, 10))
     target = torch.full((3,), -100, device=context.device)
     options = {"reduction": "mean", "ignore_index": -100, "label_smoothing": 0.0}
-    linear_cross_entropy(context, x, weight, None, target, **options).backward()
+    linear_cross_entropy.run(context, x, weight, None, target, **options).backward()
     assert not x.grad.any() and not weight.grad.any()
 
 
@@ -285,7 +289,7 @@ def test_rotary(context, dtype, heads, rotated, width, angles_per_row):
         return [torch.cat([turned[:, :, :rotated], x[:, :, rotated:]], 2).flatten(2)]
 
     x = random(context, dtype, 3, length, heads * width)
-    assert_matches(lambda x: [rotary(context, x, cos, sin, rotated)], stock, [x], dtype)
+    assert_matches(lambda x: [rotary.run(context, x, cos, sin, rotated)], stock, [x], dtype)
 
 
 @pytest.mark.parametrize(
@@ -294,4 +298,4 @@ def test_rotary(context, dtype, heads, rotated, width, angles_per_row):
 def test_rotary_refuses_operands_that_its_kernel_would_overrun(context, angles, heads):
     cos = random(context, F32, *angles)
     with pytest.raises(ValueError, match="do not fit"):
-        rotary(context, random(context, F32, 3, 5, 48), cos, cos, heads)
+        rotary.run(context, random(context, F32, 3, 5, 48), cos, cos, heads)

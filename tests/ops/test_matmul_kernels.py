@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from stepgraph._ir.context import Context
 from stepgraph._ops.cross_entropy import linear_cross_entropy
-from stepgraph._ops.kernels import KERNEL
+from stepgraph._ops.kernels import HOPPER_KERNEL
 from stepgraph._ops.linear import ACTIVATIONS
 from stepgraph._ops.mlp import gated_mlp, mlp
 from tests.ops.test_layer_kernels import assert_matches, random
@@ -19,12 +19,12 @@ BF16, FP16 = torch.bfloat16, torch.float16
 def context(monkeypatch):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    monkeypatch.setattr("stepgraph._ops.mlp.FEWEST_ACTIVATIONS", 0)
-    monkeypatch.setattr("stepgraph._ops.cross_entropy.classifier.FEWEST_CLASSES", 0)
-    monkeypatch.setattr("stepgraph._ops.cross_entropy.classifier.FEWEST_LOGITS", 0)
+    monkeypatch.setattr("stepgraph._ops.mlp.hopper.FEWEST_ACTIVATIONS", 0)
+    monkeypatch.setattr("stepgraph._ops.cross_entropy.hopper.FEWEST_CLASSES", 0)
+    monkeypatch.setattr("stepgraph._ops.cross_entropy.hopper.FEWEST_LOGITS", 0)
     context = Context(torch.device("cuda"))
     yield context
-    assert set(context.kernels.values()) == {KERNEL}
+    assert set(context.kernels.values()) == {HOPPER_KERNEL}
 
 
 def mlp_operands(context, dtype, rows, ends, hidden, transposed=False, parts=1):
@@ -56,7 +56,9 @@ def check_mlp(context, operands, activation="gelu", trained=range(5), gate=None)
         return of_trained
 
     inputs = [operands[index] for index in trained]
-    assert_matches(run(lambda *given: op(context, *given)), run(stock_mlp), inputs, inputs[0].dtype)
+    assert_matches(
+        run(lambda *given: op.run(context, *given)), run(stock_mlp), inputs, inputs[0].dtype
+    )
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
@@ -108,7 +110,7 @@ def head(context, rows, classes, depth, counted=1.0):
 
 def losses(context, x, weight, bias, target, reduction="none"):
     options = {"reduction": reduction, "ignore_index": -100, "label_smoothing": 0.0}
-    return linear_cross_entropy(context, x, weight, bias, target, **options)
+    return linear_cross_entropy.run(context, x, weight, bias, target, **options)
 
 
 def check_head(context, x, weight, bias, target):

@@ -81,7 +81,9 @@ def test_uneven_routing(device, logits, capacity):
 def test_many_tokens_take_the_slots_of_the_plain_form(device, tokens, experts, k, renormalize):
     logits, capacity = torch.randn(tokens, experts), k * tokens // experts
     options = {"k": k, "renormalize": renormalize, "aux": "all"}
-    found = fused_moe_route(Context(torch.device(device)), logits.to(device), capacity, **options)
+    found = fused_moe_route.run(
+        Context(torch.device(device)), logits.to(device), capacity, **options
+    )
     torch.testing.assert_close(found, moe_route(logits, capacity, **options), check_device=False)
     kept = found[1][found[1] >= 0]
     assert len(kept.unique()) == len(kept) == found[2].clamp(max=capacity).sum() < k * tokens
@@ -101,7 +103,7 @@ def test_the_gradients_of_one_result_alone(device, used, wanted):
         return [g.cpu().float() for g in torch.autograd.grad(total, leaves, materialize_grads=True)]
 
     logits, x = torch.randn(2, 50, 6, dtype=torch.float64)
-    fused = functools.partial(fused_moe_route_dispatch, Context(torch.device(device)))
+    fused = functools.partial(fused_moe_route_dispatch.run, Context(torch.device(device)))
     found = gradients(fused, logits.float().to(device), x.float().to(device))
     torch.testing.assert_close(found, gradients(plain_router, logits, x))
 
@@ -120,18 +122,20 @@ def test_every_unused_row_is_cleared(device, tokens, experts, capacity):
 def test_overflowed_logits_still_pick_distinct_experts_and_show_in_the_loss(device):
     inf, nan = torch.inf, torch.nan
     logits = torch.tensor([[-inf, -inf, -inf], [nan, nan, nan], [-1, inf, nan], [-inf, -inf, 0]])
-    _, rows, _, loss = fused_moe_route(Context(torch.device(device)), logits.to(device), 9, **TOP_2)
+    _, rows, _, loss = fused_moe_route.run(
+        Context(torch.device(device)), logits.to(device), 9, **TOP_2
+    )
     assert (rows // 9).tolist() == [[0, 1], [0, 1], [1, 2], [2, 0]]
     assert loss.isnan()
 
 
 def test_unused_rows_are_zero_and_never_reach_a_result(device):
     context, x = Context(torch.device(device)), torch.ones(3, 8, device=device)
-    weights, rows, load, _ = fused_moe_route(context, x[:, :4], 5, **TOP_2)
-    buffer = fused_moe_dispatch(context, x, rows, load, 5)
+    weights, rows, load, _ = fused_moe_route.run(context, x[:, :4], 5, **TOP_2)
+    buffer = fused_moe_dispatch.run(context, x, rows, load, 5)
     assert buffer.sum(2).tolist() == [[8, 8, 8, 0, 0]] * 2 + [[0] * 5] * 2
     poisoned = buffer.masked_fill(buffer == 0, torch.nan).requires_grad_()
-    y = fused_moe_combine(context, poisoned, weights.requires_grad_(), rows, load)
+    y = fused_moe_combine.run(context, poisoned, weights.requires_grad_(), rows, load)
     y.sum().backward()
     torch.testing.assert_close((y, poisoned.grad), (x / 2, buffer / 4))
     assert (weights.grad == 8).all()
@@ -139,8 +143,8 @@ def test_unused_rows_are_zero_and_never_reach_a_result(device):
 
 def test_operands_that_do_not_fit_are_refused(device):
     context, x = Context(torch.device(device)), torch.ones(3, 8, device=device)
-    weights, rows, load, _ = fused_moe_route(context, x, 4, **TOP_2)
-    buffer = fused_moe_dispatch(context, x, rows, load, 4)
+    weights, rows, load, _ = fused_moe_route.run(context, x, 4, **TOP_2)
+    buffer = fused_moe_dispatch.run(context, x, rows, load, 4)
     for op, operands, options in [
         (fused_moe_route, (x[0], 4), TOP_2),
         (fused_moe_route, (x, 0), TOP_2),
@@ -153,14 +157,14 @@ def test_operands_that_do_not_fit_are_refused(device):
         (fused_moe_combine, (buffer, weights, rows, load[:2]), {}),
     ]:
         with pytest.raises(ValueError, match=r"must|cannot|needs"):
-            op(context, *operands, **options)
+            op.run(context, *operands, **options)
 
 
 @pytest.mark.gpu
 def test_rows_outside_the_buffer_count_as_dropped():
     context, buffer = Context(torch.device("cuda")), torch.ones(2, 3, 8, device="cuda")
     rows, load = torch.tensor([[5, 6], [-7, 2**40]]).cuda(), torch.tensor([0, 3]).cuda()
-    y = fused_moe_combine(context, buffer, torch.ones(2, 2, device="cuda"), rows, load)
+    y = fused_moe_combine.run(context, buffer, torch.ones(2, 2, device="cuda"), rows, load)
     assert y.tolist() == [[1] * 8, [0] * 8]
 
 
@@ -178,7 +182,7 @@ def back_to_back(ops, x, logits, cotangent):
 
 
 def kernels():
-    return [functools.partial(op, Context(torch.device("cuda"))) for op in FUSED]
+    return [functools.partial(op.run, Context(torch.device("cuda"))) for op in FUSED]
 
 
 def operands(tokens, width):

@@ -6,11 +6,11 @@ import torch
 
 from stepgraph import passes as P
 from stepgraph._ir.context import Context
-from stepgraph._ops import mlp
 from stepgraph._ops.attention import packed_attention
-from stepgraph._ops.cross_entropy.classifier import Classifier
+from stepgraph._ops.cross_entropy.hopper import _Classifier
 from stepgraph._ops.kernels import DTYPE_CODES, address, extension, matrix_of, stream
-from stepgraph._ops.linear import _join
+from stepgraph._ops.linear.cuda import _join
+from stepgraph._ops.mlp import hopper as mlp
 from tests.support.displace import Misalign
 from tests.support.moe import ROUTERS, around_experts
 from tests.support.updates import fed_program, random_like, run_updates
@@ -92,7 +92,7 @@ def exercise_matmuls():
         assert all(y.isfinite().all() for y in found)
     leaves = [tensor.requires_grad_() for tensor in (x[:300], weight[:1001], bias[:1001])]
     target = torch.randint(1001, (300,)).where(torch.rand(300) < 0.5, -100).cuda()
-    losses = Classifier.apply(*leaves, target, -100)
+    losses = _Classifier.apply(*leaves, target, -100)
     assert all(g.isfinite().all() for g in torch.autograd.grad(losses.sum(), leaves))
     print("ran: matmuls", flush=True)
 

@@ -77,11 +77,11 @@ def gain(number):
 
 def route_then_dispatch(context, logits, x, capacity, **options):
     """`fused_moe_route_dispatch` as the two ops that stored programs may hold."""
-    weights, rows, load, loss = fused_moe_route(context, logits, capacity, **options)
-    return weights, rows, load, loss, fused_moe_dispatch(context, x, rows, load, capacity)
+    weights, rows, load, loss = fused_moe_route.run(context, logits, capacity, **options)
+    return weights, rows, load, loss, fused_moe_dispatch.run(context, x, rows, load, capacity)
 
 
-ROUTERS = fused_moe_route_dispatch, route_then_dispatch
+ROUTERS = fused_moe_route_dispatch.run, route_then_dispatch
 
 
 def around_experts(router, x, logits, capacity, **options):
@@ -89,6 +89,6 @@ def around_experts(router, x, logits, capacity, **options):
     context = Context(x.device)
     weights, rows, load, loss, buffer = router(context, logits, x, capacity, **options)
     gains = x.new_tensor([gain(number) for number in range(len(load))])
-    y = fused_moe_combine(context, buffer * gains[:, None, None], weights, rows, load)
+    y = fused_moe_combine.run(context, buffer * gains[:, None, None], weights, rows, load)
     assert not x.is_cuda or set(context.kernels.values()) == {KERNEL}
     return y, loss, load

@@ -203,9 +203,9 @@ def test_version_1_still_computes_what_its_model_does(backend):
 
 @pytest.mark.gpu
 def test_a_compiled_step_with_our_matmuls_at_several_sizes(monkeypatch):
-    monkeypatch.setattr("stepgraph._ops.mlp.FEWEST_ACTIVATIONS", 20 * 264)
-    monkeypatch.setattr("stepgraph._ops.cross_entropy.classifier.FEWEST_CLASSES", 0)
-    monkeypatch.setattr("stepgraph._ops.cross_entropy.classifier.FEWEST_LOGITS", 20 * 5003)
+    monkeypatch.setattr("stepgraph._ops.mlp.hopper.FEWEST_ACTIVATIONS", 20 * 264)
+    monkeypatch.setattr("stepgraph._ops.cross_entropy.hopper.FEWEST_CLASSES", 0)
+    monkeypatch.setattr("stepgraph._ops.cross_entropy.hopper.FEWEST_LOGITS", 20 * 5003)
 
     def loss(m, x, label):
         return F.cross_entropy(m["head"](m["layers"](x).tanh()), label)
@@ -224,5 +224,5 @@ def test_a_compiled_step_with_our_matmuls_at_several_sizes(monkeypatch):
         assert exe.run(batch(rows))["loss"].isfinite()
     assert [len(codes) for codes in exe._backend.lowered.values()] == [2]
     if torch.cuda.get_device_capability() == (9, 0):
-        assert "mlp: CUDA kernel" in str(report)
-        assert "matmuls of linear_cross_entropy: CUDA kernel" in str(report)
+        assert "mlp: Hopper kernel" in str(report)
+        assert "linear_cross_entropy: Hopper kernel" in str(report)

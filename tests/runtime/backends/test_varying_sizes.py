@@ -44,6 +44,7 @@ def test_symbolic_code_and_its_graphs_agree_with_the_baseline(kind, padded):
     assert report.ok, report
     kernels = json.loads(report.to_json())["kernels"]
     assert kernels["CUDA graph"] == "yes"
-    assert kernels["add_norm"] == kernels["linear_cross_entropy"] == KERNEL
+    assert kernels["add_norm"] == KERNEL and "plain torch" not in kernels["linear_cross_entropy"]
     if torch.cuda.get_device_capability() == (9, 0):
-        assert kernels["packed_attention"] == kernels["matmuls of linear_cross_entropy"] == KERNEL
+        assert kernels["packed_attention"] == KERNEL
+        assert kernels["linear_cross_entropy"] == "Hopper kernel"

@@ -1,18 +1,20 @@
-"""Access to the CUDA extension, and the choice between a kernel and an op's plain definition."""
+"""Access to the CUDA extension, and what the implementations that launch its kernels share."""
 
 from __future__ import annotations
 
 import functools
 import importlib
+import os
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepgraph._ir.context import Context
+from stepgraph._ir.dispatch import KERNEL
 from stepgraph._ir.errors import StepgraphError
 
-KERNEL = "CUDA kernel"
+HOPPER_KERNEL = "Hopper kernel"
 # As `enum class Dtype` in csrc/common/common.cuh.
 DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
@@ -81,7 +83,7 @@ def matrix_of(tensor: Tensor) -> Any:
     return extension().Matrix(tensor.shape[:-1].numel(), tensor.shape[-1])
 
 
-def width_obstacle(*widths: Any) -> str:
+def unsupported_width(*widths: Any) -> str:
     """Why the layer kernels cannot take rows of these widths; empty if they can."""
     if not all(isinstance(width, int) for width in widths):
         return "the width varies"
@@ -89,10 +91,24 @@ def width_obstacle(*widths: Any) -> str:
     return f"the width {odd[0]} is not a multiple of 8" if odd else ""
 
 
+def hopper_allowed() -> bool:
+    """With STEPGRAPH_HOPPER=0, a Hopper GPU runs what the others do."""
+    given = os.environ.get("STEPGRAPH_HOPPER", "")
+    if given not in ("", "0", "1"):
+        cause = f"STEPGRAPH_HOPPER is {given!r}."
+        raise StepgraphError(cause, "set it to 0 to turn the Hopper-only kernels off, or unset it")
+    return given != "0"
+
+
+def without_hopper() -> str:
+    """Why the kernels that need Hopper's instructions cannot run on this GPU; empty if they can."""
+    if not hopper_allowed():
+        return "STEPGRAPH_HOPPER=0 turns the Hopper kernel off"
+    return "" if extension().has_hopper() else "the kernel needs a Hopper GPU and a build for it"
+
+
 def hopper_obstacle(context: Context) -> str:
-    if context.device.type == "cuda" and extension().has_hopper():
-        return ""
-    return "the kernel needs a Hopper GPU and a build for it"
+    return without_hopper() if context.device.type == "cuda" else ""
 
 
 def addresses(**tensors: Tensor | None) -> dict[str, int]:

@@ -20,6 +20,8 @@ from typing import Any
 
 import torch
 
+from stepgraph._ops.kernels import hopper_allowed
+
 _log = logging.getLogger("stepgraph")
 _LIMIT_BYTES = 4 << 30
 
@@ -48,6 +50,7 @@ def key_of(device: torch.device, *parts: object) -> str:
         properties = torch.cuda.get_device_properties(device)
         environment += [
             (device, properties.name, properties.multi_processor_count),
+            hopper_allowed(),
             torch.backends.cudnn.version(),
             torch.backends.cudnn.enabled,
             backends.matmul.fp32_precision,

@@ -14,9 +14,6 @@ from stepgraph._ir.context import Context
 from stepgraph._ir.op import op
 from stepgraph._ir.types import at_least_fp32
 
-from .kernels import address, extension, stream
-
-_BITS = 15  # of randomness for each element, as in csrc/common/random.cuh
 SEEDS = 2**62
 
 
@@ -26,29 +23,13 @@ def dropout_mask(
 ) -> tuple[Tensor, Tensor]:
     """Which elements to keep, 8 a byte along the last dimension, and the factor for those kept."""
     device, octets = context.device, (*shape[:-1], shape[-1] // 8)
-    threshold = round(p * 2**_BITS)
     if p == 0:
         bits = torch.full(octets, 255, dtype=torch.uint8, device=device)
-    elif device.type == "cuda" and dtype != torch.float64 and 0 < threshold < 2**_BITS:
-        # Only a seed comes from torch: its Philox costs several times as much for each number.
-        bits, p = _draw(draw_seed(device), octets, threshold), threshold / 2**_BITS
     else:  # the very mask that aten's dropout would draw
         _, kept = torch.native_dropout(torch.ones(shape, dtype=dtype, device=device), p, True)
         bits = (kept.view(*octets, 8) * _bit_values(device)).sum(-1).to(torch.uint8)
     factor = 1 / (1 - p) if p < 1 else 0.0
     return bits, torch.full((), factor, dtype=at_least_fp32(dtype), device=device)
-
-
-@torch.library.custom_op("stepgraph::draw_mask", mutates_args=())
-def _draw(seed: Tensor, shape: Sequence[int], threshold: int) -> Tensor:
-    bits = seed.new_empty(shape, dtype=torch.uint8)
-    extension().draw_mask(
-        address(seed), threshold, address(bits), bits.numel(), stream(seed.device)
-    )
-    return bits
-
-
-_draw.register_fake(lambda seed, shape, _: seed.new_empty(shape, dtype=torch.uint8))
 
 
 def draw_seed(device: torch.device) -> Tensor:

@@ -1,4 +1,4 @@
-"""Training batch norm on images, fused with the residual add, ReLU and max-pool that follow."""
+"""`fused_batch_norm` by the kernels of csrc/batch_norm."""
 
 from __future__ import annotations
 
@@ -6,15 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from stepgraph._ir.context import Context
-from stepgraph._ir.evaluation import call_op
-from stepgraph._ir.op import op
-from stepgraph._ir.types import at_least_fp32
-
-from .kernels import (
+from stepgraph._ops.kernels import (
     DTYPE_CODES,
     address,
     addresses,
@@ -22,19 +16,24 @@ from .kernels import (
     extension,
     room,
     stream,
-    use_kernel,
-    width_obstacle,
+    unsupported_width,
 )
 
-
-def pool_fits_kernel(size: int, stride: int, padding: int) -> bool:
-    """At most two windows may overlap each way, and a place in a window must fit a byte."""
-    return 0 < size <= min(2 * stride, 15) and 0 <= 2 * padding <= size
+from . import fused_batch_norm, pool_fits_kernel
 
 
-@op()
-def fused_batch_norm(
-    context: Context,
+def _unsupported(x: Tensor, residual: Tensor | None, pool: Sequence[int]) -> str:
+    if x.dim() != 4:
+        return "its input is not a batch of images"
+    if pool and not (
+        residual is None and pool_fits_kernel(*pool) and min(x.shape[2:]) + 2 * pool[2] >= pool[0]
+    ):
+        return "its pool is unusual"
+    return unsupported_width(x.shape[1])
+
+
+@fused_batch_norm.implementation(unsupported=_unsupported)
+def _by_kernel(
     x: Tensor,
     state: Sequence[Tensor],
     residual: Tensor | None,
@@ -42,34 +41,13 @@ def fused_batch_norm(
     momentum: float,
     eps: float,
     relu: bool,
-    pool: Sequence[int] = (),
+    pool: Sequence[int],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """y = max_pool2d(relu(batch_norm(x) + residual), *pool), each but the norm optional.
-
-    `state` is the weight, bias, running mean and running variance. Returns y twice, so that the
-    backward adds the gradients of two readers as it reads them, and the new running statistics.
-    """
-    compute = at_least_fp32(x.dtype)
-    weight, bias, mean, variance = (tensor.to(compute).expand(x.shape[1]) for tensor in state)
-    obstacle = width_obstacle(x.shape[1])
-    pools = pool_fits_kernel(*pool) and min(x.shape[2:]) + 2 * pool[2] >= pool[0] if pool else False
-    if x.dim() != 4 or (pool and (residual is not None or not pools)):
-        obstacle = "its input or its pool is unusual"
-    if use_kernel(context, "fused_batch_norm", x.dtype, obstacle=obstacle):
-        pixels = x.permute(0, 2, 3, 1)
-        added = None if residual is None else residual.to(x.dtype).expand_as(x).permute(0, 2, 3, 1)
-        options = (momentum, eps, relu, list(pool))
-        *ys, mean, variance = _BatchNorm.apply(
-            pixels, added, weight, bias, mean, variance, *options
-        )
-        y, again = (result.permute(0, 3, 1, 2) for result in ys)
-    else:
-        norm = torch.ops.aten._native_batch_norm_legit_functional.default
-        operands = x, weight, bias, mean, variance, True, momentum, eps
-        y, _, _, mean, variance = call_op(norm, operands, {}, context)
-        y = y if residual is None else y + residual
-        y = y.relu() if relu else y
-        y = again = F.max_pool2d(y, pool[0], pool[1], pool[2]) if pool else y
+    given = (tensor.float().expand(x.shape[1]) for tensor in state)
+    added = None if residual is None else residual.to(x.dtype).expand_as(x).permute(0, 2, 3, 1)
+    options = momentum, eps, relu, list(pool)
+    *ys, mean, variance = _BatchNorm.apply(x.permute(0, 2, 3, 1), added, *given, *options)
+    y, again = (result.permute(0, 3, 1, 2) for result in ys)
     return y, again, mean.detach().to(state[2].dtype), variance.detach().to(state[3].dtype)
 
 

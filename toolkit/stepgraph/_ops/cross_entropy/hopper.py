@@ -8,17 +8,19 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from stepgraph._ir.context import Context
 from stepgraph._ir.variables import round_up
 from stepgraph._ops.kernels import (
+    HOPPER_KERNEL,
     address,
     dense,
     extension,
-    hopper_obstacle,
     room,
     stream,
-    width_obstacle,
+    unsupported_width,
+    without_hopper,
 )
+
+from . import linear_cross_entropy, reduced
 
 # Within these it beats cuBLAS and a pass over the logits even if every row counts.
 FEWEST_CLASSES = 2**14
@@ -26,19 +28,36 @@ FEWEST_LOGITS = 2**24
 WIDEST_INPUT = 4096
 
 
-def classifier_obstacle(context: Context, x: Tensor, weight: Tensor, smoothing: float) -> str:
-    """Why the matmuls are left to cuBLAS; empty if they are not."""
-    if not x.dtype == weight.dtype == torch.bfloat16 or smoothing:
-        return "the kernel is for bf16 without label smoothing"
-    if obstacle := width_obstacle(x.shape[1], weight.shape[1]) or hopper_obstacle(context):
-        return obstacle
+def _unsupported(x: Tensor, weight: Tensor, label_smoothing: float) -> str:
+    if not x.dtype == weight.dtype == torch.bfloat16 or label_smoothing:
+        return "the Hopper kernel is for bf16 without label smoothing"
+    return unsupported_width(x.shape[1], weight.shape[1]) or without_hopper()
+
+
+def _slower(x: Tensor, weight: Tensor) -> str:
     (rows, width), classes = x.shape, weight.shape[0]
     limits = classes < FEWEST_CLASSES, rows * classes < FEWEST_LOGITS
-    few = any(map(statically_known_true, limits))  # rows that vary count as many, as in mlp.py
-    return "the kernel does not pay at these sizes" if few or width > WIDEST_INPUT else ""
+    few = any(map(statically_known_true, limits))  # rows that vary count as many, as for `mlp`
+    return "the Hopper kernel does not pay at these sizes" if few or width > WIDEST_INPUT else ""
 
 
-class Classifier(torch.autograd.Function):
+@linear_cross_entropy.implementation(
+    HOPPER_KERNEL, unsupported=_unsupported, slower=_slower, priority=1
+)
+def _by_kernel(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    reduction: str,
+    ignore_index: int,
+) -> Tensor:
+    target = target.to(torch.int64).expand(x.shape[0])
+    losses = _Classifier.apply(x, weight, bias, target, ignore_index)
+    return reduced(losses, target, reduction, ignore_index)
+
+
+class _Classifier(torch.autograd.Function):
     """Each row's loss. csrc/gemm/classifier.cu has the method."""
 
     @staticmethod

@@ -13,7 +13,7 @@ def safe_limit(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).max / 2
 
 
-@op()
+@op(sharding="x: ... -> ...")
 def saturating_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Cast, keeping finite values finite: a mask of -1e9 must not become -inf in fp16."""
     limit = safe_limit(dtype)

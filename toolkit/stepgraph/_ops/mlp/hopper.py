@@ -1,4 +1,4 @@
-"""Two linear layers with an activation between them, which runs inside their matmuls."""
+"""`mlp` and `gated_mlp` on our own matmul, which applies the activation as it writes."""
 
 from __future__ import annotations
 
@@ -10,24 +10,23 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from stepgraph._ir.context import Context
-from stepgraph._ir.op import op
 from stepgraph._ir.types import HALF_DTYPES
 from stepgraph._ir.variables import round_up
-
-from .column_sums import column_sums
-from .kernels import (
+from stepgraph._ops.column_sums import column_sums
+from stepgraph._ops.kernels import (
     DTYPE_CODES,
+    HOPPER_KERNEL,
     address,
     dense,
     extension,
-    hopper_obstacle,
     room,
     stream,
-    use_kernel,
-    width_obstacle,
+    unsupported_width,
+    without_hopper,
 )
-from .linear import ACTIVATIONS, bias_activation, weight_gradient
+from stepgraph._ops.linear.cuda import weight_gradient
+
+from . import gated_mlp, mlp
 
 # Within these it beats cuBLAS and a separate activation. Rows that vary count as many, since
 # asking would cost a compilation for each answer.
@@ -36,77 +35,36 @@ WIDEST_ENDS = 2048
 _PANEL = 64  # kSide in csrc/sm90/matmul.cuh
 
 
-@op(precision="half")
-def mlp(
-    context: Context,
-    x: Tensor,
-    up: Tensor,
-    up_bias: Tensor | None,
-    down: Tensor,
-    down_bias: Tensor | None,
-    activation: str,
-) -> Tensor:
-    """linear(activation(linear(x, up, up_bias)), down, down_bias)"""
-    return _two_layers(context, "mlp", x, up, up_bias, down, down_bias, activation, None)
-
-
-@op(precision="half")
-def gated_mlp(
-    context: Context,
-    x: Tensor,
-    up: Tensor,
-    up_bias: Tensor | None,
-    down: Tensor,
-    down_bias: Tensor | None,
-    activation: str,
-    gate: int,
-) -> Tensor:
-    """`mlp` whose first layer gives two halves, as in SwiGLU: the activation of half number `gate`
-    is multiplied by the other."""
-    if gate not in (0, 1):
-        raise ValueError(f"its gate is half 0 or 1, not {gate}")
-    return _two_layers(context, "gated_mlp", x, up, up_bias, down, down_bias, activation, gate)
-
-
-def _two_layers(
-    context: Context,
-    name: str,
-    x: Tensor,
-    up: Tensor,
-    up_bias: Tensor | None,
-    down: Tensor,
-    down_bias: Tensor | None,
-    activation: str,
-    gate: int | None,
-) -> Tensor:
-    function, parts = ACTIVATIONS[activation], 1 if gate is None else 2
-    if not (up.dim() == down.dim() == 2 and (parts * down.shape[1], *x.shape[-1:]) == up.shape):
-        raise ValueError("its operands do not fit together")
-    if use_kernel(context, name, obstacle=_obstacle(context, x, up, down, gate is not None)):
-        bias = None if up_bias is None else up_bias.to(x.dtype).expand(up.shape[0])
-        rows = x.reshape(-1, x.shape[-1])
-        y: Tensor = _Mlp.apply(rows, up, bias, down, down_bias, activation, gate)
-        return y.reshape(*x.shape[:-1], down.shape[0])
-    if gate is not None:
-        halves = F.linear(x, up, up_bias).split([down.shape[1]] * 2, -1)
-        hidden = function(halves[gate]) * halves[1 - gate]
-    elif up_bias is None:
-        hidden = function(F.linear(x, up))
-    else:
-        hidden = bias_activation(context, F.linear(x, up), up_bias, activation)
-    return F.linear(hidden, down, down_bias)
-
-
-def _obstacle(context: Context, x: Tensor, up: Tensor, down: Tensor, gated: bool) -> str:
+def _unsupported(x: Tensor, up: Tensor, down: Tensor, gate: int | None = None) -> str:
     if x.dtype not in HALF_DTYPES or not x.dtype == up.dtype == down.dtype:
-        return "the kernel is for half precision"
-    if obstacle := width_obstacle(*up.shape, down.shape[0]) or hopper_obstacle(context):
-        return obstacle
-    if gated and down.shape[1] % _PANEL:
+        return "the Hopper kernel is for half precision"
+    if reason := unsupported_width(*up.shape, down.shape[0]) or without_hopper():
+        return reason
+    if gate is not None and down.shape[1] % _PANEL:
         return f"the hidden width {down.shape[1]} is not a multiple of {_PANEL}"
+    return ""
+
+
+def _slower(x: Tensor, up: Tensor, down: Tensor) -> str:
     few = statically_known_true(math.prod(x.shape[:-1]) * up.shape[0] < FEWEST_ACTIVATIONS)
     wide = max(up.shape[1], down.shape[0]) > WIDEST_ENDS
-    return "the kernel does not pay at these sizes" if few or wide else ""
+    return "the Hopper kernel does not pay at these sizes" if few or wide else ""
+
+
+@mlp.implementation(HOPPER_KERNEL, unsupported=_unsupported, slower=_slower, priority=1)
+@gated_mlp.implementation(HOPPER_KERNEL, unsupported=_unsupported, slower=_slower, priority=1)
+def _by_kernel(
+    x: Tensor,
+    up: Tensor,
+    up_bias: Tensor | None,
+    down: Tensor,
+    down_bias: Tensor | None,
+    activation: str,
+    gate: int | None = None,
+) -> Tensor:
+    bias = None if up_bias is None else up_bias.to(x.dtype).expand(up.shape[0])
+    y: Tensor = _Mlp.apply(x.reshape(-1, x.shape[-1]), up, bias, down, down_bias, activation, gate)
+    return y.reshape(*x.shape[:-1], down.shape[0])
 
 
 class _Mlp(torch.autograd.Function):

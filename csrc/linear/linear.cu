@@ -11,6 +11,7 @@
 
 #include "common/activations.cuh"
 #include "common/columns.cuh"
+#include "linear/linear.h"
 
 namespace stepgraph {
 namespace {

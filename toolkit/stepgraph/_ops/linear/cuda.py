@@ -1,21 +1,16 @@
-"""Ops around a linear layer whose kernels also yield the gradient of its bias."""
+"""`bias_activation` and `split_linear` by the kernels of csrc/linear."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stepgraph._ir.context import Context
-from stepgraph._ir.op import op
-from stepgraph._ir.types import at_least_fp32
-
-from .column_sums import column_sums
-from .kernels import (
+from stepgraph._ops.column_sums import column_sums
+from stepgraph._ops.kernels import (
     DTYPE_CODES,
     address,
     dense,
@@ -23,37 +18,30 @@ from .kernels import (
     matrix_of,
     room,
     stream,
-    use_kernel,
-    width_obstacle,
+    unsupported_width,
 )
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-    "silu": F.silu,
-}
-MOST_PARTS = 4  # kMostParts in csrc/common/layers.h
+from . import MOST_PARTS, bias_activation, split_linear
 
 
-@op()
-def bias_activation(context: Context, x: Tensor, bias: Tensor, activation: str) -> Tensor:
-    """activation(x + bias), where the bias runs along the last dimension."""
-    function, bias = ACTIVATIONS[activation], bias.to(x.dtype).expand(x.shape[-1])
-    if use_kernel(context, "bias_activation", x.dtype, obstacle=width_obstacle(x.shape[-1])):
-        return _BiasActivation.apply(x, bias, activation)
-    return function(x.to(at_least_fp32(x.dtype)) + bias).to(x.dtype)
+@bias_activation.implementation(unsupported=lambda x: unsupported_width(x.shape[-1]))
+def _bias_activation(x: Tensor, bias: Tensor, activation: str) -> Tensor:
+    return _BiasActivation.apply(x, bias.to(x.dtype).expand(x.shape[-1]), activation)
 
 
-@op(precision="half")
-def split_linear(
-    context: Context, x: Tensor, weight: Tensor, bias: Tensor | None, widths: Sequence[int]
+def _unsupported_parts(widths: Sequence[int]) -> str:
+    return (
+        f"it has over {MOST_PARTS} parts"
+        if len(widths) > MOST_PARTS
+        else unsupported_width(*widths)
+    )
+
+
+@split_linear.implementation(unsupported=_unsupported_parts)
+def _split_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, widths: Sequence[int]
 ) -> Sequence[Tensor]:
-    """linear(x, weight, bias), split along the last dimension: Q, K and V from one matmul."""
-    obstacle = width_obstacle(*widths) if len(widths) <= MOST_PARTS else "it has over 4 parts"
-    if use_kernel(context, "split_linear", x.dtype, obstacle=obstacle):
-        return _SplitLinear.apply(x, weight, bias, list(widths))
-    return F.linear(x, weight, bias).split(list(widths), -1)
+    return _SplitLinear.apply(x, weight, bias, list(widths))
 
 
 def weight_gradient(weight: Tensor, rows: Tensor, cotangent: Tensor) -> Tensor:

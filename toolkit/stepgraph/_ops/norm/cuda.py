@@ -1,4 +1,4 @@
-"""Layer and RMS norm, fused with the bias, dropout and residual add before and the cast after."""
+"""`add_norm` by the kernels of csrc/norm."""
 
 from __future__ import annotations
 
@@ -7,13 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepgraph._ir.context import Context
-from stepgraph._ir.op import op
-from stepgraph._ir.types import at_least_fp32
-
-from .column_sums import column_sums
-from .dropout import unpack_mask
-from .kernels import (
+from stepgraph._ops.column_sums import column_sums
+from stepgraph._ops.kernels import (
     DTYPE_CODES,
     address,
     addresses,
@@ -22,16 +17,34 @@ from .kernels import (
     matrix_of,
     room,
     stream,
-    use_kernel,
-    width_obstacle,
+    unsupported_width,
 )
 
-_WIDEST = 6144  # kWidestNorm in csrc/common/layers.h
+from . import add_norm, carried_dtype
+
+_WIDEST = 6144  # kWidestNorm in csrc/norm/norm.h
 
 
-@op()
-def add_norm(
-    context: Context,
+def _narrow_dtype(
+    residual: Tensor, x: Tensor | None, bias: Tensor | None, dtypes: list[torch.dtype]
+) -> torch.dtype:
+    """The kernels work in fp32 and in one other dtype."""
+    given = [t.dtype for t in (x, bias) if t is not None]
+    return next((d for d in (*given, *dtypes, residual.dtype) if d != torch.float32), torch.float32)
+
+
+def _unsupported(
+    residual: Tensor, x: Tensor | None, bias: Tensor | None, dtypes: list[torch.dtype]
+) -> str:
+    narrow, width = _narrow_dtype(residual, x, bias, dtypes), residual.shape[-1]
+    branch_fits = all(t is None or t.dtype == narrow for t in (x, bias))
+    if not (branch_fits and {residual.dtype, *dtypes} <= {narrow, torch.float32}):
+        return "its dtypes are mixed"
+    return unsupported_width(width) or (f"the width is over {_WIDEST}" if width > _WIDEST else "")
+
+
+@add_norm.implementation(unsupported=_unsupported)
+def _by_kernel(
     residual: Tensor,
     x: Tensor | None,
     bias: Tensor | None,
@@ -44,42 +57,14 @@ def add_norm(
     rms: bool,
     dtypes: list[torch.dtype],
 ) -> tuple[Tensor, ...]:
-    """`total = residual + dropout(x + bias)`, then its norm over the last dimension in each dtype.
-
-    Returns `(total, *normalized)`. `mask` and `keep_scale` come from `dropout_mask`.
-    """
-    width, given = residual.shape[-1], [t.dtype for t in (x, bias) if t is not None]
-    narrow = next(
-        (d for d in (*given, *dtypes, residual.dtype) if d != torch.float32), torch.float32
-    )
-    carried = torch.promote_types(residual.dtype, given[0]) if given else residual.dtype
-    obstacle = width_obstacle(width) or (f"the width is over {_WIDEST}" if width > _WIDEST else "")
-    if any(d != narrow for d in given) or not {residual.dtype, *dtypes} <= {narrow, torch.float32}:
-        obstacle = "its dtypes are mixed"
-    if use_kernel(context, "add_norm", narrow, obstacle=obstacle):
-        _check_shapes(residual, x, bias, mask, keep_scale, weight, shift)
-        weight, shift, keep_scale = (
-            t if t is None else t.float() for t in (weight, shift, keep_scale)
-        )
-        wanted = torch.float32 in dtypes, narrow in dtypes and narrow != torch.float32
-        operands = (residual.to(carried), x, bias, mask, keep_scale, weight, shift)
-        total, wide, half = _AddNorm.apply(*operands, eps, rms, narrow, *wanted)
-        total = residual if x is None else total
-        return total, *(wide if dtype == torch.float32 else half for dtype in dtypes)
-
-    compute = at_least_fp32(carried)
-    total = residual
-    if x is not None:
-        branch = x.to(compute) if bias is None else x.to(compute) + bias
-        if mask is not None and keep_scale is not None:
-            branch = branch * (unpack_mask(mask) * keep_scale)
-        total = (residual + branch).to(carried)
-    y = total.to(compute)
-    y = y if rms else y - y.mean(-1, keepdim=True)
-    y = y * torch.rsqrt((y * y).mean(-1, keepdim=True) + eps)
-    y = y if weight is None else y * weight
-    y = y if shift is None else y + shift
-    return total, *(y.to(dtype) for dtype in dtypes)
+    _check_shapes(residual, x, bias, mask, keep_scale, weight, shift)
+    narrow, carried = _narrow_dtype(residual, x, bias, dtypes), carried_dtype(residual, x)
+    weight, shift, keep_scale = (t if t is None else t.float() for t in (weight, shift, keep_scale))
+    wanted = torch.float32 in dtypes, narrow in dtypes and narrow != torch.float32
+    operands = (residual.to(carried), x, bias, mask, keep_scale, weight, shift)
+    total, wide, half = _AddNorm.apply(*operands, eps, rms, narrow, *wanted)
+    total = residual if x is None else total
+    return total, *(wide if dtype == torch.float32 else half for dtype in dtypes)
 
 
 def _check_shapes(residual: Tensor, *others: Tensor | None) -> None:
@@ -142,7 +127,7 @@ def _forward(
     earlier_weight: Tensor | None,
     earlier_shift: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """A compiled step sets the last five arguments: NormNeighbours of csrc/common/layers.h."""
+    """A compiled step sets the last five arguments: NormNeighbours of csrc/norm/norm.h."""
     results = _rooms(residual, x, narrow, wide, half, seed)
     total, y_wide, y_narrow, statistics, drawn = results
     residual, x, bias, mask, weight, shift = _dense(

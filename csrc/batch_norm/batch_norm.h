@@ -1,0 +1,35 @@
+// The host interface of the batch norm. Matrices are as in common/matrix.h.
+#pragma once
+
+#include "common/matrix.h"
+
+namespace stepgraph {
+
+// A square max-pool over images whose pixels are a matrix's rows. A size of 0 means no pool.
+struct Pool {
+  int size, stride, padding;
+  int height, width, pooled_height, pooled_width;
+};
+
+// y = pool(relu(batch_norm(x) + residual)), each but the norm optional; columns are channels.
+struct BatchNorm {
+  Address x, residual, y;    // `dtype`
+  Address weight, bias;      // fp32, as are the statistics
+  Address saved;             // [2][channels]: the batch's mean and 1/deviation
+  Address alive;             // with ReLU, a bit for each element of y
+  Address picked, position;  // with a pool: the x behind each y, and its place in the window
+  Dtype dtype;
+  Pool pool;
+};
+
+int batch_norm_scratch_rows();  // `scratch` holds this many rows of fp32 channels
+void batch_norm_forward(BatchNorm op, Matrix shape, Address mean, Address variance,
+                        Address new_mean, Address new_variance, float momentum, float eps,
+                        Address scratch, Address stream);
+// y's gradient is dy + dy2. `gated` gets it after the ReLU, which is the residual's gradient; it
+// may be absent if there is no dy2, residual or pool.
+void batch_norm_backward(BatchNorm op, Matrix shape, Address dy, Address dy2, Address gated,
+                         Address dx, Address dweight, Address dbias, Address scratch,
+                         Address stream);
+
+}  // namespace stepgraph
