@@ -35,14 +35,10 @@ lint: $(FOR_DEV)
 	  sys.meta_path.insert(0, PathFinder); lint_imports_command(['--no-cache'])"
 
 # Without torch's caching allocator, an access past the end of a tensor is one past an allocation.
-# racecheck aborts in cuBLAS, so the kernels of the tests that call it are exercised apart.
 WATCH = PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --error-exitcode 1 --kernel-name kns=stepgraph
-LAYERS := -m pytest -q -m gpu -k "bfloat16 and not linear" tests/ops/test_layer_kernels.py
 sanitize: $(FOR_DEV)
-	$(WATCH) --tool memcheck $(PYTHON) -m tests.support.exercise_kernels
-	$(WATCH) --tool memcheck $(PYTHON) $(LAYERS)
-	$(WATCH) --tool racecheck $(PYTHON) -m tests.support.exercise_kernels
-	$(WATCH) --tool racecheck $(PYTHON) $(LAYERS)
+	$(WATCH) --tool memcheck $(PYTHON) -m tests.ops.sanitize $(ARGS)
+	$(WATCH) --tool racecheck $(PYTHON) -m tests.ops.sanitize $(ARGS)
 
 $(VENV)/bin/python:
 	python3 -m venv $(VENV)

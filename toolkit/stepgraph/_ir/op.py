@@ -74,6 +74,11 @@ class Op:
     def name(self) -> str:
         return self.definition.__name__
 
+    @property
+    def is_builtin(self) -> bool:
+        """A user's op is called `library.name`, and its code is not part of stepgraph's."""
+        return "." not in self.name
+
     def implementation(
         self,
         name: str = KERNEL,

@@ -1,17 +1,28 @@
-"""Assertions for the tests of passes. A failure's message is the comparison's report."""
+"""Assertions for the tests of passes and ops."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ._comparison.compare import compare
-from ._comparison.report import Report
-from ._ir.errors import StepgraphError, a_kind
-from ._rewrite.passes import NOTHING_TO_DO, Pass
-from ._rewrite.program import Program
+from stepgraph._comparison.compare import compare
+from stepgraph._comparison.report import Report
+from stepgraph._ir.errors import StepgraphError, a_kind
+from stepgraph._ir.op import Op
+from stepgraph._ops.samples import Sample, samples
+from stepgraph._rewrite.passes import NOTHING_TO_DO, Pass
+from stepgraph._rewrite.program import Program
+from stepgraph._runtime.devices import choose_device
 
-__all__ = ["assert_matches_baseline", "assert_pass_preserves"]
+from . import _op_checks
+
+__all__ = [
+    "Sample",
+    "assert_matches_baseline",
+    "assert_op_works",
+    "assert_pass_preserves",
+    "samples",
+]
 
 
 def assert_matches_baseline(
@@ -53,3 +64,22 @@ def assert_pass_preserves(
         raise AssertionError(f"{applied.text} found nothing to do, so this tests nothing of it.")
     assert_matches_baseline(result, batches, **options)
     return result
+
+
+def assert_op_works(op: Op, *, device: str | None = None, deterministic: bool = True) -> None:
+    """Assert that `op` does what it declares, on the inputs that `samples` has registered for it.
+
+    Each implementation for `device`, by default the GPU if there is one, must serve a sample. Its
+    results and gradients must match float64, with the same bits in a second run unless
+    `deterministic` is False, and its custom ops must pass `torch.library.opcheck`. The sharding
+    rule and the count of operations must be true, and a program with the op must save and load.
+    """
+    __tracebackhide__ = True
+    if not isinstance(op, Op):
+        cause = f"assert_op_works takes an op, not {a_kind(op)}."
+        raise StepgraphError(cause, "define it with sg.op")
+    if next(_op_checks.cases(op, choose_device("cpu")), None) is None:
+        raise AssertionError(f"{op.name} has no samples. Register some with sg.testing.samples.")
+    _op_checks.check_on(op, choose_device(device), deterministic=deterministic)
+    _op_checks.check_traits(op)
+    _op_checks.check_file(op)

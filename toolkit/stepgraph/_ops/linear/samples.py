@@ -1,0 +1,37 @@
+"""Sample inputs of the ops around a linear layer."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from stepgraph._ir.dispatch import KERNEL
+from stepgraph._ops.samples import Sample, column_major, randn, samples
+
+from . import ACTIVATIONS, bias_activation, split_linear
+
+
+def _stock_activation(x: Tensor, bias: Tensor, activation: str) -> Tensor:
+    return ACTIVATIONS[activation](x + bias)
+
+
+@samples(bias_activation, reference=_stock_activation, served_by=KERNEL)
+def _far_into_the_tails(dtype: torch.dtype, large: bool) -> Iterator[Sample]:
+    for activation, width in itertools.product(ACTIVATIONS, (8, 3080)):
+        x = randn(dtype, 2, 1501 if large else 5, width) * 2
+        x[0, 0, :4] = torch.tensor([-6e4, -30, 30, 100])
+        yield Sample(x, randn(dtype, width), activation)
+    bias = randn(dtype, 24)
+    yield Sample(randn(dtype, 9, 24), bias, "silu").frozen(bias)
+
+
+@samples(split_linear, served_by=KERNEL)
+def _even_and_uneven_parts(dtype: torch.dtype, large: bool) -> Iterator[Sample]:
+    for widths in [8, 8], [264, 64, 8, 512]:
+        x, weight = randn(dtype, 2, 2001 if large else 5, 24), randn(dtype, sum(widths), 24)
+        for laid_out in weight, column_major(weight):
+            yield Sample(x, laid_out, randn(dtype, sum(widths)), widths)
+    yield Sample(randn(dtype, 9, 24), randn(dtype, 24, 24), None, [8, 16])

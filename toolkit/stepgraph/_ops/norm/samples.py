@@ -1,0 +1,52 @@
+"""Sample inputs of the fused norm."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stepgraph._ir.dispatch import KERNEL
+from stepgraph._ops.dropout import unpack_mask
+from stepgraph._ops.samples import Sample, randn, samples
+
+from . import add_norm
+
+
+def _stock(
+    residual: Tensor,
+    x: Tensor | None,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    weight: Tensor | None,
+    shift: Tensor | None,
+    eps: float,
+    rms: bool,
+    dtypes: list[torch.dtype],
+) -> list[Tensor]:
+    total = residual
+    if x is not None:
+        branch = x if bias is None else x + bias
+        total = total + (branch if mask is None else branch * unpack_mask(mask) / 0.75)
+    y = (F.rms_norm if rms else F.layer_norm)(total, total.shape[-1:], weight, eps=eps)
+    return [total, *[y if shift is None else y + shift] * len(dtypes)]
+
+
+@samples(add_norm, reference=_stock, served_by=KERNEL)
+def _with_everything(dtype: torch.dtype, large: bool) -> Iterator[Sample]:
+    rows, dtypes = (3, 1001 if large else 5), list(dict.fromkeys([dtype, torch.float32]))
+    for width, rms in itertools.product((8, 264, 768, 6144), (False, True)):
+        branch = randn(dtype, *rows, width), randn(dtype, width)
+        bits = torch.randint(256, (2, *rows, width // 8), dtype=torch.uint8)
+        mask, keep_scale = bits[0] | bits[1], torch.tensor(1 / 0.75)
+        operands = torch.randn(*rows, width) + 3, *branch, mask, keep_scale, *torch.randn(2, width)
+        yield Sample(*operands, eps=1e-3, rms=rms, dtypes=dtypes).frozen(keep_scale)
+
+
+@samples(add_norm, reference=_stock, served_by=KERNEL)
+def _in_one_dtype_without_parameters(dtype: torch.dtype) -> Iterator[Sample]:
+    for x in None, randn(dtype, 40, 7).t():
+        yield Sample(randn(dtype, 40, 7).t(), x, *[None] * 5, eps=1e-5, rms=False, dtypes=[dtype])

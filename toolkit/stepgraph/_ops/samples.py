@@ -1,0 +1,107 @@
+"""The table of sample inputs, from which every op is tested. A folder's `samples.py` fills it."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+import stepgraph._ops
+from stepgraph._ir.dispatch import KERNEL_DTYPES, apply
+from stepgraph._ir.errors import StepgraphError, a_kind
+from stepgraph._ir.op import Op
+from stepgraph._ir.types import TensorType
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class Sample:
+    """The arguments of one call of an op. The gradients of all its floats are tested."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._arguments = args, kwargs
+        self._frozen: list[Tensor | None] = []
+
+    def frozen(self, *tensors: Tensor | None) -> Sample:
+        """This call, with no gradient asked of those of its tensors."""
+        self._frozen += tensors
+        return self
+
+    def __repr__(self) -> str:
+        args, kwargs = self._mapped(TensorType.of)
+        return f"({', '.join([*map(str, args), *(f'{k}={v}' for k, v in kwargs.items())])})"
+
+    def _mapped(self, function: Callable[[Tensor], Any]) -> Any:
+        return map_aggregate(self._arguments, lambda x: function(x) if isinstance(x, Tensor) else x)
+
+    def _is_trained(self, tensor: Tensor) -> bool:
+        return tensor.is_floating_point() and not any(tensor is other for other in self._frozen)
+
+
+@dataclass(frozen=True)
+class SampleSet:
+    function: Callable[..., Iterable[Sample]]
+    reference: Callable[..., Any] | None
+    dtypes: Sequence[torch.dtype]
+    served_by: str | None
+
+    def made(self, dtype: torch.dtype, device: torch.device) -> list[Sample]:
+        if dtype not in self.dtypes:
+            return []
+        with device:
+            found = list(apply(self.function, {"dtype": dtype, "large": device.type != "cpu"}))
+        for sample in found:
+            if not isinstance(sample, Sample):
+                cause = f"{self.function.__name__} yields {a_kind(sample)}."
+                raise StepgraphError(cause, "yield sg.testing.Sample(*arguments)")
+        return found
+
+
+SAMPLES: dict[Op, list[SampleSet]] = {}
+
+
+def samples(
+    op: Op,
+    *,
+    reference: Callable[..., Any] | None = None,
+    dtypes: Sequence[torch.dtype] = KERNEL_DTYPES,
+    served_by: str | None = None,
+) -> Callable[[_F], _F]:
+    """Decorator: register a function that yields `Sample`s of `op`.
+
+    It is called for each of `dtypes`, on the tested device as torch's default. It may take `dtype`,
+    and `large`, which is true on a GPU: there the samples should give each block several turns.
+
+    `reference` computes the op independently, from the arguments that it names, in float64. By
+    default it is the definition. `served_by` names the implementation that the samples are for:
+    on its device it must be able to serve them all, and it alone is tested with them.
+    """
+    if not isinstance(op, Op):
+        raise StepgraphError(f"samples takes an op, not {a_kind(op)}.", "define it with sg.op")
+
+    def register(function: _F) -> _F:
+        SAMPLES.setdefault(op, []).append(SampleSet(function, reference, dtypes, served_by))
+        return function
+
+    return register
+
+
+def sample_sets(op: Op) -> list[SampleSet]:
+    for module in pkgutil.walk_packages(stepgraph._ops.__path__, "stepgraph._ops."):
+        if module.name.rpartition(".")[2].startswith("samples"):
+            importlib.import_module(module.name)
+    return SAMPLES.get(op, [])
+
+
+def randn(dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.randn(shape).to(dtype)
+
+
+def column_major(matrix: Tensor) -> Tensor:
+    return matrix.t().contiguous().t()
