@@ -10,6 +10,7 @@ from ._fusion.fuse_batch_norm import FuseBatchNorm
 from ._fusion.fuse_cross_entropy import FuseCrossEntropy
 from ._fusion.fuse_linears import FuseLinears
 from ._fusion.fuse_norm import FuseNorm
+from ._fusion.fuse_patterns import FusePatterns
 from ._gradients.all_reduce import AllReduce
 from ._gradients.clip import ClipByGlobalNorm
 from ._gradients.gradient_merge import GradientMerge
@@ -40,6 +41,7 @@ __all__ = [
     "FuseMoe",
     "FuseNorm",
     "FuseOptimizer",
+    "FusePatterns",
     "GradientMerge",
     "Lamb",
     "Loss",

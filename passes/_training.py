@@ -10,6 +10,7 @@ from ._fusion.fuse_batch_norm import FuseBatchNorm
 from ._fusion.fuse_cross_entropy import FuseCrossEntropy
 from ._fusion.fuse_linears import FuseLinears
 from ._fusion.fuse_norm import FuseNorm
+from ._fusion.fuse_patterns import FusePatterns, any_op_has_a_pattern
 from ._gradients.all_reduce import AllReduce
 from ._gradients.clip import ClipByGlobalNorm
 from ._gradients.gradient_merge import GradientMerge
@@ -47,6 +48,7 @@ def training(
     passes: list[Pass | None] = [
         Amp(precision) if precision != "fp32" else None,
         Simplify(),
+        FusePatterns() if any_op_has_a_pattern() else None,
         FuseMoe(),
         FuseCrossEntropy(),
         FuseNorm(),

@@ -4,6 +4,8 @@ import tempfile
 import pytest
 import torch
 
+from stepgraph._ir.op import OPS
+from stepgraph._ir.upgraders import UPGRADERS
 from tests.support.ranks import RankPools
 
 # Tests must neither read nor fill the user's cache of compiled programs.
@@ -29,6 +31,16 @@ def pytest_fixture_setup(fixturedef):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _forget_users_ops():
+    """An op that a test defines would otherwise join every later `P.training`."""
+    yield
+    for name in [name for name, op in OPS.items() if op.library]:
+        del OPS[name]
+    for key in [key for key in UPGRADERS if "." in key[0]]:
+        del UPGRADERS[key]
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,4 +1,4 @@
-"""For each kind of op: how its inputs must be cut, for it to compute a part of its result."""
+"""For each kind of ATen op: how its inputs must be cut, for it to compute a part of its result."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from torch.fx import Node
 
 from stepgraph.ir import (
     Dim,
+    Op,
+    ShardingRule,
     arguments,
     dropout_argument,
     is_item,
@@ -21,6 +23,7 @@ from stepgraph.ir import (
     operand,
     tensor_type,
 )
+from stepgraph.ops import custom_gradient
 
 from .layouts import Blocked, Cutter, Layout, Needs, shape_of, slice_start
 
@@ -182,9 +185,17 @@ def _norm(call: _Call) -> _Pairs:
     return _elementwise(call)
 
 
-def _fused_norm(call: _Call) -> _Pairs:
-    call.refuse_if(call.from_end == 1)
-    return _elementwise(call)
+def _declared(call: _Call) -> _Pairs:
+    """An op of ours carries its own rule."""
+    op = call.node.target
+    assert isinstance(op, Op) and op.sharding
+    given = {name: x for name, x in call.arguments.items() if isinstance(x, Node)}
+    shapes = {name: shape_of(x) for name, x in given.items()}
+    cuts = ShardingRule.parse(op.sharding).cuts(shapes, len(call.shape), call.layout.dim)
+    call.refuse_if(cuts is None)
+    return [
+        (x, call.at(cuts[name]) if cuts and name in cuts else None) for name, x in given.items()
+    ]
 
 
 def _custom_gradient(call: _Call) -> _Pairs:
@@ -201,7 +212,7 @@ def _is_elementwise_step(name: str, args: Any, keywords: Any) -> bool:
     if overload and torch.Tag.pointwise in getattr(getattr(torch.ops.aten, packet), overload).tags:
         return True
     names_sizes = any(isinstance(argument, list | tuple) and argument for argument in args)
-    return _RULES.get(packet) is _elementwise and not names_sizes
+    return (name == "cast" or _RULES.get(packet) is _elementwise) and not names_sizes
 
 
 def _triangle(call: _Call) -> _Pairs:
@@ -315,8 +326,8 @@ def _embedding(call: _Call) -> _Pairs:
 _RULES: dict[str, Callable[[_Call], _Pairs]] = {
     name: rule
     for names, rule in {
-        """alias cast clone contiguous detach expand fill full_like masked_fill ones_like
-        saturating_cast where zeros_like gelu silu mish softplus hardswish leaky_relu elu
+        """alias clone contiguous detach expand fill full_like masked_fill ones_like
+        where zeros_like gelu silu mish softplus hardswish leaky_relu elu
         __and__ __or__ ones zeros full scalar_tensor""": _elementwise,
         "dropout": _dropout,
         "reshape view _unsafe_view flatten unflatten squeeze unsqueeze": _reshape,
@@ -330,8 +341,6 @@ _RULES: dict[str, Callable[[_Call], _Pairs]] = {
         "gather": _gather,
         "repeat": _repeat,
         "layer_norm rms_norm": _norm,
-        "add_norm": _fused_norm,
-        "custom_gradient": _custom_gradient,
         "tril triu": _triangle,
         "pad constant_pad_nd": _pad,
         "slice narrow": _slice,
@@ -351,8 +360,12 @@ _RULES: dict[str, Callable[[_Call], _Pairs]] = {
 
 def _rule_for(node: Node) -> Callable[[_Call], _Pairs]:
     target, name = node.target, op_name(node.target)
-    if is_random(node) and not dropout_argument(node):
+    if is_random(node) and (isinstance(target, Op) or not dropout_argument(node)):
         raise Blocked(node, "draws random numbers")
+    if isinstance(target, Op) and target.sharding:
+        return _declared
+    if target is custom_gradient:  # its rule depends on those of the ops in its backward
+        return _custom_gradient
     if "dtype" in arguments(node) and name == "view":
         raise Blocked(node, "reinterprets bytes")
     if isinstance(target, OpOverload) and torch.Tag.pointwise in target.tags:

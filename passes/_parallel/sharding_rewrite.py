@@ -28,8 +28,11 @@ from stepgraph.ir import (
 )
 from stepgraph.ops import (
     enter_region,
+    fused_moe_route,
+    fused_moe_route_dispatch,
     join_parts,
     leave_region,
+    moe_route,
     sharded_attention,
     sharded_cross_entropy,
     sharded_dropout,
@@ -49,7 +52,7 @@ def carry_out(plan: Plan, draft: Draft) -> None:
     for node in list(draft.step.nodes):
         rewrite.visit(node)
     for node in list(draft.step.nodes):
-        if op_name(node.target) in ("moe_route", "fused_moe_route", "fused_moe_route_dispatch"):
+        if node.target in (moe_route, fused_moe_route, fused_moe_route_dispatch):
             _route_alike(node, draft, plan.cutter.ranks)
     draft.prune()
 

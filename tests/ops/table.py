@@ -6,7 +6,7 @@ from pathlib import Path
 from stepgraph._ir.op import OPS
 from stepgraph._ops.samples import sample_sets
 
-BUILT_IN = [op for op in OPS.values() if op.is_builtin]
+BUILT_IN = [op for op in OPS.values() if not op.library]
 SAMPLED = [op for op in BUILT_IN if sample_sets(op)]
 PROGRAMS, GPU_PROGRAMS = {}, {}
 for path in sorted(Path(__file__).parent.glob("*/programs.py")):

@@ -21,8 +21,10 @@ if TYPE_CHECKING:
     from ._frontend.export import export as export
     from ._ir.body import Phase as Phase
     from ._ir.errors import StepgraphError as StepgraphError
+    from ._ir.upgraders import upgrader as upgrader
     from ._onnx.from_onnx import from_onnx as from_onnx
     from ._onnx.to_onnx import to_onnx as to_onnx
+    from ._ops.user_ops import op as op
     from ._rewrite.draft import Draft as Draft
     from ._rewrite.passes import Pass as Pass
     from ._rewrite.patterns import Pattern as Pattern
@@ -51,8 +53,10 @@ _HOMES = {
     "export": "._frontend.export",
     "from_onnx": "._onnx.from_onnx",
     "load": "._serialization.program_file",
+    "op": "._ops.user_ops",
     "profile": "._runtime.profiling",
     "to_onnx": "._onnx.to_onnx",
+    "upgrader": "._ir.upgraders",
 }
 _SUBMODULES = ("ir", "nn", "ops", "passes", "testing")
 __all__ = [*_HOMES, *_SUBMODULES]  # noqa: PLE0604

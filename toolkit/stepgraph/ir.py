@@ -62,6 +62,7 @@ from stepgraph._ir.nodes import (
 from stepgraph._ir.ordering import ancestors, descendants, inputs_first, reachable
 
 # The ops that nodes call
+from stepgraph._ir.sharding import ShardingRule
 from stepgraph._ir.op import (
     OPS,
     Op,

@@ -1,6 +1,7 @@
 """The commands, their options and their help."""
 
 import importlib
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -50,6 +51,15 @@ def _print_version(wanted: bool) -> None:
     raise typer.Exit
 
 
+def _import_modules(names: list[str] | None) -> None:
+    for name in names or ():
+        sys.path.append(str(Path.cwd()))
+        try:
+            importlib.import_module(name)
+        except ImportError as error:
+            raise typer.BadParameter(f"{name} cannot be imported: {error}.") from error
+
+
 @app.callback()
 def stepgraph(
     version: Annotated[
@@ -61,6 +71,15 @@ def stepgraph(
             help="Show the version, and which kernels were built.",
         ),
     ] = False,
+    modules: Annotated[
+        list[str] | None,
+        Option(
+            "--import",
+            metavar="MODULE",
+            callback=_import_modules,
+            help="Import a module that defines ops of your own. May be repeated.",
+        ),
+    ] = None,
 ) -> None:
     """Turn a model into one static training step, optimize it, check it and run it.
 

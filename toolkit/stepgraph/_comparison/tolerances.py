@@ -18,7 +18,7 @@ from torch.fx import Node
 
 from stepgraph._ir.body import ASSIGNMENTS, Body, Table
 from stepgraph._ir.nodes import Role, info, is_computation, is_float, items, tensor_type
-from stepgraph._ir.op import op_name
+from stepgraph._ir.op import Op, op_name
 from stepgraph._ir.ordering import descendants
 from stepgraph._ir.types import HALF_DTYPES
 
@@ -28,13 +28,13 @@ _FP32_EPS, _TF32_EPS = 2.0**-24, 2.0**-11
 _LOGIC_TOLERANCE = 1e-6
 _ROUNDING_FACTOR = 10
 _BRANCH_ALLOWANCE = 0.03
-# Words in op names. One rounding can flip a kink's gradient, and a jump's value too.
+# Words in ATen ops' names. One rounding can flip a kink's gradient, and a jump's value too.
 _KINKS = {
     "relu", "relu6", "prelu", "rrelu", "threshold", "hardtanh", "hardswish", "hardsigmoid", "selu",
     "clamp", "clip", "abs", "l1", "max", "min", "amax", "amin", "maximum", "minimum", "median",
 }  # fmt: skip
 _JUMPS = {
-    "topk", "sort", "argsort", "argmax", "argmin", "moe", "round", "floor", "ceil", "trunc", "sign",
+    "topk", "sort", "argsort", "argmax", "argmin", "round", "floor", "ceil", "trunc", "sign",
     "gt", "ge", "lt", "le", "eq", "ne", "bucketize", "searchsorted",
 }  # fmt: skip
 
@@ -166,7 +166,7 @@ class Rounding(Test):
         halves = (n for n in forward if is_float(n) and tensor_type(n).dtype in HALF_DTYPES)
         rounded = descendants([*weights, *halves]).intersection(forward)
         jumps = [node for node in rounded if _jumps(node)]
-        self._branches = bool(jumps) or any(_words(node) & _KINKS for node in rounded)
+        self._branches = bool(jumps) or any(map(_has_kinks, rounded))
         self._from_forward = _results_of(baseline, descendants(rounded))
         self._from_jumps = _results_of(baseline, descendants(jumps))
 
@@ -214,8 +214,16 @@ def _words(node: Node) -> set[str]:
     return set(op_name(node.target).split("_"))
 
 
+def _has_kinks(node: Node) -> bool:
+    if isinstance(node.target, Op):
+        return node.target.discontinuous == "gradient"
+    return bool(_words(node) & _KINKS)
+
+
 def _jumps(node: Node) -> bool:
     """Whether it picks, rounds or compares floats. The indices of a maximum are such a pick."""
+    if isinstance(node.target, Op):
+        return node.target.discontinuous == "value"
     indices = op_name(node.target) in ("max", "min") and 1 in items(node)
     return indices or (bool(_words(node) & _JUMPS) and any(map(is_float, node.all_input_nodes)))
 

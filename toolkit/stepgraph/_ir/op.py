@@ -12,11 +12,12 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch._ops import OpOverload
 from torch.fx import Node
+from torch.fx.node import map_aggregate
 from torch.overrides import handle_torch_function, has_torch_function
 
 from .context import Context
 from .dispatch import KERNEL, KERNEL_DTYPES, Implementation, apply, choose, parameters_of
-from .errors import StepgraphError, suggest
+from .errors import StepgraphError, a_kind, suggest
 from .sharding import ShardingRule
 
 OPS: dict[str, Op] = {}
@@ -35,6 +36,8 @@ class Op:
 
     definition: Callable[..., Any]
     _: KW_ONLY
+    # Whose it is, if it is defined outside the package. It is then called `library.name`.
+    library: str = ""
     # What Amp casts its floating-point arguments to; None leaves them as they come.
     precision: Literal["half", "full"] | None = None
     # Along which dimensions it works on parts, as in "x: ... d, bias: d -> ... d". See sharding.py.
@@ -47,6 +50,8 @@ class Op:
     check: Callable[..., None] | None = None
     # The argument that holds its dropout probability, if it draws a mask inside.
     dropout: str | None = None
+    # What one rounding can flip: its gradient, as at a ReLU, or its value too, as in a top-k.
+    discontinuous: Literal["gradient", "value"] | None = None
     # Run as it is, between compiled segments, rather than traced: it launches a kernel on flat
     # buffers or talks to other ranks. Such an op needs `infer`, and has no gradient. It alone may
     # write into its arguments, and only into flat buffers, which it then returns.
@@ -59,25 +64,22 @@ class Op:
     signature: inspect.Signature = field(init=False)
     takes_context: bool = field(init=False)
     implementations: list[Implementation] = field(init=False, default_factory=list)
+    patterns: list[tuple[Any, Callable[..., Any]]] = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
         parameters = list(inspect.signature(self.definition).parameters.values())
         takes_context = parameters[0].name == "context"
         object.__setattr__(self, "takes_context", takes_context)
         object.__setattr__(self, "signature", inspect.Signature(parameters[takes_context:]))
-        object.__setattr__(self, "__name__", self.definition.__name__)
+        object.__setattr__(self, "__name__", self.name)
         self._check_parameters(self.check, self.flops)
         if self.sharding:
             self._check_names("The sharding rule", ShardingRule.parse(self.sharding).arguments)
+        self._check_names("The trait dropout", filter(None, [self.dropout]))
 
     @property
     def name(self) -> str:
-        return self.definition.__name__
-
-    @property
-    def is_builtin(self) -> bool:
-        """A user's op is called `library.name`, and its code is not part of stepgraph's."""
-        return "." not in self.name
+        return f"{self.library}.{self.definition.__name__}".lstrip(".")
 
     def implementation(
         self,
@@ -96,6 +98,12 @@ class Op:
         implementation that gives no reason serves, those of a higher `priority` being asked first.
         If none does, the definition runs.
         """
+        if not isinstance(name, str):
+            cause = f"An implementation's name is a string, not {a_kind(name)}."
+            raise StepgraphError(cause, "write the decorator with parentheses")
+        if device not in ("cuda", "cpu"):
+            cause = f"An implementation cannot be for the device {device!r}."
+            raise StepgraphError(cause, "pass 'cuda' or 'cpu'")
 
         def register(function: _F) -> _F:
             self._check_parameters(function, unsupported, slower)
@@ -106,8 +114,26 @@ class Op:
 
         return register
 
+    def pattern(self, pattern: Any) -> Callable[[_F], _F]:
+        """Decorator: register a rule by which `FusePatterns` puts the op in a Pattern's place.
+
+        It is called as `rule(draft, node, **parts)`; see `Draft.apply_rule`.
+        """
+        if not hasattr(pattern, "named"):
+            cause = f"{self.name}.pattern takes a pattern, not {a_kind(pattern)}."
+            raise StepgraphError(cause, "build one from sg.Pattern")
+
+        def register(rule: _F) -> _F:
+            self.patterns.append((pattern, rule))
+            return rule
+
+        return register
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the definition."""
+        """Run the definition. In a model's code, an export records the op instead."""
+        return call_whole(self, *args, **kwargs)
+
+    def _define(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.check:
             given = args if self.takes_context else (None, *args)
             apply(self.check, self.bind(*given, **kwargs))
@@ -123,7 +149,7 @@ class Op:
             choice.record(context, self.name)
             if choice.implementation:
                 return apply(choice.implementation.function, call)
-        return self(context, *args, **kwargs) if self.takes_context else self(*args, **kwargs)
+        return self._define(*(context, *args) if self.takes_context else args, **kwargs)
 
     def bind(self, context: Context | None, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         bound = self.signature.bind(*args, **kwargs)
@@ -150,6 +176,11 @@ class Op:
 
 def _registered(module: str, name: str) -> Op:
     importlib.import_module(module)  # a new process has yet to register it
+    if name not in OPS:
+        raise StepgraphError(
+            f"Importing {module} in a new process does not define the op {name}.",
+            "define it at the top level of a module that can be imported, and not in the script",
+        )
     return OPS[name]
 
 
@@ -163,12 +194,14 @@ def op(**properties: Any) -> Callable[[Callable[..., Any]], Op]:
     return register
 
 
-def call_whole(target: Op, *args: Any, **kwargs: Any) -> Any:
-    """Call an op from a model's code. An export records the op, and not its definition."""
-    tensors = [argument for argument in args if isinstance(argument, torch.Tensor)]
-    if has_torch_function(tensors):
+def call_whole(target: Op, /, *args: Any, **kwargs: Any) -> Any:
+    """What an export's torch function mode sees of a call of an op."""
+    given: list[Any] = []
+    map_aggregate((args, kwargs), given.append)
+    tensors = [argument for argument in given if isinstance(argument, torch.Tensor)]
+    if has_torch_function(tensors) and not target.takes_context:
         return handle_torch_function(call_whole, tensors, target, *args, **kwargs)
-    return target(*args, **kwargs)
+    return target._define(*args, **kwargs)
 
 
 # The functional forms that export gives, under the names that users know.
@@ -193,7 +226,9 @@ def op_name(target: Any) -> str:
 
 
 def short_name(target: Any) -> str:
-    """The name in `op_counts` and in Amp's lists, which never says the library."""
+    """The name in `op_counts` and in Amp's lists, which never says a torch library."""
+    if isinstance(target, Op):
+        return target.name
     return familiar_name(op_name(target).rpartition(".")[2])
 
 

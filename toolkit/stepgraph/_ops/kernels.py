@@ -15,6 +15,10 @@ from stepgraph._ir.dispatch import KERNEL
 from stepgraph._ir.errors import StepgraphError
 
 HOPPER_KERNEL = "Hopper kernel"
+NO_HOPPER = _SWITCHED_OFF, _OTHER_GPU = (
+    "STEPGRAPH_HOPPER=0 turns the Hopper kernel off",
+    "the kernel needs a Hopper GPU and a build for it",
+)
 # As `enum class Dtype` in csrc/common/common.cuh.
 DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
@@ -103,8 +107,8 @@ def hopper_allowed() -> bool:
 def without_hopper() -> str:
     """Why the kernels that need Hopper's instructions cannot run on this GPU; empty if they can."""
     if not hopper_allowed():
-        return "STEPGRAPH_HOPPER=0 turns the Hopper kernel off"
-    return "" if extension().has_hopper() else "the kernel needs a Hopper GPU and a build for it"
+        return _SWITCHED_OFF
+    return "" if extension().has_hopper() else _OTHER_GPU
 
 
 def hopper_obstacle(context: Context) -> str:

@@ -52,8 +52,6 @@ class SampleSet:
     served_by: str | None
 
     def made(self, dtype: torch.dtype, device: torch.device) -> list[Sample]:
-        if dtype not in self.dtypes:
-            return []
         with device:
             found = list(apply(self.function, {"dtype": dtype, "large": device.type != "cpu"}))
         for sample in found:
@@ -84,6 +82,10 @@ def samples(
     """
     if not isinstance(op, Op):
         raise StepgraphError(f"samples takes an op, not {a_kind(op)}.", "define it with sg.op")
+
+    if not set(dtypes) <= set(KERNEL_DTYPES):
+        cause = f"Samples cannot be tested in {list(dtypes)}."
+        raise StepgraphError(cause, "choose among torch.float32, torch.float16 and torch.bfloat16")
 
     def register(function: _F) -> _F:
         SAMPLES.setdefault(op, []).append(SampleSet(function, reference, dtypes, served_by))

@@ -122,7 +122,6 @@ ATEN_NAMES = frozenset(_NAMES.split())
 _UPGRADE = "upgrade stepgraph or torch, if a newer one wrote the file"
 
 
-@functools.cache
 def op_named(name: str) -> Any:
     """`aten.add.Tensor`, `stepgraph.lamb` or `getitem`. Nothing is imported to find it."""
     match name.split("."):
@@ -132,6 +131,11 @@ def op_named(name: str) -> Any:
             if own in OPS:
                 return OPS[own]
             raise _unknown(name, suggest(own, OPS, ""))
+        case ["stepgraph", library, own]:
+            if (full := f"{library}.{own}") in OPS:
+                return OPS[full]
+            cause = f"the op {shown(full)} is not stepgraph's, and nothing has defined it"
+            raise Invalid(cause, "first import the module that defines it with sg.op")
         case ["aten", packet, overload] if packet in ATEN_NAMES:
             overloads = getattr(torch.ops.aten, packet, None)
             if overloads is None or overload not in overloads.overloads():
@@ -148,6 +152,7 @@ def op_named(name: str) -> Any:
     )
 
 
+@functools.cache
 def _only_computes(op: OpOverload) -> bool:
     """Overloads of one name include `out=` forms and TorchScript's built-ins."""
     schema = op._schema

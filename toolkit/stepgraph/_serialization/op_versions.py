@@ -12,12 +12,12 @@ from stepgraph._ir.op import OPS, Op
 from stepgraph._ir.records import Ref
 from stepgraph._ir.upgraders import UPGRADERS
 
-from .codecs import IDENTIFIER, Invalid, integer, mapping, within
+from .codecs import TEXT, Invalid, integer, mapping, within
 from .literals import LITERAL
 from .migrations import bodies
 
 _FIELD, _OURS = "op_versions", "stepgraph."
-_VERSIONS = mapping(IDENTIFIER, integer(1))
+_VERSIONS = mapping(TEXT, integer(1))
 
 
 def with_op_versions(document: dict[str, Any]) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def upgraded(stored: Any) -> Any:
     for name, version in versions.items():
         if name in OPS and version > OPS[name].version:
             cause = f"it has version {version} of the op {name!r}, which is too new"
-            raise Invalid(cause, "upgrade stepgraph")
+            raise Invalid(cause, f"upgrade {OPS[name].library or 'stepgraph'}")
     document = {key: value for key, value in stored.items() if key != _FIELD}
     for key, body in document.items():
         nodes = body.get("graph") if isinstance(body, dict) else None

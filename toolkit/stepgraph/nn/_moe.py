@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.op import call_whole
 from stepgraph._ir.types import at_least_fp32
 from stepgraph._ops.moe import AUX, RENORMALIZE, moe_combine, moe_dispatch, moe_route
 
@@ -92,9 +91,9 @@ class MoE(nn.Module):
         tokens = x.reshape(-1, self.dim)
         capacity = self.capacity(tokens.shape[0])
         options = {"k": self.k, "renormalize": self.renormalize, "aux": self.aux}
-        weights, rows, load, loss = call_whole(moe_route, self._logits(tokens), capacity, **options)
-        inputs = call_whole(moe_dispatch, tokens, rows, load, capacity)
-        y = call_whole(moe_combine, self._answers(inputs), weights, rows, load)
+        weights, rows, load, loss = moe_route(self._logits(tokens), capacity, **options)
+        inputs = moe_dispatch(tokens, rows, load, capacity)
+        y = moe_combine(self._answers(inputs), weights, rows, load)
         y = y.reshape(*x.shape[:-1], y.shape[-1])
         return (y, loss, load, (load - capacity).clamp_min(0)) if counts else (y, loss)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -28,7 +27,7 @@ from stepgraph._ir.nodes import is_bind, value_type
 from stepgraph._ir.op import Op
 from stepgraph._ir.sharding import ShardingRule
 from stepgraph._ir.types import TensorType
-from stepgraph._ops.kernels import without_hopper
+from stepgraph._ops.kernels import NO_HOPPER
 from stepgraph._ops.samples import Sample, SampleSet, sample_sets
 from stepgraph._rewrite.draft import Draft
 from stepgraph._rewrite.passes import Pass
@@ -36,12 +35,7 @@ from stepgraph._rewrite.program import Program
 from stepgraph._serialization.program_file import load
 
 # Of a whole tensor's error, relative to its norm.
-TOLERANCES = {
-    torch.float64: 1e-12,
-    torch.float32: 1e-5,
-    torch.float16: 1.5e-3,
-    torch.bfloat16: 1.2e-2,
-}
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2}
 _CPU = torch.device("cpu")
 _AXES = {EXPERT: 1}  # ops that talk to other ranks are sampled as they work on one
 
@@ -79,7 +73,7 @@ class Case:
             raise self.failure(wanted, f"does not exist; {suggest(wanted, named)}")
         if not (reason := named[wanted].unsupported_reason(call)):
             return [named[wanted]]
-        if named[wanted].device == self.device.type and not _is_about_the_gpu(reason, self.device):
+        if named[wanted].device == self.device.type and reason not in NO_HOPPER:
             raise self.failure(wanted, f"does not serve it: {reason}")
         return []
 
@@ -89,14 +83,8 @@ class Case:
         )
 
 
-def _is_about_the_gpu(reason: str, device: torch.device) -> bool:
-    return device.type == "cuda" and reason == without_hopper()
-
-
-def cases(
-    op: Op, device: torch.device, dtypes: Sequence[torch.dtype] = (*TOLERANCES,)
-) -> Iterator[Case]:
-    for origin, dtype in itertools.product(sample_sets(op), dtypes):
+def cases(op: Op, device: torch.device) -> Iterator[Case]:
+    for origin, dtype in ((each, dtype) for each in sample_sets(op) for dtype in each.dtypes):
         with _seeded(device):
             made = origin.made(dtype, device)
         yield from (Case(op, origin, sample, dtype, device) for sample in made)
@@ -125,7 +113,7 @@ def run(case: Case, function: Callable[..., Any], *, wide: bool = False) -> dict
     """The results, the gradients of all of them together, and those of each alone."""
     call, leaves = case.call(_widened) if wide else case.call()
     if wide and function is case.op.definition:
-        call = dict(map_aggregate(call, _widened_dtype))  # type: ignore[arg-type]
+        call = dict(map_aggregate(call, _widened_dtype))
     with _seeded(case.device):
         results = _listed(apply(function, call))
         torch.manual_seed(1)
@@ -158,12 +146,13 @@ def check_on(op: Op, device: torch.device, *, deterministic: bool = True) -> Non
             check_float64(case, each.name, each.function, deterministic)
             check_traceable(case, each)
         if not tested and (device == _CPU or case.origin.served_by is None):
-            check_float64(case, DEFINITION, op.definition, deterministic)
+            # On a GPU, some of torch's own kernels add in whatever order.
+            check_float64(case, DEFINITION, op.definition, deterministic and device == _CPU)
         for each in op.implementations:
             if each.name in untested:
                 reason = each.unsupported_reason(case.call()[0])
                 untested[each.name] = f"{reason}, for {case.sample}"
-                if _is_about_the_gpu(reason, device):
+                if reason in NO_HOPPER:
                     del untested[each.name]
     for name, reason in untested.items():
         raise AssertionError(f"No sample of {op.name} tests its {name}: {reason}")

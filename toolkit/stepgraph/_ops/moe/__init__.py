@@ -17,7 +17,7 @@ RENORMALIZE = ("none", "before", "after")
 AUX = ("all", "first")
 
 
-@op()
+@op(discontinuous="value")
 def moe_route(
     logits: Tensor, capacity: int, *, k: int, renormalize: str, aux: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:

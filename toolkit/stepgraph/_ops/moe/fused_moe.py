@@ -10,7 +10,7 @@ from stepgraph._ir.op import op
 from stepgraph._ops import moe
 
 
-@op(check=moe.check_route)
+@op(check=moe.check_route, discontinuous="value")
 def fused_moe_route(logits: Tensor, capacity: int, *, k: int, renormalize: str, aux: str) -> Any:
     """`moe_route`."""
     return moe.moe_route(logits, capacity, k=k, renormalize=renormalize, aux=aux)
@@ -23,7 +23,7 @@ def _check_route_dispatch(
     moe.check_tokens(x, logits.shape[0])
 
 
-@op(check=_check_route_dispatch)
+@op(check=_check_route_dispatch, discontinuous="value")
 def fused_moe_route_dispatch(
     logits: Tensor, x: Tensor, capacity: int, *, k: int, renormalize: str, aux: str
 ) -> Any:
