@@ -10,10 +10,12 @@ Results = dict[str, Any]
 Column = tuple[str, Callable[[Results], str]]
 
 _CONTESTANTS = {
-    "peer": ("torch.compile + CUDA graph, LAMB", "#7d8590"),
-    "peer_adamw": ("the same with fused AdamW", "#a3aab3"),
-    "stepgraph": ("stepgraph, LAMB", "#1f6feb"),
+    "liger": ("Liger", "#a3aab3"),
+    "peer": ("torch.compile + CUDA graph", "#7d8590"),
+    "stepgraph": ("stepgraph", "#1f6feb"),
 }
+_STEPS = ("stepgraph", "peer", "liger", "eager", "baseline")
+_PANELS_ACROSS, _KERNELS_SHOWN = 7, 25
 
 
 def _figure(contestant: str, name: str, digits: int) -> Callable[[Results], str]:
@@ -25,23 +27,18 @@ def _ratio(top: tuple[str, str], bottom: tuple[str, str]) -> Callable[[Results],
 
 
 def _verdict(contestant: str) -> Column:
-    return "compare", lambda row: "passed" if row[contestant]["ok"] else "FAILED"
+    return "check", lambda row: "passed" if row[contestant]["ok"] else "FAILED"
 
 
 _TABLES: dict[str, list[Column]] = {
     "Step, ms": [
-        *(
-            (name, _figure(name, "ms", 2))
-            for name in ("stepgraph", "peer", "peer_adamw", "eager", "baseline")
-        ),
+        *((name, _figure(name, "ms", 2)) for name in _STEPS),
         ("speed-up over peer", _ratio(("peer", "ms"), ("stepgraph", "ms"))),
+        ("over Liger", _ratio(("liger", "ms"), ("stepgraph", "ms"))),
         _verdict("stepgraph"),
     ],
     "Peak memory, MiB": [
-        *(
-            (name, _figure(name, "peak_mb", 0))
-            for name in ("stepgraph", "peer", "eager", "baseline")
-        ),
+        *((name, _figure(name, "peak_mb", 0)) for name in _STEPS),
         ("share of peer's", _ratio(("stepgraph", "peak_mb"), ("peer", "peak_mb"))),
     ],
     "Set-up, s": [
@@ -77,18 +74,38 @@ _TABLES: dict[str, list[Column]] = {
 
 
 def tables(results: Results) -> str:
-    lines = []
+    """Without the rows and columns of which nothing ran, and then with what each check found."""
+    lines, workloads = [], results["workloads"]
     for title, columns in _TABLES.items():
-        rows = [
-            [name, *(_cell(c, row) for _, c in columns)]
-            for name, row in results["workloads"].items()
+        ran = [
+            (n, c) for n, c in columns if {_cell(c, r) for r in workloads.values()} != {"not run"}
         ]
-        if rows := [row for row in rows if set(row[1:]) != {"not run"}]:
-            header = [title, *(name for name, _ in columns)]
-            lines += [
-                f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)
-            ] + [""]
-    return "\n".join(lines)
+        rows = [[name, *(_cell(c, row) for _, c in ran)] for name, row in workloads.items()]
+        if rows := [row for row in rows if set(row[1:]) - {"not run"}]:
+            header = [title, *(name for name, _ in ran)]
+            lines += [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
+            lines.append("")
+    for name, row in workloads.items():
+        for contestant, figures in row.items():
+            if report := figures.get("report"):
+                shown = report.splitlines()[0] if figures["ok"] else f"FAILED: {report}"
+                lines.append(f"- {name}, {contestant}: {shown}")
+    return "\n".join([*lines, ""])
+
+
+def profiles(results: Results) -> str:
+    """The longest kernels of each step that was profiled, with their launches."""
+    lines = []
+    for name, row in results["workloads"].items():
+        for contestant, figures in row.items():
+            if kernels := list(figures.get("kernels", {}).items()):
+                rest = sum(ms for _, (ms, _) in kernels[_KERNELS_SHOWN:])
+                lines += [
+                    f"Kernels of {name}, {contestant}; ms and launches",
+                    *(f"{ms:9.3f} {n:4} {k[:110]}" for k, (ms, n) in kernels[:_KERNELS_SHOWN]),
+                    f"{rest:9.3f}      the rest\n",
+                ]
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _cell(column: Callable[[Results], str], row: Results) -> str:
@@ -105,10 +122,10 @@ def draw_chart(results: Results, path: Path) -> None:
     rows = {n: row for n, row in results["workloads"].items() if "ms" in row.get("stepgraph", ())}
     if not rows:
         return
-    figure = Figure(figsize=(max(9, 1.8 * len(rows)), 3.6), dpi=110, layout="constrained")
-    for axes, (name, row) in zip(
-        figure.subplots(1, len(rows), squeeze=False)[0], rows.items(), strict=True
-    ):
+    across, down = min(len(rows), _PANELS_ACROSS), -(-len(rows) // _PANELS_ACROSS)
+    figure = Figure(figsize=(max(9, 1.8 * across), 0.8 + 2.6 * down), dpi=110, layout="constrained")
+    for index, (name, row) in enumerate(rows.items(), 1):
+        axes = figure.add_subplot(down, across, index)
         for place, (contestant, (label, color)) in enumerate(_CONTESTANTS.items()):
             if "ms" in row.get(contestant, ()):
                 bars = axes.bar(place, row[contestant]["ms"], color=color, label=label)

@@ -1,64 +1,132 @@
-"""Measures stepgraph, its unfused baseline and the peers side by side, on one GPU.
+"""Measures stepgraph and its peers side by side, on one GPU.
 
-python -m benchmarks.run                      everything: results.json and chart.png in out/
-python -m benchmarks.run bert --only stepgraph
+python -m benchmarks.run        the standard workloads; the results go to out/
+python -m benchmarks.run llama-1b dit --only stepgraph --layers 2 --profile
 """
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
+import importlib
 import json
+import os
 import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
 
-from .report import draw_chart, tables
-from .workers import Job, run_together
+from .agreement import Sample, judge
+from .report import draw_chart, profiles, tables
+from .workers import Contest, Job, Pool
+from .workloads import STANDARD, WORKLOADS
 
-_TARGETS = ("resnet18", "bert", "gpt2")
-_STEPS = (*_TARGETS, "bert-fp16", "bert-padded", "llama", "resnet50", "vit")
-_UPDATES = ("resnet18", "bert", "bert-large")
-_LENGTHS = ("check_lengths", "lengths_stepgraph", "lengths_compiled", "lengths_eager")
-# Jobs that take about as long to set up, and the most of them that fit into 80 GB together.
-_PHASES: list[tuple[list[Job], int]] = [
-    ([(w, c) for w in _STEPS for c in ("stepgraph", "strongest_peer")], 16),
-    ([(w, "unfused") for w in _TARGETS] + [(w, "update") for w in _UPDATES], 6),
-    ([(w, "check") for w in _STEPS] + [(w, "check_update") for w in _UPDATES], 5),
-    ([("bert", c) for c in _LENGTHS], 4),
-]
+# In the order in which they start, each with its memory as a multiple of the workload's.
+_STANDARD = {"stepgraph": 1, "peer": 1, "check": 2, "liger": 1}
+_STEPS = _STANDARD | {"unfused": 4, "cached": 1}
+_UPDATES = {"update": 2, "check_update": 5}
+_LENGTHS = {"lengths_stepgraph": 2, "lengths_compiled": 2, "lengths_eager": 2, "check_lengths": 5}
+_CONTESTANTS = _STEPS | _UPDATES | _LENGTHS
+_PROFILED = ("stepgraph", "peer", "liger")
+
+
+def _contest(name: str, contestant: str, layers: int | None, profile: bool) -> Contest:
+    module = "contestants" if contestant in _STEPS else "special_contestants"
+    contest = getattr(importlib.import_module(f"benchmarks.{module}"), contestant)
+    torch.backends.cudnn.benchmark = True  # for every contestant alike
+    workload = WORKLOADS[name].with_layers(layers or WORKLOADS[name].layers)
+    options = {"profile": profile} if contestant in _PROFILED else {}
+    figures = yield from contest(workload, **options)
+    return figures | {"machine": {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}}
+
+
+def _job(name: str, contestant: str, layers: int | None, profile: bool) -> Job:
+    workload = WORKLOADS[name].with_layers(layers or WORKLOADS[name].layers)
+    times = 1 if contestant == "check" and workload.decoder else _CONTESTANTS[contestant]
+    return Job(
+        f"{name}+{contestant}",
+        partial(_contest, name, contestant, layers, profile),
+        times * workload.gigabytes[1],
+        f"{name}+stepgraph" if contestant == "cached" else "",
+    )
+
+
+def _applies(name: str, contestant: str) -> bool:
+    if contestant in _LENGTHS:
+        return name == "bert"
+    return contestant != "liger" or WORKLOADS[name].decoder
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with path.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def record(row: dict[str, Any], samples: dict[str, Sample], found: dict[str, Any]) -> None:
+    """Add a job's figures to its workload's, and judge the samples once eager's is there."""
+    for contestant, figures in found.items():
+        if "sample" in figures:
+            samples[contestant] = figures.pop("sample")
+        row.setdefault(contestant, {}).update(figures)
+    for contestant in samples.keys() - {"eager"} if "eager" in samples else ():
+        row[contestant] |= judge(samples[contestant], samples["eager"])
 
 
 def main(
-    workloads: Annotated[list[str] | None, typer.Argument(help="By default, all.")] = None,
-    only: Annotated[list[str] | None, typer.Option(help="A function of contestants.py.")] = None,
-    together: Annotated[int, typer.Option(min=1, help="Processes that set up at once.")] = 1,
+    workloads: Annotated[list[str] | None, typer.Argument(help="By default, the standard.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help=", ".join(_CONTESTANTS))] = None,
+    layers: Annotated[int | None, typer.Option(min=1, help="Build at most this many.")] = None,
+    profile: Annotated[bool, typer.Option(help="Also list each step's kernels.")] = False,
+    together: Annotated[int, typer.Option(min=1, help="Processes at once.")] = os.cpu_count() or 1,
+    memory: Annotated[float, typer.Option(min=1, help="The GiB that they may share.")] = 78,
+    lock: Annotated[Path | None, typer.Option(help="A file to lock while timing.")] = None,
     out: Annotated[Path, typer.Option(help="The folder for the results.")] = Path("out"),
 ) -> None:
-    """Time the workloads, and confirm with sg.compare that each timed program is right."""
-    known = {name for phase, _ in _PHASES for job in phase for name in job}
-    if unknown := {*(workloads or ()), *(only or ())} - known:
-        raise typer.BadParameter(f"{sorted(unknown)} is not among {sorted(known)}")
-    results: dict[str, Any] = {"together": together, "workloads": {}}
-    failed = False
+    """Time the workloads, and confirm that each timed program is right."""
+    for given, known in ((workloads, WORKLOADS), (only, _CONTESTANTS)):
+        if unknown := set(given or ()) - set(known):
+            raise typer.BadParameter(f"{sorted(unknown)} is not among {list(known)}")
+    names = workloads or list(STANDARD)
+    chosen = [contestant for contestant in _CONTESTANTS if contestant in (only or _STANDARD)]
+    # A start from the cache waits for the one that fills it.
+    phases = [[c for c in chosen if (c == "cached") == late] for late in (False, True)]
+    results: dict[str, Any] = {"together": together, "layers": layers}
+    rows: dict[str, Any] = {name: {} for name in names}
+    samples, failed, start = defaultdict[str, dict[str, Sample]](dict), False, time.perf_counter()
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        for phase, most in _PHASES:
-            at_once = min(together, most)
-            jobs = [(w, c) for w, c in phase if w in (workloads or known) and c in (only or known)]
-            for first in range(0, len(jobs), at_once):
-                for job, found in run_together(jobs[first : first + at_once], Path(scratch)):
-                    failed |= found is None
-                    results |= (found or {}).pop("machine", {})
-                    for name, figures in (found or {}).items():
-                        results["workloads"].setdefault(job[0], {}).setdefault(name, {}).update(
-                            figures
-                        )
-                        failed |= figures.get("ok") is False
-                    (out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
-    print(tables(results))
+        timing = partial(_locked, lock) if lock else contextlib.nullcontext
+        pool = Pool(Path(scratch), together, memory, timing)
+        for phase in phases:
+            jobs = [_job(n, c, layers, profile) for c in phase for n in names if _applies(n, c)]
+            for job, found in pool.run(jobs):
+                if found is None:
+                    failed = True
+                    continue
+                name = job.name.partition("+")[0]
+                results |= found.pop("machine") | {"workloads": rows}
+                record(rows[name], samples[name], found)
+                (out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+                (out / "results.md").write_text(tables(results) + profiles(results))
+                print(f"[{time.perf_counter() - start:.0f} s] {job.name}: {_summary(found)}")
+    results["workloads"] = rows
+    print(f"\n{profiles(results)}{tables(results)}")
     draw_chart(results, out / "chart.png")
+    failed |= any(figures.get("ok") is False for row in rows.values() for figures in row.values())
     raise typer.Exit(int(failed))
+
+
+def _summary(found: dict[str, Any]) -> str:
+    numbers = (item for figures in found.values() for item in figures.items())
+    return ", ".join(f"{name} {x:.5g}" for name, x in numbers if isinstance(x, float)) or "done"
 
 
 if __name__ == "__main__":

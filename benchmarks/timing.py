@@ -11,10 +11,12 @@ import torch
 Step = Callable[[], object]
 
 
-def milliseconds(step: Step, repeats: int = 40) -> float:
-    """The median of warm calls, by CUDA events."""
-    for _ in range(5):
-        step()
+def milliseconds(step: Step) -> float:
+    """The median of warm calls, by CUDA events: of 40, or of as few as 9 if they take a second."""
+    return _median(step, min(max(9, round(1000 / _median(step, 3))), 40))
+
+
+def _median(step: Step, repeats: int) -> float:
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     events[0].record()
     for event in events[1:]:
@@ -32,7 +34,7 @@ def peak_megabytes(work: Step) -> float:
     return torch.cuda.max_memory_allocated() / 2**20
 
 
-def kernel_times(step: Step, repeats: int = 5) -> dict[str, tuple[float, int]]:
+def kernel_times(step: Step, repeats: int = 3) -> dict[str, tuple[float, int]]:
     """Each kernel's milliseconds and launches in one step, largest first."""
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True

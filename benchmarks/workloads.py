@@ -1,9 +1,11 @@
-"""The models and batches. All train with LAMB (decay 0.01), a clip at 1.0, and their dropout."""
+"""The models and batches. All have random weights, their own dropout and no key-value cache."""
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,58 +17,8 @@ LEARNING_RATE, WEIGHT_DECAY, MAX_NORM = 1e-3, 0.01, 1.0
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-@dataclass(frozen=True)
-class Workload:
-    model: Callable[[], nn.Module]
-    batch: Callable[[], Batch]
-    loss: Callable[..., Tensor]
-    precision: str = "bf16"
-
-    def build(self) -> tuple[nn.Module, Batch]:
-        """On the GPU, with the same random weights and data every time."""
-        torch.manual_seed(0)
-        with torch.device("cuda"):
-            return self.model().train(), self.batch()
-
-
-def _vision(name: str) -> Callable[[], nn.Module]:
-    def build() -> nn.Module:
-        import torchvision
-
-        return torchvision.models.get_model(name)
-
-    return build
-
-
-def _transformer(model: str, config: str, **options: Any) -> Callable[[], nn.Module]:
-    def build() -> nn.Module:
-        import transformers
-
-        return getattr(transformers, model)(getattr(transformers, config)(**options))
-
-    return build
-
-
-def images() -> Batch:
-    return {"image": torch.randn(64, 3, 224, 224), "label": torch.randint(1000, (64,))}
-
-
-def masked_tokens(length: int = 128) -> Batch:
-    tokens = torch.randint(30522, (32, length))
-    return {"input_ids": tokens, "labels": tokens.where(torch.rand(32, length) < 0.15, -100)}
-
-
-def padded_tokens() -> Batch:
-    batch, present = masked_tokens(), torch.arange(128) < torch.randint(64, 129, (32, 1))
-    return batch | {
-        "labels": batch["labels"].where(present, -100),
-        "attention_mask": present.long(),
-    }
-
-
-def next_tokens() -> Batch:
-    tokens = torch.randint(32000, (8, 1024))
-    return {"input_ids": tokens, "labels": tokens.clone()}
+def own_loss(model: nn.Module, **batch: Tensor) -> Tensor:
+    return model(**batch).loss
 
 
 def classifier_loss(model: nn.Module, image: Tensor, label: Tensor) -> Tensor:
@@ -77,41 +29,193 @@ def image_loss(model: nn.Module, image: Tensor, label: Tensor) -> Tensor:
     return model(pixel_values=image, labels=label).loss
 
 
-def own_loss(model: nn.Module, **batch: Tensor) -> Tensor:
-    return model(**batch).loss
+def denoising_loss(
+    model: nn.Module, latent: Tensor, timestep: Tensor, label: Tensor, noise: Tensor
+) -> Tensor:
+    return F.mse_loss(model(latent, timestep, label).sample.float(), noise)
 
 
-_BERT = _transformer("BertForMaskedLM", "BertConfig")
-_LARGE = {
-    "hidden_size": 1024,
-    "num_hidden_layers": 24,
-    "num_attention_heads": 16,
-    "intermediate_size": 4096,
+@dataclass(frozen=True)
+class Workload:
+    model: Callable[[int], nn.Module]  # from its number of layers
+    batch: Callable[[], Batch]
+    layers: int
+    # The most GPU memory that any contestant needs, with one layer and with all. Contestants share
+    # the GPU by these estimates; one that runs out of memory starts again alone.
+    gigabytes: tuple[float, float]
+    loss: Callable[..., Tensor] = own_loss
+    optimizer: str = "adamw"
+    precision: str = "bf16"
+    decoder: bool = False  # a causal language model of transformers, without dropout
+
+    def build(self) -> tuple[nn.Module, Batch]:
+        """On the GPU, with the same random weights and data every time."""
+        with torch.device("cuda"):
+            torch.manual_seed(0)
+            batch = self.batch()
+            return self.model(self.layers).train(), batch
+
+    def with_layers(self, layers: int) -> Workload:
+        if layers >= self.layers:
+            return self
+        least, most = self.gigabytes
+        needed = least + (most - least) * (layers - 1) / (self.layers - 1)
+        return replace(self, layers=layers, gigabytes=(least, needed))
+
+
+def _vision(name: str, layers: int) -> nn.Module:
+    import torchvision
+
+    return torchvision.models.get_model(name)
+
+
+def _transformer(model: str, config: str, layers: int, **options: Any) -> nn.Module:
+    import transformers
+
+    settings = getattr(transformers, config)(num_hidden_layers=layers, **options)
+    return getattr(transformers, model)(settings)
+
+
+def _t5(layers: int) -> nn.Module:
+    import transformers
+
+    config = transformers.T5Config(
+        num_layers=layers,
+        feed_forward_proj="gated-gelu",
+        d_ff=1024,
+        decoder_start_token_id=0,
+        use_cache=False,
+    )
+    return transformers.T5ForConditionalGeneration(config)
+
+
+def _dit(layers: int) -> nn.Module:
+    import diffusers
+
+    return diffusers.DiTTransformer2DModel(
+        num_layers=layers, num_attention_heads=12, attention_head_dim=64
+    )
+
+
+def _decoder(family: str, sizes: tuple[int, ...], layers: int, **options: Any) -> nn.Module:
+    import transformers
+
+    names = (
+        *("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"),
+        *("head_dim", "vocab_size"),
+    )
+    options = {"tie_word_embeddings": True, **dict(zip(names, sizes, strict=True)), **options}
+    config = transformers.AutoConfig.for_model(
+        family, num_hidden_layers=layers, max_position_embeddings=8192, use_cache=False, **options
+    )
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def _with_lora(base: Callable[..., nn.Module], layers: int) -> nn.Module:
+    import peft
+
+    model = peft.get_peft_model(
+        base(layers, dtype=torch.bfloat16), peft.LoraConfig(r=16, target_modules="all-linear")
+    )
+    # As after some training. While B is zero, so is A's gradient, and a check would not see it.
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            nn.init.normal_(parameter, std=0.02)
+    return model
+
+
+def images() -> Batch:
+    return {"image": torch.randn(64, 3, 224, 224), "label": torch.randint(1000, (64,))}
+
+
+def latents() -> Batch:
+    latent, noise = (torch.randn(32, 4, 32, 32) for _ in range(2))
+    timestep, label = (torch.randint(1000, (32,)) for _ in range(2))
+    return {"latent": latent, "timestep": timestep, "label": label, "noise": noise}
+
+
+def masked_tokens(length: int = 128) -> Batch:
+    tokens = torch.randint(30522, (32, length))
+    return {"input_ids": tokens, "labels": tokens.where(torch.rand(32, length) < 0.15, -100)}
+
+
+def translations() -> Batch:
+    return {"input_ids": torch.randint(32000, (32, 512)), "labels": torch.randint(32000, (32, 128))}
+
+
+def next_tokens(rows: int, length: int) -> Batch:
+    tokens = torch.randint(32000, (rows, length))
+    return {"input_ids": tokens, "labels": tokens.clone()}
+
+
+def _padded(batch: Batch, shortest: int) -> Batch:
+    rows, length = batch["labels"].shape
+    present = torch.arange(length) < torch.randint(shortest, length + 1, (rows, 1))
+    return batch | {
+        "labels": batch["labels"].where(present, -100),
+        "attention_mask": present.long(),
+    }
+
+
+def packed_documents(length: int = 8192) -> Batch:
+    chooser, positions = random.Random(0), list[int]()
+    while len(positions) < length:
+        positions += range(chooser.randint(65, 1023))
+    batch, position_ids = next_tokens(1, length), torch.tensor([positions[:length]])
+    labels = batch["labels"].where(position_ids > 0, -100)
+    return batch | {"labels": labels, "position_ids": position_ids}
+
+
+_QWEN3_SIZES = (1024, 3072, 16, 8, 128, 151_936)
+_QWEN3 = partial(_decoder, "qwen3", _QWEN3_SIZES)
+_QWEN3_MOE = partial(
+    *(_decoder, "qwen3_moe", _QWEN3_SIZES),
+    num_experts=64,
+    num_experts_per_tok=8,
+    moe_intermediate_size=384,
+    dtype=torch.bfloat16,
+)
+_SMOL = partial(_decoder, "llama", (960, 2560, 15, 5, 64, 49_152))
+_LLAMA_1B = partial(_decoder, "llama", (2048, 8192, 32, 8, 64, 128_256))
+_LLAMA_8B = partial(
+    _decoder, "llama", (4096, 14336, 32, 8, 128, 128_256), tie_word_embeddings=False
+)
+_SMALL_LLAMA = partial(
+    _decoder, "llama", (768, 2048, 12, 12, 64, 32_000), tie_word_embeddings=False
+)
+_GEMMA3 = partial(_decoder, "gemma3_text", (1152, 6912, 4, 1, 256, 262_144), sliding_window=512)
+_BERT = partial(_transformer, "BertForMaskedLM", "BertConfig")
+_BERT_LARGE = partial(_BERT, hidden_size=1024, num_attention_heads=16, intermediate_size=4096)
+_GPT2 = partial(_transformer, "GPT2LMHeadModel", "GPT2Config", use_cache=False)
+_VIT = partial(_transformer, "ViTForImageClassification", "ViTConfig", num_labels=1000)
+
+_decoding, _with_lamb = partial(Workload, decoder=True), partial(Workload, optimizer="lamb")
+_4_BY_2048, _8_BY_1024 = partial(next_tokens, 4, 2048), partial(next_tokens, 8, 1024)
+
+# What a run measures unless it is given names.
+STANDARD = {
+    "qwen3-0.6b": _decoding(_QWEN3, _4_BY_2048, 28, (9, 30)),
+    "qwen3-packed": _decoding(_QWEN3, packed_documents, 28, (9, 30)),
+    "smol-padded": _decoding(_SMOL, lambda: _padded(_8_BY_1024(), 128), 32, (4, 20)),
+    "llama-1b": _decoding(_LLAMA_1B, _4_BY_2048, 16, (10, 36)),
+    "gemma3-1b": _decoding(_GEMMA3, _4_BY_2048, 26, (14, 44)),
+    "llama-1b-lora": _decoding(partial(_with_lora, _LLAMA_1B), _4_BY_2048, 16, (7, 22)),
+    "llama-8b-lora": _decoding(
+        partial(_with_lora, _LLAMA_8B), partial(next_tokens, 2, 2048), 32, (7, 48)
+    ),
+    "llama-8b-slice": _decoding(_LLAMA_8B, partial(next_tokens, 1, 8192), 4, (18, 40)),
+    "qwen3-moe": _decoding(_QWEN3_MOE, _4_BY_2048, 8, (8, 22)),
+    "t5": Workload(_t5, translations, 6, (4, 10)),
+    "dit": Workload(_dit, latents, 12, (2, 7), denoising_loss),
+    "bert": _with_lamb(_BERT, masked_tokens, 12, (2, 5)),
+    "gpt2": _with_lamb(_GPT2, _8_BY_1024, 12, (4, 8)),
+    "resnet18": _with_lamb(partial(_vision, "resnet18"), images, 1, (3, 3), classifier_loss),
 }
-_SMALL_LLAMA = {
-    "hidden_size": 768,
-    "intermediate_size": 2048,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 12,
-    "use_cache": False,
-}
-WORKLOADS = {
-    "resnet18": Workload(_vision("resnet18"), images, classifier_loss),
-    "bert": Workload(_BERT, masked_tokens, own_loss),
-    "gpt2": Workload(
-        _transformer("GPT2LMHeadModel", "GPT2Config", use_cache=False), next_tokens, own_loss
-    ),
-    "bert-fp16": Workload(_BERT, masked_tokens, own_loss, "fp16"),
-    "bert-padded": Workload(_BERT, padded_tokens, own_loss),
-    "bert-large": Workload(
-        _transformer("BertForMaskedLM", "BertConfig", **_LARGE), masked_tokens, own_loss
-    ),
-    "llama": Workload(
-        _transformer("LlamaForCausalLM", "LlamaConfig", **_SMALL_LLAMA), next_tokens, own_loss
-    ),
-    # Nothing was tuned on these two.
-    "resnet50": Workload(_vision("resnet50"), images, classifier_loss),
-    "vit": Workload(
-        _transformer("ViTForImageClassification", "ViTConfig", num_labels=1000), images, image_loss
-    ),
+WORKLOADS = STANDARD | {
+    "bert-fp16": replace(STANDARD["bert"], precision="fp16"),
+    "bert-padded": replace(STANDARD["bert"], batch=lambda: _padded(masked_tokens(), 64)),
+    "bert-large": _with_lamb(_BERT_LARGE, masked_tokens, 24, (3, 14)),
+    "llama": _with_lamb(_SMALL_LLAMA, _8_BY_1024, 12, (3, 7), decoder=True),
+    "resnet50": _with_lamb(partial(_vision, "resnet50"), images, 1, (6, 6), classifier_loss),
+    "vit": _with_lamb(_VIT, images, 12, (2, 9), image_loss),
 }

@@ -13,10 +13,10 @@ RESULTS = {
 
 def test_tables_give_ratios_and_show_what_failed_or_did_not_run():
     lines = tables(RESULTS).splitlines()
-    assert "| fast | 2.00 | 5.00 | not run | not run | not run | 2.50x | passed |" in lines
+    assert "| fast | 2.00 | 5.00 | 2.50x | passed |" in lines
     assert any(line.startswith("| wrong") and line.endswith("| FAILED |") for line in lines)
     assert any(line.startswith("| large") and "1.25x" in line for line in lines)
-    assert "| varying | 5.00 | not run | not run | 9 9 | FAILED |" in lines
+    assert "| varying | 5.00 | 9 9 | FAILED |" in lines
     assert not any("Peak memory" in line for line in lines)
 
 

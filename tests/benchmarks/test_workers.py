@@ -1,50 +1,54 @@
-import subprocess
+import os
 import sys
+import time
+from functools import partial
+
+import pytest
 
 from benchmarks import workers
-
-HANGING = """
-import time
-from benchmarks import contestants, workers
-
-def sleeper(workload):
-    time.sleep(100)
-    yield
-
-contestants.sleeper, workers._MOST_SETUP_SECONDS = sleeper, 0.2
-workers._work("bert", "sleeper")
-"""
+from benchmarks.workers import Job, Pool, can_all_finish
+from tests.support import contests
 
 
-def test_a_set_up_that_hangs_ends_and_shows_where(pytestconfig):
-    command = [sys.executable, "-c", HANGING]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=pytestconfig.rootpath)
-    assert done.returncode == 1 and "in sleeper" in done.stderr and "READY" not in done.stdout
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(sys.modules["__main__"], "__spec__", None)  # or workers import pytest
+    monkeypatch.delattr(sys.modules["__main__"], "__file__", raising=False)
 
 
-GREEDY = """
-import sys
-from pathlib import Path
-
-name, together, cache = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])
-cache.mkdir()  # fails unless the start is cold
-if name == "huge" or (name == "large" and together > 1):
-    sys.exit("CUDA out of memory")
-print("READY", flush=True)
-input()
-print('RESULT {"together": %d}' % together)
-"""
+def test_memory_is_granted_only_if_every_job_can_still_finish():
+    assert can_all_finish([(10, 50), (30, 60)], 80)
+    assert not can_all_finish([(30, 60), (30, 60)], 80)
 
 
-def test_a_job_that_others_crowd_out_runs_again_alone_and_cold(monkeypatch, tmp_path, capsys):
-    def start(job, scratch, together):
-        cache, pipe = workers._own_cache(job, scratch), subprocess.PIPE
-        command = [sys.executable, "-c", GREEDY, job[0], str(together), str(cache)]
-        with workers._log(job, scratch).open("w") as log:
-            return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, text=True)
+def test_jobs_that_do_not_fit_together_take_turns(tmp_path):
+    jobs = [Job(name, partial(contests.holding, 6), 6) for name in "ab"]
+    first, second = (figures for _, figures in Pool(tmp_path, 2, 10).run(jobs))
+    assert first["until"] <= second["from"]
 
-    monkeypatch.setattr(workers, "_start", start)
-    jobs = [(name, "stepgraph") for name in ("large", "huge", "small")]
-    found = [(job[0], result) for job, result in workers.run_together(jobs, tmp_path)]
-    assert found == [("small", {"together": 3}), ("large", {"together": 1}), ("huge", None)]
+
+def test_the_others_are_stopped_while_one_is_timed_and_their_clocks_too(tmp_path):
+    mark = tmp_path / "started"
+    jobs = [Job(f.__name__, partial(f, mark), 1) for f in (contests.ticking, contests.timed)]
+    found = {job.name: figures for job, figures in Pool(tmp_path, 2, 10).run(jobs)}
+    start, end = found["timed"]["from"], found["timed"]["until"]
+    walls, clocks = found["ticking"]["walls"], found["ticking"]["clocks"]
+    assert walls[0] < start and end < walls[-1]
+    assert not [wall for wall in walls if start + 0.1 < wall < end]
+    assert clocks[-1] - clocks[0] < walls[-1] - walls[0] - (end - start) / 2
+
+
+def test_a_set_up_that_hangs_ends_and_shows_where(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(workers, "_MOST_SECONDS", 0.2)
+    start = time.perf_counter()
+    assert [f for _, f in Pool(tmp_path, 1, 10).run([Job("a", contests.hanging, 1)])] == [None]
+    assert "in hanging" in capsys.readouterr().err and time.perf_counter() - start < 50
+
+
+def test_a_job_that_others_crowd_out_runs_again_alone_and_cold(tmp_path, capsys):
+    failures = {"large": 1, "huge": 2, "small": 0}
+    jobs = [Job(n, partial(contests.greedy, tmp_path / n, k), 1) for n, k in failures.items()]
+    found = {job.name: figures for job, figures in Pool(tmp_path, 3, 10).run(jobs)}
+    assert found == {"small": {"attempts": 1}, "large": {"attempts": 2}, "huge": None}
     assert capsys.readouterr().err.count("will run alone") == 2
