@@ -12,7 +12,7 @@ import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._ir.op import OPS, Op, call_whole
 from stepgraph._ir.upgraders import UPGRADERS
-from stepgraph._serialization import container, known_ops, migrations
+from stepgraph._serialization import container, migrations
 from tests.support.program_files import Forger, node
 
 aten = torch.ops.aten
@@ -57,10 +57,8 @@ def release(monkeypatch):
         monkeypatch.setitem(OPS, "shrink", Op(definition, version=version))
         if upgrade:
             monkeypatch.setitem(UPGRADERS, ("shrink", version - 1), upgrade)
-        known_ops.op_named.cache_clear()
 
-    yield install
-    known_ops.op_named.cache_clear()
+    return install
 
 
 @pytest.fixture
