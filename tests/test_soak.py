@@ -13,7 +13,7 @@ from stepgraph import passes as P
 
 FEATURES, WIDTH, CLASSES = 32, 64, 16
 ROUNDS, RATE, DECAY, GROWTH_INTERVAL = 10, 1e-2, 0.01, 200
-# An alarm's flag may be on its way to the host, and the allocator caches segments of 2 MiB.
+# A run's flags may be on its way to the host, and the allocator caches segments of 2 MiB.
 SLACK = {"tensors": 1, "allocated": 0, "reserved": 4 * 2**20}
 
 

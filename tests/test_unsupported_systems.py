@@ -10,8 +10,10 @@ import pytest
 import torch
 
 import stepgraph as sg
+from stepgraph import passes as P
 from stepgraph._compat import torch_release
 from stepgraph._ops import kernels
+from stepgraph._runtime.devices import usable_backend
 from tests.support.models import Mlp, mlp_batch
 
 
@@ -67,6 +69,18 @@ def test_an_old_driver_does_not_lead_to_the_cpu_in_silence(program, monkeypatch)
     without_cuda(monkeypatch, "13.0", 1)
     with pytest.warns(RuntimeWarning, match="Running on the CPU.*driver is too old"):
         assert sg.Executor(program).device.type == "cpu"
+
+
+def test_bf16_is_not_compiled_for_a_gpu_that_lacks_it(program, monkeypatch):
+    def chosen(backend, precision, capability):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+        return usable_backend(backend, program.apply(P.Amp(precision))._body, torch.device("cuda"))
+
+    assert chosen("auto", "fp16", (7, 5)) == chosen("auto", "bf16", (8, 0)) == "auto"
+    with pytest.warns(RuntimeWarning, match=r"capability 7\.5 .* op by op.*fp16"):
+        assert chosen("auto", "bf16", (7, 5)) == "reference"
+    with pytest.raises(sg.StepgraphError, match="cannot be compiled"):
+        chosen("compiled", "bf16", (7, 5))
 
 
 def refusal_on(monkeypatch, capability):

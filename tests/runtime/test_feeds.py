@@ -19,6 +19,8 @@ BAD_FEEDS = {
     "would-broadcast": ({"x": X, "label": LABEL[:1]}, r"'label' has shape \[1\].*batch = 6"),
     "empty": ({"x": X[:0], "label": LABEL[:0]}, "empty: batch is 0"),
     "floats-for-integers": ({"x": X, "label": LABEL.float()}, "'label' is torch.float32"),
+    "a-mask-for-floats": ({"x": X.bool(), "label": LABEL}, "'x' is boolean"),
+    "a-mask-for-integers": ({"x": X, "label": LABEL.bool()}, "'label' is boolean"),
     "complex": ({"x": X.cfloat(), "label": LABEL}, "'x' is torch.complex64"),
     "text": ({"x": "one", "label": LABEL}, "'x' is a str"),
     "none": ({"x": None, "label": LABEL}, "'x' is a NoneType"),

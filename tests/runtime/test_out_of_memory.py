@@ -4,7 +4,6 @@ import contextlib
 import copy
 import gc
 import itertools
-import warnings
 from collections import Counter
 
 import pytest
@@ -163,21 +162,6 @@ def test_an_executor_that_fails_to_start_leaves_the_scope_as_it_was():
             assert claim_of(error) == AS_IT_WAS
         assert_same_bits(state_of(sg.Executor(program, device="cpu", scope=scope)), expected)
     assert index > 20
-
-
-def test_an_interrupt_in_the_middle_of_the_writes_warns_and_allows_a_save(tmp_path):
-    exe, batch = sg.Executor(training(4), device="cpu"), batch_of(6)
-    before = state_of(exe)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for index in itertools.count():
-            assert_same_bits(state_of(exe), before)
-            with pytest.raises(KeyboardInterrupt), FailingOp(index, KeyboardInterrupt()):
-                exe.run(batch)
-            if caught:
-                break
-    assert "only a part of the state" in str(caught[0].message)
-    exe.save(tmp_path)
 
 
 def fail_on_every_rank():

@@ -161,7 +161,7 @@ def test_a_profile_checks_its_feed(forward):
 
 def test_a_rate_that_is_not_finite_is_refused(training):
     exe = sg.Executor(training, device="cpu")
-    with pytest.raises(sg.StepgraphError, match=r"learning rate of nan .* @lr must be finite"):
+    with pytest.raises(sg.StepgraphError, match=r"of nan .* @lr must be .* finite"):
         exe.scope["@lr"] = float("nan")
     assert exe.scope["@lr"] == 0.1
 

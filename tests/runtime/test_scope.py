@@ -2,6 +2,7 @@ import copy
 import gc
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -77,6 +78,9 @@ def test_assigning_a_master_refreshes_its_half_copy(forward, fuse):
         ("@lr", "fast", "is a str"),
         ("@step", 1.5, "cannot hold"),
         ("@step", -1, "must be at least 0"),
+        ("@lr", -0.1, "must be at least 0"),
+        ("@lr", 1e300, "finite in fp32"),
+        ("@lr", True, "value of True"),
     ],
 )
 def test_a_bad_assignment_changes_nothing(fused, name, value, message):
@@ -163,10 +167,49 @@ def test_a_second_optimizer_is_told_what_it_shares(forward):
         executor(forward.apply(P.Backward(), P.Adam(0.1)), scope)
 
 
-def test_a_loss_scale_must_be_positive(forward):
-    scope = executor(forward.apply(P.Backward(), P.LossScale(), P.Sgd(0.1))).scope
-    with pytest.raises(sg.StepgraphError, match="must be positive"):
-        scope["@loss_scale"] = 0
+@pytest.mark.parametrize("scale", [0, 1e-60, 1e39, torch.nan])
+def test_the_scope_refuses_the_loss_scales_that_the_pass_does(forward, scale):
+    program = forward.apply(P.Backward(), P.LossScale(), P.Sgd(0.1))
+    for refuses in (
+        lambda: P.LossScale(init=scale),
+        lambda: executor(program).scope.__setitem__("@loss_scale", scale),
+        lambda: sg.Scope().__setitem__("@loss_scale", scale),
+        lambda: program.with_state({"@loss_scale": scale}),
+    ):
+        with pytest.raises(sg.StepgraphError, match=r"positive|above 0"):
+            refuses()
+
+
+@pytest.mark.gpu
+def test_a_bad_rate_from_the_gpu_changes_nothing_and_is_reported_without_a_wait(fused):
+    exe, rates = executor(fused, device="cuda"), torch.tensor([0.5, -1.0], device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        exe.scope["@lr"], exe.scope["@lr"] = rates
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert exe.scope["@lr"] == 0.5
+    with pytest.raises(sg.StepgraphError, match=r"value of -1\.0"):
+        exe.run(mlp_batch())
+
+
+@pytest.mark.parametrize("executors", [1, 2])
+def test_threads_take_turns(fused, executors, device):
+    alone, batch, scope = executor(fused, device=device), mlp_batch(), sg.Scope()
+    shared = [executor(fused, scope, device) for _ in range(executors)]
+
+    def work(index):
+        with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
+            for _ in range(10):
+                shared[index % executors].run(batch)
+                if device == "cuda":
+                    torch.cuda._sleep(10**7)
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(work, range(2)))
+    for _ in range(20):
+        alone.run(batch)
+    assert_same_bits(state_of(shared[0]), state_of(alone))
 
 
 def test_a_deep_copy_is_a_snapshot_even_within_a_merge(fused):

@@ -12,6 +12,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from tests.support.ranks import fork_server
+
 
 def in_warm_process(function, *args):
     """Call a module-level function in a process without GPU or group, which may fork."""
@@ -20,8 +22,7 @@ def in_warm_process(function, *args):
 
 @functools.cache
 def _warm_process():
-    context = multiprocessing.get_context("spawn")
-    pool = concurrent.futures.ProcessPoolExecutor(1, context, _prepare)
+    pool = concurrent.futures.ProcessPoolExecutor(1, fork_server(), _prepare)
     atexit.register(pool.shutdown)
     return pool
 

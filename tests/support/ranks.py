@@ -1,4 +1,4 @@
-"""Worker processes that stay alive between tests, since starting one costs seconds."""
+"""Worker processes that stay alive between tests, and keep the programs that they have built."""
 
 import faulthandler
 import multiprocessing
@@ -19,6 +19,12 @@ RANK_ENVIRONMENT = NCCL_ON_ONE_GPU | {
     "GLOO_SOCKET_IFNAME": "lo",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
 }
+
+
+def fork_server():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.support.preload"])
+    return context
 
 
 class RankPools:
@@ -61,7 +67,7 @@ class RankPools:
         self._workers, self._group = [], None
 
     def _start(self):
-        context = multiprocessing.get_context("spawn")
+        context = fork_server()
         ours, theirs = context.Pipe()
         process = context.Process(target=_serve, args=(len(self._workers), theirs))
         process.start()

@@ -25,4 +25,7 @@ if __name__ == "__main__":
             dist.destroy_process_group()
     else:
         sg.Executor(program().baseline(), device=device, backend="reference", timeout=4)
-        train(exe, [4]) if exe.data_rank == 0 else exe.state_dict()
+        if exe.data_rank == 1:  # it agrees to the run, and is then lost before its GPU joins
+            exe._backend.run = lambda *_: exe._communicator.agree("state_dict()")
+        train(exe, [4])
+        exe.scope["@step"].item()

@@ -10,6 +10,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._runtime.distributed import nccl_settings as _nccl_settings  # noqa: F401
+
 if TYPE_CHECKING:
     from . import ir as ir
     from . import nn as nn

@@ -5,6 +5,7 @@ import torch
 
 import stepgraph as sg
 from stepgraph import passes as P
+from tests.support.distributed import error_of
 from tests.support.models import Mlp, mlp_batch
 from tests.support.updates import (
     as_feed,
@@ -90,15 +91,13 @@ def test_two_ranks_skip_together_when_only_one_shard_overflows(clip_first, fuse,
 
 
 @both_forms
-def test_training_goes_on_after_300_batches_of_nan(fuse, device):
+def test_training_goes_on_after_100_batches_of_nan(fuse, device):
     model, good = Mlp(), mlp_batch()
     program = sg.export(model, good).apply(P.Amp("fp16"), P.Backward(), P.LossScale(), LAMB, *fuse)
     exe = sg.Executor(program, device=device, backend="reference")
     bad = good | {"x": torch.full_like(good["x"], torch.nan)}
-    with pytest.warns(RuntimeWarning, match="updates were all skipped") as warned:
-        for _ in range(300):
-            exe.run(bad)
-    assert sum("skipped" in str(warning.message) for warning in warned) == 1
+    errors = [error_of(exe.run, bad) for _ in range(100)] + [error_of(exe.state_dict)]
+    assert sum("updates were skipped" in error for error in errors) == (100 - 16) // 25
     assert exe.scope["@loss_scale"] == 1
     assert exe.scope["@step"] == 0
     assert_same_bits({n: v.cpu() for n, v in exe.state_dict().items()}, model.state_dict())

@@ -152,7 +152,7 @@ def rounding_apart(program):
     """The ranks' values differ slightly, as they do when kernels sum in another order."""
     exe = sg.Executor(program, device="cpu")
     exe.scope["moe.gate.weight"] = torch.eye(4, WIDTH) * 1e-6 + 0.1  # all experts nearly tie
-    exe.scope["rounding"] = torch.eye(WIDTH)[dist.get_rank() % 2] * 0.1
+    exe._storage.write("rounding", torch.eye(WIDTH)[dist.get_rank() % 2] * 0.1)
     loads = [exe.run(batch(step, exe.data_rank), ["load"])["load"] for step in range(3)]
     return loads, {name: exe.scope[name] for name in exe.scope if name != "rounding"}
 

@@ -5,16 +5,20 @@ import io
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._runtime.distributed import groups, watchdog
+from stepgraph._runtime.distributed.checksums import checksum
 from tests.support.distributed import (
     assert_identical,
     batch,
@@ -22,6 +26,7 @@ from tests.support.distributed import (
     forward,
     program,
     rank,
+    state,
     train,
 )
 from tests.support.forks import forked_ranks, in_warm_process
@@ -104,6 +109,75 @@ def test_different_collective_calls_are_named_and_training_goes_on(on_ranks, tmp
     assert f"rank 0 in save({str(tmp_path)!r}); rank 1 in state_dict()" in first[0][0]
     assert "'last.bias@m'; rank 1 in a read of the sharded 'last.bias@v'" in first[0][1]
     assert_identical(first[2], second[2])
+
+
+def assignments(folder):
+    exe, errors = sg.Executor(program(batch_norm=True), device="cpu"), []
+    before = state(exe)
+    if rank() == 0:
+        exe.scope["@lr"] = 0.0
+    errors += [error_of(train, exe, [0]), error_of(exe.save, folder), error_of(exe.state_dict)]
+    exe.scope["@lr"] = torch.tensor(0.02, dtype=torch.float64) if rank() else 0.02
+    exe.scope["last.bias"] = before["last.bias"] + rank()
+    errors.append(error_of(train, exe, [0]))
+    exe.scope["last.bias"] = before["last.bias"]
+    assert_identical(state(exe), before)
+    exe.scope["norm.running_mean"] = torch.full((37,), rank())  # each rank has its own
+    errors.append(error_of(train, exe, [0]))
+    filled = sg.Scope()
+    filled["last.bias"] = torch.full((3,), rank())
+    return [*errors, error_of(train, sg.Executor(program(), device="cpu", scope=filled), [0])]
+
+
+def test_assignments_that_differ_between_ranks_train_and_save_nothing(on_ranks, tmp_path):
+    first, second = on_ranks(2, assignments, tmp_path / "saved")
+    expected = ["'@lr' in the scope, but rank 1 has assigned nothing"] * 3
+    differs = "'last.bias' in the scope, but rank 1 has assigned another value"
+    for error, words in zip(first, [*expected, differs, "no error", differs], strict=True):
+        assert words in error
+    assert first == second and not (tmp_path / "saved").exists()
+
+
+def tensor_group_parts_ways():
+    passes = P.TensorParallel(2), P.Backward(), P.Sgd(0.1)
+    model = nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 3))
+    exported = sg.export(model, batch(0), fn=lambda m, x, label: F.cross_entropy(m(x), label))
+    exe = sg.Executor(exported.apply(*passes), device="cpu")
+    train(exe, range(2))
+    return error_of(train, exe, [2 + rank()]), int(exe.scope["@step"])
+
+
+def test_a_tensor_groups_feeds_are_compared_in_every_run(on_ranks):
+    for error, updates in on_ranks(2, tensor_group_parts_ways):
+        assert "their feeds 'x' differ" in error and updates == 2
+
+
+def gathered_among(peers):
+    world = groups.join_world(torch.device("cpu"))
+    return rank() in peers and world.gather_on_hosts(peers, torch.tensor([rank(), 7])).tolist()
+
+
+@pytest.mark.parametrize("peers", [[0, 1, 2, 3], [0, 2, 3], [1, 3]])
+def test_any_set_of_hosts_gathers_in_order(on_ranks, peers):
+    found = on_ranks(4, gathered_among, peers)
+    assert [found[peer] for peer in peers] == [[[peer, 7] for peer in peers]] * len(peers)
+
+
+def test_a_checksum_sees_any_change_and_no_layout(device):
+    x = torch.randn(40, 300)
+    swapped, nudged = x[[1, 0, *range(2, 40)]], x.clone()
+    nudged[17, 3] = nudged[17, 3].nextafter(torch.tensor(9.0))
+    assert len({checksum(each) for each in (x, -x, swapped, nudged, x.roll(1), x[:0])}) == 6
+    shifted = torch.cat([x.new_zeros(1), x.flatten()]).half()[1:]
+    assert checksum(shifted) == checksum(x.half().to(device).t().contiguous().t())
+
+
+@pytest.mark.parametrize(("gpus", "apart"), [("abc", True), ("aba", False)])
+def test_nccl_is_chosen_by_which_gpus_the_ranks_have(gpus, apart):
+    store = dist.HashStore()
+    with ThreadPoolExecutor(3) as threads:
+        found = threads.map(lambda r: groups.all_differ(store, r, 3, gpus[r]), range(3))
+    assert list(found) == [apart] * 3 and store.num_keys() == 0
 
 
 def outcomes(scenario, *args):

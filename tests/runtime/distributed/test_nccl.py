@@ -1,6 +1,8 @@
 """Compiled steps on NCCL ranks that share one GPU. This checks results, not speed."""
 
 import json
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -42,14 +44,21 @@ def test_two_compiled_ranks_equal_one_unfused_rank(on_ranks, precision, toleranc
 
 
 def with_own_sizes():
-    """Rank 0 replays one CUDA graph, while rank 1 meets new sizes and launches directly."""
-    states = []
+    """Only rank 1's sizes vary. NCCL needs both to replay a graph in the same runs."""
+    states, replays, replay = [], [], torch.cuda.CUDAGraph.replay
+
+    def noted(graph):
+        replays.append(step)
+        replay(graph)
+
     for backend in ("auto", "reference"):
         exe = sg.Executor(program(weight="count"), device="cuda", backend=backend)
-        for step, rows in enumerate([4, 4, 5, 6, 5, 7, 4]):
-            exe.run(batch(2 * step + rank(), rows=rows if rank() else 4))
+        with mock.patch.object(torch.cuda.CUDAGraph, "replay", noted):
+            for step, rows in enumerate([4, 4, 5, 6, 5, 7, 4]):
+                exe.run(batch(2 * step + rank(), rows=rows if rank() else 4))
         states.append(state(exe))
     torch.testing.assert_close(*states, rtol=1e-3, atol=1e-5)
+    assert replays == [1, 4, 6] and os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] == "1"
 
 
 def test_ranks_may_be_fed_different_sizes(on_ranks):

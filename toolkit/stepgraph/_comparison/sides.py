@@ -50,6 +50,8 @@ class Side(Executor):
     that some side deals out: their gradients are compared as means over the expert axis.
     """
 
+    _monitored = False  # a comparison forces skips, and reports them itself
+
     def __init__(
         self,
         body: Body,

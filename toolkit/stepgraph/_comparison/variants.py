@@ -75,7 +75,6 @@ def _reroute(old: Node, new: Node, *tables: Table) -> None:
 def _showing_gradients(draft: Draft) -> Body:
     for name, node in draft._tables[Table.RAW].items():
         draft.outputs[name + RAW] = node
-    draft._body.alarms = {}  # the report says what an alarm would
     return verified(draft._body)
 
 

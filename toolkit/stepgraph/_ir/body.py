@@ -27,6 +27,7 @@ class Table(str, Enum):
     RAW = "raw"  # each parameter's gradient as the backward leaves it, loss scale included
     GRADIENTS = "gradients"  # each parameter's gradient as it stands, for the next pass
     SIGNALS = "signals"  # single values that later passes look for; see below
+    CHECKS = "checks"  # flags that every run must find true, by what to say if it does not
     WRITES = "writes"  # state assigned by every run
     UPDATES = "updates"  # state assigned by an update, unless it is skipped
     ALWAYS = "always"  # state assigned by an update, skipped or not

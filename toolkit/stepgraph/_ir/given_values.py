@@ -10,6 +10,12 @@ import torch
 from torch import Tensor
 
 from .errors import StepgraphError
+from .variables import LEARNING_RATE, LOSS_SCALE, UPDATE_COUNT
+
+# Options and settings meet fp32 tensors, where numbers beyond these would become zero or inf.
+SMALLEST, LARGEST = 1e-37, 1e38
+# The least value of the state that passes start from their options, or count in.
+LEAST = {LEARNING_RATE: 0, LOSS_SCALE: SMALLEST, UPDATE_COUNT: 0, "@good_updates": 0}
 
 
 def as_tensor(value: Any, what: str) -> Tensor:
@@ -36,10 +42,24 @@ def keeps_its_values(tensor: Tensor, dtype: torch.dtype) -> bool:
     return torch.equal(tensor.to(dtype).double(), tensor.double())
 
 
+def in_range(name: str, number: Any) -> Any:
+    """Of a number or a float64 tensor that is meant for one of the names in LEAST."""
+    return (number >= LEAST[name]) & (number < LARGEST)
+
+
+def check_range(name: str, number: float) -> None:
+    if isinstance(number, bool) or not in_range(name, number):
+        wanted = f"{'positive' if LEAST[name] else 'at least 0'}, and finite in fp32"
+        cause = f"A value of {number} would ruin the training: {name} must be {wanted}."
+        raise StepgraphError(cause, "check the option or schedule that it came from")
+
+
 def check_holds(name: str, dtype: torch.dtype, value: Tensor) -> None:
     if not keeps_its_values(value, dtype):
         cause = f"{name!r} is {dtype}, which cannot hold the given values."
         raise StepgraphError(cause, "round or convert them yourself")
+    if name in LEAST and value.is_cpu:  # a look at any other would wait for its device
+        check_range(name, value.item())
 
 
 def _from_array(value: Any) -> Tensor:

@@ -7,6 +7,7 @@ that hold the same place in each run. `world` is everyone.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
@@ -47,11 +48,18 @@ class Mesh:
         stride, size = self._stride_and_size(axis)
         return self.world_rank // stride % size
 
-    def peers(self, axis: str) -> list[int]:
-        """The world ranks along `axis` through this one, in order."""
-        stride, size = self._stride_and_size(axis)
-        first = self.world_rank - self.rank(axis) * stride
-        return [first + index * stride for index in range(size)]
+    def at(self, world_rank: int) -> Mesh:
+        """Another rank's place."""
+        return dataclasses.replace(self, world_rank=world_rank)
+
+    def peers(self, *axes: str) -> list[int]:
+        """The world ranks whose places differ from this one's only along `axes`, in order."""
+        found = [self.world_rank]
+        for axis in axes:
+            stride, size = self._stride_and_size(axis)
+            steps = [(index - self.rank(axis)) * stride for index in range(size)]
+            found = [rank + step for rank in found for step in steps]
+        return sorted(found)
 
     def holders(self, cut_along: Collection[str | None]) -> list[int]:
         """The world ranks that hold the same piece as this one of a tensor cut that way."""

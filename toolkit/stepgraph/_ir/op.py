@@ -7,7 +7,7 @@ import inspect
 import operator
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch._ops import OpOverload
@@ -23,6 +23,13 @@ from .sharding import ShardingRule
 OPS: dict[str, Op] = {}
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class Precondition(NamedTuple):
+    """`holds` takes the op's arguments that it names, and returns flags that must all be true."""
+
+    holds: Callable[..., torch.Tensor]
+    otherwise: str  # what is wrong with the data
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +55,8 @@ class Op:
     version: int = 1
     # Raises ValueError for arguments that a kernel must not get. A program may come from a file.
     check: Callable[..., None] | None = None
+    # What its definition demands of the data, and a kernel cannot refuse. It is checked beside it.
+    precondition: Precondition | None = None
     # The argument that holds its dropout probability, if it draws a mask inside.
     dropout: str | None = None
     # What one rounding can flip: its gradient, as at a ReLU, or its value too, as in a top-k.
@@ -72,7 +81,7 @@ class Op:
         object.__setattr__(self, "takes_context", takes_context)
         object.__setattr__(self, "signature", inspect.Signature(parameters[takes_context:]))
         object.__setattr__(self, "__name__", self.name)
-        self._check_parameters(self.check, self.flops)
+        self._check_parameters(self.check, self.flops, self.precondition and self.precondition[0])
         if self.sharding:
             self._check_names("The sharding rule", ShardingRule.parse(self.sharding).arguments)
         self._check_names("The trait dropout", filter(None, [self.dropout]))

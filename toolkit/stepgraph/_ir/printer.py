@@ -54,7 +54,9 @@ class _Printer:
         for node in self._body.graph.nodes:
             if is_computation(node):
                 (update if in_update(node) else step).append(self._statement(node))
-            elif (table := table_of(node)) in ASSIGNMENTS:
+            elif (table := table_of(node)) is Table.CHECKS:
+                step.append(f"  check {self._argument(node.args[0])}, {node.args[2]!r}")
+            elif table in ASSIGNMENTS:
                 guard = f" unless {SKIPPED}" if table is Table.UPDATES else ""
                 line = f"  {node.args[2]} <- {self._argument(node.args[0])}{guard}"
                 (step if table is Table.WRITES else update).append(line)

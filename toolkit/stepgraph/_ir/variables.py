@@ -14,7 +14,7 @@ from .mesh import EXPERT
 from .types import TensorType
 
 LEARNING_RATE, UPDATE_COUNT, LOSS_SCALE = "@lr", "@step", "@loss_scale"
-GRAD_NORM, SKIPPED, SKIP_STREAK = "@grad_norm", "@skipped", "@skip_streak"
+GRAD_NORM, SKIPPED = "@grad_norm", "@skipped"
 
 
 def gradient_name(name: str) -> str:

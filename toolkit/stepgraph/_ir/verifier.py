@@ -160,7 +160,7 @@ def _check_not_guest(body: Body, name: str) -> None:
 
 
 def _check_block(node: Node) -> None:
-    every_run = table_of(node) in (Table.OUTPUTS, Table.WRITES, Table.RAW)
+    every_run = table_of(node) in (Table.OUTPUTS, Table.CHECKS, Table.WRITES, Table.RAW)
     if every_run or not (is_bind(node) or in_update(node)):
         for argument in node.all_input_nodes:
             if in_update(argument):
@@ -200,6 +200,12 @@ def _check_bind(body: Body, node: Node) -> None:
         raise StepgraphError(
             f"{name!r} is given all the results of {describe(operand(node))}.",
             "pick one of them, as draft.emit_many does",
+        )
+    in_forward = info(operand(node)).role is Role.FORWARD
+    if table is Table.CHECKS and not (in_forward and found == TensorType(torch.bool, ())):
+        raise StepgraphError(
+            f"The check {name!r} reads {describe(operand(node))}, not a flag of the forward.",
+            "emit booleans inside `with draft.before(node)` of a forward node, for draft.check",
         )
     if table in (*ASSIGNMENTS, Table.GRADIENTS):
         _check_not_guest(body, name)

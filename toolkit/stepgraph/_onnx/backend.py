@@ -15,6 +15,7 @@ from stepgraph._ir.errors import StepgraphError, listing
 from stepgraph._ir.mesh import WORLD
 from stepgraph._ir.nodes import describe, tensor_type
 from stepgraph._ir.types import TensorType
+from stepgraph._runtime.backends import Backend, Peers
 from stepgraph._runtime.schedule import Schedule
 from stepgraph._runtime.storage import Storage
 
@@ -33,7 +34,7 @@ _DRAWS = {"Uniform": torch.rand, "Normal": torch.randn}
 _ALIGNMENT = 64  # bytes; the CUDA provider's vector loads take it for granted
 
 
-class OnnxRuntimeBackend:
+class OnnxRuntimeBackend(Backend):
     name = "onnxruntime"
 
     def __init__(self, body: Body, storage: Storage) -> None:
@@ -49,7 +50,11 @@ class OnnxRuntimeBackend:
         self._sessions: dict[Schedule, list[_Session]] = {}
 
     def run(
-        self, schedule: Schedule, feeds: Mapping[str, Tensor], dims: Mapping[str, int]
+        self,
+        schedule: Schedule,
+        feeds: Mapping[str, Tensor],
+        dims: Mapping[str, int],
+        peers: Peers = (),
     ) -> dict[str, Tensor]:
         known, state = self._sessions.setdefault(schedule, []), self._storage.tensors
         session = next((session for session in known if session.fits(dims)), None)
@@ -60,6 +65,7 @@ class OnnxRuntimeBackend:
                 session = _Session(self._body, schedule, dims, context)
                 known.append(session)
             fetches, new_state = session.run({**state, **feeds}, dims)
+        self._storage.guard.begin_writing()
         for name, value in new_state.items():
             state[name].copy_(value)
         return fetches

@@ -280,6 +280,19 @@ class Draft:
             for copy in self.copies(name):
                 self._tables[table][copy] = self.emit(cast, value, self.variable(copy).type.dtype)
 
+    def check(self, condition: Node, message: str) -> None:
+        """Make it an error with this message if a run finds any element of `condition` false.
+
+        The condition is a value of the forward. Such a run's update is skipped. On a GPU nothing
+        waits for the answer, and the error comes from one of the next calls.
+        """
+        checks, aten = self._tables[Table.CHECKS], torch.ops.aten
+        with self.emitting(dataclasses.replace(info(condition), name="", site="")):
+            holds = self.emit(aten.all.default, self.cast(condition, torch.bool))
+            if message in checks:
+                holds = self.emit(aten.logical_and.default, checks[message], holds)
+        checks[message] = holds
+
     def prune(self) -> None:
         """Remove the ops whose results nothing needs."""
         live = ancestors(node for node in self.step.nodes if is_bind(node))

@@ -12,15 +12,11 @@ from stepgraph._ir.builtin import any_nonfinite, cast, keep_finite
 from stepgraph._ir.nodes import Info, Role, info, is_float, is_item, operand
 from stepgraph._ir.op import Op
 from stepgraph._ir.types import TensorType
-from stepgraph._ir.variables import GRAD_NORM, SKIP_STREAK, SKIPPED, UPDATE_COUNT, Kind, Variable
+from stepgraph._ir.variables import GRAD_NORM, SKIPPED, UPDATE_COUNT, Kind, Variable
 
 from .draft import Draft, norm_arguments
 
 aten = torch.ops.aten
-
-# A dynamic loss scale falls from its default to its floor in 16 skips.
-_ALARMING_STREAK = 25
-_STALLED = "@stalled"
 
 
 def finalize_update(draft: Draft) -> None:
@@ -69,15 +65,5 @@ def _guard_buffers(draft: Draft) -> None:
 
 def _add_counters(draft: Draft) -> None:
     draft.assign(UPDATE_COUNT, draft.emit(aten.add.Tensor, draft.updates_applied, 1))
-    for name, dtype in ((SKIPPED, torch.bool), (_STALLED, torch.bool), (SKIP_STREAK, torch.int64)):
-        draft.declare(Variable(name, TensorType(dtype, ()), Kind.REPORT))
-    longer = draft.emit(aten.add.Tensor, draft.read(SKIP_STREAK), 1)
-    streak = draft.emit(aten.mul.Tensor, longer, draft.skipped)
+    draft.declare(Variable(SKIPPED, TensorType(torch.bool, ()), Kind.REPORT))
     draft.assign(SKIPPED, draft.skipped, table=Table.ALWAYS)
-    draft.assign(SKIP_STREAK, streak, table=Table.ALWAYS)
-    draft.assign(_STALLED, draft.emit(aten.ge.Scalar, streak, _ALARMING_STREAK), table=Table.ALWAYS)
-    draft.body.alarms[_STALLED] = (
-        f"The last {_ALARMING_STREAK} updates were all skipped, because their gradients were not "
-        "finite; a dynamic loss scale falls no lower than 1. The weights are unharmed. Look for "
-        "NaN in the data, or lower the learning rate or a static loss scale."
-    )

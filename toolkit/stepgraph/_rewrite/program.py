@@ -135,7 +135,7 @@ class Program:
                     f"{key!r} has shape {list(value.shape)}, not {list(variable.whole_shape)}.",
                     "pass the state of the model that was exported",
                 )
-            check_holds(key, variable.type.dtype, value)
+            check_holds(key, variable.type.dtype, value.cpu())
             value = value.to("cpu", variable.type.dtype, copy=True)
             earlier = values.setdefault(variable.name, value)
             if not torch.allclose(earlier, value, rtol=0, atol=0, equal_nan=True):

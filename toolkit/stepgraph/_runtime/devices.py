@@ -7,7 +7,9 @@ import warnings
 
 import torch
 
+from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.nodes import is_float, tensor_type
 
 
 def choose_device(device: torch.device | str | None) -> torch.device:
@@ -34,6 +36,24 @@ def choose_device(device: torch.device | str | None) -> torch.device:
     return torch.device(
         "cuda", int(local_rank) % count if local_rank else torch.cuda.current_device()
     )
+
+
+def usable_backend(name: str, body: Body, device: torch.device) -> str:
+    """Before Ampere, torch's own kernels and ours emulate bf16, but Inductor refuses it."""
+    compiles = device.type == "cuda" and name in ("auto", "compiled")
+    if not compiles or (capability := torch.cuda.get_device_capability(device)) >= (8, 0):
+        return name
+    if not any(is_float(n) and tensor_type(n).dtype == torch.bfloat16 for n in body.graph.nodes):
+        return name
+    cause = (
+        "The program computes in bf16, for which a GPU of compute capability {}.{} has no "
+        "instructions, so it cannot be compiled."
+    ).format(*capability)
+    fix = "use precision='fp16', with a model in fp32 or fp16"
+    if name == "compiled":
+        raise StepgraphError(cause, f"{fix}; or backend='reference', which emulates bf16")
+    warnings.warn(f"{cause} It runs op by op, slowly. For speed, {fix}.", RuntimeWarning, 3)
+    return "reference"
 
 
 def _no_cuda() -> StepgraphError:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -21,16 +21,17 @@ from stepgraph._ir.variables import Kind, gradient_name
 from stepgraph._rewrite.program import Program
 
 from . import failures
-from .async_warnings import Alarms
 from .backends import ReferenceBackend, check_backend, make_backend
 from .checkpoints import contents, loading, saving
 from .checkpoints.reader import as_folder
-from .devices import choose_device
+from .devices import choose_device, usable_backend
 from .distributed import groups, startup
 from .distributed.collective_check import CollectiveCheck
 from .distributed.communicator import Communicator, DistributedStorage
 from .distributed.replicas import kept_alike
 from .feeds import checked_feeds, on_device
+from .monitor import Monitor
+from .program_checks import PASSED, with_checks
 from .randomness import rank_stream
 from .schedule import Blocks, Schedule, make_schedule
 from .scope import Scope
@@ -47,6 +48,8 @@ class Executor:
     `timeout` is how many seconds a rank waits for the others before it raises; it becomes the
     process group's. By default it is the group's own, or 600 if the executor starts the group.
     """
+
+    _monitored = True  # whether skipped updates and failed checks are errors
 
     def __init__(
         self,
@@ -71,6 +74,7 @@ class Executor:
         check_backend(backend)
         self._program, self._body = program, program._body
         self._device = choose_device(device)
+        backend = usable_backend(backend, self._body, self._device)
         self._scope = Scope() if scope is None else scope
         with failures.reading("Executor()"), self._running(), self._scope._admitting():
             self._world = groups.join_world(self._device, timeout)
@@ -81,15 +85,15 @@ class Executor:
         self._communicator.runs = 0 if body.trains() else None
         self._assigned = [n for n in body.assigned() if body.variables[n].kind is not Kind.COPY]
         self._window = frozenset(n for n, v in body.variables.items() if v.kind is Kind.WINDOW)
-        self._alarms = Alarms(body.alarms, self._storage.tensors)
+        self._monitor = Monitor(body, self._storage.tensors, self._scope._checks)
         # The graph's output for each that can be fetched; they differ for a guest's gradient.
-        self._outputs = {name: name for name in body.table(Table.OUTPUTS)}
+        self._outputs = {name: name for name in program._body.table(Table.OUTPUTS)}
         for host in body.table(Table.RAW):
             fetched = map(gradient_name, body.with_guests([host]))
             if gradient_name(host) in self._outputs:
                 self._outputs |= dict.fromkeys(fetched, gradient_name(host))
-        self._collective_check = CollectiveCheck(body, self._mesh, self._world)
-        self._default_fetch = body.default_fetch()
+        self._collective_check = CollectiveCheck(body, self._mesh, self._world, self._scope)
+        self._default_fetch = program._body.default_fetch()
         self._schedules: dict[tuple[Blocks, tuple[str, ...]], Schedule] = {}
 
     @property
@@ -124,33 +128,23 @@ class Executor:
         body, scope = self._body, self._scope
         names = self._default_fetch if fetch is None else _listed_names(fetch)
         sources = {name: self._source(name) for name in names}
-        with self._changing("run()"), self._running(), self._communicator.explained("run()"):
+        outputs = [source for source in sources.values() if source in self._outputs]
+        with self._changing("run()"), self._communicator.explained("run()"):
             tensors, dims = checked_feeds(body, feed)
-            self._communicator.check_alive()
-            self._collective_check.check(
-                tensors, dims, (s for s in sources.values() if s in self._outputs)
-            )
-            feeds = {n: on_device(t, body.feeds[n].dtype, self._device) for n, t in tensors.items()}
             due = body.every == 1 or scope._merged_runs + 1 >= body.every
-            computed = [self._outputs[s] for s in sources.values() if s in self._outputs]
-            with failures.computing_on_feeds():
-                results = self._execute(Blocks.BOTH if due else Blocks.STEP, computed, feeds, dims)
-            if body.every > 1:
-                scope._merged_runs = 0 if due else scope._merged_runs + 1
-            if self._communicator.runs is not None:
-                self._communicator.runs += 1
-            self._alarms.poll()
-            return {name: self._fetched(source, results) for name, source in sources.items()}
+            results = self._execute(Blocks.BOTH if due else Blocks.STEP, outputs, tensors, dims)
+            fetched = {name: self._fetched(source, results) for name, source in sources.items()}
+            if self._device.type == "cpu":
+                self._collective_check.after_run()
+            return fetched
 
     def flush(self) -> None:
         """Apply the gradients merged since the last update, if there are any. Collective."""
         if self._body.every == 1:
             return
-        with self._changing("flush()"), self._running(), self._communicator.together("flush()"):
+        with self._changing("flush()"), self._communicator.together("flush()"):
             if self._scope._merged_runs:
                 self._execute(Blocks.UPDATE, (), {}, {})
-                self._scope._merged_runs = 0
-                self._alarms.poll()
 
     def state_dict(self, *, frozen: bool = True) -> dict[str, Tensor]:
         """A copy of the weights and buffers, as `model.load_state_dict` takes them. Collective.
@@ -158,7 +152,8 @@ class Executor:
         `frozen=False` leaves out those that training does not change.
         """
         state, left_out = {}, set() if frozen else contents.frozen(self._body)
-        with failures.reading("state_dict()"), self._communicator.together("state_dict()"):
+        with self._reading("state_dict()"), self._communicator.together("state_dict()"):
+            self._collective_check.between_runs(wait=True)
             for name, variable in self._body.variables.items():
                 if variable.keys and name not in left_out:
                     value = self._scope[name].to(variable.model_dtype or variable.type.dtype)
@@ -174,14 +169,23 @@ class Executor:
         stays whole. With `frozen=False`, what training does not change is left out, and `load`
         checks by a digest that its executor has the same values. Collective.
         """
-        self._join_window()
-        path, merged_runs = as_folder(folder), self._scope._merged_runs
-        with failures.reading("save()"), self._running():
+        path = as_folder(folder)
+        with self._reading("save()"):
+            self._join_window()
             self._refresh()
-            pending = merged_runs if self._body.every > 1 else 0
-            saving.save(
-                path, extra, self._body, self._storage, self._communicator, pending, frozen=frozen
-            )
+            with self._communicator.together(f"save({str(path)!r})"):
+                self._collective_check.between_runs(wait=False)
+                pending = self._scope._merged_runs if self._body.every > 1 else 0
+                saving.save(
+                    path,
+                    extra,
+                    self._body,
+                    self._storage,
+                    self._communicator,
+                    pending,
+                    frozen=frozen,
+                )
+                self._collective_check.between_runs(wait=True)  # only now: the work is safe
 
     def load(self, folder: str | os.PathLike[str]) -> Any:
         """Resume from what `save` wrote, on any number of ranks, and return its `extra`.
@@ -189,9 +193,13 @@ class Executor:
         If it raises because of the checkpoint, no state has changed on any rank. Collective.
         """
         path, storage = as_folder(folder), self._storage
-        with self._changing("load()"), self._running(), storage.guard.writing(storage.tensors):
-            extra = loading.load(path, self._body, storage, self._scope, self._communicator)
-        self._scope._spoiled -= self._body.variables.keys()
+        with self._changing("load()"):
+            with storage.guard.writing(storage.tensors):
+                extra = loading.load(path, self._body, storage, self._scope, self._communicator)
+            self._scope._spoiled -= self._body.variables.keys()
+            for name in self._body.variables:
+                self._scope._unconfirmed.pop(name, None)
+            storage.guard.progress = Progress.DONE
         return extra
 
     def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
@@ -203,23 +211,22 @@ class Executor:
             startup.check_same_program(self._body, self._communicator)
         self._mesh = mesh = self._join()
         startup.check_ranks(self._body, mesh)
-        self._body = body = kept_alike(self._body, mesh)
+        body = kept_alike(self._body, mesh)
+        self._body = body = with_checks(body, self._device) if self._monitored else body
         context = Context(self._device, {}, mesh, body.variables, body.buffers)
         self._storage = DistributedStorage(body, context, self._communicator)
         self._backend = make_backend(backend, body, self._storage)
         with self._communicator.together("Executor()"):
             startup.fill(body, self._storage, self._scope, self._communicator)
-        self._tensor_group = None
         if self._world:
             self._world.users.add(self)
-            draws = any(n.op == "call_function" and not is_repeatable(n) for n in body.graph.nodes)
-            if draws and mesh.size(TENSOR) > 1:
-                self._tensor_group = self._world.host_group(mesh, TENSOR)
+        self._shares_draws = mesh.size(TENSOR) > 1 and any(
+            node.op == "call_function" and not is_repeatable(node) for node in body.graph.nodes
+        )
 
     def _release(self) -> None:
         """The process group is about to end."""
         self._backend = ReferenceBackend(self._storage)
-        self._tensor_group = None
 
     def _refresh(self) -> None:
         """Take over what the scope's other executors have written."""
@@ -237,19 +244,38 @@ class Executor:
     @contextmanager
     def _running(self) -> Iterator[None]:
         on_gpu = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
-        with on_gpu, plain_torch(self._device):
+        with on_gpu, self._scope._exclusive(), plain_torch(self._device):
             yield
 
     def _join_window(self) -> None:
         if self._body.every > 1:
             self._scope._join_window(self._window)
 
-    def _changing(self, doing: str) -> AbstractContextManager[None]:
-        self._join_window()
-        communicates = bool(
-            self._world and (self._communicator.runs is not None or self._body.axes)
+    @contextmanager
+    def _reading(self, doing: str) -> Iterator[None]:
+        with failures.reading(doing), self._running():
+            failures.check_not_nested(self._scope)
+            yield
+
+    @contextmanager
+    def _changing(self, doing: str) -> Iterator[None]:
+        communicates = bool(self._world) and (
+            self._communicator.runs is not None or bool(self._body.axes)
         )
-        return failures.changing(doing, self._storage, self._scope, communicates=communicates)
+        storage, scope = self._storage, self._scope
+        with self._running():
+            failures.check_not_nested(scope)
+            self._join_window()
+            with failures.changing(doing, storage, scope, communicates=communicates):
+                yield
+
+    def _schedule(self, blocks: Blocks, outputs: tuple[str, ...]) -> Schedule:
+        if (blocks, outputs) not in self._schedules:
+            checks = blocks is not Blocks.UPDATE and PASSED in self._body.binds(Table.OUTPUTS)
+            fetch = (*outputs, PASSED) if checks else outputs
+            made = make_schedule(self._body, blocks, fetch, overlap=self.data_size > 1)
+            self._schedules[blocks, outputs] = made
+        return self._schedules[blocks, outputs]
 
     def _execute(
         self,
@@ -258,19 +284,30 @@ class Executor:
         feeds: Mapping[str, Tensor],
         dims: Mapping[str, int],
     ) -> dict[str, Tensor]:
-        key = (blocks, tuple(sorted(set(fetch))))
-        if key not in self._schedules:
-            self._schedules[key] = make_schedule(self._body, *key, overlap=self.data_size > 1)
+        body, scope, world = self._body, self._scope, self._world
+        schedule = self._schedule(blocks, tuple(sorted({self._outputs[name] for name in fetch})))
         self._communicator.check_alive()
         self._refresh()
-        with rank_stream(self._device, self._mesh, self._tensor_group):
-            results = self._backend.run(self._schedules[key], feeds, dims)
+        captures = self._backend.captures(schedule)
+        peers = self._collective_check.before_run(schedule, feeds, dims, fetch, captures=captures)
+        feeds = {n: on_device(t, body.feeds[n].dtype, self._device) for n, t in feeds.items()}
+        gather = world.gather_on_hosts if world and self._shares_draws else None
+        with rank_stream(self._device, self._mesh, gather), failures.computing_on_feeds():
+            results = self._backend.run(schedule, feeds, dims, peers)
+        scope._wrote(self._storage, self._assigned)
+        if body.every > 1:
+            scope._merged_runs = scope._merged_runs + 1 if blocks is Blocks.STEP else 0
+        if self._communicator.runs is not None and blocks is not Blocks.UPDATE:
+            self._communicator.runs += 1
         self._storage.guard.progress = Progress.DONE
-        if self._world and self._device.type == "cuda":
+        if world and self._device.type == "cuda":
             done = torch.cuda.Event()
             done.record()
-            self._world.watchdog.expect(done, self._world.timeout)
-        self._scope._wrote(self._storage, self._assigned)
+            world.watchdog.expect(done, world.timeout)
+        if self._monitored and blocks is not Blocks.UPDATE:
+            self._monitor.after_step(results)
+        if self._monitored and blocks is not Blocks.STEP:
+            self._monitor.after_update(results)
         return results
 
     def _fetched(self, source: str, results: Mapping[str, Tensor]) -> Tensor:

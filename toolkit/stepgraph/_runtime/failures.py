@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import traceback
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,6 +11,7 @@ import torch
 
 from stepgraph._ir.errors import StepgraphError
 
+from . import signals
 from .scope import Scope
 from .state_guard import Progress
 from .storage import Storage
@@ -32,6 +32,13 @@ class OutOfMemory(StepgraphError, torch.OutOfMemoryError):
 
 class WrongDtype(StepgraphError, RuntimeError):
     """Export runs no kernel, so it takes examples of dtypes that the model's ops then refuse."""
+
+
+def check_not_nested(scope: Scope) -> None:
+    """Threads wait for their turn, but a signal's handler runs in the thread that it stops."""
+    if any(storage.guard.progress is Progress.TORN for storage in scope._stale):
+        cause = "The state is not usable now: this call comes from the middle of another."
+        raise StepgraphError(cause, "in a signal handler, only set a flag, and save after the run")
 
 
 def check_usable(scope: Scope) -> None:
@@ -56,21 +63,18 @@ def reading(doing: str) -> Iterator[None]:
 def changing(doing: str, storage: Storage, scope: Scope, *, communicates: bool) -> Iterator[None]:
     """Around a call that writes the state. If it leaves that half written, the scope is marked."""
     guard = storage.guard
-    guard.progress = Progress.UNTOUCHED
-    try:
-        yield
-    except KeyboardInterrupt:  # whoever interrupts may well want to save, so this only warns
-        if guard.progress is Progress.TORN:
-            message = f"{doing} was interrupted, and may have written only a part of the state."
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
-        raise
-    except Exception as error:
-        shortage = shortage_behind(error)
-        if guard.progress is Progress.TORN or (communicates and shortage):
-            scope._spoiled.update(name for name in storage.variables if name in scope)
-        if shortage is not None:
-            raise _lack_of_memory(doing, shortage, guard.progress, communicates) from error
-        raise
+    with signals.deferred(can_stop=lambda: guard.progress is Progress.UNTOUCHED):
+        try:
+            yield
+        except BaseException as error:
+            shortage = shortage_behind(error)
+            if guard.progress is Progress.TORN or (communicates and shortage):
+                scope._spoiled.update(name for name in storage.variables if name in scope)
+            if shortage is not None:
+                raise _lack_of_memory(doing, shortage, guard.progress, communicates) from error
+            raise
+        finally:
+            guard.progress = Progress.UNTOUCHED
 
 
 @contextmanager

@@ -77,6 +77,13 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 def _checked_tensor(name: str, value: Any, expected: TensorType) -> Tensor:
     tensor = as_tensor(value, f"The feed {name!r}")
     given, wanted = tensor.dtype, expected.dtype
+    if given == torch.bool != wanted:
+        # As an additive mask, or as an index, 0 and 1 mean something other than False and True.
+        raise StepgraphError(
+            f"The feed {name!r} is boolean, but the program takes {expected}, and a model may "
+            "treat the two differently.",
+            "export with a boolean example, or convert it to the values that the model expects",
+        )
     if given != wanted and not torch.can_cast(given, wanted):
         cause = f"The feed {name!r} is {given}, but the program takes {expected}."
         raise StepgraphError(cause, "convert it yourself, since converting could change its values")

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from stepgraph._ir.mesh import DATA, TENSOR, Mesh
@@ -40,13 +38,15 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
 
 
 @contextmanager
-def rank_stream(device: torch.device, mesh: Mesh, tensor_group: Any = None) -> Iterator[None]:
+def rank_stream(
+    device: torch.device, mesh: Mesh, gather: Callable[[list[int], Tensor], Tensor] | None
+) -> Iterator[None]:
     """Data ranks draw different masks, however the script seeds them.
 
-    The ranks of `tensor_group` compute the same activations, so they all follow the generator of
-    the first. The group carries CPU tensors.
+    The ranks of a tensor group compute the same activations. Given a way to `gather` CPU tensors
+    from them, they all follow the generator of the first.
     """
-    if mesh.size(DATA) == 1 and tensor_group is None:
+    if mesh.size(DATA) == 1 and gather is None:
         yield
         return
     generator = generator_of(device)
@@ -56,12 +56,10 @@ def rank_stream(device: torch.device, mesh: Mesh, tensor_group: Any = None) -> I
     else:
         position = (int(torch.randint(2**62, (), generator=generator)), 0)
     seed = derived_seed(*position, mesh.rank(DATA))
-    if tensor_group is not None:
-        shared = torch.tensor([seed], device="cpu")
-        dist.broadcast(shared, group=tensor_group, group_src=0)
-        seed = int(shared)
+    if gather:
+        seed = int(gather(mesh.peers(TENSOR), torch.tensor([seed], device="cpu"))[0])
     own = own_stream_seeded(device, derived_seed(seed, TENSOR, mesh.rank(TENSOR)))
-    with seeded(device, seed), nullcontext() if tensor_group is None else own:
+    with seeded(device, seed), own if gather else nullcontext():
         yield
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import math
+import functools
+import threading
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,16 +14,12 @@ import torch
 from torch import Tensor
 
 from stepgraph._ir.errors import StepgraphError, listing, suggest
-from stepgraph._ir.given_values import as_tensor, check_holds
-from stepgraph._ir.variables import LEARNING_RATE, LOSS_SCALE, UPDATE_COUNT, Kind, Variable
+from stepgraph._ir.given_values import LEAST, as_tensor, check_holds, check_range, in_range
+from stepgraph._ir.variables import LEARNING_RATE, UPDATE_COUNT, Kind, Variable
 
+from .deferred_checks import DeferredChecks
+from .distributed.checksums import checksum
 from .storage import Storage
-
-_RANGES: dict[str, tuple[str, str, Callable[[float], bool]]] = {
-    LEARNING_RATE: ("A learning rate", "finite", math.isfinite),
-    LOSS_SCALE: ("A loss scale", "positive and finite", lambda scale: 0 < scale < math.inf),
-    UPDATE_COUNT: ("An update count", "at least 0", lambda count: count >= 0),
-}
 
 
 class Scope(Mapping[str, Tensor]):
@@ -30,6 +27,7 @@ class Scope(Mapping[str, Tensor]):
 
     Reading gives a copy, and assigning takes effect at the next run without recompiling. On
     several ranks, every rank must read sharded state together, and assign the same value.
+    Threads take turns with a scope and with its executors.
     """
 
     # Each executor lays its state out in its own way. The scope knows which of them wrote a name
@@ -43,19 +41,18 @@ class Scope(Mapping[str, Tensor]):
         self._merged_runs = 0  # runs since the last update
         self._window: frozenset[str] = frozenset()  # the sums that those runs added to
         self._spoiled: set[str] = set()  # what a failed call may have left half written
+        self._checks = DeferredChecks()
+        self._unconfirmed: dict[str, int] = {}  # checksums of values that ranks must compare
+        self._lock = threading.RLock()
 
     def __getitem__(self, name: str) -> Tensor:
-        name = self._aliases.get(name, name)
-        if name not in self._latest:
-            raise _UnknownName(f"The scope has no {name!r}.", suggest(name, self._latest))
-        holder = self._latest[name]
-        with torch.inference_mode(False), torch.no_grad():
-            return holder.clone() if isinstance(holder, Tensor) else holder.read(name)
+        with self._exclusive():
+            return self._read(name)
 
     def __setitem__(self, name: str, value: Any) -> None:
         tensor = as_tensor(value, f"The value for {name!r}")
-        _check_range(name, tensor)
-        self._assign(name, tensor)
+        with self._exclusive():
+            self._assign(self._aliases.get(name, name), tensor)
 
     def __contains__(self, name: object) -> bool:
         return name in self._latest or name in self._aliases
@@ -72,29 +69,63 @@ class Scope(Mapping[str, Tensor]):
     def __deepcopy__(self, memo: dict[int, Any]) -> Scope:
         """A snapshot of the values, which no executor uses yet."""
         snapshot = Scope()
-        snapshot._latest, snapshot._aliases = dict(self.items()), dict(self._aliases)
-        snapshot._merged_runs, snapshot._window = self._merged_runs, self._window
-        snapshot._spoiled = set(self._spoiled)
+        with self._exclusive():
+            snapshot._latest, snapshot._aliases = dict(self.items()), dict(self._aliases)
+            snapshot._merged_runs, snapshot._window = self._merged_runs, self._window
+            snapshot._spoiled = set(self._spoiled)
         return snapshot
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
-    def _assign(self, name: str, tensor: Tensor) -> None:
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        """Come after all earlier uses of the state, by any thread and on any CUDA stream."""
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            for storage in self._stale:
+                storage.follow_stream()
+            yield
+
+    def _read(self, name: str) -> Tensor:
         name = self._aliases.get(name, name)
+        if name not in self._latest:
+            raise _UnknownName(f"The scope has no {name!r}.", suggest(name, self._latest))
+        holder = self._latest[name]
+        return holder.clone() if isinstance(holder, Tensor) else holder.read(name)
+
+    def _assign(self, name: str, tensor: Tensor) -> None:
         holder = self._latest.get(name)
         if not isinstance(holder, Storage):
             if self._stale and holder is None:
                 raise _UnknownName(f"The scope has no {name!r}.", suggest(name, self._latest))
+            if name in LEAST and not tensor.dim():
+                check_holds(name, torch.float64, tensor.cpu())
             self._latest[name] = tensor.clone()
             return
         _check_value(holder.variables[name], tensor)
-        with torch.inference_mode(False), torch.no_grad():
-            for storage, stale in self._stale.items():
-                if name in storage.variables:
-                    storage.write(name, tensor)
-                    stale.discard(name)
+        if name in LEAST and not tensor.is_cpu:
+            tensor = self._kept_in_range(name, tensor, holder)
+        self._note_assignment(name, tensor, holder)
+        for storage, stale in self._stale.items():
+            if name in storage.variables:
+                storage.write(name, tensor)
+                stale.discard(name)
         self._last_writer = None
+
+    def _kept_in_range(self, name: str, scalar: Tensor, holder: Storage) -> Tensor:
+        """A schedule may be computed on the GPU. Then the error comes later, without a wait."""
+        waits_anyway = holder.context.mesh.world_size > 1 or scalar.device != holder.context.device
+        if scalar.dtype == torch.bool or waits_anyway:
+            check_range(name, scalar.item())
+            return scalar
+        self._checks.add(functools.partial(check_range, name), scalar)
+        old = holder.read(name)
+        return torch.where(in_range(name, scalar.double()), scalar.to(old.dtype), old)
+
+    def _note_assignment(self, name: str, value: Tensor, holder: Storage) -> None:
+        may_differ = any(name in storage.per_rank for storage in (holder, *self._stale))
+        if holder.context.mesh.world_size > 1 and not may_differ:
+            self._unconfirmed[name] = checksum(value.to(holder.variables[name].type.dtype))
 
     @contextmanager
     def _admitting(self) -> Iterator[None]:
@@ -114,7 +145,9 @@ class Scope(Mapping[str, Tensor]):
         for variable in shared:
             name, holder = variable.name, self._latest.get(variable.name)
             if name in known:
-                storage.write(name, self[known[name]])
+                storage.write(name, value := self._read(known[name]))
+                if isinstance(self._latest[known[name]], Tensor):
+                    self._note_assignment(name, value, storage)
             # Reads come from the widest copy: a trainer's master, not an evaluator's half weight.
             if not isinstance(holder, Storage) or _width(holder, name) < _width(storage, name):
                 self._latest[name] = storage
@@ -179,7 +212,7 @@ class Scope(Mapping[str, Tensor]):
         """Before a run: fetch what other executors have written since."""
         if stale := self._stale[storage]:
             for name in sorted(stale):
-                storage.write(name, self[name])
+                storage.write(name, self._read(name))
             stale.clear()
             self._last_writer = None
 
@@ -208,15 +241,6 @@ def _equal(a: Tensor, b: Tensor) -> bool:
 def _check_value(variable: Variable, value: Tensor) -> None:
     _check_shape(variable, value.shape)
     check_holds(variable.name, variable.type.dtype, value)
-
-
-def _check_range(name: str, value: Tensor) -> None:
-    """Only on the CPU: a look at any other value would wait for its device."""
-    if name in _RANGES and value.is_cpu and not value.dim() and not value.is_complex():
-        what, wanted, is_within = _RANGES[name]
-        if not is_within(value.item()):
-            cause = f"{what} of {value.item()} would ruin the training: {name} must be {wanted}."
-            raise StepgraphError(cause, "check the option or schedule that it came from")
 
 
 def _check_shape(variable: Variable, shape: Collection[int]) -> None:

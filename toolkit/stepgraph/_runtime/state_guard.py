@@ -19,7 +19,7 @@ _MOST_KEPT_BYTES = 2**16  # of one tensor: enough for counters and for batch nor
 
 class Progress(Enum):
     UNTOUCHED = auto()
-    TORN = auto()
+    TORN = auto()  # from before the first write, until the call's bookkeeping is done too
     DONE = auto()
 
 
@@ -29,6 +29,10 @@ class StateGuard:
     def __init__(self, state: Mapping[str, Tensor], context: Context) -> None:
         self._state, self._context = state, context
         self.progress = Progress.UNTOUCHED
+
+    def begin_writing(self) -> None:
+        """Before writes that cannot be told or undone, such as the replay of a CUDA graph."""
+        self.progress = Progress.TORN
 
     @contextmanager
     def running(self, schedule: Schedule, *, assigns_early: bool = False) -> Iterator[None]:
@@ -48,12 +52,12 @@ class StateGuard:
         versions = {name: state[name]._version for name in names if name not in copies}
         draws = generator.get_state()
         try:
+            self.progress = Progress.TORN
             yield
         except BaseException:
-            if any(state[name]._version != version for name, version in versions.items()):
-                self.progress = Progress.TORN
-            else:
+            if all(state[name]._version == version for name, version in versions.items()):
                 for name, copy in copies.items():
                     state[name].copy_(copy)
                 generator.set_state(draws)
+                self.progress = Progress.UNTOUCHED
             raise

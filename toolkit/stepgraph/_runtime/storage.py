@@ -12,6 +12,7 @@ from stepgraph._ir.mesh import EXPERT
 from stepgraph._ir.types import at_least_fp32
 from stepgraph._ir.variables import FlatBuffer, Kind, Piece, Variable, flatten, unflatten
 
+from .distributed.replicas import per_rank_state
 from .state_guard import StateGuard
 
 
@@ -27,6 +28,9 @@ class Storage:
         self.variables, self.context = body.variables, context
         self.tensors: dict[str, Tensor] = {}  # by the names that placeholders read
         self.guard = StateGuard(self.tensors, context)
+        self.per_rank = per_rank_state(body) if context.mesh.world_size > 1 else set()
+        self._stream: torch.cuda.Stream | None = None  # where the tensors were last used
+        self.follow_stream()
         self._pieces: dict[str, tuple[FlatBuffer, Piece | None]] = {}
         self._copies: dict[str, list[str]] = {}
         for buffer in body.buffers.values():
@@ -38,6 +42,13 @@ class Storage:
                 )
             if variable.kind is Kind.COPY and variable.source:
                 self._copies.setdefault(variable.source, []).append(name)
+
+    def follow_stream(self) -> None:
+        """Make the current CUDA stream wait for the one that last used the tensors."""
+        if self.context.device.type == "cuda":
+            last, self._stream = self._stream, torch.cuda.current_stream(self.context.device)
+            if last is not None and last != self._stream:
+                self._stream.wait_stream(last)
 
     def is_sharded(self, name: str) -> bool:
         """Whether reading it needs other ranks."""

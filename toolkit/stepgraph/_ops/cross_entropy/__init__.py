@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch.nn.functional as F
 from torch import Tensor
 
-from stepgraph._ir.op import op
+from stepgraph._ir.op import Precondition, op
 from stepgraph._ir.types import at_least_fp32
 from stepgraph._ops.linear import linear_flops
 
@@ -15,7 +15,17 @@ def _check(x: Tensor, weight: Tensor) -> None:
         raise ValueError("its input and its weight must be matrices")
 
 
-@op(precision="half", flops=linear_flops, check=_check)
+def _labels_fit(weight: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+    target = target.long()
+    return (target == ignore_index) | ((target >= 0) & (target < weight.shape[0]))
+
+
+@op(
+    precision="half",
+    flops=linear_flops,
+    check=_check,
+    precondition=Precondition(_labels_fit, "a label is outside the classes"),
+)
 def linear_cross_entropy(
     x: Tensor,
     weight: Tensor,

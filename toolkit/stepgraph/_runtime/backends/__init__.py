@@ -15,18 +15,28 @@ from stepgraph._runtime.schedule import Schedule
 from stepgraph._runtime.storage import Storage
 
 NAMES = ("auto", "reference", "compiled", "onnxruntime")
+# A digest of the run of each rank that shares its collectives; None if one will not capture it.
+Peers = tuple[int, ...] | None
 
 
 class Backend(Protocol):
     name: str
 
+    def captures(self, schedule: Schedule) -> bool:
+        """Whether it may run this as a CUDA graph."""
+        return False
+
     def run(
-        self, schedule: Schedule, feeds: Mapping[str, Tensor], dims: Mapping[str, int]
+        self,
+        schedule: Schedule,
+        feeds: Mapping[str, Tensor],
+        dims: Mapping[str, int],
+        peers: Peers = (),
     ) -> dict[str, Tensor]:
         """Run it on the storage's state, and return fetches that belong to the caller."""
 
 
-class ReferenceBackend:
+class ReferenceBackend(Backend):
     name = "reference"
 
     def __init__(self, storage: Storage, interpreter: type[Interpreter] = Interpreter) -> None:
@@ -34,7 +44,11 @@ class ReferenceBackend:
         self._prepared: dict[Schedule, tuple[Interpreter, list[str]]] = {}
 
     def run(
-        self, schedule: Schedule, feeds: Mapping[str, Tensor], dims: Mapping[str, int]
+        self,
+        schedule: Schedule,
+        feeds: Mapping[str, Tensor],
+        dims: Mapping[str, int],
+        peers: Peers = (),
     ) -> dict[str, Tensor]:
         if schedule not in self._prepared:
             self._prepared[schedule] = self._interpreter(schedule), schedule.input_names

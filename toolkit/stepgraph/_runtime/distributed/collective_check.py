@@ -1,28 +1,34 @@
 """Checks, before each run, that the ranks which compute it together were asked for the same run.
 
-Their collectives carry no labels: after different feeds or fetches they would hang, or add up
-values that have nothing to do with each other.
+Their collectives carry no labels: after different feeds, fetches or assignments they would hang,
+or add up values that have nothing to do with each other. The hosts talk among themselves while the
+devices work on earlier runs, and send five numbers each unless something differs.
 """
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.mesh import EXPERT, TENSOR, Mesh
+from stepgraph._ir.mesh import EXPERT, TENSOR, WORLD, Mesh
 from stepgraph._ir.nodes import tensor_type
 from stepgraph._ir.sizes import Dims, Size
 from stepgraph._ops.moe.expert_parallel import send_tokens
 from stepgraph._runtime.randomness import derived_seed
+from stepgraph._runtime.schedule import Blocks, Schedule
+from stepgraph._runtime.scope import Scope
 
+from .checksums import checksum
 from .groups import World
+from .replicas import joins_data_ranks
 
 _SAME_FEEDS = (
     "give the ranks of a tensor group the same feeds: choose the data, and seed what augments it, "
@@ -30,79 +36,143 @@ _SAME_FEEDS = (
 )
 
 
-class _Request(NamedTuple):
-    """What one rank was asked to run."""
+@dataclass
+class _Request:
+    """What one rank was asked to do."""
 
     rank: int
-    fetch: list[str]
-    capacities: list[int]
-    shapes: dict[str, list[int]]
-    checksums: dict[str, int]
+    failure: Sequence[str] = ()  # the cause and the fix of an error that it has to raise
+    assigned: dict[str, int] = field(default_factory=dict)  # the checksum of each value
+    fetch: list[str] = field(default_factory=list)
+    capacities: list[int] = field(default_factory=list)
+    shapes: dict[str, list[int]] = field(default_factory=dict)
+    checksums: dict[str, int] = field(default_factory=dict)
+
+    def digests(self) -> list[int]:
+        """Of what all ranks must share, what a model's ranks must, and what a tensor group must."""
+        assigned = sorted(self.assigned.items())
+        parts = assigned, (self.fetch, self.capacities), (self.shapes, self.checksums)
+        return list(map(derived_seed, parts))
 
 
 class CollectiveCheck:
-    """The hosts talk among themselves, and send two numbers each unless something differs."""
+    """It also raises the scope's deferred errors, on all the ranks that depend on each other."""
 
-    def __init__(self, body: Body, mesh: Mesh, world: World | None) -> None:
-        self._body, self._mesh, self._world = body, mesh, world
-        self._axes = [axis for axis in (TENSOR, EXPERT) if axis in body.axes]
-        for axis in self._axes:
-            self._group(axis)  # all ranks must make it, and not all need ever run
+    def __init__(self, body: Body, mesh: Mesh, world: World | None, scope: Scope) -> None:
+        self._body, self._mesh, self._world, self._scope = body, mesh, world, scope
+        self._trains = bool(world) and body.trains()
+        model_axes = [axis for axis in (TENSOR, EXPERT) if axis in body.axes]
+        self._everyone, self._model_ranks = mesh.peers(WORLD), mesh.peers(*model_axes)
+        # For each rank, the first of those that it must share each of its digests with.
+        places, tensor_axis = map(mesh.at, self._everyone), body.axes.keys() & {TENSOR}
+        self._firsts = [(0, at.peers(*model_axes)[0], at.peers(*tensor_axis)[0]) for at in places]
+        self._peers: dict[Schedule, list[int]] = {}
         sent = body.graph.find_nodes(op="call_function", target=send_tokens)
         self._sizes = [s for node in sent for s in tensor_type(node).shape if isinstance(s, Size)]
-        self._runs = 0
 
-    def check(self, feeds: Mapping[str, Tensor], dims: Dims, fetch: Iterable[str]) -> None:
-        """Collective among the tensor and expert ranks. If one raises, they all do."""
-        if not self._axes:
-            return
-        own = _Request(
-            self._mesh.world_rank,
-            list(fetch),
-            [size.evaluate(dims) for size in self._sizes],
-            {name: list(feed.shape) for name, feed in feeds.items()},
-            self._checksums(feeds),
-        )
-        digests = torch.tensor([derived_seed(own[1:3]), derived_seed(own[3:])], device="cpu")
-        for axis in self._axes:
-            parts = [torch.empty_like(digests) for _ in range(self._mesh.size(axis))]
-            dist.all_gather(parts, digests, self._group(axis))
-            digests = torch.stack(parts)
-        of_runs, of_feeds = digests.view(-1, self._tensor_ranks, 2).unbind(-1)
-        if (of_runs != of_runs[0, 0]).any() or (of_feeds != of_feeds[:, :1]).any():
-            self._explain(own)
-        self._runs += 1
+    def before_run(
+        self,
+        schedule: Schedule,
+        feeds: Mapping[str, Tensor],
+        dims: Dims,
+        fetch: Sequence[str],
+        *,
+        captures: bool,
+    ) -> tuple[int, ...] | None:
+        """Collective among the ranks of the run's collectives. If one raises, they all do.
 
-    @property
-    def _tensor_ranks(self) -> int:
-        return self._body.axes.get(TENSOR, 1)
+        Returns a digest of each such rank's kind of run, or None unless each of them `captures` it.
+        """
+        peers = self._peers_of(schedule)
+        # Were a rank to stop by itself, the others would wait for it in their next update.
+        may_stop = peers is self._everyone or not self._trains
+        failure = self._scope._checks.take_failure() if may_stop else None
+        if len(peers) == 1:
+            if failure:
+                raise failure
+            return ()
+        own = self._request(failure)
+        own.fetch = list(fetch)
+        own.capacities = [size.evaluate(dims) for size in self._sizes] if feeds else []
+        if TENSOR in self._body.axes:
+            for name, feed in feeds.items():
+                own.shapes[name] = list(feed.shape)
+                if "@" not in name:  # sg.compare feeds each rank its own part
+                    own.checksums[name] = checksum(feed.to(self._body.feeds[name].dtype))
+        kind = derived_seed(schedule.blocks, list(schedule.fetches), sorted(dims.items()))
+        kinds = self._compare(own, peers, kind if captures else 0)
+        return kinds if all(kinds) else None
 
-    def _group(self, axis: str) -> Any:
+    def after_run(self) -> None:
+        """Raise what the run has left to raise, unless other ranks depend on this one."""
+        if not self._trains and (failure := self._scope._checks.take_failure()):
+            raise failure
+
+    def between_runs(self, *, wait: bool) -> None:
+        """Collective among all ranks. With `wait`, it raises what runs have left to raise."""
+        failure = self._scope._checks.take_failure(wait=True) if wait else None
+        if self._world:
+            self._compare(self._request(failure), self._everyone, 0)
+        elif failure:
+            raise failure
+
+    def _peers_of(self, schedule: Schedule) -> list[int]:
+        """The runs of a merge that send nothing between data ranks need not wait for each other."""
+        if schedule not in self._peers:
+            updates = self._trains and schedule.blocks is not Blocks.STEP
+            joins_all = updates or any(map(joins_data_ranks, schedule.nodes))
+            is_all = joins_all or self._model_ranks == self._everyone
+            self._peers[schedule] = self._everyone if is_all else self._model_ranks
+        return self._peers[schedule]
+
+    def _request(self, failure: StepgraphError | None) -> _Request:
+        said = (failure.cause, failure.fix) if failure else ()
+        return _Request(self._mesh.world_rank, said, self._scope._unconfirmed)
+
+    def _compare(self, own: _Request, peers: list[int], kind: int) -> tuple[int, ...]:
         assert self._world
-        return self._world.host_group(self._mesh, axis)
+        gather = functools.partial(self._world.gather_on_hosts, peers)
+        sent = torch.tensor([*own.digests(), bool(own.failure), kind], device="cpu")
+        rows = dict(zip(peers, gather(sent).tolist(), strict=True))
+        firsts = {rank: [max(first, peers[0]) for first in self._firsts[rank]] for rank in peers}
+        differ = (rows[r][i] != rows[first][i] for r in peers for i, first in enumerate(firsts[r]))
+        if any(differ) or any(row[-2] for row in rows.values()):
+            self._explain(_gather_requests(own, gather), firsts)
+        if peers is self._everyone:
+            self._scope._unconfirmed.clear()
+        return tuple(row[-1] for row in rows.values())
 
-    def _checksums(self, feeds: Mapping[str, Tensor]) -> dict[str, int]:
-        """In runs 1, 2, 4, 8 and so on, since reading a feed may wait for the device."""
-        if TENSOR not in self._axes or self._runs & (self._runs + 1):
-            return {}
-        found = {}
-        for name, feed in feeds.items():
-            if "@" not in name and feed.numel():  # sg.compare feeds each rank its own part
-                values = torch.empty(feed.numel(), dtype=self._body.feeds[name].dtype, device="cpu")
-                values.view(feed.shape).copy_(feed)
-                found[name] = zlib.crc32(values.view(torch.uint8).numpy().data)
-        return found
+    def _explain(self, requests: dict[int, _Request], firsts: dict[int, list[int]]) -> None:
+        if failed := [request for request in requests.values() if request.failure]:
+            self._scope._checks.take_failure(wait=True)  # a slower rank would raise it again
+            cause, fix = failed[0].failure
+            everywhere = len(failed) == len(requests)
+            raise StepgraphError(cause if everywhere else f"On rank {failed[0].rank}: {cause}", fix)
+        for digest, check in ((0, _check_assignments), (2, _check_feeds), (1, _check_run)):
+            for rank, request in requests.items():
+                check(requests[firsts[rank][digest]], request)
 
-    def _explain(self, own: _Request) -> None:
-        requests = [own]
-        for axis in self._axes:
-            parts: list[Any] = [None] * self._mesh.size(axis)
-            dist.all_gather_object(parts, requests, self._group(axis))
-            requests = [request for part in parts for request in part]
-        for place, request in enumerate(requests):
-            _check_feeds(requests[place - place % self._tensor_ranks], request)
-        for request in requests:
-            _check_run(requests[0], request)
+
+def _gather_requests(own: _Request, gather: Callable[[Tensor], Tensor]) -> dict[int, _Request]:
+    text = json.dumps(dataclasses.asdict(own)).encode()
+    longest = int(gather(torch.tensor([len(text)], device="cpu")).max())
+    texts = gather(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8))
+    requests = (_Request(**json.loads(text.numpy().tobytes())) for text in texts)
+    return {request.rank: request for request in requests}
+
+
+def _check_assignments(a: _Request, b: _Request) -> None:
+    ours, theirs = a.assigned, b.assigned
+    for name in sorted(ours.keys() | theirs.keys()):
+        if ours.get(name) == theirs.get(name):
+            continue
+        one, other = (a, b) if name in ours else (b, a)
+        what = "another value" if name in ours and name in theirs else "nothing"
+        raise StepgraphError(
+            f"Rank {one.rank} has assigned to {name!r} in the scope, but rank {other.rank} has "
+            f"assigned {what} to it, so they would drift apart.",
+            "assign the same value on every rank: broadcast it first, if only one rank knows it",
+        )
 
 
 def _check_feeds(a: _Request, b: _Request) -> None:
@@ -111,8 +181,8 @@ def _check_feeds(a: _Request, b: _Request) -> None:
         if shape != b.shapes[name]:
             cause = f"{ranks}, but their feeds {name!r} have shapes {shape} and {b.shapes[name]}."
             raise StepgraphError(cause, _SAME_FEEDS)
-    for name, checksum in a.checksums.items():
-        if checksum != b.checksums[name]:
+    for name, value in a.checksums.items():
+        if value != b.checksums[name]:
             raise StepgraphError(f"{ranks}, but their feeds {name!r} differ.", _SAME_FEEDS)
 
 

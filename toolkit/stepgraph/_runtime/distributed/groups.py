@@ -7,8 +7,10 @@ import dataclasses
 import gc
 import os
 import secrets
+import socket
 import sys
 import traceback
+import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,38 +19,58 @@ from typing import Any, Protocol, cast
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from stepgraph._ir.collectives import GROUPS
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.mesh import DATA, NODE, TENSOR, Mesh
 
+from . import nccl_settings
 from .store_barrier import SAME_CALLS, StoreBarrier
 from .watchdog import Watchdog
 
 DEFAULT_TIMEOUT = 600.0  # seconds
+_HOSTS_TAG = 0x5767  # keeps our messages apart from the script's own
 
 
 def start_process_group(
     device: torch.device, rendezvous: str, timeout: float = DEFAULT_TIMEOUT
 ) -> None:
     """NCCL where each rank has a GPU to itself, else gloo. The rank comes from the environment."""
-    local = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    own_gpu = device.type == "cuda" and local <= torch.cuda.device_count()
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    limit = timedelta(seconds=timeout)
     try:
-        dist.init_process_group(
-            "nccl" if own_gpu else "gloo",
-            rendezvous,
-            timedelta(seconds=timeout),
-            world_size=int(os.environ["WORLD_SIZE"]),
-            rank=int(os.environ["RANK"]),
-        )
+        rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        store = next(dist.rendezvous(rendezvous, rank, ranks, timeout=limit))[0]
+        store.set_timeout(limit)
+        apart = device.type == "cuda" and all_differ(store, rank, ranks, _gpu_identity(device))
+        store = dist.PrefixStore("default_pg", store)
+        backend = "nccl" if apart else "gloo"
+        dist.init_process_group(backend, timeout=limit, world_size=ranks, rank=rank, store=store)
     except (KeyError, ValueError, RuntimeError) as error:
         raise StepgraphError(
             f"The {os.environ['WORLD_SIZE']} ranks of WORLD_SIZE could not be joined: {error}",
             "start the script with torchrun, and create the Executor on every rank",
         ) from error
+
+
+def all_differ(store: dist.Store, rank: int, ranks: int, own: str) -> bool:
+    """Whether no two ranks give the same text. It leaves nothing in the store. Collective."""
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    *keys, readers = (f"stepgraph/{attempt}/{name}" for name in (*range(ranks), "readers"))
+    store.set(keys[rank], own)
+    distinct = set(store.multi_get(keys))
+    if store.add(readers, 1) == ranks:
+        for key in (*keys, readers):
+            store.delete_key(key)
+    return len(distinct) == ranks
+
+
+def _gpu_identity(device: torch.device) -> str:
+    """A count of GPUs would not tell, where each rank is shown only its own, as under Slurm."""
+    host = os.environ.get("NCCL_HOSTID") or socket.gethostname()  # as NCCL tells hosts apart
+    return f"{host} {torch.cuda.get_device_properties(device).uuid}"
 
 
 class HoldsGraphs(Protocol):
@@ -65,14 +87,16 @@ class World:
         self.ended = False
         self.users: weakref.WeakSet[HoldsGraphs] = weakref.WeakSet()
         self._process, self._device = os.getpid(), device
-        self._host_groups: dict[str, Any] = {}
         GROUPS.clear()
         self.timeout: float = self.group._get_backend(device).options._timeout.total_seconds()
+        self._hosts = self.group
         self.set_timeout(timeout)
         # The store can outlive a job that torchrun restarts, so each job takes keys of its own.
         job = torch.tensor([secrets.randbits(62)], device=device)
         with explained("Executor()", None):
             dist.broadcast(job, 0)
+        if "cpu:gloo" not in dist.get_backend_config():
+            self._hosts = _gloo_group(self.timeout)
         store = dist.PrefixStore(f"stepgraph/{int(job)}", self.group.get_group_store())
         self.barrier = StoreBarrier(store, dist.get_rank(), dist.get_world_size())
         self.watchdog = Watchdog(dist.get_rank(), device, self.barrier.whereabouts)
@@ -85,7 +109,7 @@ class World:
     def set_timeout(self, seconds: float | None) -> None:
         if seconds is not None:
             self.timeout = seconds
-            for group in {self.group, *GROUPS.values(), *self._host_groups.values()}:
+            for group in {self.group, self._hosts, *GROUPS.values()}:
                 group.set_timeout(timedelta(seconds=seconds))
 
     def mesh(self, axes: Mapping[str, int]) -> Mesh:
@@ -95,16 +119,33 @@ class World:
             if name not in GROUPS:
                 whole = mesh.size(axis) == mesh.world_size
                 GROUPS[name] = self.group if whole else self._new_group(mesh, axis)
+        if nccl_settings.MAY_BE_LATE and len(GROUPS) > 1 and "nccl" in dist.get_backend_config():
+            warnings.warn(
+                f"stepgraph was imported after the process group began, so NCCL may have missed "
+                f"{nccl_settings.LAUNCH_ORDER}=1, without which the groups of several axes can "
+                "deadlock. Import stepgraph first, or set that variable.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         return dataclasses.replace(mesh, groups=names)
 
-    def host_group(self, mesh: Mesh, axis: str) -> Any:
-        """A group along `axis` for CPU tensors, so that using it never waits for the GPU."""
-        name = mesh.groups[axis]
-        if "gloo" in dist.get_backend_config(GROUPS[name]):
-            return GROUPS[name]
-        if name not in self._host_groups:
-            self._host_groups[name] = self._new_group(mesh, axis, "gloo")
-        return self._host_groups[name]
+    def gather_on_hosts(self, peers: list[int], own: Tensor) -> Tensor:
+        """The CPU tensors of these ranks, stacked. It never waits for the GPU.
+
+        Bruck's algorithm takes log2(ranks) rounds, where gloo's own ring takes one for each rank.
+        """
+        count, place, rows = len(peers), peers.index(dist.get_rank()), own.unsqueeze(0)
+        while (known := len(rows)) < count:
+            sent = rows[: count - known]
+            received = torch.empty_like(sent)
+            sending = dist.isend(sent, peers[place - known], self._hosts, _HOSTS_TAG)
+            receiving = dist.irecv(
+                received, peers[(place + known) % count], self._hosts, _HOSTS_TAG
+            )
+            for work in (receiving, sending):
+                cast(Any, work).wait(timedelta(seconds=self.timeout))
+            rows = torch.cat([rows, received])
+        return rows.roll(place, 0)
 
     def shutdown(self) -> None:
         if self._device.type == "cuda":
@@ -119,14 +160,13 @@ class World:
         for user in list(self.users):
             user._release()
         GROUPS.clear()
-        self._host_groups.clear()
         if self._device.type == "cuda":
             gc.collect()  # discarded executors may still hold graphs
 
-    def _new_group(self, mesh: Mesh, axis: str, backend: str | None = None) -> Any:
-        places = (dataclasses.replace(mesh, world_rank=rank) for rank in range(mesh.world_size))
+    def _new_group(self, mesh: Mesh, axis: str) -> Any:
+        places = map(mesh.at, range(mesh.world_size))
         rows = [place.peers(axis) for place in places if place.rank(axis) == 0]
-        return dist.new_subgroups_by_enumeration(rows, timedelta(seconds=self.timeout), backend)[0]
+        return dist.new_subgroups_by_enumeration(rows, timedelta(seconds=self.timeout))[0]
 
     def _exit(self) -> None:
         if os.getpid() != self._process:  # a fork, such as a data loader's worker
@@ -145,6 +185,16 @@ class World:
             self.shutdown()
 
 
+def _gloo_group(timeout: float) -> Any:
+    try:
+        return dist.new_group(timeout=timedelta(seconds=timeout), backend="gloo")
+    except RuntimeError as error:
+        raise StepgraphError(
+            f"The ranks' hosts could not connect through gloo, to agree on each run: {error}",
+            "set GLOO_SOCKET_IFNAME to a network interface that joins the machines",
+        ) from error
+
+
 _world: World | None = None
 
 
@@ -152,8 +202,7 @@ def join_world(device: torch.device, timeout: float | None = None) -> World | No
     """The ranks that this process is one of, or None if it is alone. Collective."""
     global _world
     ours = not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1
-    # Ranks that are fed different sizes replay a CUDA graph while others launch the same
-    # collectives directly. NCCL must then treat their buffers alike.
+    # NCCL may register a graph's buffers only if they lie alike on all ranks, whose sizes differ.
     os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     if ours:
         start_process_group(device, "env://", timeout or DEFAULT_TIMEOUT)

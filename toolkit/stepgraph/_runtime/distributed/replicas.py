@@ -23,7 +23,8 @@ from stepgraph._ops.optim.bucket import Bucket
 from .parts import give_whole_tensors
 
 
-def _is_same_on_data_ranks(node: Node) -> bool:
+def joins_data_ranks(node: Node) -> bool:
+    """Whether it is a collective whose result is the same on all data ranks."""
     if node.target is flat.from_first_rank:
         return str(node.args[1]) != TENSOR
     return node.target in (gradients.all_reduce, flat.reduce_scatter)
@@ -36,7 +37,7 @@ def per_rank_state(body: Body) -> set[str]:
     draws = [n for n in body.graph.nodes if n.op == "call_function" and is_random(n)]
 
     def unreduced_users(node: Node) -> Iterable[Node]:
-        return (user for user in node.users if not _is_same_on_data_ranks(user))
+        return (user for user in node.users if not joins_data_ranks(user))
 
     while True:
         sources = [readers[name] for name in (*body.feeds, *found) if name in readers]
@@ -130,7 +131,7 @@ def _draws_after_reduction(body: Body) -> list[Node]:
     def sources(node: Node) -> Iterable[Node]:
         if node.op == "placeholder":
             return (value for name, value in stored if name == info(node).name)
-        return () if _is_same_on_data_ranks(node) else node.all_input_nodes
+        return () if joins_data_ranks(node) else node.all_input_nodes
 
     roots = (value for name, value in body.table(Table.UPDATES).items() if name in trained)
     reaching = reachable(roots, sources)

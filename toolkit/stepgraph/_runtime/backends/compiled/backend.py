@@ -12,6 +12,7 @@ from torch import Tensor
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError
+from stepgraph._runtime.backends import Backend, Peers
 from stepgraph._runtime.distributed.groups import can_be_captured
 from stepgraph._runtime.failures import shortage_behind
 from stepgraph._runtime.schedule import Schedule
@@ -23,7 +24,7 @@ from .cuda_graphs import GraphCache, drop_all_graphs
 from .lowered import Lowered, input_names, lower
 
 
-class CompiledBackend:
+class CompiledBackend(Backend):
     """Compiles for exact sizes. With `generalize`, a size that has changed becomes a symbol."""
 
     name = "compiled"
@@ -37,15 +38,26 @@ class CompiledBackend:
         self._uncapturable: set[Schedule] = set()
         context = storage.context
         on_gpu = context.device.type == "cuda"
-        self.graphs = GraphCache() if on_gpu and can_be_captured(context.mesh) else None
+        self.graphs = (
+            GraphCache(storage.guard.begin_writing)
+            if on_gpu and can_be_captured(context.mesh)
+            else None
+        )
         if on_gpu:
             context.kernels["CUDA graph"] = "yes" if self.graphs else "no (gloo cannot be captured)"
 
+    def captures(self, schedule: Schedule) -> bool:
+        return bool(self.graphs) and schedule not in self._uncapturable
+
     def run(
-        self, schedule: Schedule, feeds: Mapping[str, Tensor], dims: Mapping[str, int]
+        self,
+        schedule: Schedule,
+        feeds: Mapping[str, Tensor],
+        dims: Mapping[str, int],
+        peers: Peers = (),
     ) -> dict[str, Tensor]:
         try:
-            return self._run(schedule, feeds, dims)
+            return self._run(schedule, feeds, dims, peers)
         except Exception as error:
             # Graphs keep their memory between replays, so a new shape may not fit beside them.
             alone = self._storage.context.mesh.world_size == 1
@@ -54,10 +66,10 @@ class CompiledBackend:
                 raise
         message = "The GPU's memory ran out, so the CUDA graphs were dropped, to be captured again."
         warnings.warn(message, RuntimeWarning, stacklevel=4)
-        return self._run(schedule, feeds, dims)
+        return self._run(schedule, feeds, dims, peers)
 
     def _run(
-        self, schedule: Schedule, feeds: Mapping[str, Tensor], dims: Mapping[str, int]
+        self, schedule: Schedule, feeds: Mapping[str, Tensor], dims: Mapping[str, int], peers: Peers
     ) -> dict[str, Tensor]:
         def run_lowered(given: Mapping[str, Tensor]) -> list[Tensor]:
             state, context = (
@@ -72,9 +84,11 @@ class CompiledBackend:
                 return lowered.run(schedule, inputs, context)
 
         results = None
-        if self.graphs and schedule not in self._uncapturable:
+        if self.graphs and self.captures(schedule) and peers is not None:
             try:
-                results = self.graphs.run((schedule, *sorted(dims.items())), run_lowered, feeds)
+                results = self.graphs.run(
+                    (peers, schedule, *sorted(dims.items())), run_lowered, feeds
+                )
             except NotCapturable as error:
                 if self._storage.context.mesh.world_size > 1:  # it may hold half of a collective
                     raise StepgraphError(
