@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -102,7 +103,7 @@ def _dealt_out(body: Body) -> set[Node]:
 def _share(body: Body) -> str:
     parameters = body.parameters().values()
     held = sum(variable.type.numel() for variable in parameters if not variable.is_guest)
-    whole = sum(body.values[variable.name].numel() for variable in parameters)
+    whole = sum(math.prod(variable.whole_shape) for variable in parameters)
     split = sum(variable.split_axis == TENSOR for variable in parameters)
     return f"split {split} of {len(parameters)} parameters, so a rank holds {held / whole:.0%}"
 

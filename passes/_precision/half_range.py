@@ -88,7 +88,7 @@ def _constants(body: Body, node: Node) -> list[float]:
     if isinstance(node.target, OpOverload):
         return number_operands(node)
     variable = body.variables.get(info(node).name) if node.op == "placeholder" else None
-    value = body.values.get(variable.name) if variable and not variable.trainable else None
+    value = body.initial_value(variable.name) if variable and not variable.trainable else None
     if value is None or not value.numel():
         return []
     value = value.float() if is_float8(value.dtype) else value

@@ -240,7 +240,8 @@ def test_a_field_that_the_schema_lacks_is_never_dropped():
 # A file leaves out what equals its default, so changing a default changes what old files mean.
 FIELDS = {
     "Applied": "name text defining phase provides='' note=''",
-    "Body": "graph feeds={} variables={} buffers={} values={} example={} dims={} conditions=() "
+    "Body": "graph feeds={} variables={} buffers={} values={} example={} initializers={} "
+    "dims={} conditions=() "
     "axes={} loss=None every=1 reduced=False alarms={} history=()",
     "Document": "program baseline=None",
     "FlatBuffer": "name dtype members axis=None",
@@ -265,7 +266,8 @@ def test_the_fields_and_defaults_of_version_1():
     found = {c.__name__: " ".join(map(spelled, dataclasses.fields(c))) for c in codecs.RECORDS}
     assert found == FIELDS, "add the field to _formats/schema.py, docs/program-file.md and FIELDS"
     for cls, stored in codecs.RECORDS.items():
-        assert set(stored) == {field.name for field in dataclasses.fields(cls)}
+        # A save turns initializers into values.
+        assert set(stored) == {field.name for field in dataclasses.fields(cls)} - {"initializers"}
 
 
 def test_every_op_that_touches_raw_memory_has_a_check():

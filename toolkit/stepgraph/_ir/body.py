@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 
 from .builtin import bind
 from .inference import Inference
+from .initializers import Initializer
 from .nodes import Role, info, is_bind, operand
 from .records import from_records, to_records
 from .sizes import Size
@@ -78,6 +79,7 @@ class Body:
     buffers: dict[str, FlatBuffer] = field(default_factory=dict)
     values: dict[str, Tensor] = field(default_factory=dict)  # whole, on the CPU, never written
     example: dict[str, Tensor] = field(default_factory=dict)  # likewise, for feeds that have one
+    initializers: dict[str, Initializer] = field(default_factory=dict)  # in place of values
     dims: dict[str, int] = field(default_factory=dict)  # each dynamic size in the example
     conditions: tuple[Size, ...] = ()  # what the model assumes of those sizes
     axes: dict[str, int] = field(default_factory=dict)  # mesh axes that passes fixed
@@ -131,6 +133,12 @@ class Body:
             count = sum(self.variables[member].type.numel() for member in buffer.members)
             return TensorType(buffer.dtype, (count,))
         return self.variables[name].type if name in self.variables else self.feeds.get(name)
+
+    def initial_value(self, name: str) -> Tensor | None:
+        """Whole, and made anew by an initializer. None if a `source` or a `fill` gives it."""
+        if name not in self.initializers:
+            return self.values.get(name)
+        return self.initializers[name].read().to(self.variables[name].type.dtype)
 
     def parameters(self) -> dict[str, Variable]:
         """Those that the graph can read, which leaves out guests."""

@@ -47,8 +47,8 @@ def to_onnx(
         cause = f"to_onnx writes a Program, not a {type(program).__name__}."
         raise StepgraphError(cause, "make one with sg.export(model, inputs)")
     check_writable(as_path(path))
-    body = program._body
-    check_expressible(body)
+    check_expressible(program._body)
+    body = program._materialized()._body
     _write(_graph_of(body, _output_names(body, fetch)), as_path(path))
 
 

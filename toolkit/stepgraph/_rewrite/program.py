@@ -7,22 +7,24 @@ import dataclasses
 import difflib
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from types import MappingProxyType
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from stepgraph._ir.body import Body
-from stepgraph._ir.errors import StepgraphError, a_kind, listing, suggest
-from stepgraph._ir.given_values import as_tensor, check_holds
+from stepgraph._ir.errors import StepgraphError, a_kind
 from stepgraph._ir.host_random import random_state, set_random_state
+from stepgraph._ir.initializers import Initializer
 from stepgraph._ir.nodes import is_computation, tensor_type
 from stepgraph._ir.op import short_name
 from stepgraph._ir.printer import program_text
 from stepgraph._ir.types import TensorType
 from stepgraph._ir.variables import Kind
 
+from . import initial_state
 from .passes import Pass, check_pipeline, run_pass
 
 
@@ -117,39 +119,40 @@ class Program:
         )
         return Program(self._baseline, lineage=lineage)
 
-    def with_state(self, state_dict: Mapping[str, torch.Tensor]) -> Program:
-        """This program with other initial values. Names that are left out keep theirs."""
-        if not isinstance(state_dict, Mapping):
-            cause = f"with_state takes a mapping of names to tensors, not {a_kind(state_dict)}."
-            raise StepgraphError(cause, "pass model.state_dict()")
-        variables = self._baseline.variables
-        names = {key: v.name for v in variables.values() for key in (v.name, *v.keys)}
-        values: dict[str, torch.Tensor] = {}
-        for key, given in state_dict.items():
-            if key not in names:
-                raise StepgraphError(f"The program has no state {key!r}.", suggest(key, names))
-            variable = variables[names[key]]
-            value = as_tensor(given, f"The value for {key!r}")
-            if tuple(value.shape) != variable.whole_shape:
-                raise StepgraphError(
-                    f"{key!r} has shape {list(value.shape)}, not {list(variable.whole_shape)}.",
-                    "pass the state of the model that was exported",
-                )
-            check_holds(key, variable.type.dtype, value.cpu())
-            value = value.to("cpu", variable.type.dtype, copy=True)
-            earlier = values.setdefault(variable.name, value)
-            if not torch.allclose(earlier, value, rtol=0, atol=0, equal_nan=True):
-                raise StepgraphError(
-                    f"{listing(variable.keys)} are tied, but are given different values.",
-                    "give them one value, or export a model in which they are not tied",
-                )
-        return self._with_values(values)
+    def with_state(
+        self,
+        state_dict: Mapping[str, torch.Tensor] | str | os.PathLike[str] | Callable[..., Any],
+        *,
+        strict: bool = True,
+    ) -> Program:
+        """This program with other initial values, from one of three sources.
+
+        A mapping has tensors by name; names that are left out keep their values. A path names a
+        .safetensors file or a `save_pretrained` folder, which must have all of the model's
+        state_dict unless `strict` is false. A function is called as `function(name, shape, dtype)`
+        for each tensor of the state_dict, and returns its value, or None to keep it.
+
+        Files are read, and the function is called, when an executor starts, one tensor at a time.
+        """
+        body = self._baseline
+        if isinstance(state_dict, Mapping):
+            return self._with_values(initial_state.from_mapping(body, state_dict))
+        if isinstance(state_dict, str | os.PathLike):
+            path = Path(state_dict)
+            return self._with_values(initial_state.from_files(body, path, strict=strict))
+        if callable(state_dict) and not isinstance(state_dict, torch.nn.Module):
+            return self._with_values(initial_state.from_function(body, state_dict))
+        raise StepgraphError(
+            "with_state takes a mapping of names to tensors, a path or a function, not "
+            f"{a_kind(state_dict)}.",
+            "pass model.state_dict()",
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the program, its baseline and its initial state to a file that `sg.load` reads."""
         from stepgraph._serialization.program_file import save_program
 
-        save_program(self, path)
+        save_program(self._materialized(), path)
 
     def __str__(self) -> str:
         return program_text(self._body)
@@ -163,9 +166,21 @@ class Program:
         # The lineage holds users' passes, which another process may not be able to import.
         return {**vars(self), "_lineage": None}
 
-    def _with_values(self, values: Mapping[str, torch.Tensor]) -> Program:
+    def _materialized(self) -> Program:
+        """This program holding all its values, for what needs them all at once."""
+        body = self._baseline
+        found = {name: body.initial_value(name) for name in body.initializers}
+        values = {name: value.clone() for name, value in found.items() if value is not None}
+        return self._with_values(values) if values else self
+
+    def _with_values(self, values: Mapping[str, torch.Tensor | Initializer]) -> Program:
         def changed(body: Body) -> Body:
-            return dataclasses.replace(body, values={**body.values, **values})
+            merged = {**body.values, **body.initializers, **values}.items()
+            return dataclasses.replace(
+                body,
+                values={name: x for name, x in merged if isinstance(x, torch.Tensor)},
+                initializers={name: x for name, x in merged if not isinstance(x, torch.Tensor)},
+            )
 
         body = changed(self._body)
         baseline = body if self._baseline is self._body else changed(self._baseline)

@@ -25,7 +25,7 @@ from .backends import ReferenceBackend, check_backend, make_backend
 from .checkpoints import contents, loading, saving
 from .checkpoints.reader import as_folder
 from .devices import choose_device, usable_backend
-from .distributed import groups, startup
+from .distributed import groups, initial_state, startup
 from .distributed.collective_check import CollectiveCheck
 from .distributed.communicator import Communicator, DistributedStorage
 from .distributed.replicas import kept_alike
@@ -217,7 +217,7 @@ class Executor:
         self._storage = DistributedStorage(body, context, self._communicator)
         self._backend = make_backend(backend, body, self._storage)
         with self._communicator.together("Executor()"):
-            startup.fill(body, self._storage, self._scope, self._communicator)
+            initial_state.fill(body, self._storage, self._scope, self._communicator)
         if self._world:
             self._world.users.add(self)
         self._shares_draws = mesh.size(TENSOR) > 1 and any(

@@ -86,7 +86,10 @@ class Storage:
         return self.whole_of(name, part).clone(memory_format=torch.contiguous_format)
 
     def write(self, name: str, whole: Tensor) -> None:
-        """Assign this rank's share of the whole tensor, and of its copies in other dtypes."""
+        """Assign this rank's share of the whole tensor, and of its copies in other dtypes.
+
+        It reads only that share, which matters where `whole` is a mapped file.
+        """
         if not self.holds(name):
             return
         name = self.variables[name].host
@@ -95,7 +98,9 @@ class Storage:
         if whole.dim() == 0 and whole.is_cpu:
             # A copy would wait for the device, and a schedule assigns `@lr` before every step.
             whole = torch.full((), whole.to(dtype).item(), dtype=dtype, device=device)
-        part = self.part_of(name, whole.to(device, dtype))
+        part = self.part_of(name, whole)
+        if name in self._copies:
+            part = part.to(device, dtype)
         if name in self._pieces:
             start, piece = self._stored(name)
             piece.copy_(flatten(part, variable.order)[start : start + len(piece)])
@@ -110,7 +115,7 @@ class Storage:
         if not (variable and variable.split):
             return whole
         axis = variable.split.axis
-        return cut_into_parts(whole, variable, mesh.size(axis))[mesh.rank(axis)]
+        return cut_part(whole, variable, mesh.size(axis), mesh.rank(axis))
 
     def whole_of(self, name: str, part: Tensor) -> Tensor:
         """The inverse of `part_of`. Collective if `name` is split."""
@@ -148,18 +153,23 @@ class Storage:
         return torch.zeros(count, dtype=dtype, device=self.context.device)
 
 
-def cut_into_parts(whole: Tensor, variable: Variable, ranks: int) -> Tensor:
-    """Every rank's part of a split variable, stacked."""
+def cut_part(whole: Tensor, variable: Variable, ranks: int, rank: int) -> Tensor:
+    """One rank's part of a split variable. It reads no other element of `whole`."""
     assert variable.split
-    dim, block = variable.split.dim, variable.split.block
+    dim, block, length = variable.split.dim, variable.split.block, variable.split.length
+    rounds, rest = divmod(length, ranks * block)
+    dealt = whole.narrow(dim, 0, length - rest).unflatten(dim, (rounds, ranks, block))
+    start, stop = (min(length - rest + n * block, length) for n in (rank, rank + 1))
+    blocks = dealt.select(dim + 1, rank).flatten(dim, dim + 1)
     padding = list(whole.shape)
-    padding[dim] = variable.type._at({})[dim] * ranks - whole.shape[dim]
-    padded = torch.cat([whole, whole.new_zeros(padding)], dim)
-    return padded.unflatten(dim, (-1, ranks, block)).movedim(dim + 1, 0).flatten(dim + 1, dim + 2)
+    padding[dim] = variable.type.shape_at({})[dim] - rounds * block - (stop - start)
+    return torch.cat(
+        [blocks, whole.narrow(dim, start, stop - start), whole.new_zeros(padding)], dim
+    )
 
 
 def join_parts(parts: Tensor, variable: Variable) -> Tensor:
-    """The inverse of `cut_into_parts`."""
+    """The whole of which `parts` stacks every rank's `cut_part`."""
     assert variable.split
     dim, block = variable.split.dim, variable.split.block
     joined = parts.unflatten(dim + 1, (-1, block)).movedim(0, dim + 1).flatten(dim, dim + 2)

@@ -1,22 +1,15 @@
-"""Checks that all ranks hold one program, and fills a new executor's state alike on each."""
+"""Checks that all ranks hold one program, and that it can run on as many."""
 
 from __future__ import annotations
 
 import hashlib
 import itertools
 import json
-from typing import Any
 
-import torch
-
-from stepgraph._ir import collectives
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.mesh import DATA, WORLD, Mesh
+from stepgraph._ir.mesh import DATA, Mesh
 from stepgraph._ir.printer import program_text
-from stepgraph._ir.variables import Kind
-from stepgraph._runtime.scope import Scope
-from stepgraph._runtime.storage import Storage
 
 from .communicator import Communicator
 
@@ -51,42 +44,6 @@ def check_ranks(body: Body, mesh: Mesh) -> None:
             "so they would drift apart.",
             "insert AllReduce() before the optimizer",
         )
-
-
-def fill(body: Body, storage: Storage, scope: Scope, communicator: Communicator) -> None:
-    """Take what the scope has, and give the rest its initial value: rank 0's, on every rank."""
-    device, mesh = storage.context.device, storage.context.mesh
-    constants = [name for name, v in body.variables.items() if v.kind is Kind.CONSTANT]
-    lacking: list[str] = []
-
-    def attach() -> Any:
-        lacking.extend(scope._attach(storage))
-        return {
-            name: None if name in body.values else body.variables[name].fill for name in lacking
-        }
-
-    fills = communicator.agree(_DOING, attach, _first_fills)
-    for name in (*constants, *lacking):
-        variable = body.variables[name]
-        if name in body.values:
-            value = body.values[name].to(device, variable.type.dtype)
-            storage.write(name, collectives.broadcast(value, mesh, WORLD))
-        elif variable.source:
-            storage.write(name, storage.read(variable.source))
-        elif number := fills.get(name, variable.fill):
-            value = torch.tensor(number, dtype=torch.float64, device=device)
-            storage.write(name, value.expand(variable.whole_shape))
-
-
-def _first_fills(reports: list[dict[str, float | None]]) -> dict[str, float | None]:
-    stored = [{(name, fill is None) for name, fill in report.items()} for report in reports]
-    for rank, names in enumerate(stored):
-        if odd := names ^ stored[0]:
-            raise StepgraphError(
-                f"Only one of ranks 0 and {rank} was given a value for {min(odd)[0]!r}.",
-                "give every rank's scope, and with_state, the same names",
-            )
-    return reports[0]
 
 
 def _facts(body: Body) -> dict[str, str]:

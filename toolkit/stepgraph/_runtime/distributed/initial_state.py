@@ -1,0 +1,88 @@
+"""Fills a new executor's state, alike on every rank."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepgraph._ir import collectives
+from stepgraph._ir.body import Body
+from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.initializers import FromFile
+from stepgraph._ir.mesh import WORLD
+from stepgraph._ir.variables import Kind
+from stepgraph._runtime.scope import Scope
+from stepgraph._runtime.storage import Storage
+
+from .communicator import Communicator
+
+_DOING = "Executor()"
+_SAMPLE = 64  # elements
+
+
+def fill(body: Body, storage: Storage, scope: Scope, communicator: Communicator) -> None:
+    """Take what the scope has, and give the rest its initial value.
+
+    Each rank reads its own share of a value in a file. Any other value is rank 0's.
+    """
+    device, mesh = storage.context.device, storage.context.mesh
+    constants = [name for name, v in body.variables.items() if v.kind is Kind.CONSTANT]
+    lacking: list[str] = []
+
+    def attach() -> Any:
+        lacking.extend(scope._attach(storage))
+        return {name: _origin(body, name) for name in lacking}
+
+    origins = communicator.agree(_DOING, attach, _first_origins)
+    for name in (*constants, *lacking):
+        variable, initializer = body.variables[name], body.initializers.get(name)
+        if isinstance(initializer, FromFile):
+            storage.write(name, initializer.read())
+        elif initializer or name in body.values:
+            value = _made_on_rank_0(body, name, communicator) if initializer else body.values[name]
+            value = value.to(device, variable.type.dtype)
+            storage.write(name, collectives.broadcast(value, mesh, WORLD))
+        elif variable.source:
+            storage.write(name, storage.read(variable.source))
+        elif number := origins.get(name, variable.fill):
+            value = torch.tensor(number, dtype=torch.float64, device=device)
+            storage.write(name, value.expand(variable.whole_shape))
+
+
+def _made_on_rank_0(body: Body, name: str, communicator: Communicator) -> Tensor:
+    """The other ranks get room for it, or the function's error."""
+    variable, made = body.variables[name], list[Tensor]()
+    communicator.agree(_DOING, decide=lambda _: made.append(body.initializers[name].read()))
+    return made[0] if made else torch.empty(variable.whole_shape, dtype=variable.type.dtype)
+
+
+def _origin(body: Body, name: str) -> str | float:
+    """Where the value comes from, which the ranks must agree on; or the number that fills it."""
+    initializer = body.initializers.get(name)
+    if isinstance(initializer, FromFile):
+        # Enough to tell two models apart, without reading what other ranks need.
+        sample = initializer.read().flatten()[:_SAMPLE].tolist()
+        return (
+            f"a file (its first values have the checksum {zlib.crc32(repr(sample).encode()):08x})"
+        )
+    if initializer:
+        return "a function"
+    return "a tensor" if name in body.values else body.variables[name].fill
+
+
+def _first_origins(reports: list[dict[str, str | float]]) -> dict[str, str | float]:
+    def told(report: dict[str, str | float], name: str) -> str:
+        origin = report.get(name, "its scope")
+        return origin if isinstance(origin, str) else "the program's default"
+
+    for rank, report in enumerate(reports):
+        for name in sorted({*report, *reports[0]}):
+            if (ours := told(reports[0], name)) != (theirs := told(report, name)):
+                raise StepgraphError(
+                    f"Rank 0 takes {name!r} from {ours}, but rank {rank} from {theirs}.",
+                    "give every rank's scope, and with_state, the same names and the same files",
+                )
+    return reports[0]
