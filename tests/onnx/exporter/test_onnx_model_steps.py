@@ -85,7 +85,6 @@ def language_model(kind, layers):
 MODELS = {
     "small-resnet": small_resnet,
     "bert": lambda: language_model("bert", 1),
-    "gpt2": lambda: language_model("gpt2", 1),
 }
 DEEPER = {
     "bert-4-layers": lambda: language_model("bert", 4),

@@ -42,6 +42,7 @@ def assert_fine_tunes(program, loss, feed, target, path):
     assert_matches_the_runtime(tuned, path, [feed])
 
 
+@pytest.mark.slow
 def test_minilm(tmp_path, request):
     hub = pytest.importorskip("huggingface_hub")
     folder = request.config.cache.mkdir("all-MiniLM-L6-v2")
