@@ -1,4 +1,4 @@
-"""Do export and the passes grow linearly with the depth of a model, and leave its weights alone?
+"""Do export, the passes and loading grow linearly with depth, and do passes copy no weights?
 
 python -m benchmarks.scaling [--layers 12] [--width 128]
 
@@ -12,6 +12,7 @@ from __future__ import annotations
 import argparse
 import gc
 import sys
+import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable
@@ -110,9 +111,15 @@ def measure(models: list[Encoder], width: int) -> dict[str, tuple[Cost, Cost]]:
     sg.export(Encoder(1, width), example).apply(*passes)
     exports = [partial(sg.export, model, example) for model in models]
     applies = [partial(export().apply, *passes) for export in exports]
-    gc.collect()
-    gc.freeze()  # or a full collection of torch's own objects falls into one run or another
-    return {"export": costs_of(*exports), "passes": costs_of(*applies)}
+    with tempfile.TemporaryDirectory() as folder:
+        loads = []
+        for index, apply in enumerate(applies):
+            apply().save(path := f"{folder}/{index}.sgp")
+            loads.append(partial(sg.load, path))
+        gc.collect()
+        gc.freeze()  # or a full collection of torch's own objects falls into one run or another
+        stages = {"export": exports, "passes": applies, "load": loads}
+        return {stage: costs_of(*works) for stage, works in stages.items()}
 
 
 def main() -> int:
