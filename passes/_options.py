@@ -80,7 +80,7 @@ def select_parameters(body: Body, patterns: Patterns, option: str) -> set[str]:
     known = _parameter_names(body)
     chosen = {known[key] for key in _matches(known, patterns, option, "parameter")}
     _check_experts_alike(body, chosen.__contains__, option)
-    return {body.variables[name].host for name in chosen}
+    return {body.variables[name].graph_name for name in chosen}
 
 
 def select_modules(body: Body, patterns: Patterns, option: str) -> set[str]:
@@ -105,8 +105,8 @@ def enclosing_modules(path: str) -> list[str]:
 
 
 def _check_experts_alike(body: Body, is_chosen: Callable[[str], bool], option: str) -> None:
-    for host in body.parameters():
-        names = body.with_guests([host])
+    for name in body.parameters():
+        names = body.logical_names([name])
         if len(set(map(is_chosen, names))) > 1:
             raise StepgraphError(
                 f"{option} covers only some of {listing(names)}, which ExpertParallel joins.",
@@ -116,13 +116,13 @@ def _check_experts_alike(body: Body, is_chosen: Callable[[str], bool], option: s
 
 def check_no_experts(body: Body, what: str, fix: str) -> None:
     """Refuse what needs each rank's own gradient: an expert's is already summed over its group."""
-    if body.seated():
+    if body.on_one_rank():
         cause = f"{what} needs each rank's own gradients, which ExpertParallel does not keep apart."
         raise StepgraphError(cause, fix)
 
 
 def _parameter_names(body: Body) -> dict[str, str]:
-    parameters = [body.variables[name] for name in body.with_guests(body.parameters())]
+    parameters = [body.variables[name] for name in body.logical_names(body.parameters())]
     return {key: v.name for v in parameters for key in (v.name, *v.keys)}
 
 

@@ -97,7 +97,7 @@ class Backward(Pass):
             for index, part in enumerate(parts):
                 if index and part and name not in self.inputs:
                     sums = part_name(name, index)
-                    draft.declare(draft.variable_like(name, sums, Kind.WINDOW, per_rank=True))
+                    draft.declare(draft.variable_like(name, sums, Kind.WINDOW).as_partial())
                     parts[index] = [provide_gradient(draft, sums, part)]
             if any(parts):
                 provide_gradient(draft, name, [node for part in parts for node in part])

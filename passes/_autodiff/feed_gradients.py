@@ -8,6 +8,7 @@ from stepgraph.ir import (
     Pass,
     Phase,
     Role,
+    Shard,
     StepgraphError,
     Table,
     TensorType,
@@ -49,7 +50,7 @@ class FeedGradients(Pass):
             variable = body.variables[name]
             whole = TensorType(variable.model_dtype or variable.type.dtype, variable.whole_shape)
             fed = draft.add_feed(gradient_name(name), whole)
-            if split := variable.split:
+            if split := variable.placements.find(Shard):
                 with draft.emitting(Role.BACKWARD):
                     fed = draft.emit(take_part, fed, split.dim, split.block)
             provide_gradient(draft, name, [fed])

@@ -53,7 +53,7 @@ def differentiate_means(
         means = terms.means if any(counts.key(mean.count) for mean in terms.means) else []
         weights = [annotate(counts.emit(mean.count), name="@count") for mean in means]
         # An expert's gradient is summed over ranks within the backward: too soon to weight later.
-        if len(means) == 1 and not draft.body.seated():
+        if len(means) == 1 and not draft.body.on_one_rank():
             draft.table(Table.SIGNALS)[WEIGHT] = weights.pop()
         for index, weight in enumerate(weights):
             average = draft.emit(all_reduce, weight, DATA, True)

@@ -11,9 +11,10 @@ from stepgraph.ir import (
     EXPERT,
     Draft,
     Kind,
+    OnRank,
     Pass,
     Phase,
-    Seat,
+    Shard,
     StepgraphError,
     ancestors,
     annotate,
@@ -73,7 +74,7 @@ class ExpertParallel(Pass):
         state = [names for layer in layers for names in _Layer(draft, layer, self.size).deal()]
         draft.prune()
         for names in state:
-            _seat(draft, names)
+            _deal_out(draft, names)
         draft.note(f"{len(layers)} layers, with {len({*state})} tensors of experts on each rank")
 
 
@@ -160,7 +161,7 @@ class _Layer:
         if node.op != "placeholder":
             return form_of(node)[:3]
         variable = self._draft.body.variables.get(info(node).name)
-        if not variable or variable.split or variable.kind is Kind.CONSTANT:
+        if not variable or variable.placements.find(Shard) or variable.kind is Kind.CONSTANT:
             self._refuse(f"{describe(node)} is not a whole parameter or buffer")
         return variable.kind, variable.type, variable.trainable, variable.order
 
@@ -193,14 +194,17 @@ def _draws(node: Node) -> bool:
     return node.op == "call_function" and is_random(node)
 
 
-def _seat(draft: Draft, names: tuple[str, ...]) -> None:
-    """Seat these tensors, the parameters that they are copies of, and all other copies."""
+def _deal_out(draft: Draft, names: tuple[str, ...]) -> None:
+    """Put each of these tensors on its rank, with the parameter that it copies and all copies."""
     variables = draft.body.variables
     sources = tuple(variables[name].source or name for name in names)
     copies = zip(*(sorted(draft.copies(name)) for name in sources), strict=True)
     for group in (sources, *copies):
         for rank, name in enumerate(group):
-            if variables[name].seat not in (None, Seat(group, rank)):
+            placements, placed = variables[name].placements, OnRank(group, rank)
+            if placements.get(EXPERT, placed) != placed:
                 cause = f"{name!r} belongs to experts that would live on different ranks."
                 raise StepgraphError(cause, "give each expert its own parameters")
-            variables[name] = dataclasses.replace(variables[name], seat=Seat(group, rank))
+            variables[name] = dataclasses.replace(
+                variables[name], placements=placements | {EXPERT: placed}
+            )

@@ -83,12 +83,16 @@ class GradientMerge(Pass):
         self, draft: Draft, gradients: Mapping[str, Node], weight: Node | None, mean: int = 0
     ) -> tuple[dict[str, Node], Node | None]:
         """The merged gradients of one of the loss's means, and the sum of the weights."""
-        per_rank, total, merged = not draft.body.reduced, None, {}
+        total, merged = None, {}
+
+        def declare(sums: Variable) -> None:
+            draft.declare(sums if draft.body.reduced else sums.as_partial())
+
         if self.avg or weight:
             # Counted on the device, so that a flush divides by the runs that there really were.
             scalar = TensorType(torch.float32, ())
             count = f"{MERGED_WEIGHT}{mean or ''}"
-            draft.declare(Variable(count, scalar, Kind.WINDOW, per_rank=per_rank))
+            declare(Variable(count, scalar, Kind.WINDOW))
             total = _add_up(draft, count, weight or 1)
         if self.avg:
             # A rank that counted nothing has a zero sum, and must not poison the other ranks.
@@ -100,7 +104,7 @@ class GradientMerge(Pass):
                     gradient = draft.emit(scale, gradient, weight)
             sums = part_name(name, mean) if mean else f"{name}@merged"
             if not mean:
-                draft.declare(draft.variable_like(name, sums, Kind.WINDOW, per_rank=per_rank))
+                declare(draft.variable_like(name, sums, Kind.WINDOW))
             summed = _add_up(draft, sums, gradient)
             merged[name] = draft.emit(scale, summed, inverse) if self.avg else summed
         return merged, total

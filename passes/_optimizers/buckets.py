@@ -8,7 +8,7 @@ from itertools import groupby
 import torch
 from torch.fx import Node
 
-from stepgraph.ir import Draft, FlatBuffer, is_item, operand
+from stepgraph.ir import Draft, FlatBuffer, FlatShard, Placements, is_item, operand
 from stepgraph.ops import grad
 
 
@@ -37,7 +37,8 @@ class BucketPlan:
         """Declare the buffer that holds `MEMBER + suffix` of each member, and read it."""
         members = tuple(member + suffix for member in self.members)
         axis = self.treatment.shard_axis if sharded else None
-        buffer = FlatBuffer(self.name + suffix, dtype or self.treatment.dtype, members, axis)
+        placements = Placements({axis: FlatShard()} if axis else {})
+        buffer = FlatBuffer(self.name + suffix, dtype or self.treatment.dtype, members, placements)
         draft.body.buffers[buffer.name] = buffer
         return draft.placeholder(buffer.name)
 

@@ -15,6 +15,7 @@ from stepgraph.ir import (
     SKIPPED,
     Draft,
     Info,
+    OnRank,
     Pass,
     Phase,
     Role,
@@ -162,7 +163,7 @@ class _Fusion:
         shard_axis = NODE if options.group_size and axis == DATA else axis
         shard = options.shard and not self._others_touch_moments(name)
         # LAMB sums the norms of a cut tensor over all ranks, which hold different experts.
-        shard &= not (variable.seat and op_name(update.target) == "lamb")
+        shard &= not (variable.placements.find(OnRank) and op_name(update.target) == "lamb")
         copy_dtype = copy.type.dtype if copy else None
         return Treatment(
             variable.type.dtype, copy_dtype, whole, axis, split, shard_axis if shard else None

@@ -6,7 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
-from stepgraph.ir import LEARNING_RATE, Draft, Op, Pass, Phase, StepgraphError, annotate, listing
+from stepgraph.ir import (
+    LEARNING_RATE,
+    Draft,
+    Op,
+    Pass,
+    Phase,
+    Shard,
+    StepgraphError,
+    annotate,
+    listing,
+)
 from stepgraph.ops import adam, lamb, sgd
 from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import (
@@ -138,8 +148,8 @@ class Lamb(_Optimizer):
             settings["adapt"] = False
         if not self.master_norm and (copy := draft.half_copy(name)):
             settings["norm_dtype"] = copy.type.dtype
-        if split := draft.variable(name).split:
-            settings["axis"] = split.axis
+        if axis := draft.variable(name).placements.axis_of(Shard):
+            settings["axis"] = axis
         return settings
 
 

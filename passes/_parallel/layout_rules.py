@@ -13,6 +13,7 @@ from torch.fx import Node
 from stepgraph.ir import (
     Dim,
     Op,
+    Shard,
     ShardingRule,
     arguments,
     dropout_argument,
@@ -25,12 +26,12 @@ from stepgraph.ir import (
 )
 from stepgraph.ops import custom_gradient
 
-from .layouts import Blocked, Cutter, Layout, Needs, shape_of, slice_start
+from .layouts import Blocked, Cutter, Needs, shape_of, slice_start
 
-_Pairs = Iterable[tuple[Node, Layout | None]]
+_Pairs = Iterable[tuple[Node, Shard | None]]
 
 
-def needs_of(node: Node, layout: Layout, cutter: Cutter) -> Needs:
+def needs_of(node: Node, layout: Shard, cutter: Cutter) -> Needs:
     """What `node` must be given, to compute just this rank's part of its result."""
     if is_item(node):
         return {operand(node): layout}
@@ -50,7 +51,7 @@ class _Call:
 
     node: Node
     arguments: dict[str, Any]
-    layout: Layout
+    layout: Shard
     cutter: Cutter
 
     @property
@@ -66,8 +67,8 @@ class _Call:
         """1 if the last dimension is cut, 2 if the one before it, and so on."""
         return len(self.shape) - self.layout.dim
 
-    def at(self, dim: int) -> Layout:
-        return Layout(dim, self.layout.block)
+    def at(self, dim: int) -> Shard:
+        return Shard(dim, self.layout.block)
 
     def dims(self, name: str = "dim", of: Node | None = None) -> list[int]:
         """An argument that names dimensions, counted from the front. None names them all."""
@@ -86,7 +87,7 @@ class _Call:
                 reason = f"needs {size} to be a multiple of {stride}"
                 raise Blocked(self.node, reason, uneven=True)
 
-    def broadcast(self, sources: Iterable[Node | None]) -> Iterator[tuple[Node, Layout | None]]:
+    def broadcast(self, sources: Iterable[Node | None]) -> Iterator[tuple[Node, Shard | None]]:
         """An input that lacks the dimension, or has it as 1, is needed whole."""
         for source in filter(None, sources):
             dim = len(shape_of(source)) - self.from_end
@@ -117,7 +118,7 @@ def _reshape(call: _Call) -> _Pairs:
         else:
             fits = cutter.quotient(size, block * cutter.ranks) is not None
         if fits:
-            return [(call.x, Layout(candidate, block))]
+            return [(call.x, Shard(candidate, block))]
     reason = f"cannot share {tensor_type(call.x)} out evenly among {cutter.ranks} ranks"
     raise Blocked(call.node, reason, uneven=True)
 
@@ -253,7 +254,7 @@ def _stack(call: _Call) -> _Pairs:
     return [(piece, call.at(dim - (dim > new))) for piece in call.arguments["tensors"]]
 
 
-def _grouped(call: _Call, source: Node) -> tuple[Node, Layout | None]:
+def _grouped(call: _Call, source: Node) -> tuple[Node, Shard | None]:
     """Each index of `source` serves a group of neighbours in the result, as a key head does."""
     dim = len(shape_of(source)) - call.from_end
     groups = shape_of(source)[dim]
@@ -263,7 +264,7 @@ def _grouped(call: _Call, source: Node) -> tuple[Node, Layout | None]:
     if not isinstance(members, int) or call.layout.block % members:
         reason = f"cannot share {tensor_type(source)} out evenly among {call.cutter.ranks} ranks"
         raise Blocked(call.node, reason, uneven=True)
-    return source, Layout(dim, call.layout.block // members)
+    return source, Shard(dim, call.layout.block // members)
 
 
 def _repeat_interleave(call: _Call) -> _Pairs:

@@ -4,26 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from torch.fx import Node
 
-from stepgraph.ir import Dim, Inference, arguments, operand, value_type
+from stepgraph.ir import Dim, Inference, Shard, arguments, operand, value_type
 
-
-@dataclass(frozen=True)
-class Layout:
-    """Index i of dimension `dim` belongs to rank (i // block) % ranks.
-
-    With H heads of width d on T ranks, a QKV projection laid out [head, 3, d] has the block 3Hd/T,
-    one laid out [3, head, d] has Hd/T, and a dimension [batch * head] has H/T.
-    """
-
-    dim: int
-    block: int
-
-
-Needs = dict[Node, Layout | None]  # of each input; None is the whole of it
+Needs = dict[Node, Shard | None]  # of each input; None is the whole of it
 
 
 class Blocked(Exception):
@@ -47,7 +33,7 @@ class Cutter:
         self._inference, self.ranks = inference, ranks
         self._simplified: dict[str, Dim] = {}
 
-    def is_padded(self, node: Node, layout: Layout) -> bool:
+    def is_padded(self, node: Node, layout: Shard) -> bool:
         size = shape_of(node)[layout.dim]
         return isinstance(size, int) and size % (layout.block * self.ranks) != 0
 

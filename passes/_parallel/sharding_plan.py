@@ -16,6 +16,7 @@ from torch.fx import Node
 from stepgraph.ir import (
     Body,
     Kind,
+    Shard,
     ancestors,
     arguments,
     descendants,
@@ -30,7 +31,7 @@ from stepgraph.ir import (
 )
 
 from .layout_rules import needs_of
-from .layouts import Blocked, Cutter, Layout, Needs, shape_of
+from .layouts import Blocked, Cutter, Needs, shape_of
 
 _MOST_RANKS = 64  # among which to look for sizes that would divide
 _BOTTLENECK = 4  # a projection that widens this much, as a low-rank adapter's does, ends no region
@@ -53,7 +54,7 @@ class Projection:
 class Region:
     end: Node  # its result is whole
     needs: dict[Node, Needs]  # of `end`, and of each op that computes a part
-    layouts: dict[Node, Layout] = field(default_factory=dict)
+    layouts: dict[Node, Shard] = field(default_factory=dict)
     columns: list[Node] = field(default_factory=list)
 
 
@@ -74,7 +75,7 @@ class Plan:
 
     def __init__(self, body: Body, ranks: int, spared: Collection[Node]) -> None:
         self.cutter = Cutter(body.inference, ranks)
-        self.layouts: dict[Node, Layout] = {}
+        self.layouts: dict[Node, Shard] = {}
         self.needs: dict[Node, Needs] = {}
         self.regions: list[Region] = []
         self.lookups: list[Node] = []
@@ -154,7 +155,7 @@ class Plan:
         for node, (rows, width) in shapes.items():
             if self._is_free(node) and rows >= max(min(width, longest), self.cutter.ranks):
                 weight, indices = arguments(node)["weight"], arguments(node)["indices"]
-                self.needs[node] = {weight: Layout(0, self._block(rows)), indices: None}
+                self.needs[node] = {weight: Shard(0, self._block(rows)), indices: None}
                 self.lookups.append(node)
                 tables |= dict.fromkeys(self.parameters_of(weight), rows)
         return tables
@@ -193,8 +194,8 @@ class Plan:
             raise Blocked(row, reason, uneven=True)
         block = projection.inputs // cutter.ranks
         needs: Needs = {
-            projection.x: Layout(len(shape_of(projection.x)) - 1, block),
-            projection.weight: Layout(projection.input_dim, block),
+            projection.x: Shard(len(shape_of(projection.x)) - 1, block),
+            projection.weight: Shard(projection.input_dim, block),
         }
         return self._grown(Region(row, {row: needs}), cutter, sealed=True)
 
@@ -225,7 +226,7 @@ class Plan:
         return region
 
     @staticmethod
-    def _agreed(node: Node, region: Region, sealed: bool) -> Layout:
+    def _agreed(node: Node, region: Region, sealed: bool) -> Shard:
         wishes = {u: region.needs.get(u, {}).get(node) for u in node.users if not is_bind(u)}
         layouts = {layout for layout in wishes.values() if layout}
         if len(layouts) > 1:
@@ -249,7 +250,7 @@ class Plan:
         for node, projection in self.projections.items():
             onto_words = self._is_free(node) and projection.outputs in tables.values()
             if onto_words and (node not in inner or self._is_tied(node, tables)):
-                layout = Layout(len(shape_of(node)) - 1, self._block(projection.outputs))
+                layout = Shard(len(shape_of(node)) - 1, self._block(projection.outputs))
                 self.layouts[node], self.needs[node] = layout, needs_of(node, layout, self.cutter)
                 self.heads.append(node)
 
@@ -259,7 +260,7 @@ class Plan:
         classes = shape_of(logits)[dim]
         if not isinstance(classes, int) or classes < self.cutter.ranks:
             return
-        needs: Needs = {logits: Layout(dim, self._block(classes))}
+        needs: Needs = {logits: Shard(dim, self._block(classes))}
         try:
             if is_float(target):
                 raise Blocked(node, "has probabilities as its target")
@@ -280,7 +281,7 @@ class Plan:
         This is how a layout reaches a parameter, through its casts, and a table of position biases
         that many layers share.
         """
-        stored: dict[str, dict[Node, Layout | None]] = {}
+        stored: dict[str, dict[Node, Shard | None]] = {}
         for node in reversed(self._nodes):
             if is_item(node):  # decided with the op's other results
                 continue

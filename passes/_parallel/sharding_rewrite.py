@@ -12,8 +12,8 @@ from stepgraph.ir import (
     TENSOR,
     Dim,
     Draft,
+    Shard,
     Size,
-    Split,
     TensorType,
     annotate,
     arguments,
@@ -40,7 +40,7 @@ from stepgraph.ops import (
     take_part,
 )
 
-from .layouts import Layout, shape_of, slice_start
+from .layouts import shape_of, slice_start
 from .sharding_plan import Plan
 
 aten = torch.ops.aten
@@ -111,16 +111,17 @@ class _Rewrite:
                 self._use_local_sizes(node, layout, original)
             self._draft.retype(node)
 
-    def _split_variable(self, name: str, layout: Layout) -> None:
+    def _split_variable(self, name: str, layout: Shard) -> None:
         draft = self._draft
         parameter = draft.variable(name).source or name
         for each in (parameter, *draft.copies(parameter)):
             variable = draft.variable(each)
-            split = Split(TENSOR, layout.dim, layout.block, variable.whole_shape[layout.dim])
+            shard = Shard(layout.dim, layout.block, variable.whole_shape[layout.dim])
             shape = tuple(self._local(variable.whole_shape, layout))
-            draft.update_variable(each, split=split, type=TensorType(variable.type.dtype, shape))
+            part = TensorType(variable.type.dtype, shape)
+            draft.update_variable(each, placements=variable.placements | {TENSOR: shard}, type=part)
 
-    def _local(self, shape: Any, layout: Layout) -> list[Dim]:
+    def _local(self, shape: Any, layout: Shard) -> list[Dim]:
         sizes = list(shape)
         sizes[layout.dim] = self._cutter.local(sizes[layout.dim], layout.block)
         return sizes
@@ -172,7 +173,7 @@ class _Rewrite:
             self._moved[node] = self._draft.emit(leave_region, node, *filter(None, [bias]))
         annotate(node, name=f"{info(node).name}@term" if info(node).name else "", site="")
 
-    def _draw_apart(self, node: Node, layout: Layout) -> None:
+    def _draw_apart(self, node: Node, layout: Shard) -> None:
         given, picked = arguments(node), items(node)
         if op_name(node.target) == "dropout":
             call = [sharded_dropout, given["input"], given["p"]]
@@ -181,7 +182,7 @@ class _Rewrite:
         self._become(node, *call, layout.dim, layout.block)
         self._moved |= dict.fromkeys(picked.values(), node)
 
-    def _use_local_sizes(self, node: Node, layout: Layout, original: dict[str, Any]) -> None:
+    def _use_local_sizes(self, node: Node, layout: Shard, original: dict[str, Any]) -> None:
         name, whole = op_name(node.target), self._whole[node]
         if name in ("squeeze", "unflatten"):  # a part's size may be 1, and must not be squeezed
             self._become(node, aten.reshape.default, operand(node), self._local(whole, layout))
@@ -199,7 +200,7 @@ class _Rewrite:
             self._become(node, aten.split_with_sizes.default, operand(node), pieces, layout.dim)
 
 
-def _works_along(node: Node, layout: Layout) -> bool:
+def _works_along(node: Node, layout: Shard) -> bool:
     return bool(arguments(node)["dim"] % len(tensor_type(operand(node)).shape) == layout.dim)
 
 

@@ -102,7 +102,7 @@ def _dealt_out(body: Body) -> set[Node]:
 
 def _share(body: Body) -> str:
     parameters = body.parameters().values()
-    held = sum(variable.type.numel() for variable in parameters if not variable.is_guest)
+    held = sum(variable.type.numel() for variable in parameters if variable.in_graph)
     whole = sum(math.prod(variable.whole_shape) for variable in parameters)
     split = sum(variable.split_axis == TENSOR for variable in parameters)
     return f"split {split} of {len(parameters)} parameters, so a rank holds {held / whole:.0%}"

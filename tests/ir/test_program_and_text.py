@@ -126,7 +126,7 @@ def test_the_text_shows_sources_updates_and_flat_buffers(program):
     step_block, update_block = str(program.baseline()).split("update every 1:")
     assert "lamb(" not in step_block
     assert re.search(r"\n  weight@m <- \S+ unless @skipped", update_block)
-    assert "@flat0@m: f32[10] sharded(data) holds" in str(program)
+    assert "@flat0@m: f32[10] data=flat_shard holds" in str(program)
 
 
 def test_no_name_in_the_text_is_defined_twice(forward):

@@ -114,7 +114,7 @@ def test_the_documented_layout_holds_each_weight_once(path):
     digest = hashlib.sha256()
     for key, x in arrays.items():
         digest.update(json.dumps([key, str(x.dtype), x.shape]).encode() + x.tobytes())
-    assert stamp == {"version": 1, "sha256": digest.hexdigest()}
+    assert stamp == {"version": 2, "sha256": digest.hexdigest()}
 
 
 def test_a_value_in_which_the_baseline_differs_is_kept(path):
@@ -242,21 +242,23 @@ FIELDS = {
     "Applied": "name text defining phase provides='' note=''",
     "Body": "graph feeds={} variables={} buffers={} values={} example={} initializers={} "
     "dims={} conditions=() "
-    "axes={} loss=None every=1 reduced=False alarms={} history=()",
+    "axes={} loss=None every=1 reduced=False history=()",
     "Document": "program baseline=None",
-    "FlatBuffer": "name dtype members axis=None",
+    "FlatBuffer": "name dtype members placements={}",
     "Info": "role='forward' name='' module='' source='' site='' full_precision=False "
     "checkpoint=None absorbed=()",
-    "Seat": "names rank",
-    "Split": "axis dim block length",
+    "FlatShard": "",
+    "OnRank": "names rank",
+    "Partial": "",
+    "Shard": "dim block length=None",
     "StoredNode": "op args=() kwargs={} info",
     "TensorType": "dtype shape",
     "Variable": "name type kind trainable=False keys=() model_dtype=None source=None fill=0.0 "
-    "per_rank=False split=None order=None seat=None",
+    "placements={} order=None",
 }
 
 
-def test_the_fields_and_defaults_of_version_1():
+def test_the_fields_and_defaults_of_the_format():
     def spelled(field):
         default = codecs._default(field)
         if default is dataclasses.MISSING or isinstance(default, torch.fx.Graph | nodes.Info):

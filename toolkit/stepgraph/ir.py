@@ -15,6 +15,7 @@ from stepgraph._rewrite.rules import Outcome
 # A program's data
 from stepgraph._ir.body import SEED, SKIP, WEIGHT, Body, Phase, Table, in_update, table_of
 from stepgraph._ir.mesh import DATA, EXPERT, NODE, TENSOR, data_axis
+from stepgraph._ir.placement import FlatShard, OnRank, Partial, Placements, Shard
 from stepgraph._ir.variables import (
     GRAD_NORM,
     LEARNING_RATE,
@@ -23,8 +24,6 @@ from stepgraph._ir.variables import (
     UPDATE_COUNT,
     FlatBuffer,
     Kind,
-    Seat,
-    Split,
     Variable,
     gradient_name,
     round_up,

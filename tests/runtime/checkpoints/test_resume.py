@@ -201,7 +201,9 @@ def with_tensor_ranks(size, folder, saving):
     passes = P.Backward(), P.AllReduce(), P.Lamb(0.1), P.FuseOptimizer()
     split = exported.apply(*[P.TensorParallel(size)] * (size > 1), *passes)
     exe = sg.Executor(split, device="cpu")
-    assert size == 1 or all(exe._body.variables[f"{n}.weight@m"].split for n in ("up", "embedding"))
+    assert size == 1 or all(
+        exe._body.variables[f"{n}.weight@m"].split_axis for n in ("up", "embedding")
+    )
     if saving:
         exe.run({"ids": torch.arange(11)})
         exe.save(folder)

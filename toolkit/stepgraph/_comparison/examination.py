@@ -28,8 +28,8 @@ def examine(job: Job) -> Outcome:
     if paired.switched_off:
         names = listing(paired.switched_off, 3)
         outcome.notes.append(f"off in all tests, since the programs draw them otherwise: {names}")
-    skips, seated = SKIPPED in job.candidate.variables, job.candidate.seated()
-    victim = variants.choose_victim(job.baseline, seated) if skips else None
+    skips, dealt_out = SKIPPED in job.candidate.variables, job.candidate.on_one_rank()
+    victim = variants.choose_victim(job.baseline, dealt_out) if skips else None
     candidate = variants.leading(paired.candidate, victim)
     baseline = variants.following(
         paired.baseline, _empty(job.baseline) - job.candidate.table(Table.RAW).keys()
@@ -75,7 +75,9 @@ def _lost_state(job: Job) -> list[str]:
 def _structural_faults(job: Job) -> list[str]:
     """What would make tensors go uncompared."""
     candidate, baseline = job.candidate, job.baseline
-    ours, theirs = (set(body.with_guests(body.table(Table.RAW))) for body in (candidate, baseline))
+    ours, theirs = (
+        set(body.logical_names(body.table(Table.RAW))) for body in (candidate, baseline)
+    )
     theirs -= _empty(baseline) - ours
     reshaped = [
         name

@@ -46,7 +46,7 @@ class Observation:
 class Side(Executor):
     """`axes` are the candidate's, so that every side gives each rank the same share of the data.
 
-    On the reference back end, `watcher` is shown every value. `seated` are the experts' tensors
+    On the reference back end, `watcher` is shown every value. `dealt_out` are the experts' tensors
     that some side deals out: their gradients are compared as means over the expert axis.
     """
 
@@ -59,9 +59,9 @@ class Side(Executor):
         device: torch.device,
         backend: str,
         watcher: Watcher | None,
-        seated: Collection[str] = (),
+        dealt_out: Collection[str] = (),
     ) -> None:
-        self._averaged = set(seated) - body.seated()
+        self._averaged = set(dealt_out) - body.on_one_rank()
         self._axes = {**axes, **body.axes}
         super().__init__(Program(body), device=device, backend=backend)
         self._manner = _Manner(watcher)
@@ -96,7 +96,7 @@ class Side(Executor):
         available = dict(feeds)
         for name in self._gradient_names if leader else ():
             assert leader is not None
-            names, ratio = self.body.with_guests([name]), loss_scale / leader.loss_scale
+            names, ratio = self.body.logical_names([name]), loss_scale / leader.loss_scale
             if len(names) > 1:
                 part, ratio = leader.gradients[names[self.mesh.rank(EXPERT)]], ratio * len(names)
             else:
@@ -104,12 +104,12 @@ class Side(Executor):
             available[name + GIVEN] = part if ratio == 1 else part.double() * ratio
         results = self.run({n: available[n] for n in self.body.feeds}, [*self._fetch, *also])
         gradients = {}
-        for host in self._gradient_names:
-            raw = results.pop(host + RAW)
-            for name in self.body.with_guests([host]):
+        for graph_name in self._gradient_names:
+            raw = results.pop(graph_name + RAW)
+            for name in self.body.logical_names([graph_name]):
                 gradients[name] = self._storage.whole_gradient(name, raw)
-            for found, key in ((gradients, host), (results, gradient_name(host))):
-                if host in self._averaged and key in found:
+            for found, key in ((gradients, graph_name), (results, gradient_name(graph_name))):
+                if graph_name in self._averaged and key in found:
                     share = found[key].to(at_least_fp32(raw.dtype)) / self.mesh.size(EXPERT)
                     found[key] = all_reduce(share, self.mesh, EXPERT)
         return Observation(results, gradients, loss_scale)

@@ -51,14 +51,16 @@ class Trial:
         self._job, self._test, self._bodies, self._draws = job, test, bodies, draws
         self._device, self._batches = device, Batches(job.candidate, job.batches)
         self._sketches = [Sketches() for _ in bodies] if job.locate else []
-        seated = bodies[0].seated() | bodies[1].seated()
+        dealt_out = bodies[0].on_one_rank() | bodies[1].on_one_rank()
         self._sides = [
-            Side(body, bodies[0].axes, device, "reference" if i else backend, watcher, seated)
+            Side(body, bodies[0].axes, device, "reference" if i else backend, watcher, dealt_out)
             for i, (body, watcher) in enumerate(itertools.zip_longest(bodies, self._sketches))
         ]
         self._leader = self._sides[0]
         # An expert's partial sum covers its whole group on one side; the update then shows it.
-        sums = {name for name, v in bodies[0].variables.items() if v.kind is Kind.WINDOW} & seated
+        sums = {
+            name for name, v in bodies[0].variables.items() if v.kind is Kind.WINDOW
+        } & dealt_out
         ours = set(public_state(bodies[0])) - sums
         self._state = [name for name in public_state(bodies[1]) if name in ours]
         self._samples: list[Sample] = []
@@ -168,7 +170,7 @@ class Trial:
     def _observe(self, side: Side, feeds: Batch, leader: Observation | None) -> Observation:
         # What users fetch as `NAME@GRAD` lies a step beyond the raw gradient, so look at it once.
         first = isinstance(self._test, Logic) and not self._runs
-        trained = side.body.with_guests(side.body.table(Table.RAW))
+        trained = side.body.logical_names(side.body.table(Table.RAW))
         also = [gradient_name(name) for name in trained] if first else []
         with seeded(self._device, derived_seed("compare", self._runs)):
             return side.observe(feeds, leader, also)

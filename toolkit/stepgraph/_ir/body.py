@@ -15,6 +15,7 @@ from .builtin import bind
 from .inference import Inference
 from .initializers import Initializer
 from .nodes import Role, info, is_bind, operand
+from .placement import OnRank
 from .records import from_records, to_records
 from .sizes import Size
 from .types import TensorType
@@ -86,7 +87,6 @@ class Body:
     loss: str | None = None  # the output that Backward differentiates
     every: int = 1
     reduced: bool = False  # the current gradients are the same on all data ranks
-    alarms: dict[str, str] = field(default_factory=dict)  # flag variable -> warning when it is set
     history: tuple[Applied, ...] = ()
 
     def copy(self, order: Iterable[Node] | None = None) -> Body:
@@ -141,18 +141,20 @@ class Body:
         return self.initializers[name].read().to(self.variables[name].type.dtype)
 
     def parameters(self) -> dict[str, Variable]:
-        """Those that the graph can read, which leaves out guests."""
+        """Those that the graph can read, by the names that it knows them by."""
         found = (v for v in self.variables.values() if v.kind is Kind.PARAMETER)
-        return {variable.name: variable for variable in found if not variable.is_guest}
+        return {variable.name: variable for variable in found if variable.in_graph}
 
-    def seated(self) -> set[str]:
-        """The variables that only one rank of the expert axis holds."""
-        return {name for name, variable in self.variables.items() if variable.seat}
+    def on_one_rank(self) -> set[str]:
+        """The variables that only one rank of an axis holds, as an expert's are."""
+        return {name for name, v in self.variables.items() if v.placements.find(OnRank)}
 
-    def with_guests(self, names: Iterable[str]) -> list[str]:
-        """All that these names stand for, on one rank or another."""
-        seats = {n: self.variables[n].seat if n in self.variables else None for n in names}
-        return [each for name, seat in seats.items() for each in (seat.names if seat else [name])]
+    def logical_names(self, names: Iterable[str]) -> list[str]:
+        """All that these names of the graph stand for, on one rank or another."""
+        found = {
+            n: n in self.variables and self.variables[n].placements.find(OnRank) for n in names
+        }
+        return [each for name, at in found.items() for each in (at.names if at else [name])]
 
     def homes(self) -> dict[str, FlatBuffer]:
         """The flat buffer of each variable that lives in one."""
@@ -162,7 +164,7 @@ class Body:
         """The variables that runs assign, directly or through their flat buffer."""
         names = {name for table in tables for name in self.binds(table)}
         packed = (self.buffers[name].members for name in names if name in self.buffers)
-        return set(self.with_guests((names - self.buffers.keys()).union(*packed)))
+        return set(self.logical_names((names - self.buffers.keys()).union(*packed)))
 
     def model_outputs(self) -> dict[str, Node]:
         """The outputs other than gradients."""

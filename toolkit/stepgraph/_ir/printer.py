@@ -42,7 +42,7 @@ class _Printer:
             found = [variable for variable in body.variables.values() if variable.kind is kind]
             lines += _wrapped(kind.value, [_declaration(variable) for variable in found])
         for buffer in body.buffers.values():
-            sharded = f" sharded({buffer.axis})" if buffer.axis else ""
+            sharded = f" {buffer.placements}" if buffer.placements else ""
             first, *rest = buffer.members
             head = f"{buffer.name}: {body.input_type(buffer.name)}{sharded} holds {first}"
             lines += _wrapped("flat", [head, *rest])
@@ -123,14 +123,10 @@ def _declaration(variable: Variable) -> str:
     words = [f"{variable.name}: {variable.type}"]
     if variable.kind is Kind.PARAMETER and not variable.trainable:
         words.append("frozen")
-    if variable.split:
-        words.append(f"split({variable.split.axis}, dim {variable.split.dim})")
-    if variable.seat:
-        words.append(f"expert rank({variable.seat.rank}, as {variable.host})")
+    if variable.placements:
+        words.append(str(variable.placements))
     if variable.order:
         words.append(f"order({','.join(map(str, variable.order))})")
-    if variable.per_rank:
-        words.append("per rank")
     return " ".join(words)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -10,7 +11,8 @@ from itertools import accumulate
 
 import torch
 
-from .mesh import EXPERT
+from .mesh import data_axis
+from .placement import REPLICATED, FlatShard, OnRank, Partial, Placements, Shard
 from .types import TensorType
 
 LEARNING_RATE, UPDATE_COUNT, LOSS_SCALE = "@lr", "@step", "@loss_scale"
@@ -32,31 +34,6 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True)
-class Split:
-    """Index i of dimension `dim` belongs to rank (i // block) % ranks of a mesh axis.
-
-    `length` is that dimension in the whole tensor. Zeros pad it where the ranks do not divide it.
-    """
-
-    axis: str
-    dim: int
-    block: int
-    length: int
-
-
-@dataclass(frozen=True)
-class Seat:
-    """`names` are variables of one type, and rank r of the expert axis holds only `names[r]`.
-
-    The graph is the same on all ranks, so it knows them all by the first name, the *host*. The
-    others are *guests*: no op reads them, but all else treats them as it does any variable.
-    """
-
-    names: tuple[str, ...]
-    rank: int
-
-
-@dataclass(frozen=True)
 class Variable:
     """One logical tensor of state. Its type is that of the part which one rank's graph sees."""
 
@@ -71,41 +48,49 @@ class Variable:
     # Without a stored value, it starts as the variable `source`, or else filled with `fill`.
     source: str | None = None
     fill: float = 0.0
-    per_rank: bool = False  # data ranks hold different values
-    split: Split | None = None
+    placements: Placements = REPLICATED
     order: tuple[int, ...] | None = None  # its dimensions from slowest to fastest in memory
-    seat: Seat | None = None
 
     @property
-    def host(self) -> str:
+    def graph_name(self) -> str:
         """The name by which the graph knows it."""
-        return self.seat.names[0] if self.seat else self.name
+        placed = self.placements.find(OnRank)
+        return placed.names[0] if placed else self.name
 
     @property
-    def is_guest(self) -> bool:
-        return self.host != self.name
+    def in_graph(self) -> bool:
+        return self.graph_name == self.name
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
-        shape = list(self.type._at({}))
-        if self.split:
-            shape[self.split.dim] = self.split.length
+        shape = list(self.type.shape_at({}))
+        if (shard := self.placements.find(Shard)) and shard.length is not None:
+            shape[shard.dim] = shard.length
         return tuple(shape)
 
     @property
     def split_axis(self) -> str | None:
         """The axis along which ranks hold different things under the graph's name for it."""
-        return self.split.axis if self.split else EXPERT if self.seat else None
+        return self.placements.axis_of(Shard, OnRank)
+
+    def as_partial(self) -> Variable:
+        """It as a sum to which each of the ranks that see different data holds its own term."""
+        placements = self.placements | {data_axis(self.split_axis): Partial()}
+        return dataclasses.replace(self, placements=placements)
 
 
 @dataclass(frozen=True)
 class FlatBuffer:
-    """Variables of one dtype, stored end to end. With an `axis`, each rank keeps one even shard."""
+    """Variables of one dtype, stored end to end."""
 
     name: str
     dtype: torch.dtype
     members: tuple[str, ...]
-    axis: str | None = None
+    placements: Placements = REPLICATED
+
+    @property
+    def shard_axis(self) -> str | None:
+        return self.placements.axis_of(FlatShard)
 
 
 ALIGNMENT = 64  # elements: 128 bytes of half precision

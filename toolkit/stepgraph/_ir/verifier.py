@@ -142,8 +142,8 @@ def _input_type(body: Body, node: Node, homes: dict[str, Any]) -> TensorType:
     found = body.input_type(name)
     if found is None:
         raise StepgraphError(f"The graph reads {name!r}, which is not declared.", "declare it")
-    _check_not_guest(body, name)
-    if name in homes and homes[name].axis:
+    _check_in_graph(body, name)
+    if name in homes and homes[name].shard_axis:
         raise StepgraphError(
             f"A pass reads {name!r}, but each rank holds only a shard of it.",
             "use FuseOptimizer(shard=False)",
@@ -151,11 +151,11 @@ def _input_type(body: Body, node: Node, homes: dict[str, Any]) -> TensorType:
     return found
 
 
-def _check_not_guest(body: Body, name: str) -> None:
-    if name in body.variables and body.variables[name].is_guest:
+def _check_in_graph(body: Body, name: str) -> None:
+    if name in body.variables and not body.variables[name].in_graph:
         raise StepgraphError(
             f"An op uses {name!r}, which ExpertParallel has put on one rank.",
-            f"use {body.variables[name].host!r}, which stands for each rank's own expert",
+            f"use {body.variables[name].graph_name!r}, which stands for each rank's own expert",
         )
 
 
@@ -208,7 +208,7 @@ def _check_bind(body: Body, node: Node) -> None:
             "emit booleans inside `with draft.before(node)` of a forward node, for draft.check",
         )
     if table in (*ASSIGNMENTS, Table.GRADIENTS):
-        _check_not_guest(body, name)
+        _check_in_graph(body, name)
         expected = None if name in body.feeds else body.input_type(name)
         if not _same(body, found, expected):
             what = "gradient" if table is Table.GRADIENTS else "new value"

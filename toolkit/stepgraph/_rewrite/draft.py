@@ -27,13 +27,13 @@ from stepgraph._ir.nodes import (
 )
 from stepgraph._ir.op import is_op, op_name
 from stepgraph._ir.ordering import ancestors, inputs_first, reachable
+from stepgraph._ir.placement import OnRank, Shard
 from stepgraph._ir.types import HALF_DTYPES, TensorType, dtype_name
 from stepgraph._ir.variables import (
     GRAD_NORM,
     LEARNING_RATE,
     UPDATE_COUNT,
     Kind,
-    Seat,
     Variable,
 )
 
@@ -352,14 +352,16 @@ class Draft:
     def variable_like(self, model: str, name: str, kind: Kind, **fields: Any) -> Variable:
         """A variable to `declare`, with the type, the layout and the ranks of `model`."""
         like = self.variable(model)
-        if like.seat:
-            if like.is_guest or model not in name:
+        placements = like.placements.only(Shard, OnRank)
+        if placed := placements.find(OnRank):
+            if not like.in_graph or model not in name:
                 raise StepgraphError(
                     f"{name!r} cannot be kept for every expert, as state like {model!r} must be.",
-                    f"make it like {like.host!r}, with a name that contains that one",
+                    f"make it like {like.graph_name!r}, with a name that contains that one",
                 )
-            fields["seat"] = Seat(tuple(name.replace(model, n, 1) for n in like.seat.names), 0)
-        return Variable(name, like.type, kind, split=like.split, order=like.order, **fields)
+            names = tuple(name.replace(model, each, 1) for each in placed.names)
+            placements |= {str(like.split_axis): OnRank(names, 0)}
+        return Variable(name, like.type, kind, placements=placements, order=like.order, **fields)
 
     def declare(self, variable: Variable) -> None:
         """Add a variable of any kind. `add_state` is the short form for plain state."""
@@ -369,16 +371,16 @@ class Draft:
                 "choose a name that is not in use and contains '@', such as 'weight@average'",
             )
         self.body.variables[variable.name] = variable
-        if variable.seat and not variable.is_guest:
-            names = variable.seat.names
-            sources = self.body.with_guests([variable.source] if variable.source else [])
-            for rank, name in enumerate(names[1:], 1):
-                source, seat = sources[rank] if sources else None, Seat(names, rank)
-                self.declare(dataclasses.replace(variable, name=name, source=source, seat=seat))
+        if (placed := variable.placements.find(OnRank)) and variable.in_graph:
+            sources = self.body.logical_names([variable.source] if variable.source else [])
+            for rank, name in enumerate(placed.names[1:], 1):
+                at = variable.placements | {str(variable.split_axis): OnRank(placed.names, rank)}
+                source = sources[rank] if sources else None
+                self.declare(dataclasses.replace(variable, name=name, source=source, placements=at))
 
     def update_variable(self, name: str, **changes: Any) -> None:
         """Change fields of a variable's declaration."""
-        for each in self.body.with_guests([name]):
+        for each in self.body.logical_names([name]):
             self.body.variables[each] = dataclasses.replace(self.variable(each), **changes)
         if name in self._placeholders:
             self._placeholders[name].meta["type"] = self.body.variables[name].type

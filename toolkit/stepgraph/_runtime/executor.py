@@ -86,12 +86,12 @@ class Executor:
         self._assigned = [n for n in body.assigned() if body.variables[n].kind is not Kind.COPY]
         self._window = frozenset(n for n, v in body.variables.items() if v.kind is Kind.WINDOW)
         self._monitor = Monitor(body, self._storage.tensors, self._scope._checks)
-        # The graph's output for each that can be fetched; they differ for a guest's gradient.
+        # The graph's output for each that can be fetched; they differ for an expert's gradient.
         self._outputs = {name: name for name in program._body.table(Table.OUTPUTS)}
-        for host in body.table(Table.RAW):
-            fetched = map(gradient_name, body.with_guests([host]))
-            if gradient_name(host) in self._outputs:
-                self._outputs |= dict.fromkeys(fetched, gradient_name(host))
+        for name in body.table(Table.RAW):
+            if gradient_name(name) in self._outputs:
+                fetched = map(gradient_name, body.logical_names([name]))
+                self._outputs |= dict.fromkeys(fetched, gradient_name(name))
         self._collective_check = CollectiveCheck(body, self._mesh, self._world, self._scope)
         self._default_fetch = program._body.default_fetch()
         self._schedules: dict[tuple[Blocks, tuple[str, ...]], Schedule] = {}

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from stepgraph._ir.errors import StepgraphError, listing, suggest
 from stepgraph._ir.given_values import LEAST, as_tensor, check_holds, check_range, in_range
+from stepgraph._ir.placement import REPLICATED, Partial, Varying
 from stepgraph._ir.variables import LEARNING_RATE, UPDATE_COUNT, Kind, Variable
 
 from .deferred_checks import DeferredChecks
@@ -123,7 +124,10 @@ class Scope(Mapping[str, Tensor]):
         return torch.where(in_range(name, scalar.double()), scalar.to(old.dtype), old)
 
     def _note_assignment(self, name: str, value: Tensor, holder: Storage) -> None:
-        may_differ = any(name in storage.per_rank for storage in (holder, *self._stale))
+        placements = (
+            storage.placements.get(name, REPLICATED) for storage in (holder, *self._stale)
+        )
+        may_differ = any(found.axis_of(Partial, Varying) for found in placements)
         if holder.context.mesh.world_size > 1 and not may_differ:
             self._unconfirmed[name] = checksum(value.to(holder.variables[name].type.dtype))
 

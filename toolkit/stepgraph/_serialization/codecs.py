@@ -115,6 +115,23 @@ def mapping(key: Codec, item: Codec) -> Codec:
     return Codec(lambda x: each(item.write, x), lambda x: each(item.read, x))
 
 
+def one_of(**kinds: tuple[type, Codec]) -> Codec:
+    """An instance of one of several classes, stored as an object whose one key says which."""
+    tags = {cls: tag for tag, (cls, _) in kinds.items()}
+
+    def write(instance: Any) -> dict[str, Any]:
+        tag = tags.get(type(instance)) or expected("something that files can hold", instance)
+        return {tag: kinds[tag][1].write(instance)}
+
+    def read(stored: Any) -> Any:
+        if not (isinstance(stored, dict) and len(stored) == 1 and stored.keys() <= kinds.keys()):
+            expected(f"an object with one of the keys {', '.join(kinds)}", stored)
+        ((tag, fields),) = stored.items()
+        return within(tag, kinds[tag][1].read, fields)
+
+    return Codec(write, read)
+
+
 RECORDS: dict[type, dict[str, Codec]] = {}
 
 

@@ -88,7 +88,7 @@ class Rules:
     def flat(self, name: str) -> _Flat:
         buffer = self._body.buffers[name]
         counts = tuple(self._body.variables[member].type.numel() for member in buffer.members)
-        return _Flat(name, buffer.dtype, counts, buffer.axis)
+        return _Flat(name, buffer.dtype, counts, buffer.shard_axis)
 
     def _bucket(self, name: str, axis: str | None) -> _Bucket:
         flat = self.flat(name)

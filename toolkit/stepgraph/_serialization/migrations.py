@@ -10,8 +10,26 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+
+def _to_placements(body: dict[str, Any]) -> None:
+    """Four notations become one. Alarms go: the executor counts skipped updates itself."""
+    body.pop("alarms", None)
+    for variable in body.get("variables", ()):
+        placements = variable["placements"] = {}
+        if split := variable.pop("split", None):
+            axis = split.pop("axis")
+            placements[axis] = {"shard": split}
+        if seat := variable.pop("seat", None):
+            placements["expert"] = {"on_rank": seat}
+        if variable.pop("per_rank", False):
+            placements["expert_replica" if seat else "data"] = {"partial": {}}
+    for buffer in body.get("buffers", ()):
+        if axis := buffer.pop("axis", None):
+            buffer["placements"] = {axis: {"flat_shard": {}}}
+
+
 # The first takes version 1 to 2.
-MIGRATIONS: list[Callable[[dict[str, Any]], None]] = []
+MIGRATIONS: list[Callable[[dict[str, Any]], None]] = [_to_placements]
 
 
 def current_version() -> int:

@@ -1,4 +1,4 @@
-"""Version 1 of the document in a program file. docs/program-file.md describes it.
+"""The document in a program file. docs/program-file.md describes it.
 
 Files are kept for good. A new field needs a default that means what its absence meant, and a line
 here; any other change needs a new version, and a reader for this one.
@@ -17,9 +17,10 @@ from torch.fx.node import map_aggregate
 from stepgraph._ir.body import Applied, Body, Phase
 from stepgraph._ir.nodes import Info, Role
 from stepgraph._ir.op import Op
+from stepgraph._ir.placement import FlatShard, OnRank, Partial, Placements, Shard
 from stepgraph._ir.records import Record, Ref, TorchOp, from_records, to_records
 from stepgraph._ir.types import TensorType
-from stepgraph._ir.variables import FlatBuffer, Kind, Seat, Split, Variable
+from stepgraph._ir.variables import FlatBuffer, Kind, Variable
 
 from .codecs import (
     FLAG,
@@ -30,6 +31,7 @@ from .codecs import (
     choice,
     integer,
     mapping,
+    one_of,
     optional,
     record,
     sequence,
@@ -130,6 +132,16 @@ def _read_graph(stored: Any) -> Graph:
 
 
 _TYPE = record(TensorType, dtype=DTYPE, shape=sequence(DIM, MAX_RANK))
+_BY_AXIS = mapping(
+    IDENTIFIER,
+    one_of(
+        shard=(Shard, record(Shard, dim=integer(), block=integer(1), length=integer())),
+        flat_shard=(FlatShard, record(FlatShard)),
+        on_rank=(OnRank, record(OnRank, names=_many(TEXT), rank=integer())),
+        partial=(Partial, record(Partial)),
+    ),
+)
+_PLACEMENTS = Codec(lambda x: _BY_AXIS.write(dict(x)), lambda x: Placements(_BY_AXIS.read(x)))
 _VARIABLE = record(
     Variable,
     name=TEXT,
@@ -140,10 +152,8 @@ _VARIABLE = record(
     model_dtype=optional(DTYPE),
     source=optional(TEXT),
     fill=FLOAT,
-    per_rank=FLAG,
-    split=optional(record(Split, axis=TEXT, dim=integer(), block=integer(1), length=integer())),
+    placements=_PLACEMENTS,
     order=optional(sequence(integer(), MAX_RANK)),
-    seat=optional(record(Seat, names=_many(TEXT), rank=integer())),
 )
 _APPLIED = record(
     Applied,
@@ -171,14 +181,13 @@ _BODY = record(
     axes=mapping(IDENTIFIER, integer(1, 2**20)),
     variables=_by_name(_VARIABLE),
     buffers=_by_name(
-        record(FlatBuffer, name=TEXT, dtype=DTYPE, members=_many(TEXT), axis=optional(TEXT))
+        record(FlatBuffer, name=TEXT, dtype=DTYPE, members=_many(TEXT), placements=_PLACEMENTS)
     ),
     values=mapping(TEXT, TEXT),
     example=mapping(TEXT, TEXT),
     loss=optional(TEXT),
     every=integer(1),
     reduced=FLAG,
-    alarms=mapping(TEXT, TEXT),
     history=_many(Codec(_APPLIED.write, _read_applied)),
     graph=Codec(lambda graph: _NODES.write(list(map(_stored, to_records(graph)))), _read_graph),
 )

@@ -11,12 +11,12 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from stepgraph._ir.body import SKIP, Body, Table
-from stepgraph._ir.mesh import DATA, EXPERT, TENSOR, WORLD, Mesh
+from stepgraph._ir.mesh import DATA, EXPERT, TENSOR, WORLD, Mesh, data_axis
 from stepgraph._ir.nodes import describe, info, is_bind, is_item
 from stepgraph._ir.op import arguments
+from stepgraph._ir.placement import OnRank, Partial, Placement, Shard
 from stepgraph._ir.sizes import RESERVED_NAMES, Size
-from stepgraph._ir.types import TensorType
-from stepgraph._ir.variables import FlatBuffer, Kind, Seat, Variable
+from stepgraph._ir.variables import FlatBuffer, Kind, Variable, round_up
 from stepgraph._ops.custom_gradient import custom_gradient
 
 from .codecs import Invalid, shown
@@ -48,9 +48,6 @@ def check_body(body: Body) -> None:
     require(max(members.values(), default=1) == 1, "a variable lies in flat buffers twice")
     for buffer in body.buffers.values():
         require(_holds(body, buffer), f"the flat buffer {buffer.name!r} does not fit its members")
-    for name in body.alarms:
-        is_flag = name in body.variables and body.input_type(name) == TensorType(torch.bool, ())
-        require(is_flag, f"the alarm {name!r} is not a flag")
     _check_graph(body)
 
 
@@ -71,35 +68,43 @@ def _check_size(body: Body, size: Any) -> None:
 
 
 def _is_sound(body: Body, variable: Variable) -> bool:
-    shape, split = variable.type.shape, variable.split
+    shape, placements = variable.type.shape, variable.placements
     if not all(isinstance(dim, int) for dim in shape):
         return False
     if variable.order is not None and sorted(variable.order) != list(range(len(shape))):
         return False
-    if split:
-        if split.axis not in body.axes or split.dim >= len(shape):
-            return False
-        length = variable.type._at({})[split.dim]
-        if length % split.block or length * body.axes[split.axis] < split.length:
-            return False
-    if variable.seat and not _is_seated(body, variable, variable.seat):
+    if len(placements.only(Shard, OnRank)) > 1:
+        return False
+    if not all(_is_placed(body, variable, *entry) for entry in placements.items()):
         return False
     if variable.source is not None:
         source = body.variables.get(variable.source)
-        return source is not None and (source.type.shape, source.split) == (shape, split)
+        cut = shape, placements.only(Shard)
+        return source is not None and (source.type.shape, source.placements.only(Shard)) == cut
     needs_value = variable.kind in (Kind.PARAMETER, Kind.BUFFER, Kind.CONSTANT)
     return variable.kind is not Kind.COPY and (variable.name in body.values or not needs_value)
 
 
-def _is_seated(body: Body, variable: Variable, seat: Seat) -> bool:
-    """One variable for each rank of the expert axis, all of which agree on that, and are alike."""
-    if variable.split or not seat.rank < len(seat.names) == body.axes.get(EXPERT, 0):
-        return False
-    found = [(v.seat, v.type, v.kind, v.order) for n in seat.names if (v := body.variables.get(n))]
+def _is_placed(body: Body, variable: Variable, axis: str, placement: Placement) -> bool:
+    shape, ranks = variable.type.shape_at({}), body.axes.get(axis)
+    if isinstance(placement, Shard):
+        if not ranks or placement.length is None or placement.dim >= len(shape):
+            return False
+        return shape[placement.dim] * ranks == round_up(placement.length, placement.block * ranks)
+    if isinstance(placement, OnRank):
+        fits = axis == EXPERT and placement.rank < len(placement.names) == ranks
+        return fits and _are_alike(body, variable, placement)
+    return isinstance(placement, Partial) and axis == data_axis(variable.split_axis)
+
+
+def _are_alike(body: Body, variable: Variable, placed: OnRank) -> bool:
+    """One variable for each rank of the axis, all of which agree on that, and are alike."""
+    peers = filter(None, map(body.variables.get, placed.names))
+    found = [(v.placements.get(EXPERT), v.type, v.kind, v.order) for v in peers]
     alike = variable.type, variable.kind, variable.order
-    expected = [(Seat(seat.names, rank), *alike) for rank in range(len(seat.names))]
-    is_stored_apart = variable.is_guest and variable.name in body.homes()
-    return found == expected and seat.names[seat.rank] == variable.name and not is_stored_apart
+    expected = [(OnRank(placed.names, rank), *alike) for rank in range(len(placed.names))]
+    is_stored_apart = not variable.in_graph and variable.name in body.homes()
+    return found == expected and placed.names[placed.rank] == variable.name and not is_stored_apart
 
 
 def is_shard_axis(body: Body, axis: object) -> bool:
@@ -109,7 +114,8 @@ def is_shard_axis(body: Body, axis: object) -> bool:
 
 def _holds(body: Body, buffer: FlatBuffer) -> bool:
     dtypes = {body.variables[n].type.dtype if n in body.variables else None for n in buffer.members}
-    return dtypes == {buffer.dtype} and is_shard_axis(body, buffer.axis)
+    is_placed = len(buffer.placements) == bool(buffer.shard_axis)
+    return dtypes == {buffer.dtype} and is_placed and is_shard_axis(body, buffer.shard_axis)
 
 
 def _check_graph(body: Body) -> None:

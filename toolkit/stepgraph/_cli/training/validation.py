@@ -93,7 +93,7 @@ def for_evaluation(baseline: Body) -> Body:
     of_model = (Kind.PARAMETER, Kind.BUFFER)
     variables = {n: v for n, v in body.variables.items() if n in read or v.kind in of_model}
     body = body.copy(node for node in body.graph.nodes if node in needed)
-    return verified(dataclasses.replace(body, variables=variables, loss=loss, every=1, alarms={}))
+    return verified(dataclasses.replace(body, variables=variables, loss=loss, every=1))
 
 
 def _loss_name(body: Body) -> str:

@@ -44,7 +44,7 @@ def pack(context: Context, gradients: Sequence[Tensor], buffer: str) -> Bucket:
 @op(direct=True, infer=_first)
 def as_bucket(context: Context, flat: Tensor, buffer: str) -> Bucket:
     """A flat buffer of merged gradients, as a bucket."""
-    return Bucket(buffer, flat, context.buffers[buffer].axis)
+    return Bucket(buffer, flat, context.buffers[buffer].shard_axis)
 
 
 @op(direct=True, infer=_first, overlaps=True)

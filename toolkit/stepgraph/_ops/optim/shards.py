@@ -12,6 +12,7 @@ from torch import Tensor
 
 from stepgraph._ir import collectives
 from stepgraph._ir.context import Context
+from stepgraph._ir.placement import Shard
 
 from .bucket import Bucket, Span
 
@@ -102,7 +103,9 @@ class Update:
         context, found, first = self.context, set(), 0
         for buffer, axis in zip(self.buffers, self.shard, strict=True):
             layout, members = context.layout(buffer, axis), context.members(buffer)
-            split = members[0].split and context.mesh.size(members[0].split_axis) > 1
+            split = (
+                members[0].placements.find(Shard) and context.mesh.size(members[0].split_axis) > 1
+            )
             for index, count in enumerate(layout.counts):
                 begin, size = layout.offsets[index], layout.shard_size
                 if count and (split or begin // size != (begin + count - 1) // size):
@@ -117,7 +120,7 @@ class Update:
             if axis is None or mesh.size(axis) == 1:
                 continue
             master, copy = self.masters[index], self.copies[index]
-            only_copy = self.context.buffers[self.buffers[index]].axis is not None
+            only_copy = self.context.buffers[self.buffers[index]].shard_axis is not None
             whole = copy if only_copy and copy is not None else master
             group = collectives.process_group(mesh, axis)
             own = self._own(index, whole)

@@ -26,6 +26,7 @@ from stepgraph._ir import collectives
 from stepgraph._ir.context import Context
 from stepgraph._ir.mesh import TENSOR, Mesh
 from stepgraph._ir.op import op
+from stepgraph._ir.placement import Shard
 from stepgraph._ir.streams import own_stream
 
 Map = Callable[[Tensor], Tensor]
@@ -52,18 +53,12 @@ def _summed(mesh: Mesh) -> Map:
 
 
 def own_part(whole: Tensor, mesh: Mesh, dim: int, block: int) -> Tensor:
-    """Zeros pad a dimension that the ranks do not divide."""
-    ranks = mesh.size(TENSOR)
-    if missing := -whole.shape[dim] % (block * ranks):
-        whole = F.pad(whole, [0, 0] * (whole.dim() - 1 - dim) + [0, missing])
-    blocks = whole.unflatten(dim, (whole.shape[dim] // (block * ranks), ranks, block))
-    return blocks.select(dim + 1, mesh.rank(TENSOR)).flatten(dim, dim + 1)
+    return Shard(dim, block).part(whole, mesh.rank(TENSOR), mesh.size(TENSOR))
 
 
 def _joined(part: Tensor, mesh: Mesh, dim: int, block: int, length: int) -> Tensor:
     parts = collectives.all_gather(part, mesh, TENSOR)
-    blocks = parts.unflatten(dim + 1, (part.shape[dim] // block, block)).movedim(0, dim + 1)
-    return blocks.flatten(dim, dim + 2).narrow(dim, 0, length).contiguous()
+    return Shard(dim, block, length).whole(parts).contiguous()
 
 
 @op()

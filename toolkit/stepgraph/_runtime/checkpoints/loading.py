@@ -11,10 +11,10 @@ from torch import Tensor
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, listing
-from stepgraph._ir.mesh import DATA, data_axis
+from stepgraph._ir.mesh import DATA
+from stepgraph._ir.placement import Partial, Shard, Varying
 from stepgraph._ir.variables import Kind, Variable, flatten
 from stepgraph._runtime.distributed.communicator import Communicator
-from stepgraph._runtime.distributed.replicas import per_rank_state
 
 from ..randomness import restore_random_state
 from ..scope import Scope
@@ -64,7 +64,6 @@ class _Staged:
     def __init__(self, body: Body, storage: Storage, scope: Scope) -> None:
         self._body, self._storage, self._scope = body, storage, scope
         self._mesh = storage.context.mesh
-        self._per_rank = per_rank_state(body) if self._mesh.size(DATA) > 1 else set()
         self._pieces: dict[str, Tensor] = {}
         self._random: dict[str, Tensor] = {}
         self._merged_runs = 0
@@ -173,9 +172,10 @@ class _Staged:
             )
         replica = self._replica(entry, variable)
         start, piece = self._storage.piece(name)
-        axis = variable.split_axis if variable.split else None
+        axis = variable.placements.axis_of(Shard)
         parts, part = mesh.size(axis), mesh.rank(axis)
-        if (saved.split, saved.order, entry.parts) == (variable.split, variable.order, parts):
+        is_cut_alike = saved.placements == variable.placements.only(Shard) and entry.parts == parts
+        if is_cut_alike and saved.order == variable.order:
             return reader.range(entry, replica, part, start, len(piece))
         if not len(piece):
             return torch.empty(0)
@@ -184,7 +184,7 @@ class _Staged:
         return flatten(own, variable.order)[start : start + len(piece)].clone()
 
     def _replica(self, entry: Entry, variable: Variable) -> int:
-        axis = data_axis(variable.split_axis) if variable.name in self._per_rank else None
+        axis = self._storage.placements[variable.name].axis_of(Partial, Varying)
         if entry.replicas == self._mesh.size(axis):
             return self._mesh.rank(axis)
         # An expert's partial sum covers its whole group, and so depends on the group's size.

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.placement import Placements, Shard
 from stepgraph._ir.types import DTYPE_NAMES, TensorType, dtype_name
-from stepgraph._ir.variables import Kind, Split, Variable
+from stepgraph._ir.variables import Kind, Variable
 
 FORMAT, VERSION = "stepgraph-checkpoint", 2
 MANIFEST = "manifest.json"
@@ -138,15 +139,15 @@ def _digest(content: Any) -> str:
 
 
 def _entry_fields(entry: Entry) -> dict[str, Any]:
-    variable, split = entry.variable, entry.variable.split
+    variable = entry.variable
+    shard = variable.placements.find(Shard)
     return {
         "kind": variable.kind.value,
         "dtype": dtype_name(variable.type.dtype),
         "part_shape": variable.type._at({}),
         "keys": variable.keys,
         "order": variable.order,
-        "split": split
-        and {"axis": split.axis, "dim": split.dim, "block": split.block, "length": split.length},
+        "split": shard and {"axis": variable.split_axis, **vars(shard)},
         "parts": entry.parts,
         "replicas": entry.replicas,
         "optional": entry.optional,
@@ -156,12 +157,14 @@ def _entry_fields(entry: Entry) -> dict[str, Any]:
 
 def _entry(name: str, fields: dict[str, Any]) -> Entry:
     dtype = _DTYPES.get(fields["dtype"]) or getattr(torch, fields["dtype"])
+    split = dict(fields["split"] or {})
+    axis = split.pop("axis", None)
     variable = Variable(
         name,
         TensorType(dtype, tuple(fields["part_shape"])),
         Kind(fields["kind"]),
         keys=tuple(fields["keys"]),
-        split=fields["split"] and Split(**fields["split"]),
+        placements=Placements({axis: Shard(**split)} if split else {}),
         order=fields["order"] and tuple(fields["order"]),
     )
     chunks = [Chunk(*chunk) for chunk in fields["chunks"]]

@@ -13,9 +13,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.placement import Shard
 from stepgraph._ir.variables import unflatten
 
-from ..storage import join_parts
 from .manifest import RANDOM_STATE, Chunk, Entry, damaged, read_manifest
 
 
@@ -52,8 +52,8 @@ class Reader:
             unflatten(self.range(entry, replica, part, 0, variable.type.numel()), variable)
             for part in range(entry.parts)
         ]
-        whole = join_parts(torch.stack(parts), variable) if variable.split else parts[0]
-        return whole.contiguous()
+        shard = variable.placements.find(Shard)
+        return (shard.whole(torch.stack(parts)) if shard else parts[0]).contiguous()
 
     def _chunk(self, entry: Entry, chunk: Chunk) -> Tensor:
         name, dtype = entry.variable.name, entry.variable.type.dtype

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.mesh import DATA, WORLD, data_axis
+from stepgraph._ir.mesh import DATA, WORLD
+from stepgraph._ir.placement import FlatShard, Partial, Placements, Shard, Varying
 from stepgraph._ir.types import TensorType
 from stepgraph._ir.variables import Kind, Variable
 from stepgraph._runtime.distributed.communicator import Communicator
-from stepgraph._runtime.distributed.replicas import per_rank_state
 
 from ..randomness import random_state
 from ..storage import Storage
@@ -84,20 +84,16 @@ class _Share:
     """What the checkpoint will hold, and the chunks of it that fall to this rank."""
 
     def __init__(self, body: Body, storage: Storage, kept: Mapping[str, Variable]) -> None:
-        self._mesh = mesh = storage.context.mesh
+        self._mesh = storage.context.mesh
         self.entries: dict[str, Entry] = {}
         # By the axes that cut them: the name, replica, part, start and values of each piece.
         self._pieces: dict[tuple[str | None, ...], list[tuple[str, int, int, int, Tensor]]] = {}
-        homes, optional = body.homes(), contents.optional(body)
-        per_rank = per_rank_state(body) if mesh.size(DATA) > 1 else set()
+        optional = contents.optional(body)
         for name, variable in kept.items():
-            shard_axis = homes[variable.host].axis if variable.host in homes else None
-            differs = name in per_rank and mesh.size(shard_axis) == 1
-            replica_axis = data_axis(variable.split_axis) if differs else None
-            self._add(variable, storage.piece(name), shard_axis, replica_axis, name in optional)
+            self._add(variable, storage.piece(name), storage.placements[name], name in optional)
         for device_type, state in random_state(storage.context.device).items():
             variable = Variable(RANDOM_STATE + device_type, TensorType._of(state), Kind.STATE)
-            self._add(variable, (0, state), None, WORLD, True)
+            self._add(variable, (0, state), Placements({WORLD: Varying()}), True)
 
     def write(self, replacement: Replacement) -> dict[str, Any]:
         files: dict[str, int] = {}
@@ -114,12 +110,15 @@ class _Share:
         self,
         variable: Variable,
         piece: tuple[int, Tensor],
-        shard_axis: str | None,
-        replica_axis: str | None,
+        placements: Placements,
         optional: bool,
     ) -> None:
         mesh, name, split_axis = self._mesh, variable.name, variable.split_axis
-        part_axis = split_axis if variable.split else None  # an expert's tensor is one part
+        part_axis = placements.axis_of(Shard)  # an expert's tensor is one part
+        shard_axis, replica_axis = (
+            placements.axis_of(FlatShard),
+            placements.axis_of(Partial, Varying),
+        )
         parts, replicas = mesh.size(part_axis), mesh.size(replica_axis)
         self.entries[name] = Entry(variable, parts, replicas, optional, [])
         pieces = self._pieces.setdefault((shard_axis, split_axis, replica_axis), [])

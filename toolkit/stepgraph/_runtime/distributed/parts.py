@@ -20,6 +20,7 @@ from stepgraph._ir.mesh import EXPERT, TENSOR
 from stepgraph._ir.nodes import Role, describe, info, is_bind, tensor_type, value_type
 from stepgraph._ir.op import Op, arguments, is_random, op_name
 from stepgraph._ir.ordering import descendants, reachable
+from stepgraph._ir.placement import Shard
 from stepgraph._ir.types import TensorType
 from stepgraph._ir.variables import Variable
 from stepgraph._ops.optim import flat
@@ -58,7 +59,7 @@ class _Cuts:
 
     def _visit(self, node: Node, parts: list[Node]) -> None:
         variable, target = self._origins[parts[0]], node.target
-        split, found = variable.split, value_type(node)
+        split, found = variable.placements.find(Shard), value_type(node)
         assert split
         rank = len(found.shape) if isinstance(found, TensorType) else None
         in_place = self._moved.isdisjoint(parts)
@@ -90,8 +91,8 @@ class _Cuts:
     def _join(self, reader: Node, parts: list[Node]) -> None:
         for part in parts:
             variable = self._origins[part]
-            split, shape = variable.split, list(tensor_type(part).shape)
-            assert split
+            split, shape = variable.placements.find(Shard), list(tensor_type(part).shape)
+            assert split and split.length is not None
             shape[split.dim] = split.length
             with self._graph.inserting_before(reader):
                 whole = self._emit(join_parts, part, split.dim, split.block, split.length)
@@ -99,10 +100,11 @@ class _Cuts:
             reader.replace_input_with(part, whole)
 
     def _draw_whole(self, draw: Node, parts: list[Node], variable: Variable) -> Node:
-        assert variable.split
+        split = variable.placements.find(Shard)
+        assert split
         self._join(draw, parts)
         with self._graph.inserting_after(draw):
-            part = self._emit(take_part, draw, variable.split.dim, variable.split.block)
+            part = self._emit(take_part, draw, split.dim, split.block)
         part.meta.update(draw.meta)
         draw.replace_all_uses_with(part, lambda user: user is not part)
         draw.meta["type"] = value_type(draw.all_input_nodes[0])

@@ -12,10 +12,11 @@ from torch.fx import Node
 from stepgraph._ir import collectives
 from stepgraph._ir.body import ASSIGNMENTS, Body, Table
 from stepgraph._ir.context import Context
-from stepgraph._ir.mesh import DATA, EXPERT, TENSOR, Mesh
+from stepgraph._ir.mesh import DATA, EXPERT, TENSOR, Mesh, data_axis
 from stepgraph._ir.nodes import Role, info, is_item, value_type
 from stepgraph._ir.op import Op, arguments, is_random
 from stepgraph._ir.ordering import reachable
+from stepgraph._ir.placement import Partial, Placements, Varying
 from stepgraph._ir.types import TensorType
 from stepgraph._ops.optim import flat, gradients
 from stepgraph._ops.optim.bucket import Bucket
@@ -30,9 +31,24 @@ def joins_data_ranks(node: Node) -> bool:
     return node.target in (gradients.all_reduce, flat.reduce_scatter)
 
 
-def per_rank_state(body: Body) -> set[str]:
+def bound_placements(body: Body, mesh: Mesh) -> dict[str, Placements]:
+    """Each variable's declared placements, with its flat buffer's and those that runs give it."""
+    homes, found = body.homes(), {}
+    varying = _varying(body) if mesh.world_size > 1 else set()
+    for name, variable in body.variables.items():
+        home, placements = homes.get(variable.graph_name), variable.placements
+        if home and mesh.size(home.shard_axis) > 1:
+            placements |= home.placements
+        elif name in varying and not placements.find(Partial):
+            placements |= {data_axis(variable.split_axis): Varying()}
+        found[name] = placements
+    return found
+
+
+def _varying(body: Body) -> set[str]:
     """The variables that a rank's own feeds or draws can reach without passing a reduction."""
-    readers, found = body.placeholders(), {n for n, v in body.variables.items() if v.per_rank}
+    readers = body.placeholders()
+    found = {name for name, v in body.variables.items() if v.placements.find(Partial)}
     assignments = [pair for table in ASSIGNMENTS for pair in body.table(table).items()]
     draws = [n for n in body.graph.nodes if n.op == "call_function" and is_random(n)]
 
@@ -47,7 +63,7 @@ def per_rank_state(body: Body) -> set[str]:
             break
         found |= more
     packed = (body.buffers[name].members for name in found if name in body.buffers)
-    return set(body.with_guests((found - body.buffers.keys()).union(*packed)))
+    return set(body.logical_names((found - body.buffers.keys()).union(*packed)))
 
 
 def kept_alike(body: Body, mesh: Mesh) -> Body:
