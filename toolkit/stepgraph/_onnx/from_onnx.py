@@ -98,11 +98,11 @@ def _imported(
     from .importer.walk import Walker
 
     draft = Draft(Body(dims={name: size for name, size in dims.items() if size > 1}))
-    g, body = Builder(draft), draft._body
+    g, body = Builder(draft), draft.body
     values = weights.declare(g)
     for name, type in types.items():
         shape = tuple(1 if isinstance(d, Size) and dims[d.text] == 1 else d for d in type.shape)
-        values[name] = g.value_of(draft._add_feed(name, TensorType(type.dtype, shape)))
+        values[name] = g.value_of(draft.add_feed(name, TensorType(type.dtype, shape)))
     Walker(g, model, file).run(weights.nodes, values)
     names = [output.name for output in model.graph.output]
     if missing := [repr(name) for name in names if values.get(name) is None]:
@@ -113,10 +113,10 @@ def _imported(
         draft.outputs[name] = g.node_of(values[name])
     draft.prune()
     for name in list(body.variables):
-        if not draft._placeholder(name).users:
+        if not draft.placeholder(name).users:
             del body.variables[name], body.values[name]
     for seed, (name, type) in enumerate(body.feeds.items()):
-        limit = g.index_limits.get(draft._placeholder(name))
+        limit = g.index_limits.get(draft.placeholder(name))
         found = example[name] if example else made_up(type, body.dims, limit, seed)
         if found is not None:
             body.example[name] = found

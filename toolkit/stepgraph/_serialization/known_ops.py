@@ -12,9 +12,9 @@ import operator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 import stepgraph._ops  # noqa: F401  (fills OPS)
+from stepgraph._compat.overloads import only_computes_tensors
 from stepgraph._ir.errors import suggest
 from stepgraph._ir.op import OPS
 
@@ -142,7 +142,7 @@ def op_named(name: str) -> Any:
                 fix = f"{suggest(overload, overloads.overloads())}; " if overloads else ""
                 cause = f"the op {shown(name)} is unknown to torch {torch.__version__}"
                 raise Invalid(cause, fix + _UPGRADE)
-            if _only_computes(found := getattr(overloads, overload)):
+            if only_computes_tensors(found := getattr(overloads, overload)):
                 return found
         case ["aten", packet, _] if not hasattr(torch.ops.aten, packet):
             raise _unknown(name, suggest(packet, sorted(ATEN_NAMES), ""))
@@ -153,16 +153,6 @@ def op_named(name: str) -> Any:
 
 
 @functools.cache
-def _only_computes(op: OpOverload) -> bool:
-    """Overloads of one name include `out=` forms and TorchScript's built-ins."""
-    schema = op._schema
-    return (
-        not schema.is_mutable
-        and torch._C._dispatch_has_kernel(op.name())
-        and all("Tensor" in str(result.type) for result in schema.returns)
-    )
-
-
 def _unknown(name: str, nearest: str) -> Invalid:
     fix = f"{nearest} Or {_UPGRADE}" if nearest else _UPGRADE
     return Invalid(f"the op {shown(name)} is unknown", fix)

@@ -13,13 +13,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.node import map_aggregate
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 
+from stepgraph._compat.decomposition import (
+    FakeTensor,
+    TorchDispatchMode,
+    blank_fake,
+    decomposition_table,
+    enable_python_dispatcher,
+    outside_current_mode,
+)
+from stepgraph._compat.overloads import is_mutable, overload_name, parameters
 from stepgraph._ir.symbolic import FakeWorld, call_on_fakes
 from stepgraph._ir.types import TensorType
 from stepgraph._onnx.types import ONNX_CODES
@@ -62,9 +67,7 @@ class Tracer(TorchDispatchMode):
         """A fake tensor that stands for `term`."""
         if type.dtype not in ONNX_CODES:
             raise NotImplementedError(f"it computes in {type.dtype}")
-        with torch._C._DisableTorchDispatch():
-            blank = torch.empty(type._at(self._world.dims), dtype=type.dtype, device="meta")
-        fake = FakeTensor(self._world.mode, blank, torch.device("cpu"))
+        fake = blank_fake(self._world.mode, type.shape_at(self._world.dims), type.dtype)
         fake.traced = _Traced(Term(self._g, term.to(type.dtype).name, type.dtype, type.shape))  # type: ignore[attr-defined]
         return fake
 
@@ -81,7 +84,7 @@ class Tracer(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if func.namespace == "prim" or name.startswith(_QUERIES):
             return func(*args, **kwargs)
-        if name.endswith("_") and not name.endswith("__") and func._schema.is_mutable:
+        if name.endswith("_") and not name.endswith("__") and is_mutable(func):
             return self._in_place(func, args, kwargs)
         result = self._lowered(func, args, kwargs)
         if func.is_view and hasattr(args[0], "traced"):
@@ -91,17 +94,17 @@ class Tracer(TorchDispatchMode):
 
     def whole(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Apply the rule of a composite op, which torch would otherwise take apart first."""
-        with _pop_mode_temporarily():
+        with outside_current_mode():
             return self._lowered(func, args, kwargs)
 
     def _lowered(self, func: Any, args: Any, kwargs: Any) -> Any:
         """The op's results: by its rule, or else by our or torch's decomposition of it."""
         name = func.overloadpacket.__name__
         # Rules go by name, so keep from them the overloads that write, or that reinterpret bits.
-        plain = not func._schema.is_mutable and func is not torch.ops.aten.view.dtype
+        plain = not is_mutable(func) and func is not torch.ops.aten.view.dtype
         known = plain and func.namespace in ("aten", "prims")
-        keys = (f"{name}.{func._overloadname}", name) if known else ()
-        formal = [p for p in func._schema.arguments[len(args) :] if not p.kwarg_only]
+        keys = (f"{name}.{overload_name(func)}", name) if known else ()
+        formal = [p for p in parameters(func)[len(args) :] if not p.kwarg_only]
         given = (*args, *(kwargs.get(p.name, p.default_value) for p in formal))
         options = {
             k: v for k, v in kwargs.items() if k not in _IGNORED.union(p.name for p in formal)
@@ -145,7 +148,7 @@ class Tracer(TorchDispatchMode):
 
     def _in_place(self, func: Any, args: Any, kwargs: Any) -> Tensor:
         target, name = args[0], func.overloadpacket.__name__[:-1]
-        overload = {"bernoulli_.float": "p"}.get(func.__name__, func._overloadname)
+        overload = {"bernoulli_.float": "p"}.get(func.__name__, overload_name(func))
         functional: Any = getattr(getattr(torch.ops.aten, name, None), overload, None)
         result = self._lowered(functional, args, kwargs) if functional else None
         if result is None or self.term(result).rank != target.dim() or functional.is_view:

@@ -82,7 +82,7 @@ def made_up(
     type: TensorType, dims: Mapping[str, int], limit: int | None, seed: int
 ) -> Tensor | None:
     """An example that most models accept: `limit` bounds indices, other integers act as masks."""
-    shape, generator = type._at(dims), torch.Generator().manual_seed(seed)
+    shape, generator = type.shape_at(dims), torch.Generator().manual_seed(seed)
     if math.prod(max(size, 1) for size in shape) > _LARGEST_EXAMPLE:
         return None
     if type.dtype.is_floating_point:
@@ -112,6 +112,6 @@ def checked_example(
         ]
         fits = tensor.dim() == len(type.shape) and wanted == list(tensor.shape)
         if not fits or 0 in dims.values() or not torch.can_cast(tensor.dtype, type.dtype):
-            raise StepgraphError(f"The example of {name!r} is {TensorType._of(tensor)}.", fix)
+            raise StepgraphError(f"The example of {name!r} is {TensorType.of(tensor)}.", fix)
         tensors[name] = tensor.to("cpu", type.dtype, copy=True)
     return tensors, dims

@@ -112,7 +112,7 @@ class Builder:
     """`g(op, *args)` gives the Value of an ATen op, by computing it or by emitting a node."""
 
     def __init__(self, draft: Draft) -> None:
-        self.draft, self._dims = draft, draft._body.dims
+        self.draft, self._dims = draft, draft.body.dims
         self._world = FakeWorld(self._dims, symbols=self._dims)
         self._constants: dict[Any, Node] = {}
         self._answers: dict[Size, None] = {}
@@ -201,13 +201,13 @@ class Builder:
 
     def value_of(self, node: Node) -> Value:
         found = tensor_type(node)
-        return Value(self, found.dtype, found._at(self._world.dims), node)
+        return Value(self, found.dtype, found.shape_at(self._world.dims), node)
 
     def node_of(self, value: Value) -> Node:
         if value.node is None and isinstance(value.known, Tensor):
             key = (value.dtype, value.shape, raw_bytes(value.known))
             if key not in self._constants:
-                self._constants[key] = self.draft._constant(value.known.contiguous())
+                self._constants[key] = self.draft.constant(value.known.contiguous())
             value.node = self._constants[key]
         elif value.node is None:
             like = {"dtype": value.dtype}
@@ -221,7 +221,7 @@ class Builder:
             return self.node_of(leaf) if isinstance(leaf, Value) else self._world.freeze(leaf)
 
         args = map_aggregate(args, lowered)
-        with self.draft._emitting(self.info):
+        with self.draft.emitting(self.info):
             if len(getattr(getattr(op, "_schema", None), "returns", ())) > 1:
                 return [self.value_of(node) for node in self.draft.emit_many(op, *args, **kwargs)]
             node = self.draft.emit(op, *args, **kwargs)

@@ -144,7 +144,7 @@ def _entry_fields(entry: Entry) -> dict[str, Any]:
     return {
         "kind": variable.kind.value,
         "dtype": dtype_name(variable.type.dtype),
-        "part_shape": variable.type._at({}),
+        "part_shape": variable.type.shape_at({}),
         "keys": variable.keys,
         "order": variable.order,
         "split": shard and {"axis": variable.split_axis, **vars(shard)},

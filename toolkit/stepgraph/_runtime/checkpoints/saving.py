@@ -92,7 +92,7 @@ class _Share:
         for name, variable in kept.items():
             self._add(variable, storage.piece(name), storage.placements[name], name in optional)
         for device_type, state in random_state(storage.context.device).items():
-            variable = Variable(RANDOM_STATE + device_type, TensorType._of(state), Kind.STATE)
+            variable = Variable(RANDOM_STATE + device_type, TensorType.of(state), Kind.STATE)
             self._add(variable, (0, state), Placements({WORLD: Varying()}), True)
 
     def write(self, replacement: Replacement) -> dict[str, Any]:
