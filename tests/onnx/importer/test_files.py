@@ -274,3 +274,22 @@ def test_a_file_of_ours_says_what_trains(tmp_path):
         state = sg.Executor(program, device="cpu").state_dict()
         torch.testing.assert_close(state, dict(model.state_dict()))
     assert with_gradients(sg.from_onnx(path, trainable=["mean"])) == {"mean"}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_the_dynamo_exporter_says_what_was_a_buffer(tmp_path):
+    pytest.importorskip("onnxscript")
+
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward((x - self.mean) * self.table + self.attribute)
+
+    model = Model(4, 3)
+    model.register_buffer("mean", torch.rand(4))
+    model.register_buffer("table", torch.rand(4), persistent=False)
+    model.attribute = torch.rand(4)
+    torch.onnx.export(model.eval(), (torch.ones(2, 4),), tmp_path / "m.onnx", verbose=False)
+    program = sg.from_onnx(tmp_path / "m.onnx")
+    assert program.parameters.keys() == {"weight", "bias"}
+    torch.testing.assert_close(sg.Executor(program, device="cpu").state_dict(), model.state_dict())

@@ -15,7 +15,7 @@ from torch import Tensor
 from stepgraph._ir.errors import StepgraphError, listing, suggest
 from stepgraph._ir.types import TensorType
 from stepgraph._ir.variables import Kind, Variable
-from stepgraph._onnx.types import BUFFER, FROZEN, ONNX_CODES, ROLES, TRAINED, from_proto
+from stepgraph._onnx.types import BUFFER, CONSTANT, FROZEN, ONNX_CODES, ROLES, TRAINED, from_proto
 
 from .feeds import read_by
 from .values import Builder, Value
@@ -31,6 +31,7 @@ _SETTINGS = {
 # What PyTorch's exporters and ours call the literals of a model's code, which were never weights.
 _LITERAL = re.compile(r"@constant.*|.*Constant(_\d+)?_output_0|val_\d+")
 _OLD_PYTORCH_LITERAL = re.compile(r"\d+|onnx::(?!MatMul|Conv|LSTM|GRU|RNN)\w+")
+_DYNAMO = "pkg.torch.export.graph_signature.InputSpec."  # starts its keys in the metadata
 _LAYERS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "PRelu", "BatchNormalization")
 _FLOAT_CODES = {code for dtype, code in ONNX_CODES.items() if dtype.is_floating_point}
 _MASK_VALUE = 1e4  # exporters' masks hold -1e4, -1e9 or less; no trained weight is that large
@@ -55,7 +56,7 @@ class Weights:
         self._tied = self._transposes if tie else {}
 
     def declare(self, g: Builder) -> dict[str, Value]:
-        values, body = {}, g.draft._body
+        values, body = {}, g.draft.body
         for name, tensor in self._tensors.items():
             if name in self._tied:
                 continue
@@ -64,9 +65,9 @@ class Weights:
                 continue
             kind = Kind.PARAMETER if name in self._parameters else Kind.BUFFER
             trains = name in self._trained
-            body.variables[name] = Variable(name, TensorType._of(tensor), kind, trains, (name,))
+            body.variables[name] = Variable(name, TensorType.of(tensor), kind, trains, (name,))
             body.values[name] = tensor
-            values[name] = g.value_of(g.draft._placeholder(name))
+            values[name] = g.value_of(g.draft.placeholder(name))
             values[name].initial = tensor
         return values | {name: values[first].permute(1, 0) for name, first in self._tied.items()}
 
@@ -166,9 +167,15 @@ class Weights:
 
 
 def _stated_roles(model: Any) -> dict[str, Any]:
+    """What the exporter recorded, where that is ours or PyTorch's dynamo one."""
+    roles = {}
+    for value in (*model.graph.value_info, *model.graph.input):
+        said = {entry.key.removeprefix(_DYNAMO): entry.value for entry in value.metadata_props}
+        if said.get("kind") in ("BUFFER", "CONSTANT_TENSOR"):
+            roles[value.name] = BUFFER if said.get("persistent") == "True" else CONSTANT
     text = next((entry.value for entry in model.metadata_props if entry.key == ROLES), "{}")
     try:
-        return dict(json.loads(text).items())
+        return roles | dict(json.loads(text).items())
     except (AttributeError, RecursionError, ValueError):
         raise ValueError(f"its metadata {ROLES!r}, which is no JSON object") from None
 
