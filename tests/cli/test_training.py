@@ -8,7 +8,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from typer.testing import CliRunner
 
@@ -200,6 +200,8 @@ def test_by_default_each_run_is_kept_in_a_new_folder(shell, mlp):
         torch.testing.assert_close(load_file(f"{folder}/model.safetensors"), expected)
     shell.refuses("train mlp.sgp --data rows.npz --device cpu --final-lr 0.1", "add --decay")
     assert not (shell.folder / "mlp-run3").exists()
+    save_file(expected, "model.safetensors")
+    shell.refuses("train mlp.sgp --data rows.npz --checkpoint .", "would replace model.safetensors")
 
 
 @pytest.mark.parametrize("decay", ["constant", "linear", "cosine"])

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -96,11 +96,21 @@ def new_folder(stem: str) -> Path:
             return folder
 
 
+def check_own_weights(path: Path) -> None:
+    """The folder may be where a model's original weights lie, under the same customary name."""
+    with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
+        if _KEY in (file.metadata() or {}):
+            return
+    if os.path.lexists(path):
+        cause = f"The final weights would replace {path}, which `stepgraph train` did not write."
+        raise StepgraphError(cause, "name another file with --output, or another folder")
+
+
 def write_weights(state: dict[str, Tensor], path: Path) -> None:
     """Tied tensors are stored under each name, so that `load_state_dict` finds them all."""
     tensors = {key: value.to("cpu", copy=True) for key, value in state.items()}
     with replacing(path) as partial:
         try:
-            save_file(tensors, partial, {"format": "pt"})
+            save_file(tensors, partial, {"format": "pt", _KEY: "final weights"})
         except (SafetensorError, KeyError) as error:
             raise cannot_write(path, error) from error

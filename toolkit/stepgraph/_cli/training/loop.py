@@ -65,6 +65,8 @@ class Plan:
                 cause = f"A learning rate of {rate} would ruin the training."
                 raise StepgraphError(cause, "give a finite one")
         folders.check_writable_folder(self.checkpoint or Path())
+        if self.checkpoint and not self.weights:
+            folders.check_own_weights(self.checkpoint / folders.WEIGHTS)
         if self.weights and self.weights.suffix != ".safetensors":
             cause = f"The weights are written as safetensors, which {self.weights} does not say."
             raise StepgraphError(cause, "end its name in .safetensors")

@@ -15,7 +15,7 @@ class Ranks:
     """They talk through the hosts, so that no question waits for a GPU."""
 
     def __init__(self) -> None:
-        self._group = dist.new_group(backend="gloo") if dist.is_initialized() else None
+        self._group: Any = dist.new_group(backend="gloo") if dist.is_initialized() else None
         self.is_first = self._group is None or dist.get_rank() == 0
         self._signal = 0
 
