@@ -1,4 +1,5 @@
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -6,26 +7,45 @@ from pathlib import Path
 
 import numpy
 import pytest
+import torch
+from typer.testing import CliRunner
 
 import stepgraph as sg
+from stepgraph._cli.app import app
 
 SCRIPT = Path(__file__).parents[2] / "samples" / "shell" / "walkthrough.sh"
 
 
-@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
-def test_the_walkthrough_trains_a_classifier(tmp_path):
-    for name, words in (("python", ""), ("stepgraph", "-m stepgraph")):
-        (tmp_path / name).write_text(f'#!/bin/sh\nexec "{sys.executable}" {words} "$@"\n')
-        (tmp_path / name).chmod(0o755)
-    path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
-    environment = os.environ | {"PATH": path, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    out = tmp_path / "with space"
+def commands_of_the_script(folder, out):
+    """Stand-ins only write the commands down, since each real one would import torch anew."""
+    for name in ("python", "stepgraph"):
+        (folder / name).write_text(f'#!/bin/sh\nprintf "%s\\t" {name} "$@" >> log\necho >> log\n')
+        (folder / name).chmod(0o755)
+    environment = os.environ | {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(["bash", SCRIPT, out], env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    return [line.split("\t")[:-1] for line in (out / "log").read_text().splitlines()]
 
-    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
-    assert "\x1b" not in done.stdout
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+def test_the_walkthrough_trains_a_classifier(tmp_path, monkeypatch):
+    out, printed = tmp_path / "with space", ""
+    commands = commands_of_the_script(tmp_path, out)
+    monkeypatch.chdir(out)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    for command, *arguments in commands:
+        if command == "python":
+            monkeypatch.setattr(sys, "argv", arguments)
+            runpy.run_path(arguments[0], run_name="__main__")
+        else:
+            result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+            assert (result.exit_code, result.stderr) == (0, ""), result.output
+            printed += result.stdout
+
+    assert "\x1b" not in printed
     for line in ("+ pass FuseOptimizer()", "distributed_fused_lamb", "OK: ", "epoch 8/8"):
-        assert line in done.stdout
+        assert line in printed
     data = numpy.load(out / "data.npz")
     exe = sg.Executor(sg.load(out / "trained.sgp"), device="cpu")
     guesses = exe.run({"points": data["points"]})["logits"].argmax(1).numpy()
