@@ -170,7 +170,10 @@ FORGERIES = {
     "misshapen": (lambda body: body["values"].update({"last.bias": "example/x"}), "does not fit"),
     "order": (set_entry("variables", "first.weight", order=[0, 0]), "inconsistent"),
     "buffer-dtype": (set_entry("buffers", "@flat0@m", dtype="float16"), "does not fit"),
-    "buffer-axis": (set_entry("buffers", "@flat0@m", axis="world"), "does not fit"),
+    "buffer-axis": (
+        set_entry("buffers", "@flat0@m", placements={"world": {"flat_shard": {}}}),
+        "does not fit",
+    ),
     "in-two-buffers": (set_entry("buffers", "@flat0@m", members=["norm.bias"]), "twice"),
     # What would send a kernel beyond its memory
     "short-gradient": (
@@ -190,7 +193,10 @@ FORGERIES = {
     "shard-taken-for-whole": (set_argument(ADAM, "shard", 0, to=None), "sharded in another way"),
     "tensor-as-setting": (set_argument(ADAM, "groups", 0, 0, to="$norm.bias"), "is no number"),
     "unknown-group": (set_argument(ADAM, "group_of", 0, to=9), "group is unknown"),
-    "sharded-sum": (set_entry("buffers", "@flat0@merged", axis="data"), "sharded in another way"),
+    "sharded-sum": (
+        set_entry("buffers", "@flat0@merged", placements={"data": {"flat_shard": {}}}),
+        "sharded in another way",
+    ),
     "clears-a-feed": (
         set_argument("stepgraph.flat_clear", 0, to="$x"),
         "no flat buffer",

@@ -1,7 +1,9 @@
 """Two torchrun agents on loopback act as two machines."""
 
+import atexit
 import os
 import pathlib
+import runpy
 import socket
 import subprocess
 import sys
@@ -14,14 +16,18 @@ import torch
 import stepgraph as sg
 from stepgraph._runtime.checkpoints.reader import read_checkpoint
 from tests.support.distributed import assert_identical, program, state, train
-from tests.support.ranks import RANK_ENVIRONMENT
+from tests.support.ranks import RANK_ENVIRONMENT, fork_server
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def on_two_machines(device, folder, ending):
     """Each agent's exit status and output."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     environment = os.environ | RANK_ENVIRONMENT
     agents, logs = [], [folder / f"log{node}" for node in range(2)]
     for node, log in enumerate(logs):
@@ -45,17 +51,46 @@ def on_two_machines(device, folder, ending):
             agent.wait()
 
 
+def as_a_worker(rank, port, folder):
+    """What torchrun would start, in a fork that need not import torch."""
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    sys.argv[1:] = "cpu", str(folder), "even"
+    atexit._clear()
+    runpy.run_module("tests.support.torchrun_job", run_name="__main__")
+    atexit._run_exitfuncs()
+    assert not torch.distributed.is_initialized()
+
+
+def test_ranks_that_the_environment_describes_equal_one_rank(tmp_path):
+    start, port = fork_server().Process, str(free_port())
+    workers = [start(target=as_a_worker, args=(r, port, tmp_path), daemon=True) for r in range(2)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join(150)
+    assert [worker.exitcode for worker in workers] == [0, 0]
+    assert_equals_one_rank(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
 def test_two_machines_equal_one_rank_and_exit_cleanly(tmp_path, device):
     for status, output in on_two_machines(device, tmp_path, "even"):
         assert status == 0 and "Traceback" not in output and "was not called" not in output, output
+    assert_equals_one_rank(tmp_path)
+    if device == "cuda":
+        facts = safetensors.safe_open(tmp_path / "state", "pt").metadata()
+        assert (facts["backend"], facts["CUDA graph"]) == ("nccl", "yes")
+
+
+def assert_equals_one_rank(tmp_path):
     exe = sg.Executor(program(fused=False), device="cpu")
     train(exe, range(4))
     result = safetensors.torch.load_file(tmp_path / "state")
     torch.testing.assert_close(result, state(exe), rtol=1e-3, atol=1e-5)
     assert_identical(read_checkpoint(tmp_path / "checkpoint"), result)
-    if device == "cuda":
-        facts = safetensors.safe_open(tmp_path / "state", "pt").metadata()
-        assert (facts["backend"], facts["CUDA graph"]) == ("nccl", "yes")
 
 
 @pytest.mark.gpu

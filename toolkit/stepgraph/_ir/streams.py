@@ -7,7 +7,6 @@ trace records those, and the compiled back end cuts there, so that no other draw
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -54,7 +53,6 @@ def own_stream_seeded(device: torch.device, seed: int) -> Iterator[None]:
 
 def register_own_stream(graph: torch.cuda.CUDAGraph) -> None:
     """Let a graph that is about to be captured draw from the current device's own stream."""
-    if streams := _STREAMS.get(torch.cuda.current_device()):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # newer releases of torch do it unasked, and say so
-            graph.register_generator_state(streams[True])
+    # From 2.14 on, torch does this at the first draw, and deprecates the call.
+    if torch.__version__ < "2.14" and (streams := _STREAMS.get(torch.cuda.current_device())):
+        graph.register_generator_state(streams[True])
