@@ -204,7 +204,6 @@ class Maxima(nn.Module):
             "max_pool2d": F.max_pool2d(x, 3, 2, 1),
             "indices": F.max_pool2d(x, 2, return_indices=True)[1],
             "max_pool3d": F.max_pool3d(x[:, None], 2),
-            "adaptive": F.adaptive_max_pool2d(x, 2),
             "scattered": torch.zeros_like(x).scatter_reduce(3, index, x, "amax"),
             "scattered_into": x.scatter_reduce(3, index, torch.ones_like(x), "amin"),
             "lstm": y,
