@@ -89,6 +89,15 @@ def test_show(shell):
     assert "the same" in shell("show model.sgp --diff model.sgp").stdout
 
 
+def test_show_lowered(shell):
+    text = shell("show train.sgp --lowered --device cpu --ranks 2").stdout
+    assert str(sg.lower(tiny_training(), device="cpu", ranks=2)) in text
+    assert "# AssignEarly: " in text
+    assert re.search(r"saved +[\d,]+ bytes", shell("show train.sgp --lowered --summary").stdout)
+    shell.refuses("show train.sgp --ranks 2", "add --lowered")
+    shell.refuses("show train.sgp --lowered --diff model.sgp", "one of them")
+
+
 @dataclass(frozen=True)
 class Wrong(sg.Pass):
     def rewrite(self, draft):

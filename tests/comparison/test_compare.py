@@ -15,6 +15,7 @@ from torch import nn
 import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._runtime import executor, interpreter
+from stepgraph._runtime.backends import Backend
 from tests.support.models import Mlp, mlp_batch
 from tests.support.planted import BUGS, SplitAdd, every, find, net_program
 
@@ -199,14 +200,14 @@ def test_overflows_pass_while_the_scale_falls_but_not_on_one_side_alone():
 
 
 def test_a_back_end_is_blamed_for_its_own_bug(monkeypatch):
-    class Sloppy:
+    class Sloppy(Backend):
         name = "compiled"
 
         def __init__(self, storage):
             self._right = executor.ReferenceBackend(storage, interpreter.Interpreter)
             self._first = None
 
-        def run(self, schedule, feeds, dims):
+        def run(self, schedule, feeds, dims, peers):
             self._first = self._first or feeds  # as a CUDA graph that never copies new feeds in
             return self._right.run(schedule, self._first, dims)
 

@@ -9,8 +9,8 @@ import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._ir.context import Context
 from stepgraph._ir.op import op_name
+from stepgraph._lowering.schedule import Blocks, make_schedule
 from stepgraph._runtime.interpreter import Interpreter
-from stepgraph._runtime.schedule import Blocks, make_schedule
 from tests.support.models import Mlp, mlp_batch
 
 

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import stepgraph as sg
 from stepgraph import passes as P
-from stepgraph._runtime.backends.compiled.lowered import Lowered
+from stepgraph._runtime.backends.compiled.executable import Executable
 from tests.support.updates import assert_same_bits, state_of
 
 AS_IT_WAS, TAKEN_EFFECT, NOT_USABLE = "as it was", "taken effect", "not usable"
@@ -105,7 +105,7 @@ def failing_call(monkeypatch):
 
     @contextlib.contextmanager
     def failing(index):
-        calls, call = itertools.count(), Lowered._call
+        calls, call = itertools.count(), Executable.call
 
         def call_then_fail(*arguments):
             results = call(*arguments)
@@ -114,7 +114,7 @@ def failing_call(monkeypatch):
             return results
 
         with monkeypatch.context() as patch:
-            patch.setattr(Lowered, "_call", call_then_fail)
+            patch.setattr(Executable, "call", call_then_fail)
             yield
 
     return failing

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import stepgraph as sg
+from tests.support.lowering import without_inductor
 
 
 def observe(program, batch, device="cpu", backend="auto"):
@@ -30,14 +31,11 @@ def first_compiled_steps(program, batch):
 
 def traced_for_any_size(program, batches):
     """On each rank: the results of what "auto" runs on a GPU, less Inductor, and its traces."""
-    from stepgraph._runtime.backends.compiled import backend, inductor
+    from stepgraph._runtime.backends.compiled import backend
 
     exe, fetch = sg.Executor(program, device="cpu"), [*program.outputs, *gradient_names(program)]
     exe._backend = backend.CompiledBackend(exe._body, exe._storage, generalize=True)
-    with (
-        mock.patch.object(inductor, "compile_segment", lambda module, *_: module),
-        mock.patch.object(inductor, "serialize", lambda module: None),
-    ):
+    with without_inductor():
         results = [exe.run(batch, fetch) for batch in batches]
     return results, sum(map(len, exe._backend.lowered.values()))
 

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from ._rewrite.patterns import Pattern as Pattern
     from ._rewrite.program import Program as Program
     from ._runtime.executor import Executor as Executor
+    from ._runtime.lowered import Lowered as Lowered
+    from ._runtime.lowered import lower as lower
     from ._runtime.profiling import Profile as Profile
     from ._runtime.profiling import profile as profile
     from ._runtime.scope import Scope as Scope
@@ -43,6 +45,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "Draft": "._rewrite.draft",
     "Executor": "._runtime.executor",
+    "Lowered": "._runtime.lowered",
     "Pass": "._rewrite.passes",
     "Pattern": "._rewrite.patterns",
     "Phase": "._ir.body",
@@ -55,6 +58,7 @@ _HOMES = {
     "export": "._frontend.export",
     "from_onnx": "._onnx.from_onnx",
     "load": "._serialization.program_file",
+    "lower": "._runtime.lowered",
     "op": "._ops.user_ops",
     "profile": "._runtime.profiling",
     "to_onnx": "._onnx.to_onnx",

@@ -1,6 +1,5 @@
 """Recompute changes what the backward keeps, and no result."""
 
-import contextlib
 import copy
 import functools
 
@@ -15,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import stepgraph as sg
 from stepgraph import passes as P
-from stepgraph._ir.saved_tensors import Loan
 from stepgraph.passes._memory import recompute
+from tests.support.lowering import assert_runs_as_the_reference
 
 
 class Block(nn.Module):
@@ -191,27 +190,10 @@ def test_a_fused_attention_kernel_gives_up_its_inputs(monkeypatch):
     program = forward.apply(P.Backward(), P.Recompute("blocks.0"), P.Sgd(0.1))
     assert program.op_counts()["scaled_dot_product_attention"] == 8
     assert_same_training(program, "cpu")
-    lending = peak_bytes(program)
-    monkeypatch.setattr(Loan, "lending", lambda self, tensors: contextlib.nullcontext())
-    monkeypatch.setattr(Loan, "repay", lambda self, tensors: None)
-    qkv_bytes = 64 * 8 * 48 * 4
-    assert peak_bytes(program) - lending >= 7 * qkv_bytes
-
-
-@pytest.mark.parametrize("part", [lambda x: x, lambda x: x.t()[1:]], ids=["whole", "view"])
-def test_a_tape_does_not_keep_what_it_was_lent(part):
-    leaf, loan = torch.randn(3, 4, requires_grad=True), Loan()
-    x = leaf * 2
-    storage = StorageWeakRef(x.untyped_storage())
-    with loan.lending({0: x}):
-        y = part(x).sin().sum()
-    del x
-    assert storage.expired()
-    with pytest.raises(ValueError, match="not like the one"):
-        loan.repay({0: torch.zeros(2, 4)})
-    loan.repay({0: (leaf.detach() * 2).t().contiguous().t()})
-    expected = torch.autograd.grad(part(leaf * 2).sin().sum(), leaf)
-    torch.testing.assert_close(torch.autograd.grad(y, leaf), expected)
+    assert_runs_as_the_reference(program, [make_batch(64)] * 2)
+    saved = sg.lower(program, make_batch(64), device="cpu").saved_bytes
+    block_input, qkv = 64 * 8 * 16 * 4, 64 * 8 * 48 * 4
+    assert 8 * 2 * block_input <= saved < 8 * (block_input + qkv)  # the inputs and the results
 
 
 def test_the_compiled_step_recomputes_from_the_masks_that_it_drew(device):

@@ -8,13 +8,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.utils import fresh_cache
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import stepgraph as sg
 from stepgraph import passes as P
-from stepgraph._ir.symbolic import FakeWorld
-from stepgraph._runtime.backends.compiled import backend, cuda_graphs, inductor, lowered
+from stepgraph._runtime.backends.compiled import backend, compiling, cuda_graphs
 from tests.support import distributed
+from tests.support.lowering import Storable, without_inductor
 from tests.support.models import Mlp, mlp_batch
 
 
@@ -30,8 +29,8 @@ def program():
 def traces(monkeypatch, tmp_path):
     """The symbols of each trace that is made, under an empty cache."""
     monkeypatch.setenv("STEPGRAPH_CACHE", str(tmp_path))
-    made, trace = [], lowered.trace
-    monkeypatch.setattr(lowered, "trace", lambda *args: made.append(args[2]) or trace(*args))
+    made, expand = [], compiling.expand
+    monkeypatch.setattr(compiling, "expand", lambda *args: made.append(args[4]) or expand(*args))
     return made
 
 
@@ -77,15 +76,14 @@ def test_a_product_with_one_is_no_view_of_the_weights(fusion, device):
     torch.testing.assert_close(found, function(model, **feed), check_device=False)
 
 
-def test_a_changed_program_does_not_get_the_cached_code(traces, monkeypatch):
-    monkeypatch.setattr(inductor, "compile_segment", lambda module, *_: module)
-    monkeypatch.setattr(inductor, "serialize", lambda module: [module])
-    monkeypatch.setattr(inductor, "deserialize", lambda stored: stored[0])
-    for factor in (2.0, 3.0, 2.0):
+def test_a_changed_program_or_switch_does_not_get_the_cached_code(traces, monkeypatch):
+    for factor, skipped in ((2.0, ""), (3.0, ""), (2.0, ""), (2.0, "AssignEarly")):
+        monkeypatch.setenv("STEPGRAPH_SKIP_PASSES", skipped)
         scaled = sg.export(nn.Identity(), {"x": torch.ones(2)}, fn=lambda _, x, k=factor: x * k)
         exe = sg.Executor(scaled, device="cpu", backend="compiled")
-        assert exe.run({"x": torch.ones(2)})["output"].tolist() == [factor] * 2
-    assert len(traces) == 2
+        with without_inductor(Storable):
+            assert exe.run({"x": torch.ones(2)})["output"].tolist() == [factor] * 2
+    assert len(traces) == 3
 
 
 def test_varying_sizes_share_one_compilation(program, device, traces):
@@ -104,13 +102,12 @@ def test_varying_sizes_share_one_compilation(program, device, traces):
         (torch.linalg.inv, ""),
     ],
 )
-def test_ops_that_no_graph_can_hold_are_known_before_a_capture(function, obstacle, monkeypatch):
-    monkeypatch.setenv("STEPGRAPH_CACHE", "")
-    monkeypatch.setattr(inductor, "compile_segment", lambda module, *_: module)
+def test_ops_that_no_graph_can_hold_are_known_before_a_capture(function, obstacle):
     feed = {"x": torch.randn(2, 4, 4)}
     program = sg.export(nn.Identity(), feed, fn=lambda _, x: function(x))
     exe = sg.Executor(program, device="cpu", backend="compiled")
-    exe.run(feed)
+    with without_inductor():
+        exe.run(feed)
     ((code,),) = exe._backend.lowered.values()
     assert code.capture_obstacle == obstacle
 
@@ -187,42 +184,6 @@ def test_a_profile_leaves_the_generator_as_it_was(device):
     torch.manual_seed(3)
     sg.profile(program, device=device)
     assert torch.equal(torch.rand(4, device=device), expected)
-
-
-@torch.library.custom_op("stepgraph_tests::mix", mutates_args=())
-def mix(a: torch.Tensor, b: torch.Tensor) -> list[torch.Tensor]:
-    return [a + b, a - b]
-
-
-@torch.library.custom_op("stepgraph_tests::last", mutates_args=())
-def last(a: torch.Tensor) -> torch.Tensor:
-    return -a
-
-
-mix.register_fake(lambda a, b: [torch.empty_like(a), torch.empty_like(a)])
-last.register_fake(torch.empty_like)
-
-
-@pytest.mark.timeout(120)
-def test_compile_time_does_not_double_with_each_residual_layer():
-    def deep(a, b):
-        for _ in range(24):
-            a, b = mix(a, b)
-        return (last(a),)
-
-    world, real = FakeWorld({}, ()), [torch.ones(2), torch.zeros(2)]
-    fakes = [world.like(tensor) for tensor in real]
-    compiled = inductor.compile_segment(make_fx(deep)(*real), fakes, world, {})
-    assert compiled(*real)[0].tolist() == [-(2.0**12)] * 2
-
-
-def test_views_alone_are_stored_and_run_without_inductor(monkeypatch):
-    monkeypatch.setattr(torch._inductor, "standalone_compile", None)
-    x = torch.randn(2, 4)
-    module = make_fx(lambda x: (x.t()[1:], x.view(-1)))(x)
-    segment = inductor.compile_segment(module, [x], FakeWorld({}, []), {})
-    rows, flat = inductor.deserialize(inductor.serialize(segment))(x)
-    assert torch.equal(rows, x[:, 1:].t()) and torch.equal(flat, x.flatten())
 
 
 @pytest.mark.gpu

@@ -3,6 +3,9 @@ import os
 
 import pytest
 import torch
+import torch._functorch.config
+import torch._inductor.config
+import torch.utils.deterministic
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -52,10 +55,43 @@ def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
 def test_the_key_follows_the_choice_of_attention_kernels(device):
     def key(*order):
         with sdpa_kernel(list(order), set_priority=True):
-            return disk_cache.key_of(torch.device(device))
+            return disk_cache.key_of(torch.device(device), {})
 
     math, flash = SDPBackend.MATH, SDPBackend.FLASH_ATTENTION
     assert len({key(math), key(math, flash), key(flash, math), key(flash, math)}) == 3
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        (torch._inductor.config, "split_reductions", False),
+        (torch._inductor.config.cpp, "enable_unsafe_math_opt_flag", True),
+        (torch._functorch.config, "cse", False),
+        (torch.compiler.config, "cache_key_tag", "mine"),
+        (torch.backends.mkldnn, "enabled", False),
+        (torch.backends.mkldnn.matmul, "fp32_precision", "bf16"),
+        (torch.backends.cudnn, "deterministic", True),
+        (torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False),
+        (torch.utils.deterministic, "fill_uninitialized_memory", False),
+    ],
+    ids=lambda part: part if isinstance(part, str) else "",
+)
+def test_the_key_follows_torchs_settings(owner, name, value):
+    def key():
+        return disk_cache.key_of(torch.device("cpu"), {})
+
+    before, default = key(), getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        assert key() not in (before, None)
+    finally:
+        setattr(owner, name, default)
+    assert key() == before
+
+
+def test_a_pass_of_inductors_that_has_no_hash_turns_the_cache_off():
+    with torch._inductor.config.patch(joint_custom_post_pass=lambda graph: None):
+        assert disk_cache.key_of(torch.device("cpu"), {}) is None
 
 
 def test_the_edited_backward_of_a_custom_op_takes_effect():

@@ -14,9 +14,9 @@ import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._ir import collectives
 from stepgraph._ir.nodes import Role, info
+from stepgraph._lowering.schedule import Blocks, make_schedule
 from stepgraph._ops.optim import flat
 from stepgraph._runtime.checkpoints.reader import Reader
-from stepgraph._runtime.schedule import Blocks, make_schedule
 from tests.support.distributed import program, train
 
 # How often a ring sends each byte of the whole tensor, in units of (ranks - 1) / ranks.

@@ -175,6 +175,13 @@ def show(
     summary: Annotated[
         bool, Option("--summary", help="Only the passes, feeds, outputs and op counts.")
     ] = False,
+    lowered: Annotated[
+        bool, Option("--lowered", help="What will really run: the backward's ops, each kernel.")
+    ] = False,
+    device: Annotated[
+        str | None, Option(help="With --lowered: cpu or cuda. By default the GPU, if there is one.")
+    ] = None,
+    ranks: Annotated[int | None, Option(help="With --lowered: how many ranks train.")] = None,
 ) -> None:
     """Print a program, or what differs between two.
 
@@ -182,12 +189,19 @@ def show(
     Examples:
       stepgraph show train.sgp --summary
       stepgraph show train.sgp --diff model.sgp
+      stepgraph show train.sgp --lowered --ranks 8
     """
     with reporting_errors():
         from . import descriptions, programs
 
+        if diff and lowered:
+            raise sg.StepgraphError("--diff does not take --lowered.", "pass one of them")
+        if not lowered and (device or ranks is not None):
+            raise sg.StepgraphError("A program names no device or rank count.", "add --lowered")
         program = programs.read(file)
-        if diff:
+        if lowered:
+            say(descriptions.lowered(program, device, ranks, summary), terminal.PROGRAM)
+        elif diff:
             text = descriptions.changes(programs.read(diff), program, (diff, file), summary)
             say(text, terminal.DIFF)
         else:

@@ -7,30 +7,44 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from stepgraph._ir.errors import listing
+from stepgraph._lowering.values import byte_text
 from stepgraph._rewrite.program import Program
+from stepgraph._runtime.lowered import Lowered, lower
 from stepgraph._serialization.container import same_bits
 
 
-def text(program: Program) -> str:
+def text(program: Program | Lowered) -> str:
     history = [f"# {line}" for entry in program.history for line in entry.splitlines()]
     return "\n".join([*history, str(program)])
 
 
 def summary(program: Program) -> str:
-    counts, parameters = program.op_counts(), program.parameters
+    parameters = program.parameters
     elements = sum(type.numel() for type in parameters.values())
     return "\n".join(
         [
             _row("feeds", (f"{name}:\xa0{type}" for name, type in program.feeds.items())),
             _row("outputs", (f"{name}:\xa0{type}" for name, type in program.outputs.items())),
             _row("weights", [f"{elements:,} in {len(parameters)} parameters"]),
-            _row(
-                "ops",
-                [f"{counts.total()} in all", *(f"{n}\xa0{op}" for op, n in counts.most_common())],
-            ),
+            _ops(program),
             *(_row("pass", [entry]) for entry in program.history),
         ]
     )
+
+
+def lowered(program: Program, device: str | None, ranks: int | None, brief: bool) -> str:
+    found = lower(program, device=device, ranks=ranks)
+    if not brief:
+        return text(found)
+    kernels = (_row("kernel", [f"{op}: {choice}"]) for op, choice in found.kernels.items())
+    saved = _row("saved", [byte_text(found.saved_bytes)])
+    return "\n".join([_ops(found), saved, *kernels, *(_row("pass", [e]) for e in found.history)])
+
+
+def _ops(program: Program | Lowered) -> str:
+    counts = program.op_counts()
+    each = (f"{count}\xa0{op}" for op, count in counts.most_common())
+    return _row("ops", [f"{counts.total()} in all", *each])
 
 
 def changes(old: Program, new: Program, paths: tuple[Path, Path], brief: bool) -> str:

@@ -60,7 +60,9 @@ def compare(
         job = Job(body, reference, feeds[:MOST_BATCHES], place, backend, rtol, baseline is None)
         outcome = on_ranks(ranks, examine, job)
         own = program if job.own_baseline else None
-        culprit = find_culprit(own, job, outcome, ranks) if outcome.diverged else None
+        culprit = outcome.culprit
+        if outcome.diverged and not culprit:
+            culprit = find_culprit(own, job, outcome, ranks)
     if len(feeds) > MOST_BATCHES:
         outcome.notes.append(f"only the first {MOST_BATCHES} batches were used")
     if body is reference and outcome.backend == "reference" and not outcome.diverged:

@@ -7,12 +7,14 @@ import torch
 from stepgraph._ir.body import Body, Table
 from stepgraph._ir.errors import listing
 from stepgraph._ir.variables import SKIPPED, Kind
+from stepgraph._runtime.backends import lowers
 from stepgraph._runtime.devices import choose_device
 
 from . import variants
 from .draws import pair_draws, without_randomness
 from .folding import unrounded_constants
 from .jobs import Job, Outcome
+from .lowering import examine_lowering
 from .tolerances import Closeness, Logic, Rounding
 from .trials import Trial
 
@@ -40,6 +42,10 @@ def examine(job: Job) -> Outcome:
         Trial(job, Logic(), wide, device, "reference", {}).run(outcome)
         if outcome.diverged or outcome.gaps or job.logic_only:
             return outcome
+        if lowers(job.backend, device):
+            examine_lowering(job, device, outcome)
+            if outcome.diverged:
+                return outcome
 
     if paired.has_dropout:
         tested = "; the logic test had it on" if job.rtol is None else ""

@@ -33,6 +33,7 @@ class Outcome:
     notes: list[str] = field(default_factory=list)
     kernels: dict[str, str] = field(default_factory=dict)
     divergence: Divergence | None = None
+    culprit: str | None = None  # if a test has named one by itself
     test: str = ""  # the last that ran
     backend: str = "reference"
     device: str = ""

@@ -21,13 +21,13 @@ from stepgraph._ir.nodes import Role, info, is_computation, tensor_type
 from stepgraph._ir.op import is_random
 from stepgraph._ir.types import at_least_fp32
 from stepgraph._ir.variables import LOSS_SCALE, Kind, gradient_name
+from stepgraph._lowering.schedule import Schedule
 from stepgraph._rewrite.program import Program
 from stepgraph._runtime.backends import ReferenceBackend
 from stepgraph._runtime.distributed import groups
 from stepgraph._runtime.executor import Executor
 from stepgraph._runtime.interpreter import Interpreter
 from stepgraph._runtime.randomness import derived_seed, generator_of, seeded
-from stepgraph._runtime.schedule import Schedule
 
 from .variants import GIVEN, RAW
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -14,7 +13,7 @@ from torch.fx.node import map_aggregate
 from stepgraph._ir.body import Body, Table, table_of
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.nodes import Info, Role, info, is_float, operand, tensor_type
-from stepgraph._ir.types import TensorType, at_least_fp32
+from stepgraph._ir.types import TensorType, at_least_fp32, widened
 from stepgraph._ir.verifier import verified
 from stepgraph._ops.precision import saturating_cast
 from stepgraph._rewrite.draft import Draft
@@ -84,7 +83,7 @@ def in_float64(body: Body) -> Body:
     wide = draft._body
 
     def retyped(type: TensorType) -> TensorType:
-        return type._with(_widened(type.dtype))
+        return type._with(widened(type.dtype))
 
     views = draft.step.find_nodes(op="call_function", target=torch.ops.aten.view.dtype)
     reinterpreted = {node: tensor_type(operand(node)).dtype for node in views}
@@ -102,18 +101,12 @@ def in_float64(body: Body) -> Body:
             with draft.before(node):
                 node.update_arg(0, draft._cast(operand(node), reinterpreted[node]))
         else:
-            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), _widened)
+            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), widened)
         node.meta["type"] = wide.inference.type_of(node)
         if is_float(node) and tensor_type(node).dtype != torch.float64:  # such as int / int
             readers = list(node.users)
             with draft.before(node):
-                widened = draft.emit(cast, node, torch.float64)
+                wide_value = draft.emit(cast, node, torch.float64)
             for reader in readers:
-                reader.replace_input_with(node, widened)
+                reader.replace_input_with(node, wide_value)
     return verified(wide)
-
-
-def _widened(argument: Any) -> Any:
-    if isinstance(argument, torch.dtype) and (argument.is_floating_point or argument.is_complex):
-        return torch.complex128 if argument.is_complex else torch.float64
-    return argument

@@ -30,7 +30,7 @@ def grad(
     """The gradients of the inputs `wrt` of the node `forward`, given those of its results.
 
     It reads the tape that `forward` left, not the values of `forward` or `wrt`. `again` may give,
-    for each of `wrt`, an equal value computed later, which the tape then does not keep.
+    for each of `wrt`, an equal value computed later, which the lowered backward reads instead.
     """
     raise NotImplementedError("the interpreter runs grad from the forward op's tape")
 

@@ -48,15 +48,17 @@ class Tape:
         detached = [y if y is None else y.detach() for y in outputs]
         return detached if isinstance(result, list | tuple) else detached[0]
 
-    def backward(self, cotangents: Sequence[Tensor | None]) -> list[Tensor]:
-        """The inputs' gradients. A tape can be played once."""
+    def backward(self, cotangents: Sequence[Tensor | None], *, keep: bool = False) -> list[Tensor]:
+        """The inputs' gradients. Without `keep`, it frees what the tape holds."""
         pairs = [
             (edge, cotangent)
             for edge, cotangent in zip(self._outputs, cotangents, strict=True)
             if edge is not None and cotangent is not None
         ]
         edges, given = zip(*pairs, strict=True)
-        found = torch.autograd.grad(edges, self._inputs, given, allow_unused=True)
+        found = torch.autograd.grad(
+            edges, self._inputs, given, retain_graph=keep, allow_unused=True
+        )
         return [zeros() if g is None else g for g, zeros in zip(found, self._zeros, strict=True)]
 
     def dependencies(self) -> tuple[frozenset[int], ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -28,6 +29,13 @@ def is_float8(dtype: torch.dtype) -> bool:
 def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which sums and updates of `dtype` values are computed."""
     return torch.promote_types(dtype, torch.float32)
+
+
+def widened(argument: Any) -> Any:
+    """float64 for a dtype of floats, and complex128 for a complex one. All else stays."""
+    if isinstance(argument, torch.dtype) and (argument.is_floating_point or argument.is_complex):
+        return torch.complex128 if argument.is_complex else torch.float64
+    return argument
 
 
 @dataclass(frozen=True)

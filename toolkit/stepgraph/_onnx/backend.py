@@ -15,8 +15,8 @@ from stepgraph._ir.errors import StepgraphError, listing
 from stepgraph._ir.mesh import WORLD
 from stepgraph._ir.nodes import describe, tensor_type
 from stepgraph._ir.types import TensorType
+from stepgraph._lowering.schedule import Schedule
 from stepgraph._runtime.backends import Backend, Peers
-from stepgraph._runtime.schedule import Schedule
 from stepgraph._runtime.storage import Storage
 
 from .exporter.graph import Graph, Term

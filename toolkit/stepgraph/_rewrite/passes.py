@@ -128,7 +128,7 @@ def _failure(pipeline: Sequence[Applied], position: int, cause: str, fix: str) -
 
 
 @contextmanager
-def _collecting_once() -> Iterator[None]:
+def collecting_once() -> Iterator[None]:
     """Hold back Python's collector. It would walk the growing graphs again and again, which is
     nearly half of the time for a deep model, and makes that time grow faster than the depth."""
     if not gc.isenabled():
@@ -142,7 +142,7 @@ def _collecting_once() -> Iterator[None]:
     gc.collect(0)
 
 
-@_collecting_once()
+@collecting_once()
 def run_pass(body: Body, given: Pass, rest: Sequence[Pass] = (), *, spent: bool = False) -> Body:
     """`body` after one pass, verified. `rest` are the passes to come, for error messages.
 

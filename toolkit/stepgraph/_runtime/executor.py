@@ -18,6 +18,7 @@ from stepgraph._ir.evaluation import plain_torch
 from stepgraph._ir.mesh import DATA, TENSOR, Mesh
 from stepgraph._ir.op import is_repeatable
 from stepgraph._ir.variables import Kind, gradient_name
+from stepgraph._lowering.schedule import Blocks, Schedule, make_schedule
 from stepgraph._rewrite.program import Program
 
 from . import failures
@@ -33,7 +34,6 @@ from .feeds import checked_feeds, on_device
 from .monitor import Monitor
 from .program_checks import PASSED, with_checks
 from .randomness import rank_stream
-from .schedule import Blocks, Schedule, make_schedule
 from .scope import Scope
 from .state_guard import Progress
 from .storage import Storage

@@ -1,27 +1,25 @@
-"""Runs a schedule op by op. This is the reference back end, and what the compiled one traces."""
+"""Runs a schedule op by op, under autograd. This is the reference back end."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import Node
+from torch.multiprocessing.reductions import StorageWeakRef
 
+from stepgraph._compat.schemas import is_torch_op
 from stepgraph._ir.builtin import grad
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.evaluation import call
-from stepgraph._ir.nodes import describe, given_again, grad_parts, value_inputs
-from stepgraph._ir.saved_tensors import Loan
+from stepgraph._ir.nodes import describe, grad_parts, value_inputs
 from stepgraph._ir.tape import Tape
+from stepgraph._lowering.schedule import Schedule
 
-from .schedule import Schedule
-
-_Tapes = dict[Node, tuple[Tape, Loan]]
+_Tapes = dict[Node, Tape]
 
 
 class Interpreter:
@@ -41,11 +39,11 @@ class Interpreter:
     def run(self, inputs: Mapping[str, Tensor], context: Context) -> dict[str, Tensor]:
         """Returns the fetches, and assigns to the state among `inputs` once all nodes have run."""
         schedule, tapes = self.schedule, _Tapes()
-        borrowed = {tensor.untyped_storage()._cdata for tensor in inputs.values()}
+        borrowed = {StorageWeakRef(tensor.untyped_storage()) for tensor in inputs.values()}
 
         def owned(value: Any) -> Any:
             # A result that is a view of a feed or of state would change when they do.
-            return value.clone() if value.untyped_storage()._cdata in borrowed else value
+            return value.clone() if StorageWeakRef(value.untyped_storage()) in borrowed else value
 
         values: dict[Node, Any] = {node: inputs[name] for node, name in schedule.inputs.items()}
         results = {node: owned(values[node]) for node in schedule.inputs if node in self._results}
@@ -67,18 +65,15 @@ class Interpreter:
     def evaluate(self, node: Node, values: dict[Node, Any], tapes: _Tapes, context: Context) -> Any:
         if node.target is grad:
             forward, cotangents, _ = grad_parts(node)
-            tape, loan = tapes.pop(forward)
-            loan.repay({position: values[n] for position, n in given_again(node).items()})
-            return tape.backward([values[c] if c else None for c in cotangents])
+            return tapes.pop(forward).backward([values[c] if c else None for c in cotangents])
         if node not in self._grads:
             return self.call(node, values.__getitem__, context)
-        wrt, lent = grad_parts(self._grads[node])[2], given_again(self._grads[node])
-        tape, loan = tapes[node] = Tape(), Loan()
+        wrt = grad_parts(self._grads[node])[2]
+        tape = tapes[node] = Tape()
 
         def run(attached: list[Tensor]) -> Any:
             given = dict(zip(wrt, attached, strict=True))
-            with loan.lending({p: attached[p] for p in lent}) if lent else nullcontext():
-                return self.call(node, lambda n: given[n] if n in given else values[n], context)
+            return self.call(node, lambda n: given[n] if n in given else values[n], context)
 
         return tape.record(run, [values[n] for n in wrt])
 
@@ -88,7 +83,7 @@ class Interpreter:
 
 def _blames_the_data(node: Node, error: Exception) -> bool:
     """ATen refuses bad values with a bare RuntimeError too; its subclasses mean other trouble."""
-    from_aten = type(error) is RuntimeError and isinstance(node.target, OpOverload)
+    from_aten = type(error) is RuntimeError and is_torch_op(node.target)
     return from_aten or not isinstance(error, RuntimeError)
 
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from stepgraph._ir.context import Context
+from stepgraph._lowering.schedule import Schedule
 
 from .randomness import generator_of
-from .schedule import Schedule
 
 _MOST_KEPT_BYTES = 2**16  # of one tensor: enough for counters and for batch norm's statistics
 

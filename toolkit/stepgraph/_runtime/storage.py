@@ -9,6 +9,7 @@ from stepgraph._ir import collectives
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
 from stepgraph._ir.placement import REPLICATED, FlatShard, OnRank, Shard
+from stepgraph._ir.symbolic import FakeWorld
 from stepgraph._ir.types import at_least_fp32
 from stepgraph._ir.variables import FlatBuffer, Kind, Piece, flatten, unflatten
 
@@ -143,3 +144,9 @@ class Storage:
 
     def _zeros(self, count: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(count, dtype=dtype, device=self.context.device)
+
+
+def fake_state(body: Body, context: Context) -> dict[str, Tensor]:
+    """The state as it would lie in memory, without taking any."""
+    with FakeWorld({}, ()).mode:
+        return Storage(body, context).tensors

@@ -12,7 +12,7 @@ from torch import Tensor
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.verifier import verified
-from stepgraph._rewrite.passes import _collecting_once
+from stepgraph._rewrite.passes import collecting_once
 from stepgraph._rewrite.program import Program
 
 from . import container
@@ -24,7 +24,7 @@ from .schema import DOCUMENT, Document
 from .validation import check_body
 
 
-@_collecting_once()
+@collecting_once()
 def save_program(program: Program, path: str | os.PathLike[str]) -> None:
     file, tensors = as_path(path), dict[str, Tensor]()
 
@@ -46,7 +46,7 @@ def save_program(program: Program, path: str | os.PathLike[str]) -> None:
     container.write(file, stored, tensors)
 
 
-@_collecting_once()
+@collecting_once()
 def load(path: str | os.PathLike[str]) -> Program:
     """The program that `program.save` wrote, with its baseline and its initial state.
 

@@ -21,9 +21,9 @@ from stepgraph._ir.sizes import Size
 from stepgraph._ir.symbolic import FakeWorld
 from stepgraph._ir.tape import Tape
 from stepgraph._ir.types import TensorType
+from stepgraph._lowering.schedule import Blocks, Schedule
 from stepgraph._onnx.types import ONNX_CODES
 from stepgraph._rewrite.patterns import Pattern
-from stepgraph._runtime.schedule import Blocks, Schedule
 
 from .decompositions import max_pool1d
 from .graph import Graph, Term

@@ -27,14 +27,19 @@ def dropout_mask(
         bits = torch.full(octets, 255, dtype=torch.uint8, device=device)
     else:  # the very mask that aten's dropout would draw
         _, kept = torch.native_dropout(torch.ones(shape, dtype=dtype, device=device), p, True)
-        bits = (kept.view(*octets, 8) * _bit_values(device)).sum(-1).to(torch.uint8)
+        bits = pack_mask(kept)
     factor = 1 / (1 - p) if p < 1 else 0.0
     return bits, torch.full((), factor, dtype=at_least_fp32(dtype), device=device)
 
 
 def draw_seed(device: torch.device) -> Tensor:
-    """For a kernel's own generator. A compiled step merges these draws into one launch."""
+    """For a kernel's own generator. DrawSeedsTogether merges these draws into one launch."""
     return torch.randint(SEEDS, (), device=device)
+
+
+def pack_mask(kept: Tensor) -> Tensor:
+    octets = kept.unflatten(-1, (kept.shape[-1] // 8, 8))
+    return (octets * _bit_values(kept.device)).sum(-1).to(torch.uint8)
 
 
 def unpack_mask(bits: Tensor) -> Tensor:

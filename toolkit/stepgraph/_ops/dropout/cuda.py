@@ -16,18 +16,18 @@ from stepgraph._ops.kernels import (
 
 from . import draw_seed, dropout_mask
 
-_LEVELS = 2**15  # of randomness for each element, as in csrc/common/random.cuh
+LEVELS = 2**15  # of randomness for each element, as in csrc/common/random.cuh
 
 
 def _unsupported(p: float) -> str:
-    return "" if 0 < round(p * _LEVELS) < _LEVELS else f"the probability {p} is too close to 0 or 1"
+    return "" if 0 < round(p * LEVELS) < LEVELS else f"the probability {p} is too close to 0 or 1"
 
 
 @dropout_mask.implementation(unsupported=_unsupported)
 def _by_kernel(context: Context, shape: Sequence[int], p: float) -> tuple[Tensor, Tensor]:
-    device, threshold = context.device, round(p * _LEVELS)
+    device, threshold = context.device, round(p * LEVELS)
     bits = _draw(draw_seed(device), (*shape[:-1], shape[-1] // 8), threshold)
-    return bits, torch.full((), 1 / (1 - threshold / _LEVELS), dtype=torch.float32, device=device)
+    return bits, torch.full((), 1 / (1 - threshold / LEVELS), dtype=torch.float32, device=device)
 
 
 @torch.library.custom_op("stepgraph::draw_mask", mutates_args=())

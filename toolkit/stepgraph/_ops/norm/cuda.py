@@ -127,7 +127,7 @@ def _forward(
     earlier_weight: Tensor | None,
     earlier_shift: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """A compiled step sets the last five arguments: NormNeighbours of csrc/norm/norm.h."""
+    """lowering.py sets the last five arguments: NormNeighbours of csrc/norm/norm.h."""
     results = _rooms(residual, x, narrow, wide, half, seed)
     total, y_wide, y_narrow, statistics, drawn = results
     residual, x, bias, mask, weight, shift = _dense(

@@ -60,7 +60,7 @@ def _turn(x: Tensor, cos: Tensor, sin: Tensor, heads: int, backward: bool) -> Te
 
 @torch.library.custom_op("stepgraph::rotary_in_place", mutates_args=["x"])
 def _turn_in_place(x: Tensor, cos: Tensor, sin: Tensor, heads: int, backward: bool) -> None:
-    """For a compiled step, which knows when nothing else reads x."""
+    """For RotateInPlace, which knows when nothing else reads x."""
     turned = dense(x)
     x.copy_(_launch(turned, turned, cos, sin, heads, backward))  # nothing, unless x was not dense
 

@@ -6,15 +6,16 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, suggest
+from stepgraph._lowering.schedule import Schedule
 from stepgraph._runtime.interpreter import Interpreter
-from stepgraph._runtime.schedule import Schedule
 from stepgraph._runtime.storage import Storage
 
-NAMES = ("auto", "reference", "compiled", "onnxruntime")
+NAMES = ("auto", "reference", "lowered", "compiled", "onnxruntime")
 # A digest of the run of each rank that shares its collectives; None if one will not capture it.
 Peers = tuple[int, ...] | None
 
@@ -65,9 +66,18 @@ def check_backend(name: str) -> None:
         raise StepgraphError(f"There is no back end {name!r}.", suggest(name, NAMES))
 
 
+def lowers(name: str, device: torch.device) -> bool:
+    """Whether this back end runs the lowered graph."""
+    return name in ("lowered", "compiled") or (name == "auto" and device.type == "cuda")
+
+
 def make_backend(name: str, body: Body, storage: Storage) -> Backend:
     if name == "reference" or (name == "auto" and storage.context.device.type == "cpu"):
         return ReferenceBackend(storage)
+    if name == "lowered":
+        from .lowered import LoweredBackend
+
+        return LoweredBackend(body, storage)
     if name == "onnxruntime":
         from stepgraph._onnx.backend import OnnxRuntimeBackend
 

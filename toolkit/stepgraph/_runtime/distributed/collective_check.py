@@ -21,9 +21,9 @@ from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.mesh import EXPERT, TENSOR, WORLD, Mesh
 from stepgraph._ir.nodes import tensor_type
 from stepgraph._ir.sizes import Dims, Size
+from stepgraph._lowering.schedule import Blocks, Schedule
 from stepgraph._ops.moe.expert_parallel import send_tokens
 from stepgraph._runtime.randomness import derived_seed
-from stepgraph._runtime.schedule import Blocks, Schedule
 from stepgraph._runtime.scope import Scope
 
 from .checksums import checksum

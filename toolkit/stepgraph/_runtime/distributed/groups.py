@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import dataclasses
 import gc
+import math
 import os
 import secrets
 import socket
@@ -224,6 +225,18 @@ def join(axes: Mapping[str, int], device: torch.device) -> Mesh:
     """This process's place in the mesh. Collective."""
     world = join_world(device)
     return world.mesh(axes) if world else _checked_mesh(axes, 1, 0)
+
+
+def imagined_mesh(axes: Mapping[str, int], ranks: int | None) -> Mesh:
+    """The first rank's place among `ranks`, by default the fewest. It has no process groups."""
+    if ranks is None:
+        inner = (size for axis, size in axes.items() if axis not in (TENSOR, NODE))
+        ranks = axes.get(TENSOR, 1) * math.lcm(*inner)
+    if type(ranks) is not int or ranks < 1:
+        raise StepgraphError(f"There cannot be ranks={ranks!r}.", "pass a whole number from 1")
+    mesh = _checked_mesh(axes, ranks, 0)
+    names = {axis: _group_name(mesh, axis) for axis in mesh.axes if mesh.size(axis) > 1}
+    return dataclasses.replace(mesh, groups=names)
 
 
 def can_be_captured(mesh: Mesh) -> bool:

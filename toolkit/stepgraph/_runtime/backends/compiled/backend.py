@@ -12,16 +12,17 @@ from torch import Tensor
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError
+from stepgraph._lowering.schedule import Schedule
 from stepgraph._runtime.backends import Backend, Peers
 from stepgraph._runtime.distributed.groups import can_be_captured
 from stepgraph._runtime.failures import shortage_behind
-from stepgraph._runtime.schedule import Schedule
 from stepgraph._runtime.state_guard import Progress
 from stepgraph._runtime.storage import Storage
 
 from .capture import NotCapturable
+from .compiling import executable_for, fits
 from .cuda_graphs import GraphCache, drop_all_graphs
-from .lowered import Lowered, input_names, lower
+from .executable import Executable
 
 
 class CompiledBackend(Backend):
@@ -31,10 +32,9 @@ class CompiledBackend(Backend):
 
     def __init__(self, body: Body, storage: Storage, *, generalize: bool) -> None:
         self._body, self._storage, self._generalize = body, storage, generalize
-        self.lowered: dict[Schedule, list[Lowered]] = {}
+        self.lowered: dict[Schedule, list[Executable]] = {}
         self._first_dims: Mapping[str, int] = {}
         self._varying: set[str] = set()
-        self._input_names: dict[Schedule, list[str]] = {}
         self._uncapturable: set[Schedule] = set()
         context = storage.context
         on_gpu = context.device.type == "cuda"
@@ -72,16 +72,12 @@ class CompiledBackend(Backend):
         self, schedule: Schedule, feeds: Mapping[str, Tensor], dims: Mapping[str, int], peers: Peers
     ) -> dict[str, Tensor]:
         def run_lowered(given: Mapping[str, Tensor]) -> list[Tensor]:
-            state, context = (
-                self._storage.tensors,
-                dataclasses.replace(self._storage.context, dims=dims),
-            )
-            lowered = self._code_for(schedule, context)
-            inputs = [given[n] if n in given else state[n] for n in self._input_names[schedule]]
+            context = dataclasses.replace(self._storage.context, dims=dims)
+            code, inputs = self._code_for(schedule, context), {**self._storage.tensors, **given}
             if self.graphs and torch.cuda.is_current_stream_capturing():  # it writes nothing yet
-                return lowered.run(schedule, inputs, context)
+                return code.run(inputs, context)
             with self._storage.guard.running(schedule, assigns_early=True):
-                return lowered.run(schedule, inputs, context)
+                return code.run(inputs, context)
 
         results = None
         if self.graphs and self.captures(schedule) and peers is not None:
@@ -105,16 +101,15 @@ class CompiledBackend(Backend):
         message = f"This step runs without a CUDA graph, and so more slowly, because {reason}."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def _code_for(self, schedule: Schedule, context: Context) -> Lowered:
+    def _code_for(self, schedule: Schedule, context: Context) -> Executable:
         dims, known = context.dims, self.lowered.setdefault(schedule, [])
-        if found := next((lowered for lowered in known if lowered.fits(dims)), None):
+        if found := next((code for code in known if fits(code.assumptions, dims)), None):
             return found
         self._first_dims = self._first_dims or dims
         if self._generalize:
             self._varying |= {name for name, size in dims.items() if size != self._first_dims[name]}
         symbols = sorted(name for name in self._varying & dims.keys() if dims[name] > 1)
-        self._input_names[schedule] = input_names(self._body, schedule)
-        known.append(lower(self._body, schedule, self._storage.tensors, symbols, context))
+        known.append(executable_for(self._body, schedule, self._storage.tensors, symbols, context))
         context.kernels.update(known[-1].kernels)
         if self.graphs and known[-1].capture_obstacle and schedule not in self._uncapturable:
             self._give_up_graphs(schedule, known[-1].capture_obstacle)

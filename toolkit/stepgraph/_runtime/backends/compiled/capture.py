@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.cuda import CUDAGraph
 from torch.fx import Graph
 
+from stepgraph._compat.cuda import release_pool, unowned
+from stepgraph._compat.schemas import is_torch_op
 from stepgraph._ir.op import op_name
 from stepgraph._ir.streams import register_own_stream
 from stepgraph._runtime.failures import shortage_behind
@@ -36,7 +37,7 @@ class Captured:
 
 
 def capture_obstacle(trace: Graph) -> str:
-    for op in (node.target for node in trace.nodes if isinstance(node.target, OpOverload)):
+    for op in (node.target for node in trace.nodes if is_torch_op(node.target)):
         if op.name().partition(".")[0] in _WAITING:
             return f"{op_name(op).lstrip('_')} waits for the GPU"
         if torch.Tag.cudagraph_unsafe in op.tags:
@@ -73,7 +74,8 @@ def _record(function: Run, feeds: dict[str, Tensor], pool: Any) -> Captured:
             _end(graph, pool)
         raise
     _end(graph, pool)
-    return Captured(graph, feeds, list(map(_unowned, results)))
+    # Their memory goes back to the pool, for other graphs, and stays there while this one lives.
+    return Captured(graph, feeds, list(map(unowned, results)))
 
 
 def _begun(pool: Any = None) -> CUDAGraph:
@@ -90,8 +92,7 @@ def _end(graph: CUDAGraph, pool: Any) -> None:
     except RuntimeError:
         # torch 2.11 leaves the allocator and the generators as they are during a capture.
         with suppress(RuntimeError):
-            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
-            torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
+            release_pool(pool)
             _abandoned.append(graph)
         _capture_nothing()
         with suppress(RuntimeError):  # cuSOLVER reports a failure once more, in its next call
@@ -104,12 +105,3 @@ def _capture_nothing() -> None:
     spare.zero_()  # an empty graph draws a warning
     graph.capture_end()
     graph.reset()
-
-
-def _unowned(result: Tensor) -> Tensor:
-    """Its memory goes back to the pool, for other graphs, and stays there while this one lives."""
-    memory = result.untyped_storage()
-    alias = torch._C._construct_storage_from_data_pointer(
-        memory.data_ptr(), result.device, memory.nbytes()
-    )
-    return result.new_empty(0).set_(alias, result.storage_offset(), result.shape, result.stride())

@@ -1,4 +1,4 @@
-"""Keeps lowered programs on disk, so that a second start neither traces nor compiles.
+"""Keeps compiled runs on disk, so that a second start neither traces nor compiles.
 
 An entry's name hashes everything that shaped it, so a stale one is never looked up. It starts
 with a checksum, so a damaged one is rebuilt. Entries hold code: the folder is the user's alone.
@@ -14,16 +14,22 @@ import os
 import pickle
 import sys
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from stepgraph._compat.inductor import settings_digest
+from stepgraph._compat.settings import tracing_settings
+from stepgraph._ir.symbolic import FakeWorld
 from stepgraph._ops.kernels import hopper_allowed
 
 _log = logging.getLogger("stepgraph")
 _LIMIT_BYTES = 4 << 30
+# Torch and Triton read some of these only while they compile.
+_VARIABLES = ("TORCHINDUCTOR_", "TRITON_", "TORCH_CUDNN_", "ATEN_", "CXX")
 
 
 def folder() -> Path | None:
@@ -34,30 +40,34 @@ def folder() -> Path | None:
     return Path(chosen).expanduser() if chosen else None
 
 
-def key_of(device: torch.device, *parts: object) -> str:
-    backends, attention = torch.backends.cuda, ("flash", "mem_efficient", "cudnn", "math")
-    environment = [
+def key_of(device: torch.device, options: Mapping[str, Any], *parts: object) -> str | None:
+    """`options` are Inductor's. None if some setting of torch's cannot be hashed."""
+    if (compiler := settings_digest(FakeWorld({}, ()).mode, options)) is None:
+        return None
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
+    environment: list[Any] = [
         _source_digest(),
         sys.version,
-        torch.__version__,
-        torch.get_default_dtype(),
-        torch.are_deterministic_algorithms_enabled(),
-        sorted(item for item in os.environ.items() if item[0].startswith("TORCHINDUCTOR_")),
-        [getattr(backends, f"{kind}_sdp_enabled")() for kind in attention],  # the CPU's too
-        torch._C._get_sdp_priority_order(),
+        compiler,
+        tracing_settings(),
+        variables,
     ]
     if device.type == "cuda":
-        properties = torch.cuda.get_device_properties(device)
-        environment += [
-            (device, properties.name, properties.multi_processor_count),
-            hopper_allowed(),
-            torch.backends.cudnn.version(),
-            torch.backends.cudnn.enabled,
-            backends.matmul.fp32_precision,
-        ]
+        gpu = torch.cuda.get_device_properties(device)
+        environment += [device, gpu.name, gpu.multi_processor_count, hopper_allowed()]
+        environment.append(torch.backends.cudnn.version())
     else:
         environment += [torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()]
-    return hashlib.sha256(repr((environment, parts)).encode()).hexdigest()
+    return _digest((environment, parts))
+
+
+def next_key(key: str) -> str:
+    """For a further entry of the same kind."""
+    return _digest(key)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
 def load(key: str) -> Any:
@@ -112,9 +122,8 @@ def _evict(home: Path) -> None:
 @functools.cache
 def _source_digest() -> str:
     package, digest = Path(__file__).parents[3], hashlib.sha256()
-    for part in ("_compat", "_ir", "_ops", "_rewrite", "_runtime"):
-        for path in sorted((package / part).rglob("*.py")):
-            digest.update(path.read_bytes())
+    for path in sorted(package.rglob("*.py")):
+        digest.update(path.read_bytes())
     # The kernels decide the sizes of their scratch tensors.
     if (kernels := importlib.util.find_spec("stepgraph._cuda")) and kernels.origin:
         digest.update(Path(kernels.origin).read_bytes())

@@ -9,13 +9,13 @@ from unittest import mock
 
 import torch
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.dependencies import StarDep, WeakDep
+from torch._inductor.scheduler import SchedulerNode
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from stepgraph._ir.nodes import is_item, is_view, operand
 from stepgraph._ir.op import arguments
-
-from .savings import emit_traced
 
 aten = torch.ops.aten
 _AVERAGE_GRADIENTS = (aten.avg_pool2d_backward.default, aten.avg_pool3d_backward.default)
@@ -42,10 +42,6 @@ def correcting_options() -> dict[str, Any]:
 
 def keeping_write_order() -> AbstractContextManager[Any]:
     """When torch 2.11 reshapes a CPU loop, it forgets which reads the loop's write must follow."""
-    # Imported late: it takes half a second, which a start from the cache need not spend.
-    from torch._inductor.dependencies import StarDep, WeakDep
-    from torch._inductor.scheduler import SchedulerNode
-
     reshape = SchedulerNode.recompute_size_and_body
 
     def reshape_in_order(node: SchedulerNode, *args: Any, **kwargs: Any) -> None:
@@ -80,7 +76,7 @@ def _spell_out_alphas(graph: Graph) -> None:
         dtypes = [getattr(value, "dtype", None) for value in values]
         if alpha != 1 and dtypes[0] == dtypes[1] not in (None, torch.bool):
             with graph.inserting_before(node):
-                node.args = terms[0], emit_traced(graph, aten.mul.Tensor, terms[1], alpha)
+                node.args = terms[0], _emit(graph, aten.mul.Tensor, terms[1], alpha)
             node.kwargs = {}
 
 
@@ -133,7 +129,15 @@ def _clone(source: Node, before: Node) -> Node:
     with source.graph.inserting_before(before):
         if "val" not in source.meta:  # a pattern has made it, and Inductor has yet to type it
             return source.graph.call_function(aten.clone.default, (source,))
-        return emit_traced(source.graph, aten.clone.default, source)
+        return _emit(source.graph, aten.clone.default, source)
+
+
+def _emit(graph: Graph, target: Any, *args: Any) -> Node:
+    """A new call, with the fake result that each node of Inductor's graph carries."""
+    node = graph.call_function(target, args)
+    with args[0].meta["val"].fake_mode:
+        node.meta["val"] = target(*map_arg(args, lambda n: n.meta["val"]))
+    return node
 
 
 def _base(node: Node) -> Node:

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from stepgraph._ir.body import SKIP, Body, Table, in_update
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.nodes import Role, describe, info
+from stepgraph._ir.nodes import Role, describe, info, is_item, operand
 from stepgraph._ir.op import Op
 from stepgraph._ir.ordering import ancestors, reachable
 
@@ -39,6 +39,7 @@ class Schedule:
     fetches: dict[str, Node]
     writes: list[Write]
     skipped: Node | None
+    overwritten: dict[Node, list[str]]  # for a direct op, the flat buffers that it leaves assigned
 
     @property
     def input_names(self) -> list[str]:
@@ -73,6 +74,10 @@ def make_schedule(body: Body, blocks: Blocks, fetch: Sequence[str], *, overlap: 
     inputs = {node: name for node, name in inputs.items() if node in needed}
     if blocks is Blocks.UPDATE:
         _check_flushable(body, nodes, inputs)
+    overwritten: dict[Node, list[str]] = {}
+    for name in writes.keys() & body.buffers.keys():
+        value = writes[name].value
+        overwritten.setdefault(operand(value) if is_item(value) else value, []).append(name)
     return Schedule(
         blocks,
         inputs,
@@ -80,6 +85,7 @@ def make_schedule(body: Body, blocks: Blocks, fetch: Sequence[str], *, overlap: 
         {name: outputs[name] for name in fetch},
         [write for write in writes.values() if write.name not in body.buffers],  # done in place
         skipped,
+        overwritten,
     )
 
 

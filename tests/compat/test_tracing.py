@@ -1,0 +1,44 @@
+"""Each fails if torch moves a private part of its tracer, its schemas or its allocator."""
+
+import pytest
+import torch
+
+from stepgraph._compat import cuda, schemas, tracing
+from stepgraph._ir.symbolic import FakeWorld
+
+aten = torch.ops.aten
+
+
+def test_a_recording_has_each_blocks_ops_and_constants():
+    world, seen = FakeWorld({"rows": 3}, ["rows"]), {}
+
+    def function(recording):
+        x = torch.empty(world.dims["rows"], 2)
+        with recording.collecting() as nodes:
+            y = (x * torch.tensor([1.0, 2.0])).softmax(0)
+        assert recording.node_of(y) is nodes[-1]
+        seen.update({node.target: node for node in nodes}, constant=recording.constant(nodes[0]))
+
+    tracing.record(function, world.mode, [world.dims["rows"]], [aten._softmax])
+    assert aten.exp.default in seen and aten.empty.memory_format not in seen
+    assert seen["constant"].tolist() == [1, 2]
+    rows = seen[aten.mul.Tensor].meta["val"].shape[0]
+    assert tracing.expression_of(rows) == tracing.expression_of(world.dims["rows"])
+
+
+def test_schemas_say_what_is_written_and_what_is_shown():
+    ops = aten.add.Tensor, aten.add_.Tensor, aten.t.default, aten.unsafe_split.Tensor
+    assert [schemas.written_arguments(op) for op in ops] == [(), ("self",), (), ()]
+    assert [schemas.returns_alias(op) for op in ops] == [False, True, True, True]
+    assert schemas.is_torch_op(ops[0]) and not schemas.is_torch_op(torch.add)
+
+
+def test_an_unowned_tensor_shares_its_memory():
+    x = torch.arange(6.0)[2:]
+    alias = cuda.unowned(x)
+    assert alias.data_ptr() == x.data_ptr() and alias.untyped_storage() is not x.untyped_storage()
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="this build of torch has no CUDA")
+def test_the_allocator_can_be_told_to_leave_a_pool():
+    assert callable(torch._C._cuda_endAllocateToPool) and callable(torch._C._cuda_releasePool)

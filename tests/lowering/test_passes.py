@@ -1,0 +1,128 @@
+"""The passes that belong to no one op act only where they may, and change no result."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import stepgraph as sg
+from stepgraph import passes as P
+from tests.support.lowering import assert_runs_as_the_reference, notes
+
+aten = torch.ops.aten
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype", "is_scattered"),
+    [
+        ({}, torch.float32, True),
+        ({"padding_idx": 2}, torch.float32, True),
+        ({"scale_grad_by_freq": True}, torch.float32, False),
+        ({}, torch.bfloat16, False),
+    ],
+)
+def test_rows_of_a_tied_embedding(options, dtype, is_scattered):
+    def tied(m, tokens):
+        return F.linear(m(tokens), m.weight).sin().sum()
+
+    feed = {"tokens": torch.tensor([[0, 2, 2], [4, 0, 2]])}
+    forward = sg.export(nn.Embedding(5, 4, dtype=dtype, **options), feed, fn=tied)
+    program = forward.apply(P.Backward(), P.Sgd(0.1))
+    assert ("ScatterIntoSums" in notes(sg.lower(program, device="cpu"))) == is_scattered
+    assert_runs_as_the_reference(program, [feed] * 2)
+
+
+@pytest.mark.parametrize(
+    ("function", "kept"),
+    [
+        (lambda h: (h.sin() * h.cos()).exp(), 1),
+        (lambda h: h.softmax(-1).square(), 1 + 2 / 64),
+        (lambda h: F.layer_norm(h, [64]) * h.tanh(), 1 + 2 / 64),
+        (lambda h: h.sin().exp() @ h.t(), 2),  # a matmul needs its operand written anyway
+        (lambda h: (h * torch.rand_like(h)).sin(), 2),  # nothing is drawn twice
+    ],
+    ids=["elementwise", "softmax", "norm", "matmul", "random"],
+)
+def test_the_backward_keeps_the_least_that_cheap_ops_need(function, kept):
+    """`kept` counts tensors of the size of h."""
+    feed = {"x": torch.randn(16, 4)}
+    forward = sg.export(nn.Linear(4, 64), feed, fn=lambda m, x: function(m(x)).sum())
+    program, fetch = forward.apply(P.Backward()), ["loss", "weight@GRAD"]
+    assert sg.lower(program, device="cpu", fetch=fetch).saved_bytes == kept * 16 * 64 * 4
+    results = []
+    for backend in ("lowered", "reference"):
+        torch.manual_seed(1)
+        results.append(sg.Executor(program, device="cpu", backend=backend).run(feed, fetch))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_a_tied_heads_gradient_is_widened_only_when_the_rows_come():
+    def tied(m, tokens):
+        return F.linear(m[1:](m[0](tokens)), m[0].weight).sin().sum()
+
+    model = nn.Sequential(nn.Embedding(5, 4), *(nn.Linear(4, 4) for _ in range(8)))
+    forward = sg.export(model, {"tokens": torch.tensor([0, 2, 2])}, fn=tied)
+    program = forward.apply(P.Amp("bf16"), P.Backward(), P.Sgd(0.1), P.FuseOptimizer())
+    (scatter,) = sg.lower(program, device="cpu")._graph.calls(aten.index_put.default)
+    assert scatter.args[0].target is aten._to_copy.default and scatter.args[0].next is scatter
+
+
+class Joined(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, 8, bias=False) for _ in range(3))
+
+    def forward(self, x):
+        a, b, c = (layer(x) for layer in self.layers)
+        weights = torch.cat([layer.weight for layer in self.layers]).detach().t()
+        return {"loss": (a * b + c.sin()).mean(), "weights": weights}
+
+
+class Halve(sg.Pass):
+    def rewrite(self, draft):
+        draft.assign("layers.1.weight", draft.emit(aten.mul, draft.read("layers.1.weight"), 0.5))
+
+
+@pytest.mark.parametrize(
+    ("width", "precision", "merge", "edit", "fetch", "copies"),
+    [
+        (8, "fp32", 1, [], ["loss"], 0),
+        (8, "bf16", 2, [], ["loss"], 0),
+        (8, "fp32", 1, [], ["loss", "weights"], 1),
+        (5, "fp32", 1, [], ["loss"], 1),
+        (8, "fp32", 1, [Halve()], ["loss"], 1),
+    ],
+    ids=["masters", "copies", "fetched", "padded", "assigned"],
+)
+def test_joined_weights_are_read_in_place(width, precision, merge, edit, fetch, copies):
+    passes = P.training(P.Sgd(0.5), precision=precision, merge_steps=merge)[:-1]
+    tiny_buckets = P.FuseOptimizer(bucket_mb=1e-5)
+    program = sg.export(Joined(width), {"x": torch.randn(4, width)})
+    program = program.apply(*passes, *edit, tiny_buckets)
+    assert_runs_as_the_reference(program, [{"x": torch.randn(4, width)} for _ in range(4)], fetch)
+    cats = sg.lower(program, device="cpu", fetch=fetch)._graph.calls(aten.cat.default)
+    assert sum(len(cat.args) == 1 for cat in cats) == copies  # a split's backward names its dim
+
+
+@pytest.mark.gpu
+def test_statistics_and_a_tied_gradient_in_a_compiled_step():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(16, 8, padding_idx=3)
+            self.norms = nn.Sequential(nn.BatchNorm2d(8), nn.ReLU(), nn.BatchNorm2d(8))
+
+        def forward(self, tokens):
+            x = self.norms(self.table(tokens).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+            return F.linear(x, self.table.weight).tanh().square().mean()
+
+    model, tokens = Model().cuda(), torch.randint(16, (4, 5, 5), device="cuda")
+    program = sg.export(model, {"tokens": tokens}).apply(*P.training(P.Sgd(0.1), precision="fp32"))
+    exe, optimizer = sg.Executor(program), torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(3):
+        exe.run({"tokens": tokens})
+        optimizer.zero_grad()
+        model(tokens).backward()
+        optimizer.step()
+    for name, expected in model.state_dict().items():
+        torch.testing.assert_close(exe.scope[name], expected, rtol=1e-4, atol=1e-5)

@@ -1,0 +1,81 @@
+"""A block that repeats is compiled once."""
+
+import re
+
+import pytest
+import torch
+from torch import nn
+
+import stepgraph as sg
+from stepgraph import passes as P
+from stepgraph._runtime.backends.compiled.backend import CompiledBackend
+from tests.support.lowering import assert_runs_as_the_reference, notes, without_inductor
+
+
+class Block(nn.Module):
+    def __init__(self, slope):
+        super().__init__()
+        self.norm, self.slope = nn.BatchNorm1d(8), slope
+        self.gate, self.up, self.down = (nn.Linear(8, 8, bias=False) for _ in range(3))
+
+    def forward(self, x):
+        h = self.norm(x)
+        mixed = (h @ h.t() / len(h) ** 0.5).softmax(-1) @ h
+        return x + self.down((self.gate(mixed) * self.slope).sigmoid() * self.up(mixed)).tanh()
+
+
+def batch(rows=6):
+    return {"x": torch.randn(rows, 8)}
+
+
+def stack(slopes, *passes):
+    forward = sg.export(nn.Sequential(*map(Block, slopes)), batch(), fn=lambda m, x: m(x).std())
+    return forward.apply(P.FuseLinears(), P.Backward(), *passes, P.Sgd(0.01), P.FuseOptimizer())
+
+
+@pytest.fixture(scope="module")
+def deep():
+    return stack([1.0] * 8)
+
+
+def compiled_ops(program):
+    with without_inductor() as modules:
+        assert_runs_as_the_reference(program, [batch()], backend="compiled")
+    return sum(node.op == "call_function" for module in modules for node in module.graph.nodes)
+
+
+def test_depth_adds_next_to_nothing_to_compile(deep, monkeypatch):
+    shared = compiled_ops(deep)
+    assert compiled_ops(stack([1.0] * 9)) <= shared + 2  # the guards of its two statistics
+    monkeypatch.setenv("STEPGRAPH_SKIP_PASSES", "CutAtRepeats")
+    assert compiled_ops(deep) > 2 * shared
+
+
+def test_cuts_part_no_elementwise_chain(deep):
+    """Sigmoid, tanh and exp, and their gradients, each lie within one."""
+    lines = str(sg.lower(deep, device="cpu")).splitlines()
+    last_ops = [lines[i - 1] for i, line in enumerate(lines) if line.endswith(", again:")]
+    assert len(last_ops) >= 10
+    assert not [line for line in last_ops if re.search(r"= (sigmoid|tanh|exp|mul)", line)]
+
+
+def test_blocks_that_differ_in_a_number_do_not_share_code():
+    alternating = stack([1.0, 2.0] * 4)
+    assert "CutAtRepeats" in notes(sg.lower(alternating, device="cpu"))
+    compiled_ops(alternating)
+
+
+def test_shared_code_serves_varying_sizes(deep):
+    exe, reference = (sg.Executor(deep, device="cpu") for _ in range(2))
+    exe._backend = CompiledBackend(exe._body, exe._storage, generalize=True)
+    with without_inductor():
+        for feed in map(batch, (6, 7, 3, 9)):
+            torch.testing.assert_close(exe.run(feed), reference.run(feed))
+    assert [len(codes) for codes in exe._backend.lowered.values()] == [2]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("passes", [[], [P.Recompute(["?", "1?"])]], ids=["kept", "recomputed"])
+def test_inductor_runs_shared_code_on_each_blocks_own_tensors(passes):
+    report = sg.compare(stack([1.0] * 12, *passes), [batch(rows) for rows in (6, 6, 7, 9, 9)])
+    assert report.ok, report

@@ -1,0 +1,23 @@
+"""The allocator and the storages of torch, as CUDA graphs need them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def release_pool(pool: Any) -> None:
+    """After a failed capture, torch 2.11 goes on allocating from its pool. Otherwise it raises."""
+    torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+    torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
+
+
+def unowned(tensor: Tensor) -> Tensor:
+    """The same memory, which the result does not keep from being freed."""
+    memory = tensor.untyped_storage()
+    alias = torch._C._construct_storage_from_data_pointer(
+        memory.data_ptr(), tensor.device, memory.nbytes()
+    )
+    return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())

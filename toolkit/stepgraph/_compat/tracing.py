@@ -1,0 +1,77 @@
+"""Records the low-level ops that torch runs on fake tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from torch import Tensor
+from torch._decomp import get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx import Graph, Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
+
+
+@contextmanager
+def fake_dispatch(mode: Any) -> Iterator[None]:
+    """Torch's rules for symbolic sizes are written in Python, and need its Python dispatcher."""
+    with mode, enable_python_dispatcher():
+        yield
+
+
+def expression_of(symbolic: Any) -> Any:
+    return type(symbolic), symbolic.node.expr
+
+
+class Recording:
+    """A trace in progress. Each node has its fake result in `meta["val"]`."""
+
+    def __init__(self) -> None:
+        self._tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+
+    @contextmanager
+    def collecting(self) -> Iterator[list[Node]]:
+        """When the block ends, the list holds the nodes of the ops that ran in it."""
+        graph, nodes = self._tracer.graph, list[Node]()
+        last = next(iter(reversed(graph.nodes)), None)
+        yield nodes
+        for node in reversed(graph.nodes):
+            if node is last:
+                break
+            nodes.append(node)
+        nodes.reverse()
+
+    def node_of(self, tensor: Tensor) -> Node:
+        return get_proxy_slot(tensor, self._tracer).proxy.node
+
+    def constant(self, node: Node) -> Any:
+        """What a `get_attr` node reads: a tensor, or the graph that a higher-order op takes."""
+        return getattr(self._tracer.root, str(node.target))
+
+
+class _Finished(Exception):
+    """Ends a trace without the time that torch takes to generate its code."""
+
+
+def record(
+    function: Callable[[Recording], None], mode: Any, sizes: Sequence[Any], split: Iterable[Any]
+) -> None:
+    """Run `function` on fakes of `mode`, which may have the symbolic `sizes`.
+
+    The ops in `split` are recorded as the simpler ones that torch defines them by.
+    """
+
+    def run(*_: Any) -> None:
+        function(Recording())
+        raise _Finished
+
+    decompositions: Any = get_decompositions(list(split))
+    with suppress(_Finished), fake_dispatch(mode):
+        make_fx(run, decompositions)(*sizes)
+
+
+def graph_of(function: Callable[..., Any], mode: Any, sizes: Sequence[Any]) -> Graph:
+    """The arithmetic that `function` does on the symbolic `sizes`."""
+    with mode:
+        return make_fx(lambda *given: function(*given))(*sizes).graph

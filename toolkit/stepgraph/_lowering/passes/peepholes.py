@@ -1,0 +1,62 @@
+"""Small savings that Inductor would leave in."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from stepgraph._lowering.graph import LoweredGraph
+from stepgraph._lowering.registry import LoweredPass, lowered_pass
+from stepgraph._lowering.values import is_kernel_of_ours, strided_type
+
+aten = torch.ops.aten
+
+
+@lowered_pass
+class ScatterIntoSums(LoweredPass):
+    """Add an embedding's rows straight into the gradient that it shares with a tied layer.
+
+    Otherwise they go into a table of zeros, which is then read again for the sum.
+    """
+
+    def rewrite(self, graph: LoweredGraph) -> str:
+        count = 0
+        for table in graph.calls(aten.embedding_dense_backward.default):
+            rows, indices, _, padding, by_frequency = table.args
+            total, *more = table.users
+            others = [term for term in total.args if term is not table]
+            is_sum = total.target is aten.add.Tensor and not total.kwargs and len(others) == 1
+            if more or by_frequency or not is_sum or not _adds_in_fp32(table, others[0]):
+                continue
+            if padding != -1:
+                is_padding = graph.emit(total, aten.eq.Scalar, indices, padding)
+                is_padding = graph.emit(total, aten.unsqueeze.default, is_padding, -1)
+                rows = graph.emit(total, aten.masked_fill.Scalar, rows, is_padding, 0)
+            total.target, total.args = aten.index_put.default, (others[0], [indices], rows, True)
+            count += 1
+        return f"{count} embeddings add their rows to a tied layer's gradient" if count else ""
+
+
+def _adds_in_fp32(table: Node, other: Any) -> bool:
+    if not isinstance(other, Node):
+        return False
+    ours, theirs = strided_type(table), strided_type(other)
+    return ours.dtype == theirs.dtype == torch.float32 and ours.shape == theirs.shape
+
+
+@lowered_pass
+class ShareScalars(LoweredPass):
+    """Fill each constant scalar once: a kernel of ours that reads one cannot have it inlined."""
+
+    def rewrite(self, graph: LoweredGraph) -> str:
+        first: dict[str, Node] = {}
+        count = 0
+        for node in graph.calls(aten.full.default):
+            if not node.args[0] and all(map(is_kernel_of_ours, node.users)):
+                shared = first.setdefault(repr((node.args, node.kwargs)), node)
+                if shared is not node:
+                    node.replace_all_uses_with(shared)
+                    count += 1
+        return f"{count} scalars are not filled again" if count else ""

@@ -1,0 +1,195 @@
+"""A lowered graph with its segments compiled: calls of their code, and the ops between."""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_aggregate, map_arg
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from stepgraph._compat import inductor
+from stepgraph._compat.tracing import graph_of
+from stepgraph._ir.context import Context
+from stepgraph._ir.nodes import Info, info, value_type
+from stepgraph._ir.records import from_records, to_records
+from stepgraph._ir.sizes import Dim, Size, evaluate
+from stepgraph._lowering.fakes import Fakes
+from stepgraph._lowering.graph import LoweredGraph
+from stepgraph._lowering.interpreter import GraphInterpreter
+from stepgraph._lowering.segments import Segment, input_type, is_free, segments_of
+from stepgraph._lowering.values import boundary, stretch, strided_type
+
+from .capture import capture_obstacle
+
+_ALIGNMENT = 16  # bytes; Inductor copies an input that lacks it, if its example had it
+
+
+class NotStorable(Exception):
+    """Inductor cannot serialize some of the code."""
+
+
+@dataclass(eq=False)
+class Code:
+    """A kind of segment. It takes the symbolic sizes, and then tensors with these strides."""
+
+    compiled: inductor.Compiled
+    strides: list[tuple[Dim, ...]]
+
+    __name__ = "segment"
+
+    def __call__(self, arguments: list[Any], dims: Mapping[str, int]) -> Sequence[Tensor]:
+        for place, strides in enumerate(self.strides, len(arguments) - len(self.strides)):
+            if arguments[place].stride() != strides:
+                wanted = [evaluate(stride, dims) for stride in strides]
+                arguments[place] = _with_strides(arguments[place], wanted)
+        return self.compiled(arguments)
+
+    def __getstate__(self) -> tuple[bytes, Any]:
+        if (data := self.compiled.serialize()) is None:
+            raise NotStorable
+        return data, self.strides
+
+    def __setstate__(self, state: tuple[bytes, Any]) -> None:
+        self.compiled, self.strides = inductor.Compiled.deserialize(state[0]), state[1]
+
+
+def _with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    actual = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    if all(size <= 1 or have == want for size, have, want in actual):
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+class Executable(GraphInterpreter):
+    def __init__(
+        self, graph: Graph, assumptions: list[Size], kernels: dict[str, str], capture_obstacle: str
+    ) -> None:
+        super().__init__(graph)
+        self._graph = graph
+        self.assumptions = assumptions  # it is valid for the sizes that meet all of these
+        self.kernels = kernels  # what the traced ops chose
+        self.capture_obstacle = capture_obstacle  # why it cannot be a CUDA graph, if that is known
+
+    def run(self, inputs: Mapping[str, Tensor], context: Context) -> list[Tensor]:
+        fetched = super().run(inputs, context)
+        # Inductor may compute a result in the memory of the state that is assigned the same value.
+        borrowed = {StorageWeakRef(inputs[name].untyped_storage()) for name in self.input_names}
+        return [
+            x.clone() if StorageWeakRef(x.untyped_storage()) in borrowed else x for x in fetched
+        ]
+
+    def call(self, node: Node, args: list[Any], kwargs: Any, context: Context) -> Any:
+        if isinstance(node.target, Code):
+            return node.target(args, context.dims)
+        return super().call(node, args, kwargs, context)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _loaded, (
+            to_records(self._graph),
+            self.assumptions,
+            self.kernels,
+            self.capture_obstacle,
+        )
+
+
+def _loaded(records: Any, *rest: Any) -> Executable:
+    return Executable(from_records(records), *rest)
+
+
+def compile_lowered(lowered: LoweredGraph, settings: Mapping[str, Any]) -> Executable:
+    """Equal segments are compiled once."""
+    kinds: dict[Hashable, list[Segment]] = {}
+    for segment in segments_of(lowered):
+        if segment.is_compiled:
+            kinds.setdefault(segment.key, []).append(segment)
+    compiled: dict[Node, tuple[Segment, Code]] = {}  # by the last of the segment's nodes
+    for alike in kinds.values():
+        code = _compiled(alike, lowered.fakes, settings)
+        compiled |= {segment.nodes[-1]: (segment, code) for segment in alike}
+    calls, obstacle = _outline(lowered, compiled), capture_obstacle(lowered.graph)
+    return Executable(calls, lowered.fakes.assumptions(), lowered.context.kernels, obstacle)
+
+
+def _outline(lowered: LoweredGraph, compiled: Mapping[Node, tuple[Segment, Code]]) -> Graph:
+    graph, copies = Graph(), dict[Node, Node]()
+    inside = {node for segment, _ in compiled.values() for node in segment.own}
+
+    def copy(node: Node) -> Node:
+        """Views are made only when a call here needs them."""
+        if node not in copies:
+            args, kwargs = map_arg((node.args, node.kwargs), copy)
+            copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name)
+            copies[node].meta = {"info": Info(name=info(node).name)}
+            if node.op == "get_attr":
+                copies[node].meta["constant"] = node.meta["constant"]
+        return copies[node]
+
+    for node in lowered.nodes:
+        if node in compiled:
+            segment, code = compiled[node]
+            sizes: list[Any] = list(map(Size, lowered.fakes.symbols))
+            call = graph.call_function(code, (*sizes, *map(copy, segment.inputs)))
+            for index, output in enumerate(segment.outputs):
+                copies[output] = graph.call_function(operator.getitem, (call, index))
+        elif not (node in inside or is_free(node) or node.target is boundary):
+            copy(node)
+    return graph
+
+
+def _compiled(alike: Sequence[Segment], fakes: Fakes, settings: Mapping[str, Any]) -> Code:
+    segment, examples = alike[0], list[Any](fakes.symbols.values())
+    for given in zip(*(each.inputs for each in alike), strict=True):
+        offset = int(any(map(_is_misaligned, given)))
+        examples.append(fakes.tensor(replace(input_type(given[0]), offset=offset)))
+    results = [value_type(node) for node in segment.nodes if not inductor.is_generated(node.target)]
+    tag = hashlib.sha256(repr((fakes.assumptions(), results)).encode()).hexdigest()
+    module = _module(segment, fakes)
+    compiled = inductor.compile_graph(module, examples, fakes.world.mode, settings, tag)
+    return Code(compiled, [strided_type(node).strides for node in segment.inputs])
+
+
+def _is_misaligned(node: Node) -> bool:
+    start: Any = node.args[1] if node.target is stretch else 0
+    return bool(start * strided_type(node).dtype.itemsize % _ALIGNMENT)
+
+
+def _module(segment: Segment, fakes: Fakes) -> GraphModule:
+    """The segment as Inductor takes it, with nodes for the sizes that are literals to us."""
+    graph, constants, symbols = Graph(), dict[str, Any](), fakes.symbols
+    sizes = [graph.placeholder(f"size{index}") for index in range(len(symbols))]
+    copies: dict[Any, Any] = {
+        n: graph.placeholder(f"input{i}") for i, n in enumerate(segment.inputs)
+    }
+
+    def argument(given: Any) -> Any:
+        if isinstance(given, Size) and given not in copies:
+
+            def size(*values: Any) -> Any:
+                return given.evaluate(dict(zip(symbols, values, strict=True)))
+
+            arithmetic = graph_of(size, fakes.world.mode, list(symbols.values()))
+            inputs = dict(zip(arithmetic.find_nodes(op="placeholder"), sizes, strict=True))
+            copies[given] = graph.graph_copy(arithmetic, inputs)
+        return copies[given] if isinstance(given, Size | Node) else given
+
+    for node in segment.nodes:
+        args, kwargs = map_aggregate((node.args, node.kwargs), argument)
+        if node.op == "get_attr":
+            constants[name := f"constant{len(constants)}"] = node.meta["constant"]
+            copies[node] = graph.create_node("get_attr", name)
+        elif node.target is stretch:
+            flat, start, shape = list[Any](args)
+            end = start + strided_type(node).numel()
+            part = graph.call_function(torch.ops.aten.slice.Tensor, (flat, 0, start, end))
+            copies[node] = graph.call_function(torch.ops.aten.view.default, (part, shape))
+        else:
+            copies[node] = graph.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
+    graph.output(tuple(copies[node] for node in segment.outputs))
+    return GraphModule(constants, graph)
