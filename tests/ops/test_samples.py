@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import stepgraph as sg
+from stepgraph._ops.samples import SAMPLES
 from stepgraph.testing import _op_checks as checks
 from tests.ops.table import BUILT_IN, PROGRAMS, SAMPLED
 
@@ -25,6 +26,10 @@ def test_every_op_has_samples():
     held = {node.target for body in bodies for node in body.graph.nodes}
     missing = [op for op in BUILT_IN if op not in SAMPLED and op not in held]
     assert not missing, "add a samples.py to the folder of each, or see tests/ops/table.py"
+
+
+def test_no_two_folders_define_ops_of_one_name():
+    assert [op for op in SAMPLES if not op.library and op not in BUILT_IN] == []
 
 
 @each_op

@@ -8,6 +8,7 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
+from stepgraph._ops.kernels import without_hopper
 from tests.support.fusions import Net, assert_equals_eager
 
 
@@ -223,6 +224,6 @@ def test_a_compiled_step_with_our_matmuls_at_several_sizes(monkeypatch):
     for rows in (70, 300, 10, 129):  # 10 is below both limits
         assert exe.run(batch(rows))["loss"].isfinite()
     assert [len(codes) for codes in exe._backend.lowered.values()] == [2]
-    if torch.cuda.get_device_capability() == (9, 0):
+    if not without_hopper():
         assert "mlp: Hopper kernel" in str(report)
         assert "linear_cross_entropy: Hopper kernel" in str(report)

@@ -7,7 +7,7 @@ import torch
 
 import stepgraph as sg
 from stepgraph import passes as P
-from stepgraph._ops.kernels import KERNEL
+from stepgraph._ops.kernels import KERNEL, without_hopper
 from tests.support.zoo import SEQUENCES
 
 VOCABULARY = 2**14 + 3  # enough for the matmuls of linear_cross_entropy
@@ -45,6 +45,6 @@ def test_symbolic_code_and_its_graphs_agree_with_the_baseline(kind, padded):
     kernels = json.loads(report.to_json())["kernels"]
     assert kernels["CUDA graph"] == "yes"
     assert kernels["add_norm"] == KERNEL and "plain torch" not in kernels["linear_cross_entropy"]
-    if torch.cuda.get_device_capability() == (9, 0):
+    if not without_hopper():
         assert kernels["packed_attention"] == KERNEL
         assert kernels["linear_cross_entropy"] == "Hopper kernel"
