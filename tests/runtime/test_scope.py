@@ -1,6 +1,5 @@
 import copy
 import gc
-import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -155,16 +154,18 @@ def test_loading_weights_leaves_another_executors_merge_to_finish(forward, fused
     assert trainer.scope["@step"] == 1
 
 
-def test_a_second_optimizer_is_told_what_it_shares(forward):
-    scope = executor(forward.apply(P.Backward(freeze=["first.*"]), P.Adam(0.1))).scope
+def test_a_second_optimizer_cannot_take_a_rate_or_a_count_that_is_not_its_own(forward):
+    def head(rate):
+        return forward.apply(P.Backward(freeze=["first.*"]), P.Adam(rate))
+
+    scope = executor(head(0.1)).scope
     scope["@lr"] = 0.05
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        executor(forward.apply(P.Backward(freeze=["first.*"]), P.LossScale(), P.Adam(0.1)), scope)
-    with pytest.warns(RuntimeWarning, match="@lr replaces this program's 0.2"):
-        executor(forward.apply(P.Backward(freeze=["first.*"]), P.Adam(0.2)), scope)
-    with pytest.warns(RuntimeWarning, match="first.weight@m.* start afresh, but @step counts on"):
+    executor(head(0.1), scope), executor(head(0.05), scope)
+    with pytest.raises(sg.StepgraphError, match=r"@lr of 0\.05 would replace this program's 0\.2"):
+        executor(head(0.2), scope)
+    with pytest.raises(sg.StepgraphError, match=r"first\.weight@v.* wrong bias correction"):
         executor(forward.apply(P.Backward(), P.Adam(0.1)), scope)
+    assert "first.weight@v" not in scope
 
 
 @pytest.mark.parametrize("scale", [0, 1e-60, 1e39, torch.nan])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import threading
-import warnings
 import weakref
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -145,7 +144,7 @@ class Scope(Mapping[str, Tensor]):
         """Give a new executor what the scope has. Returns the names that it must fill itself."""
         shared = [v for v in storage.variables.values() if v.kind not in (Kind.CONSTANT, Kind.COPY)]
         known = {v.name: key for v in shared if (key := self._source_of(v)) is not None}
-        self._warn_of_another_optimizer(shared)
+        self._check_another_optimizer(shared)
         for variable in shared:
             name, holder = variable.name, self._latest.get(variable.name)
             if name in known:
@@ -162,24 +161,25 @@ class Scope(Mapping[str, Tensor]):
         self._last_writer = None
         return [variable.name for variable in shared if variable.name not in known]
 
-    def _warn_of_another_optimizer(self, variables: Collection[Variable]) -> None:
+    def _check_another_optimizer(self, variables: Collection[Variable]) -> None:
         """A scope has one rate and one update count, which a second optimizer may not expect."""
-        joining, found = {variable.name: variable for variable in variables}, []
+        joining = {variable.name: variable for variable in variables}
         rated, counting = self._latest.get(LEARNING_RATE), self._latest.get(UPDATE_COUNT)
+        cause = "Another program already trains in this scope"
+        fix = (
+            "for an optimizer of its own, run program.with_state(other.state_dict()) in a new scope"
+        )
         if isinstance(rated, Storage) and LEARNING_RATE in joining:
-            asked = joining[LEARNING_RATE].fill
-            if asked != rated.variables[LEARNING_RATE].fill:
-                found.append(f"the scope's {LEARNING_RATE} replaces this program's {asked}")
-        if isinstance(counting, Storage) and UPDATE_COUNT in joining:
-            of_parameters = (v.name for v in variables if v.kind is Kind.STATE and v.name[0] != "@")
-            if fresh := [name for name in of_parameters if name not in self._latest]:
-                found.append(f"{listing(fresh)} start afresh, but {UPDATE_COUNT} counts on")
-        if found:
-            warnings.warn(
-                f"Another program already trains in this scope: {'; '.join(found)}. For an "
-                "optimizer of its own, run program.with_state(other.state_dict()) in a new scope.",
-                RuntimeWarning,
-                stacklevel=2,
+            asked, now = joining[LEARNING_RATE].fill, rated.read(LEARNING_RATE).item()
+            if asked not in (rated.variables[LEARNING_RATE].fill, now):
+                cause += f", whose {LEARNING_RATE} of {now} would replace this program's {asked}."
+                raise StepgraphError(cause, f"assign that rate to the scope first; or, {fix}")
+        fresh = [name for name in joining if name.endswith("@v") and name not in self._latest]
+        if isinstance(counting, Storage) and fresh:
+            raise StepgraphError(
+                f"{cause}, and {UPDATE_COUNT} counts its updates. {listing(fresh)} would start "
+                "afresh, and get the wrong bias correction.",
+                fix,
             )
 
     def _join_window(self, sums: frozenset[str]) -> None:
