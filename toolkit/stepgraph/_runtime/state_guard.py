@@ -9,6 +9,7 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
+from stepgraph._compat.tensors import copy_all, write_count
 from stepgraph._ir.context import Context
 from stepgraph._lowering.schedule import Schedule
 
@@ -47,15 +48,14 @@ class StateGuard:
         """If the block fails before it writes any of `names` but the `kept`, it leaves no trace."""
         state, generator = self._state, generator_of(self._context.device)
         copies = {name: torch.empty_like(state[name]) for name in kept}
-        if copies:
-            torch._foreach_copy_(list(copies.values()), [state[name] for name in copies])
-        versions = {name: state[name]._version for name in names if name not in copies}
+        copy_all(list(copies.values()), [state[name] for name in copies])
+        versions = {name: write_count(state[name]) for name in names if name not in copies}
         draws = generator.get_state()
         try:
             self.progress = Progress.TORN
             yield
         except BaseException:
-            if all(state[name]._version == version for name, version in versions.items()):
+            if all(write_count(state[name]) == version for name, version in versions.items()):
                 for name, copy in copies.items():
                     state[name].copy_(copy)
                 generator.set_state(draws)

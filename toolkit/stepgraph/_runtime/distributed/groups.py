@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stepgraph._compat.process_groups import end_before_the_groups, timeout_of
 from stepgraph._ir.collectives import GROUPS
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.mesh import DATA, NODE, TENSOR, Mesh
@@ -89,7 +90,7 @@ class World:
         self.users: weakref.WeakSet[HoldsGraphs] = weakref.WeakSet()
         self._process, self._device = os.getpid(), device
         GROUPS.clear()
-        self.timeout: float = self.group._get_backend(device).options._timeout.total_seconds()
+        self.timeout = timeout_of(self.group, device)
         self._hosts = self.group
         self.set_timeout(timeout)
         # The store can outlive a job that torchrun restarts, so each job takes keys of its own.
@@ -101,10 +102,7 @@ class World:
         store = dist.PrefixStore(f"stepgraph/{int(job)}", self.group.get_group_store())
         self.barrier = StoreBarrier(store, dist.get_rank(), dist.get_world_size())
         self.watchdog = Watchdog(dist.get_rank(), device, self.barrier.whereabouts)
-        # NCCL cannot shut down while a CUDA graph holds one of its collectives.
-        # destroy_process_group has no hook, but calls `shutdown` on all in this table, the last
-        # name first.
-        dist.distributed_c10d._world.pg_names[self] = "~stepgraph"  # type: ignore[index, assignment]
+        end_before_the_groups(self)  # NCCL cannot end while a CUDA graph holds its collectives
         atexit.register(self._exit)
 
     def set_timeout(self, seconds: float | None) -> None:

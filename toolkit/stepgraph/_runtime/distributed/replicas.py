@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from stepgraph._compat.tensors import copy_all
 from stepgraph._ir import collectives
 from stepgraph._ir.body import ASSIGNMENTS, Body, Table
 from stepgraph._ir.context import Context
@@ -115,7 +116,7 @@ def bucket_of_first_rank(context: Context, bucket: Bucket) -> Bucket:
     members = [
         joined[at:][:count] for at, count in zip(layout.offsets, layout.counts, strict=False)
     ]
-    torch._foreach_copy_(members, list(bucket.data))
+    copy_all(members, list(bucket.data))
     group = collectives.process_group(context.mesh, TENSOR)
     torch.distributed.broadcast(joined, group=group, group_src=0)
     return dataclasses.replace(bucket, data=members)
