@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 import stepgraph as sg
-from stepgraph._serialization import container, schema
+from stepgraph._serialization import container, migrations, schema
 from tests.support.program_files import VERSION_1, Forger, input_of, named, node, tiny_batch
 
 TANH, ADAM = "aten.tanh.default", "stepgraph.distributed_fused_adam"
@@ -257,3 +257,21 @@ def test_the_description_must_be_a_document(tmp_path):
     for document in (None, [], {}, {"program": {}}):
         container.write(tmp_path / "file", document, {})
         refused(tmp_path / "file", "cannot be loaded")
+
+
+@pytest.mark.parametrize("depth", [20, 400, 100_000])
+@pytest.mark.parametrize("place", ["argument", "field", "op_versions"])
+def test_deep_nesting_is_refused_wherever_it_is(forger, place, depth):
+    document = json.loads(json.dumps(forger.document))
+    holder, key = {
+        "argument": (node(document["program"], "aten.tanh.default"), "args"),
+        "field": (document["program"], "feeds"),
+        "op_versions": (document, "op_versions"),
+    }[place]
+    holder[key] = "@deep"
+    text = json.dumps(document).replace('"@deep"', "[" * depth + "]" * depth)
+    stored = {"program.json": torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
+    stamp = {"version": migrations.current_version(), "sha256": container.checksum(stored)}
+    safetensors.torch.save_file(stored, forger.path, {"stepgraph": json.dumps(stamp)})
+    with pytest.raises(sg.StepgraphError, match=r"nested|a list is not an object"):
+        sg.load(forger.path)
