@@ -57,4 +57,5 @@ def test_every_option_and_patch_has_its_target():
     options = inductor.options(fp16=True) | inductor_faults.correcting_options()
     with torch._inductor.config.patch(options), inductor_faults.keeping_write_order():
         inductor.start_workers(torch.device("cpu"))
-    assert callable(torch._inductor.async_compile.AsyncCompile.warm_pool)
+    workers = torch._inductor.async_compile.AsyncCompile
+    assert callable(workers.warm_pool) and callable(workers.use_process_pool)

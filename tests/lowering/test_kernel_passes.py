@@ -18,6 +18,7 @@ from stepgraph._lowering import float64
 from stepgraph._lowering.registry import LOWERED_PASSES
 from stepgraph._ops.column_sums import column_sums
 from stepgraph._ops.dropout import dropout_mask
+from stepgraph._ops.kernels import without_hopper
 from stepgraph._ops.norm import add_norm
 from stepgraph._ops.norm import lowering as norm_passes
 from stepgraph._ops.rotary import rotary
@@ -188,8 +189,8 @@ def layers(p, *passes):
 @pytest.mark.gpu
 @pytest.mark.parametrize("recompute", [(), ("layers.0",)], ids=["kept", "recomputed"])
 def test_they_change_no_bit(recompute, monkeypatch):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+    if reason := without_hopper():
+        pytest.skip(reason)
     model, program = layers(0.2, P.Recompute(modules=recompute))
     feed = {"x": torch.randn(3, 70, 32)}
     fetch = ["y", *(f"{name}@GRAD" for name, _ in model.named_parameters())]

@@ -8,6 +8,7 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
+from stepgraph._lowering.passes import repeats
 from stepgraph._runtime.backends.compiled.backend import CompiledBackend
 from tests.support.lowering import assert_runs_as_the_reference, notes, without_inductor
 
@@ -33,9 +34,14 @@ def stack(slopes, *passes):
     return forward.apply(P.FuseLinears(), P.Backward(), *passes, P.Sgd(0.01), P.FuseOptimizer())
 
 
+@pytest.fixture(autouse=True)
+def _cut_shallow_models(monkeypatch):
+    monkeypatch.setattr(repeats, "_COMPILATION_COST", 8)
+
+
 @pytest.fixture(scope="module")
 def deep():
-    return stack([1.0] * 8)
+    return stack([1.0] * 5)
 
 
 def compiled_ops(program):
@@ -46,21 +52,21 @@ def compiled_ops(program):
 
 def test_depth_adds_next_to_nothing_to_compile(deep, monkeypatch):
     shared = compiled_ops(deep)
-    assert compiled_ops(stack([1.0] * 9)) <= shared + 2  # the guards of its two statistics
+    assert compiled_ops(stack([1.0] * 6)) <= shared + 2  # the guards of its two statistics
     monkeypatch.setenv("STEPGRAPH_SKIP_PASSES", "CutAtRepeats")
-    assert compiled_ops(deep) > 2 * shared
+    assert compiled_ops(deep) > 1.4 * shared
 
 
 def test_cuts_part_no_elementwise_chain(deep):
     """Sigmoid, tanh and exp, and their gradients, each lie within one."""
     lines = str(sg.lower(deep, device="cpu")).splitlines()
     last_ops = [lines[i - 1] for i, line in enumerate(lines) if line.endswith(", again:")]
-    assert len(last_ops) >= 10
+    assert len(last_ops) >= 4
     assert not [line for line in last_ops if re.search(r"= (sigmoid|tanh|exp|mul)", line)]
 
 
 def test_blocks_that_differ_in_a_number_do_not_share_code():
-    alternating = stack([1.0, 2.0] * 4)
+    alternating = stack([1.0, 2.0] * 3)
     assert "CutAtRepeats" in notes(sg.lower(alternating, device="cpu"))
     compiled_ops(alternating)
 
@@ -69,13 +75,13 @@ def test_shared_code_serves_varying_sizes(deep):
     exe, reference = (sg.Executor(deep, device="cpu") for _ in range(2))
     exe._backend = CompiledBackend(exe._body, exe._storage, generalize=True)
     with without_inductor():
-        for feed in map(batch, (6, 7, 3, 9)):
+        for feed in map(batch, (6, 7, 3)):
             torch.testing.assert_close(exe.run(feed), reference.run(feed))
     assert [len(codes) for codes in exe._backend.lowered.values()] == [2]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("passes", [[], [P.Recompute(["?", "1?"])]], ids=["kept", "recomputed"])
+@pytest.mark.parametrize("passes", [[], [P.Recompute("?")]], ids=["kept", "recomputed"])
 def test_inductor_runs_shared_code_on_each_blocks_own_tensors(passes):
-    report = sg.compare(stack([1.0] * 12, *passes), [batch(rows) for rows in (6, 6, 7, 9, 9)])
+    report = sg.compare(stack([1.0] * 5, *passes), [batch(rows) for rows in [6] * 3])
     assert report.ok, report

@@ -48,6 +48,7 @@ def compare(
             cause = f"compare takes programs, not {a_kind(given)}."
             raise StepgraphError(cause, "make one with sg.export(model, inputs)")
     check_backend(backend)
+    program, baseline = program._materialized(), baseline and baseline._materialized()
     body, reference = program._body, program._baseline if baseline is None else baseline._body
     _check_ranks(ranks, body)
     if rtol is not None and not (isinstance(rtol, int | float) and 0 <= rtol < math.inf):

@@ -22,7 +22,7 @@ from stepgraph._lowering.placing import place
 from stepgraph._lowering.registry import LOWERED_PASSES, in_order, skipped_passes
 from stepgraph._lowering.schedule import Schedule, make_schedule
 from stepgraph._runtime.backends.lowered import LoweredBackend
-from stepgraph._runtime.storage import Storage, fake_state
+from stepgraph._runtime.storage import Storage, state_layouts
 
 from . import variants
 from .jobs import Job, Outcome
@@ -88,5 +88,5 @@ class _Float64Backend(LoweredBackend):
         context = dataclasses.replace(context, **tables)  # type: ignore[arg-type]
         body, overlap = place(self._body, context)[0], context.mesh.size(DATA) > 1
         own = make_schedule(body, schedule.blocks, list(schedule.fetches), overlap=overlap)
-        lowered = run_passes(expand(body, own, fake_state(body, context), context), self._skip)
+        lowered = run_passes(expand(body, own, state_layouts(body, context), context), self._skip)
         return Float64Interpreter(lowered.graph, self._calls)

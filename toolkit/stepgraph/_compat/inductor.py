@@ -58,6 +58,7 @@ def start_workers(device: torch.device) -> None:
 
     if device.type == "cuda":
         AsyncCompile.warm_pool()
+        AsyncCompile.use_process_pool()  # they start only when this is first asked
 
 
 def settings_digest(mode: Any, settings: Mapping[str, Any]) -> str | None:

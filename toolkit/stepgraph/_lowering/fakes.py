@@ -19,7 +19,7 @@ from stepgraph._ir.sizes import Size, evaluate
 from stepgraph._ir.symbolic import SYMBOLIC, FakeWorld
 from stepgraph._ir.types import TensorType
 
-from .values import StridedType, signature
+from .values import StridedType, signature, stretch
 
 
 class Fakes:
@@ -69,7 +69,9 @@ class Fakes:
         """A type of the program's, or a tuple of them, with the plainest layout."""
         if isinstance(type, tuple):
             return tuple(map(self.contiguous, type))
-        return type and self.type_of(self.world.tensor(type, self.device))
+        if type and type not in self._inferred:
+            self._inferred[type] = self.type_of(self.world.tensor(type, self.device))
+        return type and self._inferred[type]
 
     def infer(self, node: Node) -> Any:
         """The type of a call's result, from the types of its inputs."""
@@ -80,6 +82,9 @@ class Fakes:
             assert node.target.infer, f"{node.target} is not a direct op"
             args, kwargs = map_arg((node.args, node.kwargs), _without_layout)
             return self.contiguous(node.target.infer(*args, **kwargs))
+        if node.target is stretch:  # like an input, it is known by its address
+            flat, _, shape = list[Any](node.args)
+            return self.contiguous(TensorType(flat.meta["type"].dtype, tuple(shape)))
         key = signature(node)
         if key not in self._inferred:
             context, call = Context(self.device, self.world.dims), node.target

@@ -47,7 +47,7 @@ def expand(
     types = {
         name: fakes.contiguous(body.feeds[name])
         if name in body.feeds
-        else dataclasses.replace(fakes.type_of(state[name]), offset=0)
+        else dataclasses.replace(fakes.type_of(state[name]), offset=0, device=context.device)
         for name in names | holders
     }
     trace(graph, schedule, types)

@@ -29,7 +29,7 @@ from stepgraph._rewrite.program import Program
 from .devices import choose_device
 from .distributed.groups import imagined_mesh
 from .feeds import checked_feeds
-from .storage import fake_state
+from .storage import state_layouts
 
 
 class Lowered:
@@ -95,7 +95,7 @@ def lower(
     blocks = Blocks.BOTH if update else Blocks.STEP
     schedule = make_schedule(body, blocks, _outputs(body, fetch), overlap=mesh.size(DATA) > 1)
     with plain_torch(context.device):
-        graph = expand(body, schedule, fake_state(body, context), context)
+        graph = expand(body, schedule, state_layouts(body, context), context)
         graph.history[:0] = placed
         return Lowered(run_passes(graph, skipped, show and _Dump(graph, show)))
 

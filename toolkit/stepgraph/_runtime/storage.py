@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,6 @@ from stepgraph._ir import collectives
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
 from stepgraph._ir.placement import REPLICATED, FlatShard, OnRank, Shard
-from stepgraph._ir.symbolic import FakeWorld
 from stepgraph._ir.types import at_least_fp32
 from stepgraph._ir.variables import FlatBuffer, Kind, Piece, flatten, unflatten
 
@@ -146,7 +147,6 @@ class Storage:
         return torch.zeros(count, dtype=dtype, device=self.context.device)
 
 
-def fake_state(body: Body, context: Context) -> dict[str, Tensor]:
-    """The state as it would lie in memory, without taking any."""
-    with FakeWorld({}, ()).mode:
-        return Storage(body, context).tensors
+def state_layouts(body: Body, context: Context) -> dict[str, Tensor]:
+    """The state as it would lie in memory, on the meta device."""
+    return Storage(body, dataclasses.replace(context, device=torch.device("meta"))).tensors

@@ -8,7 +8,14 @@ from torch.fx import Node
 
 from stepgraph._lowering.graph import LoweredGraph
 from stepgraph._lowering.registry import LoweredPass, lowered_pass
-from stepgraph._lowering.values import byte_text, readers, stretch, strided_type, written_by
+from stepgraph._lowering.values import (
+    byte_text,
+    readers,
+    stretch,
+    strided_type,
+    with_aliases,
+    written_by,
+)
 
 aten = torch.ops.aten
 
@@ -32,7 +39,10 @@ class ReadJoinsInPlace(LoweredPass):
             # Unlike a copy, a view changes with the state.
             assigned = any(part in written_by(user) for part in parts for user in part.users)
             update = min((n for n in flat.users if n.target is not stretch), default=output)
-            if not assigned and all(r < update and not written_by(r) for r in readers(join)):
+            # `as_strided` counts from the start of the memory.
+            is_strided = any(view.target is aten.as_strided.default for view in with_aliases(join))
+            is_only_read = all(r < update and not written_by(r) for r in readers(join))
+            if is_only_read and not (assigned or is_strided):
                 view = graph.emit(join, stretch, flat, start, list(strided_type(join).shape))
                 join.replace_all_uses_with(view)
                 count, nbytes = count + 1, nbytes + graph.nbytes(view)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,8 +23,8 @@ from stepgraph._lowering.segments import is_free, segment_of, segments_of
 from stepgraph._lowering.values import base, boundary, is_barrier, is_tensor, producer, written_by
 
 aten = torch.ops.aten
-# Starting a compilation takes about as long as compiling this many more ops, with their views.
-COMPILATION_COST = 12
+# A compilation waits for its kernels, and so takes about as long as this many more ops in one.
+_COMPILATION_COST = 50
 _SHORTEST = 6  # ops in a block; shorter ones are taken several at a time
 _PERIODS_TRIED = 24
 
@@ -56,17 +56,21 @@ class CutAtRepeats(LoweredPass):
         repeats = _repeats(tokens)
         if not repeats:
             return ""
-        costs = _cut_costs(graph, ops)
-        places = {place for repeat in repeats for place in _cheapest_cuts(repeat, costs)}
-        cuts = [ops[place] for place in sorted(places) if 0 < place < len(ops) and costs[place]]
-        if not (cuts := _worthwhile(graph, cuts)):
+        costs, planner, cuts = _cut_costs(graph, ops), _Planner(graph), set[Node]()
+        for repeat in repeats:
+            places = _cheapest_cuts(repeat, costs)
+            # Neighbours may differ in what `_kind` leaves out, and yet pairs of them be equal.
+            options = [[], places, places[::2], places[1::2]]
+            found = ({ops[i] for i in each if i < len(ops) and costs[i]} for each in options)
+            cuts = min((cuts | more for more in found), key=planner.cost)
+        if not (cuts := planner.without_idle(cuts)):
             return ""
-        for node in cuts:
+        for node in sorted(cuts):
             graph.emit(node, boundary)
-        found = segments_of(graph)
-        distinct = {segment.key: len(segment.own) for segment in found if segment.is_compiled}
-        compiled = f"{sum(distinct.values())} of {sum(len(segment.own) for segment in found)} ops"
-        return f"{len(found)} segments need {len(distinct)} compilations, of {compiled}"
+        segments = segments_of(graph)
+        distinct = {segment.key: len(segment.own) for segment in segments if segment.is_compiled}
+        ops_text = f"{sum(distinct.values())} of {sum(len(each.own) for each in segments)} ops"
+        return f"{len(distinct)} of {len(segments)} segments are compiled, with {ops_text}"
 
 
 def _kind(node: Node) -> Hashable:
@@ -85,7 +89,7 @@ def _repeats(tokens: NDArray[np.int64]) -> list[_Repeat]:
     while True:
         longest = (_longest(tokens, free, period) for period in periods if period < len(tokens))
         best = max(longest, key=lambda repeat: repeat.saved, default=None)
-        if best is None or best.saved <= 2 * COMPILATION_COST:
+        if best is None or best.saved < _COMPILATION_COST:
             return found
         found.append(best)
         free[best.start : best.end] = False
@@ -145,13 +149,41 @@ def _cheapest_cuts(repeat: _Repeat, costs: NDArray[np.float64]) -> range:
     return best if np.isfinite(costs[best]).all() else range(0)
 
 
-def _worthwhile(graph: LoweredGraph, cuts: Sequence[Node]) -> list[Node]:
-    """The cuts beside a piece whose code serves twice."""
-    wanted, runs = set(cuts), list[list[list[Node]]]()
-    for run in graph.segments():
-        edges = [0, *(i for i, node in enumerate(run) if node in wanted), len(run)]
-        runs.append([run[start:end] for start, end in itertools.pairwise(edges)])
-    keys = {piece[0]: segment_of(piece).key for run in runs for piece in run if piece}
-    uses = Counter(keys.values())
-    pairs = (pair for run in runs for pair in itertools.pairwise(filter(None, run)))
-    return [b[0] for a, b in pairs if max(uses[keys[a[0]]], uses[keys[b[0]]]) > 1]
+class _Planner:
+    """Tells how long compiling would take with cuts before some nodes."""
+
+    def __init__(self, graph: LoweredGraph) -> None:
+        self._runs = list(graph.segments())
+        self._known: dict[tuple[Node, Node], Hashable] = {}
+
+    def cost(self, cuts: Collection[Node]) -> int:
+        """In ops."""
+        pieces = [piece for run in self._pieces(cuts) for piece in run]
+        distinct = dict(zip(self._keys(pieces), pieces, strict=True)).values()
+        compiled = (ops for ops in distinct if any(is_generated(op.target) for op in ops))
+        return sum(_COMPILATION_COST + len(ops) for ops in compiled)
+
+    def without_idle(self, cuts: Collection[Node]) -> set[Node]:
+        """A cut between two pieces that each occur once only costs a compilation."""
+        runs = self._pieces(cuts)
+        pieces = [piece for run in runs for piece in run]
+        keys = dict(zip((piece[0] for piece in pieces), self._keys(pieces), strict=True))
+        uses = Counter(keys.values())
+        pairs = (pair for run in runs for pair in itertools.pairwise(run))
+        return {b[0] for a, b in pairs if max(uses[keys[a[0]]], uses[keys[b[0]]]) > 1}
+
+    def _pieces(self, cuts: Collection[Node]) -> list[list[list[Node]]]:
+        """For each run between barriers, the ops of each of its pieces."""
+        found = []
+        for run in self._runs:
+            ops = [node for node in run if not is_free(node)]
+            starts = sorted({0, *(index for index, node in enumerate(ops) if node in cuts)})
+            found.append([ops[a:b] for a, b in itertools.pairwise([*starts, len(ops)]) if b > a])
+        return found
+
+    def _keys(self, pieces: Sequence[Sequence[Node]]) -> list[Hashable]:
+        lengths = Counter(map(len, pieces))
+        for piece in pieces:
+            if lengths[len(piece)] > 1 and (piece[0], piece[-1]) not in self._known:
+                self._known[piece[0], piece[-1]] = hash(segment_of(piece).key)
+        return [self._known.get((piece[0], piece[-1]), piece[0]) for piece in pieces]
