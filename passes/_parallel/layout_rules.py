@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 
 from stepgraph.ir import (
     Dim,
     Op,
+    OpOverload,
     Shard,
     ShardingRule,
     arguments,

@@ -5,7 +5,6 @@ from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
 
 from stepgraph.ir import (
@@ -13,6 +12,8 @@ from stepgraph.ir import (
     OPS,
     Draft,
     Op,
+    OpOverload,
+    OpOverloadPacket,
     Pass,
     Phase,
     StepgraphError,

@@ -8,11 +8,11 @@ from __future__ import annotations
 import math
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 
 from stepgraph.ir import (
     Body,
+    OpOverload,
     TensorType,
     arguments,
     info,

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_arg
 
@@ -13,6 +12,7 @@ from stepgraph.ir import (
     Context,
     Draft,
     Kind,
+    OpOverload,
     Pass,
     Size,
     TensorType,

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from stepgraph._compat import cuda, schemas, tracing
+from stepgraph._compat import cuda, fakes, overloads, profiler, tracing
 from stepgraph._ir.symbolic import FakeWorld
 
 aten = torch.ops.aten
@@ -23,14 +23,39 @@ def test_a_recording_has_each_blocks_ops_and_constants():
     assert aten.exp.default in seen and aten.empty.memory_format not in seen
     assert seen["constant"].tolist() == [1, 2]
     rows = seen[aten.mul.Tensor].meta["val"].shape[0]
-    assert tracing.expression_of(rows) == tracing.expression_of(world.dims["rows"])
+    assert fakes.expression_of(rows) == fakes.expression_of(world.dims["rows"])
 
 
 def test_schemas_say_what_is_written_and_what_is_shown():
     ops = aten.add.Tensor, aten.add_.Tensor, aten.t.default, aten.unsafe_split.Tensor
-    assert [schemas.written_arguments(op) for op in ops] == [(), ("self",), (), ()]
-    assert [schemas.returns_alias(op) for op in ops] == [False, True, True, True]
-    assert schemas.is_torch_op(ops[0]) and not schemas.is_torch_op(torch.add)
+    assert [overloads.written_arguments(op) for op in ops] == [(), ("self",), (), ()]
+    assert [overloads.returns_alias(op) for op in ops] == [False, True, True, True]
+    assert overloads.is_torch_op(ops[0]) and not overloads.is_torch_op(torch.add)
+
+
+def test_questions_about_sizes_are_remembered_unless_they_are_not_to_be(caplog):
+    mode = fakes.new_fake_mode()
+    rows = fakes.new_symbol(mode, "rows", 6)
+    with fakes.without_guards(mode):
+        assert rows > 4
+    assert not fakes.guards_of(mode) and rows % 3 == 0 and len(fakes.guards_of(mode)) == 1
+    with fakes.quiet_failures(), fakes.fake_dispatch(mode), pytest.raises(RuntimeError):
+        torch.empty(2, 3) @ torch.empty(2, 3)
+    assert "Traceback" not in caplog.text
+
+
+def test_a_functions_forward_is_told_from_no_grad():
+    class Asking(torch.autograd.Function):
+        forward = staticmethod(lambda ctx: torch.tensor(tracing.inside_function_forward()))
+
+    with torch.no_grad():
+        assert Asking.apply() and not tracing.inside_function_forward()
+
+
+def test_a_range_is_an_op_to_the_profiler():
+    with torch.profiler.profile(acc_events=True) as found, profiler.profiled_op("mine"):
+        pass
+    assert [event.is_user_annotation for event in found.events() if event.name == "mine"] == [False]
 
 
 def test_an_unowned_tensor_shares_its_memory():

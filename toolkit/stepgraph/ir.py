@@ -12,6 +12,9 @@ from stepgraph._rewrite.passes import Pass
 from stepgraph._rewrite.patterns import Pattern, uncast
 from stepgraph._rewrite.rules import Outcome
 
+# What a node of ATen's calls
+from stepgraph._compat.overloads import OpOverload, OpOverloadPacket
+
 # A program's data
 from stepgraph._ir.body import SEED, SKIP, WEIGHT, Body, Phase, Table, in_update, table_of
 from stepgraph._ir.mesh import DATA, EXPERT, NODE, TENSOR, data_axis

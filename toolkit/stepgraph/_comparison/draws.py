@@ -12,9 +12,9 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 
+from stepgraph._compat.overloads import OpOverload
 from stepgraph._ir.body import Body
 from stepgraph._ir.builtin import cast, grad
 from stepgraph._ir.nodes import (

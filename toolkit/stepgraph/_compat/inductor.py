@@ -15,7 +15,7 @@ import torch
 from torch._guards import TracingContext, tracing
 from torch.fx import Graph, GraphModule
 
-from .schemas import is_torch_op
+from .overloads import is_torch_op
 
 aten = torch.ops.aten
 # Inductor has code for these, which only calls cuBLAS, cuDNN or their like.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -14,11 +15,9 @@ from torch._inductor.scheduler import SchedulerNode
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from stepgraph._ir.nodes import is_item, is_view, operand
-from stepgraph._ir.op import arguments
-
 aten = torch.ops.aten
 _AVERAGE_GRADIENTS = (aten.avg_pool2d_backward.default, aten.avg_pool3d_backward.default)
+_CEIL_MODE = 5  # among their arguments
 # Inductor may compute these in the memory of their first argument.
 _SCATTERS = (
     aten.index_put.default,
@@ -86,7 +85,7 @@ def _keep_scattered_values(graph: Graph) -> None:
 
         def kept(source: Node, node: Node = node) -> Node:
             # A view of a pointwise result is inlined, and so may read the target too.
-            may_read_target = is_view(source) or _base(source) is _base(operand(node))
+            may_read_target = _is_view(source) or _base(source) is _base(_operand(node))
             return _clone(source, before=node) if may_read_target else source
 
         node.args = node.args[0], *map_arg(node.args[1:], kept)
@@ -95,12 +94,12 @@ def _keep_scattered_values(graph: Graph) -> None:
 def _scatter_beside_state(graph: Graph) -> None:
     """Inductor scatters into any input that is assigned, even if it is assigned something else."""
     for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
-        state, first = operand(write), operand(write, 1)
+        state, first = _operand(write), _operand(write, 1)
         # A chain of scatters that only leads to the new value may stay in place.
-        while first.target in _SCATTERS and operand(first).target in _SCATTERS:
-            if len(operand(first).users) > 1:
+        while first.target in _SCATTERS and _operand(first).target in _SCATTERS:
+            if len(_operand(first).users) > 1:
                 break
-            first = operand(first)
+            first = _operand(first)
         for user in list(state.users):
             if user.target in _SCATTERS and user.args[0] is state and user is not first:
                 user.update_arg(0, _clone(state, before=user))
@@ -110,7 +109,7 @@ def _keep_old_values(graph: Graph) -> None:
     """Without its clone, an input that is assigned another's old value gets the new one."""
     writes: dict[Node, Node] = {}
     for node in [n for n in graph.nodes if n.op == "call_function"]:
-        target = operand(node) if node.target is aten.copy_.default else None
+        target = _operand(node) if node.target is aten.copy_.default else None
         for source in node.all_input_nodes:
             if source is not target and (write := writes.get(_base(source))):
                 node.replace_input_with(source, _clone(source, before=write))
@@ -121,7 +120,7 @@ def _keep_old_values(graph: Graph) -> None:
 def _call_torchs_pools(graph: Graph) -> None:
     """Inductor divides a window that overhangs the padding by its whole size."""
     for node in graph.nodes:
-        if node.target in _AVERAGE_GRADIENTS and arguments(node)["ceil_mode"]:
+        if node.target in _AVERAGE_GRADIENTS and node.args[_CEIL_MODE]:
             node.meta["should_fallback"] = True
 
 
@@ -140,7 +139,15 @@ def _emit(graph: Graph, target: Any, *args: Any) -> Node:
     return node
 
 
+def _operand(node: Node, position: int = 0) -> Any:
+    return node.args[position]
+
+
+def _is_view(node: Node) -> bool:
+    return bool(getattr(node.target, "is_view", False))
+
+
 def _base(node: Node) -> Node:
-    while is_view(node) or (is_item(node) and is_view(operand(node))):
-        node = operand(node)
+    while _is_view(node) or (node.target is operator.getitem and _is_view(_operand(node))):
+        node = _operand(node)
     return node

@@ -6,22 +6,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
 
-
-@contextmanager
-def fake_dispatch(mode: Any) -> Iterator[None]:
-    """Torch's rules for symbolic sizes are written in Python, and need its Python dispatcher."""
-    with mode, enable_python_dispatcher():
-        yield
+from .fakes import fake_dispatch
 
 
-def expression_of(symbolic: Any) -> Any:
-    return type(symbolic), symbolic.node.expr
+def inside_function_forward() -> bool:
+    """An autograd.Function turns forward-mode gradients off there, and `no_grad` does not."""
+    return not torch._C._is_fwd_grad_enabled()
 
 
 class Recording:

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_aggregate
+
+from stepgraph._compat.overloads import OpOverload, parameters
 
 from .context import Context
 from .op import Op, is_foreign, op_name
@@ -82,7 +83,7 @@ def _in_standard_layout(target: Any, args: Any, kwargs: Any) -> Any:
 
 @functools.cache
 def _takes_device(target: OpOverload) -> bool:
-    return any(a.name == "device" and a.kwarg_only for a in target._schema.arguments)
+    return any(a.name == "device" and a.kwarg_only for a in parameters(target))
 
 
 @contextmanager

@@ -7,7 +7,6 @@ checking a whole graph again after a pass costs a dictionary lookup a node.
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +14,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
+
+from stepgraph._compat.fakes import quiet_failures
 
 from .context import Context
 from .errors import StepgraphError
@@ -99,18 +100,13 @@ class Inference:
 
     @contextmanager
     def _faking(self, node: Node) -> Iterator[None]:
-        # Fake tensors log a traceback of their own before they raise.
-        logger = logging.getLogger("torch._subclasses.fake_tensor")
-        was_disabled, logger.disabled = logger.disabled, True
         try:
-            with plain_torch(_CPU), self._world.assuming_nothing():
+            with quiet_failures(), plain_torch(_CPU), self._world.assuming_nothing():
                 yield
         except StepgraphError:
             raise
         except Exception as error:
             raise _ill_typed(node, error) from error
-        finally:
-            logger.disabled = was_disabled
 
 
 @functools.lru_cache(maxsize=8)

@@ -10,9 +10,10 @@ from enum import Enum
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_aggregate
+
+from stepgraph._compat.overloads import OpOverload, parameters
 
 from .builtin import bind, cast, grad
 from .op import arguments, is_foreign, op_name
@@ -173,7 +174,7 @@ def literals(node: Node) -> list[Any]:
 def number_operands(node: Node) -> list[float]:
     """The numbers that an ATen op computes with, as opposed to its sizes and indices."""
     assert isinstance(node.target, OpOverload)
-    given = zip(node.target._schema.arguments, arguments(node).values(), strict=True)
+    given = zip(parameters(node.target), arguments(node).values(), strict=True)
     return [x for of, x in given if isinstance(x, int | float) and str(of.type) in _VALUE_TYPES]
 
 

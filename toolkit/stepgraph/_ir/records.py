@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
+
+from stepgraph._compat.overloads import OpOverload
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The bridge between our Sizes and torch's symbolic integers and fake tensors (private APIs)."""
+"""The bridge between our Sizes and torch's symbolic integers and fake tensors."""
 
 from __future__ import annotations
 
@@ -8,11 +8,9 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.overrides import TorchFunctionMode
+
+from stepgraph._compat import fakes
 
 from .context import Context
 from .errors import StepgraphError
@@ -104,21 +102,18 @@ class FakeWorld:
     """Tensors without data, whose sizes are symbols named after a program's dimensions."""
 
     def __init__(self, dims: Mapping[str, int], symbols: Collection[str]) -> None:
-        self._shapes = ShapeEnv(duck_shape=False)
-        self.mode = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
+        self.mode = fakes.new_fake_mode()
         self.dims: dict[str, Any] = dict(dims)
         self._names: dict[Any, str | int] = {}
         for name, example in dims.items():
             if name in symbols and example > 1:  # torch treats sizes 0 and 1 as constants
-                source = ConstantSource(f"dim_{name}")
-                symbol = self._shapes.create_symbol(example, source, DimDynamic.DYNAMIC)
-                self.dims[name] = self._shapes.create_symintnode(symbol, hint=example)
-                self._names[symbol] = name
+                self.dims[name] = fakes.new_symbol(self.mode, f"dim_{name}", example)
+                self._names[fakes.expression_of(self.dims[name])] = name
 
     @contextmanager
     def assuming_nothing(self) -> Iterator[None]:
         """Run fake ops whose questions about sizes get the example's answer, and are forgotten."""
-        with self.mode, enable_python_dispatcher(), self._shapes.suppress_guards(), _Shortcuts():
+        with fakes.fake_dispatch(self.mode), fakes.without_guards(self.mode), _Shortcuts():
             yield
 
     def tensor(self, type: TensorType, device: torch.device | str = "cpu") -> torch.Tensor:
@@ -137,7 +132,7 @@ class FakeWorld:
         if isinstance(value, torch.Tensor):
             return TensorType(value.dtype, tuple(self.freeze(dim) for dim in value.shape))
         if isinstance(value, SYMBOLIC):
-            expression = value.node.expr
+            expression = fakes.expression_of(value)
             if not expression.free_symbols <= self._names.keys():
                 raise ValueError("its size depends on the data, and a program's sizes are static")
             return to_size(expression, self._names)
@@ -147,6 +142,6 @@ class FakeWorld:
 
     def assumptions(self) -> list[Size]:
         """What the code traced or compiled so far takes for granted about the sizes."""
-        guards = [to_size(guard.expr, self._names) for guard in self._shapes.guards]
+        guards = [to_size(guard, self._names) for guard in fakes.guards_of(self.mode)]
         at_least_two = [Size(f"{name} >= 2") for name in self._names.values()]
         return at_least_two + [guard for guard in dict.fromkeys(guards) if isinstance(guard, Size)]

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_aggregate
+
+from stepgraph._compat.overloads import OpOverload, is_mutable
 
 from .body import ASSIGNMENTS, Body, Table, in_update, table_of
 from .builtin import grad
@@ -86,7 +87,7 @@ def _check_form(node: Node) -> None:
             f"The graph holds a {node.op} of {node.target!r}, which is not an op.",
             "call ATen overloads, such as torch.ops.aten.mul.Tensor; read state with draft.read",
         )
-    if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
+    if isinstance(node.target, OpOverload) and is_mutable(node.target):
         raise StepgraphError(
             f"{describe(node)} writes into its argument, but a program's ops are functional.",
             "use the form of the op that returns a new tensor, and draft.assign to change state",

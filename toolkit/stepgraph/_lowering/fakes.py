@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from stepgraph._compat.tracing import expression_of, fake_dispatch
+from stepgraph._compat.fakes import expression_of, fake_dispatch
 from stepgraph._ir.context import Context
 from stepgraph._ir.evaluation import resolve
 from stepgraph._ir.nodes import is_item, item_index, operand, value_type
@@ -32,7 +32,7 @@ class Fakes:
         self.symbols = {
             n: size for n, size in self.world.dims.items() if isinstance(size, SYMBOLIC)
         }
-        self._literals: dict[Hashable, Any] = {}
+        self._literals: dict[Any, Any] = {}
         self._inferred: dict[Hashable, Any] = {}
 
     def assumptions(self) -> list[Size]:
@@ -59,7 +59,7 @@ class Fakes:
             layout = self.type_of((value.shape, value.stride(), value.storage_offset()))
             return StridedType(value.dtype, *layout, value.device)  # type: ignore[call-arg]
         if isinstance(value, SYMBOLIC):
-            key = expression_of(value)
+            key = type(value), expression_of(value)
             if key not in self._literals:
                 self._literals[key] = self.world.freeze(value)
             return self._literals[key]

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from stepgraph._compat.inductor import is_generated
-from stepgraph._compat.schemas import is_torch_op
+from stepgraph._compat.overloads import is_torch_op
 from stepgraph._ir.context import Context
 from stepgraph._ir.dispatch import apply
 from stepgraph._ir.nodes import is_item

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from stepgraph._compat.schemas import is_torch_op, returns_alias, written_arguments
+from stepgraph._compat.overloads import is_torch_op, returns_alias, written_arguments
 from stepgraph._ir.nodes import is_item, operand, value_type
 from stepgraph._ir.op import Op, arguments
 from stepgraph._ir.ordering import reachable

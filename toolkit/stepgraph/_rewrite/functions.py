@@ -19,6 +19,8 @@ from torch.fx.node import map_arg
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
+from stepgraph._compat.overloads import is_mutable, result_count
+from stepgraph._compat.tracing import inside_function_forward
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.errors import StepgraphError, a_kind
 from stepgraph._ir.nodes import is_float, tensor_type, value_type
@@ -118,7 +120,7 @@ class _Recorder(TorchDispatchMode):
             return func(*args, **(kwargs or {}))
         if func is aten.detach_.default and self.literal(args[0]).op == "placeholder":
             return args[0]  # the last step of torch.tensor(...)
-        if func._schema.is_mutable:
+        if is_mutable(func):
             raise StepgraphError(
                 f"{op_name(func)} writes into a tensor, but a program's ops are functional.",
                 "write `x = x + y` for `x += y` or `x.add_(y)`, and keep state with draft.assign",
@@ -138,11 +140,11 @@ class _Recorder(TorchDispatchMode):
         if not isinstance(value_type(node), tuple):
             return self.stand_in(node)
         parts = [self.stand_in(part) for part in self._draft.results(node)]
-        return tuple(parts) if len(func._schema.returns) > 1 else parts
+        return tuple(parts) if result_count(func) > 1 else parts
 
     def _without_gradients(self, args: Any, kwargs: Any) -> Any:
         """The arguments of an op under `no_grad`, in a forward that is yet to be differentiated."""
-        if not torch._C._is_fwd_grad_enabled():  # a Function turns that off, and no_grad does not
+        if inside_function_forward():
             warnings.warn(
                 "draft.emit keeps an autograd.Function's forward, and not its own backward; for a "
                 "straight-through gradient, write x + (f(x) - x).detach()",

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverloadPacket
 from torch.fx import Graph, Node
 
+from stepgraph._compat.overloads import OpOverloadPacket
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.nodes import is_precision_cast, operand

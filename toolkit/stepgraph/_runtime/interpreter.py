@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from stepgraph._compat.schemas import is_torch_op
+from stepgraph._compat.overloads import is_torch_op
 from stepgraph._ir.builtin import grad
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError

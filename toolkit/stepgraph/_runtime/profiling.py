@@ -12,6 +12,7 @@ from torch.autograd import DeviceType
 from torch.fx import Node
 from torch.profiler import ProfilerActivity
 
+from stepgraph._compat.profiler import profiled_op
 from stepgraph._ir.body import in_update
 from stepgraph._ir.builtin import grad
 from stepgraph._ir.errors import StepgraphError
@@ -103,8 +104,7 @@ class _MarkingInterpreter(Interpreter):
         backward = node.target is grad
         op = f"grad[{op_name(grad_parts(node)[0].target)}]" if backward else op_name(node.target)
         module = info(node).module or ("(update)" if in_update(node) else "(outside modules)")
-        # Unlike a user's range, this one is an op to the profiler, which credits kernels to ops.
-        with torch._C._profiler._RecordFunctionFast(f"{_MARK}{op}|{module}"):
+        with profiled_op(f"{_MARK}{op}|{module}"):
             return super().evaluate(node, *rest, **options)
 
 

@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from stepgraph._compat.inductor import is_generated
-from stepgraph._compat.schemas import is_torch_op
+from stepgraph._compat.overloads import is_torch_op
 from stepgraph._ir.nodes import Role, info
 from stepgraph._lowering.graph import LoweredGraph, typed
 from stepgraph._lowering.registry import LoweredPass, Stage, lowered_pass

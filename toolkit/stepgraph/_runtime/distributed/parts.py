@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 
+from stepgraph._compat.overloads import OpOverload
 from stepgraph._ir.body import ASSIGNMENTS, Body, Table
 from stepgraph._ir.builtin import any_nonfinite, global_norm
 from stepgraph._ir.errors import StepgraphError

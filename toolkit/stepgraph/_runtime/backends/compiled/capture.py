@@ -13,7 +13,7 @@ from torch.cuda import CUDAGraph
 from torch.fx import Graph
 
 from stepgraph._compat.cuda import release_pool, unowned
-from stepgraph._compat.schemas import is_torch_op
+from stepgraph._compat.overloads import is_torch_op
 from stepgraph._ir.op import op_name
 from stepgraph._ir.streams import register_own_stream
 from stepgraph._runtime.failures import shortage_behind

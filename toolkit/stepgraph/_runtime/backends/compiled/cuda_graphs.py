@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepgraph._compat.tensors import copy_all
+
 from .capture import Captured, Run, capture
 
 MOST_GRAPHS = 128
@@ -45,8 +47,7 @@ class GraphCache:
         uses[key] += 1
         captured = self._captured[key]
         results = [torch.empty_like(result) for result in captured.results]  # may fail, so first
-        if feeds:
-            torch._foreach_copy_([captured.feeds[name] for name in feeds], list(feeds.values()))
+        copy_all([captured.feeds[name] for name in feeds], list(feeds.values()))
         self._before_replay()
         captured.graph.replay()
         return [own.copy_(result) for own, result in zip(results, captured.results, strict=True)]
