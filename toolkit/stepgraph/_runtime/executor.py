@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -32,8 +33,9 @@ from .distributed.communicator import Communicator, DistributedStorage
 from .distributed.replicas import kept_alike
 from .feeds import checked_feeds, on_device
 from .monitor import Monitor
+from .nonfinite import Nonfinite, find_nonfinite
 from .program_checks import PASSED, with_checks
-from .randomness import rank_stream
+from .randomness import generator_kept, rank_stream
 from .scope import Scope
 from .state_guard import Progress
 from .storage import Storage
@@ -145,6 +147,21 @@ class Executor:
         with self._changing("flush()"), self._communicator.together("flush()"):
             if self._scope._merged_runs:
                 self._execute(Blocks.UPDATE, (), {}, {})
+
+    def find_nonfinite(self, feed: Mapping[str, Any]) -> Nonfinite | None:
+        """The op that first makes an inf or NaN which reaches the loss or a gradient, or None.
+
+        It runs the forward and the backward op by op, with the draws that the next run would make
+        on the reference back end, and changes no state. Collective.
+        """
+        body, doing = self._body, "find_nonfinite()"
+        with self._reading(doing), self._communicator.together(doing):
+            tensors, dims = checked_feeds(body, feed)
+            self._refresh()
+            feeds = {n: on_device(t, body.feeds[n].dtype, self._device) for n, t in tensors.items()}
+            context = dataclasses.replace(self._storage.context, dims=dims)
+            with generator_kept(self._device), self._drawing(), failures.computing_on_feeds():
+                return find_nonfinite(body, {**self._storage.tensors, **feeds}, context)
 
     def state_dict(self, *, frozen: bool = True) -> dict[str, Tensor]:
         """A copy of the weights and buffers, as `model.load_state_dict` takes them. Collective.
@@ -269,6 +286,10 @@ class Executor:
             with failures.changing(doing, storage, scope, communicates=communicates):
                 yield
 
+    def _drawing(self) -> AbstractContextManager[None]:
+        gather = self._world.gather_on_hosts if self._world and self._shares_draws else None
+        return rank_stream(self._device, self._mesh, gather)
+
     def _schedule(self, blocks: Blocks, outputs: tuple[str, ...]) -> Schedule:
         if (blocks, outputs) not in self._schedules:
             checks = blocks is not Blocks.UPDATE and PASSED in self._body.binds(Table.OUTPUTS)
@@ -291,8 +312,7 @@ class Executor:
         captures = self._backend.captures(schedule)
         peers = self._collective_check.before_run(schedule, feeds, dims, fetch, captures=captures)
         feeds = {n: on_device(t, body.feeds[n].dtype, self._device) for n, t in feeds.items()}
-        gather = world.gather_on_hosts if world and self._shares_draws else None
-        with rank_stream(self._device, self._mesh, gather), failures.computing_on_feeds():
+        with self._drawing(), failures.computing_on_feeds():
             results = self._backend.run(schedule, feeds, dims, peers)
         scope._wrote(self._storage, self._assigned)
         if body.every > 1:

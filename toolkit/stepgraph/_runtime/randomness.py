@@ -26,15 +26,22 @@ def derived_seed(*parts: object) -> int:
 
 
 @contextmanager
-def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Draw from `seed`, and leave the generator as it was."""
+def generator_kept(device: torch.device) -> Iterator[torch.Generator]:
+    """Leave the device's generator as it was."""
     generator = generator_of(device)
     state = generator.get_state()
-    generator.manual_seed(seed)
     try:
-        yield
+        yield generator
     finally:
         generator.set_state(state)
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Draw from `seed`, and leave the generator as it was."""
+    with generator_kept(device) as generator:
+        generator.manual_seed(seed)
+        yield
 
 
 @contextmanager
