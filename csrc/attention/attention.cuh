@@ -5,15 +5,16 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 
 #include "attention/attention.h"
 #include "attention/attention_dropout.cuh"
+#include "attention/attention_mask.cuh"
+#include "common/launch.cuh"
 
 namespace stepgraph::attention {
 
 using namespace hopper;
-
-constexpr int kTile = kAttentionTile;
 
 // Groups in a block, blocks on a multiprocessor, and stages in the ring.
 template <int groups, int blocks, int stages>
@@ -22,10 +23,35 @@ struct Plan {
   static constexpr int kThreads = groups * kGroupThreads;
 };
 
+template <int kIndex, typename... Choices>
+using Pick = std::tuple_element_t<kIndex, std::tuple<Choices...>>;
+
+// What a kernel is compiled for. One with changed scores decides on all else as it runs, dropout
+// included, and has more registers.
+template <int panels, bool changed, bool dropout>
+struct Form {
+  static constexpr int kPanels = panels;
+  static constexpr bool kChanged = changed;
+  // Only narrow heads leave room in the ring for a bias. Their blocks have one group.
+  static constexpr bool kStagesBias = changed && panels == 1;
+  static constexpr int kRow = panels == 4 ? 4 : 2 * (panels - 1) + changed;
+
+  // A head is 64 wide, 64 and changed, 128, 128 and changed, or 256.
+  using Narrow = Plan<1, dropout ? 4 : 5, 2>;
+  using Forward = Pick<kRow, Narrow, Plan<1, 3, 2>, Plan<2, 2, 2>, Plan<2, 2, 2>, Plan<2, 1, 2>>;
+  using Queries =
+      Pick<kRow, Plan<2, 2, 3>, Plan<1, 3, 2>, Plan<3, 1, 3>, Plan<2, 1, 3>, Plan<1, 1, 2>>;
+  using Keys =
+      Pick<kRow, Plan<1, 3, 3>, Plan<1, 2, 3>, Plan<1, 2, 2>, Plan<1, 2, 2>, Plan<2, 1, 2>>;
+
+  static STEPGRAPH_INLINE bool drops(const Attention& op) { return changed ? op.seed : dropout; }
+};
+
 // An Attention, with what follows from it.
 struct Problem : Attention {
   explicit Problem(const Attention& op);
 
+  TileMap map;
   int query_tiles, key_tiles;
   int sharing;         // heads for each head of keys
   int sections;        // the heads run in so many lots, each of which fits the L2 cache
@@ -35,7 +61,8 @@ struct Problem : Attention {
 };
 
 // For the copy engine, which then takes the coordinates (column, position, head, batch).
-CUtensorMap tensor_map(const Attention& op, const Heads& tensor, int heads, int positions);
+CUtensorMap tensor_map(const Attention& op, const Heads& tensor, int heads, int positions,
+                       int width);
 
 // A block's work. Within a section, all heads take their turn 0 before any takes its turn 1.
 struct Place {
@@ -86,6 +113,13 @@ class Ring {
   STEPGRAPH_INLINE void acquire(unsigned step) { filled_[stage(step)].wait(step / Plan::kStages); }
 
   STEPGRAPH_INLINE void release(unsigned step) { freed_[stage(step)].arrive(); }
+
+  // For a group that has nothing to do in this step.
+  template <typename Fill>
+  STEPGRAPH_INLINE void pass(int step, int steps, bool loads, Fill fill) {
+    if (loads) refill(step, steps, fill);
+    acquire(step), release(step);
+  }
 
   // For a group that stops at `step` while others go on.
   STEPGRAPH_INLINE void leave(int step, int steps) {
@@ -158,104 +192,142 @@ STEPGRAPH_INLINE float power_of_2(float x) {
   return x;
 }
 
-// Sets the scores that are masked, in the future or past the last key to -inf. The rows are
-// queries, or keys if kTransposed.
-template <bool kTransposed>
-STEPGRAPH_INLINE void forbid(Accumulator& scores, const Problem& p, int batch, int head,
-                             int query_tile, int key_tile) {
-  const bool diagonal = p.causal && query_tile == key_tile;
-  const int keys = p.keys - key_tile * kTile;
-  if (!(diagonal || keys < kTile || p.mask)) return;
-  std::uint64_t allowed[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = own_row() + 8 * half;
-    std::uint64_t word = ~0ull;
-    if (p.mask) {
-      const std::int64_t matrix =
-          (p.mask_batches > 1 ? batch : 0) * p.mask_heads + (p.mask_heads > 1 ? head : 0);
-      const auto tile = (matrix * p.query_tiles + min(query_tile, p.query_tiles - 1)) * p.key_tiles;
-      word = as<const std::uint64_t>(p.mask)[((tile + key_tile) * 2 + kTransposed) * kTile + row];
-    } else if (keys < kTile) {
-      word = kTransposed ? (row < keys ? word : 0) : ~(word << keys);
-    }
-    if (diagonal) word &= kTransposed ? ~0ull << row : ~0ull >> (63 - row);
-    allowed[half] = word >> own_column();
-  }
-#pragma unroll
-  for (int i = 0; i < 32; ++i) {
-    const int column = scores.column_of(i);
-    const unsigned bits = allowed[scores.half_of(i)] >> column / 32 * 32;
-    if (!(bits & 1u << column % 32)) scores.at[i] = -INFINITY;
-  }
+// How many tiles of keys a tile of queries sees, where there is no map.
+STEPGRAPH_INLINE int visible_tiles(const Problem& p, int query_tile) {
+  return p.map.causal ? min(query_tile + 1, p.key_tiles) : p.key_tiles;
 }
 
-// The ring of a kernel whose groups own queries: keys, values and the keys' tags.
-template <int kPanels, bool kDropout, typename Plan>
+// The code of such a tile. The ranges of a mask without a map allow everything.
+STEPGRAPH_INLINE unsigned code_without_map(const Problem& p, int query_tile, int key_tile) {
+  const bool edge = (p.map.causal && query_tile == key_tile) || (key_tile + 1) * kTile > p.keys;
+  return edge ? kComputed : kWhole;
+}
+
+// Tells the compiler that the whole warp has loaded the same.
+STEPGRAPH_INLINE int agreed(int x) { return __shfl_sync(0xffffffffu, x, 0); }
+
+// A thread's part in a kernel whose groups own queries. The tiles that see most go first.
+template <typename Plan>
+struct QueryWork {
+  int group, first, tile, row;  // `first` is the block's first tile
+  int steps, own_steps;         // of the block, and until this group can leave
+  bool loads;                   // whether this warp fills the ring
+  const Visit* visits;
+
+  STEPGRAPH_INLINE QueryWork(const Problem& p, const Place& place, Kernel kernel) {
+    const int warp = own_warp();
+    group = Plan::kGroups > 1 ? warp / 4 : 0;
+    loads = warp == Plan::kThreads / 32 - 1;
+    if (p.map.codes) {
+      const int matrix = p.map.matrix_of(place.batch, place.head);
+      const Turn turn = p.map.turns_of(matrix, kernel)[place.turn];
+      const int block = agreed(turn.block);
+      first = block * Plan::kGroups, own_steps = steps = agreed(turn.visits);
+      visits = p.map.visits_of(matrix, kernel, block);
+    } else {
+      first = (place.turns - 1 - place.turn) * Plan::kGroups;
+      steps = visible_tiles(p, first + Plan::kGroups - 1);
+      own_steps = visible_tiles(p, first + group);
+      visits = nullptr;
+    }
+    tile = first + group, row = tile * kTile + own_row();
+  }
+
+  STEPGRAPH_INLINE int key_tile(const Problem& p, int step) const {
+    return p.map.codes ? agreed(visits[step].tile) : step;
+  }
+
+  // With this group's code alone.
+  STEPGRAPH_INLINE Visit visit(const Problem& p, int step) const {
+    if (step >= own_steps) return {0, kWhole};
+    if (!p.map.codes) return {step, code_without_map(p, tile, step)};
+    const Visit all = visits[step];
+    return {all.tile, unsigned(agreed(all.codes)) >> 8 * group & 0xff};
+  }
+};
+
+// A tile of a bias in half precision, in a stage of the ring if the form has room for it.
+template <typename Form>
+struct StagedBias {
+  uint4 pieces[Form::kStagesBias ? 4 * kGroupThreads : 1];
+
+  // How many bytes `load` announces.
+  static STEPGRAPH_INLINE int bytes(const BiasTiles& bias) {
+    return Form::kStagesBias && bias.at && !bias.wide ? sizeof(pieces) : 0;
+  }
+
+  STEPGRAPH_INLINE void load(const BiasTiles& bias, std::int64_t tile, Barrier& landed) {
+    if (bytes(bias)) start_load(*this, as<const StagedBias>(bias.at) + tile, landed);
+  }
+};
+
+STEPGRAPH_INLINE std::int64_t tile_of(const BiasTiles& bias, int batch, int head, int query_tile,
+                                      int key_tile) {
+  return batch * bias.batch + head * bias.head + query_tile * bias.query + key_tile * bias.key;
+}
+
+// The ring of such a kernel: keys, values and the keys' tags.
+template <typename Form, typename Plan>
 struct KeyStream {
-  Panel k[Plan::kStages][kPanels], v[Plan::kStages][kPanels];
+  Panel k[Plan::kStages][Form::kPanels], v[Plan::kStages][Form::kPanels];
+  StagedBias<Form> bias[Plan::kStages];
   KeyTags tags[Plan::kStages];
   Ring<Plan> ring;
 
   STEPGRAPH_INLINE auto filler(const Problem& p, const CUtensorMap& keys, const CUtensorMap& values,
-                               const Place& place, const Tags& source) {
+                               const Place& place, const QueryWork<Plan>& work,
+                               const Tags& source) {
     return [&, head = unsigned(place.head) / p.sharing](int step, Barrier& landed) {
-      const int stage = ring.stage(step);
-      if (kDropout) tags[stage].fill(source, step * kTile);
+      const int stage = ring.stage(step), tile = work.key_tile(p, step);
+      if (Form::drops(p)) tags[stage].fill(source, tile * kTile);
       if (!elected()) return;
-      landed.arrive_expecting(2 * sizeof(k[0]));
-      load_tile(k[stage], keys, step, head, place.batch, landed);
-      load_tile(v[stage], values, step, head, place.batch, landed);
+      const BiasTiles& given = p.changes.bias;
+      landed.arrive_expecting(2 * sizeof(k[0]) + bias[stage].bytes(given));
+      bias[stage].load(given, tile_of(given, place.batch, place.head, work.tile, tile), landed);
+      load_tile(k[stage], keys, tile, head, place.batch, landed);
+      load_tile(v[stage], values, tile, head, place.batch, landed);
     };
   }
 };
 
-// How many tiles of keys a tile of queries sees.
-STEPGRAPH_INLINE int visible_tiles(const Problem& p, int query_tile) {
-  return p.causal ? min(query_tile + 1, p.key_tiles) : p.key_tiles;
+// Calls body(Form).
+template <typename Body>
+void dispatch_form(int width, bool changed, bool dropout, Body body) {
+  const auto with = [&](auto panels) {
+    if (changed) return body(Form<panels(), true, false>{});
+    if (!dropout) return body(Form<panels(), false, false>{});
+    if constexpr (panels() < 4) return body(Form<panels(), false, true>{});
+    throw std::invalid_argument("attention: dropout in wide heads needs `changes`");
+  };
+  if (width <= 64) return with(std::integral_constant<int, 1>{});
+  if (width <= 128) return with(std::integral_constant<int, 2>{});
+  with(std::integral_constant<int, 4>{});
 }
 
-// A thread's part in a kernel whose groups own queries. The last tiles, which see most, go first.
-template <typename Plan>
-struct QueryWork {
-  int group, first, tile, row;  // `first` is the block's first tile
-  int steps, own_steps;         // of the block, and of this group
-  bool loads;                   // whether this warp fills the ring
-
-  STEPGRAPH_INLINE QueryWork(const Problem& p, const Place& place, int warp)
-      : group(Plan::kGroups > 1 ? warp / 4 : 0),
-        first((place.turns - 1 - place.turn) * Plan::kGroups),
-        tile(first + group),
-        row(tile * kTile + own_row()),
-        steps(visible_tiles(p, first + Plan::kGroups - 1)),
-        own_steps(visible_tiles(p, tile)),
-        loads(warp == Plan::kThreads / 32 - 1) {}
-};
-
-// Calls body(T, panels, dropout), the last two as integral constants.
+// Calls body(T, Form).
 template <typename Body>
 void dispatch_attention(const Attention& op, Body body) {
-  const auto choose = [](bool yes, auto a, auto b, auto next) { yes ? next(a) : next(b); };
-  using One = std::integral_constant<int, 1>;
-  using Two = std::integral_constant<int, 2>;
-  choose(op.dtype == Dtype::f16, __half{}, __nv_bfloat16{}, [&](auto type) {
-    choose(op.width <= 64, One{}, Two{}, [&](auto panels) {
-      choose(op.seed, std::true_type{}, std::false_type{},
-             [&](auto dropout) { body(type, panels, dropout); });
-    });
+  dispatch_form(std::max(op.width, op.value_width), op.changes.any, op.seed, [&](auto form) {
+    op.dtype == Dtype::f16 ? body(__half{}, form) : body(__nv_bfloat16{}, form);
   });
 }
 
-// One block for every Plan::kGroups tiles of every head.
+// `turns` blocks for every head. They start early, as in common/launch.cuh.
 template <typename Plan, typename Shared, typename Arguments>
-void launch(void (*kernel)(Arguments), const Arguments& arguments, int heads, int tiles,
+void launch(void (*kernel)(Arguments), const Arguments& arguments, int heads, int turns,
             Address stream) {
-  const int all = arguments.p.batches * heads, sections = std::min(arguments.p.sections, all);
-  const dim3 blocks(ceil_div(all, sections), ceil_div(tiles, Plan::kGroups), sections);
+  // Each section starts with its longest blocks, so the last must be long enough to hide them.
+  const int all = arguments.p.batches * heads;
+  const auto most = std::int64_t{all} * turns / (2 * multiprocessors() * Plan::kBlocks);
+  const int sections = std::clamp<std::int64_t>(most, 1, std::min(arguments.p.sections, all));
+  const dim3 blocks(ceil_div(all, sections), turns, sections);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)),
         "attention's shared memory");
-  kernel<<<blocks, Plan::kThreads, sizeof(Shared), as_stream(stream)>>>(arguments);
-  check_launch("attention");
+  cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config = {
+      blocks, Plan::kThreads, sizeof(Shared), as_stream(stream), &early, 1};
+  check(cudaLaunchKernelEx(&config, kernel, arguments), "attention");
 }
 
 }  // namespace stepgraph::attention

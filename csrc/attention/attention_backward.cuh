@@ -1,6 +1,6 @@
 // What the kernels of attention's backward share.
 //
-//   weights = 2^(scores * log2_scale - log_sums)      offset = sum(out * d_out) / keep_scale
+//   weights = softmax(scores), from log_sums      offset = sum(out * d_out) / keep_scale
 //   d_scores = weights * (dropout(d_out v^T) - offset)
 //   dq = d_scores k * scale * keep_scale
 //   dk = d_scores^T q * scale * keep_scale            dv = dropout(weights)^T d_out * keep_scale
@@ -10,7 +10,7 @@
 // Reference: autograd of spelled_out in tests/support/attention.py.
 #pragma once
 
-#include "attention/attention.cuh"
+#include "attention/attention_scores.cuh"
 
 namespace stepgraph::attention {
 
@@ -24,12 +24,33 @@ struct BackwardArguments {
 bool is_short(const Attention& op);
 void short_backward(const BackwardArguments& arguments, Address stream);
 
+// Otherwise these two do, in this order.
+void queries_backward(const BackwardArguments& arguments, Address stream);
+void keys_backward(const BackwardArguments& arguments, Address stream);
+
+// What the first leaves the second about a tile of queries.
+struct alignas(16) QueryNotes {
+  float log_sums[kTile], offsets[kTile], bases[kTile];
+  unsigned tags[kTile];
+
+  // So that a thread finds those of its columns side by side, four for each 16.
+  static STEPGRAPH_INLINE int slot(int row) {
+    return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
+  }
+
+  // That of the column of a thread's element `i`.
+  template <typename T>
+  static STEPGRAPH_INLINE T own(const T (&field)[kTile], int i) {
+    return load_raw<4>(field + i / 8 * 16 + threadIdx.x % 4 * 4).at[i / 4 % 2 * 2 + i % 2];
+  }
+};
+
 // sum(out * d_out) of a row, by the four threads that share it.
 template <typename T, int kPanels>
 STEPGRAPH_INLINE float output_product(const BackwardArguments& a, const Place& place, int row) {
   const auto piece = [&](const Heads& x, int column) {
     return load<8>(as<const T>(x.at) + place.batch * x.batch + place.head * x.head +
-                   min(row, a.p.queries - 1) * x.position + min(column, a.p.width - 8));
+                   min(row, a.p.queries - 1) * x.position + min(column, a.p.value_width - 8));
   };
   float total = 0;
 #pragma unroll
@@ -39,7 +60,7 @@ STEPGRAPH_INLINE float output_product(const BackwardArguments& a, const Place& p
     float part = 0;
 #pragma unroll
     for (int k = 0; k < 8; ++k) part += out.at[k] * d_out.at[k];
-    total += row < a.p.queries && column < a.p.width ? part : 0;
+    total += row < a.p.queries && column < a.p.value_width ? part : 0;
   }
   return row_sum(total);
 }

@@ -27,6 +27,7 @@ __global__ void __launch_bounds__(ShortPlan::kThreads, ShortPlan::kBlocks)
   auto &k = shared.kv[0], &v = shared.kv[1];
   const Problem& p = a.p;
   const Place place(p.heads);
+  await_earlier_kernels();
   if (place.batch >= p.batches) return;
   const int warp = own_warp(), tile = warp / 4, row = tile * kTile + own_row();
   const auto exists = [&](int queries, int keys) {
@@ -57,9 +58,18 @@ __global__ void __launch_bounds__(ShortPlan::kThreads, ShortPlan::kBlocks)
   }
   const unsigned query_tags[2] = {tags.of_query(row), tags.of_query(row + 8)};
   if (kDropout && warp % 4 == 1) shared.tags[tile].fill(tags, tile * kTile);
+  const auto scores_of = [&](int keys) {
+    const auto at = p.map.index_of(p.map.matrix_of(place.batch, place.head), tile, keys);
+    const unsigned code = !exists(tile, keys) ? kWhole
+                          : p.map.codes       ? agreed(as<const std::uint8_t>(p.map.codes)[at])
+                                              : code_without_map(p, tile, keys);
+    return Scores<T, Form<1, false, kDropout>, false>(p, place.batch, place.head, tile, keys, code);
+  };
+  const decltype(scores_of(0)) scores[] = {scores_of(0), scores_of(1)};
   __syncthreads();
 
   // First a group owns queries.
+
   Operand weights[2] = {};
 #pragma unroll
   for (int keys = 0; keys < 2; ++keys) {
@@ -71,7 +81,7 @@ __global__ void __launch_bounds__(ShortPlan::kThreads, ShortPlan::kBlocks)
     multiply_transposed<T>(dx, shared.d_out[tile], v[keys]);
     end_products();
     await_products(x, dx);
-    forbid<false>(x, p, place.batch, place.head, tile, keys);
+    scores[keys].forbid(x);
     Accumulator kept;
 #pragma unroll
     for (int i = 0; i < 32; ++i)
@@ -130,13 +140,16 @@ __global__ void __launch_bounds__(ShortPlan::kThreads, ShortPlan::kBlocks)
 }  // namespace
 
 bool is_short(const Attention& op) {
-  return op.width <= 64 && op.heads == op.key_heads && std::max(op.queries, op.keys) <= 2 * kTile;
+  return std::max(op.width, op.value_width) <= 64 && op.heads == op.key_heads && !op.changes.any &&
+         std::max(op.queries, op.keys) <= 2 * kTile;
 }
 
 void short_backward(const BackwardArguments& arguments, Address stream) {
-  dispatch_attention(arguments.p, [&](auto type, auto, auto dropout) {
-    launch<ShortPlan, ShortShared>(attention_short_kernel<decltype(type), dropout()>, arguments,
-                                   arguments.p.heads, 2, stream);
+  dispatch_attention(arguments.p, [&](auto type, auto) {
+    using T = decltype(type);
+    const auto kernel =
+        arguments.p.seed ? attention_short_kernel<T, true> : attention_short_kernel<T, false>;
+    launch<ShortPlan, ShortShared>(kernel, arguments, arguments.p.heads, 1, stream);
   });
 }
 

@@ -7,12 +7,19 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from stepgraph._ir.nodes import is_float, is_item, item_index, operand, tensor_type
-from stepgraph._ir.op import arguments
-from stepgraph._ir.ordering import reachable
-from stepgraph._ir.sizes import Dim
-from stepgraph._ops.linear import split_linear
-from stepgraph._rewrite.patterns import Pattern, uncast
+from stepgraph.ir import (
+    Dim,
+    Pattern,
+    arguments,
+    is_float,
+    is_item,
+    item_index,
+    operand,
+    reachable,
+    tensor_type,
+    uncast,
+)
+from stepgraph.ops import split_linear
 
 aten = torch.ops.aten
 
@@ -62,7 +69,8 @@ def projection_of(attention: Node, heads: list[Node]) -> Projection | None:
     )
     private = all(user in between or user is attention for n in between for user in n.users)
     same_dtype = tensor_type(parts[0]).dtype == tensor_type(attention).dtype
-    fits = private and same_dtype and len(arguments(source)["widths"]) == 3
+    same_width = len({tensor_type(part).shape[3] for part in heads}) == 1
+    fits = private and same_dtype and same_width and len(arguments(source)["widths"]) == 3
     return Projection(source, angles, between) if fits else None
 
 

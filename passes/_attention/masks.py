@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,20 +10,30 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from stepgraph._ir.body import Body
-from stepgraph._ir.context import Context
-from stepgraph._ir.evaluation import call
-from stepgraph._ir.nodes import info, literals, tensor_type
-from stepgraph._ir.op import Op, arguments, is_repeatable, set_argument
-from stepgraph._ir.ordering import inputs_first
-from stepgraph._ir.sizes import Dim, Size, evaluate
-from stepgraph._ir.variables import Kind
+from stepgraph.ir import (
+    Body,
+    Context,
+    Dim,
+    Kind,
+    Op,
+    Size,
+    arguments,
+    call,
+    evaluate,
+    info,
+    inputs_first,
+    is_repeatable,
+    literals,
+    set_argument,
+    tensor_type,
+)
+from stepgraph.ops import FORBIDDING
 
+from .mask_values import unrounded
 from .position_proofs import Facts, Region, UnprovedError
 
 aten = torch.ops.aten
 FULL, CAUSAL = "all-true", "causal"
-_FORBIDDING = -1e4  # added to a score, this leaves a weight of exactly 0
 
 
 class MaskFolder:
@@ -33,7 +44,7 @@ class MaskFolder:
 
     def __init__(self, body: Body) -> None:
         self._body = body
-        self._kinds: dict[Any, str | None] = {}
+        self.kind = functools.cache(self._kind)
 
     def fold(self, node: Node) -> list[str]:
         """Drop the mask of an attention node if it can be; returns its kind if so."""
@@ -42,13 +53,8 @@ class MaskFolder:
         given = arguments(node)
         if given["attn_mask"] is None or given["is_causal"]:
             return []
-        key = (
-            given["attn_mask"],
-            *(tensor_type(given[name]).shape[-2] for name in ("query", "key")),
-        )
-        if key not in self._kinds:
-            self._kinds[key] = self._kind(given["attn_mask"], *key[1:])
-        if not (kind := self._kinds[key]):
+        lengths = (tensor_type(given[name]).shape[-2] for name in ("query", "key"))
+        if not (kind := self.kind(unrounded(given["attn_mask"]), *lengths)):
             return []
         set_argument(node, "attn_mask", None)
         set_argument(node, "is_causal", kind == CAUSAL)
@@ -110,4 +116,4 @@ def _allowed(mask: Tensor) -> Tensor | None:
     if mask.dtype == torch.bool:
         return mask
     allowed = mask == 0
-    return allowed if (allowed | (mask <= _FORBIDDING)).all() else None
+    return allowed if (allowed | (mask <= FORBIDDING)).all() else None

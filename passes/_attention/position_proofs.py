@@ -19,11 +19,20 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from stepgraph._ir.context import Context
-from stepgraph._ir.evaluation import call_op
-from stepgraph._ir.nodes import literals, operand, tensor_type
-from stepgraph._ir.op import arguments, op_name
-from stepgraph._ir.sizes import Dim, Size, evaluate
+from stepgraph.ir import (
+    Context,
+    Dim,
+    Size,
+    arguments,
+    call_op,
+    evaluate,
+    literals,
+    op_name,
+    operand,
+    tensor_type,
+)
+
+from .mask_values import COPIES, FILLS, is_elementwise
 
 LARGEST = 2**22  # of a size. A mask of that length would take 16 TB
 _EXACT = 2**24  # up to here, each of these dtypes holds every integer
@@ -31,9 +40,6 @@ _WIDE = (torch.int32, torch.int64, torch.float32, torch.float64)
 _TERM = r"(\d+\*)?\w+"
 _AFFINE = rf"-?{_TERM}( [+-] {_TERM})*"
 _INEQUALITY = re.compile(f"{_AFFINE} [<>]=? {_AFFINE}")
-_COPIES = {"cast", "saturating_cast", "clone", "contiguous", "detach", "alias"}
-_ELEMENTWISE = {*_COPIES, "__and__", "__or__", "where", "masked_fill", "rsub"}  # some lack the tag
-_FILLS = re.compile(r"(new_)?(ones|zeros|full)(_like)?|scalar_tensor")
 
 # One number for the whole region, or a vector of float64 with a number for each corner.
 Value = Tensor
@@ -100,9 +106,9 @@ class Region:
         if node.op == "placeholder":
             return self._stored(self._facts.example[node], index)
         name, given = op_name(node.target), arguments(node)
-        if name in _ELEMENTWISE or torch.Tag.pointwise in getattr(node.target, "tags", ()):
+        if is_elementwise(node):
             return self._elementwise(node, index)
-        if _FILLS.fullmatch(name):
+        if FILLS.fullmatch(name):
             _require(not isinstance(given.get("fill_value", given.get("s")), Size))
             return _constant(self._facts.example[node])
         if name == "arange":
@@ -195,7 +201,7 @@ class Region:
             return _integers(self._number(x))
 
         name, a = op_name(node.target), argument(0)
-        if name in (*_COPIES, "neg"):
+        if name in (*COPIES, "neg"):
             return _exact(node, -a if name == "neg" else a)
         b, alpha = argument(1), _integers(_constant(self._number(arguments(node).get("alpha", 1))))
         match name:

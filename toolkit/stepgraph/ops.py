@@ -3,7 +3,8 @@
 # ruff: noqa: F401
 
 from stepgraph._ir.builtin import any_nonfinite, cast, global_norm, grad
-from stepgraph._ops.attention import attention_obstacle, fused_attention, packed_attention
+from stepgraph._ops.attention import fused_attention, packed_attention
+from stepgraph._ops.attention.call import FORBIDDING, MOST_MASK_TERMS, unsupported_heads
 from stepgraph._ops.batch_norm import fused_batch_norm, pool_fits_kernel
 from stepgraph._ops.cross_entropy import linear_cross_entropy
 from stepgraph._ops.custom_gradient import custom_gradient

@@ -1,25 +1,36 @@
 """The attention kernels against attention spelled out in float64, with the same dropout mask."""
 
+import dataclasses
+
 import pytest
 import torch
 
 from stepgraph._ir.context import Context
 from stepgraph._ops.attention import fused_attention, packed_attention
-from stepgraph._ops.kernels import KERNEL
-from tests.support.attention import kept_weights, spelled_out
+from stepgraph._ops.attention.cuda import TRITON_KERNEL
+from stepgraph._ops.kernels import HOPPER_KERNEL, without_hopper
+from tests.support.attention import kept_weights, spelled_out, structure, structures
 
 pytestmark = pytest.mark.gpu
 TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 8e-3}
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 
 
-@pytest.fixture
-def context():
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+# Triton compiles for each form, which takes minutes. The samples of the ops test it quickly.
+@pytest.fixture(
+    params=[HOPPER_KERNEL, pytest.param(TRITON_KERNEL, marks=pytest.mark.slow)],
+    ids=["hopper", "triton"],
+)
+def context(request, monkeypatch):
+    too_old = torch.cuda.get_device_capability() < (8, 0)
+    if too_old or (request.param == HOPPER_KERNEL and without_hopper()):
+        pytest.skip("needs another GPU")
+    for op in (fused_attention, packed_attention):
+        (chosen,) = (x for x in op.implementations if x.name == request.param)
+        monkeypatch.setitem(vars(op), "implementations", [dataclasses.replace(chosen, slower=None)])
     context = Context(torch.device("cuda"))
     yield context
-    assert set(context.kernels.values()) == {KERNEL}
+    assert set(context.kernels.values()) == {request.param}
 
 
 def next_seed():
@@ -49,11 +60,16 @@ def assert_matches(fused, exact, inputs):
         assert error <= TOLERANCE[dtype], f"tensor {index} is off by {error:.1e}"
 
 
-def check(context, inputs, mask=None, p=0.0, is_causal=False, scale=None):
+def check(context, inputs, mask=None, p=0.0, is_causal=False, scale=None, trained=(), **more):
+    options, names = (mask, p, is_causal, scale), list(trained)
+
+    def given(tensors):
+        return more | dict(zip(names, tensors[3:], strict=True))
+
     assert_matches(
-        lambda seed, *heads: fused_attention(context, *heads, mask, p, is_causal, scale),
-        lambda seed, *heads: spelled_out(*heads, mask, p, is_causal, scale, seed),
-        inputs,
+        lambda seed, *x: fused_attention.run(context, *x[:3], *options, **given(x)),
+        lambda seed, *x: spelled_out(*x[:3], *options, seed, **given(x)),
+        [*inputs, *(more[name] for name in names)],
     )
 
 
@@ -64,7 +80,8 @@ def heads(queries, keys, *, width=64, counts=(3, 3), batches=2, dtype=torch.bflo
 
 @each_dtype
 @pytest.mark.parametrize(
-    ("length", "width"), [(100, 40), (461, 8), (461, 64), (99, 80), (461, 128)]
+    ("length", "width"),
+    [(100, 40), (461, 8), (461, 64), (99, 80), (461, 128), (77, 136), (461, 256)],
 )
 @pytest.mark.parametrize("p", [0.0, 0.1])
 @pytest.mark.parametrize("is_causal", [False, True])
@@ -116,7 +133,7 @@ def test_scores_that_keep_growing_or_lie_far_below_zero(context, dtype):
     query, key, value = heads(100, 300, dtype=dtype)
     query[..., 0], query[..., 1] = 2, 40
     key[..., 0], key[..., 1] = torch.linspace(-80, 80, 300), -40
-    found = fused_attention(context, query, key, value, None, 0.0, False, None)
+    found = fused_attention.run(context, query, key, value, None, 0.0, False, None)
     exact = spelled_out(query.double(), key.double(), value.double(), None, 0, False, None, 0)
     assert (found - exact).norm() / exact.norm() <= TOLERANCE[dtype]
 
@@ -125,7 +142,7 @@ def test_scores_that_keep_growing_or_lie_far_below_zero(context, dtype):
 def test_the_mask_is_the_one_whose_statistics_are_tested(context, p):
     zeros = torch.zeros(2, 3, 128, 128, device="cuda", dtype=torch.float16)
     seed, value = next_seed(), zeros + torch.eye(128, device="cuda", dtype=torch.float16)
-    weights = fused_attention(context, zeros, zeros, value, None, p, False, None)
+    weights = fused_attention.run(context, zeros, zeros, value, None, p, False, None)
     assert torch.equal(weights.flatten(0, 1).cpu() != 0, kept_weights(seed, 6, 128, 128, p))
 
 
@@ -143,13 +160,14 @@ def test_nothing_to_attend_to(context, batches, queries, keys):
 def test_an_overflow_reaches_the_result(context):
     query, key, value = heads(70, 70, dtype=torch.float16)
     key[0, 0, 3] = torch.inf
-    y = fused_attention(context, query, key, value, None, 0.0, False, None)
+    y = fused_attention.run(context, query, key, value, None, 0.0, False, None)
     assert y[0, 0].isnan().all() and y[1].isfinite().all()
 
 
 @each_dtype
 @pytest.mark.parametrize(
-    ("length", "width", "key_heads"), [(128, 64, 4), (77, 32, 4), (333, 96, 2)]
+    ("length", "width", "key_heads"),
+    [(128, 64, 4), (77, 32, 4), (333, 96, 2), (150, 256, 1), (1100, 32, 1)],
 )
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_packed_with_its_bias(context, dtype, length, width, key_heads, is_causal):
@@ -161,7 +179,88 @@ def test_packed_with_its_bias(context, dtype, length, width, key_heads, is_causa
         return spelled_out(*whole.split(counts, 1), *options, seed)
 
     assert_matches(
-        lambda seed, x, bias: packed_attention(context, x, bias, 4, key_heads, *options),
+        lambda seed, x, bias: packed_attention.run(context, x, bias, 4, key_heads, *options),
         exact,
         [packed, torch.randn_like(packed[0, 0])],
     )
+
+
+each_structure = pytest.mark.parametrize("name", structures(5))
+LOWEST = torch.finfo(torch.float32).min
+
+
+@each_structure
+@pytest.mark.parametrize(
+    ("length", "width", "counts"),
+    [(101, 64, (2, 2)), (1301, 64, (2, 1)), (701, 128, (2, 1)), (333, 256, (2, 1))],
+    ids=str,
+)
+def test_structured_masks(context, name, length, width, counts):
+    inputs = heads(length, length, width=width, counts=counts)
+    check(context, inputs, **structures(length, "cuda")[name])
+
+
+@pytest.mark.parametrize("name", ["window or first keys", "documents", "strided"])
+def test_structured_masks_with_dropout_and_the_causal_flag(context, name):
+    check(context, heads(1100, 1100), None, 0.1, True, **structures(1100, "cuda")[name])
+
+
+@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_tiles_that_are_wholly_masked_are_not_read(context, dense, width):
+    query, key, value = (x.requires_grad_() for x in heads(640, 640, width=width))
+    present = torch.arange(640, device="cuda") // 128 % 2 == 0
+    given = structure([(torch.ones(1, 640).cuda(), present[None], torch.ones(1, 640).cuda())])
+    options = {"mask": present.repeat(640, 1)} if dense else {"mask": None, **given}
+    poisoned = [torch.where(present[:, None], x, torch.nan) for x in (key, value)]
+    y = fused_attention.run(
+        context, query, *poisoned, dropout_p=0, is_causal=False, scale=None, **options
+    )
+    assert y.isfinite().all() and torch.autograd.grad(y.sum(), query)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("widths", [(192, 128), (32, 64)], ids=str)
+def test_values_of_another_width(context, widths):
+    query, key, _ = heads(100, 120, width=widths[0])
+    check(context, [query, key, heads(100, 120, width=widths[1])[2]], is_causal=True)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 4, 130, 200), (2, 1, 130, 200), (2, 4, 1, 200), (130, 200), (2, 4, 130, 200)],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_trained_bias(context, shape, dtype):
+    bias = torch.randn(shape[::-1], device="cuda").to(dtype).permute(*range(len(shape))[::-1])
+    check(context, heads(130, 200, counts=(4, 2)), None, 0.1, trained=["bias"], bias=bias)
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize("p", [0.0, 0.1])
+def test_a_bias_and_sinks_under_a_window(context, dtype, width, p):
+    more = {"bias": torch.randn(4, 333, 333).cuda().to(dtype), "sinks": torch.randn(4).cuda() + 2}
+    inputs = heads(333, 333, width=width, counts=(4, 2), dtype=dtype)
+    check(context, inputs, None, p, trained=more, **more, **structures(333, "cuda")["window"])
+
+
+@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize("p", [0.0, 0.1])
+def test_a_soft_cap(context, width, p):
+    check(context, heads(333, 333, width=width), None, p, True, 0.3, softcap=3.0)
+
+
+@pytest.mark.parametrize("fill", [LOWEST, -3.0])
+@pytest.mark.parametrize("replaced", ["", "product", "bias", "both"])
+@pytest.mark.parametrize("width", [64, 256])
+def test_a_finite_fill_spreads_a_blind_query_over_all_keys(context, fill, replaced, width):
+    more = {"fill": fill, "fill_replaces": replaced, **structures(333, "cuda")["left padding"]}
+    bias = torch.randn(3, 333, 333, device="cuda")
+    check(context, heads(333, 333, width=width), trained=["bias"], bias=bias, **more)
+
+
+def test_a_bias_as_low_as_the_fill_gives_forbidden_keys_weight(context):
+    bias = torch.where(torch.arange(333, device="cuda") < 100, LOWEST, 0)
+    more = {"fill": LOWEST, "fill_replaces": "product"}
+    check(context, heads(333, 333), is_causal=True, bias=bias, **more)

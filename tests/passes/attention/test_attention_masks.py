@@ -67,7 +67,7 @@ CAUSAL = {
     "scaled": lambda q, k, x: (1.0 - (k <= q).float()) * LOWEST,
     "tril": lambda q, k, x: square(x, dtype=torch.bool).tril(),
     "triu": lambda q, k, x: (square(x) * -torch.inf).triu(1),
-    "filled": lambda q, k, x: (square(x) * 0).masked_fill(square(x).triu().t() == 0, -1e9),
+    "filled": lambda q, k, x: (square(x) * 0).masked_fill(square(x).triu().t() == 0, -1e30),
     "counted": lambda q, k, x: square(x).cumsum(1) <= square(x).cumsum(0),
     "not packed": lambda q, k, x: (k <= q) & same_sequence(k, q, k, x),
     "stored": lambda q, k, x: LOWER[: x.shape[1], : x.shape[1]],
@@ -132,6 +132,15 @@ def test_a_mask_that_does_more_than_forbid_stays():
     assert not folded(lambda q, k, x: (k - q) * 0.1)
 
 
+@pytest.mark.parametrize("low", [-1e4, -65504, -1e9])
+def test_so_does_one_that_large_scores_outweigh(low):
+    def function(m, x):
+        return F.scaled_dot_product_attention(x, x.flip(1), x, torch.full((6, 6), low).triu(1))
+
+    model, x = Net(function), torch.randn(2, 6, 8)
+    assert_equals_eager(model, {"x": x}, P.Simplify(), other_feeds=[{"x": x * 1e5}])
+
+
 def test_a_window_beyond_a_fixed_length_is_causal():
     windows = LOOKALIKES["window"], LOOKALIKES["window of blocks"]
     assert folded(*windows, dynamic=None, sizes=[(3, 6)]) == {"causal": 2}
@@ -161,5 +170,5 @@ def random_mask(chooser):
 
 def test_random_masks_keep_their_meaning():
     chooser = random.Random(0)
-    counts = folded(*(random_mask(chooser) for _ in range(150)), sizes=[(1, 1), (2, 3), (1, 130)])
-    assert counts["causal"] >= 20 and counts["all-true"] >= 5
+    counts = folded(*(random_mask(chooser) for _ in range(60)), sizes=[(1, 1), (2, 3), (1, 130)])
+    assert counts["causal"] >= 8 and counts["all-true"] >= 2

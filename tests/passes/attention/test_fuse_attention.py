@@ -7,7 +7,7 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
-from stepgraph._ops.kernels import KERNEL
+from stepgraph._ops.kernels import HOPPER_KERNEL, without_hopper
 from tests.support.fusions import Net
 
 FUSIONS = (P.Amp("bf16"), P.Simplify(), P.FuseLinears(), P.FuseAttention())
@@ -177,13 +177,12 @@ def test_trained_angles_get_their_gradient(device):
     assert_near_eager(model, sg.Executor(program, device=device, backend="reference"), batch())
 
 
-def test_a_boolean_mask_is_taken_and_an_additive_one_left(device):
-    model, forward = exported(Attention(), padding)
+@pytest.mark.parametrize("mask_of", [padding, lambda x: padding(x) * 2.0], ids=["mask", "bias"])
+def test_a_mask_or_a_bias_is_taken(mask_of, device):
+    model, forward = exported(Attention(), mask_of)
     program = forward.apply(*FUSIONS, P.Backward())
     assert kind(program) == "packed_attention"
     assert_near_eager(model, sg.Executor(program, device=device, backend="reference"), batch())
-    additive = exported(Attention(), lambda present: padding(present) * 2.0)[1].apply(*FUSIONS)
-    assert kind(additive) == KINDS[2] and "the mask is not boolean" in additive.history[-1]
 
 
 @pytest.mark.parametrize(
@@ -197,23 +196,6 @@ def test_a_boolean_mask_is_taken_and_an_additive_one_left(device):
 def test_the_history_says_what_is_left_to_torch(passes, options, reason):
     program = exported(Attention(**options))[1].apply(*passes)
     assert kind(program) == KINDS[2] and reason in program.history[-1]
-
-
-@pytest.mark.parametrize(
-    ("rows", "key_heads", "width", "options", "expected"),
-    [
-        (1, 2, 64, {}, KINDS[1]),
-        (1, 2, 128, {}, KINDS[2]),
-        (1, 2, 128, {"dropout_p": 0.1}, KINDS[1]),
-        (1, 2, 128, {"is_causal": True}, KINDS[1]),
-        (1, 1, 8, {"enable_gqa": True}, KINDS[2]),
-        (8, 1, 8, {"enable_gqa": True}, KINDS[1]),
-    ],
-)
-def test_long_rows_are_left_where_torch_is_faster(rows, key_heads, width, options, expected):
-    model = Net(lambda m, q, k: F.scaled_dot_product_attention(q, k, k, **options))
-    feed = {"q": torch.randn(rows, 2, 5000, width), "k": torch.randn(rows, key_heads, 5000, width)}
-    assert kind(sg.export(model, feed).apply(*FUSIONS)) == expected
 
 
 def test_tensor_parallel_must_come_first():
@@ -230,8 +212,8 @@ def test_it_passes_the_comparison_with_its_dropout_on(case, recompute, device):
     report = sg.compare(program, device=device)
     assert report, report
     assert "off in all tests" not in str(report)
-    if device == "cuda" and torch.cuda.get_device_capability() == (9, 0):
-        assert KERNEL in str(report) and "plain torch" not in str(report)
+    if device == "cuda" and not without_hopper():
+        assert HOPPER_KERNEL in str(report) and "plain torch" not in str(report)
 
 
 class Stored(nn.Module):

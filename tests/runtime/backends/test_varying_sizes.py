@@ -46,5 +46,5 @@ def test_symbolic_code_and_its_graphs_agree_with_the_baseline(kind, padded):
     assert kernels["CUDA graph"] == "yes"
     assert kernels["add_norm"] == KERNEL and "plain torch" not in kernels["linear_cross_entropy"]
     if not without_hopper():
-        assert kernels["packed_attention"] == KERNEL
+        assert kernels["packed_attention"] == "Hopper kernel"
         assert kernels["linear_cross_entropy"] == "Hopper kernel"

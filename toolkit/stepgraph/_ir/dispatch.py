@@ -26,7 +26,12 @@ def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Paramete
 
 
 def apply(function: Callable[..., Any], call: Call) -> Any:
-    """Give `function` those of the call's arguments that it names, so that it need not list all."""
+    """Give `function` those of the call's arguments that it names, so that it need not list all.
+
+    One that takes `**keywords` gets them all.
+    """
+    if any(p.kind is p.VAR_KEYWORD for p in parameters_of(function).values()):
+        return function(**call)
     return function(**{name: call[name] for name in parameters_of(function) if name in call})
 
 

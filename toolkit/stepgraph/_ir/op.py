@@ -167,7 +167,8 @@ class Op:
 
     def _check_parameters(self, *functions: Callable[..., Any] | None) -> None:
         for function in filter(None, functions):
-            needed = (p.name for p in parameters_of(function).values() if p.default is p.empty)
+            named = (p for p in parameters_of(function).values() if p.kind is not p.VAR_KEYWORD)
+            needed = (p.name for p in named if p.default is p.empty)
             self._check_names(f"The function {op_name(function)}", needed)
 
     def _check_names(self, subject: str, names: Iterable[str]) -> None:

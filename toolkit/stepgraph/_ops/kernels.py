@@ -111,10 +111,6 @@ def without_hopper() -> str:
     return "" if extension().has_hopper() else _OTHER_GPU
 
 
-def hopper_obstacle(context: Context) -> str:
-    return without_hopper() if context.device.type == "cuda" else ""
-
-
 def addresses(**tensors: Tensor | None) -> dict[str, int]:
     return {name: address(tensor) for name, tensor in tensors.items()}
 

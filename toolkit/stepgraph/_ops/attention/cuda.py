@@ -1,7 +1,10 @@
-"""The attention kernels of csrc/attention/attention.h, as one differentiable function."""
+"""Attention on a GPU, as one differentiable function: by the Hopper kernels, or by Triton's."""
 
 from __future__ import annotations
 
+import importlib
+import importlib.util
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,66 +13,132 @@ from torch import Tensor
 
 from stepgraph._ops.column_sums import column_sums
 from stepgraph._ops.dropout import draw_seed
-from stepgraph._ops.kernels import DTYPE_CODES, address, addresses, extension, room, stream
+from stepgraph._ops.kernels import HOPPER_KERNEL, extension, room, without_hopper
 
-WIDEST = 128  # the kernels hold a head in one or two panels of 64
-_TILE = 64  # kAttentionTile in csrc/attention/attention.h
-_LEVELS = 2**16
-MOST_DROPOUT = 63488 / _LEVELS
+from . import fused_attention, hopper, packed_attention
+from .call import DROPOUT_LEVELS, MOST_MASK_TERMS, Call, unsupported_heads
+from .launch import Gradients, Operands, Settings
+from .tiles import TILE, map_of, tile_count
+
+TRITON_KERNEL = "Triton kernel"
+_SHARED_MEMORY_FOR_WIDE_HEADS = 160 << 10
+# Below so many blocks, the longest of them keeps the rest of the GPU waiting.
+_ENOUGH_BLOCKS, _LONG_BLOCK = 512, 32
 
 
-def attend(
-    sources: Sequence[Tensor],
-    included_bias: Tensor | None,
-    heads: int,
-    mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-) -> Tensor:
-    """`sources` are query, key and value, or one tensor with all their heads in that order."""
-    query, key = sources[0], sources[-1]
-    dropped = round(dropout_p * _LEVELS)
+def _unsupported(call: Call) -> str:
+    if call.mask is not None and call.mask.dtype != torch.bool:
+        return "the mask is not boolean"
+    if call.labels is not None and call.labels.shape[:2].numel() > MOST_MASK_TERMS:
+        return f"the mask has more than {MOST_MASK_TERMS} terms"
+    return unsupported_heads(call.parts(), call.dropout_p, call.scale)
+
+
+def _unsupported_on_hopper(**arguments: Any) -> str:
+    call = Call.of(**arguments)
+    if call.softcap and call.bias is not None and call.bias.requires_grad:
+        return "a trained bias follows a soft cap"
+    return _unsupported(call) or without_hopper()
+
+
+def _unsupported_by_triton(**arguments: Any) -> str:
+    call, gpu = Call.of(**arguments), torch.cuda.get_device_properties()
+    if gpu.major < 8 or not importlib.util.find_spec("triton"):
+        return "the Triton kernel needs Triton, and an Ampere GPU or a later one"
+    wide = max(x.shape[-1] for x in call.parts()) > 128
+    if wide and gpu.shared_memory_per_block_optin < _SHARED_MEMORY_FOR_WIDE_HEADS:
+        return "this GPU has too little shared memory for heads wider than 128"
+    return _unsupported(call)
+
+
+def _torch_is_faster(**arguments: Any) -> str:
+    call = Call.of(**arguments)
+    return "" if call.is_masked or call.changes_scores else "torch has a kernel for this form"
+
+
+def _by_hopper(**arguments: Any) -> Tensor:
+    return _attend(Call.of(**arguments), on_hopper=True)
+
+
+def _by_triton(**arguments: Any) -> Tensor:
+    return _attend(Call.of(**arguments), on_hopper=False)
+
+
+for _op in (fused_attention, packed_attention):
+    _op.implementation(HOPPER_KERNEL, unsupported=_unsupported_on_hopper)(_by_hopper)
+    _op.implementation(TRITON_KERNEL, unsupported=_unsupported_by_triton, slower=_torch_is_faster)(
+        _by_triton
+    )
+
+
+def _attend(call: Call, on_hopper: bool) -> Tensor:
+    sources, bias, sinks = call.sources, call.bias, call.sinks
+    if len(sources) == 1:
+        sources = [sources[0].unflatten(2, (call.heads + 2 * call.key_heads, -1)).transpose(1, 2)]
+    query, value = sources[0], sources[-1]
+    dropped, widest = round(call.dropout_p * DROPOUT_LEVELS), max(query.shape[3], value.shape[3])
+    changed = call.changes_scores or not on_hopper or (dropped > 0 and widest > 128)
+    mask: Sequence[Tensor | None] = (None, None, None)
+    if call.is_masked or call.finite_fill is not None or not on_hopper:
+        owned = extension().attention_tiles_of_blocks(widest, changed) if on_hopper else (1, 1, 1)
+        mask = map_of(call, query.shape[2], value.shape[2], owned)
+    if bias is not None:
+        bias = bias[(None,) * (4 - bias.dim())]
+        bias = bias if bias.dtype == query.dtype else bias.float()
+    settings = Settings(
+        call.heads,
+        dropped,
+        call.is_causal,
+        query.shape[3] ** -0.5 if call.scale is None else call.scale,
+        call.softcap,
+        call.finite_fill,
+        call.fill_replaces,
+        changed,
+        on_hopper,
+    )
     seed = draw_seed(query.device) if dropped else None
-    if mask is not None:
-        mask = mask[(None,) * (4 - mask.dim())]
-        mask.expand(query.shape[0], heads, query.shape[2], key.shape[2])  # raises unless it fits
-        mask = _pack_mask(mask.expand(-1, -1, query.shape[2], key.shape[2]))
-    scale = query.shape[3] ** -0.5 if scale is None else scale
-    settings = heads, dropped, is_causal, scale
-    out: Tensor = _Attend.apply(settings, mask, seed, included_bias, *sources)
+    sinks = None if sinks is None else sinks.float()
+    out: Tensor = _Attend.apply(settings, call.included_bias, bias, sinks, seed, *mask, *sources)
     return out
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, settings: Any, *tensors: Any) -> Tensor:
-        mask, seed, _, *sources = tensors
-        out, log_sums = _forward(sources, mask, seed, *settings)
+    def forward(ctx: Any, settings: Settings, included_bias: Any, *tensors: Any) -> Tensor:
+        others, sources = tensors[:6], tensors[6:]
+        out, statistics = _forward(list(sources), *others, *settings)
         ctx.settings = settings
-        ctx.save_for_backward(mask, seed, out, log_sums, *sources)
+        ctx.save_for_backward(out, statistics, *tensors)
         return out
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        (mask, seed, out, log_sums, *sources), summed = ctx.saved_tensors, ctx.needs_input_grad[3]
-        partials, *gradients = _backward(
-            sources, out, log_sums, cotangent, summed, mask, seed, *ctx.settings
+        out, statistics, *tensors = ctx.saved_tensors
+        others, sources = tensors[:6], tensors[6:]
+        _, summed, biased, sunk, *_ = ctx.needs_input_grad
+        partials, of_bias, *gradients = _backward(
+            sources, out, statistics, cotangent, summed, biased, *others, *ctx.settings
         )
         columns = sources[0].shape[1] * out.shape[3]
-        sums = column_sums(partials, columns, out.dtype) if summed else None
-        return None, None, None, sums, *gradients
+        return (
+            None,
+            column_sums(partials, columns, out.dtype) if summed else None,
+            of_bias if biased else None,
+            _gradient_of_sinks(others[1], out, statistics, cotangent) if sunk else None,
+            *(None,) * 4,
+            *gradients,
+        )
 
 
-def _tiles(positions: int) -> int:
-    """Never a traced tensor's size by itself: a size of 1 costs a compilation of its own."""
-    return (positions + _TILE - 1) // _TILE
+def _gradient_of_sinks(sinks: Tensor, out: Tensor, statistics: Tensor, cotangent: Tensor) -> Tensor:
+    log_sums, bases = statistics.narrow(3, 0, out.shape[2])
+    weights = ((sinks[:, None] - bases) * math.log2(math.e) - log_sums).exp2()
+    return -(weights * (out.float() * cotangent).sum(3)).sum((0, 2))
 
 
-def _room_for_heads(like: Tensor, heads: int) -> Tensor:
+def _room_for_heads(like: Tensor, heads: int, width: int) -> Tensor:
     """With a position's heads side by side, as the linear layers around attention have them."""
-    batches, _, positions, width = like.shape
-    return like.new_empty((batches, positions, heads, width)).transpose(1, 2)
+    return like.new_empty((like.shape[0], like.shape[2], heads, width)).transpose(1, 2)
 
 
 def _readable(x: Tensor) -> Tensor:
@@ -86,109 +155,106 @@ def _split(sources: Sequence[Tensor], heads: int) -> Sequence[Tensor]:
     return sources[0].split([heads, key_heads, key_heads], 1)
 
 
-def _describe(*tensors: Tensor) -> list[Any]:
-    def steps(x: Tensor) -> list[int]:  # torch leaves that of a lone element arbitrary
-        return [x.stride(dim) if x.shape[dim] > 1 else x.shape[3] for dim in range(3)]
-
-    return [extension().Heads(address(x), *steps(x)) for x in tensors]
-
-
-def _operands(
-    sources: Sequence[Tensor],
-    out: Tensor,
-    log_sums: Tensor,
-    mask: Tensor | None,
-    seed: Tensor | None,
-    heads: int,
-    dropped: int,
-    is_causal: bool,
-    scale: float,
-) -> Any:
-    query, key, value = _split(sources, heads)
-    return extension().Attention(
-        *_describe(query, key, value, out),
-        **dict(zip(("batches", "heads", "queries", "width"), query.shape, strict=True)),
-        **addresses(mask=mask, seed=seed, log_sums=log_sums),
-        key_heads=key.shape[1],
-        keys=key.shape[2],
-        mask_batches=1 if mask is None else mask.shape[0],
-        mask_heads=1 if mask is None else mask.shape[1],
-        dtype=DTYPE_CODES[query.dtype],
-        scale=scale,
-        causal=is_causal,
-        dropped=dropped,
-    )
+def _operands(sources: Sequence[Tensor], out: Tensor, statistics: Tensor, *rest: Any) -> Operands:
+    (bias, sinks, seed, tiles, *terms), settings = rest[:6], Settings(*rest[6:])
+    query, key, value = _split([_readable(x) for x in sources], settings.heads)
+    terms = [x.contiguous() for x in terms if x is not None]
+    sinks = None if sinks is None else sinks.contiguous()
+    return Operands(query, key, value, out, statistics, tiles, terms, bias, sinks, seed, settings)
 
 
-@torch.library.custom_op("stepgraph::pack_attention_mask", mutates_args=())
-def _pack_mask(mask: Tensor) -> Tensor:
-    words, native = _mask_words(mask), extension()
-    if words.numel():
-        given = native.BooleanMask(address(mask), *mask.shape[:2], *mask.stride())
-        native.pack_attention_mask(given, *mask.shape[2:], address(words), stream(mask.device))
-    return words
+def _kernels(settings: Settings) -> Any:
+    return hopper if settings.hopper else importlib.import_module(".triton_kernels", __package__)
 
 
-@_pack_mask.register_fake
-def _mask_words(mask: Tensor) -> Tensor:
-    shape = (*mask.shape[:2], _tiles(mask.shape[2]) * _tiles(mask.shape[3]) * 2 * _TILE)
-    return mask.new_empty(shape, dtype=torch.int64)
+_SHARED_ARGUMENTS = (
+    "Tensor? bias, Tensor? sinks, Tensor? seed, Tensor? tiles, Tensor? ranges, Tensor? labels, "
+    "int heads, int dropped, bool is_causal, float scale, float? softcap, float? fill, "
+    "str fill_replaces, bool changed, bool hopper"
+)
 
 
-@torch.library.custom_op("stepgraph::attention_forward", mutates_args=())
-def _forward(
-    sources: Sequence[Tensor],
-    mask: Tensor | None,
-    seed: Tensor | None,
-    heads: int,
-    dropped: int,
-    is_causal: bool,
-    scale: float,
-) -> tuple[Tensor, Tensor]:
-    out, log_sums = _forward_results(sources, mask, seed, heads)
+@torch.library.custom_op(
+    "stepgraph::attention_forward",
+    mutates_args=(),
+    schema=f"(Tensor[] sources, {_SHARED_ARGUMENTS}) -> (Tensor, Tensor)",
+)
+def _forward(sources: Sequence[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
+    out, statistics = _forward_results(sources, *rest)
     if not all(x.numel() for x in sources):
-        return out.zero_(), log_sums
-    sources = [_readable(x) for x in sources]
-    operands = _operands(sources, out, log_sums, mask, seed, heads, dropped, is_causal, scale)
-    extension().attention_forward(operands, stream(out.device))
-    return out, log_sums
+        return out.zero_(), statistics.fill_(torch.inf)
+    given = _operands(sources, out, statistics, *rest)
+    _kernels(given.settings).forward(given)
+    return out, statistics
 
 
 @_forward.register_fake
-def _forward_results(
-    sources: Sequence[Tensor], mask: Tensor | None, seed: Tensor | None, heads: int, *_: Any
-) -> tuple[Tensor, Tensor]:
-    query = sources[0]
-    shape = query.shape[0], heads, _tiles(query.shape[2]) * _TILE
-    return _room_for_heads(query, heads), query.new_empty(shape, dtype=torch.float32)
+def _forward_results(sources: Sequence[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
+    query, heads = sources[0], Settings(*rest[6:]).heads
+    shape = 2, query.shape[0], heads, tile_count(query.shape[2]) * TILE
+    out = _room_for_heads(query, heads, sources[-1].shape[3])
+    return out, query.new_empty(shape, dtype=torch.float32)
 
 
-@torch.library.custom_op("stepgraph::attention_backward", mutates_args=())
+def _splits(given: Operands) -> int:
+    """Into how many blocks the heads that share a tile of keys are dealt, for its gradients."""
+    (batches, key_heads, keys, width), (_, heads, queries, _) = given.key.shape, given.query.shape
+    sharing, blocks = heads // key_heads, batches * key_heads * tile_count(keys)
+    if given.tiles is not None and given.tiles.shape[1] > 1:
+        return sharing
+    enough = _ENOUGH_BLOCKS // 2 if width > 128 else _ENOUGH_BLOCKS  # half as many run at once
+    for splits in range(1, sharing):
+        short = sharing // splits * tile_count(queries) <= _LONG_BLOCK
+        if sharing % splits == 0 and (short or blocks * splits >= enough):
+            return splits
+    return sharing
+
+
+@torch.library.custom_op(
+    "stepgraph::attention_backward",
+    mutates_args=(),
+    schema="(Tensor[] sources, Tensor out, Tensor statistics, Tensor cotangent, bool summed, "
+    f"bool biased, {_SHARED_ARGUMENTS}) -> Tensor[]",
+)
 def _backward(
     sources: Sequence[Tensor],
     out: Tensor,
-    log_sums: Tensor,
+    statistics: Tensor,
     cotangent: Tensor,
     summed: bool,
-    mask: Tensor | None,
-    seed: Tensor | None,
-    heads: int,
-    dropped: int,
-    is_causal: bool,
-    scale: float,
+    biased: bool,
+    *rest: Any,
 ) -> list[Tensor]:
-    """If `summed`, a packed gradient's partial column sums; then the gradient of each source."""
-    partials, *gradients = results = _backward_results(sources, out, log_sums, cotangent, summed)
+    """A packed gradient's partial column sums, the bias's gradient, and that of each source."""
+    results = _backward_results(sources, out, statistics, cotangent, summed, biased, *rest)
     if not all(x.numel() for x in sources):
         return [result.zero_() for result in results]
-    out, cotangent, *sources = map(_readable, (out, cotangent, *sources))
-    scratch = log_sums.new_empty((3, *log_sums.shape))
-    targets = extension().AttentionGradients(
-        *_describe(*_split(gradients, heads), cotangent),
-        **addresses(scratch=scratch, partials=partials),
+    partials, of_bias, *gradients = results
+    given = _operands(sources, _readable(out), statistics, *rest)
+    (of_query, *wholes), splits = _split(gradients, given.settings.heads), _splits(given)
+    parts = wholes
+    if splits > 1:
+        parts = [_room_for_heads(x, x.shape[1] * splits, x.shape[3]) for x in wholes]
+    kernel_sums = summed and splits == 1 and given.settings.hopper
+    of_key, of_value = parts
+    targets = Gradients(
+        of_query,
+        of_key,
+        of_value,
+        _readable(cotangent),
+        splits,
+        partials if kernel_sums else None,
+        biased,
     )
-    operands = _operands(sources, out, log_sums, mask, seed, heads, dropped, is_causal, scale)
-    extension().attention_backward(operands, targets, stream(out.device))
+    of_scores = _kernels(given.settings).backward(given, targets)
+    if splits > 1:
+        for whole, part in zip(wholes, parts, strict=True):
+            torch.sum(part.unflatten(1, (-1, splits)), 2, out=whole)
+    if summed and not kernel_sums:
+        sums = gradients[0].sum((0, 2), dtype=torch.float32).flatten()
+        partials.zero_()[: len(sums)] = sums
+    if biased:
+        torch.mul(of_scores.sum_to_size(of_bias.shape), given.settings.keep_scale, out=of_bias)
     return results
 
 
@@ -196,12 +262,18 @@ def _backward(
 def _backward_results(
     sources: Sequence[Tensor],
     out: Tensor,
-    log_sums: Tensor,
+    statistics: Tensor,
     cotangent: Tensor,
     summed: bool,
+    biased: bool,
+    bias: Tensor | None,
     *_: Any,
 ) -> list[Tensor]:
     batches, positions, width = out.shape[0], *out.shape[2:]
-    shape = (batches * _tiles(positions) * sources[0].shape[1] * width,)
-    partials = room(out, summed, shape, torch.float32)
-    return [partials, *(_room_for_heads(x, x.shape[1]) for x in sources)]
+    shape = (batches * tile_count(positions) * sources[0].shape[1] * width,)
+    like = out if bias is None else bias
+    return [
+        room(out, summed, shape, torch.float32),
+        room(like, biased, like.shape, like.dtype),
+        *(_room_for_heads(x, x.shape[1], x.shape[3]) for x in sources),
+    ]

@@ -1,0 +1,414 @@
+"""Recognizes attention that a model spells out as a product, a softmax and a product."""
+
+from __future__ import annotations
+
+import math
+import string
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from stepgraph.ir import (
+    Dim,
+    Draft,
+    Pattern,
+    Size,
+    arguments,
+    is_float,
+    is_item,
+    is_precision_cast,
+    is_random,
+    item_index,
+    operand,
+    tensor_type,
+    uncast,
+)
+from stepgraph.ops import FORBIDDING
+
+from .mask_values import called
+from .scores import Changes, ScoreReader
+
+aten = torch.ops.aten
+_PRODUCTS = ("matmul", "bmm", "baddbmm", "einsum")
+_X, _DIM = Pattern.any("x"), Pattern.any("dim")
+_LARGEST = Pattern("max", _X, _DIM, True).result(0) | Pattern("amax", _X, [_DIM], True)
+_STABILIZED = _X - (_LARGEST | Pattern("detach", _LARGEST))
+
+
+@dataclass
+class Attention:
+    """The operands of fused_attention, before its mask is read."""
+
+    heads: list[Node]
+    changes: Changes
+    options: dict[str, Any]
+
+
+@dataclass
+class SpelledOut(Attention):
+    path: list[Node]  # from the first product to the second
+    order: Sequence[int]  # in which the second has the dimensions of `[..., queries, width]`
+
+    def as_the_model_has_it(self, draft: Draft, result: Node) -> Node:
+        shape = (*tensor_type(self.path[-2]).shape[:-1], tensor_type(result).shape[-1])
+        if shape != tensor_type(result).shape:
+            result = draft.emit(aten.reshape.default, result, list(shape))
+        in_order = list(self.order) == sorted(self.order)
+        return result if in_order else draft.emit(aten.permute.default, result, self.order)
+
+
+def recognize(draft: Draft, softmax: Node, reader: ScoreReader) -> SpelledOut | str | None:
+    """None if it is no attention, and a reason if it is one that the op cannot express."""
+    rank, dim = len(tensor_type(softmax).shape), arguments(softmax)["dim"]
+    before = (
+        _path_from_product(operand(softmax), reader) if rank > 2 and dim in (-1, rank - 1) else None
+    )
+    after = before and _path_to_product(softmax, reader)
+    if not (before and after):
+        return None
+    *between, last = path = [*before, softmax, *after]
+    own = {*path, *(x for node in path if _STABILIZED.match(node) for x in _maximum_of(node))}
+    if any(user not in own and user.users for node in between for user in node.users):
+        return "its scores or weights are read elsewhere too"
+    with draft.before(last):
+        return _Walk(draft, reader, path).found()
+
+
+def _maximum_of(stabilized: Node) -> list[Node]:
+    nodes = [operand(stabilized, 1)]
+    while uncast(nodes[-1]) is not uncast(operand(stabilized)):
+        nodes.append(operand(nodes[-1]))
+    return nodes[:-1]
+
+
+def _keeps_matrices(node: Node) -> bool:
+    """Whether it hands on each matrix as it is."""
+    name = called(node)
+    if name in ("reshape", "unsqueeze", "squeeze"):
+        return tensor_type(node).shape[-2:] == tensor_type(operand(node)).shape[-2:]
+    return name in ("clone", "contiguous", "alias") or is_precision_cast(node)
+
+
+def _path_from_product(node: Node, reader: ScoreReader) -> list[Node] | None:
+    name = called(node)
+    if name in _PRODUCTS:
+        return [node]
+    if name == "cat":
+        sources = arguments(node)["tensors"][:1]
+    elif chosen := reader.selection(node):
+        sources = [chosen.kept]
+    elif name in ("add", "mul", "sub", "div", "tanh") or (name and _keeps_matrices(node)):
+        sources = node.args[: 2 if name in ("add", "mul") else 1]
+    else:
+        return None
+    for source in filter(is_float, sources):
+        whole = (
+            _keeps_matrices(node)
+            or name == "cat"
+            or tensor_type(source).shape == tensor_type(node).shape
+        )
+        # A residual stream, whose values have several readers, would lead a long way back.
+        private = len(source.users) == 1 or _STABILIZED.match(node) or name == "cast"
+        if whole and private and (path := _path_from_product(source, reader)):
+            return [*path, node]
+    return None
+
+
+def _path_to_product(node: Node, reader: ScoreReader) -> list[Node] | None:
+    for user in node.users:
+        name = called(user)
+        if name in _PRODUCTS and name != "baddbmm":
+            return [user]
+        chosen = reader.selection(user)
+        first_result = is_item(user) and item_index(user) == 0
+        onward = name in ("dropout", "slice") or first_result or _keeps_matrices(user)
+        if (onward or (chosen and chosen.kept is node)) and (
+            path := _path_to_product(user, reader)
+        ):
+            return [user, *path]
+    return None
+
+
+class _Walk:
+    """Goes along the path. Scores of any rank are taken as `[batch, heads, queries, keys]`."""
+
+    def __init__(self, draft: Draft, reader: ScoreReader, path: list[Node]) -> None:
+        self._draft, self._reader, self._path = draft, reader, path
+        self._changes, self._options = Changes(), dict[str, Any](dropout_p=0.0, scale=1.0)
+        self._sinks_are_cut = False
+
+    def found(self) -> SpelledOut | str:
+        first, *steps, last = self._path
+        operands, values = self._factors(first), self._values(last, steps[-1])
+        if not (operands and values) or tensor_type(first).dtype != tensor_type(last).dtype:
+            return "its products have another form"
+        self._lead = _lead_of([first, *steps], operands)
+        self._query = self._as_heads(self._unscaled(operands[0]), first)
+        key = self._as_heads(self._unscaled(operands[1]), first, shared=True)
+        if called(first) == "baddbmm":
+            given = arguments(first)
+            if isinstance(given["beta"], Size) or not self._scale(given["alpha"]):
+                return "its products have another form"
+            if given["beta"]:
+                self._add(given["self"], first, given["beta"])
+        softmax = next(n for n in steps if called(n) == "softmax")
+        weights = False
+        for source, node in zip(self._path, steps, strict=False):
+            step = self._on_weights if weights else self._on_scores
+            weights |= node is softmax
+            if not (
+                node is softmax or is_item(node) or _keeps_matrices(node) or step(source, node)
+            ):
+                return f"its scores or weights pass through a {called(node)} of another form"
+        if ("sinks" in self._options) != self._sinks_are_cut:
+            return "its weights are cut"
+        value = self._as_heads(values[0], steps[-1], shared=True)
+        if tensor_type(key).shape[1] != tensor_type(value).shape[1]:
+            key, value = (self._as_heads(x, None) for x in (key, value))
+        return SpelledOut(
+            [self._query, key, value], self._changes, self._options, self._path, values[1]
+        )
+
+    def _on_scores(self, source: Node, node: Node) -> bool:
+        name, changes, options = called(node), self._changes, self._options
+        if parts := _STABILIZED.match(node):
+            following = self._path[self._path.index(node) + 1 :]
+            last = called(next(n for n in following if not _keeps_matrices(n))) == "softmax"
+            return last and parts["dim"] in (-1, len(tensor_type(node).shape) - 1)
+        if "sinks" in options:
+            return False
+        if name == "cat":
+            return self._take_sinks(node)
+        if chosen := self._reader.selection(node):
+            if changes.mask:
+                return False
+            mask = chosen.mask("both" if changes.added else "product")
+            changes.mask = mask._replace(node=self._beside_scores(mask.node, node))
+            return True
+        if name == "tanh":
+            untouched = not (changes.mask or changes.added or "softcap" in options)
+            options["softcap"] = 1.0
+            return untouched
+        (other,) = [x for x in node.args[:2] if x is not source] or [None]
+        given = arguments(node)
+        if other is None or given.get("alpha", 1) != 1 or given.get("rounding_mode"):
+            return False
+        if name in ("add", "sub"):
+            return is_float(other) and self._add(other, node, 1 if name == "add" else -1)
+        if constant := self._reader.values.constant(other):
+            return self._scale(constant if name == "mul" else 1 / constant)
+        # A learned temperature, or one that depends on a size, goes into the query.
+        per_query = isinstance(other, Size) or (
+            isinstance(other, Node) and tensor_type(other).shape[-1:] in ((), (1,))
+        )
+        if not per_query or changes.mask or changes.added or "softcap" in options:
+            return False
+        factor = other if isinstance(other, Size) else self._beside_scores(other, node)
+        scaled = self._draft.emit(node.target, self._draft.cast(self._query, torch.float32), factor)
+        self._query = self._draft.cast(scaled, tensor_type(self._query).dtype)
+        return True
+
+    def _on_weights(self, source: Node, node: Node) -> bool:
+        name, given, mask = called(node), arguments(node), self._changes.mask
+        if name == "dropout":
+            again = self._options["dropout_p"]
+            self._options["dropout_p"] = given["p"] if is_random(node) else again
+            return not (again and is_random(node))
+        if name == "slice":
+            keys = tensor_type(self._path[0]).shape[-1]
+            fits = tensor_type(node).shape == (*tensor_type(source).shape[:-1], keys)
+            fits = fits and not given["start"] and given["step"] == 1
+            again, self._sinks_are_cut = self._sinks_are_cut, True
+            return fits and not again
+        # Zeroing the forbidden weights only matters for a query that sees no key.
+        chosen = self._reader.selection(node)
+        if not (chosen and chosen.fill == 0 and mask and mask.fill <= FORBIDDING):
+            return False
+        self._changes.mask = mask._replace(fill=-math.inf)
+        return mask[:2] == chosen.mask("")[:2]
+
+    def _scale(self, factor: Any) -> bool:
+        if not (isinstance(factor, int | float) and 0 < factor < math.inf):
+            return False
+        changes, options = self._changes, self._options
+        options["scale"] *= factor
+        if "softcap" in options:
+            options["softcap"] *= factor
+        changes.added = [self._draft.emit(aten.mul.Tensor, x, factor) for x in changes.added]
+        if changes.mask:
+            fill = changes.mask.fill * factor
+            changes.mask = changes.mask._replace(
+                fill=torch.tensor(fill, dtype=torch.float64).float().item()
+            )
+        return True
+
+    def _add(self, bias: Node, scores: Node, factor: float) -> bool:
+        mask = self._changes.mask
+        if mask and mask.replaces == "both" and mask.fill > -math.inf:
+            return False
+        bias = bias if factor == 1 else self._draft.emit(aten.mul.Tensor, bias, factor)
+        self._changes.added.append(self._beside_scores(bias, scores))
+        return True
+
+    def _take_sinks(self, node: Node) -> bool:
+        """`cat([scores, sinks], -1)`, where sinks is a number for each head, expanded."""
+        given, shape = arguments(node), tensor_type(node).shape
+        if len(given["tensors"]) != 2 or given["dim"] not in (-1, 3) or shape[:-2] != self._lead:
+            return False
+        column = sinks = uncast(given["tensors"][1])
+        while called(sinks) == "expand":
+            sinks = uncast(operand(sinks))
+        own = (1, 1, 1, *tensor_type(sinks).shape)[-4:]
+        if own != (1, shape[1], 1, 1) or tensor_type(column).shape[-1] != 1:
+            return False
+        self._options["sinks"] = self._draft.emit(aten.reshape.default, sinks, [shape[1]])
+        return True
+
+    def _unscaled(self, x: Node) -> Node:
+        """Before a constant factor, which the op applies for nothing."""
+        inner = uncast(x)
+        if called(inner) in ("mul", "div") and len(inner.args) == 2 and not inner.kwargs:
+            factor = inner.args[1]
+            if isinstance(factor, int | float) and factor > 0 and is_float(inner.args[0]):
+                self._scale(factor if called(inner) == "mul" else 1 / factor)
+                return self._draft.cast(operand(inner), tensor_type(x).dtype)
+        return x
+
+    def _factors(self, product: Node) -> tuple[Node, Node] | None:
+        """Query and key, `[..., positions, width]`."""
+        if called(product) != "einsum":
+            query, key = product.args[-2:] if called(product) == "baddbmm" else product.args
+            assert isinstance(query, Node) and isinstance(key, Node)
+            matrices = all(len(tensor_type(x).shape) > 1 for x in (query, key))
+            return (query, self._transposed(key)) if matrices else None
+        letters, result = _letters(product)
+        summed = {letter for own in letters.values() for letter in own} - {*result}
+        if len(letters) != 2 or len(summed) != 1:
+            return None
+        query, key = sorted(letters, key=lambda x: result[-1] in letters[x])
+        arranged = [
+            self._arranged(x, letters[x], result[:-2], position + "".join(summed))
+            for x, position in ((query, result[-2]), (key, result[-1]))
+        ]
+        return (arranged[0], arranged[1]) if arranged[0] and arranged[1] else None
+
+    def _values(self, product: Node, weights: Node) -> tuple[Node, Sequence[int]] | None:
+        """The values, `[..., keys, width]`, and the order of the product's dimensions."""
+        shape = tensor_type(weights).shape
+        if called(product) != "einsum":
+            value = operand(product, 1)
+            fits = value is not weights and len(tensor_type(value).shape) > 1
+            return (
+                (value, range(len(shape)))
+                if fits and tensor_type(product).shape[:-1] == shape[:-1]
+                else None
+            )
+        letters, result = _letters(product)
+        own, others = letters.get(weights, ""), [x for x in letters if x is not weights]
+        width = "".join({*result} - {*own})
+        if len(others) != 1 or len(width) != 1 or sorted(result) != sorted(own[:-1] + width):
+            return None
+        order = [(own[:-1] + width).index(letter) for letter in result]
+        value = self._arranged(others[0], letters[others[0]], own[:-2], own[-1] + width)
+        expected = [(*shape[:-1], None)[dim] for dim in order]
+        fits = all(
+            a in (b, None) for a, b in zip(expected, tensor_type(product).shape, strict=True)
+        )
+        return (value, order) if value and fits else None
+
+    def _arranged(self, x: Node, letters: str, lead: str, last: str) -> Node | None:
+        """With its dimensions in the order `lead + last`; it may lack those of `lead`."""
+        order = [letters.index(letter) for letter in lead + last if letter in letters]
+        if len(order) != len(letters) or not {*last} <= {*letters}:
+            return None
+        sizes = dict(zip(letters, tensor_type(x).shape, strict=True))
+        x = x if order == sorted(order) else self._draft.emit(aten.permute.default, x, order)
+        return self._reshaped(x, [sizes.get(letter, 1) for letter in lead + last])
+
+    def _transposed(self, x: Node) -> Node:
+        inner, rank = uncast(x), len(tensor_type(x).shape)
+        order = list(range(rank))
+        if inner.target is aten.transpose.int:
+            _, a, b = arguments(inner).values()
+            order[a], order[b] = order[b], order[a]
+        elif inner.target is aten.permute.default:
+            order = [dim % rank for dim in arguments(inner)["dims"]]
+        else:
+            return self._draft.emit(aten.transpose.int, x, -2, -1)
+        order[-2:], source = order[:-3:-1], operand(inner)
+        if order != sorted(order):
+            source = self._draft.emit(aten.permute.default, source, order)
+        return self._draft.cast(source, tensor_type(x).dtype)
+
+    def _as_heads(self, x: Node, scores: Node | None, shared: bool = False) -> Node:
+        """A factor of `scores`, with 4 dimensions. If `shared`, one head may serve them all."""
+        x = self._beside_scores(x, scores) if scores else x
+        own = (1, 1, *tensor_type(x).shape)[-4:]
+        shape = [self._lead[0], own[1] if shared else self._lead[1], *own[2:]]
+        whole = list(tensor_type(x).shape) == shape
+        return x if whole else self._draft.emit(aten.expand.default, x, shape)
+
+    def _beside_scores(self, x: Node, scores: Node) -> Node:
+        """What broadcasts against `scores`, made to do so against their form of 4 dimensions."""
+        lead, own = tensor_type(scores).shape[:-2], tensor_type(x).shape
+        if lead == self._lead or len(own) <= 2:
+            return x
+        if all(size == 1 for size in own[:-2]):
+            return self._reshaped(x, own[-2:])
+        if lead[-1] != self._lead[1]:
+            whole, target = lead, self._lead
+        elif all(size == 1 for size in own[:-3]):
+            return self._reshaped(x, own[-3:])
+        else:
+            whole, target = (*lead[:-1], own[-3]), (self._lead[0], own[-3])
+        if own[:-2] != whole:
+            x = self._draft.emit(aten.expand.default, x, [*whole, *own[-2:]])
+        return self._reshaped(x, [*target, *own[-2:]])
+
+    def _reshaped(self, x: Node, shape: Sequence[Dim]) -> Node:
+        for source in (x, _before_reshapes(x)):
+            if tensor_type(source).shape == tuple(shape):
+                return self._draft.cast(source, tensor_type(x).dtype)
+        return self._draft.emit(aten.reshape.default, x, list(shape))
+
+
+def _before_reshapes(x: Node) -> Node:
+    inner = uncast(x)
+    return operand(inner) if inner.target is aten.reshape.default and _keeps_matrices(inner) else x
+
+
+def _lead_of(path: list[Node], factors: Sequence[Node]) -> tuple[Dim, ...]:
+    """Batch and heads, as the model has them anywhere along the way."""
+    lead = tensor_type(path[0]).shape[:-2]
+    whole = [_before_reshapes(x) for x in factors if tensor_type(x).shape[:-2] == lead]
+    for shape in (tensor_type(x).shape for x in (*path, *whole) if is_float(x)):
+        if len(shape) == 4 and isinstance(shape[1], int):
+            return shape[:2]
+    return (_count(lead[:-1]), lead[-1]) if len(lead) > 1 else (lead[0], 1)
+
+
+def _count(sizes: Sequence[Dim]) -> Dim:
+    static = math.prod(size for size in sizes if isinstance(size, int))
+    dynamic = [f"({size})" for size in sizes if isinstance(size, Size)]
+    return Size("*".join([str(static), *dynamic])) if dynamic else static
+
+
+def _letters(einsum: Node) -> tuple[dict[Node, str], str]:
+    """Those of each operand and of the result, with no `...`; or nothing, for odd forms."""
+    given = arguments(einsum)
+    operands, _, result = given["equation"].replace(" ", "").partition("->")
+    spare = "".join(letter for letter in string.ascii_letters if letter not in given["equation"])
+
+    def in_full(letters: str, of: Node) -> str:
+        hidden = len(tensor_type(of).shape) - len(letters.replace("...", ""))
+        return letters.replace("...", spare[len(spare) - hidden :])
+
+    letters = {
+        x: in_full(own, x) for x, own in zip(given["tensors"], operands.split(","), strict=True)
+    }
+    distinct = all(len({*own}) == len(own) for own in letters.values())
+    fits = result and distinct and len(letters) == len(given["tensors"])
+    return (letters, in_full(result, einsum)) if fits else ({}, "")
