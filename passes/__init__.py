@@ -16,6 +16,7 @@ from ._gradients.clip import ClipByGlobalNorm
 from ._gradients.gradient_merge import GradientMerge
 from ._memory.recompute import Recompute
 from ._optimizers.fuse_optimizer import FuseOptimizer
+from ._optimizers.muon import Muon
 from ._optimizers.optimizers import Adam, AdamW, Lamb, Sgd
 from ._parallel.tensor_parallel import TensorParallel
 from ._precision.amp import Amp
@@ -46,6 +47,7 @@ __all__ = [
     "Lamb",
     "Loss",
     "LossScale",
+    "Muon",
     "Recompute",
     "Sgd",
     "Simplify",

@@ -1,7 +1,6 @@
 """Lion as a pass. Chen et al. 2023, Symbolic Discovery of Optimization Algorithms."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from torch import Tensor
 
@@ -9,24 +8,22 @@ import stepgraph as sg
 
 
 @dataclass(frozen=True)
-class Lion(sg.Pass):
+class Lion(sg.Optimizer):
     """Step by the sign of a blend of momentum and gradient. The momentum is `NAME@m`."""
 
-    lr: float
     betas: tuple[float, float] = (0.9, 0.99)
     weight_decay: float = 0.0
 
-    defining: ClassVar[bool] = True
-    phase: ClassVar[sg.Phase] = sg.Phase.OPTIMIZER
+    state = ("m",)
 
-    def update(self, p: Tensor, g: Tensor, m: Tensor, lr: Tensor) -> tuple[Tensor, Tensor]:
-        direction = g.lerp(m, self.betas[0]).sign()
-        return p - lr * (direction + self.weight_decay * p), g.lerp(m, self.betas[1])
-
-    def rewrite(self, draft: sg.Draft) -> None:
-        lr = draft.learning_rate(self.lr)
-        for name, gradient in draft.gradients.items():
-            m = draft.add_state(f"{name}@m", 0.0, like=name)
-            new_p, new_m = draft.emit_many(self.update, draft.read(name), gradient, m, lr)
-            draft.assign(name, new_p)
-            draft.assign(f"{name}@m", new_m)
+    def update(
+        self,
+        parameter: Tensor,
+        gradient: Tensor,
+        m: Tensor,
+        lr: Tensor,
+        betas: tuple[float, float],
+        weight_decay: float,
+    ) -> tuple[Tensor, Tensor]:
+        direction = gradient.lerp(m, betas[0]).sign()
+        return parameter - lr * (direction + weight_decay * parameter), gradient.lerp(m, betas[1])

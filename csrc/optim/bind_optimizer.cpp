@@ -8,12 +8,11 @@ static Binding binding([](py::module_& module) {
   module.attr("NORM_PARTIALS") = kNormPartials;
 
   py::class_<Segment>(module, "Segment")
-      .def(py::init<Address, Address, Address, Address, std::int64_t, std::int64_t, double, float,
-                    int, Dtype, Dtype, Dtype, bool, bool>(),
+      .def(py::init<Address, Address, Address, Address, std::int64_t, std::int64_t, int, int, Dtype,
+                    Dtype, Dtype, bool, bool>(),
            py::kw_only(), "master"_a = 0, "m"_a = 0, "v"_a = 0, "copy"_a = 0, "count"_a,
-           "offset"_a = 0, "lr_scale"_a = 1.0, "weight_decay"_a = 0.0, "shared_row"_a = -1,
-           "gradient_type"_a, "copy_type"_a = 0, "norm_type"_a = 0, "adapt"_a = false,
-           "counted"_a = true);
+           "offset"_a = 0, "group"_a = 0, "shared_row"_a = -1, "gradient_type"_a, "copy_type"_a = 0,
+           "norm_type"_a = 0, "adapt"_a = false, "counted"_a = true);
 
   py::class_<Table>(module, "Table")
       .def(py::init<std::vector<Segment>>())
@@ -30,8 +29,7 @@ static Binding binding([](py::module_& module) {
       .value("sgd", Rule::sgd);
 
   py::class_<Options>(module, "Options")
-      .def(py::init<Rule, double, double, double, bool, double>(), py::kw_only(), "rule"_a,
-           "beta1"_a, "beta2"_a, "eps"_a, "nesterov"_a, "max_norm"_a);
+      .def(py::init<Rule, bool, double>(), py::kw_only(), "rule"_a, "nesterov"_a, "max_norm"_a);
 
   module.def("update", &update);
   module.def("finish_lamb", &finish_lamb);

@@ -34,9 +34,10 @@ __device__ __forceinline__ float rate_in(std::uint64_t word) {
   return __uint_as_float(static_cast<unsigned>(word));
 }
 
-__device__ __forceinline__ float rate_for(const Scalars& s, const Segment& segment, Norms norms) {
+__device__ __forceinline__ float rate_for(const DeviceTable& table, const Segment& segment,
+                                          Norms norms) {
   const bool adapts = norms.parameter > 0 && norms.update > 0;
-  return static_cast<float>(s.lr * segment.lr_scale *
+  return static_cast<float>(table.scalars[segment.group].lr *
                             (adapts ? sqrt(norms.parameter) / sqrt(norms.update) : 1.0));
 }
 
@@ -51,13 +52,13 @@ struct Work {
   State state;
   Address gradient;
   Dtype gradient_type, norm_type;
-  int chunk, segment, count;
+  int chunk, segment, group, count;
   bool adapt;
   bool kept;  // its u stays in a slot; otherwise the second pass applies it
   float rate;
 };
 
-__device__ __forceinline__ Work work_of(const DeviceTable& table, const Scalars& s, int index) {
+__device__ __forceinline__ Work work_of(const DeviceTable& table, int index) {
   const Chunk chunk(table, index);
   const Segment& segment = table.segments[chunk.segment_index];
   const int bytes = segment.gradient_type == Dtype::f32 ? 4 : 2;
@@ -67,26 +68,27 @@ __device__ __forceinline__ Work work_of(const DeviceTable& table, const Scalars&
           segment.norm_type,
           index,
           chunk.segment_index,
+          segment.group,
           chunk.count,
           segment.adapt,
           index - segment.first_chunk >= segment.second_pass_chunks,
-          rate_for(s, segment, {})};
+          rate_for(table, segment, {})};
 }
 
 // What a block does in one round: it applies the slots that are ready, then advances a new chunk.
 struct Plan {
   Work held[kMostSlots];
-  unsigned ready;  // a bit for each slot
-  Work next;       // empty once the tickets have run out
-  int slot;        // for its u
+  unsigned ready;   // a bit for each slot
+  Work next;        // empty once the tickets have run out
+  Scalars scalars;  // of its group
+  int slot;         // for its u
   bool done;
 };
 
 // One warp, whose lane k looks after slot k.
 class Planner {
  public:
-  __device__ __forceinline__ void operator()(const DeviceTable& table, const Scalars& s, int slots,
-                                             Plan& plan) {
+  __device__ __forceinline__ void operator()(const DeviceTable& table, int slots, Plan& plan) {
     const int lane = threadIdx.x % 32;
     if (plan.next.kept && lane == plan.slot) plan.held[lane] = plan.next, holds_ = true;
     const unsigned held = __ballot_sync(kWholeWarp, holds_);
@@ -103,7 +105,9 @@ class Planner {
       // Only now that a slot is free: a ticket in the hands of a waiting block would be a deadlock.
       const int index = exhausted_ ? table.chunks : atomicAdd(table.ticket, 1);
       exhausted_ = index >= table.chunks;
-      plan.next = exhausted_ ? Work{} : work_of(table, s, index);
+      const int group = plan.next.group;
+      plan.next = exhausted_ ? Work{} : work_of(table, index);
+      if (plan.next.group != group) plan.scalars = table.scalars[plan.next.group];
       plan.slot = __ffs(~held | ready) - 1;
       plan.ready = ready, plan.done = exhausted_ && !held;
     }
@@ -122,8 +126,8 @@ class Planner {
 };
 
 // One warp: publishes a chunk's norms. The last chunk of a segment to arrive sums them all.
-__device__ __forceinline__ void publish(const DeviceTable& table, const Scalars& s, int chunk,
-                                        int segment_index, float2 of_lane, Norms* shared_norms) {
+__device__ __forceinline__ void publish(const DeviceTable& table, int chunk, int segment_index,
+                                        float2 of_lane, Norms* shared_norms) {
   const Segment& segment = table.segments[segment_index];
   const int lane = threadIdx.x % 32, chunks = segment.chunks;
   const Norms own{warp_sum<double>(of_lane.x), warp_sum<double>(of_lane.y)};
@@ -146,7 +150,8 @@ __device__ __forceinline__ void publish(const DeviceTable& table, const Scalars&
   if (lane != 0) return;
   if (segment.shared_row >= 0 && segment.counted) shared_norms[segment.shared_row] = total;
   RateWord(table.rates[segment_index])
-      .store(kRateKnown | __float_as_uint(rate_for(s, segment, total)), cuda::memory_order_relaxed);
+      .store(kRateKnown | __float_as_uint(rate_for(table, segment, total)),
+             cuda::memory_order_relaxed);
 }
 
 __device__ __forceinline__ void apply(const Work& work, const Quad* kept) {
@@ -182,47 +187,46 @@ __device__ __forceinline__ float2 advance(const Scalars& s, const Work& work, Qu
 __global__ void __launch_bounds__(kLambThreads, kBlocksPerSm)
     lamb_kernel(DeviceTable table, Norms* shared_norms, int slots) {
   extern __shared__ Quad kept[][kChunk / 4];  // each thread reads back only what it wrote
-  __shared__ Scalars s;
   __shared__ Plan plan;
   __shared__ float2 of_warp[kWarps];
   if (table.scalars->skipped) return;
-  if (threadIdx.x == 0) s = *table.scalars, plan.next.kept = false;
+  if (threadIdx.x == 0) plan.next.kept = false, plan.next.group = -1;
   __syncthreads();
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   Planner make_plan;
   while (true) {
-    if (warp == 1) make_plan(table, s, slots, plan);  // while warp 0 publishes
+    if (warp == 1) make_plan(table, slots, plan);  // while warp 0 publishes
     __syncthreads();
     if (plan.done) return;
     for (unsigned ready = plan.ready; ready; ready &= ready - 1)
       apply(plan.held[__ffs(ready) - 1], kept[__ffs(ready) - 1]);
     const int chunk = plan.next.chunk, segment = plan.next.segment;
     const bool adapt = plan.next.adapt;
-    float2 own = advance(s, plan.next, kept[plan.slot]);
+    float2 own = advance(plan.scalars, plan.next, kept[plan.slot]);
     own = {warp_sum(own.x), warp_sum(own.y)};
     if (lane == 0) of_warp[warp] = own;
     __syncthreads();
     if (warp == 0 && adapt)
-      publish(table, s, chunk, segment, lane < kWarps ? of_warp[lane] : float2{}, shared_norms);
+      publish(table, chunk, segment, lane < kWarps ? of_warp[lane] : float2{}, shared_norms);
   }
 }
 
 __global__ void __launch_bounds__(kThreads)
     second_pass_kernel(DeviceTable table, const Norms* shared_norms) {
-  const Scalars s = *table.scalars;
-  if (s.skipped) return;
   const Chunk chunk(table, table.second_pass[blockIdx.x]);
   const Segment& segment = table.segments[chunk.segment_index];
+  const Scalars s = table.scalars[segment.group];
+  if (s.skipped) return;
   const State state(segment, chunk);
   const float rate = segment.shared_row >= 0
-                         ? rate_for(s, segment, shared_norms[segment.shared_row])
+                         ? rate_for(table, segment, shared_norms[segment.shared_row])
                          : rate_in(table.rates[chunk.segment_index]);
   for (int i = threadIdx.x * 4; i < chunk.count; i += kThreads * 4) {
     const Quad p = load_once(state.p + i), m = load_once(state.m + i), v = load_once(state.v + i);
     Quad u;
 #pragma unroll
     for (int k = 0; k < 4; ++k)
-      u.at[k] = mul_add(state.decay, p.at[k], adam_direction(s, m.at[k], v.at[k]));
+      u.at[k] = mul_add(s.decay, p.at[k], adam_direction(s, m.at[k], v.at[k]));
     state.apply(i, p, u, rate);
   }
 }

@@ -17,9 +17,8 @@ struct Segment {
   Address master, m, v, copy;  // all fp32 but the copy; 0 where there is none
   std::int64_t count;
   std::int64_t offset;  // where `gather` puts it
-  double lr_scale;
-  float weight_decay;
-  int shared_row;  // its row in the norms that ranks sum, or -1 if this rank holds it whole
+  int group;            // its row of Settings
+  int shared_row;       // its row in the norms that ranks sum, or -1 if this rank holds it whole
   Dtype gradient_type, copy_type, norm_type;
   bool adapt;    // LAMB's trust ratio applies
   bool counted;  // this rank adds it to sums over ranks
@@ -32,10 +31,15 @@ struct alignas(16) Norms {
   double parameter, update;  // squared
 };
 
-// What every block of an update needs, worked out once.
+// A group's hyperparameters. They lie on the device, so a captured update follows a schedule.
+struct Settings {
+  double lr_scale, weight_decay, beta1, beta2, eps;
+};
+
+// What every block that updates a group needs, worked out once.
 struct Scalars {
   double lr;
-  float factor, clip;
+  float factor, clip, decay;
   float beta1, beta2, rest1, rest2;  // rest = 1 - beta
   float unbias1, unbias2, eps;
   bool nesterov, skipped;
@@ -51,8 +55,8 @@ struct DeviceTable {
   int* arrived;          // for each segment: how many chunks have published their norms
   std::uint64_t* rates;  // for each segment: 0, then a flag over the bits of lr * r
   int* ticket;
-  Scalars* scalars;
-  int segment_count, chunks, second_pass_chunks;
+  Scalars* scalars;  // for each group
+  int groups, segment_count, chunks, second_pass_chunks;
 };
 
 // Lets one launch reach many tensors. The caller copies `image` to the device, keeps it alive,
@@ -79,7 +83,6 @@ enum class Rule { lamb, adam, adamw, sgd };
 
 struct Options {
   Rule rule;
-  double beta1, beta2, eps;
   bool nesterov;
   double max_norm;  // 0 for no clip
 };
@@ -89,9 +92,9 @@ int lamb_slots();
 
 // Writes `norm` and `skipped`, and updates. For LAMB, the chunks of the second pass get only
 // their moments, and `shared_norms[shared_rows]` this rank's part of the norms that span ranks.
-void update(const Table& table, Options options, Address norm_partials, Address factor, Address lr,
-            Address step, Address norm, Address skipped, Address shared_norms, int shared_rows,
-            Address stream);
+void update(const Table& table, Options options, Address settings, Address norm_partials,
+            Address factor, Address lr, Address step, Address norm, Address skipped,
+            Address shared_norms, int shared_rows, Address stream);
 
 // LAMB's second pass, given the shared norms summed over all ranks.
 void finish_lamb(const Table& table, Address shared_norms, Address stream);

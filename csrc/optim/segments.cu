@@ -97,6 +97,7 @@ Table::Table(std::vector<Segment> segments) {
   std::vector<int> segment_of_chunk, second_pass;
   for (std::size_t index = 0; index < segments.size(); ++index) {
     Segment& segment = segments[index];
+    device_.groups = std::max(device_.groups, segment.group + 1);
     segment.first_chunk = static_cast<int>(segment_of_chunk.size());
     segment.chunks = static_cast<int>(ceil_div<std::int64_t>(segment.count, kChunk));
     segment.second_pass_chunks = segment.chunks - kept_chunks(segment, slots);
@@ -117,7 +118,7 @@ Table::Table(std::vector<Segment> segments) {
   device_.rates = append<std::uint64_t>(image_, segments.size());
   device_.arrived = append<int>(image_, segments.size());
   device_.ticket = append<int>(image_, 1);
-  device_.scalars = append<Scalars>(image_, 1);
+  device_.scalars = append<Scalars>(image_, device_.groups);
 }
 
 void Table::place(Address base) {

@@ -15,7 +15,7 @@
 //   - A skipped update writes nothing.
 //   - No allocation, no host sync: safe to capture in a CUDA graph.
 //
-// Reference: _ops/fused_optimizer_plain.py.
+// Reference: _ops/optim/rules.py.
 #pragma once
 
 #include "optim/segments.cuh"
@@ -48,10 +48,9 @@ __device__ __forceinline__ float adam_direction(const Scalars& s, float m, float
 
 // Advances one element's moments and returns u.
 template <Rule kRule>
-__device__ __forceinline__ float direction(const Scalars& s, float decay, float g, float p,
-                                           float& m, float& v) {
+__device__ __forceinline__ float direction(const Scalars& s, float g, float p, float& m, float& v) {
   g = __fmul_rn(__fmul_rn(g, s.factor), s.clip);
-  if constexpr (kRule == Rule::adam || kRule == Rule::sgd) g = mul_add(decay, p, g);
+  if constexpr (kRule == Rule::adam || kRule == Rule::sgd) g = mul_add(s.decay, p, g);
   if constexpr (kRule == Rule::sgd) {
     m = mul_add(s.beta1, m, g);
     return s.nesterov ? mul_add(s.beta1, m, g) : m;
@@ -59,7 +58,7 @@ __device__ __forceinline__ float direction(const Scalars& s, float decay, float 
   m = mul_add(s.beta1, m, __fmul_rn(s.rest1, g));
   v = mul_add(s.beta2, v, __fmul_rn(s.rest2, __fmul_rn(g, g)));
   const float a = adam_direction(s, m, v);
-  return kRule == Rule::adam ? a : mul_add(decay, p, a);
+  return kRule == Rule::adam ? a : mul_add(s.decay, p, a);
 }
 
 struct Operands {
@@ -71,7 +70,6 @@ struct State {
   float *p, *m, *v;
   Address copy;
   Dtype copy_type;
-  float decay;
 
   State() = default;
   __device__ State(const Segment& segment, const Chunk& chunk)
@@ -79,8 +77,7 @@ struct State {
         m(segment.m ? as<float>(segment.m) + chunk.start : nullptr),
         v(as<float>(segment.v) + chunk.start),
         copy(segment.copy ? segment.copy + chunk.start * sizeof(__half) : 0),
-        copy_type(segment.copy_type),
-        decay(segment.weight_decay) {}
+        copy_type(segment.copy_type) {}
 
   template <Rule kRule, typename T>
   __device__ __forceinline__ Operands read(const T* gradient, int i, int count) const {
@@ -101,7 +98,7 @@ struct State {
     Quad u;
 #pragma unroll
     for (int k = 0; k < 4; ++k)
-      u.at[k] = direction<kRule>(s, decay, x.g.at[k], x.p.at[k], x.m.at[k], x.v.at[k]);
+      u.at[k] = direction<kRule>(s, x.g.at[k], x.p.at[k], x.m.at[k], x.v.at[k]);
     if (!kSgd || m) store_once(m + i, x.m);
     if (!kSgd) store_once(v + i, x.v);
     return u;

@@ -50,7 +50,7 @@ def drop_own_gradient(node: Node) -> None:
 
 
 class _Backward:
-    """The steps of a `custom_gradient`, open for more. The op's module explains their form."""
+    """The steps of a `custom_gradient`, open for more. _ops/steps.py explains their form."""
 
     def __init__(self, node: Node, also_saved: Sequence[Node] = ()) -> None:
         given = arguments(node)

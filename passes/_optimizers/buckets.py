@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -11,17 +12,23 @@ from torch.fx import Node
 from stepgraph.ir import Draft, FlatBuffer, FlatShard, Placements, is_item, operand
 from stepgraph.ops import grad
 
+# A bucket of whole tensors has this many, whatever their size, so that most counts of ranks
+# share it out evenly.
+_WHOLE_TENSORS = 16
+
 
 @dataclass(frozen=True)
 class Treatment:
     """What parameters must have in common to share a bucket."""
 
+    kind: Hashable  # of their update
     dtype: torch.dtype
     copy_dtype: torch.dtype | None  # of the half-precision copy
     whole_master: bool  # something reads the master, so every rank keeps it whole
     reduce_axis: str
     split_axis: str | None
     shard_axis: str | None
+    form: Hashable  # their shape and memory order, if the update needs whole tensors
 
 
 @dataclass
@@ -38,7 +45,8 @@ class BucketPlan:
         members = tuple(member + suffix for member in self.members)
         axis = self.treatment.shard_axis if sharded else None
         placements = Placements({axis: FlatShard()} if axis else {})
-        buffer = FlatBuffer(self.name + suffix, dtype or self.treatment.dtype, members, placements)
+        dtype, whole = dtype or self.treatment.dtype, self.treatment.form is not None
+        buffer = FlatBuffer(self.name + suffix, dtype, members, placements, whole)
         draft.body.buffers[buffer.name] = buffer
         return draft.placeholder(buffer.name)
 
@@ -52,18 +60,19 @@ def plan_buckets(
     filling: dict[Treatment, BucketPlan] = {}
     names = sorted(gradients, key=lambda name: position[gradients[name]])
     for (treatment, _), run in groupby(
-        names, lambda n: (treatments[n], _join_of(gradients[n]) or n)
+        names, lambda n: (treatments[n], (not treatments[n].form and _join_of(gradients[n])) or n)
     ):
         members = list(run)
         count = sum(draft.variable(name).type.numel() for name in members)
         bucket = filling.pop(treatment, None)
+        room = capacity if treatment.form is None else _WHOLE_TENSORS * count
         # A tensor that fills a bucket by itself would hold back the gradients before it.
-        if bucket is None or (count >= capacity and bucket.count):
+        if bucket is None or (count >= room and bucket.count):
             bucket = BucketPlan("", treatment)
             buckets.append(bucket)
         bucket.members += members
         bucket.count += count
-        if bucket.count < capacity:
+        if bucket.count < room:
             filling[treatment] = bucket
     buckets.sort(key=lambda bucket: position[gradients[bucket.members[-1]]])
     for index, bucket in enumerate(buckets):

@@ -2,17 +2,14 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch.fx import Node
 
 from stepgraph.ir import (
     DATA,
-    GRAD_NORM,
     NODE,
-    OPS,
-    SKIPPED,
     Draft,
     Info,
     OnRank,
@@ -21,19 +18,13 @@ from stepgraph.ir import (
     Role,
     Table,
     ancestors,
-    annotate,
     arguments,
     data_axis,
-    dtype_name,
     in_update,
     info,
-    items,
-    op_name,
     operand,
-    table_of,
 )
 from stepgraph.ops import (
-    Group,
     all_reduce,
     as_bucket,
     clip_factor,
@@ -42,21 +33,20 @@ from stepgraph.ops import (
     flat_norm,
     global_norm,
     grad,
-    member,
     pack,
     reduce_scatter,
     scale,
-    state_of,
 )
 from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import check_count, check_flags, check_number, refuse
 
 from .buckets import Treatment, plan_buckets
-from .update_chain import Stage, find_stages, find_updates
+from .fused_updates import fuse_updates, stores
+from .stages import Stage, find_stages
+from .updates import Formula, UnfusableError, Update, find_updates
 from .weight_copies import read_half_copies, unwidened
 
 aten = torch.ops.aten
-_SHARED_OPTIONS = ("betas", "eps", "decoupled", "momentum", "nesterov")
 
 
 @explaining_calls
@@ -65,11 +55,12 @@ class FuseOptimizer(Pass):
     """Replace the work on each gradient and parameter by a few ops on flat buffers.
 
     Unscale, merge, all-reduce, clip, the updates and the casts of weights become buckets of about
-    `bucket_mb` megabytes and one `distributed_fused_lamb`, `_adam` or `_sgd`. With `shard`, each
-    data rank keeps and updates only its share of the moments and masters. With `group_size`, each
-    run of that many data ranks, such as one machine's, shares out a copy of its own: gradients are
-    reduced within the groups and then across them, and weights are gathered only within. Ops of
-    other passes stay in effect; the gradient work before them stays unfused.
+    `bucket_mb` megabytes and one op such as `distributed_fused_adam`; or, for a rule without a
+    kernel, a `flat_update` of each bucket. With `shard`, each data rank keeps and updates only its
+    share of the moments and masters. With `group_size`, each run of that many data ranks, such as
+    one machine's, shares out a copy of its own: gradients are reduced within the groups and then
+    across them, and weights are gathered only within. Ops of other passes stay in effect; the
+    gradient work before them stays unfused.
     """
 
     shard: bool = True
@@ -87,19 +78,19 @@ class FuseOptimizer(Pass):
                 refuse(self, "group_size", self.group_size, "shard=True with it")
 
     def rewrite(self, draft: Draft) -> None:
-        updates = find_updates(draft)
-        if not updates:
-            draft.note("there is no Lamb, Adam, AdamW or Sgd update to fuse")
+        try:
+            updates = find_updates(draft)
+        except UnfusableError as reason:
+            draft.note(str(reason))
             return
-        for name, update in updates.items():
-            state = [operand(update, 1), *arguments(update)["moments"]]
-            if any(node.op != "placeholder" for node in state):
-                draft.note(f"{name} is assigned before its update, which works in place when fused")
-                return
+        if not updates:
+            draft.note("no Optimizer has made an update to fuse")
+            return
         if self.group_size:
             draft.body.axes[NODE] = self.group_size
         casts = read_half_copies(draft)
-        fusion = _Fusion(self, draft, updates)
+        # Anew, since that has replaced the gradients of the casts.
+        fusion = _Fusion(self, draft, find_updates(draft) if casts else updates)
         fusion.run()
         draft.prune()
         draft.note(f"{len(updates)} updates in {len(fusion.buckets)} buckets, {casts} weight casts")
@@ -110,7 +101,7 @@ class FuseOptimizer(Pass):
 class _Fusion:
     """Replays the gradient stages on buckets. A scaling only joins the pending factor."""
 
-    def __init__(self, options: FuseOptimizer, draft: Draft, updates: dict[str, Node]) -> None:
+    def __init__(self, options: FuseOptimizer, draft: Draft, updates: dict[str, Update]) -> None:
         self._draft, self._updates = draft, updates
         self._stages = find_stages(updates)
         self.origin = {n: unwidened(draft, n, node) for n, node in self._stages[0].nodes.items()}
@@ -138,47 +129,54 @@ class _Fusion:
             if index < last:
                 self._measure(stage)
         with draft.emitting(Role.UPDATE):
-            norm, skipped = self._update(max_norm)
-            for total in self._sums:
-                name = info(operand(total)).name
-                self._draft.table(Table.ALWAYS)[name] = draft.emit(flat_clear, total, skipped)
+            buckets = list(zip(self.buckets, self._values, strict=True))
+            norm, skipped = fuse_updates(draft, self._updates, buckets, self._factor, max_norm)
+            for bucket, total in zip(self.buckets, self._sums, strict=False):
+                updated, name = draft.table(Table.UPDATES)[bucket.name], info(operand(total)).name
+                draft.table(Table.ALWAYS)[name] = draft.emit(flat_clear, total, updated)
         for node in (node for stage in stages[last:] for node in stage.norms()):
             if node.target is not global_norm:
                 draft.replace(node, skipped)
             elif node in stages[last].norms():
                 draft.replace(node, norm)
-        self._draft.table(Table.GRADIENTS).clear()
+        draft.table(Table.GRADIENTS).clear()
 
     def _treatment(self, name: str, options: FuseOptimizer) -> Treatment:
         draft, update = self._draft, self._updates[name]
         variable, copy = draft.variable(name), draft.half_copy(name)
-        own_ops = {update, self._draft.table(Table.UPDATES).get(copy.name) if copy else None}
-        readers = [*draft.placeholder(name).users, *items(update)[0].users]
-        whole = copy is None or any(
-            user not in own_ops and user.target is not grad and not _stores(user, name)
-            for user in readers
+        own_ops = {*update.nodes, draft.table(Table.UPDATES).get(copy.name) if copy else None}
+        whole_master = copy is None or any(
+            user not in own_ops and user.target is not grad and not stores(user, name)
+            for user in (*update.state[0].users, *update.results[0].users)
         )
         split = variable.split_axis
         axis = data_axis(split)
         shard_axis = NODE if options.group_size and axis == DATA else axis
-        shard = options.shard and not self._others_touch_moments(name)
+        shard = options.shard and not self._others_touch_moments(update)
         # LAMB sums the norms of a cut tensor over all ranks, which hold different experts.
-        shard &= not (variable.placements.find(OnRank) and op_name(update.target) == "lamb")
-        copy_dtype = copy.type.dtype if copy else None
+        shard &= not (variable.placements.find(OnRank) and update.rule and update.rule.adapts)
+        needs_whole = isinstance(update.how, Formula) and not update.how.elementwise
         return Treatment(
-            variable.type.dtype, copy_dtype, whole, axis, split, shard_axis if shard else None
+            update.kind,
+            variable.type.dtype,
+            copy.type.dtype if copy else None,
+            whole_master,
+            axis,
+            split,
+            shard_axis if shard else None,
+            (variable.type.shape, variable.order) if needs_whole else None,
         )
 
-    def _others_touch_moments(self, name: str) -> bool:
+    def _others_touch_moments(self, update: Update) -> bool:
         """Their ops work on whole tensors, so every rank must then keep this parameter's whole."""
-        update = self._updates[name]
-        for position, old in enumerate(arguments(update)["moments"], 1):
-            moment, new = info(old).name, items(update)[position]
-            if self._draft.table(Table.UPDATES)[moment] is not new or moment in self._draft.table(
-                Table.ALWAYS
-            ):
+        assigned, always = self._draft.table(Table.UPDATES), self._draft.table(Table.ALWAYS)
+        for old, new in zip(update.state[1:], update.results[1:], strict=True):
+            moment = info(old).name
+            if assigned[moment] is not new or moment in always:
                 return True
-            if any(u is not update and not _stores(u, moment) for u in (*old.users, *new.users)):
+            if any(
+                u not in update.nodes and not stores(u, moment) for u in (*old.users, *new.users)
+            ):
                 return True
         return False
 
@@ -221,83 +219,6 @@ class _Fusion:
                     norm = self._draft.emit(flat_norm, list(self._values), self._factor)
                 self._draft.replace(node, norm)
 
-    def _update(self, max_norm: float | None) -> tuple[Node, Node]:
-        draft, sample = self._draft, next(iter(self._updates.values()))
-        options = arguments(sample)
-        suffixes = ["@m", "@v"][: len(options["moments"])]
-        masters, moments, copies = [], [], []
-        for bucket in self.buckets:
-            dtype = bucket.treatment.copy_dtype
-            masters.append(bucket.declare(draft, "", sharded=not bucket.treatment.whole_master))
-            moments.append([bucket.declare(draft, suffix, sharded=True) for suffix in suffixes])
-            copies.append(
-                dtype and bucket.declare(draft, f"@{dtype_name(dtype)}", sharded=False, dtype=dtype)
-            )
-        names = [name for bucket in self.buckets for name in bucket.members]
-        settings = [_group(self._updates[name]) for name in names]
-        groups = {group: index for index, group in enumerate(dict.fromkeys(settings))}
-        old_values = self._keep_old_values(names)
-        norm, skipped, *state = draft.emit_many(
-            OPS[f"distributed_fused_{op_name(sample.target)}"],
-            *(self._values, masters, moments, copies, options["lr"], options["step"], self._factor),
-            **{key: options[key] for key in _SHARED_OPTIONS if key in options},
-            max_norm=max_norm,
-            buffers=[bucket.name for bucket in self.buckets],
-            shard=[bucket.treatment.shard_axis for bucket in self.buckets],
-            groups=[list(group) for group in groups],
-            group_of=[groups[group] for group in settings],
-            **({"after": old_values} if old_values else {}),
-        )
-        for old, new in zip(state_of(masters, moments, copies), state, strict=True):
-            self._draft.table(Table.UPDATES)[info(old).name] = annotate(new, name=info(old).name)
-        self._retire_updates(["", *suffixes])
-        return annotate(norm, name=GRAD_NORM), annotate(skipped, name=SKIPPED)
-
-    def _keep_old_values(self, names: list[str]) -> list[Node]:
-        """The fused op overwrites its state, so other passes' update ops get copies made before."""
-        draft, kept = self._draft, []
-        for name in names:
-            own = self._updates[name]
-            state = [draft.placeholder(name), *arguments(own)["moments"]]
-            for node in (*state, *map(draft.placeholder, draft.copies(name))):
-                late = [u for u in node.users if u is not own and _in_update_block(u)]
-                if late:
-                    kept.append(draft.emit(aten.clone.default, node))
-                    for user in late:
-                        user.replace_input_with(node, kept[-1])
-        return kept
-
-    def _retire_updates(self, suffixes: list[str]) -> None:
-        """Drop the assignments that the fused op makes; other readers get its results."""
-        draft, assigned = self._draft, self._draft.table(Table.UPDATES)
-        for bucket in self.buckets:
-            for index, name in enumerate(bucket.members):
-                results, copy = items(self._updates[name]), draft.half_copy(name)
-                if copy and assigned[name] is results[0]:
-                    refresh = assigned.pop(copy.name)
-                    draft.step.erase_node(refresh)
-                for position, suffix in enumerate(suffixes):
-                    if assigned[name + suffix] is results[position]:
-                        del assigned[name + suffix]
-                    if results[position].users:
-                        buffer, shape = bucket.name + suffix, draft.variable(name).type.shape
-                        new = draft.emit(member, assigned[buffer], buffer, index, list(shape))
-                        draft.replace(results[position], new)
-
 
 def _scales(stage: Stage) -> bool:
     return stage.sample.target is scale
-
-
-def _stores(node: Node, name: str) -> bool:
-    return table_of(node) is Table.UPDATES and str(node.args[2]) == name
-
-
-def _in_update_block(node: Node) -> bool:
-    table = table_of(node)
-    return table in (Table.UPDATES, Table.ALWAYS) if table else in_update(node)
-
-
-def _group(update: Node) -> Group:
-    options: dict[str, Any] = arguments(update)
-    return Group(**{field: options[field] for field in Group._fields if field in options})

@@ -84,6 +84,23 @@ def test_a_job_is_done_once(forward, passes):
 
 
 @pytest.mark.parametrize(
+    ("declared", "before", "after", "fix"),
+    [
+        ({"requires": ("Simplify",)}, [], [], "insert Simplify() before it"),
+        ({"requires": ("casts",)}, [], [P.Amp("bf16")], "move Amp before Mine"),
+        ({"requires": ("a prayer",)}, [], [], "insert a pass that provides a prayer before it"),
+        ({"precedes": ("casts",)}, [P.Amp("bf16")], [], "move Mine before Amp"),
+        ({"provides": "casts"}, [P.Amp("bf16")], [], "keep only one of the two"),
+        ({"requires": "casts"}, [], [], "write requires = ('casts',)"),
+    ],
+)
+def test_a_users_pass_declares_its_place(forward, declared, before, after, fix):
+    with pytest.raises(sg.StepgraphError) as raised:
+        forward.apply(*before, type("Mine", (sg.Pass,), declared)(), *after)
+    assert raised.value.fix == fix
+
+
+@pytest.mark.parametrize(
     ("given", "advice"), [(P.Backward, r"write Backward\(\)"), ([P.Backward()], r"\*passes")]
 )
 def test_what_is_not_a_pass(forward, given, advice):

@@ -244,7 +244,7 @@ FIELDS = {
     "dims={} conditions=() "
     "axes={} loss=None every=1 reduced=False history=()",
     "Document": "program baseline=None",
-    "FlatBuffer": "name dtype members placements={}",
+    "FlatBuffer": "name dtype members placements={} whole=False",
     "Info": "role='forward' name='' module='' source='' site='' full_precision=False "
     "checkpoint=None absorbed=()",
     "FlatShard": "",

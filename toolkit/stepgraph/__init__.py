@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from ._runtime.profiling import profile as profile
     from ._runtime.scope import Scope as Scope
     from ._serialization.program_file import load as load
+    from .passes._optimizers.optimizer import Optimizer as Optimizer
 
 __version__ = "0.1.0"
 
@@ -46,6 +47,7 @@ _HOMES = {
     "Draft": "._rewrite.draft",
     "Executor": "._runtime.executor",
     "Lowered": "._runtime.lowered",
+    "Optimizer": ".passes._optimizers.optimizer",
     "Pass": "._rewrite.passes",
     "Pattern": "._rewrite.patterns",
     "Phase": "._ir.body",

@@ -29,7 +29,8 @@ from stepgraph._ops.optim.flat import (
     pack,
     reduce_scatter,
 )
-from stepgraph._ops.optim.fused_optimizer import state_of
+from stepgraph._ops.optim.formula import flat_update
+from stepgraph._ops.optim.fused import FUSED
 from stepgraph._ops.optim.gradients import (
     accumulate,
     all_reduce,
@@ -38,8 +39,8 @@ from stepgraph._ops.optim.gradients import (
     scale,
     zero_if_weightless,
 )
-from stepgraph._ops.optim.optimizers import adam, lamb, sgd
-from stepgraph._ops.optim.shards import Group
+from stepgraph._ops.optim.rules import Group, Rule, Settings, adam, lamb, sgd
+from stepgraph._ops.optim.shards import state_of
 from stepgraph._ops.parallel.tensor_parallel import (
     enter_region,
     join_parts,
@@ -52,3 +53,4 @@ from stepgraph._ops.parallel.vocabulary import sharded_cross_entropy, sharded_em
 from stepgraph._ops.precision import safe_limit, saturating_cast
 from stepgraph._ops.recompute import after, backward_reached, replay_dropout
 from stepgraph._ops.rotary import rotary
+from stepgraph._ops.steps import step_name

@@ -5,6 +5,7 @@ import functools
 import torch
 
 import stepgraph as sg
+from samples.lion import Lion
 from samples.weight_average import WeightAverage
 from stepgraph import passes as P
 from tests.support.displace import Misalign
@@ -40,6 +41,7 @@ def step():
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 CLIP, LAMB = P.ClipByGlobalNorm(1.0), P.Lamb(0.1, no_decay=["p2"], always_adapt=False)
+GROUP = {"params": ["p1", "p4"], "betas": (0.5, 0.7)}
 of_all_sizes = functools.partial(functools.partial, update, SIZES)
 
 # Each gives a program and its feeds.
@@ -47,10 +49,12 @@ PROGRAMS = {
     "a whole step": step,
     "LAMB after a norm and a merge": of_all_sizes(F16, CLIP, P.GradientMerge(2), LAMB),
     "AdamW and a reader of its results": of_all_sizes(BF16, P.AdamW(0.1), WeightAverage(0.5)),
+    "a formula": of_all_sizes(F16, CLIP, Lion(0.1)),
 }
 # These add no op, only paths through the kernels.
 GPU_PROGRAMS = {
     **{f"LAMB in {dtype}": of_all_sizes(dtype, CLIP, LAMB) for dtype in (F32, F16, BF16)},
+    "scheduled LAMB": of_all_sizes(F32, P.Lamb(0.1, groups=[GROUP], scheduled=True)),
     "Adam": of_all_sizes(F32, P.Adam(0.1)),
     "SGD": of_all_sizes(F32, P.Sgd(0.1)),
     "SGD with momentum": of_all_sizes(F16, P.Sgd(0.1, momentum=0.9)),

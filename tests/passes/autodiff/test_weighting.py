@@ -157,6 +157,17 @@ def test_only_a_merge_of_different_counts_repeats_the_model(name):
         )
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("name", ["ignore_index", "mean", "two labels"])
+def test_one_rank_without_a_merge_runs_nothing_more(name, precision):
+    forward = exported(step(name))
+    auto, plain = (
+        sg.lower(forward.apply(*P.training(P.Sgd(1.0), precision=precision, weight=weight)))
+        for weight in ("auto", None)
+    )
+    assert auto.op_counts() == plain.op_counts()
+
+
 def test_a_mean_over_a_fixed_size_needs_no_weight():
     def fn(model, x, **labels):
         return step("two dynamic means")(model, x.reshape(9, 5), **labels)

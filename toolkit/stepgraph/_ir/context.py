@@ -35,7 +35,8 @@ class Context:
         key = ("layout", buffer, axis)
         if key not in self.scratch:
             counts = [member.type.numel() for member in self.members(buffer)]
-            self.scratch[key] = FlatLayout(counts, self.mesh.size(axis), self.mesh.size(DATA))
+            ranks = self.mesh.size(axis), self.mesh.size(DATA)
+            self.scratch[key] = FlatLayout(counts, *ranks, self.buffers[buffer].whole)
         layout: FlatLayout = self.scratch[key]
         return layout
 

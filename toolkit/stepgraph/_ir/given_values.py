@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import re
 import warnings
 from typing import Any
 
@@ -14,8 +17,18 @@ from .variables import LEARNING_RATE, LOSS_SCALE, UPDATE_COUNT
 
 # Options and settings meet fp32 tensors, where numbers beyond these would become zero or inf.
 SMALLEST, LARGEST = 1e-37, 1e38
-# The least value of the state that passes start from their options, or count in.
-LEAST = {LEARNING_RATE: 0, LOSS_SCALE: SMALLEST, UPDATE_COUNT: 0, "@good_updates": 0}
+# The least value, and the bound, of the state that passes start from their options or count in.
+_RANGES = {
+    re.compile(pattern): limits
+    for pattern, limits in {
+        f"{LEARNING_RATE}|{UPDATE_COUNT}|@good_updates": (0, LARGEST),
+        LOSS_SCALE: (SMALLEST, LARGEST),
+        # The settings of a scheduled optimizer, and of its groups.
+        r"@(\w+\.)*(lr_scale|weight_decay|momentum)": (0, LARGEST),
+        r"@(\w+\.)*eps": (SMALLEST, LARGEST),
+        r"@(\w+\.)*betas\.\d": (0, 1),
+    }.items()
+}
 
 
 def as_tensor(value: Any, what: str) -> Tensor:
@@ -42,14 +55,21 @@ def keeps_its_values(tensor: Tensor, dtype: torch.dtype) -> bool:
     return torch.equal(tensor.to(dtype).double(), tensor.double())
 
 
+@functools.cache
+def range_of(name: str) -> tuple[float, float] | None:
+    return next((limits for pattern, limits in _RANGES.items() if pattern.fullmatch(name)), None)
+
+
 def in_range(name: str, number: Any) -> Any:
-    """Of a number or a float64 tensor that is meant for one of the names in LEAST."""
-    return (number >= LEAST[name]) & (number < LARGEST)
+    """Of a number or a float64 tensor that is meant for state that has a range."""
+    least, bound = range_of(name) or (-math.inf, math.inf)
+    return (number >= least) & (number < bound)
 
 
 def check_range(name: str, number: float) -> None:
     if isinstance(number, bool) or not in_range(name, number):
-        wanted = f"{'positive' if LEAST[name] else 'at least 0'}, and finite in fp32"
+        lower = "at least 0" if in_range(name, 0) else "positive"
+        wanted = f"{lower}, and {'finite in fp32' if in_range(name, 1) else 'below 1'}"
         cause = f"A value of {number} would ruin the training: {name} must be {wanted}."
         raise StepgraphError(cause, "check the option or schedule that it came from")
 
@@ -58,7 +78,7 @@ def check_holds(name: str, dtype: torch.dtype, value: Tensor) -> None:
     if not keeps_its_values(value, dtype):
         cause = f"{name!r} is {dtype}, which cannot hold the given values."
         raise StepgraphError(cause, "round or convert them yourself")
-    if name in LEAST and value.is_cpu:  # a look at any other would wait for its device
+    if range_of(name) and value.is_cpu and value.numel() == 1:  # a GPU's would need a wait
         check_range(name, value.item())
 
 

@@ -87,6 +87,7 @@ class FlatBuffer:
     dtype: torch.dtype
     members: tuple[str, ...]
     placements: Placements = REPLICATED
+    whole: bool = False  # its members are of one size, and shards are cut only between them
 
     @property
     def shard_axis(self) -> str | None:
@@ -117,6 +118,12 @@ class FlatLayout:
     counts: Sequence[int]
     shards: int
     ranks: int  # the size is padded so that it could be cut for this many, a multiple of `shards`
+    whole: bool = False
+
+    @property
+    def unit(self) -> int:
+        """The size of every shard is a multiple of this."""
+        return max(self.offsets[1], ALIGNMENT) if self.whole else ALIGNMENT
 
     @cached_property
     def offsets(self) -> list[int]:
@@ -124,7 +131,7 @@ class FlatLayout:
 
     @property
     def shard_size(self) -> int:
-        return round_up(self.offsets[-1], ALIGNMENT * self.ranks) // self.shards
+        return round_up(self.offsets[-1], self.unit * self.ranks) // self.shards
 
     @property
     def size(self) -> int:

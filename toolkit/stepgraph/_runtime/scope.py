@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from stepgraph._ir.errors import StepgraphError, listing, suggest
-from stepgraph._ir.given_values import LEAST, as_tensor, check_holds, check_range, in_range
+from stepgraph._ir.given_values import as_tensor, check_holds, check_range, in_range, range_of
 from stepgraph._ir.placement import REPLICATED, Partial, Varying
 from stepgraph._ir.variables import LEARNING_RATE, UPDATE_COUNT, Kind, Variable
 
@@ -98,12 +98,12 @@ class Scope(Mapping[str, Tensor]):
         if not isinstance(holder, Storage):
             if self._stale and holder is None:
                 raise _UnknownName(f"The scope has no {name!r}.", suggest(name, self._latest))
-            if name in LEAST and not tensor.dim():
+            if range_of(name) and not tensor.dim():
                 check_holds(name, torch.float64, tensor.cpu())
             self._latest[name] = tensor.clone()
             return
         _check_value(holder.variables[name], tensor)
-        if name in LEAST and not tensor.is_cpu:
+        if range_of(name) and not tensor.is_cpu:
             tensor = self._kept_in_range(name, tensor, holder)
         self._note_assignment(name, tensor, holder)
         for storage, stale in self._stale.items():

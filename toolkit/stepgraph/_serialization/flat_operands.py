@@ -7,6 +7,7 @@ and what one call is given must be laid out alike.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -20,8 +21,9 @@ from stepgraph._ir.mesh import DATA, Mesh
 from stepgraph._ir.nodes import describe, info, is_item, item_index, operand, value_type
 from stepgraph._ir.op import Op
 from stepgraph._ir.types import HALF_DTYPES, TensorType
-from stepgraph._ops.optim.fused_optimizer import state_of
-from stepgraph._ops.optim.shards import Group
+from stepgraph._ops.optim.fused import FUSED
+from stepgraph._ops.optim.rules import Rule, Settings, arguments_by_group
+from stepgraph._ops.optim.shards import state_of
 
 from .codecs import Invalid
 from .validation import is_shard_axis, require
@@ -36,7 +38,12 @@ class _Laid:
     buffer: str
     dtype: torch.dtype
     counts: tuple[int, ...]
+    whole: bool
     axis: str | None
+
+    @property
+    def layout(self) -> tuple[tuple[int, ...], bool]:
+        return self.counts, self.whole
 
 
 class _Flat(_Laid):
@@ -81,6 +88,8 @@ class Rules:
         self._updated: set[str] = set()
 
     def of(self, op: Op) -> Callable[..., Any]:
+        if fused := next((rule for rule, own in FUSED.items() if own is op), None):
+            return functools.partial(self._update, fused)
         if (rule := getattr(self, f"_op_{op.name}", None)) is None:
             raise Invalid(f"the format has no check of the operands of {op.name}")
         return rule
@@ -88,13 +97,13 @@ class Rules:
     def flat(self, name: str) -> _Flat:
         buffer = self._body.buffers[name]
         counts = tuple(self._body.variables[member].type.numel() for member in buffer.members)
-        return _Flat(name, buffer.dtype, counts, buffer.shard_axis)
+        return _Flat(name, buffer.dtype, counts, buffer.whole, buffer.shard_axis)
 
     def _bucket(self, name: str, axis: str | None) -> _Bucket:
         flat = self.flat(name)
         require(flat.dtype in _WIDE, f"{name!r} is not in full precision")
         require(is_shard_axis(self._body, axis), f"{axis!r} cannot shard a buffer")
-        return _Bucket(name, flat.dtype, flat.counts, axis)
+        return _Bucket(name, flat.dtype, flat.counts, flat.whole, axis)
 
     def _op_backward_reached(self, cotangent: Any) -> None:
         require(isinstance(cotangent, TensorType), "it is not given a tensor")
@@ -140,26 +149,32 @@ class Rules:
         member = self._body.variables[self._body.buffers[buffer].members[index]]
         require(index >= 0 and tuple(shape) == member.type.shape, "the shape is not the member's")
 
-    def _op_distributed_fused_lamb(
-        self, *operands: Any, betas: Any, eps: float, **rest: Any
-    ) -> Any:
-        first, second = betas
-        _numbers(first, second, eps)
-        return self._update(2, *operands, **rest)
-
-    def _op_distributed_fused_adam(self, *operands: Any, decoupled: bool, **rest: Any) -> Any:
-        _numbers(decoupled)
-        return self._op_distributed_fused_lamb(*operands, **rest)
-
-    def _op_distributed_fused_sgd(
-        self, *operands: Any, momentum: float, nesterov: bool, **rest: Any
-    ) -> Any:
-        _numbers(momentum, nesterov)
-        return self._update(1 if momentum else 0, *operands, **rest)
+    def _op_flat_update(
+        self,
+        gradient: Any,
+        master: Any,
+        moments: list[Any],
+        copy: Any,
+        factor: Any,
+        skipped: Any,
+        scalars: list[Any],
+        *,
+        steps: Any,
+        results: list[str],
+        buffer: str,
+        shard: str | None,
+        after: Any = (),
+    ) -> tuple[Any, ...]:
+        _factor(factor)
+        _tensor(skipped, 1, torch.bool)
+        require(all(isinstance(x, TensorType) for x in scalars), "a scalar is no tensor")
+        require(len(results) == 1 + len(moments), "the formula has other results than its state")
+        self._check_state(buffer, shard, gradient, master, moments, copy)
+        return tuple(state_of([master], [moments], [copy]))
 
     def _update(
         self,
-        moment_count: int,
+        rule: Rule,
         gradients: list[Any],
         masters: list[Any],
         moments: list[list[Any]],
@@ -173,44 +188,54 @@ class Rules:
         shard: list[str | None],
         groups: list[list[Any]],
         group_of: list[int],
+        settings: Any = None,
         after: Any = (),
+        **options: Any,
     ) -> tuple[Any, ...]:
         _tensor(lr, 1, torch.float64)
         _tensor(step, 1, torch.int64)
         _factor(pending)
-        rows = zip(buffers, shard, gradients, masters, moments, copies, strict=True)
-        for name, axis, gradient, master, own_moments, copy in rows:
-            layout = self._bucket(name, axis)
-            _laid(gradient, _Bucket, None, axis, like=layout)
-            _laid(master, _Flat, None, axis, like=layout)
-            require(master.buffer == name, f"the masters are not {name!r}")
-            require(len(own_moments) == moment_count, f"it needs {moment_count} moments")
-            for moment in own_moments:
-                _laid(moment, _Flat, axis, like=layout)
-            if copy is not None:
-                _laid(copy, _Flat, None)
-                fits = copy.counts == layout.counts and copy.dtype in HALF_DTYPES
-                require(fits, f"{copy.buffer!r} is no half-precision copy of {name!r}")
-        settings = [Group(*group) for group in groups]
-        for group in settings:
-            _numbers(group.weight_decay, group.lr_scale, group.adapt)
-            require(group.norm_dtype in (None, *HALF_DTYPES), "a norm has no half-precision dtype")
-        _numbers(0 if max_norm is None else max_norm)
+        for row in zip(buffers, shard, gradients, masters, moments, copies, strict=True):
+            require(len(row[4]) in rule.moments, f"it needs {rule.moments[-1]} moments")
+            self._check_state(*row)
+        unknown = options.keys() - rule.op.signature.parameters.keys()
+        require(not unknown, f"it has no option {min(unknown, default='')!r}")
+        _numbers(0 if max_norm is None else max_norm, *(options[flag] for flag in rule.flags))
+        for given in arguments_by_group(options, groups, None):
+            _numbers(given["adapt"], *(Settings.of(given) if settings is None else ()))
+            require(given["norm_dtype"] in (None, *HALF_DTYPES), "a norm has no half dtype")
+        if settings is not None:
+            table = TensorType(torch.float64, (len(groups), len(Settings._fields)))
+            require(settings == table, f"its settings are not {table}")
         require(len(group_of) == sum(len(m.counts) for m in masters), "a group is missing")
-        known = all(type(index) is int and 0 <= index < len(settings) for index in group_of)
+        known = all(type(index) is int and 0 <= index < len(groups) for index in group_of)
         require(known, "a group is unknown")
-        state = state_of(masters, moments, copies)
-        for flat in state:  # the kernels' tables of addresses are made once for each buffer
+        return None, None, *state_of(masters, moments, copies)
+
+    def _check_state(
+        self, name: str, axis: str | None, gradient: Any, master: Any, moments: Any, copy: Any
+    ) -> None:
+        layout = self._bucket(name, axis)
+        _laid(gradient, _Bucket, None, axis, like=layout)
+        _laid(master, _Flat, None, axis, like=layout)
+        require(master.buffer == name, f"the masters are not {name!r}")
+        for moment in moments:
+            _laid(moment, _Flat, axis, like=layout)
+        if copy is not None:
+            _laid(copy, _Flat, None)
+            fits = copy.layout == layout.layout and copy.dtype in HALF_DTYPES
+            require(fits, f"{copy.buffer!r} is no half-precision copy of {name!r}")
+        for flat in state_of([master], [moments], [copy]):
+            # The kernels' tables of addresses are made once for each buffer.
             require(flat.buffer not in self._updated, f"{flat.buffer!r} is updated twice")
             self._updated.add(flat.buffer)
-        return None, None, *state
 
 
 def _laid(found: Any, kind: type[_Laid], *axes: str | None, like: _Laid | None = None) -> None:
     """`found` is of that kind, cut along one of `axes` if any are given, and laid out as `like`."""
     require(isinstance(found, kind), f"one is no {'flat buffer' if kind is _Flat else 'bucket'}")
     require(not axes or found.axis in axes, f"{found.buffer!r} is sharded in another way")
-    alike = like is None or (found.counts, found.dtype) == (like.counts, like.dtype)
+    alike = like is None or (found.layout, found.dtype) == (like.layout, like.dtype)
     require(alike, f"{found.buffer!r} is laid out in another way")
 
 

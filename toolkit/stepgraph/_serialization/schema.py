@@ -181,7 +181,14 @@ _BODY = record(
     axes=mapping(IDENTIFIER, integer(1, 2**20)),
     variables=_by_name(_VARIABLE),
     buffers=_by_name(
-        record(FlatBuffer, name=TEXT, dtype=DTYPE, members=_many(TEXT), placements=_PLACEMENTS)
+        record(
+            FlatBuffer,
+            name=TEXT,
+            dtype=DTYPE,
+            members=_many(TEXT),
+            placements=_PLACEMENTS,
+            whole=FLAG,
+        )
     ),
     values=mapping(TEXT, TEXT),
     example=mapping(TEXT, TEXT),

@@ -115,7 +115,9 @@ def is_shard_axis(body: Body, axis: object) -> bool:
 def _holds(body: Body, buffer: FlatBuffer) -> bool:
     dtypes = {body.variables[n].type.dtype if n in body.variables else None for n in buffer.members}
     is_placed = len(buffer.placements) == bool(buffer.shard_axis)
-    return dtypes == {buffer.dtype} and is_placed and is_shard_axis(body, buffer.shard_axis)
+    if not (dtypes == {buffer.dtype} and is_placed and is_shard_axis(body, buffer.shard_axis)):
+        return False
+    return not buffer.whole or len({body.variables[n].type for n in buffer.members}) == 1
 
 
 def _check_graph(body: Body) -> None:

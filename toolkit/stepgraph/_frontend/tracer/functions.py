@@ -16,7 +16,8 @@ from stepgraph._ir.builtin import cast
 from stepgraph._ir.nodes import Info
 from stepgraph._ir.op import op_name
 from stepgraph._ir.ordering import inputs_first
-from stepgraph._ops.custom_gradient import custom_gradient, step_name
+from stepgraph._ops.custom_gradient import custom_gradient
+from stepgraph._ops.steps import step_name
 
 from .fakes import Result
 from .recording import facts, has_gradients, result_of

@@ -15,9 +15,13 @@ from stepgraph._ir.builtin import global_norm, is_overflow
 from stepgraph._ir.context import Context
 from stepgraph._ir.op import Op
 from stepgraph._ops import recompute
-from stepgraph._ops.optim import flat, fused_optimizer, optimizers
+from stepgraph._ops.optim import flat
+from stepgraph._ops.optim.formula import flat_update
+from stepgraph._ops.optim.fused import FUSED
 from stepgraph._ops.optim.gradients import clip_factor, scale
-from stepgraph._ops.optim.shards import Group
+from stepgraph._ops.optim.rules import arguments_by_group
+from stepgraph._ops.optim.shards import state_of
+from stepgraph._ops.steps import Steps, run_steps
 
 Members = list[Tensor]
 
@@ -52,15 +56,17 @@ def _update(op: Op) -> Callable[..., Any]:
         max_norm: float | None,
         groups: Sequence[Sequence[Any]],
         group_of: Sequence[int],
+        settings: Tensor | None = None,
         **options: Any,
     ) -> tuple[Any, ...]:
         norm = _norm(context, buckets, factor)
         skipped = is_overflow(norm)
         clip = None if max_norm is None else clip_factor(norm, max_norm)
-        settings = (options | Group(*groups[index])._asdict() for index in group_of)
+        by_group = arguments_by_group(options, groups, settings)
+        keywords = (by_group[index] for index in group_of)
 
         def updated(gradient: Tensor, *old: Tensor) -> Members:
-            given = {k: v for k, v in next(settings).items() if k in op.signature.parameters}
+            given = {k: v for k, v in next(keywords).items() if k in op.signature.parameters}
             operands = (gradient, old[0], old[1:], lr, step)
             new = op(context, *operands, **given) if op.takes_context else op(*operands, **given)
             return [torch.where(skipped, a, b) for a, b in zip(old, new, strict=True)]
@@ -72,9 +78,32 @@ def _update(op: Op) -> Callable[..., Any]:
             new_masters.append(weights)
             new_moments.append(rest)
             new_copies.append(copy and [weight.to(copy[0].dtype) for weight in weights])
-        return norm, skipped, *fused_optimizer.state_of(new_masters, new_moments, new_copies)
+        return norm, skipped, *state_of(new_masters, new_moments, new_copies)
 
     return run
+
+
+def _formula(
+    context: Context,
+    bucket: Members,
+    master: Members,
+    moments: Sequence[Members],
+    copy: Members | None,
+    factor: Tensor | None,
+    skipped: Tensor,
+    scalars: Sequence[Tensor],
+    *,
+    steps: Steps,
+    results: Sequence[str],
+    **layout: Any,
+) -> tuple[Any, ...]:
+    def updated(gradient: Tensor, *old: Tensor) -> Members:
+        new = run_steps(steps, [gradient, *old, *scalars], results, context)
+        return [torch.where(skipped, a, b) for a, b in zip(old, new, strict=True)]
+
+    each = map(updated, _scaled(bucket, factor), master, *moments)
+    weights, *rest = map(list, zip(*each, strict=True))
+    return tuple(state_of([weights], [rest], [copy and [w.to(copy[0].dtype) for w in weights]]))
 
 
 # Each takes the context, and then the op's arguments. On one rank there is nothing to exchange.
@@ -87,7 +116,6 @@ UNFUSED: dict[Op, Callable[..., Any]] = {
     flat.flat_clear: lambda context, total, after: [torch.zeros_like(member) for member in total],
     flat.flat_norm: _norm,
     flat.member: lambda context, members, buffer, index, shape: members[index],
-    fused_optimizer.distributed_fused_lamb: _update(optimizers.lamb),
-    fused_optimizer.distributed_fused_adam: _update(optimizers.adam),
-    fused_optimizer.distributed_fused_sgd: _update(optimizers.sgd),
+    flat_update: _formula,
+    **{fused: _update(rule.op) for rule, fused in FUSED.items()},
 }

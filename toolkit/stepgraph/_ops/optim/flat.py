@@ -18,10 +18,12 @@ from stepgraph._ir.mesh import DATA, replica_axis
 from stepgraph._ir.op import op
 from stepgraph._ir.types import TensorType, at_least_fp32
 from stepgraph._ir.variables import flatten, unflatten
-from stepgraph._ops.kernels import use_kernel
 
-from .bucket import Bucket, Span, scaled
-from .segments import table_for
+from .bucket import Bucket, scaled
+from .segments import FLOATS, table_for, why_no_kernel
+
+# Writes or adds what this rank has of `bucket * factor`, cut along an axis, into a flat tensor.
+Gather = Callable[[Context, Tensor, Bucket, str | None, Tensor | None, bool], None]
 
 
 def _packed_type(gradients: Sequence[TensorType], buffer: str) -> TensorType:
@@ -61,6 +63,18 @@ def reduce_scatter(
     The sum is in fp32 whatever the gradients' dtype, so it equals the unfused all-reduce. If
     `shard` is a group within `axis`, only the shards travel between the groups.
     """
+    return _reduce_scatter(context, bucket, factor, axis, mean, shard, _gather_plain)
+
+
+def _reduce_scatter(
+    context: Context,
+    bucket: Bucket,
+    factor: Tensor | None,
+    axis: str,
+    mean: bool,
+    shard: str | None,
+    gather: Gather,
+) -> Bucket:
     mesh, dtype = context.mesh, context.buffers[bucket.buffer].dtype
     factor = bucket.times(factor)
     if mean and mesh.size(DATA) > 1:
@@ -70,7 +84,7 @@ def reduce_scatter(
         return dataclasses.replace(bucket, factor=factor)
     layout = context.layout(bucket.buffer, shard)
     flat = torch.empty(layout.size, dtype=dtype, device=context.device)
-    _gather(context, flat, bucket, factor, add=False)
+    gather(context, flat, bucket, bucket.axis, factor, False)
     if mesh.size(axis) == 1:  # it stays here, but all buckets must owe the update one factor
         return Bucket(bucket.buffer, flat, shard)
     if shard is None or mesh.size(shard) == 1:
@@ -109,7 +123,7 @@ def flat_accumulate(
     context: Context, total: Tensor, bucket: Bucket, factor: Tensor | None
 ) -> Tensor:
     """total += bucket * factor"""
-    _gather(context, total, bucket, bucket.times(factor), add=True)
+    _gather_plain(context, total, bucket, bucket.axis, bucket.times(factor), True)
     return total
 
 
@@ -122,18 +136,16 @@ def flat_clear(total: Tensor, after: Tensor) -> Tensor:
 @op(direct=True, infer=lambda buckets, factor: TensorType(buckets[0].dtype, ()))
 def flat_norm(context: Context, buckets: Sequence[Bucket], factor: Tensor | None) -> Tensor:
     """The L2 norm of all the buckets times `factor`, over whichever ranks hold parts of them."""
+    return _norm(context, buckets, factor, _squares_plain)
+
+
+def _norm(
+    context: Context, buckets: Sequence[Bucket], factor: Tensor | None, of: Callable[..., Tensor]
+) -> Tensor:
     dtype = context.buffers[buckets[0].buffer].dtype
-    kernel = use_kernel(context, "flat_norm", dtype)
     sums: dict[tuple[str | None, str | None], Tensor] = {}
     for bucket in buckets:
-        spans, total = bucket.spans(context, bucket.axis), bucket.times(factor)
-        if kernel:
-            key = ("norm", bucket.buffer, bucket.axis)
-            table = table_for(context, key, spans, functools.partial(_no_fields, spans))
-            squares = table.squared_norm(total).sum()
-        else:
-            zero = torch.zeros((), dtype=torch.float64, device=context.device)
-            squares = sum((squared_norm(scaled(span, total, dtype)) for span in spans), zero)
+        squares = of(context, bucket, bucket.times(factor))
         axes = (bucket.axis, context.members(bucket.buffer)[0].split_axis)
         sums[axes] = sums[axes] + squares if axes in sums else squares
     for axes in sums:
@@ -156,20 +168,65 @@ def from_first_rank(context: Context, x: Tensor, axis: str) -> Tensor:
     return collectives.broadcast(x, context.mesh, axis)
 
 
-def _no_fields(spans: Sequence[Span]) -> list[dict[str, Any]]:
-    return [{}] * len(spans)
+def flat_shard(context: Context, bucket: Bucket, axis: str | None) -> Tensor:
+    """A tensor that holds this rank's shard of the bucket, less its pending factor."""
+    if isinstance(bucket.data, Tensor):
+        return bucket.data
+    size = context.layout(bucket.buffer, axis).shard_size
+    flat = torch.empty(size, dtype=context.buffers[bucket.buffer].dtype, device=context.device)
+    has_kernel = flat.is_cuda and not _unsupported(context, bucket)
+    (_gather_cuda if has_kernel else _gather_plain)(context, flat, bucket, axis, None, False)
+    return flat
 
 
-def _gather(
-    context: Context, flat: Tensor, bucket: Bucket, factor: Tensor | None, *, add: bool
+def _squares_plain(context: Context, bucket: Bucket, factor: Tensor | None) -> Tensor:
+    spans, dtype = bucket.spans(context, bucket.axis), context.buffers[bucket.buffer].dtype
+    zero = torch.zeros((), dtype=torch.float64, device=context.device)
+    return sum((squared_norm(scaled(span, factor, dtype)) for span in spans), zero)
+
+
+def _gather_plain(
+    context: Context, flat: Tensor, bucket: Bucket, axis: str | None, factor: Any, add: bool
 ) -> None:
-    """Write or add what this rank has of `bucket * factor` into `flat`, which is cut alike."""
-    spans, pieces = bucket.spans(context, bucket.axis), context.pieces(bucket.buffer, bucket.axis)
-    if use_kernel(context, "pack", flat.dtype):
-        key = ("gather", bucket.buffer, bucket.axis)
-        table = table_for(context, key, spans, lambda: ({"offset": p.offset} for p in pieces))
-        table.gather(flat, factor, add=add)
-        return
-    for span, piece in zip(spans, pieces, strict=True):
+    pieces = context.pieces(bucket.buffer, axis)
+    for span, piece in zip(bucket.spans(context, axis), pieces, strict=True):
         target = flat[piece.offset : piece.offset + piece.count]
         (target.add_ if add else target.copy_)(scaled(span, factor, flat.dtype))
+
+
+def _squares_cuda(context: Context, bucket: Bucket, factor: Tensor | None) -> Tensor:
+    spans, key = bucket.spans(context, bucket.axis), ("norm", bucket.buffer, bucket.axis)
+    return table_for(context, key, spans, lambda: [{}] * len(spans)).squared_norm(factor).sum()
+
+
+def _gather_cuda(
+    context: Context, flat: Tensor, bucket: Bucket, axis: str | None, factor: Any, add: bool
+) -> None:
+    spans, pieces = bucket.spans(context, axis), context.pieces(bucket.buffer, axis)
+    key = ("gather", bucket.buffer, axis)
+    table = table_for(context, key, spans, lambda: ({"offset": p.offset} for p in pieces))
+    table.gather(flat, factor, add=add)
+
+
+def _unsupported(context: Context, bucket: Bucket) -> str:
+    return why_no_kernel(context, bucket.buffer)
+
+
+@reduce_scatter.implementation(unsupported=_unsupported, dtypes=FLOATS)
+def _reduce_scatter_cuda(
+    context: Context, bucket: Bucket, factor: Any, axis: str, mean: bool, shard: str | None
+) -> Bucket:
+    return _reduce_scatter(context, bucket, factor, axis, mean, shard, _gather_cuda)
+
+
+@flat_accumulate.implementation(unsupported=_unsupported, dtypes=FLOATS)
+def _accumulate_cuda(context: Context, total: Tensor, bucket: Bucket, factor: Any) -> Tensor:
+    _gather_cuda(context, total, bucket, bucket.axis, bucket.times(factor), True)
+    return total
+
+
+@flat_norm.implementation(
+    unsupported=lambda context, buckets: _unsupported(context, buckets[0]), dtypes=FLOATS
+)
+def _norm_cuda(context: Context, buckets: Sequence[Bucket], factor: Tensor | None) -> Tensor:
+    return _norm(context, buckets, factor, _squares_cuda)

@@ -37,9 +37,11 @@ def all_reduce(context: Context, gradient: Tensor, axis: str, mean: bool) -> Ten
 
 
 @op()
-def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
+def clip_factor(norm: Tensor, max_norm: float | None) -> Tensor:
     """min(1, max_norm / (norm + 1e-6)); NaN after an overflow, so that clipping cannot hide one."""
-    factor = (norm.new_full((), max_norm) / (norm + 1e-6)).clamp(max=1)
+    factor = torch.ones_like(norm)
+    if max_norm is not None:
+        factor = (norm.new_full((), max_norm) / (norm + 1e-6)).clamp(max=1)
     return torch.where(is_overflow(norm), torch.nan, factor)
 
 

@@ -13,6 +13,14 @@ from stepgraph._ops.kernels import DTYPE_CODES, address, extension, stream
 
 from .bucket import Span
 
+# Beside buffers in fp32, the kernels read gradients in half precision and scalars in float64.
+FLOATS = (*DTYPE_CODES, torch.float64)
+
+
+def why_no_kernel(context: Context, *buffers: str) -> str:
+    others = {context.buffers[buffer].dtype for buffer in buffers} - {torch.float32}
+    return f"no kernel for {others.pop()}" if others else ""
+
 
 class SegmentTable:
     """Wraps `Table` of csrc/optim/segments.cuh, and owns its memory."""

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from stepgraph._ir import collectives
@@ -15,25 +14,7 @@ from stepgraph._ir.context import Context
 from stepgraph._ir.placement import Shard
 
 from .bucket import Bucket, Span
-
-
-class Group(NamedTuple):
-    """The settings in which parameters can differ."""
-
-    weight_decay: float = 0.0
-    lr_scale: float = 1.0
-    adapt: bool = True
-    norm_dtype: torch.dtype | None = None
-
-
-@dataclass(frozen=True)
-class Rule:
-    """The formula, and the settings that all parameters share."""
-
-    name: Literal["lamb", "adam", "adamw", "sgd"]
-    betas: Sequence[float] = (0.0, 0.0)  # SGD's momentum is the first
-    eps: float = 0.0
-    nesterov: bool = False
+from .rules import Rule, arguments_by_group
 
 
 @dataclass(frozen=True)
@@ -41,7 +22,7 @@ class Segment:
     """The part of one parameter that this rank updates."""
 
     tensor: int  # the parameter's index among all the op's parameters
-    group: Group
+    group: int
     master: Span
     moments: Sequence[Span]
     copy: Span | None
@@ -50,7 +31,10 @@ class Segment:
 
 @dataclass(frozen=True)
 class Update:
-    """The arguments of a fused optimizer op. The lists run over its flat buffers."""
+    """The arguments of a fused optimizer op. The lists run over its flat buffers.
+
+    The op also takes `after`: values that must be computed before the state is overwritten.
+    """
 
     context: Context
     rule: Rule
@@ -64,9 +48,15 @@ class Update:
     max_norm: float | None
     buffers: Sequence[str]
     shard: Sequence[str | None]  # the axis along which each buffer's update is shared out
-    groups: Sequence[Sequence[Any]]
+    groups: Sequence[Sequence[Any]]  # each a Group
     group_of: Sequence[int]  # for each parameter
-    after: Sequence[Tensor] = ()  # values that must be computed before the state is overwritten
+    # A row of Settings for each group, in place of the numbers in `groups` and `options`.
+    settings: Tensor | None
+    options: Mapping[str, Any]  # the other keywords of the rule's op
+
+    @cached_property
+    def arguments(self) -> list[dict[str, Any]]:
+        return arguments_by_group(self.options, self.groups, self.settings)
 
     @cached_property
     def factor(self) -> Tensor | None:
@@ -82,16 +72,16 @@ class Update:
         context, found, first = self.context, [], 0
         for index, (buffer, axis) in enumerate(zip(self.buffers, self.shard, strict=True)):
             members, copy = context.members(buffer), self.copies[index]
-            master = self._own(index, self.masters[index])
+            master = own_shard(context, buffer, axis, self.masters[index])
             counted = context.mesh.is_first_holder((axis, members[0].split_axis))
             for piece in context.pieces(buffer, axis):
                 tensor, where = first + piece.member, (piece.offset, piece.count)
                 segment = Segment(
                     tensor,
-                    Group(*self.groups[self.group_of[tensor]]),
+                    self.group_of[tensor],
                     Span(master, *where),
                     [Span(moment, *where) for moment in self.moments[index]],
-                    None if copy is None else Span(self._own(index, copy), *where),
+                    None if copy is None else Span(own_shard(context, buffer, axis, copy), *where),
                     counted,
                 )
                 found.append(segment)
@@ -113,29 +103,44 @@ class Update:
             first += len(members)
         return found
 
-    def share_weights(self) -> None:
-        """All-gather what the forward reads: the masters if all ranks keep them, else copies."""
-        mesh, works, casts = self.context.mesh, [], []
-        for index, axis in enumerate(self.shard):
-            if axis is None or mesh.size(axis) == 1:
-                continue
-            master, copy = self.masters[index], self.copies[index]
-            only_copy = self.context.buffers[self.buffers[index]].shard_axis is not None
-            whole = copy if only_copy and copy is not None else master
-            group = collectives.process_group(mesh, axis)
-            own = self._own(index, whole)
-            works.append(collectives.all_gather_into(whole, own, group=group, async_op=True))
-            if copy is not None and not only_copy:
-                casts.append((copy, master))
-        for work in works:
-            work.wait()
-        for copy, master in casts:
-            copy.copy_(master)
+    def finish(self, norm: Tensor, skipped: Tensor) -> tuple[Tensor, ...]:
+        """Share the new weights, and return the op's results."""
+        share_weights(self.context, self.buffers, self.shard, self.masters, self.copies)
+        return norm, skipped, *state_of(self.masters, self.moments, self.copies)
 
-    def _own(self, index: int, flat: Tensor) -> Tensor:
-        """This rank's shard of a buffer that it holds whole or already sharded."""
-        axis = self.shard[index]
-        layout = self.context.layout(self.buffers[index], axis)
-        if flat.numel() == layout.shard_size:
-            return flat
-        return flat[layout.shard(self.context.mesh.rank(axis))]
+
+def state_of(masters: Sequence[Any], moments: Sequence[Any], copies: Sequence[Any]) -> list[Any]:
+    """The buffers in the order in which the ops return them."""
+    return [*masters, *(m for own in moments for m in own), *(c for c in copies if c is not None)]
+
+
+def share_weights(
+    context: Context,
+    buffers: Sequence[str],
+    shard: Sequence[str | None],
+    masters: Sequence[Tensor],
+    copies: Sequence[Tensor | None],
+) -> None:
+    """All-gather what the forward reads: the masters if all ranks keep them, else copies."""
+    mesh, works, casts = context.mesh, [], []
+    for buffer, axis, master, copy in zip(buffers, shard, masters, copies, strict=True):
+        if axis is None or mesh.size(axis) == 1:
+            continue
+        only_copy = context.buffers[buffer].shard_axis is not None
+        whole = copy if only_copy and copy is not None else master
+        own, group = own_shard(context, buffer, axis, whole), collectives.process_group(mesh, axis)
+        works.append(collectives.all_gather_into(whole, own, group=group, async_op=True))
+        if copy is not None and not only_copy:
+            casts.append((copy, master))
+    for work in works:
+        work.wait()
+    for copy, master in casts:
+        copy.copy_(master)
+
+
+def own_shard(context: Context, buffer: str, axis: str | None, flat: Tensor) -> Tensor:
+    """This rank's shard of a tensor laid out as `buffer`, which it holds whole or sharded."""
+    layout = context.layout(buffer, axis)
+    if flat.numel() == layout.shard_size:
+        return flat
+    return flat[layout.shard(context.mesh.rank(axis))]

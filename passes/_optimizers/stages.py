@@ -1,16 +1,18 @@
-"""Finds, for FuseOptimizer, the update ops and the run of known gradient ops that leads to them."""
+"""Finds, for FuseOptimizer, the run of known gradient ops that leads to the updates."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import Node
 
-from stepgraph.ir import Draft, info, is_bind, items, operand
-from stepgraph.ops import accumulate, adam, all_reduce, any_nonfinite, global_norm, lamb, scale, sgd
+from stepgraph.ir import info, is_bind, operand
+from stepgraph.ops import accumulate, all_reduce, any_nonfinite, global_norm, scale
 
-UPDATE_OPS = (lamb, adam, sgd)
+from .updates import Update
+
 _NORM_OPS = (global_norm, any_nonfinite)
 
 
@@ -46,27 +48,20 @@ def _signature(node: Node) -> Any:
     return node.target if node.target is accumulate else None
 
 
-def find_updates(draft: Draft) -> dict[str, Node]:
-    """The built-in update op of each parameter, whose first result is named after it."""
-    updates = (node for node in draft.step.nodes if node.target in UPDATE_OPS)
-    found = {info(items(node)[0]).name: node for node in updates}
-    return {name: found[name] for name in draft.body.parameters() if name in found}
-
-
-def find_stages(updates: dict[str, Node]) -> list[Stage]:
+def find_stages(updates: Mapping[str, Update]) -> list[Stage]:
     """The gradients that fusing starts from, then each stage that it replaces, in order.
 
     It reaches back until it meets another pass's ops, or a stage that one of them reads.
     """
-    reader = Stage(updates)
-    stages = [reader.previous()]
-    while stages[0].is_uniform() and not _read_by_others(stages[0], reader):
-        reader = stages[0]
-        stages.insert(0, reader.previous())
+    readers = {node for update in updates.values() for node in update.nodes}
+    stages = [Stage({name: update.gradient for name, update in updates.items()})]
+    while stages[0].is_uniform() and not _read_by_others(stages[0], readers):
+        readers = set(stages[0].nodes.values())
+        stages.insert(0, stages[0].previous())
     return stages
 
 
-def _read_by_others(stage: Stage, reader: Stage) -> bool:
-    known = {*stage.norms(), *reader.nodes.values()}
+def _read_by_others(stage: Stage, readers: set[Node]) -> bool:
+    known = {*stage.norms(), *readers}
     users = (user for node in stage.nodes.values() for user in node.users)
     return not all(user in known or is_bind(user) for user in users)

@@ -1,0 +1,175 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from stepgraph.ir import (
+    Draft,
+    Kind,
+    Op,
+    Role,
+    Shard,
+    StepgraphError,
+    ancestors,
+    arguments,
+    descendants,
+    info,
+    is_computation,
+    listing,
+    op_name,
+)
+from stepgraph.passes._calls import explaining_calls
+from stepgraph.passes._options import (
+    Patterns,
+    check_choice,
+    check_flags,
+    check_names,
+    check_number,
+    refuse,
+    select_parameters,
+)
+
+from .optimizer import Optimizer
+from .optimizers import AdamW
+
+_RATE_FACTORS = {
+    "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
+    "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
+}
+_COEFFICIENTS, _ITERATIONS, _LEAST_NORM = (3.4445, -4.7750, 2.0315), 5, 1e-7
+_PRODUCTS = ("addmm", "baddbmm", "bmm", "einsum", "linear", "matmul", "mm")
+
+
+@explaining_calls
+@dataclass(frozen=True)
+class Muon(Optimizer):
+    """torch.optim.Muon: step along the momentum of each matrix, made nearly orthogonal.
+
+        m = momentum * m + (1 - momentum) * g
+        p -= lr * (weight_decay * p + factor * orthogonalized(m))       # Jordan et al. 2024
+
+    `adjust_lr` says how the factor follows the shape: "original" or "match_rms_adamw". `params` are
+    patterns of the matrices, or stacks of experts' matrices, to train so. By default they are those
+    of the hidden layers, which leaves out embeddings and the last layer. `rest` is the optimizer of
+    the other parameters, by default AdamW at the same rate. Its rate follows `@lr` in proportion.
+    """
+
+    _: KW_ONLY
+    momentum: float = 0.95
+    nesterov: bool = True
+    weight_decay: float = 0.1
+    adjust_lr: str = "original"
+    params: Patterns | None = None
+    rest: Optimizer | None = None
+
+    state = ("m",)
+
+    def __post_init__(self) -> None:
+        check_number(self, "momentum", below=1)
+        check_flags(self, "nesterov")
+        check_choice(self, "adjust_lr", _RATE_FACTORS)
+        if self.params is not None:
+            check_names(self, "params")
+        if not isinstance(self.rest, Optimizer | None) or isinstance(self.rest, Muon):
+            refuse(self, "rest", self.rest, "another optimizer, such as AdamW(3e-4)")
+        super().__post_init__()
+        if self.rest and self.rest.lr and not self.lr:
+            refuse(self, "lr", self.lr, "a rate above 0, since that of rest is a multiple of it")
+
+    def update(
+        self,
+        parameter: Tensor,
+        gradient: Tensor,
+        m: Tensor,
+        lr: Tensor,
+        momentum: float,
+        nesterov: bool,
+        weight_decay: float,
+        adjust_lr: str,
+    ) -> tuple[Tensor, Tensor]:
+        m = m + (1 - momentum) * (gradient - m)
+        direction = _orthogonalized(gradient + momentum * (m - gradient) if nesterov else m)
+        rate = lr * _RATE_FACTORS[adjust_lr](*parameter.shape[-2:])
+        return parameter * (1 - lr * weight_decay) - rate * direction.to(parameter.dtype), m
+
+    def add_updates(
+        self, draft: Draft, parameters: Iterable[str], *, lr_scale: float = 1.0, prefix: str = ""
+    ) -> None:
+        if self.params is None:
+            chosen = _hidden_matrices(draft)
+        else:
+            chosen = select_parameters(draft.body, self.params, "params")
+        trained = list(parameters)
+        matrices = [name for name in trained if name in chosen]
+        _check_matrices(draft, matrices)
+        super().add_updates(draft, matrices, lr_scale=lr_scale, prefix=prefix)
+        rest = self.rest or AdamW(self.lr, no_decay=self.no_decay, scheduled=self.scheduled)
+        ratio = lr_scale * (rest.lr / self.lr if self.lr else 1.0)
+        others = [name for name in trained if name not in chosen]
+        rest.add_updates(draft, others, lr_scale=ratio, prefix=f"{prefix}rest.")
+        draft.note(f"{len(matrices)} matrices; {type(rest).__name__} has {len(others)} parameters")
+
+
+def _orthogonalized(matrix: Tensor) -> Tensor:
+    """Newton-Schulz steps in bf16, which bring all the singular values near 1."""
+    (a, b, c), tall = _COEFFICIENTS, matrix.shape[-2] > matrix.shape[-1]
+    x = matrix.bfloat16().reshape(-1, *matrix.shape[-2:])
+    squares = x.float().square().sum(-1, keepdim=True).sum(-2, keepdim=True)
+    x = x / squares.sqrt().bfloat16().clamp(min=_LEAST_NORM)
+    for _ in range(_ITERATIONS):
+        gram = x.mT @ x if tall else x @ x.mT  # the smaller of the two
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, *((x, factor) if tall else (factor, x)), beta=a)
+    return x.reshape(matrix.shape)
+
+
+def _check_matrices(draft: Draft, names: list[str]) -> None:
+    if not names:
+        raise StepgraphError("It has no matrix to train.", "name some with params=")
+    if wrong := [name for name in names if not _is_matrix(draft, name)]:
+        cause = f"It takes matrices and stacks of them, which {listing(wrong)} are not."
+        raise StepgraphError(cause, "narrow the patterns in params=")
+    if split := [name for name in names if draft.variable(name).placements.find(Shard)]:
+        cause = f"It needs whole matrices, but TensorParallel has cut {listing(split)}."
+        raise StepgraphError(cause, "leave them out of params=, or whole with skip=")
+
+
+def _is_matrix(draft: Draft, name: str) -> bool:
+    shape = draft.variable(name).type.shape
+    return len(shape) in (2, 3) and 0 not in shape
+
+
+def _hidden_matrices(draft: Draft) -> set[str]:
+    """The weights of products that another such product follows, unless an embedding reads them."""
+    body = draft.body
+    fed = descendants(node for name, node in body.placeholders().items() if name in body.feeds)
+
+    def matrices_in(argument: object) -> set[str]:
+        nodes: list[Node] = []
+        map_arg(argument, nodes.append)  # type: ignore[type-var]
+        sources = ancestors(node for node in nodes if node not in fed)
+        state = (body.variables.get(info(n).name) for n in sources if n.op == "placeholder")
+        found = (v.source if v.kind is Kind.COPY else v.name for v in state if v)
+        return {name for name in found if name and name in draft.parameters}
+
+    layers: dict[Node, list[set[str]]] = {}  # a fused op has its layers' weights in their order
+    tables: set[str] = set()
+    for node in draft.step.nodes:
+        if is_computation(node) and info(node).role is Role.FORWARD and node in fed:
+            name = op_name(node.target)
+            if "embedding" in name:
+                tables |= matrices_in(node.args)
+            elif name in _PRODUCTS or (isinstance(node.target, Op) and node.target.flops):
+                given = map(matrices_in, arguments(node).values())
+                weights = [{n for n in found if _is_matrix(draft, n)} for found in given]
+                layers |= {node: list(filter(None, weights))} if any(weights) else {}
+    inner = ancestors(source for node in layers for source in node.all_input_nodes)
+    heads = [weights[-1] for node, weights in layers.items() if node not in inner]
+    every = [found for weights in layers.values() for found in weights]
+    return set().union(*every) - tables.union(*heads)
