@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import stepgraph as sg
-from tests.frontend.toys import Toy, check, refused, rows
+from tests.frontend.toys import Toy, check, refused, rows, scored
 from tests.support.eager import assert_runs_like_eager
 
 
@@ -139,6 +139,32 @@ def test_a_shifted_loss_takes_two_positions():
 
     program = sg.export(model := Toy(), batch(3, 9), fn=fn, dynamic={"x": ["batch", "seq"]})
     assert_runs_like_eager(program, model, [batch(2, 2), batch(1, 2), batch(4, 3)], fn)
+
+
+@pytest.mark.parametrize(
+    ("fn", "shortest"),
+    [
+        (lambda m, x: m.a(x[:, :-1]).reshape(-1, 4) * x[:, 1:].reshape(-1, 4), 2),
+        (lambda m, x: m.a(x)[:, :-1].contiguous().view(-1, 4), 2),
+        (lambda m, x: F.cross_entropy(m.a(x)[:, :-2].mT, x[:, 2:].argmax(2)), 3),
+        (lambda m, x: m.a(x)[:, -3:].mean(1), 1),
+        (lambda m, x: (h := m.a(x)[:, :4]).flatten(1) / h.shape[1], 1),
+    ],
+    ids=["shifted", "contiguous", "shifted-twice", "tail", "head"],
+)
+def test_the_shortest_lengths(fn, shortest):
+    model, dynamic = Toy(), {"x": ["batch", "seq"]}
+    program = sg.export(model, {"x": torch.randn(4, 6, 4)}, fn=scored(fn), dynamic=dynamic)
+    batches = [{"x": torch.randn(b, n, 4)} for b in (1, 3) for n in range(shortest, shortest + 4)]
+    assert_runs_like_eager(program, model, batches, scored(fn))
+
+
+def test_a_slice_that_the_model_needs_whole():
+    def fn(m, x):
+        m.total = m.a(x)[:4, 0].detach()
+        return m.b(x)
+
+    rejects(check(fn, example=6, sizes=(4, 9)), rows(3), "batch >= 4")
 
 
 def test_a_dynamic_size_is_an_int_to_the_model():

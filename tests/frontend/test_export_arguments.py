@@ -21,6 +21,13 @@ def hooked_parameter():
     return model
 
 
+def hooked_accumulator():
+    model = Toy()
+    model.node = torch.autograd.graph.get_gradient_edge(model.a.bias).node
+    model.node.register_prehook(lambda gradients: (-gradients[0],))
+    return model
+
+
 X = torch.ones(3, 4)
 
 
@@ -33,6 +40,8 @@ X = torch.ones(3, 4)
         (lambda: Toy().to("meta"), {"x": X}, {}, "meta device"),
         (shared_memory, {"x": X}, {}, "share memory"),
         (hooked_parameter, {"x": X}, {}, "'a.bias' has a hook"),
+        (hooked_accumulator, {"x": X}, {}, "'a.bias' has a hook"),
+        (Toy, {"x": X}, {"check": "no"}, "pass True or False"),
         (Toy, (X,), {}, "must map feed names"),
         (Toy, {"x": 3}, {}, "'x' is an int"),
         (Toy, {"x@1": X}, {}, "cannot be named"),

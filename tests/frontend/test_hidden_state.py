@@ -3,14 +3,19 @@
 import collections
 import dataclasses
 import itertools
+import os
 import pickle
 import random
+import secrets
+import types
+import weakref
 
 import numpy
 import pytest
 import torch
 
-from tests.frontend.toys import Toy, check, refused
+import stepgraph as sg
+from tests.frontend.toys import Toy, check, refused, rows
 
 steps = 0
 
@@ -124,3 +129,112 @@ def test_state_that_is_only_read_is_harmless():
     before = pickle.dumps(model.thing)
     check(lambda m, x: m.a(x) * torch.tensor(m.thing[0]).float() * m.thing[1].ticks, model)
     assert pickle.dumps(model.thing) == before
+
+
+far = types.ModuleType("far")
+
+
+def in_an_imported_module(m, x):
+    far.step = getattr(far, "step", 0) + 1  # here
+    return m.a(x)
+
+
+def deep_in_an_attribute(m, x):
+    m.thing.a.b["c"][0].d.ticks += 1  # here
+    return m.a(x)
+
+
+def behind_a_proxy(m, x):
+    m.thing[0].a += 1  # here
+    return m.a(x)
+
+
+def in_a_large_array(m, x):
+    m.thing[70_000] += 1  # here
+    return m.a(x)
+
+
+def in_an_object_made_anew(m, x):
+    m.thing = Clock(m.thing.ticks + 1)  # here
+    return m.a(x)
+
+
+def in_an_object_of_the_first_call(m, x):
+    m.thing = m.thing or Clock()
+    m.thing.ticks += 1  # here
+    return m.a(x)
+
+
+class Node:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+    def __repr__(self):
+        return repr(vars(self))
+
+
+@pytest.mark.parametrize(
+    ("fn", "thing", "name"),
+    [
+        (in_an_imported_module, None, "far.step"),
+        (deep_in_an_attribute, Node(a=Node(b={"c": [Node(d=Clock())]})), r"b\['c'\].d.ticks"),
+        (behind_a_proxy, (weakref.proxy(node := Node(a=0)), node), "model.thing.a"),
+        (in_a_large_array, numpy.zeros(70_001), "model.thing"),
+        (in_an_object_made_anew, Clock(), "model.thing"),
+        (in_an_object_of_the_first_call, None, "model.thing.ticks"),
+    ],
+)
+def test_state_at_any_distance(fn, thing, name):
+    before = repr(thing)
+    refused(fn, f"changes .*{name} on every call", holding(thing))
+    assert repr(thing) == before and not hasattr(far, "step")
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: numpy.random.default_rng().random(),
+        lambda: numpy.random.RandomState().rand(),
+        lambda: random.Random().random(),
+        random.SystemRandom().random,
+        lambda: secrets.randbelow(9),
+        lambda: os.urandom(1)[0],
+    ],
+)
+def test_a_rare_branch_on_the_systems_randomness(draw):
+    with pytest.raises(sg.StepgraphError, match=r"(?s)system's randomness.*test_hidden_state"):
+        sg.export(Toy(), rows(3), fn=lambda m, x: m(x * 0 if draw() < 1e-9 else x))
+
+
+def test_a_generator_with_a_fixed_seed_gives_constants():
+    check(lambda m, x: m.a(x) * numpy.random.default_rng(3).random() * random.Random(3).random())
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_a_lightning_module_in_its_trainer():
+    lightning = pytest.importorskip("lightning")
+
+    class Lit(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.save_hyperparameters({"gain": 2.0})
+            self.toy = Toy()
+
+        def forward(self, x):
+            return self.toy(x) * self.hparams.gain * self.trainer.max_steps
+
+        def training_step(self, x, index):
+            torch.testing.assert_close(self.exe.run({"x": x})["loss"], loss := self(x))
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.0)
+
+        def on_train_start(self):
+            self.exe = sg.Executor(sg.export(self, rows(3)), device="cpu")
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(max_steps=3, accelerator="cpu", **quiet)
+    trainer.fit(Lit(), torch.utils.data.DataLoader(torch.randn(9, 4), 3))
+    assert trainer.global_step == 3

@@ -35,6 +35,7 @@ def test_export_takes_a_snapshot_and_changes_nothing(device):
         return gpu, torch.get_rng_state().tolist(), tensors, set(vars(model)), dict(vars(nn.Module))
 
     batch = {"x": torch.randn(3, 4, device=device)}
+    sg.export(copy.deepcopy(model), batch, fn=fn)  # cuBLAS keeps a workspace from its first use
     state = copy.deepcopy(model.state_dict())
     before = surroundings()
     with warnings.catch_warnings():
@@ -61,10 +62,12 @@ def test_the_callers_modes_do_not_reach_the_program(mode):
 
 def test_a_device_that_the_model_names_is_left_out():
     def fn(m, x):
-        return m.a(x) * torch.tensor([2.0], device="cuda") + torch.ones(4, device="cuda:1")
+        return m.a(x) * torch.tensor([2.0], device="cuda") + torch.ones(4, device="cuda:99")
 
     model, batch = Toy(), rows(3)
-    found = sg.Executor(sg.export(model, batch, fn=fn), device="cpu").run(batch)["output"]
+    with pytest.warns(UserWarning, match="cuda:99, which this machine lacks"):
+        program = sg.export(model, batch, fn=fn)
+    found = sg.Executor(program, device="cpu").run(batch)["output"]
     torch.testing.assert_close(found, model.a(batch["x"]) * 2 + 1)
 
 

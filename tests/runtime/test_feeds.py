@@ -128,7 +128,7 @@ def test_an_op_that_refuses_its_data_is_named():
 @pytest.mark.parametrize("backend", ["reference", "compiled"])
 def test_an_example_of_a_dtype_that_the_model_refuses_is_named_as_the_cause(fused, backend, device):
     example = {"x": numpy.ones((6, 4)), "label": LABEL}
-    forward = sg.export(Mlp(), example)
+    forward = sg.export(Mlp(), example, check=False)
     passes = P.training(P.Sgd(0.1), precision="fp32") if fused else []
     exe = sg.Executor(forward.apply(*passes), device=device, backend=backend)
     with pytest.raises(sg.StepgraphError, match="converted to the example's dtypes"):

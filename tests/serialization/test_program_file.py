@@ -242,7 +242,7 @@ FIELDS = {
     "Applied": "name text defining phase provides='' note=''",
     "Body": "graph feeds={} variables={} buffers={} values={} example={} initializers={} "
     "dims={} conditions=() "
-    "axes={} loss=None every=1 reduced=False history=()",
+    "axes={} loss=None every=1 reduced=False history=() checked='' extra_state={}",
     "Document": "program baseline=None",
     "FlatBuffer": "name dtype members placements={} whole=False",
     "Info": "role='forward' name='' module='' source='' site='' full_precision=False "

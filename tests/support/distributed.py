@@ -51,7 +51,8 @@ def batch(step, rank=0, ranks=1, rows=ROWS):
 
 @functools.cache
 def forward(**options):
-    return sg.export(net(**options), batch(0))
+    # A process that has run a backward, as the check does, cannot fork ranks that run one.
+    return sg.export(net(**options), batch(0), check=False)
 
 
 @functools.cache

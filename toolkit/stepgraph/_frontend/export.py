@@ -2,28 +2,40 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor, nn
 
+from stepgraph._compat.hooks import has_gradient_hooks
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, a_kind, listing, suggest
 from stepgraph._ir.evaluation import plain_torch
-from stepgraph._ir.verifier import verified
+from stepgraph._ir.extra_state import encoded
+from stepgraph._ir.sizes import Size
+from stepgraph._ir.variables import Kind
 from stepgraph._rewrite.program import Program
 
+from .check.verdict import Check, ModelDiffers
+from .guards import Guards
+from .origin import ModelOrigin
 from .tracer.conversion import convert
 from .tracer.dimensions import Axis, Dimensions, attempts, is_dimension_name
-from .tracer.size_one import conditions_down_to_one, satisfied
-from .tracer.state import check_dense
-from .tracer.tracing import ModelFailed, Tracer
+from .tracer.fakes import CPU
+from .tracer.questions import Answers, Question
+from .tracer.small_sizes import conditions_down_to_one, satisfied
+from .tracer.state import check_dense, extra_state
+from .tracer.tracing import ModelFailed, Trace, Tracer
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _ONE_AT_A_TIME = threading.RLock()  # tracing patches torch
+_UNCHECKED = "export did not check this program against the model"
 
 
 def export(
@@ -32,6 +44,7 @@ def export(
     *,
     fn: Callable[..., Any] | None = None,
     dynamic: Mapping[str, Sequence[str | None]] | None = None,
+    check: bool = True,
 ) -> Program:
     """Trace `fn(model, **inputs)`, by default `model(**inputs)`, into a program.
 
@@ -40,46 +53,195 @@ def export(
     wherever the model allows; `dynamic={"input_ids": ["batch", "seq"]}` names more.
 
     The program computes what eager PyTorch computes, gradients and buffer updates included, or
-    this raises a StepgraphError that names the line. The model is left as it was.
+    this raises a StepgraphError that names the line. To make sure of that, `check` also runs the
+    model and the program for real, where the model lies. The model is left as it was.
     """
-    _check_model(model, fn)
-    with (
-        _ONE_AT_A_TIME,
-        plain_torch(torch.device("cpu")),
-        torch.compiler.set_stance("force_eager"),
-    ):
+    body, guards, recipe = _exported(model, inputs, fn, dynamic, check, follow=False)
+    return Program(body, model=ModelOrigin(model, guards, recipe.guards_if_same))
+
+
+def export_followed(
+    model: nn.Module,
+    inputs: Mapping[str, Any],
+    *,
+    fn: Callable[..., Any] | None = None,
+    dynamic: Mapping[str, Sequence[str | None]] | None = None,
+    check: bool = True,
+) -> tuple[Program, Guards]:
+    """Like `export`, for a caller that follows the model: it asks the guards, and no run does."""
+    body, guards, _ = _exported(model, inputs, fn, dynamic, check, follow=True)
+    return Program(body), guards
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recipe:
+    """How the model was traced, and what came of it. It holds neither model nor weights."""
+
+    fn: Callable[..., Any] | None
+    example: dict[str, Tensor]
+    named: dict[Axis, str]
+    free: list[Axis]
+    answers: Answers
+    digest: object = None
+
+    def trace(self, tracer: Tracer) -> tuple[Trace, Dimensions, object]:
+        dimensions = Dimensions(self.example, self.named, self.free)
+        trace = tracer.trace(
+            dimensions.fakes, dimensions.symbolic_feeds(), self.answers, twice=True
+        )
+        dimensions.resolve()
+        return trace, dimensions, (trace.digest, dimensions.feed_types(), dimensions.conditions)
+
+    def guards_if_same(self, model: nn.Module, ignored: Collection[str]) -> Guards | None:
+        with _tracing():
+            try:
+                trace, _, digest = self.trace(tracer := Tracer(model, self.fn))
+            except StepgraphError:
+                return None
+            return _guards(tracer, trace, False, ignored) if digest == self.digest else None
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    with _ONE_AT_A_TIME, plain_torch(CPU), torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def _guards(tracer: Tracer, trace: Trace, follow: bool, ignored: Collection[str] = ()) -> Guards:
+    read = (held for held in trace.state.values() if held.kind is Kind.CONSTANT)
+    constants = [held for held in read if held not in trace.writes]
+    return Guards(tracer, constants, trace.writes, follow=follow, ignored=ignored)
+
+
+def _exported(
+    model: nn.Module,
+    inputs: Mapping[str, Any],
+    fn: Callable[..., Any] | None,
+    dynamic: object,
+    check: object,
+    *,
+    follow: bool,
+) -> tuple[Body, Guards, _Recipe]:
+    """Tries the answers to the model's questions until one set gives a program that is right."""
+    if not isinstance(check, bool):
+        raise StepgraphError(f"check is {a_kind(check)}.", "pass True or False")
+    with _tracing():
+        _check_model(model, fn)
         example = _example(inputs)
-        body = _trace(Tracer(model, fn), example, _named_axes(example, dynamic))
-        body.example = example
-        return Program(verified(body))
+        named, tracer = _named_axes(example, dynamic), Tracer(model, fn)
+        device, feed_devices = _devices(tracer, inputs)
+        answers: Answers | None = Answers(device)
+        errors: list[StepgraphError] = []
+        while answers:
+            try:
+                recipe, trace, dimensions, conditions = _trace(tracer, example, named, answers)
+                converted = convert(trace, tracer.state, dimensions)
+                body = converted.body
+                body.example, body.conditions, body.checked = example, conditions, _UNCHECKED
+                if check and _has_its_devices(trace):
+                    with _explained(answers, trace):
+                        checker = Check(tracer, converted, device, feed_devices)
+                        body.checked = checker.run(*_sizes_to_check(trace, dimensions))
+            except ModelDiffers as error:
+                errors.append(error)
+                answers = answers.changing(Question.LIBRARY_COMPILING)
+            except StepgraphError as error:
+                errors.append(error)
+                answers = answers.changing(Question.SLICE, Question.DEVICE, Question.COMPILING)
+            else:
+                _warn_of_untraced_branch(answers)
+                body.extra_state = encoded(extra_state(model))
+                return body, _guards(tracer, trace, follow), recipe
+    raise next((error for error in errors if isinstance(error, ModelDiffers)), errors[-1])
 
 
-def _trace(tracer: Tracer, example: dict[str, Tensor], named: dict[Axis, str]) -> Body:
+def _trace(
+    tracer: Tracer, example: dict[str, Tensor], named: dict[Axis, str], answers: Answers
+) -> tuple[_Recipe, Trace, Dimensions, tuple[Size, ...]]:
     """Trace with as many dynamic dimensions as the model allows."""
     choices = attempts(example, named)
     for free in choices:
-        dimensions = Dimensions(example, named, free)
+        recipe = _Recipe(tracer.fn, example, named, free, answers)
         try:
-            trace = tracer.trace(dimensions.fakes, dimensions.symbolic_feeds(), twice=True)
+            trace, dimensions, digest = recipe.trace(tracer)
         except ModelFailed as failure:
             if free is choices[-1]:
                 raise StepgraphError(failure.cause, failure.fix) from failure.__cause__
             continue
-        dimensions.resolve()
         sizes = dimensions.example_sizes()
         if sizes is None:
             continue
-        conditions = conditions_down_to_one(tracer, trace, dimensions)
+        conditions = conditions_down_to_one(tracer, trace, dimensions, answers)
         if all(satisfied(condition, sizes) for condition in conditions):
-            body = convert(trace, tracer.state, dimensions)
-            body.conditions = tuple(conditions)
-            return body
+            return dataclasses.replace(recipe, digest=digest), trace, dimensions, tuple(conditions)
     ones = sorted({name for (feed, dim), name in named.items() if example[feed].shape[dim] == 1})
     raise StepgraphError(
         f"The model does something else at the example's sizes than at others "
         f"({listing(ones or named.values())}).",
         "export with an example whose dynamic sizes are above 1, and name all that must agree",
     )
+
+
+def _devices(
+    tracer: Tracer, inputs: Mapping[str, Any]
+) -> tuple[torch.device, dict[str, torch.device]]:
+    """Where the model lies, and where each feed goes: there too, unless the user has put some."""
+    given = {name: x.device if isinstance(x, Tensor) else CPU for name, x in inputs.items()}
+    state = [held.tensor.device for held in tracer.state if held.kind is not Kind.CONSTANT]
+    device = next((each for each in state or given.values() if each != CPU), CPU)
+    return device, given if CPU != device in given.values() else dict.fromkeys(given, device)
+
+
+def _has_its_devices(trace: Trace) -> bool:
+    gpus = (device for device in trace.named_devices if device.type == "cuda")
+    absent = [str(gpu) for gpu in gpus if (gpu.index or 0) >= torch.cuda.device_count()]
+    if absent:
+        warnings.warn(
+            f"The model names {listing(sorted(absent))}, which this machine lacks, so it cannot "
+            "run here, and the program is not checked against it.",
+            stacklevel=4,
+        )
+    return not absent
+
+
+def _sizes_to_check(trace: Trace, dimensions: Dimensions) -> tuple[dict[str, int], list[Size]]:
+    """The example's sizes, and those that the model keeps in Python from one call to the next."""
+    kept = (dimensions.frozen(size) for sizes in trace.kept_sizes.values() for size in sizes)
+    example = dimensions.example_sizes() or {}
+    return {n: example[n] for n in dimensions.dims}, [s for s in kept if isinstance(s, Size)]
+
+
+@contextmanager
+def _explained(answers: Answers, trace: Trace) -> Iterator[None]:
+    """Puts the likely reason for a difference into its remedy."""
+    try:
+        yield
+    except ModelDiffers as error:
+        fixes = []
+        if trace.kept_sizes:
+            fixes.append(
+                f"the model keeps sizes in {listing(trace.kept_sizes)}: compute that on every "
+                "call, or call the model once at the largest sizes before export"
+            )
+        if Question.COMPILING in answers.changed:
+            line = answers.asked[Question.COMPILING]
+            fixes.append(f"write what {line} skips under is_compiling() with torch.where")
+        if Question.DEVICE in answers.changed:
+            line = answers.asked[Question.DEVICE]
+            fixes.append(f"the GPU's branch at {line} cannot be traced: make the CPU's equal to it")
+        if not fixes and (line := answers.asked.get(Question.LIBRARY_COMPILING, "")):
+            fixes.append(f"{error.fix}; it first asks is_compiling() at {line}")
+        raise ModelDiffers(error.cause, "; or ".join(fixes) or error.fix) from None
+
+
+def _warn_of_untraced_branch(answers: Answers) -> None:
+    if Question.COMPILING in answers.changed:
+        warnings.warn(
+            f"{answers.asked[Question.COMPILING]} asks is_compiling(), and what the model does "
+            "when the answer is no cannot be traced. The program takes the other branch on all "
+            "data, so make sure that the two always agree.",
+            stacklevel=4,
+        )
 
 
 def _check_model(model: object, fn: object) -> None:
@@ -98,8 +260,7 @@ def _check_model(model: object, fn: object) -> None:
             cause = f"{subject}, whose TorchScript hides its gradient modes and state."
             raise StepgraphError(cause, "export the Python module that it was made from")
     for name, parameter in model.named_parameters():
-        hooks = ("_backward_hooks", "_post_accumulate_grad_hooks")
-        if not nn.parameter.is_lazy(parameter) and any(getattr(parameter, h) for h in hooks):
+        if not nn.parameter.is_lazy(parameter) and has_gradient_hooks(parameter):
             raise StepgraphError(
                 f"{name!r} has a hook on its gradient, and a program runs no Python.",
                 "remove the hook, and change the gradient in a pass",

@@ -88,6 +88,8 @@ class Body:
     every: int = 1
     reduced: bool = False  # the current gradients are the same on all data ranks
     history: tuple[Applied, ...] = ()
+    checked: str = ""  # a sentence on how export held it against the model
+    extra_state: dict[str, str] = field(default_factory=dict)  # state_dict key -> JSON
 
     def copy(self, order: Iterable[Node] | None = None) -> Body:
         """A body that shares only the tensors with this one. `order` picks and orders the nodes."""

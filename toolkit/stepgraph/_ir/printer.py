@@ -22,7 +22,8 @@ _WIDTH = 100
 
 def program_text(body: Body, *, comments: bool = True) -> str:
     printer = _Printer(body, comments)
-    return "\n".join([*printer.declarations(), *printer.blocks()])
+    checked = [f"# {body.checked}"] if comments and body.checked else []
+    return "\n".join([*printer.declarations(), *printer.blocks(), *checked])
 
 
 class Names:

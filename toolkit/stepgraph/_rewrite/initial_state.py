@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from stepgraph._ir import extra_state
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, listing, suggest
 from stepgraph._ir.given_values import as_tensor, check_holds
@@ -26,6 +27,8 @@ def from_mapping(body: Body, state_dict: Mapping[str, Any]) -> dict[str, Tensor]
     names = {key: v.name for v in body.variables.values() for key in (v.name, *v.keys)}
     values: dict[str, Tensor] = {}
     for key, given in state_dict.items():
+        if extra_state.is_key(key):
+            continue
         if key not in names:
             raise StepgraphError(f"The program has no state {key!r}.", suggest(key, names))
         variable = body.variables[names[key]]

@@ -10,10 +10,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 
+from stepgraph._ir import extra_state
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, a_kind
 from stepgraph._ir.host_random import random_state, set_random_state
@@ -36,6 +37,15 @@ class Lineage:
     passes: tuple[Pass, ...]
 
 
+class ExportedModel(Protocol):
+    """The model that a program was exported from in this process."""
+
+    def check_unchanged(self) -> None:
+        """Raise if a Python value or an outside tensor that the program has frozen has changed."""
+
+    def extra_state(self) -> dict[str, Any]: ...
+
+
 class Program:
     """A static program and its initial state. It is immutable, and names no device or rank count.
 
@@ -43,11 +53,16 @@ class Program:
     """
 
     def __init__(
-        self, body: Body, baseline: Body | None = None, lineage: Lineage | None = None
+        self,
+        body: Body,
+        baseline: Body | None = None,
+        lineage: Lineage | None = None,
+        model: ExportedModel | None = None,
     ) -> None:
         self._body = body
         self._baseline = baseline or body
         self._lineage = lineage
+        self._model = model
 
     @property
     def feeds(self) -> Mapping[str, TensorType]:
@@ -103,7 +118,8 @@ class Program:
             body = rewritten
         lineage = self._lineage or Lineage(self, ())
         as_applied = tuple(map(copy.copy, passes))  # the caller may go on to change their options
-        return Program(body, baseline, Lineage(lineage.origin, lineage.passes + as_applied))
+        lineage = Lineage(lineage.origin, lineage.passes + as_applied)
+        return Program(body, baseline, lineage, self._model)
 
     def diff(self, other: Program) -> str:
         """The unified diff from this program's text to `other`'s; empty if they read the same."""
@@ -117,7 +133,7 @@ class Program:
         lineage = self._lineage and Lineage(
             self._lineage.origin.baseline(), tuple(p for p in self._lineage.passes if p.defining)
         )
-        return Program(self._baseline, lineage=lineage)
+        return Program(self._baseline, lineage=lineage, model=self._model)
 
     def with_state(
         self,
@@ -164,7 +180,13 @@ class Program:
 
     def __getstate__(self) -> dict[str, object]:
         # The lineage holds users' passes, which another process may not be able to import.
-        return {**vars(self), "_lineage": None}
+        return {**vars(self), "_lineage": None, "_model": None}
+
+    def _extra_state(self) -> dict[str, Any]:
+        """The entries of the model's state_dict that are not variables."""
+        if self._model:
+            return self._model.extra_state()
+        return extra_state.decoded(self._body.extra_state)
 
     def _materialized(self) -> Program:
         """This program holding all its values, for what needs them all at once."""
@@ -187,7 +209,7 @@ class Program:
         lineage = self._lineage and Lineage(
             self._lineage.origin._with_values(values), self._lineage.passes
         )
-        return Program(body, baseline, lineage)
+        return Program(body, baseline, lineage, self._model)
 
 
 def _diff(before: Body, after: Body) -> str:

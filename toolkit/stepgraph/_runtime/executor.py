@@ -128,6 +128,8 @@ class Executor:
         of a training program, and all outputs of any other.
         """
         body, scope = self._body, self._scope
+        if self._program._model:
+            self._program._model.check_unchanged()
         names = self._default_fetch if fetch is None else _listed_names(fetch)
         sources = {name: self._source(name) for name in names}
         outputs = [source for source in sources.values() if source in self._outputs]
@@ -175,7 +177,7 @@ class Executor:
                 if variable.keys and name not in left_out:
                     value = self._scope[name].to(variable.model_dtype or variable.type.dtype)
                     state.update(dict.fromkeys(variable.keys, value))
-        return state
+        return state | self._program._extra_state()
 
     def save(
         self, folder: str | os.PathLike[str], extra: Any = None, *, frozen: bool = True

@@ -195,6 +195,8 @@ _BODY = record(
     loss=optional(TEXT),
     every=integer(1),
     reduced=FLAG,
+    checked=TEXT,
+    extra_state=mapping(TEXT, TEXT),
     history=_many(Codec(_APPLIED.write, _read_applied)),
     graph=Codec(lambda graph: _NODES.write(list(map(_stored, to_records(graph)))), _read_graph),
 )

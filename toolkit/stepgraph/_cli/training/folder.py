@@ -108,7 +108,8 @@ def check_own_weights(path: Path) -> None:
 
 def write_weights(state: dict[str, Tensor], path: Path) -> None:
     """Tied tensors are stored under each name, so that `load_state_dict` finds them all."""
-    tensors = {key: value.to("cpu", copy=True) for key, value in state.items()}
+    # A module's extra state need not be a tensor, and the format holds nothing else.
+    tensors = {k: x.to("cpu", copy=True) for k, x in state.items() if isinstance(x, Tensor)}
     with replacing(path) as partial:
         try:
             save_file(tensors, partial, {"format": "pt", _KEY: "final weights"})

@@ -65,7 +65,7 @@ def contents(recorder: Recorder, tensor: Tensor, question: str = "") -> Tensor:
             return torch.full([int(size) for size in result_of(target).shape], settled)
         for node in nodes:
             if node.op == "placeholder":
-                values[node] = recorder.inputs[node].snapshot()
+                values[node] = recorder.inputs[node].snapshot().clone()
             else:
                 literals = map_aggregate((node.args, node.kwargs), _concrete)
                 args, kwargs = map_arg(literals, values.__getitem__)

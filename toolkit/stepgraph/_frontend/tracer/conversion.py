@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -11,10 +12,11 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from stepgraph._ir.body import Body, Table
-from stepgraph._ir.nodes import is_item, operand
+from stepgraph._ir.nodes import info, is_item, operand
 from stepgraph._ir.op import op_name
 from stepgraph._ir.ordering import ancestors
 from stepgraph._ir.variables import Kind
+from stepgraph._ir.verifier import verified
 from stepgraph._rewrite.draft import Draft
 
 from .dimensions import Dimensions
@@ -24,20 +26,29 @@ from .source import refusal
 from .state import Held, check_separate
 from .tracing import Trace
 
+Boundary = tuple[str, str, int]  # a module, "given" or "returned", and which of its calls
 
-def convert(trace: Trace, state: Sequence[Held], dimensions: Dimensions) -> Body:
-    """The body, with a snapshot of the state; not yet verified."""
+
+@dataclasses.dataclass(frozen=True)
+class Converted:
+    body: Body
+    held: dict[str, Held]  # the real tensor behind each variable
+    boundaries: dict[str, list[Boundary]]  # of the value at each site
+
+
+def convert(trace: Trace, state: Sequence[Held], dimensions: Dimensions) -> Converted:
+    """The body has a snapshot of the state."""
     needed = sorted(ancestors(trace.results().values()), key=lambda node: facts(node).position)
     read = [trace.state[node] for node in needed if node in trace.state]
     body = Body(feeds=dimensions.feed_types(), dims=dimensions.dims)
     names = _declare(body, state, read, trace)
     draft = Draft(body)
-    nodes = {node: draft._placeholder(name) for name, node in trace.feeds.items()}
-    nodes |= {n: draft._placeholder(names[trace.state[n]]) for n in needed if n in trace.state}
+    nodes = {node: draft.placeholder(name) for name, node in trace.feeds.items()}
+    nodes |= {n: draft.placeholder(names[trace.state[n]]) for n in needed if n in trace.state}
 
     def converted(argument: Any) -> Any:
         if isinstance(argument, complex):  # no literal, so a constant
-            return draft._constant(torch.tensor(argument, dtype=torch.complex128))
+            return draft.constant(torch.tensor(argument, dtype=torch.complex128))
         return nodes[argument] if isinstance(argument, Node) else dimensions.frozen(argument)
 
     for position, node in enumerate([node for node in needed if node not in nodes]):
@@ -50,8 +61,14 @@ def convert(trace: Trace, state: Sequence[Held], dimensions: Dimensions) -> Body
     for name, node in trace.outputs.items():
         draft.outputs[name] = nodes[node]
     for held, node in trace.writes.items():
-        draft._assign(Table.WRITES, names[held], nodes[node])
-    return draft._body
+        draft.assign(names[held], nodes[node], table=Table.WRITES)
+    boundaries: dict[str, list[Boundary]] = {}
+    calls = Counter[tuple[str, str]]()
+    for path, side, at in trace.boundaries:
+        calls[path, side] += 1
+        if at in nodes and at.op != "placeholder":
+            boundaries.setdefault(info(nodes[at]).site, []).append((path, side, calls[path, side]))
+    return Converted(verified(draft.body), {n: held for held, n in names.items()}, boundaries)
 
 
 def _declare(body: Body, state: Sequence[Held], read: list[Held], trace: Trace) -> dict[Held, str]:

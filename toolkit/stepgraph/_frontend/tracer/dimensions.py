@@ -55,6 +55,7 @@ class Dimensions:
         self._frozen: dict[Any, Any] = {}
         self.dims: dict[str, int] = {}
         self.conditions: list[Size] = []
+        self.of_ops: set[Size] = set()  # the conditions that come from torch's shape rules
 
     def symbolic_feeds(self) -> dict[str, Tensor]:
         return {
@@ -108,6 +109,7 @@ class Dimensions:
                 self.dims[name] = self._hints[axis]
         found = (to_size(guard, self._names) for guard in guards)
         self.conditions = list(dict.fromkeys(c for c in found if isinstance(c, Size)))
+        self.of_ops = {to_size(guard, self._names) for guard in self.fakes.guards_of_ops}
 
     def _name(self, axis: Axis, guards: list[Any]) -> str | int:
         expression, hint, (feed, dim) = self._sizes[axis].node.expr, self._hints[axis], axis

@@ -1,183 +1,267 @@
-"""The Python objects that a call of the model may change: to notice that, and to undo it.
+"""The Python objects that a call of the model can reach: to notice changes, and to undo them.
 
-It looks into modules, the closures of their code and hooks, and the globals, methods and class
-attributes that this code names.
+Code reaches an attribute or a global by its name. So just before a function first runs, the names
+in it are followed, from the model, `fn` and the function's globals, to any depth. What no running
+code names, such as most of a Trainer that the model points to, is never entered.
 """
 
 from __future__ import annotations
 
 import collections
+import dis
+import enum
 import functools
+import gc
 import logging
 import random
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-import numpy
 from torch import Tensor, nn
 
+from stepgraph._compat.calls import listening
+from stepgraph._compat.hooks import BUFFERS, CHILDREN, HOOK_TABLES, PARAMETERS
 from stepgraph._ir.symbolic import SYMBOLIC
 
 from . import places
-from .places import GENERATORS, PLAIN, Entries, Place
-from .source import is_users, is_users_class, refusal
+from .places import CONTAINERS, PLAIN, Entries, Place, is_a
+from .source import is_incidental, is_own, is_users, is_users_class, is_users_module, refusal
 
-_OPAQUE = (*PLAIN, Tensor, types.ModuleType, logging.Logger, random.SystemRandom, *SYMBOLIC)
-_DEPTH = 3  # how many containers deep below a module or a function
-_LARGEST_ARRAY = 2**16  # bytes; a larger one is data, and too costly to copy for each call
+LARGEST_CONTAINER = 10_000  # a longer one is data: it is watched, but not entered
+_OPAQUE = (*PLAIN, *SYMBOLIC, enum.Enum, logging.Logger, random.SystemRandom)
+_COMPUTED_NAMES = {"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
+Snapshot = dict[Place, Entries]
+
+
+@dataclass(frozen=True)
+class Names:
+    """What one function names."""
+
+    attributes: frozenset[str]  # with its strings, which `getattr` may be given
+    globals: frozenset[str]
+    assigned: frozenset[str]
+    imported: frozenset[str]
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: types.CodeType) -> Names:
+    found = collections.defaultdict(set)
+    for instruction in dis.get_instructions(code):
+        value = instruction.argval
+        for name in value if isinstance(value, tuple | frozenset) else [value]:
+            if isinstance(name, str) and name.isidentifier():
+                found[instruction.opname].add(name)
+        if instruction.opname == "IMPORT_NAME":
+            found["IMPORT_NAME"].add(value)
+
+    def of(*kinds: str) -> frozenset[str]:
+        return frozenset().union(*(found[op] for op in list(found) if op.endswith(kinds)))
+
+    attributes = of("_ATTR", "_METHOD", "_CONST", "IMPORT_FROM")
+    return Names(attributes, of("_GLOBAL"), of("STORE_ATTR"), of("IMPORT_NAME"))
 
 
 class Surroundings:
     def __init__(self, model: nn.Module, fn: Callable[..., Any] | None) -> None:
-        self.places: list[Place] = []
-        self.namespaces: dict[int, dict[str, Any]] = {}  # the globals of the user's code
-        self._seen: dict[int, object] = {}
+        self.names = {CHILDREN, PARAMETERS, BUFFERS, *HOOK_TABLES, "forward", "__call__"}
+        self.computes_names = False  # the user's own code may read any attribute
+        self.roots: list[Place] = []  # of globals, classes and Python modules
+        self._places: list[Place] = []
+        self._by_name: list[Place] = []
+        self._seen: dict[int, tuple[object, list[Place]]] = {}
+        self._globals: dict[int, set[str]] = {}
+        self._ran: dict[int, types.CodeType] = {}
         self._iterators: dict[int, _Untouchable] = {}
-        self._names = {"__call__"}  # all that the code uses
-        self._classes: dict[type, int] = {}  # with the depth of their attributes
-        for path, module in model.named_modules():
-            self._visit(module, f"model.{path}".removesuffix("."), 0, children=False)
-        self._visit(fn, "fn", 0)
-        self._visit_classes()
+        self._stand_ins: dict[int, Any] | None = None
+        self._unswapped: dict[Place, None] = {}
+        self._swapped: Snapshot = {}
+        self._pending = collections.deque[tuple[Any, str]]([(model, "model")])
+        self._walk()
+        self._pending.append((fn, "fn"))
+        self._walk()
 
-    def snapshot(self) -> list[Entries]:
-        return [place.read() for place in self.places]
+    def places_in(self, value: object) -> list[Place]:
+        return self._seen.get(id(value), (None, []))[1]
 
-    def changes(self, snapshot: list[Entries]) -> Iterator[tuple[str, Place]]:
-        """The name of each entry that has changed, and its place."""
-        for place, old in zip(self.places, snapshot, strict=True):
-            for key in place.changed_keys(old):
-                yield place.label(key), place
+    def namespaces(self) -> list[dict[str, Any]]:
+        """The globals of the user's code that has run."""
+        return [place.holder for place in self.roots if place.access is places.GLOBALS]
 
-    def restore(self, snapshot: list[Entries]) -> None:
-        for place, old in zip(self.places, snapshot, strict=True):
-            place.put(old)
+    def snapshot(self) -> Snapshot:
+        return {place: place.read() for place in self._places}
 
-    def substitute(self, fakes: Mapping[int, Tensor]) -> None:
-        """Put each fake wherever the tensor with that id is, so that `p in table` still holds.
+    def changes(self, snapshot: Snapshot | None = None) -> Iterator[tuple[Place, Any]]:
+        """The entries that have changed since then, or since they were borrowed."""
+        for place in list(self._places):
+            old = (snapshot or {}).get(place, self._swapped.get(place, place.original))
+            yield from ((place, key) for key in place.changed_keys(old))
+
+    def enter_new_objects(self) -> None:
+        """Also watch what the model has made and kept."""
+        for place, key in self.changes():
+            self._follow(place, {key: place.read().get(key)})
+        self._walk()
+
+    @contextmanager
+    def borrowed(self, stand_ins: Mapping[int, Any]) -> Iterator[None]:
+        """Put each stand-in wherever the object with that id is, and everything back afterwards.
 
         Iterators are replaced too, since nothing could put back what they have given.
         """
-        stand_ins = {**fakes, **self._iterators}
+        self._stand_ins = {**stand_ins, **self._iterators}
+        try:
+            for place in self._places:
+                self._swap(place, self._stand_ins)
+            yield
+        finally:
+            for place in reversed(self._places):
+                swapped = self._swapped.get(place)
+                own = None if swapped is None else place.replaced_keys(swapped, place.read())
+                undone = place.put(place.original)
+                place.volatile.update(undone if own is None else own)
+            self._stand_ins, self._swapped = None, {}
 
-        def swapped(x: Any) -> Any:
-            return id(fakes[x]) if type(x) is int and x in fakes else stand_ins.get(id(x), x)
+    @contextmanager
+    def following_code(
+        self, on_new: Callable[[types.FrameType], None] = lambda frame: None
+    ) -> Iterator[None]:
+        """Around a call of the model. `on_new` sees each new function's frame, and ENTROPY's."""
 
-        for place in self.places:
-            if entries := place.read():
-                place.put({swapped(key): swapped(x) for key, x in entries.items()})
+        def on_call(frame: types.FrameType) -> bool:
+            code = frame.f_code
+            if id(code) in self._ran:
+                return True
+            if (is_users(code.co_filename) or code in ENTROPY) and is_incidental(frame):
+                return False
+            if code not in ENTROPY:
+                self._before_first_run(frame)
+            on_new(frame)
+            return code not in ENTROPY
 
-    def _visit(self, value: Any, name: str, depth: int, children: bool = True) -> None:
-        if isinstance(value, _OPAQUE) or id(value) in self._seen:
+        collects = gc.isenabled()
+        gc.disable()  # finalizers are not the model's code
+        try:
+            with listening(on_call):
+                yield
+        finally:
+            if collects:
+                gc.enable()
+
+    def _before_first_run(self, frame: types.FrameType) -> None:
+        code = frame.f_code
+        self._ran[id(code)] = code
+        is_method = code.co_argcount and code.co_varnames[0] == "self"
+        if is_users(code.co_filename):
+            self._note_globals(frame.f_globals, names_in(code))
+        elif not (is_method and is_a(frame.f_locals.get("self"), nn.Module)):
             return
-        if isinstance(value, nn.Module):
-            self._seen[id(value)] = value
-            self._mapping(vars(value), lambda key: f"{name}.{key}", 0, skip="_modules")
-            self._mapping(
-                value._modules, lambda key: f"{name}.{key}", 0 if children else _DEPTH + 1
-            )
-            self._visit(type(value).forward, name, 0)
-            self._note_class(type(value), 0)
-        elif depth <= _DEPTH:
-            self._seen[id(value)] = value
-            if not self._visit_code(value, name, depth):
-                self._visit_data(value, name, depth)
+        names = names_in(code)
+        if is_own(code.co_filename) and _COMPUTED_NAMES & (names.attributes | names.globals):
+            self.computes_names = True
+        if new := names.attributes - self.names:
+            self.names |= new
+            for place in self._by_name:
+                if found := new.intersection(place.original):
+                    self._follow(place, {key: place.original[key] for key in sorted(found)})
+        self._walk()
 
-    def _visit_code(self, value: Any, name: str, depth: int) -> bool:
-        """Returns whether it is code."""
-        if isinstance(value, types.FunctionType):
-            self._function(value, depth)
-        elif isinstance(value, types.MethodType | types.BuiltinMethodType):
-            self._visit(getattr(value, "__func__", None), name, depth)
-            self._visit(value.__self__, "self", depth + 1)
-        elif isinstance(value, functools.partial):
-            self._visit((value.func, *value.args, *value.keywords.values()), name, depth - 1)
-        elif isinstance(value, staticmethod | classmethod | property):
-            self._visit(value.fget if isinstance(value, property) else value.__func__, name, depth)
-        elif isinstance(value, type):
-            self._note_class(value, depth + 1)
+    def _note_globals(self, namespace: dict[str, Any], names: Names) -> None:
+        if id(namespace) not in self._globals:
+            self._globals[id(namespace)] = set()
+            self.roots.append(Place(namespace, places.GLOBALS, str, self._globals[id(namespace)]))
+            self._places.append(self.roots[-1])
+        place = next(place for place in self.roots if place.holder is namespace)
+        new = sorted(names.globals - self._globals[id(namespace)])
+        self._globals[id(namespace)].update(new)
+        self._follow(place, {key: place.original[key] for key in new if key in place.original})
+        self._pending += ((sys.modules.get(name), name) for name in sorted(names.imported))
+
+    def _follow(self, place: Place, entries: Entries) -> None:
+        if not place.access.is_opaque and len(entries) <= LARGEST_CONTAINER:
+            inside = ((value, key) for key, value in entries.items() if not is_a(value, _OPAQUE))
+            self._pending += ((value, place.label(key)) for value, key in inside)
+        self._unswapped[place] = None
+
+    def _walk(self) -> None:
+        """Breadth first, so that each object gets its shortest name."""
+        while self._pending:
+            value, name = self._pending.popleft()
+            if id(value) not in self._seen and not is_a(value, _OPAQUE):
+                self._visit(value, name)
+        if self._stand_ins is not None:
+            self._stand_ins |= self._iterators
+            for place in self._unswapped:
+                self._swap(place, self._stand_ins)
+        self._unswapped.clear()
+
+    def _visit(self, value: Any, name: str) -> None:
+        if is_a(value, (type, types.ModuleType)):
+            found = self._namespace_of(value)
+            self.roots += found
+        elif is_a(value, Tensor) and (type(value) not in (Tensor, nn.Parameter) or not vars(value)):
+            found = []
         else:
-            return False
-        return True
+            found = places.of(value, name)
+            self._pending.append((type(value), ""))
+            if not found and is_a(value, Iterator):
+                self._iterators[id(value)] = _Untouchable(value, name)
+        self._seen[id(value)] = value, found
+        self._places += found
+        # The methods of Python's own classes, such as a Queue's, run without our reading them.
+        has_containers = is_a(value, nn.Module) or type(value).__module__ in sys.stdlib_module_names
+        for place in found:
+            entries = place.original
+            if place.access.by_name:
+                self._by_name.append(place)
+                entries = {
+                    key: item
+                    for key, item in entries.items()
+                    if key in self.names
+                    or (has_containers and place.only is None and _is_own_container(key, item))
+                }
+            self._follow(place, entries)
 
-    def _visit_data(self, value: Any, name: str, depth: int) -> None:
-        if isinstance(value, dict):
-            registered = name.endswith(("._buffers", "._parameters"))
-            owner = name.rpartition(".")[0]
-            self._mapping(
-                value, lambda key: f"{owner}.{key}" if registered else _item(name, key), depth
+    def _namespace_of(self, owner: Any) -> list[Place]:
+        is_class = is_a(owner, type)
+        if not (is_users_class if is_class else is_users_module)(owner):
+            return []
+        self._pending += ((base, "") for base in (owner.__bases__ if is_class else ()))
+        access, name = places.CLASS if is_class else places.ATTRIBUTES, owner.__name__
+        return [Place(owner, access, lambda key: f"{name}.{key}", self.names)]
+
+    def _swap(self, place: Place, stand_ins: Mapping[int, Any]) -> None:
+        def swapped(x: Any) -> Any:  # a set of ids stays one, too
+            return (
+                id(stand_ins[x]) if type(x) is int and x in stand_ins else stand_ins.get(id(x), x)
             )
-        elif isinstance(value, list | set | collections.deque | tuple):
-            if not isinstance(value, tuple):
-                self.places.append(places.of_container(value, name))
-            for item in value:
-                self._visit(item, name, depth + 1)
-        elif isinstance(value, GENERATORS):
-            self.places.append(places.of_generator(value, name))
-        elif isinstance(value, numpy.ndarray):
-            if value.dtype.kind in "biufc" and value.nbytes <= _LARGEST_ARRAY:
-                self.places.append(places.of_array(value, name))
-        elif hasattr(type(value), "cache_clear"):
-            self.places.append(places.of_cache(value, name))
-        elif isinstance(getattr(value, "__dict__", None), dict):
-            self._mapping(vars(value), lambda key: f"{name}.{key}", max(depth, _DEPTH - 1))
-            self._note_class(type(value), _DEPTH)
-        elif isinstance(value, Iterator):
-            self._iterators[id(value)] = _Untouchable(value, name)
-        elif is_users_class(type(value)):
-            members = (item for cls in type(value).__mro__ for item in vars(cls).items())
-            slots = [key for key, x in members if isinstance(x, types.MemberDescriptorType)]
-            get = functools.partial(getattr, value)
-            self._add(places.of_attributes(value, slots, get, lambda key: f"{name}.{key}"), depth)
 
-    def _function(self, function: types.FunctionType, depth: int) -> None:
-        code, namespace, own = function.__code__, function.__globals__, function.__name__
-        if not is_users(code.co_filename):
-            self._visit(getattr(function, "__wrapped__", None), "", depth)
+        if place.access.is_opaque or len(place.original) > LARGEST_CONTAINER:
             return
-        self.namespaces[id(namespace)] = namespace
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._add(places.of_cell(cell, name), depth)
-        self._mapping(vars(function), lambda key: f"{own}.{key}", depth)
-        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-            self._visit(default, f"a default argument of {own}", depth + 1)
-        used = dict.fromkeys(_names_in(code))
-        self._names.update(used)
-        names = [name for name in used if name in namespace]
-        self._add(Place(str, lambda: {n: namespace.get(n) for n in names}, namespace.update), depth)
+        now = place.read()
+        if place.put({swapped(key): swapped(value) for key, value in now.items()}):
+            self._swapped[place] = {swapped(k): swapped(x) for k, x in place.original.items()}
 
-    def _note_class(self, cls: type, depth: int) -> None:
-        for base in filter(is_users_class, cls.__mro__):
-            self._classes[base] = min(depth, self._classes.get(base, depth))
 
-    def _visit_classes(self) -> None:
-        """Only the attributes that the code names; a method among them names more."""
-        watched: dict[type, set[str]] = collections.defaultdict(set)
-        while pending := [
-            (cls, keys)
-            for cls in self._classes
-            if (keys := sorted(vars(cls).keys() & self._names - watched[cls]))
-        ]:
-            for cls, keys in pending:
-                watched[cls].update(keys)
-                label = f"{cls.__name__}.{{}}".format
-                self._add(
-                    places.of_attributes(cls, keys, vars(cls).get, label), self._classes[cls] - 1
-                )
+_MODULE_TABLES = frozenset(vars(nn.Module()))
+# What draws from the operating system. NumPy seeds a new generator through the second.
+ENTROPY = tuple(
+    method.__code__
+    for method in (
+        random.SystemRandom.random,
+        random.SystemRandom.getrandbits,
+        random.SystemRandom.randbytes,
+        random.Random.seed,
+    )
+)
 
-    def _mapping(
-        self, mapping: dict[Any, Any], label: Callable[[Any], str], depth: int, skip: str = ""
-    ) -> None:
-        self._add(places.of_mapping(mapping, label), depth, skip)
 
-    def _add(self, place: Place, depth: int, skip: str = "") -> None:
-        """Watch the place, and visit what is in it."""
-        self.places.append(place)
-        for key, item in place.read().items() if depth <= _DEPTH else ():
-            if not (isinstance(item, _OPAQUE) or (skip and key == skip)):
-                self._visit(item, place.label(key), depth + 1)
+def _is_own_container(key: str, value: Any) -> bool:
+    return is_a(value, CONTAINERS) and key not in _MODULE_TABLES
 
 
 class _Untouchable:
@@ -196,15 +280,3 @@ class _Untouchable:
             f"takes a value from the iterator {self._name}, and a program runs no Python",
             "make the value a feed, or compute it from a counter in a buffer",
         )
-
-
-def _item(name: str, key: Any) -> str:
-    return f"{name}[{'...' if isinstance(key, Tensor) else repr(key)}]"
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    """The globals and attributes that it uses, in its inner functions too."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)

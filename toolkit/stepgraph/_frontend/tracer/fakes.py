@@ -1,11 +1,10 @@
 """Runs ops on tensors without data, and remembers the answers (private torch APIs).
 
-All fakes claim to be on the CPU, wherever the model is: a program names no device.
+All fakes are on the CPU, whatever the model is told: a program names no device.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,7 +15,6 @@ from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
-from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -26,6 +24,7 @@ from torch._subclasses.fake_tensor import (
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
+from stepgraph._compat.dispatch import takes
 from stepgraph._ir.symbolic import SYMBOLIC, call_on_fakes
 
 from .source import current_line
@@ -62,6 +61,7 @@ class Fakes:
     def __init__(self) -> None:
         self.shapes = _Shapes()
         self._mode = FakeTensorMode(shape_env=self.shapes)
+        self.guards_of_ops: list[Any] = []  # those that torch's shape rules have added
         self._known: dict[Hashable, Any] = {}
         self._keys = (
             torch._C._dispatch_tls_local_include_set(),
@@ -102,8 +102,10 @@ class Fakes:
             given = tensors_in((args, kwargs))
             if takes(op, "device"):
                 kwargs["device"] = CPU
+            known = len(self.shapes.guards)
             with self.faking():
                 results = call_on_fakes(op, args, kwargs)
+            self.guards_of_ops += (guard.expr for guard in self.shapes.guards[known:])
             self._known[key] = map_tensors(lambda x: _result(x, given), results)
         return self._known[key]
 
@@ -137,12 +139,6 @@ def is_fake(value: object) -> bool:
     return isinstance(value, FakeTensor)
 
 
-@functools.cache
-def takes(op: Any, keyword: str) -> bool:
-    parameters = op._schema.arguments if isinstance(op, OpOverload) else ()
-    return any(parameter.name == keyword and parameter.kwarg_only for parameter in parameters)
-
-
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, Tensor):
         return function(value)
@@ -158,6 +154,19 @@ def tensors_in(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
     map_tensors(found.append, value)
     return found
+
+
+def symbolic_sizes_in(value: Any, depth: int = 3) -> list[Any]:
+    """The dynamic sizes in a Python value, and in the shapes of its tensors."""
+    if isinstance(value, SYMBOLIC):
+        return [value] if value.node.expr.free_symbols else []
+    if isinstance(value, Tensor):
+        parts: Any = value.shape
+    elif isinstance(value, list | tuple):
+        parts = value
+    else:
+        parts = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
+    return [size for part in parts for size in symbolic_sizes_in(part, depth - 1)] if depth else []
 
 
 def spelling(size: Any) -> Any:

@@ -11,6 +11,7 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Node
 
+from stepgraph._compat.dispatch import by_name
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.op import is_random, op_name
 from stepgraph._ir.ordering import ancestors
@@ -62,7 +63,7 @@ class Fingerprints:
                 options = [item for item in node.kwargs.items() if item[0] != "path"]
                 arguments = [
                     self._spelled(argument, _aligns(node, position))
-                    for position, argument in enumerate((*node.args, *options))
+                    for position, argument in enumerate((*self._arguments(node), *options))
                 ]
                 given = gradient_targets(node) if node in self._differentiated else []
                 gradients = [self._digests[n] for n in given]
@@ -80,9 +81,23 @@ class Fingerprints:
                     return node
         return next(iter(other._trace.outputs.values()))
 
+    def summary(self) -> object:
+        """Equal for another trace of the same results, even one by another Tracer."""
+        return repr([(getattr(key, "name", key), x) for key, x in self._results().items()])
+
     def _results(self) -> dict[object, Any]:
         results = self._trace.results().items()
         return {name: (self._spelled(node, True), facts(node).flows) for name, node in results}
+
+    def _arguments(self, node: Node) -> tuple[Any, ...]:
+        """A slice's bounds are counted from the start, where its tensor's size is known."""
+        if node.target is not torch.ops.aten.slice.Tensor:
+            return node.args
+        x, dim, *bounds = by_name(node.target, node.args, dict(node.kwargs)).values()
+        size, bounds = self._shape(x)[dim], [b if b is None else self._number(b) for b in bounds]
+        if not all(isinstance(number, int | None) for number in (size, *bounds)):
+            return node.args
+        return x, dim, *slice(*bounds).indices(size)
 
     def _only_reshapes(self, node: Node) -> bool:
         if op_name(node.target) not in _RESHAPES:

@@ -8,58 +8,78 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import os
+import random
+import secrets
 import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import FrameType, SimpleNamespace
 from typing import Any, NoReturn
-from unittest import mock
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 
+from stepgraph._compat.hooks import has_backward_hooks
+from stepgraph._compat.patches import Patches
 from stepgraph._ir.nodes import Info
 from stepgraph._ir.op import call_whole
 
-from . import functions
+from . import functions, torch_layers
 from .constants import contents
+from .effects import ENTROPY, Surroundings
 from .fakes import CPU, is_fake, same_shape, whole_ops
+from .places import DRAW_FIX
+from .questions import DEVICE_QUESTIONS
 from .recorder import Recorder
-from .source import current_line, is_users_class, refusal
+from .source import current_line, is_users, is_users_class, refusal
 
 _OWN_GRADIENTS = "a program has one backward: move that into a pass, or an autograd Function"
 _HOOK_FIX = "change the gradient in an autograd Function, which is kept, or in a pass"
+_DRAWS_ENTROPY = (
+    "draws from the operating system's randomness, as an unseeded generator does, and a program "
+    "would repeat that one draw for ever"
+)
+SEED_FIX = "seed outside the model, or keep fixed random numbers in a buffer"
+SETS_SEED = "sets the state of torch's random generator, which a program only draws from"
 
 
 @contextmanager
 def intercepting(
-    recorder: Recorder, model: nn.Module, namespaces: Iterable[dict[str, Any]]
+    recorder: Recorder, model: nn.Module, around: Surroundings, *, follow: bool = True
 ) -> Iterator[None]:
-    """`namespaces` are the globals of the model's code, where sizes are to pass for ints."""
-    with ExitStack() as stack:
-        patches = _Patches(recorder, stack)
+    """`follow` lets `around` read the code that runs, which takes Python's trace function."""
+    with _Patches(recorder) as patches:
         patches.modules(model)
         patches.autocast()
         patches.checkpoints_and_functions()
         patches.saved_tensor_hooks()
         patches.seeds()
         patches.einsum_plans()
-        for namespace in namespaces:
-            for name, builtin in (("len", _length), ("isinstance", _is_instance)):
-                if name not in namespace:
-                    namespace[name] = builtin
-                    stack.callback(namespace.pop, name)
-        # Libraries ask, and then leave out their shortcuts that depend on data.
+        patches.device()
+        patches.wrap(nn.TransformerEncoder, "forward", torch_layers.transformer_encoder)
+        for namespace in around.namespaces():
+            patches.builtins(namespace)
+        recorder.answers.patch(patches)
         for flag in ("_is_compiling_flag", "_is_exporting_flag"):
-            stack.enter_context(mock.patch.object(torch.compiler, flag, True))
+            patches.set(torch.compiler, flag, True)
         # Like torch.compile, leave out the checks that distributions make of their data.
-        distribution = torch.distributions.Distribution
-        stack.enter_context(mock.patch.object(distribution, "_validate_args", False))
+        patches.set(torch.distributions.Distribution, "_validate_args", False)
+        if follow:
+            patches.enter_context(around.following_code(patches.before_new_code))
         with whole_ops(), _Methods(recorder), recorder:
             yield
+
+
+def first_tensor(value: Any) -> Tensor | None:
+    """The one that stands for a module's arguments, or for its result."""
+    items = value.values() if isinstance(value, Mapping) else value
+    items = items if isinstance(value, Mapping | tuple | list) else [value]
+    return next((item for item in items if isinstance(item, Tensor)), None)
 
 
 def _length(sized: Any) -> Any:
@@ -78,28 +98,23 @@ def _refuse(recorder: Recorder, what: str, fix: str) -> NoReturn:
         raise refusal(what, fix)
 
 
-class _Patches:
-    def __init__(self, recorder: Recorder, stack: ExitStack) -> None:
-        self._recorder, self._recording, self._stack = recorder, recorder.recording, stack
-        self._thread = threading.get_ident()
+class _Patches(Patches):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder, self._recording = recorder, recorder.recording
 
-    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """In this thread, a call of the function `owner.name` becomes `wrapper(original, ...)`."""
-        original = getattr(owner, name)
+    def builtins(self, namespace: dict[str, Any]) -> None:
+        """In the code that has these globals, sizes are to pass for ints."""
+        self.shadow(namespace, "len", _length)
+        self.shadow(namespace, "isinstance", _is_instance)
 
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() != self._thread:
-                return original(*args, **kwargs)
-            return wrapper(original, *args, **kwargs)
-
-        self._set(owner, name, patched)
-
-    def _set(self, owner: Any, name: str, value: Any) -> None:
-        if name in vars(owner):
-            self._stack.callback(setattr, owner, name, vars(owner)[name])
-        else:
-            self._stack.callback(delattr, owner, name)
-        setattr(owner, name, value)
+    def before_new_code(self, frame: FrameType) -> None:
+        if is_users(frame.f_code.co_filename):
+            self.builtins(frame.f_globals)
+        elif frame.f_code in ENTROPY and frame.f_locals.get("a") is None:  # `a` is a seed
+            files = (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
+            if is_users(next(f for f in files if f not in (random.__file__, secrets.__file__))):
+                self._recorder.refused = self._recorder.refused or refusal(_DRAWS_ENTROPY, DRAW_FIX)
 
     def modules(self, model: nn.Module) -> None:
         paths = {id(module): path for path, module in model.named_modules()}
@@ -107,8 +122,12 @@ class _Patches:
         def call(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             path = paths.get(id(module), self._recording.where.module)
             self._check(module, path or type(module).__name__)
+            if id(module) in paths:
+                self._recorder.note_boundary(path, "given", first_tensor((*args, *kwargs.values())))
             with self._recording.within(module=path):
                 result = original(module, *args, **kwargs)
+            if id(module) in paths:
+                self._recorder.note_boundary(path, "returned", first_tensor(result))
             if isinstance(result, Tensor) and path:
                 self._recorder.name(result, _short_name(path))
             return result
@@ -118,12 +137,11 @@ class _Patches:
             self._recorder.assigned_at[path] = current_line()
             original(module, name, value)
 
-        self._wrap(nn.Module, "_call_impl", call)
-        self._wrap(nn.Module, "__setattr__", assign)
+        self.wrap_module_calls(call)
+        self.wrap(nn.Module, "__setattr__", assign)
 
     def _check(self, module: nn.Module, path: str) -> None:
-        hooks = (*module._get_backward_hooks(), module._get_backward_pre_hooks())
-        if any(hooks) and torch.is_grad_enabled():
+        if has_backward_hooks(module) and torch.is_grad_enabled():
             _refuse(self._recorder, f"has a backward hook on {path}", _HOOK_FIX)
         if isinstance(module, nn.SyncBatchNorm) and module.training:
             _refuse(
@@ -153,9 +171,9 @@ class _Patches:
             # Hugging Face's models enter their full-precision regions only if this says yes.
             return sys._getframe(2).f_code.co_name == "maybe_autocast" or original(*args)
 
-        self._wrap(torch.autocast, "__enter__", enter)
-        self._wrap(torch.autocast, "__exit__", leave)
-        self._wrap(torch, "is_autocast_enabled", is_enabled)
+        self.wrap(torch.autocast, "__enter__", enter)
+        self.wrap(torch.autocast, "__exit__", leave)
+        self.wrap(torch, "is_autocast_enabled", is_enabled)
 
     def checkpoints_and_functions(self) -> None:
         recorder, numbers, module = self._recorder, itertools.count(), torch.utils.checkpoint
@@ -176,7 +194,7 @@ class _Patches:
 
         for name in vars(module).copy():
             if name.startswith("_checkpoint_without_reentrant_generator"):
-                self._wrap(module, name, around)
+                self.wrap(module, name, around)
 
         base = torch.autograd.Function
         original = vars(base)["apply"]
@@ -185,22 +203,22 @@ class _Patches:
         }
 
         def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() != self._thread:
+            if not self.in_own_thread():
                 return original.__get__(None, cls)(*args, **kwargs)
             if cls is module.CheckpointFunction:
                 return reentrant(*args)
             function = known.get(cls) or functions.Function.of(cls)
             return functions.apply(recorder, function, *args, **kwargs)
 
-        self._set(base, "apply", classmethod(apply))
+        self.set(base, "apply", classmethod(apply))
         # `f = Foo.apply`, bound before the trace, escapes that; autograd then calls `forward`.
         for cls, function in known.items():
-            self._set(cls, "forward", staticmethod(functools.partial(self._forward, function)))
-            self._set(cls, "setup_context", staticmethod(base.setup_context))
+            self.set(cls, "forward", staticmethod(functools.partial(self._forward, function)))
+            self.set(cls, "setup_context", staticmethod(base.setup_context))
 
     def _forward(self, function: functions.Function, ctx: Any, *args: Any, **kwargs: Any) -> Any:
         """What a patched `forward` does."""
-        if threading.get_ident() != self._thread or not hasattr(ctx, "next_functions"):
+        if not self.in_own_thread() or not hasattr(ctx, "next_functions"):
             if not function.setup_context:
                 return function.forward(ctx, *args, **kwargs)
             if not hasattr(ctx, "next_functions"):  # called by name, so `ctx` is an argument
@@ -227,7 +245,22 @@ class _Patches:
                 _refuse(self._recorder, "sets hooks on the tensors that autograd saves", _HOOK_FIX)
             original(hooks)
 
-        self._wrap(graph.saved_tensors_hooks, "__enter__", enter)
+        self.wrap(graph.saved_tensors_hooks, "__enter__", enter)
+
+    def device(self) -> None:
+        """A fake answers this question itself, in Python; `_Methods` has the others."""
+        answers = self._recorder.answers
+
+        def device(original: Any, tensor: Tensor) -> Any:
+            told = answers.device_for(sys._getframe(2).f_code.co_filename)
+            return original(tensor) if told == CPU else told
+
+        if answers.device != CPU:
+            self.set(
+                FakeTensor,
+                "device",
+                property(self.wrapped(vars(FakeTensor)["device"].fget, device)),
+            )
 
     def einsum_plans(self) -> None:
         """opt_einsum orders the products by their sizes, and reading a size would fix it."""
@@ -239,20 +272,22 @@ class _Patches:
         def planner(original: Any) -> Any:
             return SimpleNamespace(contract_path=functools.partial(plan, original().contract_path))
 
-        self._wrap(torch.backends.opt_einsum, "get_opt_einsum", planner)
+        self.wrap(torch.backends.opt_einsum, "get_opt_einsum", planner)
 
     def seeds(self) -> None:
         def reseed(*args: Any, **kwargs: Any) -> None:
-            _refuse(
-                self._recorder,
-                "sets the state of torch's random generator, which a program only draws from",
-                "seed outside the model, or keep fixed random numbers in a buffer",
-            )
+            _refuse(self._recorder, SETS_SEED, SEED_FIX)
 
+        def entropy(original: Any, count: int) -> Any:
+            if is_users(sys._getframe(2).f_code.co_filename):
+                _refuse(self._recorder, _DRAWS_ENTROPY, DRAW_FIX)
+            return original(count)
+
+        self.wrap(os, "urandom", entropy)
         for owner, name in itertools.product(
             (torch, torch.random, torch.cuda), ("manual_seed", "seed", "set_rng_state")
         ):
-            self._wrap(owner, name, reseed)
+            self.wrap(owner, name, reseed)
 
 
 def _subclasses(cls: Any) -> set[Any]:
@@ -276,7 +311,13 @@ class _Methods(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs, name = self._recorder, kwargs or {}, getattr(func, "__name__", "")
         if kwargs.get("device") is not None:  # or `torch.tensor` would take memory on a GPU
+            if not isinstance(kwargs["device"], int):
+                recorder.named_devices.add(torch.device(kwargs["device"]))
             kwargs = {**kwargs, "device": CPU}
+        asked = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        if asked in DEVICE_QUESTIONS and is_fake(args[0]):
+            device = recorder.answers.device_for(sys._getframe(1).f_code.co_filename)
+            return DEVICE_QUESTIONS[asked](device)
         if func is call_whole:
             with recorder.working():
                 return recorder.record(args[0], args[1:], kwargs)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from stepgraph._compat.dispatch import by_name
 from stepgraph._ir.op import op_name
 
 from .fakes import is_fake, same_shape, tensors_in
@@ -19,16 +20,6 @@ if TYPE_CHECKING:
     from .recorder import Recorder
 
 _PLACEMENT = ("dtype", "layout", "device", "pin_memory")
-
-
-def by_name(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A call's arguments in the order of its schema, defaults included."""
-    return {
-        parameter.name: args[position]
-        if position < len(args)
-        else kwargs.get(parameter.name, parameter.default_value)
-        for position, parameter in enumerate(op._schema.arguments)
-    }
 
 
 def run_functionally(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:

@@ -1,165 +1,325 @@
-"""Mutable Python objects of every kind, each as entries that can be copied and put back."""
+"""Python objects of every kind, each as entries that can be copied, compared and put back."""
 
 from __future__ import annotations
 
+import array
+import collections
+import contextvars
+import ctypes
 import functools
+import numbers
 import pickle
 import random
 import types
-from collections import OrderedDict
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+import weakref
+import zlib
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy
 from torch import Tensor
 
+from stepgraph._compat.hooks import BUFFERS, CHILDREN, PARAMETERS
+from stepgraph._compat.patches import ABSENT, unpatched
 from stepgraph._ir.symbolic import SYMBOLIC
 
 from .fakes import spelling
+from .source import is_users, is_users_class
 
-PLAIN = (int, float, complex, str, bytes, type(None), numpy.generic)
+PLAIN = (numbers.Number, str, bytes, type(None), numpy.generic)
 GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
+BUFFERS_OF_BYTES = (bytearray, array.array, ctypes.Array, ctypes.c_int.__base__)
+CONTAINERS: Any = (dict, list, tuple, set, collections.deque, numpy.ndarray, *BUFFERS_OF_BYTES)
 DRAW_FIX = "draw with torch, or make the draw a feed"
 Entries = dict[Any, Any]
-_ABSENT = object()
+_LARGEST_COPY = 2**26  # bytes; a write into a larger array is noticed, but not undone
 
 
 @dataclass(frozen=True)
-class Place:
-    label: Callable[[Any], str]  # the name of the entry with this key
-    read: Callable[[], Entries]
-    write: Callable[[Entries], object]
+class Access:
+    """How to get at the entries of one kind of object. It holds no object alive."""
+
+    view: Callable[[Any], Mapping[Any, Any]]
+    write: Callable[[Any, Entries], object] | None = None
+    by_name: bool = False  # its entries are attributes, which code reaches by naming them
     is_sequence: bool = False
+    is_opaque: bool = False  # its one entry is a copy of the whole
     fix: str = "keep counters and statistics in buffers, and return what is to be collected"
+
+
+@dataclass(eq=False)
+class Place:
+    holder: Any
+    access: Access
+    label: Callable[[Any], str]  # the name of the entry with this key
+    only: Collection[str] | None = None  # if given, the other entries are none of our business
+    original: Entries = field(init=False)
+    volatile: set[Any] = field(default_factory=set)  # the entries that the model itself assigns
+
+    def __post_init__(self) -> None:
+        found = ((key, unpatched(value)) for key, value in self.read().items())
+        self.original = {key: value for key, value in found if value is not ABSENT}
+
+    def read(self) -> Entries:
+        return dict(self.access.view(self.holder))
+
+    def replaced_keys(self, old: Entries, new: Entries) -> list[Any]:
+        """The entries that are not the very same in both."""
+        keys = {**old, **new}
+        if self.only is not None:  # an import is not undone
+            keys = [k for k in keys if k in self.only and type(new.get(k)) is not types.ModuleType]  # type: ignore[assignment]
+        return [key for key in keys if not _same(old.get(key, ABSENT), new.get(key, ABSENT))]
 
     def changed_keys(self, old: Entries) -> list[Any]:
         """The entries that differ by more than which tensor they are, or whose tensor has moved."""
         new = self.read()
         # Tensors that move along a queue reach a later call than the two that are compared.
-        queued = {id(x) for x in old.values() if self.is_sequence and isinstance(x, Tensor)}
-        pairs = {key: (old.get(key, _ABSENT), new.get(key, _ABSENT)) for key in {**old, **new}}
-        return [
-            k for k, (a, b) in pairs.items() if a is not b and (id(b) in queued or not _alike(a, b))
-        ]
+        queued = {id(x) for x in old.values() if self.access.is_sequence and is_a(x, Tensor)}
+        pairs = ((k, old.get(k, ABSENT), new.get(k, ABSENT)) for k in self.replaced_keys(old, new))
+        return [key for key, a, b in pairs if id(b) in queued or not _alike(a, b)]
 
-    def put(self, entries: Entries) -> None:
-        """Write `entries`, unless it holds these very ones."""
+    def put(self, entries: Entries) -> list[Any]:
+        """Write `entries`, unless it holds these very ones. Returns the keys of the others."""
+        if self.access.write is None:
+            return []
         now = self.read()
-        if len(now) != len(entries) or not all(
-            _same(now.get(k, _ABSENT), x) for k, x in entries.items()
-        ):
-            self.write(entries)
+        keys = self.replaced_keys(entries, now)
+        if keys and self.only is not None:
+            now |= {key: entries.get(key, ABSENT) for key in keys}
+            entries = {key: value for key, value in now.items() if value is not ABSENT}
+        if keys:
+            self.access.write(self.holder, entries)
+        return keys
 
 
-def of_mapping(mapping: Entries, label: Callable[[Any], str]) -> Place:
+def is_a(value: object, kinds: Any) -> bool:
+    """Unlike `isinstance`, this does not take a proxy for what it stands for."""
+    return issubclass(type(value), kinds)
+
+
+def of(value: Any, name: str) -> list[Place]:
+    """The places in any object but a class or a Python module."""
+
+    def whole(access: Access, label: str = name) -> list[Place]:
+        return [Place(value, access, lambda _: label)]
+
+    def attributes(access: Access, owner: str = name) -> list[Place]:
+        return [Place(value, access, lambda key: f"{owner}.{key}")]
+
+    kind = type(value)
+    if kind is types.FunctionType:
+        own = attributes(ATTRIBUTES, value.__name__)
+        if not is_users(value.__code__.co_filename):
+            return whole(_WRAPPED)
+        defaults = whole(_DEFAULTS, f"a default argument of {value.__name__}")
+        return [*own, *defaults, Place(value, CELLS, str)]
+    if kind in (types.MethodType, types.BuiltinMethodType):
+        return whole(_BOUND, "self")
+    if is_a(value, (functools.partial, staticmethod, classmethod, property)):
+        return whole(_WRAPPED)
+    if kind in (weakref.ref, *weakref.ProxyTypes):
+        return whole(_REFERENT)
+    if is_a(value, GENERATORS):
+        return whole(_GENERATOR, f"the random generator {name}")
+    if is_a(value, numpy.ndarray):
+        return whole(ARRAY) if value.dtype.kind in "biufc" else []
+    if is_a(value, BUFFERS_OF_BYTES):
+        return whole(_BYTES)
+    if kind is contextvars.ContextVar:
+        return whole(_CONTEXT_VARIABLE)
+    found = []
+    if hasattr(kind, "cache_clear"):
+        found += whole(_CACHE) + whole(_WRAPPED)
+    elif is_a(value, dict):
+        owner, _, table = name.rpartition(".")
+        access = _DICT if kind in (dict, collections.OrderedDict) else _DICT_SUBCLASS
+        if table in (CHILDREN, PARAMETERS, BUFFERS):
+            return attributes(access, owner)
+        found.append(Place(value, access, lambda key: f"{name}[{_spelled(key)}]"))
+    elif is_a(value, (list, collections.deque, set, tuple)):
+        found += whole(_SET if is_a(value, set) else _TUPLE if is_a(value, tuple) else _LIST)
+    if kind is not collections.OrderedDict and isinstance(getattr(value, "__dict__", None), dict):
+        found += attributes(ATTRIBUTES) if vars(value) is not value else []
+    if _slots(kind):  # type: ignore[arg-type]
+        found += attributes(_SLOTS)
+    return found
+
+
+def itself(value: Any) -> Any:
+    return value
+
+
+def _spelled(key: Any) -> str:
+    return repr(key) if is_a(key, PLAIN) else "..."
+
+
+def _write_mapping(mapping: Entries, entries: Entries) -> None:
     # A subclass's own methods may refuse a write, or import and build what they are asked for.
-    kind: Any = OrderedDict if isinstance(mapping, OrderedDict) else dict
-
-    def read() -> Entries:
-        return dict(kind.items(mapping))
-
-    def write(entries: Entries) -> None:
-        for key in read().keys() - entries.keys():
-            kind.__delitem__(mapping, key)
-        if any(a is not b for a, b in zip(read(), entries, strict=False)):  # keep their order
-            kind.clear(mapping)
-        for key, value in entries.items():
-            kind.__setitem__(mapping, key, value)
-
-    return Place(label, read, write)
+    kind: Any = collections.OrderedDict if is_a(mapping, collections.OrderedDict) else dict
+    for key in set(kind.keys(mapping)) - entries.keys():
+        kind.__delitem__(mapping, key)
+    if any(a is not b for a, b in zip(kind.keys(mapping), entries, strict=False)):
+        kind.clear(mapping)  # to keep their order
+    for key, value in entries.items():
+        kind.__setitem__(mapping, key, value)
 
 
-def of_container(container: Any, name: str) -> Place:
-    """A list, a deque or a set."""
-    is_set = isinstance(container, set)
-
-    def write(entries: Entries) -> None:
-        container.clear()
-        (container.update if is_set else container.extend)(entries.values())
-
-    return Place(lambda _: name, lambda: dict(enumerate(container)), write, not is_set)
-
-
-def of_attributes(
-    owner: Any, keys: Collection[str], get: Callable[[str, Any], Any], label: Callable[[Any], str]
-) -> Place:
-    """Those attributes of a class, a cell or an object with slots. `get` takes a default."""
-
-    def read() -> Entries:
-        return {key: x for key in keys if (x := get(key, _ABSENT)) is not _ABSENT}
-
-    def write(entries: Entries) -> None:
-        now = read()
-        kind: Any = type if isinstance(owner, type) else object  # a frozen dataclass would object
+def _entry_by_entry(
+    view: Callable[[Any], Mapping[Any, Any]],
+    assign: Callable[[Any, Any, Any], object],
+    delete: Callable[[Any, Any], object],
+    *,
+    by_name: bool = True,
+) -> Access:
+    def write(holder: Any, entries: Entries) -> None:
+        now = dict(view(holder))
         for key in now.keys() - entries.keys():
-            kind.__delattr__(owner, key)
+            delete(holder, key)
         for key, value in entries.items():
-            if now.get(key, _ABSENT) is not value:
-                kind.__setattr__(owner, key, value)
+            if now.get(key, ABSENT) is not value:
+                assign(holder, key, value)
 
-    return Place(label, read, write)
+    return Access(view, write, by_name)
 
 
-def of_cell(cell: types.CellType, name: str) -> Place:
-    def get(key: str, default: Any) -> Any:
+def _refill(container: Any, entries: Entries) -> None:
+    container.clear()
+    (container.update if is_a(container, set) else container.extend)(entries.values())
+
+
+def _numbered(items: Any) -> Entries:
+    return dict(enumerate(items))
+
+
+@functools.cache
+def _slots(kind: type) -> list[str]:
+    members = (item for cls in filter(is_users_class, kind.__mro__) for item in vars(cls).items())
+    return [key for key, member in members if isinstance(member, types.MemberDescriptorType)]
+
+
+def _filled_slots(holder: Any) -> Entries:
+    found = ((key, getattr(holder, key, ABSENT)) for key in _slots(type(holder)))  # type: ignore[arg-type]
+    return {key: value for key, value in found if value is not ABSENT}
+
+
+def _cell(function: Any, name: str) -> Any:
+    return function.__closure__[function.__code__.co_freevars.index(name)]
+
+
+def _filled_cells(function: Any) -> Entries:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
-            return cell.cell_contents
+            found[name] = cell.cell_contents
         except ValueError:  # not assigned yet
-            return default
-
-    return of_attributes(cell, ["cell_contents"], get, lambda _: name)
-
-
-def of_cache(cache: Any, name: str) -> Place:
-    """A `functools.cache` is emptied, since it must not keep tensors without data."""
-    return Place(
-        lambda _: name, lambda: {0: cache.cache_info().misses}, lambda _: cache.cache_clear()
-    )
+            continue
+    return found
 
 
-def of_array(array: Any, name: str) -> Place:
-    def write(entries: Entries) -> None:
-        array[...] = numpy.frombuffer(entries[0], array.dtype).reshape(array.shape)
-
-    return Place(lambda _: name, lambda: {0: array.tobytes()}, write)
+def _members(*names: str) -> Access:
+    return Access(lambda holder: {n: getattr(holder, n) for n in names if hasattr(holder, n)})
 
 
-def of_generator(generator: Any, name: str) -> Place:
-    """One of the GENERATORS."""
-    read: Callable[[], Any]
-    write: Callable[[Any], None]
-    if isinstance(generator, random.Random):
-        read, write = generator.getstate, generator.setstate
-    elif isinstance(generator, numpy.random.RandomState):
-        read, write = functools.partial(generator.get_state, legacy=False), generator.set_state
+def _referent(reference: Any) -> Entries:
+    try:
+        return {0: reference() if type(reference) is weakref.ref else reference.__repr__.__self__}
+    except (ReferenceError, AttributeError):
+        return {0: None}
+
+
+def _array_contents(values: Any) -> Entries:
+    if not values.flags.writeable or is_a(values, numpy.memmap):
+        return {0: b""}
+    if values.nbytes > _LARGEST_COPY:
+        return {0: zlib.crc32(numpy.ascontiguousarray(values).data).to_bytes(4, "big")}
+    return {0: values.tobytes()}
+
+
+def _write_array(values: Any, entries: Entries) -> None:
+    if len(entries[0]) == values.nbytes:
+        values[...] = numpy.frombuffer(entries[0], values.dtype).reshape(values.shape)
+
+
+def _write_bytes(buffer: Any, entries: Entries) -> None:
+    if is_a(buffer, (bytearray, array.array)):
+        del buffer[:]
+        (buffer.extend if is_a(buffer, bytearray) else buffer.frombytes)(entries[0])
     else:
-        bits = generator.bit_generator
-        read, write = lambda: bits.state, functools.partial(setattr, bits, "state")
-    return Place(
-        lambda _: f"the random generator {name}",
-        lambda: {0: pickle.dumps(read())},
-        lambda entries: write(pickle.loads(entries[0])),
-        fix=DRAW_FIX,
-    )
+        ctypes.memmove(ctypes.addressof(buffer), entries[0], len(entries[0]))
+
+
+def _generator_state(generator: Any) -> Entries:
+    if is_a(generator, random.Random):
+        return {0: pickle.dumps(generator.getstate())}
+    if is_a(generator, numpy.random.RandomState):
+        return {0: pickle.dumps(generator.get_state(legacy=False))}
+    return {0: pickle.dumps(generator.bit_generator.state)}
+
+
+def _set_generator_state(generator: Any, entries: Entries) -> None:
+    state = pickle.loads(entries[0])
+    if is_a(generator, numpy.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if is_a(generator, random.Random) else generator.set_state)(state)
+
+
+ATTRIBUTES = _entry_by_entry(
+    vars, lambda x, key, value: vars(x).update({key: value}), lambda x, key: vars(x).pop(key)
+)
+GLOBALS = _entry_by_entry(itself, dict.__setitem__, dict.__delitem__)
+CLASS = _entry_by_entry(vars, type.__setattr__, type.__delattr__)
+CELLS = _entry_by_entry(
+    _filled_cells,
+    lambda function, name, value: setattr(_cell(function, name), "cell_contents", value),
+    lambda function, name: delattr(_cell(function, name), "cell_contents"),
+    by_name=False,
+)
+ARRAY = Access(_array_contents, _write_array, is_opaque=True)
+# Not setattr, since a frozen dataclass would object.
+_SLOTS = _entry_by_entry(_filled_slots, object.__setattr__, object.__delattr__)
+_DICT = Access(itself, _write_mapping)
+_DICT_SUBCLASS = Access(lambda mapping: dict(dict.items(mapping)), _write_mapping)
+_LIST = Access(_numbered, _refill, is_sequence=True)
+_SET = Access(_numbered, _refill)
+_TUPLE = Access(_numbered)
+_DEFAULTS = _members("__defaults__", "__kwdefaults__")
+_BOUND = _members("__func__", "__self__")
+_WRAPPED = _members("__wrapped__", "fget", "func", "args", "keywords")
+_REFERENT = Access(_referent)
+_BYTES = Access(lambda buffer: {0: bytes(buffer)}, _write_bytes, is_opaque=True)
+_GENERATOR = Access(_generator_state, _set_generator_state, is_opaque=True, fix=DRAW_FIX)
+_CONTEXT_VARIABLE = Access(
+    lambda variable: {0: variable.get(None)}, lambda variable, entries: variable.set(entries[0])
+)
+# A `functools.cache` is emptied, since it must not keep tensors without data.
+_CACHE = Access(
+    lambda cache: {0: str(cache.cache_info().misses).encode()},
+    lambda cache, _: cache.cache_clear(),
+    is_opaque=True,
+)
 
 
 def _same(a: Any, b: Any) -> bool:
     return a is b or (type(a) is type(b) is bytes and a == b)
 
 
-def _alike(old: Any, new: Any) -> bool:
+def _alike(old: Any, new: Any, depth: int = 8) -> bool:
     """Equal, if any tensor counts as equal to any other: the graph shows what tensors hold."""
-    if old is new or (isinstance(old, Tensor) and isinstance(new, Tensor)):
+    if old is new or not depth or (is_a(old, Tensor) and is_a(new, Tensor)):
         return True
-    if isinstance(old, (*PLAIN, *SYMBOLIC)) and isinstance(new, (*PLAIN, *SYMBOLIC)):
+    if is_a(old, (*PLAIN, *SYMBOLIC)) and is_a(new, (*PLAIN, *SYMBOLIC)):
         return bool(spelling(old) == spelling(new))
     if type(old) is not type(new):
         return False
-    if isinstance(old, dict):
-        return _alike(list(old.items()), list(new.items()))
-    if isinstance(old, list | tuple):
-        return len(old) == len(new) and all(map(_alike, old, new))
-    if isinstance(old, numpy.ndarray):
-        return bool(old.tobytes() == new.tobytes())
-    return True
+    parts = ([list(place.read().items()) for place in of(x, "")] for x in (old, new))
+    return all(
+        len(before) == len(after)
+        and all(
+            _alike(a, b, depth - 1)
+            for pair in zip(before, after, strict=True)
+            for a, b in zip(*pair, strict=True)
+        )
+        for before, after in zip(*parts, strict=False)
+    )

@@ -13,6 +13,8 @@ from torch._ops import OpOverload
 from torch.fx import Node
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from stepgraph._compat.calls import unheard
+from stepgraph._compat.dispatch import takes
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.nodes import reads_only_type
@@ -21,10 +23,11 @@ from stepgraph._ir.variables import Kind
 
 from . import rules
 from .constants import known_answer
-from .fakes import CPU, NEEDS_DATA, Fakes, Result, is_fake, map_tensors, takes, tensors_in
+from .fakes import CPU, NEEDS_DATA, Fakes, Result, is_fake, map_tensors, tensors_in
 from .memory import Memory, Value, View
+from .questions import Answers
 from .recording import Recording, carries_gradient, facts, has_gradients
-from .source import refusal
+from .source import current_line, refusal
 from .state import Held, check_dense
 
 aten = torch.ops.aten
@@ -32,9 +35,9 @@ _PLACEMENT = ("device", "pin_memory", "layout", "non_blocking")
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, fakes: Fakes, state: Sequence[Held]) -> None:
+    def __init__(self, fakes: Fakes, state: Sequence[Held], answers: Answers) -> None:
         super().__init__()
-        self.fakes, self.recording = fakes, Recording(fakes)
+        self.fakes, self.recording, self.answers = fakes, Recording(fakes), answers
         self.memory = Memory(self.recording)
         self.held = {id(held.tensor): held for held in state}
         self.inputs: dict[Node, Held] = {}  # the placeholders that read real tensors
@@ -42,6 +45,9 @@ class Recorder(TorchDispatchMode):
         self.refused: StepgraphError | None = None  # kept, in case the model catches it
         self.assigned_at: dict[str, str] = {}  # the latest line to set each attribute
         self.asked_at: dict[Held, str] = {}  # the first line to read each into Python
+        # What each module was given and what it returned, in order.
+        self.boundaries: list[tuple[str, str, Node | None]] = []
+        self.named_devices: set[torch.device] = set()
         self._values: dict[int, Value] = {}
         self._alive: list[Tensor] = []  # so that no id is used twice
 
@@ -49,7 +55,9 @@ class Recorder(TorchDispatchMode):
         if op is torch.ops.prim.device.default:
             return CPU
         with self.working():
-            return self._dispatch(op, args, kwargs or {})
+            if rules.rule_for(op) is rules.custom_op:  # which runs the user's code
+                return self._dispatch(op, args, kwargs or {})
+            return unheard(self._dispatch, op, args, kwargs or {})
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -170,6 +178,11 @@ class Recorder(TorchDispatchMode):
         if value and not (about := facts(value.node)).info.name:
             about.info = dataclasses.replace(about.info, name=name)
 
+    def note_boundary(self, path: str, side: str, tensor: Tensor | None) -> None:
+        value = self._values.get(id(tensor))
+        is_current = value and value.writes == value.base.writes
+        self.boundaries.append((path, side, value.node if value and is_current else None))
+
     def _read_in_its_layout(self, tensor: Tensor) -> Node:
         """Passes change layouts, but another library's kernel may count on the one it got."""
         node, op = self.read(tensor), aten.contiguous.default
@@ -217,6 +230,7 @@ class Recorder(TorchDispatchMode):
             )
         check_dense(tensor, "A tensor that the model uses")
         held = self.held.setdefault(id(tensor), Held(tensor, Kind.CONSTANT, ["a constant"]))
+        held.used_at = held.used_at or current_line()
         value = self.hold(held)
         if not held.places:
             value.locked = "that is not part of the model, so a program could not keep the write"

@@ -16,12 +16,14 @@ from torch._C import DispatchKey
 from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload
 
+from stepgraph._compat.dispatch import by_name
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.op import op_name
 
 from . import functions
 from .fakes import same_shape, spelling
-from .mutation import by_name, run_functionally
+from .mutation import run_functionally
+from .questions import Question
 from .recording import facts
 from .source import refusal
 
@@ -63,7 +65,7 @@ def rule_for(op: OpOverload) -> Rule | None:
         return run_functionally
     if not schema.returns:
         return _effect
-    return _custom_op if schema.name in OPDEFS else None
+    return custom_op if schema.name in OPDEFS else None
 
 
 @_rule("feature_dropout", "alpha_dropout", "feature_alpha_dropout", "rrelu", "expand_as")
@@ -73,7 +75,7 @@ def _decomposed(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -
     return op.decompose(*args, **kwargs)
 
 
-def _custom_op(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+def custom_op(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """A `torch.library.custom_op` that is plain torch inside becomes a Function like any other.
 
     One that needs data, or a kernel of its own, stays in the program by its name.
@@ -207,7 +209,15 @@ def _slice(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any
     to_the_end = end is None or spelling(end) in (2**63 - 1, spelling(x.shape[dim]))
     if spelling(start) in (None, 0) and to_the_end and spelling(step) == 1:
         return aten.alias(x)
-    return NotImplemented
+    # torch would take x[-3:] or x[:3] for 3 long, and rule out the sizes at which it is not.
+    size = x.shape[dim]
+    bound = -start if type(start) is int and to_the_end else None if spelling(start) else end
+    if type(bound) is not int or isinstance(spelling(size), int) or not 3 <= bound < size.node.hint:
+        return NotImplemented
+    if spelling(step) != 1 or not recorder.answers.is_first(Question.SLICE):
+        return NotImplemented
+    length = torch.sym_min(size, bound)
+    return _plainly(recorder, op, x, dim, *((size - length, size) if to_the_end else (0, length)))
 
 
 @_rule("expand")

@@ -8,16 +8,23 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
+import mpmath
+import sympy
 import torch
 
 import stepgraph
 from stepgraph._ir.errors import StepgraphError
 
-_LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (torch, stepgraph))
+_LIBRARIES = tuple(
+    os.path.dirname(str(module.__file__)) + os.sep
+    for module in (torch, sympy, mpmath, stepgraph)  # torch computes sizes with the middle two
+)
+_FRONTEND = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PYTHON = os.path.dirname(contextlib.__file__) + os.sep
+_INCIDENTAL = ("<frozen importlib", f"{_PYTHON}logging", f"{_PYTHON}warnings")
 _BUILT_IN = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
@@ -25,6 +32,28 @@ _BUILT_IN = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 def is_users(file: str) -> bool:
     is_pythons = file.startswith((_PYTHON, "<frozen")) and "-packages" not in file
     return not (is_pythons or file.startswith(_LIBRARIES))
+
+
+def is_own(file: str) -> bool:
+    """Whether the user wrote it, rather than installed it."""
+    return is_users(file) and "-packages" + os.sep not in file
+
+
+def is_users_module(module: ModuleType) -> bool:
+    file = vars(module).get("__file__")
+    package = str(vars(module).get("__name__")).partition(".")[0]
+    return is_users(file) if file else package not in (*sys.builtin_module_names, "torch")
+
+
+def is_incidental(frame: FrameType) -> bool:
+    """Whether the frame runs for an import, a log line or a `print` of the model's."""
+    printing = [getattr(getattr(s, "write", None), "__code__", 0) for s in (sys.stdout, sys.stderr)]
+    for each, _ in traceback.walk_stack(frame):
+        if each.f_code.co_filename.startswith(_FRONTEND):
+            return False
+        if each.f_code.co_filename.startswith(_INCIDENTAL) or each.f_code in printing:
+            return True
+    return False
 
 
 def is_users_class(cls: type) -> bool:

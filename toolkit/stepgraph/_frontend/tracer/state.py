@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.extra_state import is_key
 from stepgraph._ir.types import TensorType
 from stepgraph._ir.variables import Kind, Variable
 
@@ -24,6 +26,8 @@ class Held:
     keys: list[str] = field(default_factory=list)  # its names in the state_dict
     places: list[tuple[dict[str, Tensor | None], str]] = field(default_factory=list)
     digest: Hashable = None  # of its contents, once that has been asked for
+    used_at: str = ""  # the first line to use it, if it is a constant
+    _copy: Tensor | None = None
 
     @property
     def name(self) -> str:
@@ -34,10 +38,18 @@ class Held:
         return self.kind is Kind.PARAMETER and self.tensor.requires_grad
 
     def variable(self, name: str, kind: Kind) -> Variable:
-        return Variable(name, TensorType._of(self.tensor), kind, self.trainable, tuple(self.keys))
+        return Variable(name, TensorType.of(self.tensor), kind, self.trainable, tuple(self.keys))
 
     def snapshot(self) -> Tensor:
-        return self.tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        """Its contents when this was first called. Nothing may write into them."""
+        if self._copy is None:
+            layout = torch.contiguous_format
+            self._copy = self.tensor.detach().to("cpu", copy=True, memory_format=layout)
+        return self._copy
+
+    def current(self) -> Tensor | None:
+        """The tensor that lies in its place now."""
+        return self.places[0][0].get(self.places[0][1]) if self.places else self.tensor
 
 
 def held_by(model: nn.Module) -> list[Held]:
@@ -71,6 +83,19 @@ def _follow_renamed_keys(model: nn.Module, found: dict[int, Held]) -> None:
     for identity, held in found.items():
         if held.keys:
             held.keys = keys.get(identity, held.keys)
+
+
+def extra_state(model: nn.Module) -> dict[str, Any]:
+    """The entries of the state_dict that come from a module's `get_extra_state`."""
+    entries = model.state_dict(keep_vars=True).items()
+    return {key: value for key, value in entries if is_key(key)}
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return False
+    dense = (x.detach().resolve_conj().cpu().contiguous().view(-1) for x in (a, b))
+    return torch.equal(*(x.as_strided(x.shape, (1,)).view(torch.uint8) for x in dense))
 
 
 def check_dense(tensor: Tensor, subject: str) -> None:

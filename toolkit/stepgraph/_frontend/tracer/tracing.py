@@ -16,17 +16,20 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
+from stepgraph._compat.patches import ABSENT
 from stepgraph._ir.errors import StepgraphError, a_kind, listing
 from stepgraph._ir.host_random import random_state, set_random_state
-from stepgraph._ir.ordering import reachable
+from stepgraph._ir.op import is_random
+from stepgraph._ir.ordering import ancestors, reachable
 from stepgraph._ir.variables import Kind
 
 from . import unchecked_writes
 from .effects import Surroundings
-from .fakes import Fakes, same_shape
+from .fakes import Fakes, same_shape, symbolic_sizes_in
 from .fingerprints import Fingerprints
-from .interception import intercepting
-from .places import DRAW_FIX, Entries
+from .interception import SEED_FIX, SETS_SEED, intercepting
+from .places import DRAW_FIX
+from .questions import Answers
 from .recorder import Recorder
 from .recording import facts, gradient_targets, has_gradients
 from .source import line_of, line_that_causes, refusal
@@ -41,6 +44,11 @@ class Trace:
     state: dict[Node, Held] = field(default_factory=dict)
     outputs: dict[str, Node] = field(default_factory=dict)
     writes: dict[Held, Node] = field(default_factory=dict)
+    boundaries: list[tuple[str, str, Node | None]] = field(default_factory=list)
+    named_devices: set[torch.device] = field(default_factory=set)
+    # These come from calling the model twice.
+    digest: object = None  # equal for traces that compute the same
+    kept_sizes: dict[str, list[Any]] = field(default_factory=dict)  # in what the first call left
 
     def results(self) -> dict[object, Node]:
         return {**self.outputs, **self.writes}  # type: ignore[dict-item]
@@ -56,60 +64,57 @@ class ModelFailed(StepgraphError):
 
 class Tracer:
     def __init__(self, model: nn.Module, fn: Callable[..., Any] | None) -> None:
-        self._model, self._fn = model, fn
+        self.model, self.fn = model, fn
         self.state = held_by(model)
-        self._around = Surroundings(model, fn)
+        self.around = Surroundings(model, fn)
 
-    def trace(self, fakes: Fakes, feeds: Mapping[str, Tensor], *, twice: bool = False) -> Trace:
+    def run(self, inputs: Mapping[str, Tensor], gradients: bool = True) -> Any:
+        with torch.set_grad_enabled(gradients):
+            return self.fn(self.model, **inputs) if self.fn else self.model(**inputs)
+
+    def trace(
+        self, fakes: Fakes, feeds: Mapping[str, Tensor], answers: Answers, *, twice: bool = False
+    ) -> Trace:
         """`twice` calls the model again, to check that every call does what the first did."""
-        recorder = Recorder(fakes, self.state)
-        namespaces = self._around.namespaces.values()
-        with self._undoing(), _quiet():
+        recorder = Recorder(fakes, self.state, answers)
+
+        def call(follow: bool = False) -> Trace:
+            with intercepting(recorder, self.model, self.around, follow=follow):
+                return self._call(recorder, feeds)
+
+        with _quiet():
             registered = (held for held in self.state if held.kind is not Kind.CONSTANT)
-            self._around.substitute({id(h.tensor): recorder.hold(h).tensor for h in registered})
-            before = self._around.snapshot() if twice else []
-
-            def call() -> Trace:
-                with intercepting(recorder, self._model, namespaces):
-                    return self._call(recorder, feeds)
-
-            drawn = random_state()
-            first = call()
-            if random_state() != drawn:
-                set_random_state(drawn)
-                raise refusal(
-                    "draws from Python's or NumPy's random generator, and a program would repeat "
-                    "that one draw for ever",
-                    DRAW_FIX,
-                    line_that_causes(lambda: random_state() != drawn, call),
-                )
-            if writes := recorder.memory.unchecked_writes:
-                differentiated = first.differentiated()
-                for write in writes:
-                    unchecked_writes.check(write, differentiated, fakes)
-            if twice:
-                self._check_repeats(first, call, before)
+            stand_ins = {id(held.tensor): recorder.hold(held).tensor for held in registered}
+            with self.undoing(stand_ins | answers.stand_ins()):
+                first = _without_draws(call)
+                if writes := recorder.memory.unchecked_writes:
+                    differentiated = first.differentiated()
+                    for write in writes:
+                        unchecked_writes.check(write, differentiated, fakes)
+                if twice:
+                    self._check_repeats(first, call, recorder.recording.mark())
         return first
 
     @contextmanager
-    def _undoing(self) -> Iterator[None]:
-        before, drawn = self._around.snapshot(), random_state()
+    def undoing(self, stand_ins: Mapping[int, Any]) -> Iterator[None]:
+        """Afterwards the Python objects around the model, and all generators, are as they were."""
+        drawn, states = random_state(), generator_states()
         try:
-            with torch.random.fork_rng(devices=[]):
+            with self.around.borrowed(stand_ins):
                 yield
         finally:
-            self._around.restore(before)
             set_random_state(drawn)
+            set_generator_states(states)
 
     def _call(self, recorder: Recorder, feeds: Mapping[str, Tensor]) -> Trace:
-        trace, inputs = Trace(), {}
+        trace, inputs = Trace(named_devices=recorder.named_devices), {}
+        recorder.boundaries = trace.boundaries
         with recorder.working():
             for name, like in feeds.items():
                 node = recorder.recording.input(name, like, flows=has_gradients(like.dtype))
                 trace.feeds[name], inputs[name] = node, recorder.fresh(facts(node).result, node)
         try:
-            with torch.enable_grad():
-                result = self._fn(self._model, **inputs) if self._fn else self._model(**inputs)
+            result = self.run(inputs)
         except Exception as error:
             if recorder.refused or isinstance(error, StepgraphError):
                 raise recorder.refused or error from None
@@ -125,15 +130,15 @@ class Tracer:
         if recorder.refused:
             raise recorder.refused
         with recorder.working():
-            for name, tensor in _named(result).items():
+            for name, tensor in named_outputs(result).items():
                 trace.outputs[name] = recorder.recording.outside_no_grad(recorder.read(tensor))
             trace.writes = self._writes(recorder)
         trace.state = dict(recorder.inputs)
         return trace
 
     def _check_feed_names(self, inputs: Mapping[str, Tensor]) -> None:
-        what, first = ("fn", [self._model]) if self._fn else ("The model's forward", [])
-        signature = inspect.signature(self._fn or self._model.forward)
+        what, first = ("fn", [self.model]) if self.fn else ("The model's forward", [])
+        signature = inspect.signature(self.fn or self.model.forward)
         try:
             signature.bind(*first, **inputs)
         except TypeError:
@@ -171,34 +176,82 @@ class Tracer:
                 recorder.hold(held)
         return writes
 
-    def _check_repeats(
-        self, first: Trace, call: Callable[[], Trace], before: list[Entries]
-    ) -> None:
+    def _check_repeats(self, first: Trace, call: Callable[..., Trace], start: int) -> None:
         """A cache that the first call fills is harmless; a counter or a carried tensor is not."""
-        between = self._around.snapshot()
-        second = call()
-        if change := next(self._around.changes(between), None):
-            name, place = change
+        self.around.enter_new_objects()
+        between = self.around.snapshot()
+        left = [(p.label(key), between[p].get(key, ABSENT)) for p, key in self.around.changes()]
+        first.kept_sizes = {name: sizes for name, x in left if (sizes := symbolic_sizes_in(x))}
+        second = _without_draws(call)
+        if change := next(self.around.changes(between), None):
+            place, key = change
             entries = place.read()
             raise refusal(
-                f"changes {name} on every call, and a program runs no Python",
-                place.fix,
+                f"changes {place.label(key)} on every call, and a program runs no Python",
+                place.access.fix,
                 line_that_causes(lambda: bool(place.changed_keys(entries)), call),
             )
+        names = listing(dict.fromkeys(name for name, _ in left))
+        for node in ancestors(second.results().values()):
+            if facts(node).position < start and node.op != "placeholder" and is_random(node):
+                raise refusal(
+                    f"keeps random numbers that its first call draws{f', in {names}' * bool(left)}"
+                    ", and a program would draw them anew on every run",
+                    "call the model once before export, or draw them into a buffer in __init__",
+                    facts(node).info.source,
+                )
         changing = {held for held in first.state.values() if held.trainable or held in first.writes}
         stale = {node for node, held in first.state.items() if held in changing}
         # The inputs that `_writes` made for the second call are also listed in the first.
         stale = set(first.feeds.values()) | (stale - _latest(first.state))
-        difference = Fingerprints(first).difference(Fingerprints(second, stale=stale))
+        fingerprints = Fingerprints(first)
+        first.digest = fingerprints.summary()
+        difference = fingerprints.difference(Fingerprints(second, stale=stale))
         if difference is not None:
-            names = [name for name, _ in self._around.changes(before)]
-            cause = f", after the first changed {listing(names)}" if names else ""
+            cause = f", after the first changed {names}" if left else ""
             raise refusal(
                 f"computes something else on its second call{cause}; a program runs no Python",
                 "keep what one call leaves for the next in a buffer of a fixed shape, or call "
                 "the model once before export if it only sets itself up",
                 facts(difference).info.source or None,
             )
+
+
+def generator_states() -> dict[torch.Generator, Tensor]:
+    """Those of torch's default generators: the CPU's, and each GPU's once CUDA has started."""
+    return {g: g.get_state() for g in (torch.default_generator, *torch.cuda.default_generators)}
+
+
+def set_generator_states(states: Mapping[torch.Generator, Tensor]) -> None:
+    for generator, state in states.items():
+        generator.set_state(state)
+
+
+def _without_draws(call: Callable[..., Trace]) -> Trace:
+    """Ops on fakes draw nothing, so no generator may have moved after the call."""
+    drawn = random_state()
+    torch.rand((), device="cpu")  # or the model's seed might give the state that a generator has
+    for generator in torch.cuda.default_generators:
+        generator.set_offset(generator.get_offset() + 4)
+    states = generator_states()
+
+    def is_reseeded() -> bool:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            return not all(torch.equal(g.get_state(), state) for g, state in states.items())
+
+    trace = call(follow=True)
+    if is_reseeded():
+        set_generator_states(states)
+        raise refusal(SETS_SEED, SEED_FIX, line_that_causes(is_reseeded, call))
+    if random_state() != drawn:
+        set_random_state(drawn)
+        raise refusal(
+            "draws from Python's or NumPy's random generator, and a program would repeat "
+            "that one draw for ever",
+            DRAW_FIX,
+            line_that_causes(lambda: random_state() != drawn, call),
+        )
+    return trace
 
 
 def _latest(state: Mapping[Node, Held]) -> set[Node]:
@@ -224,7 +277,7 @@ def _assigned(held: Held, current: Sequence[Tensor | None], lines: Mapping[str, 
     )
 
 
-def _named(result: Any) -> dict[str, Tensor]:
+def named_outputs(result: Any) -> dict[str, Tensor]:
     if isinstance(result, Tensor):
         return {"output" if result.dim() else "loss": result}
     if isinstance(result, tuple) and hasattr(result, "_asdict"):

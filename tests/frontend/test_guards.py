@@ -1,0 +1,206 @@
+"""A run is an error once something that the program froze has changed, and only then."""
+
+import gc
+import pickle
+import types
+import weakref
+
+import numpy
+import pytest
+import torch
+from torch import nn
+
+import stepgraph as sg
+from stepgraph import passes as P
+from stepgraph._frontend.export import export_followed
+from stepgraph._frontend.guards import Subject
+from stepgraph._frontend.tracer.tracing import Tracer
+from tests.frontend.toys import Toy, rows
+
+settings = types.ModuleType("settings")
+settings.gain = shift = 1.0
+
+
+class Tuned(Toy):
+    power = 2
+
+    def __init__(self):
+        super().__init__()
+        self.temperature, self.step, self.verbose, self.notes = 1.0, 0, False, []
+        self.config = types.SimpleNamespace(loss={"weights": [1.0, 2.0], "name": "mse"}, epoch=0)
+        self.drop, self.act = nn.Dropout(0.0), nn.Tanh()
+        self.mask, self.ramp = torch.ones(4), numpy.ones(4, "float32")
+
+    def forward(self, x):
+        self.latest = self.act(self.drop(self.a(x))) * self.mask * torch.tensor(self.ramp)
+        if self.verbose:
+            repr(self.notes)
+        f"step {self.step}"
+        gain = self.config.loss["weights"][1] * settings.gain * getattr(self, "extra", 1)
+        return (self.latest / self.temperature + shift).pow(self.power).mean() * gain
+
+
+@pytest.fixture
+def started():
+    model, batch = Tuned(), rows(3)
+    program = sg.export(model, batch).apply(P.Backward(), P.Sgd(0.1))
+    exe = sg.Executor(program, device="cpu")
+    exe.run(batch)
+    return model, exe, batch
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda m, set: set(m, "temperature", 0.5), r"model.temperature \(from 1.0 to 0.5\)"),
+        (lambda m, set: set(m.drop, "p", 0.5), "model.drop.p"),
+        (lambda m, set: set(m, "act", nn.ReLU()), "model.act"),
+        (lambda m, set: set(m, "extra", 3, raising=False), r"model.extra \(from unset to 3\)"),
+        (lambda m, set: set(m, "power", 4), "model.power"),
+        (lambda m, set: set(Tuned, "power", 4), "Tuned.power"),
+        (lambda m, set: m.config.loss["weights"].reverse(), r"model.config.loss\['weights'\]"),
+        (lambda m, set: set(settings, "gain", 2), "settings.gain"),
+        (lambda m, set: set(f"{__name__}.shift", 2), "shift"),
+        (lambda m, set: m.mask.zero_(), "model.mask"),
+        (lambda m, set: set(m, "mask", torch.zeros(4)), "model.mask"),
+        (lambda m, set: m.ramp.fill(2), "model.ramp"),
+    ],
+)
+def test_a_change_is_an_error_that_names_it(started, monkeypatch, change, name):
+    model, exe, batch = started
+    change(model, monkeypatch.setattr)
+    for _ in range(2):
+        with pytest.raises(sg.StepgraphError, match=name):
+            exe.run(batch)
+    assert exe.scope["@step"] == 1
+
+
+def test_what_does_not_matter_is_no_error(started, monkeypatch):
+    model, exe, batch = started
+    model.load_state_dict(exe.state_dict(), assign=True)
+    model.eval().requires_grad_(False).a.register_forward_hook(lambda *_: None)
+    model(**rows(5))
+    model.mask, model.verbose = model.mask.clone(), True
+    model.config = types.SimpleNamespace(**vars(model.config))
+    model.config.loss["name"] = "squares"
+    for step in range(8):
+        if step == 3:  # by now it knows what the model only prints
+            monkeypatch.setattr(Tracer, "trace", None)
+        model.step = model.epoch = model.config.epoch = step + 1
+        model.notes.append(step)
+        exe.run(batch)
+    model.temperature = 1
+    exe.run(batch)
+    assert not model.training and not model.a.weight.requires_grad
+
+
+def test_the_run_goes_on_once_the_value_is_back(started):
+    model, exe, batch = started
+    model.temperature = 2.0
+    with pytest.raises(sg.StepgraphError):
+        exe.run(batch)
+    assert sg.Executor(pickle.loads(pickle.dumps(exe.program)), device="cpu").run(batch)
+    model.temperature = 1.0
+    assert exe.run(batch)
+
+
+def test_a_threshold_is_noticed_when_it_is_crossed():
+    state = {"step": 0}
+    exe = sg.Executor(
+        sg.export(model := Toy(), rows(3), fn=lambda m, x: m(x) * (state["step"] > 1))
+    )
+    state["step"] = 1
+    exe.run(rows(3))
+    state["step"] = 2
+    with pytest.raises(sg.StepgraphError, match=r"state\['step'\] \(from 1 to 2\)"):
+        exe.run(rows(3))
+    assert model.training
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.lerp_(torch.ones_like(weight), 0.1),
+        lambda weight: weight.data[1, 2].mul_(0.99),
+        lambda weight: setattr(weight, "data", weight.data * 0.9),
+        lambda weight: torch._foreach_mul_([weight.data], 0.9),
+    ],
+)
+@pytest.mark.parametrize("memory", ["own", "shared"])
+def test_a_teacher_that_is_updated(device, write, memory):
+    teacher = nn.Linear(4, 4).requires_grad_(False).to(device)
+    teacher = teacher.share_memory() if memory == "shared" else teacher
+    batch = {"x": torch.randn(3, 4, device=device)}
+
+    def start():
+        program = sg.export(Toy().to(device), batch, fn=lambda m, x: m(teacher(x)))
+        return sg.Executor(program, backend="reference")
+
+    exe = start()
+    teacher(batch["x"]), teacher.bias.mul_(1)
+    exe.run(batch)
+    write(teacher.weight)
+    start().run(batch)
+    with pytest.raises(sg.StepgraphError, match=r"since export: teacher\.weight\."):
+        exe.run(batch)
+
+
+def test_the_program_keeps_no_model_alive():
+    options = types.SimpleNamespace(scale=2, table={"used": 1, "other": 1})
+    model = Tuned()
+    model.itself = [model.forward]
+    program = sg.export(
+        model, rows(3), fn=lambda m, x: m(x) * options.scale * options.table["used"]
+    )
+    exe, weight = sg.Executor(program), weakref.ref(model.a.weight)
+    exe.run(rows(3))
+    del model
+    gc.collect()
+    assert weight() is None
+    options.table["other"] = 2
+    exe.run(rows(3))
+    options.scale = 3
+    with pytest.raises(sg.StepgraphError, match=r"options\.scale"):
+        exe.run(rows(3))
+
+
+def test_a_follower_hears_of_modes_hooks_and_weights():
+    model = Tuned()
+    _, guards = export_followed(model, rows(3))
+    assert guards.changes() == []
+    model.drop.eval(), model.a.bias.requires_grad_(False), model.total.zero_(), model.mask.zero_()
+    model.a.register_forward_hook(print)
+    model.temperature = 2.0
+    changes = guards.changes()
+    assert {change.name: change.subject for change in changes} == {
+        "model.drop.training": Subject.MODE,
+        "model.a.bias": Subject.STATE,
+        "model.total": Subject.STATE,
+        "model.mask": Subject.TENSOR,
+        "model.a._forward_hooks": Subject.HOOKS,
+        "model.temperature": Subject.VALUE,
+    }
+    for change in changes:
+        guards.accept(change)
+    assert guards.changes() == []
+    model.mask.data.add_(1)
+    assert [change.name for change in guards.changes()] == ["model.mask"]
+
+
+@pytest.mark.parametrize("extra", [{"version": 3, "names": ["a"]}, torch.arange(3.0)], ids=type)
+def test_extra_state_goes_back_into_the_model(tmp_path, extra):
+    class Versioned(Toy):
+        def get_extra_state(self):
+            return self.extra
+
+        def set_extra_state(self, state):
+            self.extra = state
+
+    model = nn.Sequential(Versioned())
+    model[0].extra = extra
+    program = sg.export(model, {"input": torch.randn(3, 4)}).with_state(model.state_dict())
+    program.save(tmp_path / "model.sgp")
+    model[0].extra = "later"
+    for each, wanted in ((program, "later"), (sg.load(tmp_path / "model.sgp"), extra)):
+        model.load_state_dict(sg.Executor(each, device="cpu").state_dict())
+        assert repr(model[0].extra) == repr(wanted)

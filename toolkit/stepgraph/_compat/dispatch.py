@@ -1,0 +1,29 @@
+"""torch's dispatcher: its modes, and the schemas of its ops."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+
+def by_name(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments in the order of its schema, defaults included."""
+    return {
+        parameter.name: args[position]
+        if position < len(args)
+        else kwargs.get(parameter.name, parameter.default_value)
+        for position, parameter in enumerate(op._schema.arguments)
+    }
+
+
+@functools.cache
+def takes(op: Any, keyword: str) -> bool:
+    parameters = op._schema.arguments if isinstance(op, OpOverload) else ()
+    return any(parameter.name == keyword and parameter.kwarg_only for parameter in parameters)
+
+
+def is_mutable(op: Any) -> bool:
+    return bool(op._schema.is_mutable)

@@ -1,0 +1,33 @@
+"""The hooks of modules and parameters, which torch has no public way to list."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+# Where a module keeps its hooks, and its parts.
+HOOK_TABLES = (
+    "_forward_hooks",
+    "_forward_pre_hooks",
+    "_backward_hooks",
+    "_backward_pre_hooks",
+)
+CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    """On the tensor, or on its AccumulateGrad node. DDP's own, in C++, do not count."""
+    if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        return True
+    if not parameter.requires_grad or parameter.is_inference():
+        return False
+    node = torch.autograd.graph.get_gradient_edge(parameter).node
+    for register in (node.register_prehook, node.register_hook):
+        with register(lambda *_: None) as handle:  # a handle leads to all hooks of its kind
+            if len(handle.hooks_dict_ref() or ()) > 1:
+                return True
+    return False
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return any((*module._get_backward_hooks(), module._get_backward_pre_hooks()))

@@ -1,0 +1,57 @@
+"""Tells, without reading a tensor or waiting for its device, that nothing has written into it.
+
+A version counter misses writes through `.data`, which is how most code updates a teacher. So the
+memory is also marked as copy-on-write. It has one owner, so a write copies nothing, and only takes
+the mark away.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_WHOLE_BYTES, _SAMPLES = 2**20, 256
+# Marks are numbered, since one watcher's new mark would hide a write from another.
+_marks: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+_numbers = itertools.count()
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def watch(tensor: Tensor) -> Hashable:
+    """The tensor's stamp, which a write from now on changes."""
+    memory = tensor.untyped_storage()
+    # NumPy's memory, or memory that NumPy has a view of, can be written behind torch's back.
+    if memory.resizable() and not _is_marked(tensor):
+        with contextlib.suppress(RuntimeError):  # mapped files and shared memory take no mark
+            torch._lazy_clone(tensor.detach())
+        _marks[memory] = next(_numbers)
+    return stamp(tensor)
+
+
+def stamp(tensor: Tensor) -> Hashable:
+    """It may change without a write, when some op asks for a pointer that it could write to."""
+    if _is_marked(tensor):
+        return id(tensor), version(tensor), _marks.get(tensor.untyped_storage())
+    if not tensor.is_cpu:
+        return id(tensor), version(tensor)
+    memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
+    words = memory[: len(memory) // 4 * 4].view(torch.int32) if len(memory) > 64 else memory
+    return id(tensor), version(tensor), sample(numpy.from_dlpack(words))
+
+
+def sample(array: Any) -> bytes:
+    """All of a NumPy array, or evenly spaced elements of a large one."""
+    if array.nbytes > _WHOLE_BYTES:
+        array = array.flat[:: array.size // _SAMPLES | 1]
+    return bytes(array.tobytes())
