@@ -15,7 +15,9 @@ from stepgraph._compat.hooks import (
     PARAMETERS,
     has_backward_hooks,
     has_gradient_hooks,
+    is_persistent,
 )
+from stepgraph._compat.interception import TorchPatches
 from stepgraph._compat.patches import Patches, unpatched
 
 
@@ -27,8 +29,8 @@ def test_a_patch_of_what_is_not_there_fails():
 def test_module_calls_are_wrapped_with_their_hooks_in_one_thread():
     module, seen, original = nn.Identity(), [], nn.Module._call_impl
     module.register_forward_hook(lambda _, args, result: result + 1)
-    with Patches() as patches:
-        patches.wrap_module_calls(lambda call, *args: seen.append(call(*args)))
+    with TorchPatches() as patches:
+        patches.module_calls(lambda call, *args: seen.append(call(*args)))
         assert unpatched(nn.Module._call_impl) is original
         module(1)
         (thread := threading.Thread(target=module, args=[5])).start()
@@ -39,6 +41,8 @@ def test_module_calls_are_wrapped_with_their_hooks_in_one_thread():
 def test_hooks_lie_where_we_look():
     module = nn.Sequential(nn.BatchNorm1d(2))
     assert [len(vars(module[0])[name]) for name in (PARAMETERS, BUFFERS, CHILDREN)] == [2, 3, 0]
+    module.register_buffer("cache", None, persistent=False)
+    assert is_persistent(module[0], "running_mean") and not is_persistent(module, "cache")
     assert not has_backward_hooks(module)
     for kind in (
         "forward_hook",

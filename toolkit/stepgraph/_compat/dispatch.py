@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from torch._C import DispatchKey
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
@@ -25,5 +26,6 @@ def takes(op: Any, keyword: str) -> bool:
     return any(parameter.name == keyword and parameter.kwarg_only for parameter in parameters)
 
 
-def is_mutable(op: Any) -> bool:
-    return bool(op._schema.is_mutable)
+def is_composite(op: OpOverload) -> bool:
+    """Whether it is written in other ops, which `op.decompose` calls."""
+    return op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)

@@ -1,4 +1,4 @@
-"""The hooks of modules and parameters, which torch has no public way to list."""
+"""Where modules and parameters keep their hooks and parts; torch has no public way to ask."""
 
 from __future__ import annotations
 
@@ -27,6 +27,10 @@ def has_gradient_hooks(parameter: Tensor) -> bool:
             if len(handle.hooks_dict_ref() or ()) > 1:
                 return True
     return False
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
 
 
 def has_backward_hooks(module: nn.Module) -> bool:

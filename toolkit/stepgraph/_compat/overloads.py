@@ -35,6 +35,15 @@ def overload_name(op: Any) -> str:
     return str(op._overloadname)
 
 
+def qualified_name(op: Any) -> str:
+    """Such as `aten::add`, for all of its overloads."""
+    return str(op._schema.name)
+
+
+def results(op: Any) -> list[torch.Argument]:
+    return list(op._schema.returns)
+
+
 def is_mutable(op: Any) -> bool:
     return bool(op._schema.is_mutable)
 

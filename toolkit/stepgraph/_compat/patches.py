@@ -7,8 +7,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from torch import nn
-
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "unset"})()
 _replaced: dict[int, Any] = {}  # what each patch hides, by its id
 
@@ -56,10 +54,6 @@ class Patches(ExitStack):
             return wrapper(original, *args, **kwargs)
 
         return patched
-
-    def wrap_module_calls(self, wrapper: Callable[..., Any]) -> None:
-        """Around each call of a module, its hooks included."""
-        self.wrap(nn.Module, "_call_impl", wrapper)
 
     def _note(self, value: Any, original: Any) -> None:
         if id(value) not in _replaced:

@@ -17,6 +17,8 @@ import numpy
 import torch
 from torch import Tensor
 
+from .tensors import write_count
+
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _WHOLE_BYTES, _SAMPLES = 2**20, 256
 # Marks are numbered, since one watcher's new mark would hide a write from another.
@@ -25,7 +27,7 @@ _numbers = itertools.count()
 
 
 def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else write_count(tensor)
 
 
 def watch(tensor: Tensor) -> Hashable:

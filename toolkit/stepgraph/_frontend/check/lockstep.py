@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepgraph._compat.dispatch import TorchDispatchMode, by_name, is_mutable, takes
+from stepgraph._compat.dispatch import TorchDispatchMode, by_name, takes
+from stepgraph._compat.overloads import is_mutable
 
 from ..tracer.fakes import map_tensors, tensors_in
 

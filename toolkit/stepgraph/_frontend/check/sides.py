@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.fx import Node
 
-from stepgraph._compat.patches import Patches
+from stepgraph._compat.interception import TorchPatches
 from stepgraph._compat.writes import version
 from stepgraph._ir.context import Context
 from stepgraph._ir.nodes import info
@@ -143,8 +143,8 @@ class Sides:
             note(module, "returned", result)
             return result
 
-        with Patches() as patches:
-            patches.wrap_module_calls(call)
+        with TorchPatches() as patches:
+            patches.module_calls(call)
             yield
 
 

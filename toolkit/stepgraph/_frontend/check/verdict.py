@@ -8,10 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from stepgraph._compat.patches import Patches
+from stepgraph._compat.interception import TorchPatches
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.evaluation import plain_torch
 from stepgraph._ir.nodes import info
@@ -94,13 +93,10 @@ class Check:
 
     @contextmanager
     def _borrowing_model(self, closely: bool) -> Iterator[None]:
-        with Patches() as patches:
-            attention = F.scaled_dot_product_attention
-            steady = patches.wrapped(attention, attention_without_draws)
-            if closely:
-                patches.set(F, "scaled_dot_product_attention", steady)
+        with TorchPatches() as patches:
             patches.callback(self._sides.restore_tensors)
-            with self._tracer.undoing({id(attention): steady} if closely else {}):
+            stand_ins = patches.attention(attention_without_draws) if closely else {}
+            with self._tracer.undoing(stand_ins):
                 yield
 
     def _call(self, sizes: Sizes, earlier: Sequence[Sizes], closely: bool) -> None:

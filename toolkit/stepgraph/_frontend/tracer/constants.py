@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
+from stepgraph._compat.overloads import results
 from stepgraph._ir.context import Context
 from stepgraph._ir.evaluation import call_op
 from stepgraph._ir.op import is_random, op_name
@@ -36,7 +37,7 @@ def known_answer(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any])
             else:
                 indices.append(index)
         return recorder.record(op, (args[0], indices), {})
-    gives_tensor = "Tensor" in str(op._schema.returns[0].type)
+    gives_tensor = "Tensor" in str(results(op)[0].type)
     question = f"calls {op_name(op)}, whose result's size depends on data" if gives_tensor else ""
     args, kwargs = map_tensors(lambda x: contents(recorder, x, question), (args, kwargs))
     with recorder.fakes.for_real():

@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
+from stepgraph._compat.fakes import expression_of, guards_of, new_symbol
+from stepgraph._compat.recording import unified
 from stepgraph._ir.sizes import RESERVED_NAMES, Size
 from stepgraph._ir.symbolic import SYMBOLIC, to_size
 from stepgraph._ir.types import TensorType
@@ -48,9 +50,10 @@ class Dimensions:
         # torch takes a size of 1 for a constant, so it is traced as 2 and checked afterwards.
         self._hints = {(feed, dim): max(example[feed].shape[dim], 2) for feed, dim in free}
         self._sizes = {
-            a: self.fakes.size(f"axis{i}", n) for i, (a, n) in enumerate(self._hints.items())
+            a: new_symbol(self.fakes.mode, f"axis{i}", n)
+            for i, (a, n) in enumerate(self._hints.items())
         }
-        self._symbols = {axis: size.node.expr for axis, size in self._sizes.items()}
+        self._symbols = {axis: expression_of(size) for axis, size in self._sizes.items()}
         self._names: dict[Any, str | int] = {}
         self._frozen: dict[Any, Any] = {}
         self.dims: dict[str, int] = {}
@@ -92,18 +95,17 @@ class Dimensions:
         """A symbolic number as a Size or a plain number; anything else as it is."""
         if not isinstance(value, SYMBOLIC):
             return value
-        expression = value.node.expr
+        expression = expression_of(value)
         if expression not in self._frozen:
             self._frozen[expression] = to_size(expression, self._names)
         return self._frozen[expression]
 
     def resolve(self) -> None:
         """After the trace: name the symbols that it left free, and fix the others."""
-        shapes = self.fakes.shapes
-        guards = [guard.expr for guard in shapes.guards]
-        unified = [shapes.replace(guard) for guard in guards]
+        guards = guards_of(self.fakes.mode)
+        simplest = [unified(self.fakes.mode, guard) for guard in guards]
         for axis in sorted(self._sizes, key=lambda axis: (axis not in self._named, axis[1])):
-            name = self._name(axis, unified)
+            name = self._name(axis, simplest)
             self._names[self._symbols[axis]] = name
             if isinstance(name, str):
                 self.dims[name] = self._hints[axis]
@@ -112,9 +114,9 @@ class Dimensions:
         self.of_ops = {to_size(guard, self._names) for guard in self.fakes.guards_of_ops}
 
     def _name(self, axis: Axis, guards: list[Any]) -> str | int:
-        expression, hint, (feed, dim) = self._sizes[axis].node.expr, self._hints[axis], axis
+        expression, hint, (feed, dim) = expression_of(self._sizes[axis]), self._hints[axis], axis
         if expression.is_number and axis in self._named:
-            fixed_at = self.fakes.shapes.fixed_at
+            fixed_at = self.fakes.fixed_at
             raise refusal(
                 f"needs dimension {dim} of {feed!r} to be {hint}, so it cannot be the dynamic "
                 f"{self._named[axis]!r}",
@@ -127,16 +129,17 @@ class Dimensions:
 
     def _name_of_twin(self, axis: Axis, guards: list[Any]) -> str | None:
         """The name of an axis that this one equals, or is as long as and shares a guard with."""
-        expression = self._sizes[axis].node.expr
+        expression = expression_of(self._sizes[axis])
         symbols = expression.free_symbols
         linked = symbols.union(*(g.free_symbols for g in guards if g.free_symbols & symbols))
         twins = []
         for other, size in self._sizes.items():
             name = self._names.get(self._symbols[other])
             is_linked = (
-                self._hints[other] == self._hints[axis] and size.node.expr.free_symbols & linked
+                self._hints[other] == self._hints[axis]
+                and expression_of(size).free_symbols & linked
             )
-            differs = (size.node.expr != expression, other[1] != axis[1])
+            differs = (expression_of(size) != expression, other[1] != axis[1])
             if isinstance(name, str) and is_linked and (axis[1] or not all(differs)):
                 twins.append((differs, name))
         return min(twins)[1] if twins else None

@@ -1,4 +1,4 @@
-"""Runs ops on tensors without data, and remembers the answers (private torch APIs).
+"""Runs ops on tensors without data, and remembers the answers.
 
 All fakes are on the CPU, whatever the model is told: a program names no device.
 """
@@ -12,38 +12,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensor,
-    FakeTensorMode,
-)
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._python_dispatch import _disable_current_modes
 
 from stepgraph._compat.dispatch import takes
+from stepgraph._compat.fakes import expression_of, fake_dispatch, guards_of
+from stepgraph._compat.recording import memory_of, new_fake, strict_fake_mode, way_back
 from stepgraph._ir.symbolic import SYMBOLIC, call_on_fakes
 
 from .source import current_line
 
 CPU = torch.device("cpu")
-NEEDS_DATA = (DataDependentOutputException, DynamicOutputShapeException)
-
-
-class _Shapes(ShapeEnv):
-    def __init__(self) -> None:
-        super().__init__(
-            duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
-        )
-        self.fixed_at: dict[Any, str] = {}
-
-    def _set_replacement(self, a: Any, tgt: Any, msg: str) -> None:
-        if tgt.is_number:
-            self.fixed_at.setdefault(a, current_line())
-        super()._set_replacement(a, tgt, msg)
 
 
 @dataclass(frozen=True)
@@ -59,29 +36,16 @@ class Result:
 
 class Fakes:
     def __init__(self) -> None:
-        self.shapes = _Shapes()
-        self._mode = FakeTensorMode(shape_env=self.shapes)
+        self.fixed_at: dict[Any, str] = {}  # the line that made each symbol a number
+        self.mode = strict_fake_mode(lambda s: self.fixed_at.setdefault(s, current_line()))
         self.guards_of_ops: list[Any] = []  # those that torch's shape rules have added
         self._known: dict[Hashable, Any] = {}
-        self._keys = (
-            torch._C._dispatch_tls_local_include_set(),
-            torch._C._dispatch_tls_local_exclude_set(),
-        )
-
-    def size(self, name: str, hint: int) -> Any:
-        symbol = self.shapes.create_symbol(hint, ConstantSource(name), DimDynamic.DYNAMIC)
-        return self.shapes.create_symintnode(symbol, hint=hint)
+        self._outside_trace = way_back()
 
     def tensor(
         self, dtype: torch.dtype, shape: Sequence[Any], strides: Sequence[Any] | None = None
     ) -> Tensor:
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            meta = torch.empty_strided(
-                shape, _dense(shape) if strides is None else strides, dtype=dtype, device="meta"
-            )
-        fake = FakeTensor(self._mode, meta, CPU)
-        torch._C._set_throw_on_mutable_data_ptr(fake)  # an extension would write to address 0
-        return fake
+        return new_fake(self.mode, dtype, shape, _dense(shape) if strides is None else strides)
 
     def like(self, tensor: Tensor) -> Tensor:
         return self.tensor(tensor.dtype, tensor.shape, tensor.stride())
@@ -102,41 +66,24 @@ class Fakes:
             given = tensors_in((args, kwargs))
             if takes(op, "device"):
                 kwargs["device"] = CPU
-            known = len(self.shapes.guards)
+            known = len(guards_of(self.mode))
             with self.faking():
                 results = call_on_fakes(op, args, kwargs)
-            self.guards_of_ops += (guard.expr for guard in self.shapes.guards[known:])
+            self.guards_of_ops += guards_of(self.mode)[known:]
             self._known[key] = map_tensors(lambda x: _result(x, given), results)
         return self._known[key]
 
     @contextmanager
     def faking(self) -> Iterator[None]:
         """Step out of the trace, to run ops on fakes without recording them."""
-        with self.for_real(), self._mode, enable_python_dispatcher():
+        with self.for_real(), fake_dispatch(self.mode):
             yield
 
     @contextmanager
     def for_real(self) -> Iterator[None]:
         """Step out of the trace, to work on tensors that have data."""
-        with (
-            _disable_current_modes(),
-            torch._C._ForceDispatchKeyGuard(*self._keys),
-            torch._C.DisableTorchFunction(),
-            torch.no_grad(),
-        ):
+        with self._outside_trace(), torch.no_grad():
             yield
-
-
-def whole_ops() -> Any:
-    """Turn autograd off: it would break `linear` or `layer_norm` up before a mode sees them."""
-    keys = DispatchKeySet(DispatchKey.AutogradFunctionality)
-    for key in ("AutogradOther", "AutogradNestedTensor", "ADInplaceOrView"):
-        keys = keys.add(getattr(DispatchKey, key))
-    return torch._C._ExcludeDispatchKeyGuard(keys)
-
-
-def is_fake(value: object) -> bool:
-    return isinstance(value, FakeTensor)
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -159,7 +106,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 def symbolic_sizes_in(value: Any, depth: int = 3) -> list[Any]:
     """The dynamic sizes in a Python value, and in the shapes of its tensors."""
     if isinstance(value, SYMBOLIC):
-        return [value] if value.node.expr.free_symbols else []
+        return [value] if expression_of(value).free_symbols else []
     if isinstance(value, Tensor):
         parts: Any = value.shape
     elif isinstance(value, list | tuple):
@@ -173,7 +120,7 @@ def spelling(size: Any) -> Any:
     """A size in a form that can be hashed and compared without assuming anything of it."""
     if not isinstance(size, SYMBOLIC):
         return size
-    expression = size.node.expr
+    expression = expression_of(size)
     return int(expression) if expression.is_Integer else expression
 
 
@@ -200,8 +147,8 @@ def _key(value: Any) -> Any:
 def _result(tensor: Tensor, given: list[Tensor]) -> Result:
     if tensor.layout is not torch.strided or tensor.is_quantized:
         raise TypeError("a program holds only dense tensors, not sparse or quantized ones")
-    memories = [x.untyped_storage()._cdata for x in given]
-    memory = tensor.untyped_storage()._cdata
+    memories = list(map(memory_of, given))
+    memory = memory_of(tensor)
     shares = memories.index(memory) if memory in memories else None
     is_argument = shares is not None and given[shares] is tensor
     return Result(tensor.dtype, tuple(tensor.shape), tensor.stride(), shares, is_argument)

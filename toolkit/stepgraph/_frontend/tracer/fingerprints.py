@@ -8,10 +8,10 @@ from collections.abc import Collection, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 
 from stepgraph._compat.dispatch import by_name
+from stepgraph._compat.overloads import OpOverload
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.op import is_random, op_name
 from stepgraph._ir.ordering import ancestors

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from stepgraph._compat.custom_gradients import Function
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.nodes import Info
 from stepgraph._ir.op import op_name
@@ -25,23 +25,6 @@ from .source import refusal
 
 if TYPE_CHECKING:
     from .recorder import Recorder
-
-
-@dataclass(frozen=True)
-class Function:
-    """The methods of an autograd Function, as they were before tracing patched any."""
-
-    name: str
-    forward: Callable[..., Any]
-    setup_context: Callable[..., Any] | None
-    backward: Callable[..., Any]
-
-    @staticmethod
-    def of(cls: Any) -> Function:
-        base = torch.autograd.Function
-        setup = None if cls.setup_context is base.setup_context else cls.setup_context
-        backward = cls.backward if cls.vjp is base.vjp else cls.vjp
-        return Function(cls.__name__, cls.forward, setup, backward)
 
 
 class _Context:

@@ -1,12 +1,7 @@
-"""Sees what never reaches the dispatcher: modules, regions, custom Functions, some Tensor methods.
-
-Every patch is undone when the trace ends, and leaves other threads alone.
-"""
+"""Handles what never reaches the dispatcher: modules, regions, Functions, some Tensor methods."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import itertools
 import os
 import random
@@ -15,28 +10,28 @@ import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from types import FrameType, SimpleNamespace
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
 
+from stepgraph._compat.custom_gradients import Function, intercept_functions
 from stepgraph._compat.hooks import has_backward_hooks
-from stepgraph._compat.patches import Patches
-from stepgraph._ir.nodes import Info
+from stepgraph._compat.interception import TorchPatches
+from stepgraph._compat.recording import DATA, GRAD_FN, IS_LEAF, is_fake, whole_ops
 from stepgraph._ir.op import call_whole
 
 from . import functions, torch_layers
 from .constants import contents
 from .effects import ENTROPY, Surroundings
-from .fakes import CPU, is_fake, same_shape, whole_ops
+from .fakes import CPU, same_shape
 from .places import DRAW_FIX
-from .questions import DEVICE_QUESTIONS
+from .questions import DEVICE_QUESTIONS, is_autocast_enabled
 from .recorder import Recorder
-from .source import current_line, is_users, is_users_class, refusal
+from .source import current_line, is_incidental, is_users, is_users_class, refusal
 
 _OWN_GRADIENTS = "a program has one backward: move that into a pass, or an autograd Function"
 _HOOK_FIX = "change the gradient in an autograd Function, which is kept, or in a pass"
@@ -55,20 +50,15 @@ def intercepting(
     """`follow` lets `around` read the code that runs, which takes Python's trace function."""
     with _Patches(recorder) as patches:
         patches.modules(model)
-        patches.autocast()
-        patches.checkpoints_and_functions()
-        patches.saved_tensor_hooks()
-        patches.seeds()
+        patches.regions()
+        patches.refusals()
         patches.einsum_plans()
-        patches.device()
-        patches.wrap(nn.TransformerEncoder, "forward", torch_layers.transformer_encoder)
+        patches.transformer_encoder(torch_layers.transformer_encoder)
+        patches.as_if_compiled(recorder.answers.is_compiling)
+        if recorder.answers.device != CPU:
+            patches.device_of_fakes(recorder.answers.device_for)
         for namespace in around.namespaces():
             patches.builtins(namespace)
-        recorder.answers.patch(patches)
-        for flag in ("_is_compiling_flag", "_is_exporting_flag"):
-            patches.set(torch.compiler, flag, True)
-        # Like torch.compile, leave out the checks that distributions make of their data.
-        patches.set(torch.distributions.Distribution, "_validate_args", False)
         if follow:
             patches.enter_context(around.following_code(patches.before_new_code))
         with whole_ops(), _Methods(recorder), recorder:
@@ -98,7 +88,7 @@ def _refuse(recorder: Recorder, what: str, fix: str) -> NoReturn:
         raise refusal(what, fix)
 
 
-class _Patches(Patches):
+class _Patches(TorchPatches):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder, self._recording = recorder, recorder.recording
@@ -137,8 +127,8 @@ class _Patches(Patches):
             self._recorder.assigned_at[path] = current_line()
             original(module, name, value)
 
-        self.wrap_module_calls(call)
-        self.wrap(nn.Module, "__setattr__", assign)
+        self.module_calls(call)
+        self.module_assignments(assign)
 
     def _check(self, module: nn.Module, path: str) -> None:
         if has_backward_hooks(module) and torch.is_grad_enabled():
@@ -150,148 +140,53 @@ class _Patches(Patches):
                 "use BatchNorm or GroupNorm there, or put it in eval mode",
             )
 
-    def autocast(self) -> None:
-        outer: list[Info] = []
+    def regions(self) -> None:
+        recorder, numbers = self._recorder, itertools.count()
 
-        def enter(original: Any, region: Any) -> Any:
-            if region._enabled and region.fast_dtype != torch.float32:
+        def autocast(casts: bool) -> Any:
+            if casts:
                 _refuse(
-                    self._recorder,
+                    recorder,
                     "turns autocast on, whose casts depend on the device",
                     "take the autocast out, and apply Amp; its only= and skip= choose modules",
                 )
-            outer.append(self._recording.where)
-            self._recording.where = dataclasses.replace(outer[-1], full_precision=True)
-            return region
+            return self._recording.within(full_precision=True)
 
-        def leave(original: Any, region: Any, *error: Any) -> None:
-            self._recording.where = outer.pop()
-
-        def is_enabled(original: Any, *args: Any) -> bool:
-            # Hugging Face's models enter their full-precision regions only if this says yes.
-            return sys._getframe(2).f_code.co_name == "maybe_autocast" or original(*args)
-
-        self.wrap(torch.autocast, "__enter__", enter)
-        self.wrap(torch.autocast, "__exit__", leave)
-        self.wrap(torch, "is_autocast_enabled", is_enabled)
-
-    def checkpoints_and_functions(self) -> None:
-        recorder, numbers, module = self._recorder, itertools.count(), torch.utils.checkpoint
-
-        def region() -> Any:
+        def checkpoint() -> Any:
             outer = self._recording.where.checkpoint
             return self._recording.within(checkpoint=next(numbers) if outer is None else outer)
 
-        def around(*args: Any, **kwargs: Any) -> Iterator[None]:
-            with region():
-                yield
-
-        def reentrant(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
+        def apply(function: Function, *args: Any, **kwargs: Any) -> Any:
+            if function.cls is not CheckpointFunction:
+                return functions.apply(recorder, function, *args, **kwargs)
+            run, _, *inputs = args
             # As in eager PyTorch, nothing inside gets a gradient unless an input needs one.
-            tracked = any(isinstance(x, Tensor) and x.requires_grad for x in args)
-            with region(), torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
-                return function(*args)
+            tracked = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
+            with checkpoint(), torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
+                return run(*inputs)
 
-        for name in vars(module).copy():
-            if name.startswith("_checkpoint_without_reentrant_generator"):
-                self.wrap(module, name, around)
+        def view_of(tensor: Tensor) -> Tensor:
+            with recorder.working():
+                return recorder.alias(tensor)
 
-        base = torch.autograd.Function
-        original = vars(base)["apply"]
-        known = {
-            cls: functions.Function.of(cls) for cls in _subclasses(base) if is_users_class(cls)
-        }
+        self.autocast(autocast, is_autocast_enabled)
+        self.checkpoints(checkpoint)
+        intercept_functions(self, apply, view_of, is_users_class)
 
-        def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-            if not self.in_own_thread():
-                return original.__get__(None, cls)(*args, **kwargs)
-            if cls is module.CheckpointFunction:
-                return reentrant(*args)
-            function = known.get(cls) or functions.Function.of(cls)
-            return functions.apply(recorder, function, *args, **kwargs)
-
-        self.set(base, "apply", classmethod(apply))
-        # `f = Foo.apply`, bound before the trace, escapes that; autograd then calls `forward`.
-        for cls, function in known.items():
-            self.set(cls, "forward", staticmethod(functools.partial(self._forward, function)))
-            self.set(cls, "setup_context", staticmethod(base.setup_context))
-
-    def _forward(self, function: functions.Function, ctx: Any, *args: Any, **kwargs: Any) -> Any:
-        """What a patched `forward` does."""
-        if not self.in_own_thread() or not hasattr(ctx, "next_functions"):
-            if not function.setup_context:
-                return function.forward(ctx, *args, **kwargs)
-            if not hasattr(ctx, "next_functions"):  # called by name, so `ctx` is an argument
-                return function.forward(ctx, *args, **kwargs)
-            result = function.forward(*args, **kwargs)
-            function.setup_context(ctx, args, result)
-            return result
-        # Autograd has turned gradients off; it left edges only if they were on.
-        needed = any(isinstance(x, Tensor) and x.requires_grad for x in args)
-        with torch.set_grad_enabled(bool(ctx.next_functions) or not needed):
-            result = functions.apply(self._recorder, function, *args, **kwargs)
-
-        def own(output: Any) -> Any:  # autograd would cut an input that is returned as it is
-            return self._recorder.alias(output) if any(output is x for x in args) else output
-
-        with self._recorder.working():
-            return tuple(map(own, result)) if isinstance(result, tuple) else own(result)
-
-    def saved_tensor_hooks(self) -> None:
-        graph = torch.autograd.graph
-
-        def enter(original: Any, hooks: Any) -> None:
-            if type(hooks) is not graph.save_on_cpu:  # which changes no value
+    def refusals(self) -> None:
+        def on_hooks(hooks: Any) -> None:
+            if type(hooks) is not torch.autograd.graph.save_on_cpu:  # which changes no value
                 _refuse(self._recorder, "sets hooks on the tensors that autograd saves", _HOOK_FIX)
-            original(hooks)
-
-        self.wrap(graph.saved_tensors_hooks, "__enter__", enter)
-
-    def device(self) -> None:
-        """A fake answers this question itself, in Python; `_Methods` has the others."""
-        answers = self._recorder.answers
-
-        def device(original: Any, tensor: Tensor) -> Any:
-            told = answers.device_for(sys._getframe(2).f_code.co_filename)
-            return original(tensor) if told == CPU else told
-
-        if answers.device != CPU:
-            self.set(
-                FakeTensor,
-                "device",
-                property(self.wrapped(vars(FakeTensor)["device"].fget, device)),
-            )
-
-    def einsum_plans(self) -> None:
-        """opt_einsum orders the products by their sizes, and reading a size would fix it."""
-
-        def plan(original: Any, equation: str, *operands: Tensor, **options: Any) -> Any:
-            shapes = ([n if type(n) is int else n.node.hint for n in x.shape] for x in operands)  # type: ignore[attr-defined]
-            return original(equation, *shapes, shapes=True, **options)
-
-        def planner(original: Any) -> Any:
-            return SimpleNamespace(contract_path=functools.partial(plan, original().contract_path))
-
-        self.wrap(torch.backends.opt_einsum, "get_opt_einsum", planner)
-
-    def seeds(self) -> None:
-        def reseed(*args: Any, **kwargs: Any) -> None:
-            _refuse(self._recorder, SETS_SEED, SEED_FIX)
 
         def entropy(original: Any, count: int) -> Any:
-            if is_users(sys._getframe(2).f_code.co_filename):
+            asker = sys._getframe(2)
+            if is_users(asker.f_code.co_filename) and not is_incidental(asker):
                 _refuse(self._recorder, _DRAWS_ENTROPY, DRAW_FIX)
             return original(count)
 
+        self.saved_tensor_hooks(on_hooks)
+        self.seeding(lambda *args, **kwargs: _refuse(self._recorder, SETS_SEED, SEED_FIX))
         self.wrap(os, "urandom", entropy)
-        for owner, name in itertools.product(
-            (torch, torch.random, torch.cuda), ("manual_seed", "seed", "set_rng_state")
-        ):
-            self.wrap(owner, name, reseed)
-
-
-def _subclasses(cls: Any) -> set[Any]:
-    return {found for child in cls.__subclasses__() for found in (child, *_subclasses(child))}
 
 
 def _short_name(path: str) -> str:
@@ -316,18 +211,18 @@ class _Methods(TorchFunctionMode):
             kwargs = {**kwargs, "device": CPU}
         asked = getattr(func.__self__, "__name__", "") if name == "__get__" else name
         if asked in DEVICE_QUESTIONS and is_fake(args[0]):
-            device = recorder.answers.device_for(sys._getframe(1).f_code.co_filename)
+            device = recorder.answers.device_for(sys._getframe(1))
             return DEVICE_QUESTIONS[asked](device)
         if func is call_whole:
             with recorder.working():
                 return recorder.record(args[0], args[1:], kwargs)
-        if name in ("__get__", "__set__") and func.__self__ is _DATA:
+        if name in ("__get__", "__set__") and func.__self__ is DATA:
             with recorder.working():
                 return self._set_data(*args) if args[1:] else self._data(args[0])
-        if name == "__get__" and func.__self__ in (_IS_LEAF, _GRAD_FN) and is_fake(args[0]):
+        if name == "__get__" and func.__self__ in (IS_LEAF, GRAD_FN) and is_fake(args[0]):
             with recorder.working():
                 is_leaf = recorder.is_leaf(args[0])
-            return is_leaf if func.__self__ is _IS_LEAF else None if is_leaf else _GradFn(recorder)
+            return is_leaf if func.__self__ is IS_LEAF else None if is_leaf else _GradFn(recorder)
         if name in ("tolist", "numpy", "__array__"):
             with recorder.working():
                 real = contents(recorder, args[0])
@@ -383,6 +278,3 @@ class _GradFn:
 def _is_one_integer(args: Any, kwargs: dict[str, Any]) -> bool:
     """`torch.tensor(x.shape[0])` would fix that size."""
     return bool(args) and type(args[0]) in (int, torch.SymInt) and not kwargs.get("requires_grad")
-
-
-_DATA, _IS_LEAF, _GRAD_FN = (vars(torch._C.TensorBase)[n] for n in ("data", "is_leaf", "grad_fn"))

@@ -7,12 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from stepgraph._compat.dispatch import by_name
+from stepgraph._compat.overloads import (
+    OpOverload,
+    is_mutable,
+    parameters,
+    qualified_name,
+    result_count,
+    written_arguments,
+)
+from stepgraph._compat.recording import is_fake
 from stepgraph._ir.op import op_name
 
-from .fakes import is_fake, same_shape, tensors_in
+from .fakes import same_shape, tensors_in
 from .memory import Value
 from .source import refusal
 
@@ -31,13 +39,13 @@ def run_functionally(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: A
         )
     if torch.Tag.inplace_view in op.tags:
         return _change_view(recorder, op, functional, *args)
-    given, schema = by_name(op, args, kwargs), op._schema
-    written = [given[p.name] for p in schema.arguments if p.alias_info and p.alias_info.is_write]
-    outs = {p.name for p in schema.arguments if p.is_out}
+    given = by_name(op, args, kwargs)
+    written = [given[name] for name in written_arguments(op)]
+    outs = {p.name for p in parameters(op) if p.is_out}
     if not outs and not op_name(op).endswith("_") and not op_name(op).startswith("__i"):
         args, kwargs = _split(functional, given)
     else:
-        missing = functional._schema.arguments[len(args) :]
+        missing = parameters(functional)[len(args) :]
         needed = {p.name for p in missing if not p.has_default_value()} - kwargs.keys()
         kwargs = {n: x for n, x in given.items() if n in needed or n in kwargs.keys() - outs}
     results, targets = tensors_in(functional(*args, **kwargs)), tensors_in(written)
@@ -51,13 +59,13 @@ def run_functionally(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: A
             )
         recorder.write(target, new)
     returned = own or written
-    return None if not schema.returns else returned[0] if len(returned) == 1 else tuple(returned)
+    return None if not result_count(op) else returned[0] if len(returned) == 1 else tuple(returned)
 
 
 def _split(op: OpOverload, given: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    parameters = op._schema.arguments
-    args = tuple(given[p.name] for p in parameters if not p.kwarg_only)
-    return args, {p.name: given[p.name] for p in parameters if p.kwarg_only and p.name in given}
+    every = parameters(op)
+    args = tuple(given[p.name] for p in every if not p.kwarg_only)
+    return args, {p.name: given[p.name] for p in every if p.kwarg_only and p.name in given}
 
 
 def _change_view(
@@ -78,16 +86,16 @@ def _change_view(
 
 @functools.cache
 def _functional_form(op: OpOverload) -> OpOverload | None:
-    name = op._schema.name.partition("::")[2]
+    name = qualified_name(op).partition("::")[2]
     stem = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     library = getattr(torch.ops, op.namespace)
     for packet in filter(None, (getattr(library, n, None) for n in (f"{stem}_functional", stem))):
         for overload in (getattr(packet, each) for each in packet.overloads()):
-            if not overload._schema.is_mutable and _parameters(overload) == _parameters(op):
+            if not is_mutable(overload) and _parameters(overload) == _parameters(op):
                 return overload
     return None
 
 
 def _parameters(op: OpOverload) -> list[str]:
-    kept = (p for p in op._schema.arguments if not p.is_out)
+    kept = (p for p in parameters(op) if not p.is_out)
     return [str(p.type) for p in kept if not (p.kwarg_only and p.name in _PLACEMENT)]

@@ -7,21 +7,19 @@ answer that models expect of a tracer, and the check against the real model must
 from __future__ import annotations
 
 import dataclasses
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
+from types import FrameType
 from typing import Any
 
 import torch
-
-from stepgraph._compat.patches import Patches
+from torch import nn
 
 from .fakes import CPU
+from .places import is_a
 from .source import current_line, is_own, is_users
 
-_AM_I_COMPILED = ("is_compiling", "is_exporting")
-_ORIGINALS = [getattr(torch.compiler, name) for name in _AM_I_COMPILED]
 DEVICE_QUESTIONS: dict[str, Callable[[torch.device], Any]] = {
     "is_cuda": lambda device: device.type == "cuda",
     "is_cpu": lambda device: device.type == "cpu",
@@ -58,21 +56,20 @@ class Answers:
             self.asked[question] = current_line()
         return question not in self.changed
 
-    def device_for(self, file: str) -> torch.device:
+    def device_for(self, asker: FrameType) -> torch.device:
         """torch's own layers hear "CPU": what they do on a GPU only picks a kernel."""
-        is_told = self.device != CPU and is_users(file) and self.is_first(Question.DEVICE)
-        return self.device if is_told else CPU
+        is_told = self.device != CPU and is_users(asker.f_code.co_filename)
+        return self.device if is_told and self.is_first(Question.DEVICE) else CPU
 
-    def stand_ins(self) -> dict[int, Any]:
-        """For the code that has written `from torch.compiler import is_compiling`."""
-        return {id(f): Patches().wrapped(f, self._is_compiling) for f in _ORIGINALS}
-
-    def patch(self, patches: Patches) -> None:
-        for name in _AM_I_COMPILED:
-            patches.wrap(torch.compiler, name, self._is_compiling)
-
-    def _is_compiling(self, original: Any) -> bool:
-        file = sys._getframe(2).f_code.co_filename
+    def is_compiling(self, asker: FrameType) -> bool:
+        file = asker.f_code.co_filename
         if is_own(file):
             return not self.is_first(Question.COMPILING)
         return self.is_first(Question.LIBRARY_COMPILING) if is_users(file) else True
+
+
+def is_autocast_enabled(asker: FrameType) -> bool:
+    """It is off. But a helper that holds no tensor, and asks only to choose an autocast region,
+    hears yes: Amp must see where the model would turn autocast off."""
+    chooses = is_users(asker.f_code.co_filename) and "autocast" in asker.f_code.co_names
+    return chooses and not any(is_a(x, torch.Tensor | nn.Module) for x in asker.f_locals.values())

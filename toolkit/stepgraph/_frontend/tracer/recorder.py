@@ -9,12 +9,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stepgraph._compat.calls import unheard
 from stepgraph._compat.dispatch import takes
+from stepgraph._compat.overloads import OpOverload
+from stepgraph._compat.recording import (
+    NEEDS_DATA,
+    is_fake,
+    pass_for_parameter,
+    without_function_modes,
+)
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.nodes import reads_only_type
@@ -23,7 +29,7 @@ from stepgraph._ir.variables import Kind
 
 from . import rules
 from .constants import known_answer
-from .fakes import CPU, NEEDS_DATA, Fakes, Result, is_fake, map_tensors, tensors_in
+from .fakes import CPU, Fakes, Result, map_tensors, tensors_in
 from .memory import Memory, Value, View
 from .questions import Answers
 from .recording import Recording, carries_gradient, facts, has_gradients
@@ -63,7 +69,7 @@ class Recorder(TorchDispatchMode):
     def working(self) -> Iterator[None]:
         """Around our own handling of tensors, while the model waits."""
         try:
-            with torch._C.DisableTorchFunction():
+            with without_function_modes():
                 yield
         except StepgraphError as error:
             self.refused = self.refused or error
@@ -110,7 +116,7 @@ class Recorder(TorchDispatchMode):
         for key, mark in vars(held.tensor).items():  # such as `weight.no_decay = True`
             vars(fake).setdefault(key, mark)
         if held.kind is Kind.PARAMETER:
-            fake._is_param = True
+            pass_for_parameter(fake)
         node = self.recording.input(held.name, fake, flows=held.trainable)
         self.inputs[node], self.state[held] = held, Value(fake, node)
         self.bind(held.tensor, self.state[held])

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
-from torch._library.custom_ops import OPDEFS
-from torch._ops import OpOverload
 
-from stepgraph._compat.dispatch import by_name
+from stepgraph._compat.custom_gradients import as_function, is_custom_op
+from stepgraph._compat.dispatch import by_name, is_composite
+from stepgraph._compat.fakes import without_guards
+from stepgraph._compat.overloads import OpOverload, is_mutable, parameters, qualified_name, results
+from stepgraph._compat.recording import example_of
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.op import op_name
 
@@ -47,25 +48,23 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
 
 @functools.cache
 def rule_for(op: OpOverload) -> Rule | None:
-    schema = op._schema
-    if schema.name in _RULES and not any(argument.is_out for argument in schema.arguments):
-        return _RULES[schema.name]
+    if qualified_name(op) in _RULES and not any(argument.is_out for argument in parameters(op)):
+        return _RULES[qualified_name(op)]
     if op.namespace == "profiler":
         return _unrecorded
     if "c10d" in op.namespace:
         return _collective
     if op_name(op).startswith("_assert"):
         return lambda *args, **kwargs: None
-    is_view = any(returned.alias_info for returned in schema.returns) and not schema.is_mutable
-    is_composite = op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
+    is_view = any(result.alias_info for result in results(op)) and not is_mutable(op)
     # flatten, chunk or T become the few views that passes know; a library's op loses its name.
-    if is_composite and (is_view or op.namespace != "aten"):
+    if is_composite(op) and (is_view or op.namespace != "aten"):
         return _decomposed
-    if schema.is_mutable:
+    if is_mutable(op):
         return run_functionally
-    if not schema.returns:
+    if not results(op):
         return _effect
-    return custom_op if schema.name in OPDEFS else None
+    return custom_op if is_custom_op(op) else None
 
 
 @_rule("feature_dropout", "alpha_dropout", "feature_alpha_dropout", "rrelu", "expand_as")
@@ -80,19 +79,11 @@ def custom_op(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> 
 
     One that needs data, or a kernel of its own, stays in the program by its name.
     """
-    definition, refused = OPDEFS[op._schema.name], recorder.refused
-    if kwargs:
+    function, refused = as_function(op, op_name(op)), recorder.refused
+    if function is None or kwargs or any(isinstance(x, list) for x in args):
         return NotImplemented
-
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        if definition._setup_context_fn:
-            definition._setup_context_fn(ctx=ctx, inputs=inputs, output=output)
-
-    backward = definition._backward_fn or torch.autograd.Function.backward
-    function = functions.Function(op_name(op), definition._init_fn, setup_context, backward)
-    is_plain = set(definition._backend_fns) == {None} and not any(isinstance(x, list) for x in args)
     try:
-        return functions.apply(recorder, function, *args) if is_plain else NotImplemented
+        return functions.apply(recorder, function, *args)
     except Exception:
         recorder.refused = refused
         return NotImplemented
@@ -212,7 +203,11 @@ def _slice(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any
     # torch would take x[-3:] or x[:3] for 3 long, and rule out the sizes at which it is not.
     size = x.shape[dim]
     bound = -start if type(start) is int and to_the_end else None if spelling(start) else end
-    if type(bound) is not int or isinstance(spelling(size), int) or not 3 <= bound < size.node.hint:
+    if (
+        type(bound) is not int
+        or isinstance(spelling(size), int)
+        or not 3 <= bound < example_of(size)
+    ):
         return NotImplemented
     if spelling(step) != 1 or not recorder.answers.is_first(Question.SLICE):
         return NotImplemented
@@ -280,16 +275,16 @@ def _batch_norm(recorder: Recorder, op: OpOverload, *args: Any) -> Any:
         return NotImplemented
     x, weight, bias, mean, variance, training, momentum, eps = args[:8]
     if mean is None:
-        results = aten._native_batch_norm_legit.no_stats(x, weight, bias, True, momentum, eps)
+        parts = aten._native_batch_norm_legit.no_stats(x, weight, bias, True, momentum, eps)
     elif not training:
-        results = aten._native_batch_norm_legit_no_training(*args[:5], momentum, eps)
+        parts = aten._native_batch_norm_legit_no_training(*args[:5], momentum, eps)
     else:
-        results = aten._native_batch_norm_legit_functional(*args[:8])
+        parts = aten._native_batch_norm_legit_functional(*args[:8])
         with torch.no_grad():  # the op gives its new statistics no gradient
-            for statistic, new in zip((mean, variance), results[3:], strict=True):
+            for statistic, new in zip((mean, variance), parts[3:], strict=True):
                 facts(recorder.read(new)).flows = False
                 statistic.copy_(new)
-    return results[0] if op is aten.batch_norm.default else tuple(results[:3])
+    return parts[0] if op is aten.batch_norm.default else tuple(parts[:3])
 
 
 @_rule("instance_norm")
@@ -310,7 +305,7 @@ def _cdist(recorder: Recorder, op: OpOverload, x: Tensor, y: Tensor, *args: Any)
     """It picks a method by the number of rows, which is no condition of the program's."""
     if not same_shape(x.shape[:-2], y.shape[:-2]):
         return NotImplemented
-    with recorder.fakes.shapes.suppress_guards():
+    with without_guards(recorder.fakes.mode):
         return _plainly(recorder, op, x, y, *args)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stepgraph._compat.hooks import BUFFERS, PARAMETERS, is_persistent
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.extra_state import is_key
 from stepgraph._ir.types import TensorType
@@ -58,7 +59,7 @@ def held_by(model: nn.Module) -> list[Held]:
     found: dict[int, Held] = {}
     for kind in (Kind.PARAMETER, Kind.BUFFER, Kind.CONSTANT):
         for path, module in modules:
-            tables = {Kind.PARAMETER: module._parameters, Kind.BUFFER: module._buffers}
+            tables = {Kind.PARAMETER: vars(module)[PARAMETERS], Kind.BUFFER: vars(module)[BUFFERS]}
             table: dict[str, Tensor | None] = tables.get(kind, vars(module))
             for key, tensor in table.items():
                 if not isinstance(tensor, Tensor):
@@ -69,7 +70,7 @@ def held_by(model: nn.Module) -> list[Held]:
                 held.places.append((table, key))
                 if kind is not Kind.CONSTANT:
                     check_dense(tensor, f"The model's {name!r}")
-                    if key not in module._non_persistent_buffers_set:
+                    if is_persistent(module, key):
                         held.keys.append(name)
     _follow_renamed_keys(model, found)
     return list(found.values())

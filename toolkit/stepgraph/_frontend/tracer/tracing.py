@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import inspect
-import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from operator import floordiv
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
+from stepgraph._compat.fakes import quiet_failures
+from stepgraph._compat.interception import TorchPatches
 from stepgraph._compat.patches import ABSENT
+from stepgraph._compat.recording import fewer_questions, without_modes
 from stepgraph._ir.errors import StepgraphError, a_kind, listing
 from stepgraph._ir.host_random import random_state, set_random_state
 from stepgraph._ir.op import is_random
@@ -85,7 +85,7 @@ class Tracer:
         with _quiet():
             registered = (held for held in self.state if held.kind is not Kind.CONSTANT)
             stand_ins = {id(held.tensor): recorder.hold(held).tensor for held in registered}
-            with self.undoing(stand_ins | answers.stand_ins()):
+            with self.undoing(stand_ins | TorchPatches().am_i_compiled(answers.is_compiling)):
                 first = _without_draws(call)
                 if writes := recorder.memory.unchecked_writes:
                     differentiated = first.differentiated()
@@ -236,7 +236,7 @@ def _without_draws(call: Callable[..., Trace]) -> Trace:
     states = generator_states()
 
     def is_reseeded() -> bool:
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with without_modes():
             return not all(torch.equal(g.get_state(), state) for g, state in states.items())
 
     trace = call(follow=True)
@@ -299,16 +299,7 @@ def named_outputs(result: Any) -> dict[str, Tensor]:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Shut out the caller's modes, torch's own warnings, and its choices between CPU libraries."""
-    with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings())
+    """Shut out torch's own warnings, and its needless questions about sizes."""
+    with warnings.catch_warnings(), quiet_failures(), fewer_questions():
         warnings.filterwarnings("ignore", module=r"(torch|stepgraph)(\.|$)")
-        logger = logging.getLogger("torch._subclasses.fake_tensor")
-        stack.callback(setattr, logger, "disabled", logger.disabled)
-        logger.disabled = True
-        # They ask about the batch size, and the answers would become conditions of the program.
-        for backend in (torch.backends.mkldnn, torch.backends.nnpack):
-            stack.callback(backend.set_flags, *backend.set_flags(False))
-        # So would a remainder that pooling's shape rule asks for, but does not need.
-        stack.enter_context(mock.patch("torch._meta_registrations.div_rtn", floordiv, create=True))
         yield

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from stepgraph._compat.overloads import OpOverload
+from stepgraph._compat.recording import memory_of
 from stepgraph._ir.nodes import is_item, operand
 from stepgraph._ir.op import op_name
 
@@ -46,6 +47,6 @@ def _saves(call: Node, node: Node, fakes: Fakes) -> bool:
     hooks = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: saved[0])
     with fakes.faking(), torch.enable_grad(), hooks:
         results = tensors_in(call.target(*args, **kwargs))  # type: ignore[operator]
-    memories = {tensor.untyped_storage()._cdata for tensor in saved}
+    memories = {memory_of(tensor) for tensor in saved}
     candidates = [inputs[node]] if node in inputs else results
-    return any(tensor.untyped_storage()._cdata in memories for tensor in candidates)
+    return any(memory_of(tensor) in memories for tensor in candidates)

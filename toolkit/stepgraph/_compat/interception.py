@@ -1,0 +1,127 @@
+"""Patches that show a tracer what never reaches the dispatcher. Other threads are left alone."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+
+from .patches import Patches
+from .recording import example_of
+
+Region = Callable[..., AbstractContextManager[Any]]
+# What `checkpoint` steps through around its function, in torch 2.14 and in 2.11.
+_CHECKPOINT_STEPS = (
+    "_checkpoint_without_reentrant_generator_impl",
+    "_checkpoint_without_reentrant_generator",
+)
+_AM_I_COMPILED = {name: getattr(torch.compiler, name) for name in ("is_compiling", "is_exporting")}
+
+
+class TorchPatches(Patches):
+    """A `wrapper` is called with the original function, and then with its arguments."""
+
+    def module_calls(self, wrapper: Callable[..., Any]) -> None:
+        """Around each call of a module, its hooks included."""
+        self.wrap(nn.Module, "_call_impl", wrapper)
+
+    def module_assignments(self, wrapper: Callable[..., Any]) -> None:
+        self.wrap(nn.Module, "__setattr__", wrapper)
+
+    def transformer_encoder(self, wrapper: Callable[..., Any]) -> None:
+        self.wrap(nn.TransformerEncoder, "forward", wrapper)
+
+    def attention(self, wrapper: Callable[..., Any]) -> dict[int, Any]:
+        """Returns the patch by the original's id, for code that has imported the function."""
+        original = F.scaled_dot_product_attention
+        self.wrap(F, "scaled_dot_product_attention", wrapper)
+        return {id(original): F.scaled_dot_product_attention}
+
+    def autocast(self, region: Region, is_enabled: Callable[[FrameType], bool]) -> None:
+        """`region(casts)` takes the place of each autocast region."""
+        entered: list[AbstractContextManager[Any]] = []
+
+        def enter(original: Any, autocast: Any) -> Any:
+            context = region(autocast._enabled and autocast.fast_dtype != torch.float32)
+            context.__enter__()
+            entered.append(context)
+            return autocast
+
+        def leave(original: Any, autocast: Any, *error: Any) -> None:
+            entered.pop().__exit__(None, None, None)
+
+        self.wrap(torch.autocast, "__enter__", enter)
+        self.wrap(torch.autocast, "__exit__", leave)
+        self.wrap(torch, "is_autocast_enabled", lambda *_: is_enabled(_asker()))
+
+    def checkpoints(self, region: Region) -> None:
+        """Those with `use_reentrant=False`. The others are an autograd Function."""
+
+        def steps(*args: Any, **kwargs: Any) -> Iterator[None]:
+            with region():
+                yield
+
+        module = torch.utils.checkpoint
+        found = [name for name in _CHECKPOINT_STEPS if name in vars(module)]
+        self.wrap(module, (found or _CHECKPOINT_STEPS)[0], steps)
+
+    def saved_tensor_hooks(self, on_enter: Callable[[Any], object]) -> None:
+        def enter(original: Any, hooks: Any) -> None:
+            on_enter(hooks)
+            original(hooks)
+
+        self.wrap(torch.autograd.graph.saved_tensors_hooks, "__enter__", enter)
+
+    def seeding(self, wrapper: Callable[..., Any]) -> None:
+        owners, names = (torch, torch.random, torch.cuda), ("manual_seed", "seed", "set_rng_state")
+        for owner, name in itertools.product(owners, names):
+            self.wrap(owner, name, wrapper)
+
+    def einsum_plans(self) -> None:
+        """opt_einsum orders the products by their sizes, and reading a size would fix it."""
+
+        def plan(original: Any, equation: str, *operands: Tensor, **options: Any) -> Any:
+            shapes = (list(map(example_of, x.shape)) for x in operands)
+            return original(equation, *shapes, shapes=True, **options)
+
+        def planner(original: Any) -> Any:
+            return SimpleNamespace(contract_path=functools.partial(plan, original().contract_path))
+
+        self.wrap(torch.backends.opt_einsum, "get_opt_einsum", planner)
+
+    def device_of_fakes(self, answer: Callable[[FrameType], torch.device]) -> None:
+        """A fake answers `.device` in Python, where no function mode sees it."""
+
+        def device(original: Any, tensor: Tensor) -> Any:
+            told = answer(_asker())
+            return original(tensor) if told.type == "cpu" else told
+
+        patched = self.wrapped(vars(FakeTensor)["device"].fget, device)
+        self.set(FakeTensor, "device", property(patched))
+
+    def as_if_compiled(self, answer: Callable[[FrameType], bool]) -> None:
+        """Like torch.compile, this also leaves out the checks that distributions make of data."""
+        for name, patch in zip(_AM_I_COMPILED, self.am_i_compiled(answer).values(), strict=True):
+            self.set(torch.compiler, name, patch)
+            self.set(torch.compiler, f"_{name}_flag", True)
+        self.set(torch.distributions.Distribution, "_validate_args", False)
+
+    def am_i_compiled(self, answer: Callable[[FrameType], bool]) -> dict[int, Any]:
+        """Stand-ins for `is_compiling` and `is_exporting`, by the originals' ids."""
+        originals = _AM_I_COMPILED.values()
+        return {id(f): self.wrapped(f, lambda _: answer(_asker())) for f in originals}
+
+
+def _asker() -> FrameType:
+    """From inside a wrapper, the frame that has called the patched function."""
+    return sys._getframe(3)
