@@ -7,7 +7,9 @@ import os
 import pickle
 import random
 import secrets
+import sys
 import types
+import uuid
 import weakref
 
 import numpy
@@ -165,6 +167,21 @@ def in_an_object_of_the_first_call(m, x):
     return m.a(x)
 
 
+def in_a_computed_global(m, x):
+    globals()["steps"] += 1  # here
+    return m.a(x)
+
+
+def in_one_of_pythons_modules(m, x):
+    sys.modules["math"].ticks = getattr(sys.modules["math"], "ticks", 0) + 1  # here
+    return m.a(x)
+
+
+def on_a_parameter(m, x):
+    m.a.bias.ticks = getattr(m.a.bias, "ticks", 0) + 1  # here
+    return m.a(x)
+
+
 class Node:
     def __init__(self, **attributes):
         vars(self).update(attributes)
@@ -180,6 +197,9 @@ class Node:
         (deep_in_an_attribute, Node(a=Node(b={"c": [Node(d=Clock())]})), r"b\['c'\].d.ticks"),
         (behind_a_proxy, (weakref.proxy(node := Node(a=0)), node), "model.thing.a"),
         (in_a_large_array, numpy.zeros(70_001), "model.thing"),
+        (in_a_computed_global, None, "steps"),
+        (in_one_of_pythons_modules, None, "math.ticks"),
+        (on_a_parameter, None, "model.a.bias.ticks"),
         (in_an_object_made_anew, Clock(), "model.thing"),
         (in_an_object_of_the_first_call, None, "model.thing.ticks"),
     ],
@@ -199,6 +219,7 @@ def test_state_at_any_distance(fn, thing, name):
         random.SystemRandom().random,
         lambda: secrets.randbelow(9),
         lambda: os.urandom(1)[0],
+        lambda: uuid.uuid4().int,
     ],
 )
 def test_a_rare_branch_on_the_systems_randomness(draw):

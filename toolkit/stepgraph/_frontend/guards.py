@@ -317,7 +317,7 @@ class _Builder:
         elif probe is type and not is_new and self._around.places_in(value):
             probe = id  # what is in it is guarded on another path
         entry = _Entry(name, subject, probe, probe(value))
-        if is_new and probe is not itself:
+        if is_new and probe is not itself and not is_a(value, Tensor):
             self._pending.append((entry, value))
         return entry
 

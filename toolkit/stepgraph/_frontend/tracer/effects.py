@@ -35,6 +35,7 @@ from .source import is_incidental, is_own, is_users, is_users_class, is_users_mo
 LARGEST_CONTAINER = 10_000  # a longer one is data: it is watched, but not entered
 _OPAQUE = (*PLAIN, *SYMBOLIC, enum.Enum, logging.Logger, random.SystemRandom)
 _COMPUTED_NAMES = {"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
+_FINDS_MODULES = {"modules", "import_module", "__import__"}
 Snapshot = dict[Place, Entries]
 
 
@@ -69,6 +70,7 @@ def names_in(code: types.CodeType) -> Names:
 class Surroundings:
     def __init__(self, model: nn.Module, fn: Callable[..., Any] | None) -> None:
         self.names = {CHILDREN, PARAMETERS, BUFFERS, *HOOK_TABLES, "forward", "__call__"}
+        self._assigned: set[str] = set()  # the attributes that the user's own code assigns
         self.computes_names = False  # the user's own code may read any attribute
         self.roots: list[Place] = []  # of globals, classes and Python modules
         self._places: list[Place] = []
@@ -103,6 +105,11 @@ class Surroundings:
 
     def enter_new_objects(self) -> None:
         """Also watch what the model has made and kept."""
+        for identity, stand_in in (self._stand_ins or {}).items():
+            if is_a(stand_in, Tensor):
+                self._pending += (
+                    (stand_in, p.label("")[:-1]) for p in self._seen.get(identity, (0, []))[1]
+                )
         for place, key in self.changes():
             self._follow(place, {key: place.read().get(key)})
         self._walk()
@@ -161,13 +168,17 @@ class Surroundings:
         elif not (is_method and is_a(frame.f_locals.get("self"), nn.Module)):
             return
         names = names_in(code)
-        if is_own(code.co_filename) and _COMPUTED_NAMES & (names.attributes | names.globals):
-            self.computes_names = True
+        if is_own(code.co_filename):
+            self.computes_names |= bool(_COMPUTED_NAMES & (names.attributes | names.globals))
+            self._assigned |= names.assigned
+            if _FINDS_MODULES & (names.attributes | names.globals):
+                found = sorted({str(frame.f_globals.get("__name__")), *names.attributes})
+                self._pending += ((sys.modules.get(name), name) for name in found)
         if new := names.attributes - self.names:
             self.names |= new
             for place in self._by_name:
-                if found := new.intersection(place.original):
-                    self._follow(place, {key: place.original[key] for key in sorted(found)})
+                if keys := new.intersection(place.original):
+                    self._follow(place, {key: place.original[key] for key in sorted(keys)})
         self._walk()
 
     def _note_globals(self, namespace: dict[str, Any], names: Names) -> None:
@@ -176,7 +187,8 @@ class Surroundings:
             self.roots.append(Place(namespace, places.GLOBALS, str, self._globals[id(namespace)]))
             self._places.append(self.roots[-1])
         place = next(place for place in self.roots if place.holder is namespace)
-        new = sorted(names.globals - self._globals[id(namespace)])
+        used = names.globals | (names.attributes if "globals" in names.globals else set())
+        new = sorted(used - self._globals[id(namespace)])
         self._globals[id(namespace)].update(new)
         self._follow(place, {key: place.original[key] for key in new if key in place.original})
         self._pending += ((sys.modules.get(name), name) for name in sorted(names.imported))
@@ -203,8 +215,8 @@ class Surroundings:
         if is_a(value, (type, types.ModuleType)):
             found = self._namespace_of(value)
             self.roots += found
-        elif is_a(value, Tensor) and (type(value) not in (Tensor, nn.Parameter) or not vars(value)):
-            found = []
+        elif is_a(value, Tensor):  # with marks such as `weight.no_decay = True`
+            found = [Place(value, places.ATTRIBUTES, lambda key: f"{name}.{key}", self._assigned)]
         else:
             found = places.of(value, name)
             self._pending.append((type(value), ""))
@@ -216,6 +228,8 @@ class Surroundings:
         has_containers = is_a(value, nn.Module) or type(value).__module__ in sys.stdlib_module_names
         for place in found:
             entries = place.original
+            if place.only is self._assigned:
+                continue
             if place.access.by_name:
                 self._by_name.append(place)
                 entries = {
@@ -227,12 +241,17 @@ class Surroundings:
             self._follow(place, entries)
 
     def _namespace_of(self, owner: Any) -> list[Place]:
-        is_class = is_a(owner, type)
-        if not (is_users_class if is_class else is_users_module)(owner):
+        def label(key: str) -> str:
+            return f"{name}.{key}"
+
+        name = owner.__name__
+        if not is_a(owner, type):  # torch's and Python's modules are watched, but not entered
+            only = self.names if is_users_module(owner) else self._assigned
+            return [Place(owner, places.ATTRIBUTES, label, only)]
+        if not is_users_class(owner):
             return []
-        self._pending += ((base, "") for base in (owner.__bases__ if is_class else ()))
-        access, name = places.CLASS if is_class else places.ATTRIBUTES, owner.__name__
-        return [Place(owner, access, lambda key: f"{name}.{key}", self.names)]
+        self._pending += ((base, "") for base in owner.__bases__)
+        return [Place(owner, places.CLASS, label, self.names)]
 
     def _swap(self, place: Place, stand_ins: Mapping[int, Any]) -> None:
         def swapped(x: Any) -> Any:  # a set of ids stays one, too

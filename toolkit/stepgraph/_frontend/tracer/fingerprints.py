@@ -54,8 +54,8 @@ class Fingerprints:
             if node.op == "placeholder":
                 held = trace.state.get(node)
                 what: object = (node in stale, identity(held) if held else node.target)
-            elif self._only_reshapes(node):
-                self._digests[node] = self._digests[node.all_input_nodes[0]]
+            elif source := self._only_reshapes(node):
+                self._digests[node] = self._digests[source]
                 continue
             else:
                 draws += is_random(node)
@@ -99,11 +99,15 @@ class Fingerprints:
             return node.args
         return x, dim, *slice(*bounds).indices(size)
 
-    def _only_reshapes(self, node: Node) -> bool:
-        if op_name(node.target) not in _RESHAPES:
-            return False
-        counts = (math.prod(self._shape(n)) for n in (node, node.all_input_nodes[0]))
-        return bool(next(counts) == next(counts))
+    def _only_reshapes(self, node: Node) -> Node | None:
+        """The input whose elements it has, if that is all."""
+        name, inputs = op_name(node.target), node.all_input_nodes
+        if name == "cat":  # as when a cache starts empty
+            inputs = [part for part in inputs if self._shape(part) != [0]]
+        if not (name in _RESHAPES or (name == "cat" and len(inputs) == 1)):
+            return None
+        is_whole = math.prod(self._shape(node)) == math.prod(self._shape(inputs[0]))
+        return inputs[0] if is_whole else None
 
     def _shape(self, node: Node) -> list[Any]:
         is_tensor = isinstance(facts(node).result, Result)

@@ -8,6 +8,7 @@ import random
 import secrets
 import sys
 import traceback
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
@@ -101,10 +102,9 @@ class _Patches(TorchPatches):
     def before_new_code(self, frame: FrameType) -> None:
         if is_users(frame.f_code.co_filename):
             self.builtins(frame.f_globals)
-        elif frame.f_code in ENTROPY and frame.f_locals.get("a") is None:  # `a` is a seed
-            files = (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
-            if is_users(next(f for f in files if f not in (random.__file__, secrets.__file__))):
-                self._recorder.refused = self._recorder.refused or refusal(_DRAWS_ENTROPY, DRAW_FIX)
+        is_unseeded = frame.f_code in ENTROPY and frame.f_locals.get("a") is None  # as in seed(a)
+        if is_unseeded and _draws_for_model(frame):
+            self._recorder.refused = self._recorder.refused or refusal(_DRAWS_ENTROPY, DRAW_FIX)
 
     def modules(self, model: nn.Module) -> None:
         paths = {id(module): path for path, module in model.named_modules()}
@@ -179,14 +179,22 @@ class _Patches(TorchPatches):
                 _refuse(self._recorder, "sets hooks on the tensors that autograd saves", _HOOK_FIX)
 
         def entropy(original: Any, count: int) -> Any:
-            asker = sys._getframe(2)
-            if is_users(asker.f_code.co_filename) and not is_incidental(asker):
+            if _draws_for_model(sys._getframe(2)):
                 _refuse(self._recorder, _DRAWS_ENTROPY, DRAW_FIX)
             return original(count)
 
         self.saved_tensor_hooks(on_hooks)
         self.seeding(lambda *args, **kwargs: _refuse(self._recorder, SETS_SEED, SEED_FIX))
         self.wrap(os, "urandom", entropy)
+
+
+def _draws_for_model(frame: FrameType) -> bool:
+    """Rather than for torch, or for the name of a temporary file."""
+    files = (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
+    asker = next(
+        file for file in files if file not in (random.__file__, secrets.__file__, uuid.__file__)
+    )
+    return is_users(asker) and not is_incidental(frame)
 
 
 def _short_name(path: str) -> str:

@@ -53,7 +53,7 @@ class Place:
     holder: Any
     access: Access
     label: Callable[[Any], str]  # the name of the entry with this key
-    only: Collection[str] | None = None  # if given, the other entries are none of our business
+    only: set[str] | None = None  # if given, the other entries are none of our business
     original: Entries = field(init=False)
     volatile: set[Any] = field(default_factory=set)  # the entries that the model itself assigns
 
@@ -66,9 +66,10 @@ class Place:
 
     def replaced_keys(self, old: Entries, new: Entries) -> list[Any]:
         """The entries that are not the very same in both."""
-        keys = {**old, **new}
+        keys: Collection[Any] = {**old, **new}
         if self.only is not None:  # an import is not undone
-            keys = [k for k in keys if k in self.only and type(new.get(k)) is not types.ModuleType]  # type: ignore[assignment]
+            named = sorted(self.only.intersection(keys))
+            keys = [key for key in named if type(new.get(key)) is not types.ModuleType]
         return [key for key in keys if not _same(old.get(key, ABSENT), new.get(key, ABSENT))]
 
     def changed_keys(self, old: Entries) -> list[Any]:
