@@ -67,22 +67,26 @@ class _Path:
     # Scalar feeds that divide. They are a sum's count, but only a coefficient of a mean.
     given: Count = field(default_factory=Count)
     averaged: bool = False
+    # A coefficient is a statistic of the batch, as the experts' loads are in a balance loss.
+    batchwide: bool = False
 
 
 def find_terms(draft: Draft, counts: Counts, loss: Node, active: Collection[Node]) -> Terms:
     """`active` are the values that have gradients."""
     walk = _Walk(draft, counts, loss, active)
-    found: dict[Edge, dict[Hashable, Count | None]] = {}
-    for edge, count in walk.leaves():
-        found.setdefault(edge, {})[count and counts.key(count)] = count
+    found: dict[Edge, list[tuple[Count | None, bool]]] = {}
+    for edge, count, is_exact in walk.leaves():
+        found.setdefault(edge, []).append((count, is_exact))
     means: dict[Hashable, Mean] = {}
     others = []
-    for edge, by_key in found.items():
-        (key, count), *more = by_key.items()
-        if count is None or more:
+    for edge in sorted(found, key=lambda edge: not all(exact for _, exact in found[edge])):
+        count, keys = found[edge][0][0], {c and counts.key(c) for c, _ in found[edge]}
+        is_exact = len(keys) == 1 and all(exact for _, exact in found[edge])
+        # A term that cannot be exact anyway is not worth a backward of its own.
+        if count and (is_exact or not means or counts.key(count) in means):
+            means.setdefault(counts.key(count), Mean(count)).edges.append(edge)
+        if not is_exact:
             others.append(edge[1])
-        else:
-            means.setdefault(key, Mean(count)).edges.append(edge)
     return Terms([means[key] for key in sorted(means, key=bool)], others, walk.divisors)
 
 
@@ -97,8 +101,8 @@ class _Walk:
             if fed or drawn or not self._per_example.isdisjoint(node.all_input_nodes):
                 self._per_example |= set() if is_scalar(node) or _joins_rows(node) else {node}
 
-    def leaves(self) -> Iterator[tuple[Edge, Count | None]]:
-        """Where the walk ends, with the term's count; None if the term is no mean."""
+    def leaves(self) -> Iterator[tuple[Edge, Count | None, bool]]:
+        """Where the walk ends; the term's count, if it has one; and whether it is a true mean."""
         pending: list[tuple[Edge, _Path]] = [((None, self._loss), _Path())]
         seen = set(pending)
         while pending:
@@ -115,7 +119,7 @@ class _Walk:
                 path = self._through_loss(node, path)
             count = path.count if path.averaged else path.count * path.given
             is_mean = is_loss or node in self._per_example or any(p > 0 for _, p in count.factors)
-            yield edge, count if is_mean else None
+            yield edge, count if is_mean else None, is_mean and not path.batchwide
 
     def _carries_data(self, value: Any) -> bool:
         return isinstance(value, Node) and value in self._active and self._counts.varies(value)
@@ -142,12 +146,15 @@ class _Walk:
             return []
         other = node.args[node.args[0] is inputs[0]]
         for factor, power in self._factors(other, 1 if name == "div" else -1):
-            if isinstance(factor, Size) or self._is_count(factor):
+            if isinstance(factor, Size) or (is_scalar(factor) and self._is_count(factor)):
                 count = Count.of(factor) ** power
                 path = replace(path, count=path.count * count, averaged=path.averaged or power > 0)
             elif power > 0 and self._is_given(factor):
                 path = replace(path, given=path.given * Count.of(factor))
             else:
+                of_batch = not self._per_example.issuperset([factor, inputs[0]])
+                if of_batch and self._counts.varies(factor) and not self._is_given(factor):
+                    path = replace(path, batchwide=True)
                 continue
             if power > 0 and isinstance(factor, Node):
                 self.divisors[node, inputs[0]] = factor
@@ -170,7 +177,7 @@ class _Walk:
         elif name == "mean" and is_scalar(value) and power > 0:
             yield self._draft.emit(aten.sum.default, operand(value), dtype=torch.float32), power
             yield from (Count.of(*_reduced_sizes(value)) ** -power).factors
-        elif is_scalar(value):
+        else:
             yield value, power
 
     def _is_count(self, value: Any) -> bool:

@@ -91,5 +91,5 @@ def differentiate_means(
         draft.note("runs and ranks are weighted by what the loss counts")
     if terms.others:
         others = listing(dict.fromkeys(map(describe, terms.others)), 3)
-        draft.note(f"{others} is no mean over examples, and is averaged over runs and ranks")
+        draft.note(f"{others} depends on a whole batch, so runs and ranks only approximate one")
     return found

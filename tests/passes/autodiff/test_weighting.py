@@ -184,6 +184,16 @@ def test_a_reward_is_a_coefficient_and_a_root_is_named():
     assert "weighted" not in program.history[-1] and "sqrt" in program.history[-1]
 
 
+def test_a_balance_loss_is_not_worth_a_second_backward():
+    def fn(model, x, y, z, w):
+        shares = (out := model(x)).softmax(1)
+        loads = torch.zeros(4).scatter_add(0, shares.argmax(1), w) / w.sum()
+        return F.cross_entropy(out, y) + (loads * ((shares * w[:, None]).sum(0) / w.sum())).sum()
+
+    program = exported(fn).apply(P.Backward(weight="auto", merged=True))
+    assert program.op_counts()["tanh"] == 1 and "depends on a whole batch" in program.history[-1]
+
+
 def test_a_gradient_that_a_function_adds_counts_once():
     def fn(model, x, y, z, w):
         out = Attach.apply(model(x), model[2].bias.square().sum())
