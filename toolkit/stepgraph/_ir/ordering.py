@@ -40,6 +40,9 @@ def inputs_first(nodes: Iterable[Node], inputs: Neighbours = inputs_of) -> list[
     """`nodes` in their given order, except that each one's inputs are moved before it."""
     done: dict[Node, None] = {}
     for root in nodes:
+        if all(map(done.__contains__, inputs(root))):  # nearly always
+            done.setdefault(root)
+            continue
         path = {root: iter(inputs(root))}
         while path:
             node = next(reversed(path))

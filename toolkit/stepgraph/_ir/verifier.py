@@ -36,14 +36,18 @@ _Types = Mapping[str, TensorType]
 _LITERALS = (int, float, str, type(None), torch.dtype, torch.memory_format, torch.layout, Size)
 
 
-def verified(edited: Body) -> Body:
-    """A sorted, typed and checked copy: inputs, the step block, the update block, the binds."""
+def verified(edited: Body, *, in_place: bool = False) -> Body:
+    """A sorted, typed and checked copy: inputs, the step block, the update block, the binds.
+
+    A deep model's copy takes a third of the time, so one that nothing else holds can be `in_place`.
+    """
     nodes = list(edited.graph.nodes)
     for node in nodes:
         _check_form(node)
     _fill_in_infos(edited, inputs_first(nodes))
     nodes.sort(key=lambda node: (node.op != "placeholder", is_bind(node), in_update(node)))
-    body = edited.copy(n for n in inputs_first(nodes) if n.users or n.op != "placeholder")
+    order = [node for node in inputs_first(nodes) if node.users or node.op != "placeholder"]
+    body = _reordered(edited, order) if in_place else edited.copy(order)
     inference, homes = body.inference, body.homes()
     for node in body.graph.nodes:
         if node.op == "placeholder":
@@ -56,6 +60,20 @@ def verified(edited: Body) -> Body:
         elif is_bind(node):
             _check_bind(body, node)
     return body
+
+
+def _reordered(body: Body, order: list[Node]) -> Body:
+    """Keeps only the nodes in `order`."""
+    graph, kept = body.graph, set(order)
+    for node in graph.find_nodes(op="placeholder"):
+        if node not in kept:
+            graph.erase_node(node)
+    if order != list(graph.nodes):
+        end = next(reversed(graph.nodes)).next  # the nodes form a ring
+        for node in order:
+            end.prepend(node)
+    graph.inserting_after(None)  # new nodes go to the end, wherever a pass has left that
+    return body.around(graph)
 
 
 def check_same_interface(feeds: _Types, old: _Types, after: Body) -> None:

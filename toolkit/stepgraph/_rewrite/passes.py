@@ -164,7 +164,9 @@ def run_pass(body: Body, given: Pass, rest: Sequence[Pass] = (), *, spent: bool 
         if given.defining and LOSS_SCALE in body.variables:
             keep_overflows(draft, gradients)
         finalize_update(draft)
-        result = verified(draft.body)
+        # A pass may keep its draft, so a graph that a Program will hold is copied.
+        is_replaced = any(p.defining or not given.defining for p in rest)
+        result = verified(draft.body, in_place=is_replaced)
         if not given.defining:
             check_same_interface(body.feeds, outputs, result)
     except StepgraphError as error:
