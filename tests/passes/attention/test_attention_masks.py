@@ -132,12 +132,13 @@ def test_a_mask_that_does_more_than_forbid_stays():
     assert not folded(lambda q, k, x: (k - q) * 0.1)
 
 
-@pytest.mark.parametrize("low", [-1e4, -65504, -1e9])
+@pytest.mark.parametrize("low", [-1e4, -65504.0, -1e9])
 def test_so_does_one_that_large_scores_outweigh(low):
     def function(m, x):
-        return F.scaled_dot_product_attention(x, x.flip(1), x, torch.full((6, 6), low).triu(1))
+        mask = torch.full((6, 6), low).triu(1)
+        return F.scaled_dot_product_attention(x, x.flip(1), m.fc(x.sign()), mask)
 
-    model, x = Net(function), torch.randn(2, 6, 8)
+    model, x = Net(function, fc=nn.Linear(8, 8)), torch.randn(2, 6, 8)
     assert_equals_eager(model, {"x": x}, P.Simplify(), other_feeds=[{"x": x * 1e5}])
 
 

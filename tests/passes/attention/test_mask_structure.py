@@ -28,7 +28,8 @@ def fused(*masks):
 
     def averages(_, x, ids):
         index, zeros = torch.arange(x.shape[2]), x * 0
-        made = (mask_of(index[:, None], index[None], ids) for mask_of in masks)
+        once = {mask_of: mask_of(index[:, None], index[None], ids) for mask_of in masks}
+        made = map(once.get, masks)
         return torch.stack([F.scaled_dot_product_attention(zeros, zeros, x, m) for m in made])
 
     dynamic = {"x": ["batch", None, "seq"], "ids": ["batch", "seq"]}
@@ -140,13 +141,8 @@ def test_a_mask_is_taken_out_of_a_bias():
 
 
 def test_a_causal_window_is_one_term_and_layers_share_it():
-    made = []
-
-    def once(q, k, ids):
-        made.append(STRUCTURED["window"](q, k, ids))
-        return made[-1]
-
-    (first, second), _ = fused(once, lambda *_: made[-1])
+    window = STRUCTURED["window"]
+    (first, second), _ = fused(window, window)
     assert tensor_type(first["labels"]).shape[:2] == (1, 1) and first["ranges"] is second["ranges"]
 
 

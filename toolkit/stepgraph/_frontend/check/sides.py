@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.fx import Node
 
+from stepgraph._compat import flex_attention
 from stepgraph._compat.interception import TorchPatches
+from stepgraph._compat.patches import Patches
 from stepgraph._compat.writes import version
 from stepgraph._ir.context import Context
 from stepgraph._ir.nodes import info
@@ -85,7 +87,8 @@ class Sides:
 
     def model(self, feeds: Mapping[str, Tensor], *, boundaries: bool) -> Results:
         results = Results()
-        with self._tracer.around.following_code():
+        with Patches() as patches, self._tracer.around.following_code():
+            flex_attention.spell_out(patches)
             with self._sketching_boundaries(results) if boundaries else ExitStack():
                 outputs = named_outputs(self._tracer.run(feeds, self.differentiates))
             current = {name: held.current() for name, held in self._held.items()}

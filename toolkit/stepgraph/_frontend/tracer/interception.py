@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
+from stepgraph._compat import flex_attention
 from stepgraph._compat.custom_gradients import Function, intercept_functions
 from stepgraph._compat.hooks import has_backward_hooks
 from stepgraph._compat.interception import TorchPatches
@@ -55,6 +56,8 @@ def intercepting(
         patches.refusals()
         patches.einsum_plans()
         patches.transformer_encoder(torch_layers.transformer_encoder)
+        flex_attention.spell_out(patches)
+        flex_attention.leave_out_blocks(patches)
         patches.as_if_compiled(recorder.answers.is_compiling)
         if recorder.answers.device != CPU:
             patches.device_of_fakes(recorder.answers.device_for)
