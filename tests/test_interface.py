@@ -39,7 +39,7 @@ def describe(name, value):
         fields = (
             [f.name for f in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
         )
-        for member in sorted({*vars(value), *fields}):
+        for member in sorted({*vars(value), *fields, *(dir(value) if value is sg.Draft else ())}):
             if not member.startswith("_"):
                 yield from describe(f"{name}.{member}", getattr(value, member, None))
 

@@ -71,7 +71,9 @@ class ExpertParallel(Pass):
         if not layers:
             return
         draft.body.axes[EXPERT] = self.size
-        state = [names for layer in layers for names in _Layer(draft, layer, self.size).deal()]
+        state = [
+            names for layer in layers for names in _Layer(draft, layer, self.size).distribute()
+        ]
         draft.prune()
         for names in state:
             _deal_out(draft, names)
@@ -110,7 +112,7 @@ class _Layer:
         if any(is_bind(node) or node.target is moe_dispatch for node in self._inside):
             self._refuse("they write state, hand a value out, or hold a mixture themselves")
 
-    def deal(self) -> list[tuple[str, ...]]:
+    def distribute(self) -> list[tuple[str, ...]]:
         """Returns the names of the tensors that take one another's place on the ranks."""
         answers = operands_of(self._stack)
         runs = range(0, len(answers), self._size)

@@ -26,20 +26,20 @@ from stepgraph.ir import (
 )
 from stepgraph.ops import custom_gradient
 
-from .layouts import Blocked, Cutter, Needs, shape_of, slice_start
+from .layouts import Blocked, Needs, Partitioner, shape_of, slice_start
 
 _Pairs = Iterable[tuple[Node, Shard | None]]
 
 
-def needs_of(node: Node, layout: Shard, cutter: Cutter) -> Needs:
+def needs_of(node: Node, layout: Shard, partitioner: Partitioner) -> Needs:
     """What `node` must be given, to compute just this rank's part of its result."""
     if is_item(node):
         return {operand(node): layout}
     rule = _rule_for(node)
-    if cutter.is_padded(node, layout) and not _keeps_padding_finite(node):
+    if partitioner.is_padded(node, layout) and not _keeps_padding_finite(node):
         raise Blocked(node, "could turn the vocabulary's padding into NaN")
     found: Needs = {}
-    for source, wanted in rule(_Call(node, arguments(node), layout, cutter)):
+    for source, wanted in rule(_Call(node, arguments(node), layout, partitioner)):
         if found.setdefault(source, wanted) != wanted:
             raise Blocked(node, "needs one value cut in two ways")
     return dict.fromkeys(node.all_input_nodes) | found
@@ -52,7 +52,7 @@ class _Call:
     node: Node
     arguments: dict[str, Any]
     layout: Shard
-    cutter: Cutter
+    partitioner: Partitioner
 
     @property
     def x(self) -> Node:
@@ -81,9 +81,9 @@ class _Call:
 
     def check_even(self, sizes: Iterable[Dim]) -> None:
         """Each of these runs of the cut dimension must give all ranks the same number of blocks."""
-        stride = self.layout.block * self.cutter.ranks
+        stride = self.layout.block * self.partitioner.ranks
         for size in sizes:
-            if self.cutter.quotient(size, stride) is None:
+            if self.partitioner.quotient(size, stride) is None:
                 reason = f"needs {size} to be a multiple of {stride}"
                 raise Blocked(self.node, reason, uneven=True)
 
@@ -106,20 +106,20 @@ def _dropout(call: _Call) -> _Pairs:
 
 def _reshape(call: _Call) -> _Pairs:
     """In flat order, ranks take turns every `run` elements. Find the input's dimension for that."""
-    cutter, shape, dim = call.cutter, shape_of(call.x), call.layout.dim
-    run = cutter.product([call.layout.block, *call.shape[dim + 1 :]])
-    padded = cutter.is_padded(call.node, call.layout)
+    partitioner, shape, dim = call.partitioner, shape_of(call.x), call.layout.dim
+    run = partitioner.product([call.layout.block, *call.shape[dim + 1 :]])
+    padded = partitioner.is_padded(call.node, call.layout)
     for candidate, size in enumerate(shape):
-        block = cutter.quotient(run, cutter.product(shape[candidate + 1 :]))
+        block = partitioner.quotient(run, partitioner.product(shape[candidate + 1 :]))
         if not (block and isinstance(block, int)):
             continue
         if padded:
             fits = (size, block) == (call.shape[dim], call.layout.block)
         else:
-            fits = cutter.quotient(size, block * cutter.ranks) is not None
+            fits = partitioner.quotient(size, block * partitioner.ranks) is not None
         if fits:
             return [(call.x, Shard(candidate, block))]
-    reason = f"cannot share {tensor_type(call.x)} out evenly among {cutter.ranks} ranks"
+    reason = f"cannot share {tensor_type(call.x)} out evenly among {partitioner.ranks} ranks"
     raise Blocked(call.node, reason, uneven=True)
 
 
@@ -260,9 +260,11 @@ def _grouped(call: _Call, source: Node) -> tuple[Node, Shard | None]:
     groups = shape_of(source)[dim]
     if groups == 1:
         return source, None
-    members = call.cutter.quotient(call.shape[call.layout.dim], groups)
+    members = call.partitioner.quotient(call.shape[call.layout.dim], groups)
     if not isinstance(members, int) or call.layout.block % members:
-        reason = f"cannot share {tensor_type(source)} out evenly among {call.cutter.ranks} ranks"
+        reason = (
+            f"cannot share {tensor_type(source)} out evenly among {call.partitioner.ranks} ranks"
+        )
         raise Blocked(call.node, reason, uneven=True)
     return source, Shard(dim, call.layout.block // members)
 

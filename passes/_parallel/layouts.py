@@ -26,7 +26,7 @@ def shape_of(node: Node) -> tuple[Dim, ...]:
     return first.shape if first else ()
 
 
-class Cutter:
+class Partitioner:
     """The arithmetic of cuts for one number of ranks, on fixed and dynamic sizes."""
 
     def __init__(self, inference: Inference, ranks: int) -> None:

@@ -31,7 +31,7 @@ from stepgraph.ir import (
 )
 
 from .layout_rules import needs_of
-from .layouts import Blocked, Cutter, Needs, shape_of
+from .layouts import Blocked, Needs, Partitioner, shape_of
 
 _MOST_RANKS = 64  # among which to look for sizes that would divide
 _BOTTLENECK = 4  # a projection that widens this much, as a low-rank adapter's does, ends no region
@@ -59,7 +59,7 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Misfit:
+class Indivisible:
     """A region that closes on other numbers of ranks."""
 
     end: Node
@@ -70,11 +70,11 @@ class Misfit:
 class Plan:
     """Ops in `needs` run on parts. Those in `layouts` give a part, and the others a whole.
 
-    The `spared` ops are left as they are.
+    The `excluded` ops are left as they are.
     """
 
-    def __init__(self, body: Body, ranks: int, spared: Collection[Node]) -> None:
-        self.cutter = Cutter(body.inference, ranks)
+    def __init__(self, body: Body, ranks: int, excluded: Collection[Node]) -> None:
+        self.partitioner = Partitioner(body.inference, ranks)
         self.layouts: dict[Node, Shard] = {}
         self.needs: dict[Node, Needs] = {}
         self.regions: list[Region] = []
@@ -82,8 +82,8 @@ class Plan:
         self.heads: list[Node] = []
         self.losses: list[Node] = []
         self.blocked: dict[Node, Blocked] = {}  # why each projection or loss ends no region
-        self.misfits: list[Misfit] = []
-        self._body, self._spared = body, spared
+        self.indivisible: list[Indivisible] = []
+        self._body, self._excluded = body, excluded
         self._nodes = list(body.graph.nodes)
         self._position = {node: index for index, node in enumerate(self._nodes)}
         placeholders = body.placeholders()
@@ -131,11 +131,11 @@ class Plan:
         return Projection(x, weight, bias, input_dim, sizes[input_dim], sizes[1 - input_dim])
 
     def _is_free(self, node: Node) -> bool:
-        return node not in self.needs and node not in self._spared
+        return node not in self.needs and node not in self._excluded
 
     def _block(self, length: int) -> int:
         """How much of a vocabulary a rank holds, padding included."""
-        share = -(-length // self.cutter.ranks)
+        share = -(-length // self.partitioner.ranks)
         return round_up(share, _ALIGNMENT) if share >= _ALIGNED_FROM else share
 
     def _find_lookups(self) -> dict[str, int]:
@@ -153,7 +153,7 @@ class Plan:
         longest = max((rows for rows, _ in shapes.values()), default=0)
         tables: dict[str, int] = {}
         for node, (rows, width) in shapes.items():
-            if self._is_free(node) and rows >= max(min(width, longest), self.cutter.ranks):
+            if self._is_free(node) and rows >= max(min(width, longest), self.partitioner.ranks):
                 weight, indices = arguments(node)["weight"], arguments(node)["indices"]
                 self.needs[node] = {weight: Shard(0, self._block(rows)), indices: None}
                 self.lookups.append(node)
@@ -168,38 +168,40 @@ class Plan:
             if not self._is_free(node) or self._is_tied(node, tables):
                 continue
             try:
-                region = self._ending_at(node, self.cutter)
+                region = self._ending_at(node, self.partitioner)
             except Blocked as why:
                 self.blocked[node] = why
                 sizes = range(2, min(projection.inputs, _MOST_RANKS) + 1) if why.uneven else ()
                 if fitting := [size for size in sizes if self._closes(node, size)]:
-                    self.misfits.append(Misfit(node, why, fitting))
+                    self.indivisible.append(Indivisible(node, why, fitting))
                 continue
             self._claim(region)
             self.regions.append(region)
 
     def _closes(self, row: Node, ranks: int) -> bool:
         try:
-            self._ending_at(row, Cutter(self._body.inference, ranks))
+            self._ending_at(row, Partitioner(self._body.inference, ranks))
         except Blocked:
             return False
         return True
 
-    def _ending_at(self, row: Node, cutter: Cutter) -> Region:
+    def _ending_at(self, row: Node, partitioner: Partitioner) -> Region:
         projection = self.projections[row]
         if projection.inputs * _BOTTLENECK <= projection.outputs:
             raise Blocked(row, "has too few inputs to be worth an all-reduce")
-        if projection.inputs % cutter.ranks:
-            reason = f"cannot share its {projection.inputs} inputs out among {cutter.ranks} ranks"
+        if projection.inputs % partitioner.ranks:
+            reason = (
+                f"cannot share its {projection.inputs} inputs out among {partitioner.ranks} ranks"
+            )
             raise Blocked(row, reason, uneven=True)
-        block = projection.inputs // cutter.ranks
+        block = projection.inputs // partitioner.ranks
         needs: Needs = {
             projection.x: Shard(len(shape_of(projection.x)) - 1, block),
             projection.weight: Shard(projection.input_dim, block),
         }
-        return self._grown(Region(row, {row: needs}), cutter, sealed=True)
+        return self._grown(Region(row, {row: needs}), partitioner, sealed=True)
 
-    def _grown(self, region: Region, cutter: Cutter, *, sealed: bool) -> Region:
+    def _grown(self, region: Region, partitioner: Partitioner, *, sealed: bool) -> Region:
         """Visit readers before what they read. If `sealed`, only outputs may read from outside."""
         pending: list[int] = []
 
@@ -217,7 +219,7 @@ class Plan:
                 why = "is in another region" if node in self.needs else "is in a skipped module"
                 raise Blocked(node, why)
             layout = region.layouts[node] = self._agreed(node, region, sealed)
-            region.needs[node] = needs_of(node, layout, cutter)
+            region.needs[node] = needs_of(node, layout, partitioner)
             if node in self.projections and layout.dim == len(shape_of(node)) - 1:
                 region.columns.append(node)
             ask(region.needs[node])
@@ -251,20 +253,23 @@ class Plan:
             onto_words = self._is_free(node) and projection.outputs in tables.values()
             if onto_words and (node not in inner or self._is_tied(node, tables)):
                 layout = Shard(len(shape_of(node)) - 1, self._block(projection.outputs))
-                self.layouts[node], self.needs[node] = layout, needs_of(node, layout, self.cutter)
+                self.layouts[node], self.needs[node] = (
+                    layout,
+                    needs_of(node, layout, self.partitioner),
+                )
                 self.heads.append(node)
 
     def _try_loss(self, node: Node, tables: dict[str, int]) -> None:
         logits, target = arguments(node)["self"], arguments(node)["target"]
         dim = min(1, len(shape_of(logits)) - 1)
         classes = shape_of(logits)[dim]
-        if not isinstance(classes, int) or classes < self.cutter.ranks:
+        if not isinstance(classes, int) or classes < self.partitioner.ranks:
             return
         needs: Needs = {logits: Shard(dim, self._block(classes))}
         try:
             if is_float(target):
                 raise Blocked(node, "has probabilities as its target")
-            region = self._grown(Region(node, {node: needs}), self.cutter, sealed=False)
+            region = self._grown(Region(node, {node: needs}), self.partitioner, sealed=False)
         except Blocked as why:
             if classes in tables.values():
                 self.blocked[node] = why
@@ -292,7 +297,7 @@ class Plan:
                 stored.setdefault(self._stored[node], {})[node] = layout
             elif layout and node.op != "placeholder" and self._is_free(node):
                 try:
-                    self.needs[node] = needs_of(node, layout, self.cutter)
+                    self.needs[node] = needs_of(node, layout, self.partitioner)
                 except Blocked:
                     continue
                 self.needs |= {item: {node: layout} for item in items(node).values()}

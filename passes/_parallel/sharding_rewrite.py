@@ -46,14 +46,14 @@ from .sharding_plan import Plan
 aten = torch.ops.aten
 
 
-def carry_out(plan: Plan, draft: Draft) -> None:
-    draft.body.axes[TENSOR] = plan.cutter.ranks
+def apply_plan(plan: Plan, draft: Draft) -> None:
+    draft.body.axes[TENSOR] = plan.partitioner.ranks
     rewrite = _Rewrite(plan, draft)
     for node in list(draft.step.nodes):
         rewrite.visit(node)
     for node in list(draft.step.nodes):
         if node.target in (moe_route, fused_moe_route, fused_moe_route_dispatch):
-            _route_alike(node, draft, plan.cutter.ranks)
+            _route_alike(node, draft, plan.partitioner.ranks)
     draft.prune()
 
 
@@ -75,7 +75,7 @@ class _Rewrite:
     """Walks the graph in order. Nodes are edited in place, so that the plan still names them."""
 
     def __init__(self, plan: Plan, draft: Draft) -> None:
-        self._plan, self._draft, self._cutter = plan, draft, plan.cutter
+        self._plan, self._draft, self._partitioner = plan, draft, plan.partitioner
         self._differentiable = plan.differentiable()
         self._whole = {node: shape_of(node) for node in draft.step.nodes}
         self._starts = {
@@ -123,7 +123,7 @@ class _Rewrite:
 
     def _local(self, shape: Any, layout: Shard) -> list[Dim]:
         sizes = list(shape)
-        sizes[layout.dim] = self._cutter.local(sizes[layout.dim], layout.block)
+        sizes[layout.dim] = self._partitioner.local(sizes[layout.dim], layout.block)
         return sizes
 
     def _input(self, reader: Node, source: Node) -> Node:
@@ -192,7 +192,7 @@ class _Rewrite:
                 given[layout.dim] = self._local(whole, layout)[layout.dim]
                 set_argument(node, sizes, given)
         elif name in ("slice", "narrow") and _works_along(node, layout):
-            start = self._cutter.local(self._starts.get(node, 0), layout.block)
+            start = self._partitioner.local(self._starts.get(node, 0), layout.block)
             end = _sum(start, self._local(whole, layout)[layout.dim])
             self._become(node, aten.slice.Tensor, operand(node), layout.dim, start, end)
         elif name in ("split", "split_with_sizes", "chunk") and _works_along(node, layout):

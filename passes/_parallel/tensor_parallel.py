@@ -27,8 +27,8 @@ from stepgraph.ops import return_tokens, send_tokens
 from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import Patterns, check_count, check_names, select_modules
 
-from .sharding_plan import Misfit, Plan
-from .sharding_rewrite import carry_out
+from .sharding_plan import Indivisible, Plan
+from .sharding_rewrite import apply_plan
 
 # What these have fused no longer shows where it could be cut.
 _HIDING_PASSES = ("FuseLinears", "FuseAttention", "FuseCrossEntropy")
@@ -69,22 +69,22 @@ class TensorParallel(Pass):
                     f"move TensorParallel before {applied.name}",
                 )
         draft.prune()
-        spared = dict.fromkeys(_dealt_out(body), "ExpertParallel has dealt it out")
-        spared |= {node: "skip asks" for node in body.graph.nodes if info(node).module in skipped}
-        plan = Plan(body, self.size, spared)
-        if plan.misfits:
-            raise self._refusal(plan.misfits)
-        report = list(_report(plan, spared))
+        excluded = dict.fromkeys(_on_expert_ranks(body), "ExpertParallel has dealt it out")
+        excluded |= {node: "skip asks" for node in body.graph.nodes if info(node).module in skipped}
+        plan = Plan(body, self.size, excluded)
+        if plan.indivisible:
+            raise self._refusal(plan.indivisible)
+        report = list(_report(plan, excluded))
         if plan.needs:
-            carry_out(plan, draft)
+            apply_plan(plan, draft)
             draft.note(_share(body))
         for line in report:
             draft.note(line)
 
-    def _refusal(self, misfits: list[Misfit]) -> StepgraphError:
-        first = misfits[0]
-        sizes = [size for size in first.sizes if all(size in other.sizes for other in misfits)]
-        modules = list(dict.fromkeys(_general(info(misfit.end).module) for misfit in misfits))
+    def _refusal(self, indivisible: list[Indivisible]) -> StepgraphError:
+        first = indivisible[0]
+        sizes = [size for size in first.sizes if all(size in other.sizes for other in indivisible)]
+        modules = list(dict.fromkeys(_general(info(found.end).module) for found in indivisible))
         fixes = [f"use a size that divides the heads and widths ({listing(sizes)})"] * bool(sizes)
         fixes += [f"leave it whole with skip={modules}"] * all(modules)
         return StepgraphError(
@@ -94,7 +94,7 @@ class TensorParallel(Pass):
         )
 
 
-def _dealt_out(body: Body) -> set[Node]:
+def _on_expert_ranks(body: Body) -> set[Node]:
     """The ops of experts that live on different ranks."""
     sent = body.graph.find_nodes(op="call_function", target=send_tokens)
     return reachable(sent, lambda node: (u for u in node.users if u.target is not return_tokens))
@@ -108,7 +108,7 @@ def _share(body: Body) -> str:
     return f"split {split} of {len(parameters)} parameters, so a rank holds {held / whole:.0%}"
 
 
-def _report(plan: Plan, spared: Mapping[Node, str]) -> Iterator[str]:
+def _report(plan: Plan, excluded: Mapping[Node, str]) -> Iterator[str]:
     """A phrase for each finding. Layers that differ only in their number share one."""
 
     def weights(nodes: Iterable[Node]) -> str:
@@ -131,8 +131,8 @@ def _report(plan: Plan, spared: Mapping[Node, str]) -> Iterator[str]:
         phrases.append(f"vocabulary of {weights([*plan.lookups, *plan.heads])}")
     phrases += [f"{op_name(loss.target)} on parts of the logits" for loss in plan.losses]
     for node in plan.projections:
-        if node in spared:
-            phrases.append(f"whole: {weights([node])}, as {spared[node]}")
+        if node in excluded:
+            phrases.append(f"whole: {weights([node])}, as {excluded[node]}")
         elif node in plan.blocked and node not in plan.needs:
             phrases.append(f"whole: {weights([node])}, as {cause(node)}")
     losses = (node for node in plan.blocked if node not in plan.projections)

@@ -30,7 +30,7 @@ def test_shards_hold_every_element_once_and_aligned(counts, ranks):
 @given(st.permutations(range(3)))
 def test_a_stored_order_changes_the_strides_and_not_the_values(order):
     tensor = torch.arange(24.0).view(2, 3, 4)
-    variable = Variable("w", TensorType._of(tensor), Kind.PARAMETER, order=tuple(order))
+    variable = Variable("w", TensorType.of(tensor), Kind.PARAMETER, order=tuple(order))
     stored = unflatten(flatten(tensor, order), variable)
     assert torch.equal(stored, tensor)
     assert stored.permute(*order).is_contiguous()

@@ -73,7 +73,7 @@ def test_other_frozen_weights_are_refused_before_state_changes(tmp_path):
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32, torch.complex64])
 def test_a_digest_changes_with_any_element_and_not_with_the_blocks(monkeypatch, dtype):
     def of(values):
-        return digests.digest(Variable("x", TensorType._of(values), Kind.BUFFER), values)
+        return digests.digest(Variable("x", TensorType.of(values), Kind.BUFFER), values)
 
     whole = [of(row) for row in torch.cat([torch.eye(13), torch.zeros(1, 13)]).to(dtype)]
     assert len({*whole, of(torch.zeros(0, dtype=dtype)), of(torch.zeros((), dtype=dtype))}) == 16
@@ -89,5 +89,5 @@ def test_the_digest_is_the_one_that_checkpoints_hold():
         for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
             z = (z ^ z >> 32) * factor % 2**64
         total += z
-    found = digests.digest(Variable("x", TensorType._of(values), Kind.BUFFER), values)
+    found = digests.digest(Variable("x", TensorType.of(values), Kind.BUFFER), values)
     assert found == f"int32[3]:{total % 2**64:016x}"

@@ -102,7 +102,7 @@ class Batches:
 
         def stand_in(node: Node) -> Tensor:
             found = tensor_type(node)
-            return torch.full(found._at(context.dims), 0.5).to(found.dtype)
+            return torch.full(found.shape_at(context.dims), 0.5).to(found.dtype)
 
         with seeded(_CPU, derived_seed("draws", index)):
             return {name: call(node, stand_in, context) for name, node in draws.items()}
@@ -115,7 +115,9 @@ class Batches:
                 cause = f"The program has no example of the feed {name!r}."
                 raise StepgraphError(cause, "pass batches=[...] to compare")
         with seeded(_CPU, derived_seed("feeds", index)):
-            return {n: torch.randn(t._at(self.body.dims)).to(t.dtype) for n, t in lacking.items()}
+            return {
+                n: torch.randn(t.shape_at(self.body.dims)).to(t.dtype) for n, t in lacking.items()
+            }
 
 
 def _varied(batch: Batch, turn: int) -> Batch:

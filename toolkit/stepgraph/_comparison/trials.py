@@ -179,7 +179,9 @@ class Trial:
         """The candidate raised `error`. That is a difference if the baseline runs."""
         body = self._bodies[1]
         dims = self._batches.dims({name: feeds[name] for name in self._job.candidate.feeds})
-        given = {n: torch.zeros(t._at(dims)) for n, t in body.feeds.items() if n.endswith(GIVEN)}
+        given = {
+            n: torch.zeros(t.shape_at(dims)) for n, t in body.feeds.items() if n.endswith(GIVEN)
+        }
         try:
             self._observe(self._sides[1], feeds | given, None)
         except (RuntimeError, StepgraphError):

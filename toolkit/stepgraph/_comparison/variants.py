@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate
 
 from stepgraph._ir.body import Body, Table, table_of
 from stepgraph._ir.builtin import cast
-from stepgraph._ir.nodes import Info, Role, info, is_float, operand, tensor_type
+from stepgraph._ir.nodes import Role, info, is_float, operand, tensor_type
 from stepgraph._ir.types import TensorType, at_least_fp32, widened
 from stepgraph._ir.verifier import verified
 from stepgraph._ops.precision import saturating_cast
@@ -27,11 +27,11 @@ def leading(body: Body, victim: str | None) -> Body:
     The feed `@poison` is added to the gradient of `victim`, so that a NaN there forces a skip.
     """
     draft = Draft(body)
-    raw = draft._tables[Table.RAW]
+    raw = draft.table(Table.RAW)
     if victim:
         clean = raw[victim]
-        poison = draft._add_feed(POISON, TensorType(tensor_type(clean).dtype, ()))
-        with draft._emitting(Info(Role.BACKWARD)):
+        poison = draft.add_feed(POISON, TensorType(tensor_type(clean).dtype, ()))
+        with draft.emitting(Role.BACKWARD):
             poisoned = draft.emit(torch.ops.aten.add.Tensor, clean, poison)
         _reroute(clean, poisoned, Table.RAW, Table.GRADIENTS)
     return _showing_gradients(draft)
@@ -45,10 +45,10 @@ def following(body: Body, unshown: Collection[str]) -> Body:
     """
     draft = Draft(body)
     for name in unshown:
-        draft._tables[Table.RAW].pop(name, None)
-    for name, node in draft._tables[Table.RAW].items():
+        draft.table(Table.RAW).pop(name, None)
+    for name, node in draft.table(Table.RAW).items():
         found = tensor_type(node)
-        given = draft._add_feed(name + GIVEN, found._with(at_least_fp32(found.dtype)))
+        given = draft.add_feed(name + GIVEN, found.with_dtype(at_least_fp32(found.dtype)))
         _reroute(node, given, Table.GRADIENTS)
     return _showing_gradients(draft)
 
@@ -72,24 +72,24 @@ def _reroute(old: Node, new: Node, *tables: Table) -> None:
 
 
 def _showing_gradients(draft: Draft) -> Body:
-    for name, node in draft._tables[Table.RAW].items():
+    for name, node in draft.table(Table.RAW).items():
         draft.outputs[name + RAW] = node
-    return verified(draft._body)
+    return verified(draft.body)
 
 
 def in_float64(body: Body) -> Body:
     """Every float is a float64, so that casts change nothing."""
     draft = Draft(body)
-    wide = draft._body
+    wide = draft.body
 
     def retyped(type: TensorType) -> TensorType:
-        return type._with(widened(type.dtype))
+        return type.with_dtype(widened(type.dtype))
 
     views = draft.step.find_nodes(op="call_function", target=torch.ops.aten.view.dtype)
     reinterpreted = {node: tensor_type(operand(node)).dtype for node in views}
     wide.feeds = {name: retyped(type) for name, type in wide.feeds.items()}
     for name, variable in wide.variables.items():
-        draft._change(name, type=retyped(variable.type), model_dtype=None)
+        draft.update_variable(name, type=retyped(variable.type), model_dtype=None)
     for name, buffer in wide.buffers.items():
         wide.buffers[name] = dataclasses.replace(buffer, dtype=torch.float64)
     for node in list(draft.step.nodes):
@@ -99,7 +99,7 @@ def in_float64(body: Body) -> Body:
         node.target = cast if node.target is saturating_cast else node.target
         if node in reinterpreted:  # it reads bits, so both widths must stay
             with draft.before(node):
-                node.update_arg(0, draft._cast(operand(node), reinterpreted[node]))
+                node.update_arg(0, draft.cast(operand(node), reinterpreted[node]))
         else:
             node.args, node.kwargs = map_aggregate((node.args, node.kwargs), widened)
         node.meta["type"] = wide.inference.type_of(node)

@@ -8,6 +8,7 @@ from typing import Any
 from torch._C import DispatchKey
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_map as tree_map
 
 
 def by_name(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

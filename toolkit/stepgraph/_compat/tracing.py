@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -18,6 +18,11 @@ from .fakes import fake_dispatch
 def inside_function_forward() -> bool:
     """An autograd.Function turns forward-mode gradients off there, and `no_grad` does not."""
     return not torch._C._is_fwd_grad_enabled()
+
+
+def outside_function_forward() -> AbstractContextManager[None]:
+    """In this block `inside_function_forward` is false, even in inference mode."""
+    return torch.autograd.forward_ad._set_fwd_grad_enabled(True)
 
 
 class Recording:

@@ -158,7 +158,7 @@ def flatten(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
 
 def unflatten(flat: torch.Tensor, variable: Variable) -> torch.Tensor:
     """The view of stored elements that has the variable's shape."""
-    shape, order = variable.type._at({}), variable.order
+    shape, order = variable.type.shape_at({}), variable.order
     if not order:
         return flat.view(shape)
     return flat.view([shape[dim] for dim in order]).permute(*map(order.index, range(len(order))))

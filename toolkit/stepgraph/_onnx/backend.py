@@ -112,7 +112,8 @@ class _Session:
         def allocate(types: Mapping[str, TensorType]) -> dict[str, Tensor]:
             device = self._device
             return {
-                n: torch.empty(t._at(dims), dtype=t.dtype, device=device) for n, t in types.items()
+                n: torch.empty(t.shape_at(dims), dtype=t.dtype, device=device)
+                for n, t in types.items()
             }
 
         fetches, state = allocate(self._fetches), allocate(self._state)

@@ -14,7 +14,7 @@ from torch.fx.node import map_aggregate
 
 from stepgraph._ir.body import ASSIGNMENTS, SKIP, Body, Table
 from stepgraph._ir.builtin import any_nonfinite, cast, global_norm
-from stepgraph._ir.errors import StepgraphError, suggest
+from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.nodes import (
     Info,
     Role,
@@ -27,8 +27,7 @@ from stepgraph._ir.nodes import (
 )
 from stepgraph._ir.op import is_op, op_name
 from stepgraph._ir.ordering import ancestors, inputs_first, reachable
-from stepgraph._ir.placement import OnRank, Shard
-from stepgraph._ir.types import HALF_DTYPES, TensorType, dtype_name
+from stepgraph._ir.types import TensorType, dtype_name
 from stepgraph._ir.variables import (
     GRAD_NORM,
     LEARNING_RATE,
@@ -37,6 +36,7 @@ from stepgraph._ir.variables import (
     Variable,
 )
 
+from .declarations import Declarations
 from .functions import trace
 from .rules import Outcome, Rule, drive
 from .tables import Entries
@@ -47,7 +47,7 @@ def _is_fresh(node: Node) -> bool:
     return not node.meta.get("info", Info()).site
 
 
-class Draft:
+class Draft(Declarations):
     """A program while a pass rewrites it.
 
     Edit `step` with torch.fx, or use the methods here, which also infer types as they go. Nodes
@@ -56,21 +56,11 @@ class Draft:
     """
 
     def __init__(self, body: Body, *, take_graph: bool = False) -> None:
-        self._data = body.around(body.graph) if take_graph else body.copy()
+        super().__init__(body.around(body.graph) if take_graph else body.copy())
         self._tables = {table: Entries(self.body, table) for table in Table}
-        self._placeholders = self.body.placeholders()
         self.notes: list[str] = []
         self._template: Info | None = None
         self._unplaced: set[Node] = set()  # emitted with no word of where they belong
-        self._copies: dict[str, list[str]] = {}
-        for variable in self.body.variables.values():
-            if variable.kind is Kind.COPY and variable.source:
-                self._copies.setdefault(variable.source, []).append(variable.name)
-
-    @property
-    def body(self) -> Body:
-        """All that the program consists of: its graph, feeds, variables, sizes and history."""
-        return self._data
 
     @property
     def step(self) -> Graph:
@@ -319,72 +309,6 @@ class Draft:
             self.assign(GRAD_NORM, norm, table=Table.ALWAYS)
         return norm
 
-    def placeholder(self, name: str) -> Node:
-        """A feed, or state as it is when a run starts, whatever has been assigned to it since."""
-        if name not in self._placeholders or self._placeholders[name]._erased:
-            type = self.body.input_type(name) or self.variable(name).type
-            node = self._placeholders[name] = self.step.placeholder(name)
-            node.meta.update(info=Info(name=name, site=name), type=type)
-        return self._placeholders[name]
-
-    def add_feed(self, name: str, type: TensorType) -> Node:
-        """Declare something that every run must be given. Only a defining pass may."""
-        self.body.feeds[name] = type
-        return self.placeholder(name)
-
-    def constant(self, value: torch.Tensor) -> Node:
-        """A node that always holds what `value` holds now."""
-        taken = self.body.variables
-        name = next(n for i in range(len(taken) + 1) if (n := f"@constant{i}") not in taken)
-        self.declare(Variable(name, TensorType.of(value), Kind.CONSTANT))
-        with torch.inference_mode(False):
-            self.body.values[name] = value.detach().to("cpu", copy=True)
-        return self.placeholder(name)
-
-    def variable(self, name: str) -> Variable:
-        """The declaration of a parameter, a buffer or other state."""
-        if name not in self.body.variables:
-            raise StepgraphError(
-                f"The program has no state named {name!r}.", suggest(name, self.body.variables)
-            )
-        return self.body.variables[name]
-
-    def variable_like(self, model: str, name: str, kind: Kind, **fields: Any) -> Variable:
-        """A variable to `declare`, with the type, the layout and the ranks of `model`."""
-        like = self.variable(model)
-        placements = like.placements.only(Shard, OnRank)
-        if placed := placements.find(OnRank):
-            if not like.in_graph or model not in name:
-                raise StepgraphError(
-                    f"{name!r} cannot be kept for every expert, as state like {model!r} must be.",
-                    f"make it like {like.graph_name!r}, with a name that contains that one",
-                )
-            names = tuple(name.replace(model, each, 1) for each in placed.names)
-            placements |= {str(like.split_axis): OnRank(names, 0)}
-        return Variable(name, like.type, kind, placements=placements, order=like.order, **fields)
-
-    def declare(self, variable: Variable) -> None:
-        """Add a variable of any kind. `add_state` is the short form for plain state."""
-        if "@" not in variable.name or self.body.input_type(variable.name):
-            raise StepgraphError(
-                f"New state cannot be named {variable.name!r}.",
-                "choose a name that is not in use and contains '@', such as 'weight@average'",
-            )
-        self.body.variables[variable.name] = variable
-        if (placed := variable.placements.find(OnRank)) and variable.in_graph:
-            sources = self.body.logical_names([variable.source] if variable.source else [])
-            for rank, name in enumerate(placed.names[1:], 1):
-                at = variable.placements | {str(variable.split_axis): OnRank(placed.names, rank)}
-                source = sources[rank] if sources else None
-                self.declare(dataclasses.replace(variable, name=name, source=source, placements=at))
-
-    def update_variable(self, name: str, **changes: Any) -> None:
-        """Change fields of a variable's declaration."""
-        for each in self.body.logical_names([name]):
-            self.body.variables[each] = dataclasses.replace(self.variable(each), **changes)
-        if name in self._placeholders:
-            self._placeholders[name].meta["type"] = self.body.variables[name].type
-
     def copy_in(self, name: str, dtype: torch.dtype) -> Node:
         """A variable that holds `name` in `dtype`, and is refreshed whenever that is assigned."""
         copy = f"{name}@{dtype_name(dtype)}"
@@ -396,15 +320,6 @@ class Draft:
                 if name in self._tables[table]:
                     self.assign(name, self._tables[table][name], table=table)
         return self.placeholder(copy)
-
-    def copies(self, name: str) -> list[str]:
-        """The names of the variables that `copy_in` has made of `name`."""
-        return list(self._copies.get(name, ()))
-
-    def half_copy(self, name: str) -> Variable | None:
-        """The copy of `name` in fp16 or bf16, if it has one."""
-        copies = map(self.variable, self.copies(name))
-        return next((copy for copy in copies if copy.type.dtype in HALF_DTYPES), None)
 
     def _call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node | list[Node]:
         if not callable(op):
@@ -427,16 +342,11 @@ class Draft:
         return self.constant(argument) if isinstance(argument, torch.Tensor) else argument
 
     # The earlier spellings, until their last users are gone.
-    _emitting, _cast, _constant, _variable, _declare = emitting, cast, constant, variable, declare
-    _shaped_like, _change, _add_feed = variable_like, update_variable, add_feed
-    _placeholder, _copy_in, _half_copy, _split = placeholder, copy_in, half_copy, results
+    _emitting, _add_feed = emitting, Declarations.add_feed
 
     @property
     def _body(self) -> Body:
         return self.body
-
-    def _assign(self, table: Table, name: str, value: Node) -> None:
-        self.assign(name, value, table=table)
 
 
 def norm_arguments(draft: Draft) -> tuple[Any, ...]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch.fx import Node
 
+from stepgraph._compat.graphs import is_erased
 from stepgraph._ir.body import SKIP, Table
 from stepgraph._ir.builtin import any_nonfinite, cast, keep_finite
 from stepgraph._ir.nodes import Info, Role, info, is_float, is_item, operand
@@ -47,7 +48,7 @@ def keep_overflows(draft: Draft, before: Mapping[str, Node]) -> None:
     for name, new in gradients.items():
         old, maker = before.get(name, new), operand(new) if is_item(new) else new
         is_ours = isinstance(maker.target, Op) and maker.target is not cast
-        if old is new or old._erased or is_ours or draft.type_of(new) != draft.type_of(old):
+        if old is new or is_erased(old) or is_ours or draft.type_of(new) != draft.type_of(old):
             continue
         with draft.emitting(Info(info(new).role if "info" in new.meta else Role.UPDATE)):
             finite = draft.emit(aten.isfinite.default, old)

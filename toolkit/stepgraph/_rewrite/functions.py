@@ -16,11 +16,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
 
+from stepgraph._compat.dispatch import TorchDispatchMode, tree_map
 from stepgraph._compat.overloads import is_mutable, result_count
-from stepgraph._compat.tracing import inside_function_forward
+from stepgraph._compat.tracing import inside_function_forward, outside_function_forward
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.errors import StepgraphError, a_kind
 from stepgraph._ir.nodes import is_float, tensor_type, value_type
@@ -50,7 +49,7 @@ def trace(
         with (
             torch.inference_mode(),
             torch.enable_grad(),  # these two only show where the function turns them off
-            torch.autograd.forward_ad._set_fwd_grad_enabled(True),
+            outside_function_forward(),
             torch.autocast("cpu", enabled=False),
         ):
             args, kwargs = tree_map(recorder.stand_in, (tuple(args), dict(kwargs)))
