@@ -13,6 +13,7 @@ from stepgraph._ir.printer import Names, wrapped
 
 from .graph import LoweredGraph
 from .passes.rematerialize import saved_values
+from .previews import Preview, previews
 from .segments import segments_of
 from .values import (
     EXCHANGE,
@@ -50,7 +51,7 @@ def _statements(graph: LoweredGraph, names: Names) -> list[str]:
             again = ", again" if segment.key in numbers else ""
             heading = f"segment {numbers.setdefault(segment.key, len(numbers) + 1)}{again}:"
         headings |= dict.fromkeys(segment.own, heading)
-    lines, origin = list[str](), None
+    lines, origin, direct = list[str](), None, previews(graph)
     runs = {run[0]: run for run in graph.segments()}
     for node in graph.nodes:
         if node in runs and (title := next(filter(None, map(headings.get, runs[node])), None)):
@@ -59,7 +60,9 @@ def _statements(graph: LoweredGraph, names: Names) -> list[str]:
         if node.op in ("placeholder", "output") or is_item(node) or node.target is boundary:
             continue
         if is_barrier(node):
-            lines.append(_statement(node, names))
+            told = direct.get(node, Preview())
+            lines.append(_statement(node, names) + (f": {told.kernel}" if told.kernel else ""))
+            lines += [f"  # {each}" for each in told.collectives if node.target is not EXCHANGE]
             continue
         if node.meta.get("origin") is not origin and (origin := node.meta.get("origin")):
             about = info(node)

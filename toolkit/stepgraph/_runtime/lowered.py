@@ -20,6 +20,7 @@ from stepgraph._lowering.graph import LoweredGraph
 from stepgraph._lowering.passes.rematerialize import saved_bytes
 from stepgraph._lowering.pipeline import expand, run_passes
 from stepgraph._lowering.placing import place
+from stepgraph._lowering.previews import previews
 from stepgraph._lowering.printer import lowered_text
 from stepgraph._lowering.registry import skipped_passes
 from stepgraph._lowering.schedule import Blocks, make_schedule
@@ -46,7 +47,15 @@ class Lowered:
     @property
     def kernels(self) -> Mapping[str, str]:
         """For each fused op, the implementations that serve it, and why others do not."""
-        return dict(self._graph.context.kernels)
+        direct = previews(self._graph).items()
+        chosen = {op_name(node.target): told.kernel for node, told in direct if told.kernel}
+        return self._graph.context.kernels | chosen
+
+    @property
+    def collectives(self) -> tuple[str, ...]:
+        """Each transfer between ranks, in order: `reduce_scatter of f32[4096] among 8 ranks`."""
+        direct = previews(self._graph).values()
+        return tuple(str(collective) for told in direct for collective in told.collectives)
 
     @property
     def saved_bytes(self) -> int:

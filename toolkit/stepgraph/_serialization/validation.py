@@ -6,10 +6,10 @@ from collections import Counter
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from stepgraph._compat import overloads
 from stepgraph._ir.body import SKIP, Body, Table
 from stepgraph._ir.mesh import DATA, EXPERT, TENSOR, WORLD, Mesh, data_axis
 from stepgraph._ir.nodes import describe, info, is_bind, is_item
@@ -134,7 +134,7 @@ def _check_graph(body: Body) -> None:
             seen.add(entry)
         elif is_item(node):
             require(_has_form(node, Node, int), "a getitem does not name a node and an index")
-        elif isinstance(node.target, OpOverload):
+        elif isinstance(node.target, overloads.OpOverload):
             _check_aten_call(node, node.target)
         elif node.target is custom_gradient:
             _check_steps(arguments(node)["steps"])
@@ -156,8 +156,8 @@ def _has_form(node: Node, *types: type) -> bool:
     return not node.kwargs and tuple(map(type, node.args)) == types
 
 
-def _check_aten_call(node: Node, op: OpOverload) -> None:
-    parameters = op._schema.arguments
+def _check_aten_call(node: Node, op: overloads.OpOverload) -> None:
+    parameters = overloads.parameters(op)
     positional = sum(not parameter.kwarg_only for parameter in parameters)
     if len(node.args) > positional or node.kwargs.keys() - {p.name for p in parameters}:
         raise Invalid(

@@ -89,24 +89,26 @@ class Update:
         return found
 
     def spanning(self) -> set[int]:
-        """The parameters that no single rank holds whole. The same on every rank."""
-        context, found, first = self.context, set(), 0
-        for buffer, axis in zip(self.buffers, self.shard, strict=True):
-            layout, members = context.layout(buffer, axis), context.members(buffer)
-            split = (
-                members[0].placements.find(Shard) and context.mesh.size(members[0].split_axis) > 1
-            )
-            for index, count in enumerate(layout.counts):
-                begin, size = layout.offsets[index], layout.shard_size
-                if count and (split or begin // size != (begin + count - 1) // size):
-                    found.add(first + index)
-            first += len(members)
-        return found
+        return spanning(self.context, self.buffers, self.shard)
 
     def finish(self, norm: Tensor, skipped: Tensor) -> tuple[Tensor, ...]:
         """Share the new weights, and return the op's results."""
         share_weights(self.context, self.buffers, self.shard, self.masters, self.copies)
         return norm, skipped, *state_of(self.masters, self.moments, self.copies)
+
+
+def spanning(context: Context, buffers: Sequence[str], shard: Sequence[str | None]) -> set[int]:
+    """The parameters that no single rank holds whole. The same on every rank."""
+    found, first = set(), 0
+    for buffer, axis in zip(buffers, shard, strict=True):
+        layout, members = context.layout(buffer, axis), context.members(buffer)
+        split = members[0].placements.find(Shard) and context.mesh.size(members[0].split_axis) > 1
+        for index, count in enumerate(layout.counts):
+            begin, size = layout.offsets[index], layout.shard_size
+            if count and (split or begin // size != (begin + count - 1) // size):
+                found.add(first + index)
+        first += len(members)
+    return found
 
 
 def state_of(masters: Sequence[Any], moments: Sequence[Any], copies: Sequence[Any]) -> list[Any]:

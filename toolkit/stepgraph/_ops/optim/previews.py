@@ -1,0 +1,76 @@
+"""The collectives of the ops on flat buffers, as a lowered program shows them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from stepgraph._ir.context import Context
+from stepgraph._ir.mesh import WORLD, replica_axis
+from stepgraph._ir.types import TensorType
+from stepgraph._lowering.previews import Collective, Preview, preview
+
+from . import flat
+from .bucket import Bucket
+from .formula import flat_update
+from .fused import FUSED
+from .rules import Rule
+from .shards import spanning
+
+
+@preview(flat.pack)
+def _pack(buffer: str) -> Preview:
+    return Preview(result=Bucket(buffer, []))
+
+
+@preview(flat.as_bucket)
+def _as_bucket(context: Context, buffer: str) -> Preview:
+    return Preview(result=Bucket(buffer, [], context.buffers[buffer].shard_axis))
+
+
+@preview(flat.reduce_scatter)
+def _reduce_scatter(context: Context, bucket: Bucket, axis: str, shard: str | None) -> Preview:
+    mesh, layout = context.mesh, context.layout(bucket.buffer, shard)
+    dtype = context.buffers[bucket.buffer].dtype
+    whole, own = (str(TensorType(dtype, (size,))) for size in (layout.size, layout.shard_size))
+    collectives = [Collective("all_reduce", whole, mesh.size(axis))]
+    if shard and mesh.size(shard) > 1 < mesh.size(axis):
+        collectives = [Collective("reduce_scatter", whole, mesh.size(shard))]
+        if mesh.size(shard) < mesh.size(axis):
+            collectives.append(Collective("all_reduce", own, mesh.size(replica_axis(shard))))
+    return Preview(collectives, Bucket(bucket.buffer, [], shard))
+
+
+@preview(flat.flat_norm)
+def _norm(context: Context, buckets: Sequence[Bucket]) -> Preview:
+    pairs = {(each.axis, context.members(each.buffer)[0].split_axis): None for each in buckets}
+    sizes = (context.mesh.size(axis) for pair in pairs for axis in pair)
+    return Preview([Collective("all_reduce", "the norm", ranks) for ranks in sizes])
+
+
+@preview(flat_update)
+def _update(context: Context, buffer: str, shard: str | None, copy: Any) -> Preview:
+    return Preview([_gather(context, buffer, shard, copy)])
+
+
+def _register(rule: Rule) -> None:
+    @preview(FUSED[rule])
+    def fused(context: Context, buffers: Sequence[str], shard: Any, copies: Any) -> Preview:
+        sums = ["the norm"]
+        if rule.adapts and spanning(context, buffers, shard):
+            sums.append("the norms of tensors that span ranks")
+        gathers = (_gather(context, *each) for each in zip(buffers, shard, copies, strict=True))
+        return Preview(
+            [*(Collective("all_reduce", s, context.mesh.size(WORLD)) for s in sums), *gathers]
+        )
+
+
+for _rule in FUSED:
+    _register(_rule)
+
+
+def _gather(context: Context, buffer: str, axis: str | None, copy: TensorType | None) -> Collective:
+    masters = context.buffers[buffer]
+    dtype = copy.dtype if copy and masters.shard_axis else masters.dtype
+    whole = TensorType(dtype, (context.layout(buffer, axis).size,))
+    return Collective("all_gather", str(whole), context.mesh.size(axis))
