@@ -57,7 +57,7 @@ def _gigabytes_of_state(workload: Workload) -> tuple[float, float]:
 def _started(
     workload: Workload, setup: _Stopwatch
 ) -> Generator[Need, None, tuple[sg.Executor, Batch, list[str]]]:
-    """An executor whose step is compiled, its batch, and the names of the trained parameters."""
+    """An executor with a rate of zero, its batch, and the names of the trained parameters."""
     (least, most), (weights, state) = workload.gigabytes, _gigabytes_of_state(workload)
     yield Need(weights + least)
     model, batch = workload.build()
@@ -72,6 +72,7 @@ def _started(
     yield Need(state + _COMPILING if workload.decoder else most)
     with setup:
         executor = sg.Executor(program)
+        executor.scope["@lr"] = 0.0
         if workload.decoder:
             _compile_only(executor, batch)
     yield Need(most)
@@ -97,9 +98,9 @@ def stepgraph(workload: Workload, profile: bool = False) -> Contest:
     scope, run = executor.scope, partial(executor.run, batch)
     # At a rate of zero every run has the same gradients, and the first moments add them up. So they
     # show what the CUDA graph computes, with no fetch that would make it another program.
-    scope["@lr"] = 0.0
     with setup:
-        run()
+        if not scope["@step"]:  # a small model's first run has fitted beside its compilation
+            run()
         torch.cuda.empty_cache()
         figures: Figures = {"peak_mb": peak_megabytes(run)}
     loss, share = run()["loss"], 1 - _BETA1**_RUNS_TO_REPLAY

@@ -6,6 +6,7 @@ from ._autodiff.feed_gradients import FeedGradients
 from ._autodiff.loss import Loss
 from ._experts.expert_parallel import ExpertParallel
 from ._experts.fuse_moe import FuseMoe
+from ._fusion.fuse_adapters import FuseAdapters
 from ._fusion.fuse_batch_norm import FuseBatchNorm
 from ._fusion.fuse_cross_entropy import FuseCrossEntropy
 from ._fusion.fuse_linears import FuseLinears
@@ -35,6 +36,7 @@ __all__ = [
     "ClipByGlobalNorm",
     "ExpertParallel",
     "FeedGradients",
+    "FuseAdapters",
     "FuseAttention",
     "FuseBatchNorm",
     "FuseCrossEntropy",

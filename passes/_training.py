@@ -6,6 +6,7 @@ from stepgraph.passes._calls import explaining_calls
 from ._attention.fuse_attention import FuseAttention
 from ._autodiff.backward import Backward
 from ._experts.fuse_moe import FuseMoe
+from ._fusion.fuse_adapters import FuseAdapters
 from ._fusion.fuse_batch_norm import FuseBatchNorm
 from ._fusion.fuse_cross_entropy import FuseCrossEntropy
 from ._fusion.fuse_linears import FuseLinears
@@ -50,6 +51,7 @@ def training(
         Simplify(),
         FusePatterns() if any_op_has_a_pattern() else None,
         FuseMoe(),
+        FuseAdapters(),
         FuseCrossEntropy(),
         FuseNorm(),
         FuseLinears(),

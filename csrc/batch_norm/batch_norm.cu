@@ -1,4 +1,5 @@
-// Training batch norm on channels-last images, fused with the residual add, ReLU and max-pool.
+// Training batch norm on channels-last images, fused with the residual add, ReLU and max-pool,
+// or with SiLU, whose slope the backward computes from x again.
 //
 // Each direction takes three launches: column sums, a small kernel that finishes them, and the
 // elementwise part, which walks the rows backwards to find the latest ones still in L2.
@@ -9,8 +10,9 @@
 //
 // Sums use a fixed order, and are taken around the first row, which keeps the variance accurate.
 //
-// Reference: fused_batch_norm in _ops/batch_norm.py.
+// Reference: fused_batch_norm in _ops/batch_norm.
 #include "batch_norm/batch_norm.cuh"
+#include "common/activations.cuh"
 
 namespace stepgraph {
 namespace {
@@ -119,6 +121,11 @@ struct Inputs {
 };
 
 template <typename T>
+__device__ __forceinline__ Activated silu(float x) {
+  return activate<Activation::silu, sizeof(T) == 4>(x);
+}
+
+template <typename T, bool kSilu>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     normalize_kernel(BatchNorm op, Matrix shape) {
   const Place place;
@@ -133,15 +140,16 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       [&](std::int64_t row, const Inputs<T>& in) {
         Octet y;
 #pragma unroll
-        for (int k = 0; k < 8; ++k)
-          y.at[k] =
-              normalize(static_cast<float>(in.x.at[k]), k) + static_cast<float>(in.other.at[k]);
+        for (int k = 0; k < 8; ++k) {
+          const float z = normalize(static_cast<float>(in.x.at[k]), k);
+          y.at[k] = kSilu ? silu<T>(z).value : z + static_cast<float>(in.other.at[k]);
+        }
         store_result<T>(op, row * shape.width + place.column, y);
       });
 }
 
-// Sums g and g * (x - mean), where g is y's gradient after the ReLU.
-template <typename T>
+// Sums g and g * (x - mean), where g is y's gradient after the activation.
+template <typename T, bool kSilu>
 __global__ void __launch_bounds__(kThreads, kHeavyBlocksPerSm)
     gradient_sums_kernel(BatchNorm op, const T* x, Matrix shape, const T* dy, Address dy2, T* gated,
                          float* partials) {
@@ -152,7 +160,7 @@ __global__ void __launch_bounds__(kThreads, kHeavyBlocksPerSm)
   const Place place;
   Octet sums{}, products{};
   if (place.column < shape.width) {
-    const Octet mean = load<8>(as<const float>(op.saved) + place.column);
+    const Normalizer normalize(op, place.column, shape.width);
     for_rows<4 / sizeof(T), false>(
         place, shape.rows,
         [&](std::int64_t row) {
@@ -168,8 +176,9 @@ __global__ void __launch_bounds__(kThreads, kHeavyBlocksPerSm)
             g.at[k] = r.in.alive >> k & 1
                           ? static_cast<float>(r.in.other.at[k]) + static_cast<float>(r.dy2.at[k])
                           : 0;
-            sums.at[k] += g.at[k],
-                products.at[k] += g.at[k] * (static_cast<float>(r.in.x.at[k]) - mean.at[k]);
+            if (kSilu) g.at[k] *= silu<T>(normalize(static_cast<float>(r.in.x.at[k]), k)).slope;
+            sums.at[k] += g.at[k], products.at[k] += g.at[k] * (static_cast<float>(r.in.x.at[k]) -
+                                                                normalize.mean.at[k]);
           }
           if (gated) store(gated + row * shape.width + place.column, g);
         });
@@ -191,13 +200,14 @@ __global__ void finish_gradient_kernel(BatchNorm op, Matrix shape, const float* 
   terms[2 * shape.width + channel] = -scale * totals.x / shape.rows;
 }
 
-template <typename T>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+template <typename T, bool kSilu>
+__global__ void __launch_bounds__(kThreads, kSilu ? kHeavyBlocksPerSm : kBlocksPerSm)
     input_gradient_kernel(BatchNorm op, Matrix shape, const T* g, const std::uint8_t* alive,
                           const float* terms, T* dx) {
   const Place place;
   if (place.column >= shape.width) return;
   const InputGradient gradient(op, terms, place.column, shape.width);
+  const Normalizer normalize(op, place.column, shape.width);
   for_rows<4 / sizeof(T), true>(
       place, shape.rows,
       [&](std::int64_t row) {
@@ -206,8 +216,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
                          alive ? alive[index / 8] : 0xffu};
       },
       [&](std::int64_t row, const Inputs<T>& in) {
-        store(dx + row * shape.width + place.column,
-              gradient(convert<float>(in.other), in.x, in.alive));
+        Octet of_y = convert<float>(in.other);
+#pragma unroll
+        for (int k = 0; kSilu && k < 8; ++k)
+          of_y.at[k] *= silu<T>(normalize(static_cast<float>(in.x.at[k]), k)).slope;
+        store(dx + row * shape.width + place.column, gradient(of_y, in.x, in.alive));
       });
 }
 
@@ -236,7 +249,8 @@ void batch_norm_forward(BatchNorm op, Matrix shape, Address mean, Address varian
         op, shape, as<float>(scratch), in.grid.y, as<float>(mean), as<float>(variance),
         as<float>(new_mean), as<float>(new_variance), momentum, eps);
     if (op.pool.size) return normalize_and_pool(op, result_shape(op, shape), on);
-    normalize_kernel<T><<<in.grid, in.block, 0, on>>>(op, shape);
+    const auto kernel = op.silu ? normalize_kernel<T, true> : normalize_kernel<T, false>;
+    kernel<<<in.grid, in.block, 0, on>>>(op, shape);
   });
   check_launch("batch_norm_forward");
 }
@@ -250,17 +264,20 @@ void batch_norm_backward(BatchNorm op, Matrix shape, Address dy, Address dy2, Ad
   float *terms = as<float>(scratch), *partials = terms + 3 * shape.width;
   dispatch(op.dtype, [&](auto zero) {
     using T = decltype(zero);
-    gradient_sums_kernel<<<out.grid, out.block, 0, on>>>(
-        op, as<const T>(op.pool.size ? op.picked : op.x), result, as<const T>(dy), dy2,
-        as<T>(gated), partials);
+    const auto sums = op.silu ? gradient_sums_kernel<T, true> : gradient_sums_kernel<T, false>;
+    sums<<<out.grid, out.block, 0, on>>>(op, as<const T>(op.pool.size ? op.picked : op.x), result,
+                                         as<const T>(dy), dy2, as<T>(gated), partials);
     finish_gradient_kernel<<<shape.width / 8, kFinishBlock, 0, on>>>(
         op, shape, partials, out.grid.y, terms, as<float>(dweight), as<float>(dbias));
     if (!dx) return;
     if (op.pool.size) return unpool_gradient(op, shape, gated, terms, dx, on);
-    const Launch in(shape);
-    input_gradient_kernel<<<in.grid, in.block, 0, on>>>(
-        op, shape, as<const T>(gated ? gated : dy), as<const std::uint8_t>(gated ? 0 : op.alive),
-        terms, as<T>(dx));
+    const bool with_slope = op.silu && !gated;
+    const Launch in(shape, with_slope);
+    const auto kernel =
+        with_slope ? input_gradient_kernel<T, true> : input_gradient_kernel<T, false>;
+    kernel<<<in.grid, in.block, 0, on>>>(op, shape, as<const T>(gated ? gated : dy),
+                                         as<const std::uint8_t>(gated ? 0 : op.alive), terms,
+                                         as<T>(dx));
   });
   check_launch("batch_norm_backward");
 }

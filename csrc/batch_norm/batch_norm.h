@@ -20,6 +20,7 @@ struct BatchNorm {
   Address picked, position;  // with a pool: the x behind each y, and its place in the window
   Dtype dtype;
   Pool pool;
+  bool silu;  // y = silu(batch_norm(x)), with none of the above
 };
 
 int batch_norm_scratch_rows();  // `scratch` holds this many rows of fp32 channels

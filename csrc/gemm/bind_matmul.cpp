@@ -5,9 +5,12 @@ namespace stepgraph {
 
 static Binding binding([](py::module_& module) {
   py::class_<Linear>(module, "Linear")
-      .def(py::init<Dtype, Address, Address, bool, int, int, int>());
+      .def(py::init<Dtype, Address, Address, bool, int, int, int, Address, Address, int>());
+  module.def("linear", &linear);
   module.def("linear_activation", &linear_activation);
   module.def("linear_times_slopes", &linear_times_slopes);
+  module.def("linear_gate", &linear_gate);
+  module.def("linear_gate_backward", &linear_gate_backward);
 
   py::class_<Classifier>(module, "Classifier")
       .def(py::init<Address, Address, int, int, int, Address, Address>());

@@ -14,7 +14,7 @@
 // Rows that count are packed to the front, and the matmuls read their number from device memory.
 // A target out of range gives NaN, so the update is skipped.
 //
-// Reference: linear_cross_entropy in _ops/cross_entropy.py.
+// Reference: linear_cross_entropy in _ops/cross_entropy.
 #include <algorithm>
 #include <climits>
 
@@ -30,7 +30,7 @@ using namespace matmul;
 using T = __nv_bfloat16;
 
 using ForwardPlan = Plan<2, 3, true, 5, 1>;
-using BackwardPlan = Plan<1, 4, false, 4>;  // long sums, so the epilogue hardly counts
+using BackwardPlan = WidePlan;
 
 constexpr float kHeadroom = 40;   // leaves cotangent / mass far above the smallest bf16
 constexpr int kRowsPerBlock = 8;  // of the kernels that give a warp to a row
@@ -206,7 +206,7 @@ struct Exponentiate {
       fetched.shift[r / 2][r % 2] = slot < rows ? shift[slot] : INFINITY;
       fetched.target[r / 2][r % 2] = slot < rows ? scratch.target[slot] : -1;
     }
-    start_from_bias(tile, scratch.bias, place.column, INT_MAX);
+    start_from_bias<ForwardPlan>(tile, scratch.bias, place.column, INT_MAX);
     return fetched;
   }
 
@@ -295,18 +295,22 @@ __global__ void scale_rows_kernel(Classifier op, Ledger ledger, const float* cot
 }
 
 struct FromZero {
-  STEPGRAPH_INLINE Nothing start(BackwardPlan::Tile& tile, Place) const {
+  template <typename Tile>
+  STEPGRAPH_INLINE Nothing start(Tile& tile, Place) const {
     for_panels(tile, [](Accumulator& panel, int, int) { panel = {}; });
     return {};
   }
 };
 
 struct WriteRounded : FromZero {
-  template <typename Writer>
-  STEPGRAPH_INLINE void finish(BackwardPlan::Tile& tile, Place place, Nothing,
-                               Writer& writer) const {
+  bool adds;
+
+  template <typename Tile, typename Writer>
+  STEPGRAPH_INLINE void finish(Tile& tile, Place place, Nothing, Writer& writer) const {
     for_panels(tile, [&](Accumulator& panel, int i, int j) {
-      writer.put(rounded<T>(panel), place.row + i * kSide, place.column + j * kSide);
+      const Operand values = rounded<T>(panel);
+      const int row = place.row + i * kSide, column = place.column + j * kSide;
+      adds ? writer.add(values, row, column) : writer.put(values, row, column);
     });
   }
 };
@@ -402,8 +406,9 @@ void classifier_forward(Classifier op, Address bias, Address targets, std::int64
       op, ledger, scratch, as<const T>(bias), as<const std::int64_t>(targets));
   auto exponentiate = [&](const int* rows, const float* shift) {
     launch<T, ForwardPlan, false, false>(
-        narrow(op, reinterpret_cast<Address>(scratch.x), op.rows),
-        narrow(op, op.weight, op.classes), wide(op), {{op.rows, rows}, op.classes, {op.depth}},
+        {narrow(op, reinterpret_cast<Address>(scratch.x), op.rows),
+         narrow(op, op.weight, op.classes), wide(op)},
+        {{op.rows, rows}, op.classes, {op.depth}},
         Exponentiate{scratch, shift, ledger.counts, op.rows, op.gradient != 0}, stream);
   };
   exponentiate(&ledger.counts->rows, scratch.chosen);
@@ -417,7 +422,7 @@ void classifier_dx(Classifier op, Address cotangent, Address dx, Address scratch
   if (op.rows == 0) return;
   const Ledger ledger(op);
   launch<T, BackwardPlan, false, true>(
-      wide(op), narrow(op, op.weight, op.classes), {},
+      {wide(op), narrow(op, op.weight, op.classes)},
       {counted_rows(op), op.depth, {op.classes}, {1, &ledger.counts->splits}},
       WriteParts{{}, as<float>(scratch), ledger.counts, op.depth}, stream);
   unpack_rows_kernel<<<ceil_div(op.rows, kRowsPerBlock), 32 * kRowsPerBlock, 0,
@@ -426,19 +431,20 @@ void classifier_dx(Classifier op, Address cotangent, Address dx, Address scratch
   check_launch("classifier_dx");
 }
 
-void classifier_dweight(Classifier op, Address cotangent, Address dweight, Address scratch,
-                        Address stream) {
+void classifier_dweight(Classifier op, Address cotangent, Address dweight, bool adds,
+                        Address scratch, Address stream) {
   const auto on = as_stream(stream);
   if (op.rows == 0) {
+    if (adds) return;
     return check(cudaMemsetAsync(as<T>(dweight), 0, sizeof(T) * op.classes * op.depth, on),
                  "dweight");
   }
   scale_rows_kernel<<<ceil_div(op.rows, kRowsPerBlock), 32 * kRowsPerBlock, 0, on>>>(
       op, Ledger(op), as<const float>(cotangent), as<T>(scratch));
   check_launch("classifier_dweight");
-  launch<T, BackwardPlan, true, true>(
-      wide(op), narrow(op, scratch, op.rows), narrow(op, dweight, op.classes),
-      {{op.classes}, op.depth, counted_rows(op)}, WriteRounded{}, stream);
+  const Matrices matrices{wide(op), narrow(op, scratch, op.rows), narrow(op, dweight, op.classes)};
+  const Shape shape{{op.classes}, op.depth, counted_rows(op)};
+  launch<T, BackwardPlan, true, true>(matrices, shape, WriteRounded{{}, adds}, stream);
 }
 
 void classifier_dbias(Classifier op, Address cotangent, Address dbias, Address scratch,

@@ -3,6 +3,11 @@
 
 namespace stepgraph {
 
-static Binding binding([](py::module_& module) { module.def("cross_entropy", &cross_entropy); });
+static Binding binding([](py::module_& module) {
+  py::class_<CrossEntropy>(module, "CrossEntropy")
+      .def(py::init<Address, Address, Address, Address, Address, Address, Address, int,
+                    std::int64_t, float, float>());
+  module.def("cross_entropy", &cross_entropy);
+});
 
 }  // namespace stepgraph

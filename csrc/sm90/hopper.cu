@@ -34,15 +34,14 @@ bool has_hopper() {
 
 CUtensorMap hopper::encode_map(Address at, int rank, const cuuint64_t* sizes,
                                const cuuint64_t* strides, const cuuint32_t* box,
-                               CUtensorMapL2promotion promotion) {
+                               CUtensorMapL2promotion promotion, CUtensorMapDataType type) {
   static const auto encode = tensor_map_encoder();
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   bind_context();
   CUtensorMap map;
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, as<void>(at), sizes, strides, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, promotion,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(&map, type, rank, as<void>(at), sizes, strides, box, steps,
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("cuTensorMapEncodeTiled gave " + std::to_string(status));
   }

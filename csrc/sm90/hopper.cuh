@@ -22,7 +22,8 @@ constexpr int kGroupThreads = 128;
 // Describes a tensor to the copy engine, innermost dimension first. Strides are in bytes, from the
 // second dimension on. A box is what one copy moves, laid out as in a Panel.
 CUtensorMap encode_map(Address at, int rank, const cuuint64_t* sizes, const cuuint64_t* strides,
-                       const cuuint32_t* box, CUtensorMapL2promotion promotion);
+                       const cuuint32_t* box, CUtensorMapL2promotion promotion,
+                       CUtensorMapDataType type = CU_TENSOR_MAP_DATA_TYPE_UINT16);
 
 // 64 rows of 128 bytes. The 16-byte piece p of row r lies at p ^ (r % 8), which spreads the banks.
 struct alignas(1024) Panel {

@@ -1,5 +1,5 @@
-// A matmul for Hopper, D = A B^T in 16 bits with fp32 sums, for the two things that cuBLAS lacks:
-// an epilogue of our own, and sizes that are read from device memory.
+// A matmul for Hopper, D = A B^T in 16 bits with fp32 sums, for the things that cuBLAS lacks: an
+// epilogue of our own, sizes that are read from device memory, and a second product in its sums.
 //
 // Launch: a block on every SM, which works through its share of the tiles. One thread feeds a ring
 //   of stages with TMA, and two groups of four warps multiply. Two blocks form a cluster: their
@@ -10,6 +10,8 @@
 //   - An element's sum has a fixed order: reruns match bit for bit.
 //   - No cluster waits for another.
 #pragma once
+
+#include <algorithm>
 
 #include "sm90/hopper.cuh"
 
@@ -35,10 +37,19 @@ struct Plan {
   using Tile = Accumulator[kDown][kAcross];
 };
 
+using TurnsPlan = Plan<2, 2, true, 6>;
+using WidePlan = Plan<1, 4, false, 4>;  // for long sums, beside which an epilogue hardly counts
+
 // A row-major matrix in device memory. The pitch is a multiple of 8 elements.
 struct Stored {
   Address at;
   int rows, width, pitch;
+};
+
+// D = A B^T + tail_a tail_b^T, where the tail may be absent. An epilogue may also write to
+// `second`.
+struct Matrices {
+  Stored a, b, d, tail_a, tail_b, second;
 };
 
 // A size that the host knows, or one that an earlier kernel left on the device.
@@ -48,9 +59,17 @@ struct Size {
   __device__ int get() const { return actual ? *actual : most; }
 };
 
-// B's columns as two runs, which start here. A tile of two panels across then takes one from each.
+// B's columns as two runs, which start here. A tile then takes half of its own from each.
 struct Runs {
   int first = 0, second = 0;
+
+  // The column of B that lies `offset` into the tile that starts at `column`.
+  template <typename P>
+  STEPGRAPH_INLINE int column_of(int column, int offset) const {
+    constexpr int kHalf = P::kColumns / 2;
+    if (P::kAcross % 2 || first == second) return column + offset;
+    return column / 2 + offset % kHalf + (offset < kHalf ? first : second);
+  }
 };
 
 struct Shape {
@@ -59,6 +78,8 @@ struct Shape {
   Size depth;
   Size splits{1};  // parts of the depth, each with its own result
   Runs runs;
+  int tail_depth = 0;
+  int band = 0;  // see Schedule; `launch` sets it
 };
 
 // Where a group's tile starts.
@@ -66,32 +87,39 @@ struct Place {
   int row, column, split;
 };
 
+// Neighbours in time share a tile of the larger operand, and go through a band of the smaller one
+// that stays in the L2 cache. So the larger leaves memory once for each band.
 template <typename P>
 class Schedule {
  public:
   __device__ explicit Schedule(const Shape& shape)
       : down_(ceil_div(shape.rows.get(), P::kClusterRows)),
         across_(ceil_div(shape.columns, P::kColumns)),
-        steps_(ceil_div(shape.depth.get(), kSide)),
+        main_steps_(ceil_div(shape.depth.get(), kSide)),
+        steps_(main_steps_ + ceil_div(shape.tail_depth, kSide)),
         splits_(shape.splits.get()),
-        // Neighbours in time share the larger operand, which then leaves memory only once.
+        band_(shape.band),
         down_first_(shape.rows.most < shape.columns),
         runs_(shape.runs) {}
 
-  // The column of B that lies `offset` into the tile.
+  // Those after them belong to the tail.
+  STEPGRAPH_INLINE int main_steps() const { return main_steps_; }
+
   STEPGRAPH_INLINE int column_of(Place place, int offset) const {
-    if (P::kAcross != 2 || runs_.first == runs_.second) return place.column + offset;
-    return place.column / 2 + (offset ? runs_.second : runs_.first);
+    return runs_.template column_of<P>(place.column, offset);
   }
 
   // Calls body(place, first step, steps) for each tile of this block.
   template <typename Body>
   STEPGRAPH_INLINE void for_each(Body body) const {
     const int tiles = down_ * across_;
+    const int smaller = down_first_ ? down_ : across_, larger = down_first_ ? across_ : down_;
     for (int i = blockIdx.x / kCluster; i < tiles * splits_; i += gridDim.x / kCluster) {
       const int split = i / tiles, tile = i % tiles;
-      const int down = down_first_ ? tile % down_ : tile / across_;
-      const int across = down_first_ ? tile / down_ : tile % across_;
+      const int start = tile / (band_ * larger) * band_, breadth = min(band_, smaller - start);
+      const int within = tile - start * larger;
+      const int fast = start + within % breadth, slow = within / breadth;
+      const int down = down_first_ ? fast : slow, across = down_first_ ? slow : fast;
       const int row = (down * kCluster + blockIdx.x % kCluster) * P::kBlockDown * kSide;
       const int first = split * steps_ / splits_;
       body(Place{row, across * P::kColumns, split}, first, (split + 1) * steps_ / splits_ - first);
@@ -99,7 +127,7 @@ class Schedule {
   }
 
  private:
-  int down_, across_, steps_, splits_;
+  int down_, across_, main_steps_, steps_, splits_, band_;
   bool down_first_;
   Runs runs_;
 };
@@ -144,27 +172,25 @@ STEPGRAPH_INLINE void load_box_for_cluster(void* target, const CUtensorMap& map,
       : "memory");
 }
 
+struct Maps {
+  CUtensorMap a, b, d, tail_a, tail_b, second;
+};
+
 // Writes a group's panels of D. Each warp sends its own rows, so none waits for another.
 template <int kBuffers>
 class Writer {
  public:
-  STEPGRAPH_INLINE Writer(Panel* buffers, const CUtensorMap& map) : buffers_(buffers), map_(map) {}
+  STEPGRAPH_INLINE Writer(Panel* buffers, const Maps& maps) : buffers_(buffers), maps_(maps) {}
 
   STEPGRAPH_INLINE void put(const Operand& values, int row, int column) {
-    Panel& panel = buffers_[count_++ % kBuffers];
-    const int first = own_warp() % kGroupWarps * kWarpRows;
-    if (sends()) asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kBuffers - 1) : "memory");
-    __syncwarp();
-    write(panel, values);
-    publish();
-    __syncwarp();
-    if (sends()) {
-      asm volatile(
-          "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%2, %3}], [%0];"
-          "cp.async.bulk.commit_group;" ::"r"(shared_address(panel.pieces[first])),
-          "l"(&map_), "r"(column), "r"(row + first)
-          : "memory");
-    }
+    send<false>(maps_.d, values, row, column);
+  }
+  STEPGRAPH_INLINE void put_second(const Operand& values, int row, int column) {
+    send<false>(maps_.second, values, row, column);
+  }
+  // The copy engine adds them to what D holds.
+  STEPGRAPH_INLINE void add(const Operand& values, int row, int column) {
+    send<true>(maps_.d, values, row, column);
   }
 
   STEPGRAPH_INLINE void close() {
@@ -174,8 +200,31 @@ class Writer {
  private:
   static STEPGRAPH_INLINE bool sends() { return threadIdx.x % 32 == 0; }
 
+  template <bool kAdds>
+  STEPGRAPH_INLINE void send(const CUtensorMap& map, const Operand& values, int row, int column) {
+    Panel& panel = buffers_[count_++ % kBuffers];
+    const int first = own_warp() % kGroupWarps * kWarpRows;
+    if (sends()) asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kBuffers - 1) : "memory");
+    __syncwarp();
+    write(panel, values);
+    publish();
+    __syncwarp();
+    if (!sends()) return;
+#define STEPGRAPH_SEND(instruction)                                                               \
+  asm volatile(instruction ".bulk_group [%1, {%2, %3}], [%0]; cp.async.bulk.commit_group;" ::"r"( \
+                   shared_address(panel.pieces[first])),                                          \
+               "l"(&map), "r"(column), "r"(row + first)                                           \
+               : "memory")
+    if constexpr (kAdds) {
+      STEPGRAPH_SEND("cp.reduce.async.bulk.tensor.2d.global.shared::cta.add");
+    } else {
+      STEPGRAPH_SEND("cp.async.bulk.tensor.2d.global.shared::cta");
+    }
+#undef STEPGRAPH_SEND
+  }
+
   Panel* buffers_;
-  const CUtensorMap& map_;
+  const Maps& maps_;
   unsigned count_ = 0;
 };
 
@@ -237,16 +286,15 @@ STEPGRAPH_INLINE std::uint64_t part_of(const Panel& first, int part) {
   return kLayout + start / 16 + part * (kTransposed ? 128 : 2);
 }
 
-struct Maps {
-  CUtensorMap a, b, d;
-};
-
 template <typename P, bool kTransposedA, bool kTransposedB>
 STEPGRAPH_INLINE void feed(Shared<P>& shared, const Maps& maps, const Schedule<P>& schedule) {
   const int half = blockIdx.x % kCluster;
   unsigned position = 0;
   schedule.for_each([&](Place place, int first, int steps) {
-    for (int k = first * kSide; k < (first + steps) * kSide; k += kSide, ++position) {
+    for (int step = first; step < first + steps; ++step, ++position) {
+      const bool tail = step >= schedule.main_steps();
+      const CUtensorMap &a = tail ? maps.tail_a : maps.a, &b = tail ? maps.tail_b : maps.b;
+      const int k = (tail ? step - schedule.main_steps() : step) * kSide;
       const int slot = position % P::kStages;
       auto& stage = shared.stages[slot];
       Barrier& filled = shared.filled[slot];
@@ -255,21 +303,21 @@ STEPGRAPH_INLINE void feed(Shared<P>& shared, const Maps& maps, const Schedule<P
       if constexpr (kTransposedA) {
 #pragma unroll
         for (int i = 0; i < P::kBlockDown; ++i) {
-          load_box(&stage.a[i], maps.a, place.row + i * kSide, k, filled);
+          load_box(&stage.a[i], a, place.row + i * kSide, k, filled);
         }
       } else {
-        load_box(stage.a, maps.a, k, place.row, filled);
+        load_box(stage.a, a, k, place.row, filled);
       }
       if constexpr (kTransposedB) {
         static_assert(P::kAcross % kCluster == 0);
 #pragma unroll
         for (int j = 0; j < P::kAcross; j += kCluster) {
           const int column = schedule.column_of(place, (j + half) * kSide);
-          load_box_for_cluster(&stage.b[j + half], maps.b, column, k, filled);
+          load_box_for_cluster(&stage.b[j + half], b, column, k, filled);
         }
       } else {
         const int skipped = half * P::kColumns / kCluster;
-        load_box_for_cluster(stage.b[skipped / kSide].pieces[skipped % kSide], maps.b, k,
+        load_box_for_cluster(stage.b[skipped / kSide].pieces[skipped % kSide], b, k,
                              schedule.column_of(place, skipped), filled);
       }
     }
@@ -280,7 +328,7 @@ template <typename T, typename P, bool kTransposedA, bool kTransposedB, typename
 STEPGRAPH_INLINE void multiply(Shared<P>& shared, const Maps& maps, const Schedule<P>& schedule,
                                const Epilogue& epilogue, int group) {
   const int lane = threadIdx.x % 32, first_panel = P::kTurns ? 0 : group * P::kDown;
-  Writer<P::kBuffers> writer(shared.results[group], maps.d);
+  Writer<P::kBuffers> writer(shared.results[group], maps);
   unsigned position = 0, tiles = 0;
   auto release = [&](unsigned used) {
     if (lane < kCluster) arrive_in_block(shared.emptied[used % P::kStages], lane);
@@ -360,27 +408,45 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
 #endif
 }
 
-inline CUtensorMap tensor_map(Stored matrix, int box_rows) {
+template <typename T>
+CUtensorMap tensor_map(Stored matrix, int box_rows) {
   if (!matrix.at) return {};
   const auto wide = [](int x) { return static_cast<cuuint64_t>(x); };
   const cuuint64_t sizes[] = {wide(matrix.width), wide(matrix.rows)};
   const cuuint64_t pitch = 2 * wide(matrix.pitch);
   const cuuint32_t box[] = {kSide, static_cast<cuuint32_t>(box_rows)};
-  return encode_map(matrix.at, 2, sizes, &pitch, box, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+  const auto type = std::is_same_v<T, __half> ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
+                                              : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+  return encode_map(matrix.at, 2, sizes, &pitch, box, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, type);
 }
 
 inline int clusters() { return multiprocessors() / kCluster; }
 
-// A is [rows][depth] and B is [columns][depth], unless transposed. The depth is not 0.
+// The tiles in a band: what the L2 cache holds, or with longer sums as many as make the clusters
+// that run together a square.
+template <typename P>
+int band_of(const Shape& shape) {
+  constexpr std::int64_t kCachedBytes = 16 << 20, kSquare = 2048;
+  const int extent = shape.rows.most < shape.columns ? P::kClusterRows : P::kColumns;
+  const int tiles = ceil_div(std::min(shape.rows.most, shape.columns), extent);
+  const auto most = std::max(kCachedBytes / (2 * shape.depth.most), kSquare) / extent;
+  return ceil_div<std::int64_t>(tiles, ceil_div<std::int64_t>(tiles, most));
+}
+
+// A is [rows][depth] and B is [columns][depth], unless transposed; the tail's lie likewise. No size
+// is 0.
 template <typename T, typename P, bool kTransposedA, bool kTransposedB, typename Epilogue>
-void launch(Stored a, Stored b, Stored d, Shape shape, Epilogue epilogue, Address stream) {
+void launch(const Matrices& m, Shape shape, Epilogue epilogue, Address stream) {
   const auto kernel = matmul_kernel<T, P, kTransposedA, kTransposedB, Epilogue>;
   check(
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<P>)),
       "matmul");
-  const Maps maps{tensor_map(a, kTransposedA ? kSide : P::kBlockDown * kSide),
-                  tensor_map(b, kTransposedB ? kSide : P::kColumns / kCluster),
-                  tensor_map(d, kWarpRows)};
+  const int of_a = kTransposedA ? kSide : P::kBlockDown * kSide;
+  const int of_b = kTransposedB ? kSide : P::kColumns / kCluster;
+  const Maps maps{tensor_map<T>(m.a, of_a),      tensor_map<T>(m.b, of_b),
+                  tensor_map<T>(m.d, kWarpRows), tensor_map<T>(m.tail_a, of_a),
+                  tensor_map<T>(m.tail_b, of_b), tensor_map<T>(m.second, kWarpRows)};
+  shape.band = band_of<P>(shape);
   cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {kCluster, 1, 1};
   const cudaLaunchConfig_t config{dim3(clusters() * kCluster),
@@ -411,17 +477,17 @@ STEPGRAPH_INLINE float2 unpacked(unsigned pair) {
   }
 }
 
-// `width` is even. An absent bias is zero. The panels' columns lie `step` apart.
-template <typename T, int kDown, int kAcross>
-STEPGRAPH_INLINE void start_from_bias(Accumulator (&tile)[kDown][kAcross], const T* bias,
-                                      int first_column, int width, int step = kSide) {
+// `width` is even. An absent bias is zero.
+template <typename P, typename T>
+STEPGRAPH_INLINE void start_from_bias(typename P::Tile& tile, const T* bias, int first_column,
+                                      int width, Runs runs = {}) {
 #pragma unroll
-  for (int eighth = 0; eighth < 8 * kAcross; ++eighth) {
-    const int column = first_column + eighth / 8 * step + eighth % 8 * 8 + own_column();
+  for (int eighth = 0; eighth < 8 * P::kAcross; ++eighth) {
+    const int column = runs.column_of<P>(first_column, eighth * 8) + own_column();
     const float2 pair = unpacked<T>(
         bias && column < width ? __ldg(reinterpret_cast<const unsigned*>(bias + column)) : 0);
 #pragma unroll
-    for (int i = 0; i < kDown; ++i) {
+    for (int i = 0; i < P::kDown; ++i) {
       float* at = tile[i][eighth / 8].at + eighth % 8 * 4;
       at[0] = at[2] = pair.x, at[1] = at[3] = pair.y;
     }

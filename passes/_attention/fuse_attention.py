@@ -18,10 +18,11 @@ from stepgraph.ir import (
     set_argument,
     tensor_type,
 )
-from stepgraph.ops import fused_attention, packed_attention, rotary, unsupported_heads
+from stepgraph.ops import fused_attention, packed_attention, unsupported_heads
 from stepgraph.passes._calls import explaining_calls
 
-from .heads import Projection, projection_of, unrepeated
+from .heads import unrepeated
+from .projections import Projection
 from .scores import Changes, Mask, ScoreReader
 from .spelled_out import Attention, SpelledOut, recognize
 
@@ -36,8 +37,8 @@ class FuseAttention(Pass):
     """Give half-precision attention to our own kernels, with the structure of its mask.
 
     It takes `scaled_dot_product_attention`, and a product, a softmax and a product. Where query,
-    key and value come from one `split_linear`, straight or through a rotary embedding, they stay in
-    its one matrix, and so do their gradients. So it goes after Amp and FuseLinears.
+    key and value come from one layer, straight or through norms and a rotary embedding, they stay
+    in its one matrix, and so do their gradients. So it goes after Amp and FuseLinears.
     """
 
     phase: ClassVar[Phase] = Phase.FORWARD
@@ -47,7 +48,7 @@ class FuseAttention(Pass):
         fused = draft.apply_rule([_SDPA, "softmax"], functools.partial(_fuse, reader=reader))
         if fused.declined:
             draft.prune()
-        packed = draft.apply_rule(fused_attention, _share_and_pack)
+        packed = draft.apply_rule(fused_attention, functools.partial(_share_and_pack, angles={}))
         if fused.rewritten:
             count = len(draft.calls(packed_attention)) if packed.rewritten else 0
             draft.note(f"{fused.rewritten} attentions, {count} of them packed")
@@ -86,13 +87,14 @@ def _of_sdpa(node: Node) -> Attention:
     return Attention([given[name] for name in _HEADS], changes, options)
 
 
-def _share_and_pack(draft: Draft, node: Node) -> Node | bool:
+def _share_and_pack(draft: Draft, node: Node, angles: dict[Any, Node]) -> Node | bool:
     given = [arguments(node)[name] for name in _HEADS]
     heads = _shared_heads(given)
     repeats = reachable(given, lambda n: () if n in heads else n.all_input_nodes) - {*heads}
-    if projection := projection_of(node, heads):
+    if projection := Projection.of(node, heads, repeats):
         counts = [tensor_type(part).shape[1] for part in heads[:2]]
-        packed = _packed(draft, projection, counts)
+        packed = projection.packed(draft, angles)
+        set_argument(node, "scale", projection.scale(arguments(node)["scale"]))
         fused = draft.emit(packed_attention, *packed, *counts, *node.args[3:], **node.kwargs)
         return absorbing(fused, [node, *repeats])
     for name, part in zip(_HEADS, heads, strict=True):
@@ -106,18 +108,3 @@ def _shared_heads(heads: list[Node]) -> list[Node]:
     key, value = map(unrepeated, heads[1:])
     alike = tensor_type(key).shape[:3] == tensor_type(value).shape[:3]
     return [heads[0], key, value] if alike and isinstance(tensor_type(key).shape[1], int) else heads
-
-
-def _packed(draft: Draft, projection: Projection, counts: list[Any]) -> tuple[Node, Node | None]:
-    """The first two operands of packed_attention."""
-    x, weight, bias, _ = arguments(projection.node).values()
-    with draft.before(projection.node):
-        if not projection.angles:
-            constant = bias and draft.emit(aten.detach.default, bias)
-            return draft.emit(aten.linear.default, x, weight, constant), bias
-        packed = draft.emit(aten.linear.default, x, weight, bias)
-    shape = (1, 1, *tensor_type(projection.angles[0]).shape)
-    angles = (
-        draft.emit(aten.reshape.default, a, [shape[-4], *shape[-2:]]) for a in projection.angles
-    )
-    return absorbing(draft.emit(rotary, packed, *angles, sum(counts)), projection.between), None

@@ -28,7 +28,8 @@ _STATE = ("weight", "bias", "running_mean", "running_var")
 @explaining_calls
 @dataclass(frozen=True)
 class FuseBatchNorm(Pass):
-    """Fuse each training batch norm of images with the residual add, ReLU and max-pool after it.
+    """Fuse each training batch norm of images with the residual add, ReLU and max-pool after it, or
+    with the SiLU after it.
 
     The kernels work on channels-last images, so put ChannelsLast in the pipeline too.
     """
@@ -61,7 +62,9 @@ def _fuse(draft: Draft, norm: Node, claimed: set[Node]) -> bool:
             last, residual = add, other
     if activation := _only_reader(last, aten.relu.default):
         last, relu = activation, True
-    window = None if residual else _only_reader(last, aten.max_pool2d.default)
+    silu = _only_reader(last, aten.silu.default) if last is results[0] else None
+    last = silu or last
+    window = None if residual or silu else _only_reader(last, aten.max_pool2d.default)
     if window and (pool := _square_window(window)):
         last = window
     with draft.before(last if last is not results[0] else norm):
@@ -71,7 +74,7 @@ def _fuse(draft: Draft, norm: Node, claimed: set[Node]) -> bool:
             momentum=given["momentum"],
             eps=given["eps"],
             relu=relu,
-            **({"pool": pool} if pool else {}),
+            **({"pool": pool} if pool else {"silu": True} if silu else {}),
         )
     readers = [user for user in last.users if not is_bind(user) and user not in claimed]
     if len(readers) > 1:

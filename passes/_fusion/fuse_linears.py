@@ -21,13 +21,13 @@ from stepgraph.ir import (
     operand,
     tensor_type,
     uncast,
-    value_type,
 )
-from stepgraph.ops import ACTIVATIONS, MOST_PARTS, bias_activation, gated_mlp, mlp, split_linear
+from stepgraph.ops import MOST_PARTS, adapted_linear, bias_activation, gated_mlp, mlp, split_linear
 from stepgraph.passes._autodiff.gradient_paths import gradient_paths, is_scalar, results
 from stepgraph.passes._calls import explaining_calls
 
-from .dense_layers import Dense
+from .dense_layers import SPLITS, Dense, are_treated_alike, part_widths, with_rows
+from .elementwise import activation_name
 
 aten = torch.ops.aten
 
@@ -44,7 +44,8 @@ class FuseLinears(Pass):
 
     def rewrite(self, draft: Draft) -> None:
         merged = sum(_merge(draft, layers) for layers in _siblings(draft))
-        splits = draft.apply_rule(("split", "split_with_sizes", "chunk"), _absorb_split).rewritten
+        draft.apply_rule(aten.slice.Tensor, _join_slices)
+        splits = draft.apply_rule(SPLITS, _absorb_split).rewritten
         # From the end, so that in a chain of layers no activation loses the layer before it.
         activations = draft.apply_rule(None, _fuse_activation, reverse=True).rewritten
         if merged or splits or activations:
@@ -59,7 +60,7 @@ def _siblings(draft: Draft) -> list[list[Dense]]:
     groups: dict[Any, list[Dense]] = {}
     for node in draft.step.nodes:
         layer = Dense.at(node)
-        if layer and all(uncast(n).op == "placeholder" for n in (layer.weight, layer.bias) if n):
+        if layer and _is_independent(layer):
             about, variable = info(node), draft.body.variables.get(info(uncast(layer.weight)).name)
             owner = variable and draft.body.variables[variable.source or variable.name]
             # Joined to a trained weight, a frozen one would have its gradient computed too.
@@ -73,6 +74,26 @@ def _siblings(draft: Draft) -> list[list[Dense]]:
         groups.setdefault((key, losses[layer.node]), []).append(layer)
     parts = (g[i : i + MOST_PARTS] for g in groups.values() for i in range(0, len(g), MOST_PARTS))
     return [part for part in parts if len(part) > 1]
+
+
+def _is_independent(layer: Dense) -> bool:
+    """Whether it needs no result of a layer that has the same input."""
+    is_stored = all(uncast(n).op == "placeholder" for n in (layer.weight, layer.bias) if n)
+    adapter = [layer.a, layer.b]
+    if down := layer.low and Dense.at(layer.low):
+        dropout = operand(x) if is_item(x := uncast(down.x)) else None
+        is_dropped = dropout and op_name(dropout.target) == "dropout"
+        adapter += [down.weight, uncast(operand(dropout)) if dropout and is_dropped else x]
+    elif layer.low:
+        return False
+    return is_stored and all(_is_of_state(n) or n < min(layer.x.users) for n in adapter if n)
+
+
+def _is_of_state(node: Node) -> bool:
+    """Whether it is state, perhaps cast, transposed or scaled by a number."""
+    while len(node.all_input_nodes) == 1 and not Dense.at(node):
+        node = node.all_input_nodes[0]
+    return node.op == "placeholder"
 
 
 def _losses_that_reach(draft: Draft, nodes: list[Node]) -> dict[Node, frozenset[Node]]:
@@ -102,24 +123,69 @@ def _merge(draft: Draft, layers: list[Dense]) -> int:
                 for layer, width in zip(layers, widths, strict=True)
             ]
             bias = draft.emit(aten.cat.default, biases)
-        layer = Dense.at(first.node) or first  # an earlier merge may have replaced its input
-        results = draft.emit_many(split_linear, layer.x, weight, bias, widths)
+        # An earlier merge may have replaced their inputs.
+        layers = [Dense.at(layer.node) or layer for layer in layers]
+        if any(layer.b for layer in layers):
+            adapter = _joined_adapters(draft, layers, widths)
+            whole = draft.emit(adapted_linear, layers[0].x, weight, bias, *adapter)
+            absorbing(whole, [layer.node for layer in layers])
+            results = draft.emit_many(aten.split_with_sizes.default, whole, widths, -1)
+        else:
+            results = draft.emit_many(split_linear, layers[0].x, weight, bias, widths)
     for layer, result in zip(layers, results, strict=True):
         draft.replace(layer.node, result)
     return len(layers)
 
 
+def _joined_adapters(draft: Draft, layers: list[Dense], widths: list[Any]) -> list[Node | None]:
+    """The a, b and low of one adapter with all their ranks. Its b is block diagonal."""
+    ranks: list[Any] = [tensor_type(layer.b).shape[1] if layer.b else 0 for layer in layers]
+    dtype, blocks = tensor_type(layers[0].node).dtype, []
+    for index, (layer, width) in enumerate(zip(layers, widths, strict=True)):
+        padding = [sum(ranks[:index]), sum(ranks[index + 1 :])]
+        blocks.append(
+            draft.emit(aten.constant_pad_nd.default, layer.b, padding)
+            if layer.b
+            else draft.emit(aten.zeros.default, [width, sum(ranks)], dtype=dtype)
+        )
+    b, adapted = draft.emit(aten.cat.default, blocks), [layer for layer in layers if layer.b]
+    if not any(layer.low for layer in adapted):
+        return [draft.emit(aten.cat.default, [layer.a for layer in adapted]), b]
+    lows = [layer.low or draft.emit(aten.linear.default, layer.x, layer.a) for layer in adapted]
+    return [None, b, draft.emit(aten.cat.default, lows, -1)]
+
+
+def _join_slices(draft: Draft, node: Node) -> bool:
+    """Slices that share out a layer's columns are a split."""
+    whole, shape = operand(node), tensor_type(operand(node)).shape
+    width, places = shape[-1], []
+    if not (Dense.at(whole) and isinstance(width, int)):
+        return False
+    for user in whole.users:
+        if user.target is not aten.slice.Tensor:
+            return False
+        _, dim, *bounds = arguments(user).values()
+        if dim not in (-1, len(shape) - 1) or not all(isinstance(b, int | None) for b in bounds):
+            return False
+        places.append((range(width)[slice(*bounds)], user))
+    places.sort(key=lambda place: place[0].start)
+    if len(places) < 2 or [column for part, _ in places for column in part] != list(range(width)):
+        return False
+    widths = [len(part) for part, _ in places]
+    results = draft.emit_many(aten.split_with_sizes.default, whole, widths, -1)
+    for (_, user), result in zip(places, results, strict=True):
+        draft.replace(user, result)
+        draft.step.erase_node(user)
+    return True
+
+
 def _absorb_split(draft: Draft, node: Node) -> bool:
     """A layer that the model already merged, and splits along its last dimension."""
-    layer, parts = Dense.feeding(operand(node)), value_type(node)
-    shape = tensor_type(operand(node)).shape
-    assert isinstance(parts, tuple)
-    along_last = arguments(node)["dim"] in (-1, len(shape) - 1)
-    if not (layer and along_last and len(parts) <= MOST_PARTS and all(map(is_item, node.users))):
+    layer = Dense.split_by(node)
+    if not layer or layer.b or len(widths := part_widths(node)) > MOST_PARTS:
         return False
-    widths = [part.shape[-1] for part in parts if part]
     with draft.before(layer.node):
-        x = draft.emit(aten.reshape.default, layer.x, [*shape[:-1], tensor_type(layer.x).shape[-1]])
+        x = with_rows(draft, layer.x, tensor_type(operand(node)).shape[:-1])
         results = draft.emit_many(split_linear, x, layer.linear_weight(draft), layer.bias, widths)
     for index, item in items(node).items():
         draft.replace(item, results[index])
@@ -127,11 +193,9 @@ def _absorb_split(draft: Draft, node: Node) -> bool:
 
 
 def _fuse_activation(draft: Draft, node: Node) -> bool:
-    name = op_name(node.target)
-    if name not in ACTIVATIONS:
+    if not (name := activation_name(node)):
         return False
     layer = Dense.feeding(operand(node))
-    name = "gelu_tanh" if arguments(node).get("approximate") == "tanh" else name
     if _fuse_mlp(draft, layer, node, name) if layer else _fuse_gated_mlp(draft, node, name):
         return True
     if not (layer and layer.bias):
@@ -141,42 +205,34 @@ def _fuse_activation(draft: Draft, node: Node) -> bool:
 
 
 def _fuse_mlp(draft: Draft, first: Dense, activation: Node, name: str) -> bool:
-    second = Dense.reading(activation)
-    if not (second and _are_treated_alike(first.node, activation, second.node)):
-        return False
-    with draft.before(second.node):
-        x, up = _with_rows_of(draft, first.x, second), first.linear_weight(draft)
-        fused = draft.emit(mlp, x, up, first.bias, second.linear_weight(draft), second.bias, name)
-    draft.replace(second.node, absorbing(fused, [first.node, activation]))
-    return True
+    return _fuse_layers(draft, mlp, first, [activation], name)
 
 
 def _fuse_gated_mlp(draft: Draft, activation: Node, name: str) -> bool:
-    """`second(activation(a) * b)`, where a and b are the halves of a split_linear."""
+    """`second(activation(a) * b)`, where a and b are the halves of one layer's result."""
     gate, (product, *others) = operand(activation), activation.users or [activation]
     if others or product.target is not aten.mul.Tensor or not is_item(gate):
         return False
-    first, second = operand(gate), Dense.reading(product)
-    if first.target is not split_linear or not second:
+    if not (first := Dense.split_by(split := operand(gate))):
         return False
-    x, up, bias, widths = arguments(first).values()
-    other = items(first).get(1 - item_index(gate))
+    widths, other = part_widths(split), items(split).get(1 - item_index(gate))
     if widths != [widths[0]] * 2 or not other or set(product.args) != {activation, other}:
         return False
-    private = len(first.users) == 2 and len(gate.users) == len(other.users) == 1
-    if not (private and _are_treated_alike(first, activation, product, second.node)):
+    private = len(split.users) == 2 and len(gate.users) == len(other.users) == 1
+    between = [activation, product]
+    return private and _fuse_layers(draft, gated_mlp, first, between, name, item_index(gate))
+
+
+def _fuse_layers(draft: Draft, op: Any, first: Dense, between: list[Node], *options: Any) -> bool:
+    second = Dense.reading(between[-1])
+    if not second or first.low or second.low:
         return False
+    if not are_treated_alike(first.node, *between, second.node):
+        return False
+    adapters = {"adapters": [first.a, first.b, second.a, second.b]} if first.b or second.b else {}
     with draft.before(second.node):
-        x, down = _with_rows_of(draft, x, second), second.linear_weight(draft)
-        fused = draft.emit(gated_mlp, x, up, bias, down, second.bias, name, item_index(gate))
-    draft.replace(second.node, absorbing(fused, [first, activation, product]))
+        x = with_rows(draft, first.x, tensor_type(second.x).shape[:-1])
+        layers = first.linear_weight(draft), first.bias, second.linear_weight(draft), second.bias
+        fused = draft.emit(op, x, *layers, *options, **adapters)
+    draft.replace(second.node, absorbing(fused, [first.node, *between, second.node]))
     return True
-
-
-def _are_treated_alike(*nodes: Node) -> bool:
-    return len({(info(node).full_precision, info(node).checkpoint) for node in nodes}) == 1
-
-
-def _with_rows_of(draft: Draft, x: Node, layer: Dense) -> Node:
-    rows, shape = tensor_type(layer.x).shape[:-1], tensor_type(x).shape
-    return x if shape[:-1] == rows else draft.emit(aten.reshape.default, x, [*rows, shape[-1]])

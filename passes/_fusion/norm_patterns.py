@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -12,23 +11,22 @@ from stepgraph.ir import (
     Pattern,
     arguments,
     is_float,
-    is_precision_cast,
-    operand,
     tensor_type,
-    uncast,
 )
+
+from .elementwise import Affine, unwidened
 
 aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
 class Norm:
-    result: Node
     x: Node
     weight: Node | None
     shift: Node | None
     eps: float
     rms: bool
+    affine: Affine  # what follows it, and its own weight and shift
 
 
 def _mean(of: Pattern) -> Pattern:
@@ -64,33 +62,13 @@ def find_norm(node: Node) -> Norm | None:
         if len(given["normalized_shape"]) != 1 or given["eps"] is None:
             return None
         rms = node.target is aten.rms_norm.default
-        return Norm(
-            node, _unwidened(given["input"]), given["weight"], given.get("bias"), given["eps"], rms
-        )
+        own = given["weight"], given.get("bias"), given["eps"], rms
+        return Norm(unwidened(given["input"]), *own, Affine.after(node, -1))
     for pattern in (_LAYER, _RMS):
         parts = pattern.match(node)
         if parts and is_float(parts["x"]) and isinstance(parts["eps"], float):
             shape = tensor_type(parts["x"]).shape
             if shape and parts["dim"] in (-1, len(shape) - 1):
-                result, weight = _followed_by(node, aten.mul.Tensor)
-                result, shift = _followed_by(result, aten.add.Tensor)
-                return Norm(result, parts["x"], weight, shift, parts["eps"], pattern is _RMS)
+                affine = Affine.after(node, -1)
+                return Norm(parts["x"], None, None, parts["eps"], pattern is _RMS, affine)
     return None
-
-
-def _unwidened(node: Node) -> Node:
-    widens = is_precision_cast(node) and tensor_type(node).dtype == torch.float32
-    return operand(node) if widens else node
-
-
-def _followed_by(node: Node, op: Any) -> tuple[Node, Node | None]:
-    """If all that happens to `node` is `op` with a stored vector: that result, and the vector."""
-    last = node
-    while len(last.users) == 1 and is_precision_cast(user := next(iter(last.users))):
-        last = user
-    if len(last.users) == 1 and user.target is op and arguments(user).get("alpha", 1) == 1:
-        other = next((n for n in user.all_input_nodes if n is not last), None)
-        stored = other and is_float(other) and uncast(other).op == "placeholder"
-        if other and stored and tensor_type(other).shape == tensor_type(node).shape[-1:]:
-            return user, other
-    return node, None

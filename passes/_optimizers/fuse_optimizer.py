@@ -41,6 +41,7 @@ from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import check_count, check_flags, check_number, refuse
 
 from .buckets import Treatment, plan_buckets
+from .frozen_joins import pack_frozen_joins
 from .fused_updates import fuse_updates, stores
 from .stages import Stage, find_stages
 from .updates import Formula, UnfusableError, Update, find_updates
@@ -93,6 +94,7 @@ class FuseOptimizer(Pass):
         fusion = _Fusion(self, draft, find_updates(draft) if casts else updates)
         fusion.run()
         draft.prune()
+        pack_frozen_joins(draft)
         draft.note(f"{len(updates)} updates in {len(fusion.buckets)} buckets, {casts} weight casts")
         if any(node.target is all_reduce for node in ancestors(fusion.origin.values())):
             draft.note("the all-reduce stays unfused, because another pass's ops follow it")

@@ -6,10 +6,17 @@ from stepgraph._ir.builtin import any_nonfinite, cast, global_norm, grad
 from stepgraph._ops.attention import fused_attention, packed_attention
 from stepgraph._ops.attention.call import FORBIDDING, MOST_MASK_TERMS, unsupported_heads
 from stepgraph._ops.batch_norm import fused_batch_norm, pool_fits_kernel
-from stepgraph._ops.cross_entropy import linear_cross_entropy
+from stepgraph._ops.cross_entropy import linear_cross_entropy, linear_token_losses, reduce_losses
 from stepgraph._ops.custom_gradient import custom_gradient
 from stepgraph._ops.dropout import dropout_mask
-from stepgraph._ops.linear import ACTIVATIONS, MOST_PARTS, bias_activation, split_linear
+from stepgraph._ops.group_norm import fused_group_norm
+from stepgraph._ops.linear import (
+    ACTIVATIONS,
+    MOST_PARTS,
+    adapted_linear,
+    bias_activation,
+    split_linear,
+)
 from stepgraph._ops.mlp import gated_mlp, mlp
 from stepgraph._ops.moe import moe_combine, moe_dispatch, moe_route
 from stepgraph._ops.moe.expert_parallel import return_tokens, send_tokens
@@ -19,7 +26,7 @@ from stepgraph._ops.moe.fused_moe import (
     fused_moe_route,
     fused_moe_route_dispatch,
 )
-from stepgraph._ops.norm import add_norm
+from stepgraph._ops.norm import add_norm, modulated_norm
 from stepgraph._ops.optim.flat import (
     as_bucket,
     flat_accumulate,
@@ -52,5 +59,5 @@ from stepgraph._ops.parallel.tensor_parallel import (
 from stepgraph._ops.parallel.vocabulary import sharded_cross_entropy, sharded_embedding
 from stepgraph._ops.precision import safe_limit, saturating_cast
 from stepgraph._ops.recompute import after, backward_reached, replay_dropout
-from stepgraph._ops.rotary import rotary
+from stepgraph._ops.rotary import norm_rotary, rotary
 from stepgraph._ops.steps import step_name

@@ -14,6 +14,7 @@ from stepgraph._ir.context import Context
 from stepgraph._ir.dispatch import KERNEL
 from stepgraph._ir.errors import StepgraphError
 
+TRITON_KERNEL = "Triton kernel"
 HOPPER_KERNEL = "Hopper kernel"
 NO_HOPPER = _SWITCHED_OFF, _OTHER_GPU = (
     "STEPGRAPH_HOPPER=0 turns the Hopper kernel off",
@@ -118,3 +119,11 @@ def addresses(**tensors: Tensor | None) -> dict[str, int]:
 def room(like: Tensor, wanted: bool, shape: Any, dtype: torch.dtype) -> Tensor:
     """Room for a result. A torch op cannot return None, so one that is not wanted is empty."""
     return like.new_empty(shape if wanted else (0,), dtype=dtype)
+
+
+def blocks_to_fill(device: torch.device, on_each: int) -> int:
+    """For a Triton kernel whose blocks work through many rows: `on_each` multiprocessor. The CPU
+    has one, for Triton's interpreter."""
+    if device.type == "cpu":
+        return on_each
+    return on_each * torch.cuda.get_device_properties(device).multi_processor_count

@@ -1,4 +1,4 @@
-"""Training batch norm on images, fused with the residual add, ReLU and max-pool that follow."""
+"""Training batch norm on images, fused with the residual add, activation and max-pool after it."""
 
 from __future__ import annotations
 
@@ -30,8 +30,10 @@ def fused_batch_norm(
     eps: float,
     relu: bool,
     pool: Sequence[int] = (),
+    silu: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """y = max_pool2d(relu(batch_norm(x) + residual), *pool), each but the norm optional.
+    With `silu`, that is the activation.
 
     `state` is the weight, bias, running mean and running variance. Returns y twice, so that the
     backward adds the gradients of two readers as it reads them, and the new running statistics.
@@ -42,6 +44,6 @@ def fused_batch_norm(
     operands = x, weight, bias, mean, variance, True, momentum, eps
     y, _, _, mean, variance = call_op(norm, operands, {}, context)
     y = y if residual is None else y + residual
-    y = y.relu() if relu else y
+    y = F.silu(y) if silu else y.relu() if relu else y
     y = F.max_pool2d(y, pool[0], pool[1], pool[2]) if pool else y
     return y, y, mean.detach().to(state[2].dtype), variance.detach().to(state[3].dtype)

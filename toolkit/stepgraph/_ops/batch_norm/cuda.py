@@ -22,7 +22,9 @@ from stepgraph._ops.kernels import (
 from . import fused_batch_norm, pool_fits_kernel
 
 
-def _unsupported(x: Tensor, residual: Tensor | None, pool: Sequence[int]) -> str:
+def _unsupported(x: Tensor, residual: Tensor | None, pool: Sequence[int], silu: bool) -> str:
+    if silu and (pool or residual is not None):
+        return "its SiLU is not alone"
     if x.dim() != 4:
         return "its input is not a batch of images"
     if pool and not (
@@ -42,10 +44,11 @@ def _by_kernel(
     eps: float,
     relu: bool,
     pool: Sequence[int],
+    silu: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     given = (tensor.float().expand(x.shape[1]) for tensor in state)
     added = None if residual is None else residual.to(x.dtype).expand_as(x).permute(0, 2, 3, 1)
-    options = momentum, eps, relu, list(pool)
+    options = momentum, eps, silu, relu and not silu, list(pool)
     *ys, mean, variance = _BatchNorm.apply(x.permute(0, 2, 3, 1), added, *given, *options)
     y, again = (result.permute(0, 3, 1, 2) for result in ys)
     return y, again, mean.detach().to(state[2].dtype), variance.detach().to(state[3].dtype)
@@ -58,8 +61,8 @@ class _BatchNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, *rest: Any) -> Any:
         x = x.contiguous()
         y, mean, variance, *saved = _forward(x, residual, weight, *rest)
-        ctx.save_for_backward(x, weight, *saved)
-        ctx.pool = rest[-1]
+        ctx.save_for_backward(x, weight, rest[0], *saved)
+        ctx.silu, _, ctx.pool = rest[-3:]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(mean, variance)
         return y, y.view_as(y), mean, variance
@@ -71,8 +74,8 @@ class _BatchNorm(torch.autograd.Function):
             ctx.needs_input_grad,
         )
         gate = needs[1] or len(given) > 1 or bool(ctx.pool)
-        found = _backward(*ctx.saved_tensors, given, ctx.pool, needs[0], gate)
-        return *(g if need else None for g, need in zip(found, needs, strict=False)), *[None] * 6
+        found = _backward(*ctx.saved_tensors, given, ctx.silu, ctx.pool, needs[0], gate)
+        return *(g if need else None for g, need in zip(found, needs, strict=False)), *[None] * 7
 
 
 def _result_shape(x: Tensor, pool: Sequence[int]) -> list[int]:
@@ -80,13 +83,15 @@ def _result_shape(x: Tensor, pool: Sequence[int]) -> list[int]:
     return [x.shape[0], *((n + 2 * padding - size) // stride + 1 for n in x.shape[1:3]), x.shape[3]]
 
 
-def _launch_arguments(x: Tensor, pool: Sequence[int], **tensors: Tensor | None) -> tuple[Any, Any]:
+def _launch_arguments(
+    x: Tensor, pool: Sequence[int], silu: bool, **tensors: Tensor | None
+) -> tuple[Any, Any]:
     native, rows = extension(), x.shape[:3].numel()
     if not 1 < rows < 2**31:
         raise ValueError(f"training batch norm cannot take {rows} values for each channel")
     window = native.Pool(*(pool or (0, 0, 0)), *x.shape[1:3], *_result_shape(x, pool)[1:3])
     operands = native.BatchNorm(
-        **addresses(x=x, **tensors), dtype=DTYPE_CODES[x.dtype], pool=window
+        **addresses(x=x, **tensors), dtype=DTYPE_CODES[x.dtype], pool=window, silu=silu
     )
     return operands, native.Matrix(rows, x.shape[3])
 
@@ -105,6 +110,7 @@ def _forward(
     variance: Tensor,
     momentum: float,
     eps: float,
+    silu: bool,
     relu: bool,
     pool: Sequence[int],
 ) -> list[Tensor]:
@@ -119,7 +125,7 @@ def _forward(
     outputs = {"y": y, "saved": saved, "alive": alive, "picked": picked, "position": position}
     scratch = _scratch(x)
     extension().batch_norm_forward(
-        *_launch_arguments(x, pool, **inputs, **outputs),
+        *_launch_arguments(x, pool, silu, **inputs, **outputs),
         *map(address, (mean, variance, new_mean, new_variance)),
         *(momentum, eps, address(scratch), stream(x.device)),
     )
@@ -143,22 +149,24 @@ def _forward_results(x: Tensor, *rest: Any) -> list[Tensor]:
 def _backward(
     x: Tensor,
     weight: Tensor,
+    bias: Tensor,
     saved: Tensor,
     alive: Tensor,
     picked: Tensor,
     position: Tensor,
     cotangents: Sequence[Tensor],
+    silu: bool,
     pool: Sequence[int],
     needs_x: bool,
     gate: bool,
 ) -> list[Tensor]:
     dx, gated, dweight, dbias = results = _backward_results(x, pool, needs_x, gate)
-    x, weight, dy, *others = map(dense, (x, weight, *cotangents))
+    x, weight, bias, dy, *others = map(dense, (x, weight, bias, *cotangents))
     dy2 = others[0] if others else None
     kept = {"saved": saved, "alive": alive, "picked": picked, "position": position}
     scratch = _scratch(x)
     extension().batch_norm_backward(
-        *_launch_arguments(x, pool, weight=weight, **kept),
+        *_launch_arguments(x, pool, silu, weight=weight, bias=bias, **kept),
         *map(address, (dy, dy2, gated, dx, dweight, dbias, scratch)),
         stream(x.device),
     )

@@ -16,12 +16,17 @@ from . import fused_batch_norm
 
 
 def _stock(
-    x: Tensor, state: Sequence[Tensor], residual: Tensor | None, relu: bool, pool: Sequence[int]
+    x: Tensor,
+    state: Sequence[Tensor],
+    residual: Tensor | None,
+    relu: bool,
+    pool: Sequence[int],
+    silu: bool,
 ) -> list[Tensor]:
     weight, bias, mean, variance = (tensor.clone() for tensor in state)
     y = F.batch_norm(x, mean, variance, weight, bias, True, 0.1, 1e-3)
     y = y if residual is None else y + residual
-    y = y.relu() if relu else y
+    y = y * y.sigmoid() if silu else y.relu() if relu else y
     y = F.max_pool2d(y, pool[0], pool[1], pool[2]) if pool else y
     return [y, y, mean, variance]
 
@@ -46,3 +51,7 @@ def _with_what_follows(dtype: torch.dtype, large: bool) -> Iterator[Sample]:
         state = [*torch.randn(3, channels), torch.randn(channels).abs()]
         options = {"momentum": 0.1, "eps": 1e-3, "relu": relu, "pool": pool}
         yield Sample(x + 5, state, residual if adds else None, **options).frozen(*state[2:])
+        if relu and not (adds or pool):
+            yield Sample(x + 5, state, None, **options | {"relu": False}, silu=True).frozen(
+                *state[2:]
+            )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -13,6 +14,8 @@ from stepgraph._ops.linear import linear_flops
 def _check(x: Tensor, weight: Tensor) -> None:
     if x.dim() != 2 or weight.dim() != 2:
         raise ValueError("its input and its weight must be matrices")
+    if x.shape[1] != weight.shape[1]:
+        raise ValueError("its operands do not fit together")
 
 
 def _labels_fit(weight: Tensor, target: Tensor, ignore_index: int) -> Tensor:
@@ -20,12 +23,10 @@ def _labels_fit(weight: Tensor, target: Tensor, ignore_index: int) -> Tensor:
     return (target == ignore_index) | ((target >= 0) & (target < weight.shape[0]))
 
 
-@op(
-    precision="half",
-    flops=linear_flops,
-    check=_check,
-    precondition=Precondition(_labels_fit, "a label is outside the classes"),
-)
+_LABELS_FIT = Precondition(_labels_fit, "a label is outside the classes")
+
+
+@op(precision="half", flops=linear_flops, check=_check, precondition=_LABELS_FIT)
 def linear_cross_entropy(
     x: Tensor,
     weight: Tensor,
@@ -47,8 +48,36 @@ def linear_cross_entropy(
     )
 
 
-def reduced(losses: Tensor, target: Tensor, reduction: str, ignore_index: int) -> Tensor:
-    """The op's result from each row's loss, for implementations."""
+@op(precision="half", flops=linear_flops, check=_check, precondition=_LABELS_FIT)
+def linear_token_losses(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    *,
+    ignore_index: int,
+    label_smoothing: float,
+    softcap: float | None,
+    normalizers: bool,
+) -> tuple[Tensor, ...]:
+    """Each row's cross-entropy, of logits that are first capped: softcap * tanh(logits / softcap).
+
+    With `normalizers`, also each row's logsumexp and the square of that, as in a z-loss. The square
+    is a result of its own so that a loss is linear in all three: see `lowering.py`.
+    """
+    logits = F.linear(x, weight, bias).to(at_least_fp32(x.dtype))
+    logits = softcap * torch.tanh(logits / softcap) if softcap else logits
+    losses = F.cross_entropy(
+        logits, target, reduction="none", ignore_index=ignore_index, label_smoothing=label_smoothing
+    )
+    if not normalizers:
+        return (losses,)
+    return losses, (normalizer := logits.logsumexp(1)), normalizer * normalizer
+
+
+@op()
+def reduce_losses(losses: Tensor, target: Tensor, reduction: str, ignore_index: int) -> Tensor:
+    """What a cross-entropy with that `reduction` makes of each row's loss."""
     if reduction == "none":
         return losses
     return losses.sum() / (target != ignore_index).sum() if reduction == "mean" else losses.sum()

@@ -1,7 +1,8 @@
-"""`linear_cross_entropy` on any GPU: cuBLAS's matmuls, and the kernel of csrc/loss."""
+"""A head on any GPU: cuBLAS's matmuls, and the kernel of csrc/loss."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,97 +10,91 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stepgraph._ir.variables import round_up
-from stepgraph._ops.kernels import (
-    DTYPE_CODES,
-    address,
-    dense,
-    extension,
-    matrix_of,
-    stream,
-)
+from stepgraph._ops.kernels import DTYPE_CODES, address, dense, extension, matrix_of, stream
 
-from . import linear_cross_entropy, reduced
+from . import linear_cross_entropy, linear_token_losses, reduce_losses
+from .chunks import Results, chunks, results_of, token_losses
 
 
-@linear_cross_entropy.implementation()
-def _by_kernel(
+@linear_token_losses.implementation()
+def _token_losses(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     target: Tensor,
-    *,
+    ignore_index: int,
+    label_smoothing: float,
+    softcap: float | None = None,
+    normalizers: bool = False,
+) -> tuple[Tensor, ...]:
+    classes, target = weight.shape[0], target.to(torch.int64).expand(x.shape[0])
+    bias = None if bias is None else bias.to(x.dtype).expand(classes)
+    # cuBLAS is several times slower on rows that are not aligned.
+    if padding := round_up(classes, 64) - classes if classes % 8 else 0:
+        weight = F.pad(weight, (0, 0, 0, padding))
+        bias = None if bias is None else F.pad(bias, (0, padding))
+    options = ignore_index, classes, label_smoothing, abs(softcap or 0.0), normalizers
+    return token_losses(head, x, weight, bias, target, *options, normalizers=normalizers)
+
+
+@linear_cross_entropy.implementation()
+def _cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
     reduction: str,
     ignore_index: int,
     label_smoothing: float,
 ) -> Tensor:
-    target = target.to(torch.int64).expand(x.shape[0])
-    losses = _LinearCrossEntropy.apply(x, weight, bias, target, ignore_index, label_smoothing)
-    return reduced(losses, target, reduction, ignore_index)
-
-
-class _LinearCrossEntropy(torch.autograd.Function):
-    """The forward leaves each row's gradient for a cotangent of 1. The backward scales the narrow
-    side of each matmul, so the wide matrix is written once and never passed over again."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *options: Any
-    ) -> Tensor:
-        # cuBLAS is several times slower on rows that are not aligned.
-        ctx.classes = classes = weight.shape[0]
-        padding = round_up(classes, 64) - classes
-        weight = F.pad(weight, (0, 0, 0, padding)) if padding else weight
-        bias = F.pad(bias, (0, padding)) if padding and bias is not None else bias
-        # Probabilities near 1/classes would be subnormal in fp16.
-        ctx.gain = 16.0 if x.dtype == torch.float16 else 1.0
-        gain = ctx.gain if any(ctx.needs_input_grad) else 0.0
-        losses, gradient = _head(x, weight, bias, target, classes, *options, gain)
-        ctx.save_for_backward(x, weight, gradient, target != options[0])
-        return losses
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, gradient, counted), needs = ctx.saved_tensors, ctx.needs_input_grad
-        # A mean over no rows has an infinite cotangent, and a gradient of zero.
-        scale = cotangent.where(counted, 0).unsqueeze(1) / ctx.gain
-        return (
-            ((gradient @ weight) * scale).to(x.dtype) if needs[0] else None,
-            _weight_gradient(gradient, x, scale)[: ctx.classes] if needs[1] else None,
-            (gradient * scale).sum(0)[: ctx.classes].to(x.dtype) if needs[2] else None,
-            *[None] * 3,
-        )
-
-
-def _weight_gradient(gradient: Tensor, x: Tensor, scale: Tensor) -> Tensor:
-    if x.dtype != torch.float16:
-        return gradient.t() @ (x * scale).to(x.dtype)
-    # Without a loss scale, a mean's 1 / rows would make x subnormal. With scales that sum to 16 or
-    # less, the product stays within 256 times the largest x.
-    lift = (16 / scale.abs().sum()).clamp(1, 2**16)
-    return ((gradient.t() @ (x * (scale * lift)).half()).float() / lift).half()
+    (losses,) = _token_losses(x, weight, bias, target, ignore_index, label_smoothing)
+    return reduce_losses(losses, target.expand(x.shape[0]), reduction, ignore_index)
 
 
 @torch.library.custom_op("stepgraph::cross_entropy_head", mutates_args=())
-def _head(
+def head(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     target: Tensor,
-    classes: int,
+    cotangents: Sequence[Tensor],
+    needs: Sequence[bool],
     ignore_index: int,
+    classes: int,
     smoothing: float,
-    gain: float,
-) -> tuple[Tensor, Tensor]:
-    logits, target = F.linear(x, weight, bias), dense(target)
-    losses = x.new_empty(len(x), dtype=torch.float32)
-    extension().cross_entropy(
-        DTYPE_CODES[x.dtype],
-        *map(address, (logits, target, losses)),
-        *(matrix_of(logits), classes, ignore_index, smoothing, gain, stream(x.device)),
-    )
-    return losses, logits
+    softcap: float,
+    normalizers: bool,
+) -> Results:
+    """As `chunks.py` describes it. The weight's rows beyond `classes` are padding."""
+    losses, normalizer, *gradients = results = results_of(x, weight, needs, normalizers)
+    target, native, lift, sums = dense(target), extension(), None, list(gradients)
+    if x.dtype == torch.float16 and cotangents and len(x):
+        # A mean's 1 / rows times a probability would be subnormal. Lifted, the sums need fp32.
+        counted = [cotangents[0].where(target != ignore_index, 0), *cotangents[1:]]
+        lift = (16 / torch.stack(counted).abs().amax()).clamp(max=2.0**60)
+        cotangents = [cotangent * lift for cotangent in counted]
+        sums = [torch.empty_like(gradient, dtype=torch.float32) for gradient in gradients]
+    of_x, of_weight, of_bias = sums
+    wide: dict[str, Any] = {} if lift is None else {"out_dtype": torch.float32}
+    for part in chunks(x, weight):
+        logits, earlier = F.linear(x[part], weight, bias), int(part.start > 0)
+        of_rows = [address(t[part]) for t in (target, losses, normalizer, *cotangents)]
+        options = classes, ignore_index, smoothing, softcap
+        op = native.CrossEntropy(address(logits), *(*of_rows, 0, 0, 0)[:6], *options)
+        native.cross_entropy(DTYPE_CODES[x.dtype], op, matrix_of(logits), stream(x.device))
+        if needs[0]:
+            torch.mm(logits, weight, out=of_x[part], **wide)
+        if needs[1]:
+            torch.addmm(of_weight, logits.t(), x[part], beta=earlier, out=of_weight, **wide)
+        if needs[2]:
+            own = logits.sum(0, dtype=torch.float32)
+            of_bias = of_bias + own if earlier else own
+        del logits
+    for gradient, found in zip(gradients, (of_x, of_weight, of_bias), strict=True):
+        gradient.copy_(found if lift is None else found.div_(lift))  # mostly it is itself
+    return results
 
 
-@_head.register_fake
-def _head_results(x: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape[0], dtype=torch.float32), x.new_empty((x.shape[0], weight.shape[0]))
+@head.register_fake
+def _head_results(x: Tensor, weight: Tensor, *rest: Any) -> Results:
+    return results_of(x, weight, needs=rest[3], normalizers=rest[-1])

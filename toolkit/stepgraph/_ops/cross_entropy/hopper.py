@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -14,13 +15,13 @@ from stepgraph._ops.kernels import (
     address,
     dense,
     extension,
-    room,
     stream,
     unsupported_width,
     without_hopper,
 )
 
-from . import linear_cross_entropy, reduced
+from . import linear_cross_entropy, reduce_losses
+from .chunks import Results, chunks, results_of, token_losses
 
 # Within these it beats cuBLAS and a pass over the logits even if every row counts.
 FEWEST_CLASSES = 2**14
@@ -53,101 +54,62 @@ def _by_kernel(
     ignore_index: int,
 ) -> Tensor:
     target = target.to(torch.int64).expand(x.shape[0])
-    losses = _Classifier.apply(x, weight, bias, target, ignore_index)
-    return reduced(losses, target, reduction, ignore_index)
+    bias = None if bias is None else bias.to(x.dtype).expand(weight.shape[0])
+    (losses,) = token_losses(classifier, x, weight.contiguous(), bias, target, ignore_index)
+    return reduce_losses(losses, target, reduction, ignore_index)
 
 
-class _Classifier(torch.autograd.Function):
-    """Each row's loss. csrc/gemm/classifier.cu has the method."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int
-    ) -> Tensor:
-        if x.shape[1] != weight.shape[1]:
-            raise ValueError("its operands do not fit together")
-        weight = weight.contiguous()
-        bias = None if bias is None else bias.to(x.dtype).expand(weight.shape[0])
-        losses, *left = _forward(x, weight, bias, target, ignore_index, any(ctx.needs_input_grad))
-        ctx.save_for_backward(x, weight, *left)
-        return losses
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        operands, needs = (*ctx.saved_tensors, cotangent.contiguous()), ctx.needs_input_grad[:3]
-        wanted = zip(("dx", "dweight", "dbias"), needs, strict=True)
-        return (
-            *(_backward(*operands, which) if need else None for which, need in wanted),
-            None,
-            None,
-        )
-
-
-def _classifier(x: Tensor, weight: Tensor, ledger: Tensor, gradient: Tensor) -> Any:
-    return extension().Classifier(
-        address(x), address(weight), len(x), *weight.shape, address(ledger), address(gradient)
-    )
-
-
-def _scratch(x: Tensor, classifier: Any, call: str) -> Tensor:
-    return x.new_empty(getattr(extension().classifier_scratch(classifier), call), dtype=torch.uint8)
-
-
-@torch.library.custom_op("stepgraph::classifier_forward", mutates_args=())
-def _forward(
+@torch.library.custom_op("stepgraph::classifier", mutates_args=())
+def classifier(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     target: Tensor,
+    cotangents: Sequence[Tensor],
+    needs: Sequence[bool],
     ignore_index: int,
-    with_gradient: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    x, weight, target = map(dense, (x, weight, target))
+) -> Results:
+    """A head, as `chunks.py` describes it. csrc/gemm/classifier.cu has the method."""
+    results, native, on = results_of(x, weight, needs), extension(), stream(x.device)
+    losses, _, of_x, of_weight, of_bias = results
+    x, weight, target = dense(x), dense(weight), dense(target)
     bias = None if bias is None else dense(bias)
-    results = _forward_results(x, weight, bias, target, ignore_index, with_gradient)
-    classifier = _classifier(x, weight, *results[1:])
-    scratch = _scratch(x, classifier, "forward")
-    extension().classifier_forward(
-        *(classifier, address(bias), address(target), ignore_index),
-        *(address(results[0]), address(scratch), stream(x.device)),
-    )
+    parts = chunks(x, weight) if cotangents else [slice(0, len(x))]
+    most, sums = parts[0].stop, []
+    ledger = x.new_empty(4 + 3 * most, dtype=torch.int32)
+    gradient = x.new_empty(most, round_up(len(weight), 64)) if cotangents else None
+    for part in parts:
+        sizes = len(x[part]), *weight.shape
+        op = native.Classifier(
+            *map(address, (x[part], weight)), *sizes, *map(address, (ledger, gradient))
+        )
+        wanted = native.classifier_scratch(op)
+        room = max(wanted.forward, *compress((wanted.dx, wanted.dweight, wanted.dbias), needs), 0)
+        scratch = address(_held := x.new_empty(room, dtype=torch.uint8))
+        native.classifier_forward(
+            op,
+            address(bias),
+            address(target[part]),
+            ignore_index,
+            address(losses[part]),
+            scratch,
+            on,
+        )
+        cotangent = address(cotangents[0][part]) if cotangents else 0
+        if needs[0]:
+            native.classifier_dx(op, cotangent, address(of_x[part]), scratch, on)
+        if needs[1]:
+            native.classifier_dweight(
+                op, cotangent, address(of_weight), part.start > 0, scratch, on
+            )
+        if needs[2]:
+            sums.append(of_bias if len(parts) == 1 else torch.empty_like(of_bias))
+            native.classifier_dbias(op, cotangent, address(sums[-1]), scratch, on)
+    if len(sums) > 1:
+        torch.sum(torch.stack(sums), 0, out=of_bias)
     return results
 
 
-@_forward.register_fake
-def _forward_results(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    ignore_index: int,
-    with_gradient: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    rows = x.shape[0]
-    return (
-        x.new_empty(rows, dtype=torch.float32),
-        x.new_empty(4 + 3 * rows, dtype=torch.int32),
-        room(x, with_gradient, (rows, round_up(weight.shape[0], 64)), x.dtype),
-    )
-
-
-@torch.library.custom_op("stepgraph::classifier_backward", mutates_args=())
-def _backward(
-    x: Tensor, weight: Tensor, ledger: Tensor, gradient: Tensor, cotangent: Tensor, which: str
-) -> Tensor:
-    """One gradient at a time, so that their scratch memory does not add up."""
-    result = _backward_result(x, weight, ledger, gradient, cotangent, which)
-    x, weight, cotangent = map(dense, (x, weight, cotangent))
-    classifier = _classifier(x, weight, ledger, gradient)
-    tensors = cotangent, result, _scratch(x, classifier, which)
-    getattr(extension(), f"classifier_{which}")(
-        classifier, *map(address, tensors), stream(x.device)
-    )
-    return result
-
-
-@_backward.register_fake
-def _backward_result(
-    x: Tensor, weight: Tensor, ledger: Tensor, gradient: Tensor, cotangent: Tensor, which: str
-) -> Tensor:
-    return x.new_empty({"dx": x.shape, "dweight": weight.shape, "dbias": weight.shape[:1]}[which])
+classifier.register_fake(
+    lambda x, weight, bias, target, cotangents, needs, _: results_of(x, weight, needs)
+)

@@ -13,7 +13,7 @@ from stepgraph._ir.dispatch import KERNEL
 from stepgraph._ops.kernels import HOPPER_KERNEL
 from stepgraph._ops.samples import Sample, column_major, randn, samples
 
-from . import linear_cross_entropy
+from . import linear_cross_entropy, linear_token_losses, reduce_losses
 
 _EACH_ROW: dict[str, Any] = {"reduction": "none", "ignore_index": -100, "label_smoothing": 0.0}
 
@@ -77,3 +77,43 @@ def _on_our_own_matmul(dtype: torch.dtype, large: bool) -> Iterator[Sample]:
     bias[~torch.isin(torch.arange(5003), target) & (bias > 0)] = -torch.inf
     assert _stock(weight[target] * 28, weight, bias, target, "none", 0.0).max() < 1e-3
     yield Sample(weight[target] * 28, weight, bias, target, **_EACH_ROW)
+
+
+def _stock_terms(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    label_smoothing: float,
+    softcap: float | None,
+    normalizers: bool,
+) -> list[Tensor]:
+    logits = F.linear(x, weight, bias)
+    logits = (logits / softcap).tanh() * softcap if softcap else logits
+    losses = F.cross_entropy(logits, target, reduction="none", label_smoothing=label_smoothing)
+    normalizer = logits.exp().sum(1).log()
+    return [losses, normalizer, normalizer**2] if normalizers else [losses]
+
+
+@samples(linear_token_losses, reference=_stock_terms, served_by=KERNEL)
+def _caps_and_normalizers(dtype: torch.dtype, large: bool) -> Iterator[Sample]:
+    for classes, smoothing, softcap, normalizers in [
+        (3, 0.0, 2.0, False),
+        (1001, 0.1, 1.5, True),
+        (9000 if large else 72, 0.0, None, True),
+    ]:
+        x, weight, bias, target = head(dtype, 1121 if large else 25, classes, 72, 0.6)
+        options = {"ignore_index": -100, "label_smoothing": smoothing, "softcap": softcap}
+        yield Sample(x, weight, bias, target, **options, normalizers=normalizers)
+    yield Sample(x, weight, None, target, **options, normalizers=True).frozen(weight)
+    yield Sample(x[:0], weight, bias, target[:0], **options, normalizers=True)
+
+
+def _stock_reduction(losses: Tensor, target: Tensor, reduction: str) -> Tensor:
+    return F.nll_loss(-losses[:, None], target, reduction=reduction)
+
+
+@samples(reduce_losses, reference=_stock_reduction, dtypes=[torch.float32])
+def _all_rows_counted() -> Iterator[Sample]:
+    for reduction in "none", "mean", "sum":
+        yield Sample(torch.rand(7), torch.zeros(7, dtype=torch.int64), reduction, -100)

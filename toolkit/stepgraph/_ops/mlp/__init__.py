@@ -2,27 +2,47 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch.nn.functional as F
 from torch import Tensor
 
 from stepgraph._ir.op import op
-from stepgraph._ops.linear import ACTIVATIONS, bias_activation, linear_flops
+from stepgraph._ops.linear import (
+    ACTIVATIONS,
+    adapted_linear,
+    adapter_flops,
+    bias_activation,
+    check_adapter,
+)
+
+# The matrices a and b of `adapted_linear`, for the first layer and then for the second.
+Adapters = Sequence[Tensor | None]
+NO_ADAPTERS = (None,) * 4
 
 
-def _check(x: Tensor, up: Tensor, down: Tensor, gate: int | None = None) -> None:
-    parts = 1 if gate is None else 2
-    if not (up.dim() == down.dim() == 2 and (parts * down.shape[1], *x.shape[-1:]) == up.shape):
-        raise ValueError("its operands do not fit together")
-
-
-def _check_gated(x: Tensor, up: Tensor, down: Tensor, gate: int) -> None:
-    if gate not in (0, 1):
+def _check(
+    x: Tensor, up: Tensor, down: Tensor, adapters: Adapters, gate: int | None = None
+) -> None:
+    if gate not in (None, 0, 1):
         raise ValueError(f"its gate is half 0 or 1, not {gate}")
-    _check(x, up, down, gate)
+    parts = 1 if gate is None else 2
+    fits = up.dim() == down.dim() == 2 and (parts * down.shape[1], *x.shape[-1:]) == up.shape
+    if not fits or len(adapters) != 4:
+        raise ValueError("its operands do not fit together")
+    check_adapter(up, *adapters[:2])
+    check_adapter(down, *adapters[2:])
 
 
-def _flops(x: Tensor, up: Tensor, down: Tensor) -> int:
-    return linear_flops(x, up) + linear_flops(x, down)
+def _flops(x: Tensor, up: Tensor, down: Tensor, adapters: Adapters) -> int:
+    return adapter_flops(x, up, down, *adapters)
+
+
+def _layer(x: Tensor, weight: Tensor, bias: Tensor | None, adapter: Adapters) -> Tensor:
+    if adapter[1] is None:
+        return F.linear(x, weight, bias)
+    y: Tensor = adapted_linear(x, weight, bias, *adapter)
+    return y
 
 
 @op(precision="half", sharding="x: ... _ -> ... _", flops=_flops, check=_check)
@@ -33,16 +53,18 @@ def mlp(
     down: Tensor,
     down_bias: Tensor | None,
     activation: str,
+    *,
+    adapters: Adapters = NO_ADAPTERS,
 ) -> Tensor:
     """linear(activation(linear(x, up, up_bias)), down, down_bias)"""
-    z = F.linear(x, up)
+    z = _layer(x, up, None, adapters[:2])
     hidden = (
         ACTIVATIONS[activation](z) if up_bias is None else bias_activation(z, up_bias, activation)
     )
-    return F.linear(hidden, down, down_bias)
+    return _layer(hidden, down, down_bias, adapters[2:])
 
 
-@op(precision="half", sharding="x: ... _ -> ... _", flops=_flops, check=_check_gated)
+@op(precision="half", sharding="x: ... _ -> ... _", flops=_flops, check=_check)
 def gated_mlp(
     x: Tensor,
     up: Tensor,
@@ -51,8 +73,11 @@ def gated_mlp(
     down_bias: Tensor | None,
     activation: str,
     gate: int,
+    *,
+    adapters: Adapters = NO_ADAPTERS,
 ) -> Tensor:
     """`mlp` whose first layer gives two halves, as in SwiGLU: the activation of half number `gate`
     is multiplied by the other."""
-    halves = F.linear(x, up, up_bias).split([down.shape[1]] * 2, -1)
-    return F.linear(ACTIVATIONS[activation](halves[gate]) * halves[1 - gate], down, down_bias)
+    halves = _layer(x, up, up_bias, adapters[:2]).split([down.shape[1]] * 2, -1)
+    hidden = ACTIVATIONS[activation](halves[gate]) * halves[1 - gate]
+    return _layer(hidden, down, down_bias, adapters[2:])

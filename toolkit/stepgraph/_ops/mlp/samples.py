@@ -12,6 +12,7 @@ from torch import Tensor
 from stepgraph._ir.types import HALF_DTYPES
 from stepgraph._ops.kernels import HOPPER_KERNEL
 from stepgraph._ops.linear import ACTIVATIONS
+from stepgraph._ops.linear.samples import adapter
 from stepgraph._ops.samples import Sample, column_major, randn, samples
 
 from . import gated_mlp, mlp
@@ -24,8 +25,11 @@ def _stock(
     down: Tensor,
     down_bias: Tensor | None,
     activation: str,
+    adapters: Sequence[Any],
     gate: int | None = None,
 ) -> Tensor:
+    up = up if adapters[0] is None else up + adapters[1] @ adapters[0]
+    down = down if adapters[2] is None else down + adapters[3] @ adapters[2]
     z, function = F.linear(x, up, up_bias), ACTIVATIONS[activation]
     hidden = function(z) if gate is None else function(z.chunk(2, -1)[gate]) * z.chunk(2, -1)[~gate]
     return F.linear(hidden, down, down_bias)
@@ -54,15 +58,27 @@ def _with_frozen_or_absent(operands: list[Tensor], *options: Any) -> Iterator[Sa
     yield Sample(x, up, None, down, None, *options)
 
 
+def _with_adapters(operands: list[Tensor], *options: Any) -> Iterator[Sample]:
+    x, up, _, down, _ = operands
+    first, second = adapter(x.dtype, up, 32), adapter(x.dtype, down, 5)
+    for given in [*first, *second], [None, None, *second], [*first, None, None]:
+        yield Sample(x, up, None, down, None, *options, adapters=given).frozen(up, down)
+    yield Sample(*operands, *options, adapters=[None, None, *second]).frozen(*operands)
+    operands = [column_major(t) if t is up or t is down else t for t in operands]
+    yield Sample(*operands, *options, adapters=[*first, *second])
+
+
 @samples(mlp, reference=_stock)
 def _small(dtype: torch.dtype) -> Iterator[Sample]:
     yield from _with_frozen_or_absent(_operands(dtype, [200], (72, 40), 136), "gelu")
+    yield from _with_adapters(_operands(dtype, [200], (72, 40), 136), "gelu")
 
 
 @samples(gated_mlp, reference=_stock)
 def _small_gated(dtype: torch.dtype) -> Iterator[Sample]:
-    for gate in 0, 1:
-        yield Sample(*_operands(dtype, [3, 43], (8, 16), 128, parts=2), "silu", gate)
+    for index, activation in enumerate(ACTIVATIONS):
+        yield Sample(*_operands(dtype, [3, 7], (8, 16), 1100, parts=2), activation, index % 2)
+    yield from _with_adapters(_operands(dtype, [3, 43], (72, 40), 192, parts=2), "silu", 0)
 
 
 @samples(mlp, reference=_stock, dtypes=HALF_DTYPES, served_by=HOPPER_KERNEL)

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from stepgraph._ir.dispatch import KERNEL
 from stepgraph._ops.dropout import unpack_mask
+from stepgraph._ops.kernels import TRITON_KERNEL
 from stepgraph._ops.samples import Sample, randn, samples
 
-from . import add_norm
+from . import add_norm, modulated_norm
 
 
 def _stock(
@@ -50,3 +51,46 @@ def _with_everything(dtype: torch.dtype, large: bool) -> Iterator[Sample]:
 def _in_one_dtype_without_parameters(dtype: torch.dtype) -> Iterator[Sample]:
     for x in None, randn(dtype, 40, 7).t():
         yield Sample(randn(dtype, 40, 7).t(), x, *[None] * 5, eps=1e-5, rms=False, dtypes=[dtype])
+
+
+def _stock_modulated(
+    residual: Tensor,
+    x: Tensor | None,
+    bias: Tensor | None,
+    gate: Tensor | None,
+    weight: Tensor | None,
+    shift: Tensor | None,
+    branch_eps: float | None,
+    eps: float | None,
+    rms: bool,
+) -> list[Tensor]:
+    total, width = residual, residual.shape[-1:]
+    if x is not None:
+        x = x if bias is None else x + bias
+        x = x if branch_eps is None else F.rms_norm(x, width, eps=branch_eps)
+        total = total + (x if gate is None else gate * x)
+    y = total if eps is None else (F.rms_norm if rms else F.layer_norm)(total, width, eps=eps)
+    y = y if weight is None else y * weight
+    return [total, y if shift is None else y + shift]
+
+
+@samples(modulated_norm, reference=_stock_modulated, served_by=TRITON_KERNEL)
+def _gates_and_modulations(dtype: torch.dtype, large: bool) -> Iterator[Sample]:
+    # The vectors are the bias, gate, weight and shift: of each column, of each sample, or absent.
+    for width, vectors, branch_eps, eps, rms, carried in [
+        (1152, "-cc-", 1e-2, 1e-3, True, torch.float32),
+        (77, "csss", None, 1e-3, False, torch.float32),
+        (40, "cscs", 1e-2, 1e-3, False, dtype),
+        (8192 if large else 16, "-c--", 1e-2, None, True, torch.float32),
+        (768, "--ss", None, 1e-3, False, dtype),
+    ]:
+        shape = 3, 401 if large else 7, width
+        of_samples = iter(randn(dtype, 3, 1, 4 * width).chunk(4, 2))
+        given = [{"c": torch.randn(width), "s": next(of_samples)}.get(kind) for kind in vectors]
+        residual, x = (
+            randn(carried, *shape) + 3,
+            None if vectors[1] == "-" else randn(dtype, *shape),
+        )
+        options = {"branch_eps": branch_eps, "eps": eps, "rms": rms, "carried": carried}
+        yield Sample(residual, x, *given, **options, dtype=dtype)
+    yield Sample(residual[:, :0], None, *given, **options, dtype=dtype)

@@ -1,0 +1,180 @@
+// The two matmuls of a gated MLP that are followed by elementwise work, with that work as an
+// epilogue. z = x W^T + bias has the halves g and u.
+//
+//   forward:   hidden = activation(g) * u
+//   backward:  dg = dh * activation'(g) * u     du = dh * activation(g)
+//              dbias = their column sums
+//
+// where dh = dy V, with the next layer's weight V, is never written. Only z is kept between the
+// two: the backward writes `hidden` again for V's gradient, and so needs a third less memory.
+//
+// Reference: gated_mlp in _ops/mlp.
+#include "common/activations.cuh"
+#include "gemm/linear.cuh"
+
+namespace stepgraph {
+namespace {
+
+using namespace matmul;
+using P = TurnsPlan;
+
+// Both epilogues loop over a tile's panels, moving the next to the front. Unrolled, their code
+// would not fit the instruction cache.
+
+// A tile's two panels across are those of g and of u.
+template <typename T>
+struct Gate {
+  Activation kind;
+  const T* bias;
+  int half;
+  Runs runs;
+  Kept z;
+
+  STEPGRAPH_INLINE Nothing start(P::Tile& tile, Place place) const {
+    start_from_bias<P>(tile, bias, place.column, 2 * half, runs);
+    return {};
+  }
+
+  template <typename Writer>
+  STEPGRAPH_INLINE void finish(P::Tile& tile, Place place, Nothing, Writer& writer) const {
+    static_assert(P::kDown == 2 && P::kAcross == 2);
+    Accumulator &g = tile[0][0], &u = tile[0][1];
+#pragma unroll 1
+    for (int down = 0; down < P::kDown; ++down) {
+      const int row = place.row + down * kSide, column = place.column / 2;
+      z.put(rounded<T>(g), row, column + runs.first);
+      z.put(rounded<T>(u), row, column + runs.second);
+      with_activation(kind, [&](auto function) {
+#pragma unroll
+        for (int k = 0; k < 32; ++k)
+          u.at[k] *= activate<decltype(function)::value, false>(g.at[k]).value;
+      });
+      writer.put(rounded<T>(u), row, column);
+      g = tile[1][0], u = tile[1][1];
+    }
+  }
+};
+
+template <typename T>
+STEPGRAPH_INLINE unsigned packed(float low, float high) {
+  Accumulator two{low, high};
+  return rounded<T>(two).at[0];
+}
+
+template <typename T>
+struct GateBackward {
+  static constexpr int kPanels = P::kDown * P::kAcross;
+  Activation kind;
+  int rows, half;
+  Runs runs;
+  Kept z;
+  bool writes_hidden;
+  float* partials;  // a row for each warp of each row of panels
+
+  struct Halves {
+    Operand g, u;
+  };
+
+  static STEPGRAPH_INLINE Place panel_at(Place place, int index) {
+    return {place.row + index % P::kDown * kSide, place.column + index / P::kDown * kSide};
+  }
+
+  STEPGRAPH_INLINE Halves fetch(Place at) const {
+    return {z.get(at.row, at.column + runs.first), z.get(at.row, at.column + runs.second)};
+  }
+
+  // The registers hold one panel's z. The others' wait in the L2 cache.
+  STEPGRAPH_INLINE Halves start(P::Tile& tile, Place place) const {
+    for_panels(tile, [](Accumulator& panel, int, int) { panel = {}; });
+#pragma unroll
+    for (int index = 1; index < kPanels; ++index) {
+      const Place at = panel_at(place, index);
+      z.prefetch(at.row, at.column + runs.first), z.prefetch(at.row, at.column + runs.second);
+    }
+    return fetch(place);
+  }
+
+  STEPGRAPH_INLINE void leave_sums(const Operand& x, int row, int column) const {
+    float sums[16] = {};
+#pragma unroll
+    for (int k = 0; k < 16; ++k) {
+      const float2 pair = unpacked<T>(x.at[k]);
+      sums[k / 2 * 2] += pair.x, sums[k / 2 * 2 + 1] += pair.y;
+    }
+    const float2 pair = sum_over_rows(sums);
+    const std::int64_t partial_row = row / kSide * kGroupWarps + own_warp() % kGroupWarps;
+    if (row < rows)
+      reinterpret_cast<float2*>(partials + partial_row * 2 * half + column)[threadIdx.x % 32] =
+          pair;
+  }
+
+  template <typename Writer>
+  STEPGRAPH_INLINE void finish(P::Tile& tile, Place place, Halves now, Writer& writer) const {
+#pragma unroll 1
+    for (int index = 0; index < kPanels; ++index) {
+      const Place at = panel_at(place, index);
+      if (at.column >= half) break;  // or it would reach into the other half
+      Operand hidden;
+      with_activation(kind, [&](auto function) {
+#pragma unroll
+        for (int k = 0; k < 16; ++k) {
+          // Or all would be unpacked before the switch, which takes too many registers.
+          asm volatile("" : "+r"(now.g.at[k]), "+r"(now.u.at[k]));
+          const float2 g = unpacked<T>(now.g.at[k]), u = unpacked<T>(now.u.at[k]);
+          const float2 dh{tile[0][0].at[2 * k], tile[0][0].at[2 * k + 1]};
+          const Activated x = activate<decltype(function)::value, false>(g.x);
+          const Activated y = activate<decltype(function)::value, false>(g.y);
+          hidden.at[k] = packed<T>(x.value * u.x, y.value * u.y);
+          now.g.at[k] = packed<T>(dh.x * x.slope * u.x, dh.y * y.slope * u.y);
+          now.u.at[k] = packed<T>(dh.x * x.value, dh.y * y.value);
+        }
+      });
+      const Halves next = index + 1 < kPanels ? fetch(panel_at(place, index + 1)) : Halves{};
+      if (writes_hidden) writer.put_second(hidden, at.row, at.column);
+      writer.put(now.g, at.row, at.column + runs.first);
+      writer.put(now.u, at.row, at.column + runs.second);
+      if (partials) {
+        leave_sums(now.g, at.row, at.column + runs.first);
+        leave_sums(now.u, at.row, at.column + runs.second);
+      }
+      now = next;
+#pragma unroll
+      for (int p = 1; p < kPanels; ++p) {
+        tile[(p - 1) % P::kDown][(p - 1) / P::kDown] = tile[p % P::kDown][p / P::kDown];
+      }
+    }
+  }
+};
+
+Runs runs_of(int gate, int half) {
+  if (half % kSide) throw std::invalid_argument("matmul: the halves are ragged");
+  return gate ? Runs{half, 0} : Runs{0, half};
+}
+
+}  // namespace
+
+void linear_gate(Linear op, Activation kind, int gate, Address bias, Address hidden, Address z,
+                 Address stream) {
+  const int half = op.width / 2;
+  const Runs runs = runs_of(gate, half);
+  dispatch_half(op.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    const Gate<T> epilogue{kind, as<const T>(bias), half, runs, {z, op.rows, op.width}};
+    launch_linear<T, P>(op, hidden, half, epilogue, stream, runs);
+  });
+}
+
+void linear_gate_backward(Linear op, Activation kind, int gate, Address z, Address dz,
+                          Address hidden, Address partials, Address stream) {
+  const int half = op.width;
+  const Runs runs = runs_of(gate, half);
+  dispatch_half(op.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    const Kept kept{z, op.rows, 2 * half};
+    const GateBackward<T> epilogue{
+        kind, op.rows, half, runs, kept, hidden != 0, as<float>(partials)};
+    launch_linear<T, P>(op, dz, 2 * half, epilogue, stream, {}, hidden);
+  });
+}
+
+}  // namespace stepgraph

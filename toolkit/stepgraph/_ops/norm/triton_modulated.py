@@ -1,0 +1,211 @@
+"""A gated residual add and the modulated norm after it, in one kernel each way.
+
+    n = (x + bias) * r                  r is the branch's 1 / RMS, or 1
+    total = residual + gate * n
+    y = (total - mean) * rstd * weight + shift
+
+Bytes per element (half x, fp32 residual, half y)
+    forward:   reads x and residual (6), writes total and y (6)
+    backward:  reads total, its gradient, y's and x (12), writes those of residual and x (6)
+
+Launch: a block for each row. In the backward a block works through many rows of one sample, and
+leaves its share of the four vectors' gradients. Sums use a fixed order.
+
+Reference: modulated_norm.
+"""
+
+# mypy: ignore-errors
+# ruff: noqa: ANN001, ANN202
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stepgraph._ops.triton_common import present
+
+
+def forward(
+    residual: Tensor,
+    x: Tensor | None,
+    vectors: Sequence[Any],
+    results: Sequence[Tensor],
+    samples: int,
+    *options: Any,
+) -> None:
+    if rows := residual.shape[:-1].numel():
+        operands = residual, x, *vectors, *map(present, results), *_steps(vectors[1:])
+        _forward[rows,](*operands, rows // samples, *options, **_launch(residual, 512))
+
+
+def backward(
+    tensors: Sequence[Any],
+    vectors: Sequence[Any],
+    results: Sequence[Tensor],
+    grid: tuple[int, int],
+    branch_eps: float | None,
+    eps: float | None,
+    rms: bool,
+) -> None:
+    if grid[0]:
+        operands = *tensors, *vectors[:3], *map(present, results), *_steps(vectors[1:3])
+        options = tensors[0].shape[:-1].numel() // grid[0], branch_eps, eps, rms
+        few_sums = sum(partials.numel() > 0 for partials in results[2:]) <= 2
+        _backward[grid](*operands, *options, **_launch(tensors[0], 1024 if few_sums else 256))
+
+
+def _steps(vectors: Sequence[Any]) -> list[int]:
+    """From one sample's vector to the next one's."""
+    return [v.stride(0) if v is not None and v.dim() > 1 else 0 for v in vectors]
+
+
+def _launch(x: Tensor, columns_of_warp: int) -> dict[str, int]:
+    block = triton.next_power_of_2(x.shape[-1])
+    warps = min(max(block // columns_of_warp, 1), 16)
+    return {"WIDTH": x.shape[-1], "BLOCK": block, "num_warps": warps}
+
+
+@triton.jit
+def _load(at, inside):
+    return tl.load(at, inside, 0.0).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _forward(
+    residual,
+    x,
+    bias,
+    gate,
+    weight,
+    shift,
+    total,
+    y,
+    statistics,
+    gate_step,
+    weight_step,
+    shift_step,
+    rows,
+    BRANCH_EPS: tl.constexpr,
+    EPS: tl.constexpr,
+    RMS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    sample, at, inside = (
+        (tl.program_id(0) // rows).to(tl.int64),
+        row * WIDTH + column,
+        column < WIDTH,
+    )
+    value = _load(residual + at, inside)
+    if x is not None:
+        branch = _load(x + at, inside)
+        if bias is not None:
+            branch += _load(bias + column, inside)
+        if BRANCH_EPS is not None:
+            factor = tl.rsqrt(tl.sum(branch * branch) / WIDTH + BRANCH_EPS)
+            tl.store(statistics + 3 * row + 2, factor)
+            branch *= factor
+        if gate is not None:
+            branch *= _load(gate + sample * gate_step + column, inside)
+        # Rounded as it is stored, so that the backward sees what was normalized.
+        rounded = (value + branch).to(total.dtype.element_ty)
+        tl.store(total + at, rounded, inside)
+        value = rounded.to(tl.float32)
+    if BRANCH_EPS is None or x is None:
+        tl.store(statistics + 3 * row + 2, 1.0)
+    mean, rstd = 0.0, 1.0
+    if EPS is not None:
+        if not RMS:
+            mean = tl.sum(value) / WIDTH
+            value = tl.where(inside, value - mean, 0.0)
+        rstd = tl.rsqrt(tl.sum(value * value) / WIDTH + EPS)
+        value *= rstd
+    tl.store(statistics + 3 * row, mean)
+    tl.store(statistics + 3 * row + 1, rstd)
+    if weight is not None:
+        value *= _load(weight + sample * weight_step + column, inside)
+    if shift is not None:
+        value += _load(shift + sample * shift_step + column, inside)
+    tl.store(y + at, value, inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _backward(
+    dy,
+    dtotal,
+    total,
+    x,
+    statistics,
+    bias,
+    gate,
+    weight,
+    dresidual,
+    dx,
+    of_bias,
+    of_gate,
+    of_weight,
+    of_shift,
+    gate_step,
+    weight_step,
+    rows,
+    BRANCH_EPS: tl.constexpr,
+    EPS: tl.constexpr,
+    RMS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    sample, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside, zeros = column < WIDTH, tl.zeros([BLOCK], tl.float32)
+    bias_sums, gate_sums, weight_sums, shift_sums = zeros, zeros, zeros, zeros
+    row = sample * rows + tl.program_id(1)
+    while row < (sample + 1) * rows:
+        at = row * WIDTH + column
+        g = _load(dy + at, inside)
+        if total is not None:
+            mean, rstd = tl.load(statistics + 3 * row), tl.load(statistics + 3 * row + 1)
+            normal = (_load(total + at, inside) - mean) * rstd
+        if dtotal is not None:
+            passed = _load(dtotal + at, inside)
+        if x is not None:
+            branch, factor = _load(x + at, inside), tl.load(statistics + 3 * row + 2)
+            if bias is not None:
+                branch += _load(bias + column, inside)
+            branch *= factor
+        shift_sums += g
+        if of_weight is not None:
+            weight_sums += g * normal
+        if weight is not None:
+            g *= _load(weight + sample * weight_step + column, inside)
+        if EPS is not None:
+            slope = tl.sum(g * normal) / WIDTH
+            if not RMS:
+                g -= tl.sum(g) / WIDTH
+            g = tl.where(inside, (g - normal * slope) * rstd, 0.0)
+        if dtotal is not None:
+            g += passed
+        if dresidual is not None:
+            tl.store(dresidual + at, g, inside)
+        if of_gate is not None:
+            gate_sums += g * branch
+        if gate is not None:
+            g *= _load(gate + sample * gate_step + column, inside)
+        if BRANCH_EPS is not None and x is not None:
+            g = (g - branch * (tl.sum(g * branch) / WIDTH)) * factor
+        bias_sums += g
+        if dx is not None:
+            tl.store(dx + at, g, inside)
+        row += tl.num_programs(1)
+    own = (sample * tl.num_programs(1) + tl.program_id(1)) * WIDTH + column
+    if of_bias is not None:
+        tl.store(of_bias + own, bias_sums, inside)
+    if of_gate is not None:
+        tl.store(of_gate + own, gate_sums, inside)
+    if of_weight is not None:
+        tl.store(of_weight + own, weight_sums, inside)
+    if of_shift is not None:
+        tl.store(of_shift + own, shift_sums, inside)
