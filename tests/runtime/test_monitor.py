@@ -1,5 +1,6 @@
 """What only the device knows of a run becomes an error on the host, without a wait."""
 
+import gc
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
+from stepgraph._runtime.backends import ReferenceBackend
 from tests.support.distributed import error_of, rank
 
 GOOD, NAN = {"x": torch.ones(2, 4)}, {"x": torch.full((2, 4), torch.nan)}
@@ -90,6 +92,17 @@ def test_a_failed_check_is_an_error_and_trains_nothing(backend, tmp_path):
     assert exe.scope["@step"] == 2
 
 
+@pytest.mark.gpu
+def test_a_failure_in_the_last_run_is_not_lost():
+    exe = sg.Executor(
+        sg.export(nn.Embedding(3, 2), {"input": torch.arange(3)}), backend="reference"
+    )
+    assert exe.run({"input": [1, 3]})["output"].isnan().all()
+    with pytest.warns(RuntimeWarning, match="an index is negative, or not below 3"):
+        del exe
+        gc.collect()
+
+
 def test_a_check_belongs_to_the_forward():
     with pytest.raises(sg.StepgraphError, match="belongs to the update"):
         lengths(P.Backward(), NotNegative())
@@ -112,6 +125,36 @@ def test_all_ranks_raise_in_one_call_and_a_save_comes_first(on_ranks, tmp_path):
     assert (tmp_path / "saved" / "manifest.json").exists()
 
 
+def looking_up(model, ids, label, column):
+    logits = model(ids)
+    weighted = F.cross_entropy(logits, label, torch.linspace(1, 2, 5, device=logits.device))
+    return weighted + logits.gather(1, column[:, None]).mean()
+
+
+def test_bad_labels_and_ids_neither_wrap_around_nor_end_the_process(device):
+    model = nn.Embedding(7, 5)
+    good = {"ids": [0, 6, 3], "label": [4, -100, 0], "column": [4, 0, 1]}
+    good = {name: torch.tensor(values) for name, values in good.items()}
+    program = sg.export(model, good, fn=looking_up).apply(P.Backward(), P.Sgd(1.0))
+    assert "GuardIndices: 3 ops" in sg.lower(program, device=device).history
+    exe = sg.Executor(program, device=device, backend="compiled")
+    if device == "cpu":  # the guards are in the program by now, and compiling takes seconds
+        exe._backend = ReferenceBackend(exe._storage)
+    for name, value, words in [
+        ("ids", 7, "embedding .* an index is negative, or not below 7"),
+        ("ids", -1, "embedding"),
+        ("label", -1, "cross_entropy .* a label is negative, or not below 5"),
+        ("column", 5, "gather"),
+    ]:
+        with pytest.raises(sg.StepgraphError, match=words):
+            assert exe.run(good | {name: torch.full((3,), value)})["loss"].isnan()
+            exe.state_dict()
+    loss = looking_up(model, **good)
+    loss.backward()
+    torch.testing.assert_close(exe.run(good)["loss"].cpu(), loss.detach())
+    torch.testing.assert_close(exe.scope["weight"].cpu(), (model.weight - model.weight.grad).data)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["reference", "auto"])
 @pytest.mark.parametrize(("rows", "classes"), [(64, 1000), (1024, 2**14)], ids=["cublas", "hopper"])
@@ -128,8 +171,10 @@ def test_a_label_outside_the_vocabulary_is_an_error_without_a_wait(backend, rows
         exe.run(bad)
         assert not torch.cuda.current_stream().query()
         torch.cuda.synchronize()
-        with pytest.raises(sg.StepgraphError, match=r"linear_cross_entropy.* a label is outside"):
+        with pytest.raises(
+            sg.StepgraphError, match=r"linear_cross_entropy.* a label is negative, or not below"
+        ):
             exe.run(batch)
         torch.testing.assert_close(exe.state_dict(), before, rtol=0, atol=0)
     number, error = first_error(exe, [bad] + [batch] * 20)
-    assert number <= 10 and "a label is outside" in error
+    assert number <= 10 and "a label is negative" in error

@@ -26,6 +26,8 @@ class Context:
     kernels: dict[str, str] = field(default_factory=dict)
     # Where only an op's meaning is wanted: to infer its type, or to translate it.
     definitions_only: bool = False
+    # Where ops cannot raise for an index out of range: on a GPU, and in compiled code.
+    guards_indices: bool = False
 
     def members(self, buffer: str) -> list[Variable]:
         return [self.variables[name] for name in self.buffers[buffer].members]

@@ -25,11 +25,17 @@ OPS: dict[str, Op] = {}
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
-class Precondition(NamedTuple):
-    """`holds` takes the op's arguments that it names, and returns flags that must all be true."""
+class Indices(NamedTuple):
+    """The elements of `argument` must be from 0 and below a size, or equal the argument `ignored`.
 
-    holds: Callable[..., torch.Tensor]
-    otherwise: str  # what is wrong with the data
+    `into` is the argument that is that size, or whose dimension `dim`, given or named, has it.
+    """
+
+    argument: str
+    into: str
+    dim: int | str = 0
+    ignored: str | None = None
+    gives_nan: bool = False  # its kernels make NaN of a bad one, which then needs only reporting
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +61,8 @@ class Op:
     version: int = 1
     # Raises ValueError for arguments that a kernel must not get. A program may come from a file.
     check: Callable[..., None] | None = None
-    # What its definition demands of the data, and a kernel cannot refuse. It is checked beside it.
-    precondition: Precondition | None = None
+    # Its labels or ids, which a kernel cannot refuse. They are checked on the device, beside it.
+    indices: Indices | None = None
     # The argument that holds its dropout probability, if it draws a mask inside.
     dropout: str | None = None
     # What one rounding can flip: its gradient, as at a ReLU, or its value too, as in a top-k.
@@ -81,7 +87,10 @@ class Op:
         object.__setattr__(self, "takes_context", takes_context)
         object.__setattr__(self, "signature", inspect.Signature(parameters[takes_context:]))
         object.__setattr__(self, "__name__", self.name)
-        self._check_parameters(self.check, self.flops, self.precondition and self.precondition[0])
+        self._check_parameters(self.check, self.flops)
+        self._check_names(
+            "The trait indices", (n for n in self.indices or () if isinstance(n, str))
+        )
         if self.sharding:
             self._check_names("The sharding rule", ShardingRule.parse(self.sharding).arguments)
         self._check_names("The trait dropout", filter(None, [self.dropout]))

@@ -11,8 +11,6 @@ from .registry import MESH_PASSES, in_order
 
 def place(body: Body, context: Context) -> tuple[Body, list[str]]:
     """The body that every back end runs, and a line of history for each pass."""
-    if not MESH_PASSES:
-        return body, []
     placed = body.copy()
     notes = {name: each.rewrite(placed, context) for name, each in in_order(MESH_PASSES).items()}
     history = [f"{name}: {note or NOTHING_TO_DO}" for name, note in notes.items()]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +44,15 @@ class DeferredChecks:
         self._receive(leaving=0 if wait else MOST_PENDING)
         failure, self._failure = self._failure, None
         return failure
+
+    def close(self) -> None:
+        """No call is left to raise an error, so it becomes a warning."""
+        with suppress(RuntimeError):  # CUDA's own errors have been reported
+            if self._pending and torch.cuda.is_current_stream_capturing():  # a wait would end that
+                return
+            self._receive(leaving=0)
+        if self._failure:
+            warnings.warn(f"No later call raised this: {self._failure}", RuntimeWarning, 1)
 
     def _receive(self, leaving: int) -> None:
         pending = self._pending

@@ -19,6 +19,8 @@ from stepgraph._ir.evaluation import plain_torch
 from stepgraph._ir.mesh import DATA, TENSOR, Mesh
 from stepgraph._ir.op import is_repeatable
 from stepgraph._ir.variables import Kind, gradient_name
+from stepgraph._lowering.passes.checks import PASSED
+from stepgraph._lowering.placing import place
 from stepgraph._lowering.schedule import Blocks, Schedule, make_schedule
 from stepgraph._rewrite.program import Program
 
@@ -30,11 +32,9 @@ from .devices import choose_device, usable_backend
 from .distributed import groups, initial_state, startup
 from .distributed.collective_check import CollectiveCheck
 from .distributed.communicator import Communicator, DistributedStorage
-from .distributed.replicas import kept_alike
 from .feeds import checked_feeds, on_device
 from .monitor import Monitor
 from .nonfinite import Nonfinite, find_nonfinite
-from .program_checks import PASSED, with_checks
 from .randomness import generator_kept, rank_stream
 from .scope import Scope
 from .state_guard import Progress
@@ -230,9 +230,10 @@ class Executor:
             startup.check_same_program(self._body, self._communicator)
         self._mesh = mesh = self._join()
         startup.check_ranks(self._body, mesh)
-        body = kept_alike(self._body, mesh)
-        self._body = body = with_checks(body, self._device) if self._monitored else body
-        context = Context(self._device, {}, mesh, body.variables, body.buffers)
+        body, device = self._body, self._device
+        guards = self._monitored and (device.type == "cuda" or backend == "compiled")
+        context = Context(device, {}, mesh, body.variables, body.buffers, guards_indices=guards)
+        self._body = body = place(body, context)[0]
         self._storage = DistributedStorage(body, context, self._communicator)
         self._backend = make_backend(backend, body, self._storage)
         with self._communicator.together("Executor()"):

@@ -99,7 +99,9 @@ def lower(
     skipped, body = skipped_passes(None if skip is None else _names(skip)), program._body
     dims = body.dims if feed is None else checked_feeds(body, feed)[1]
     mesh = imagined_mesh(body.axes, ranks)
-    context = Context(choose_device(device), dims, mesh, body.variables, body.buffers)
+    context = Context(
+        choose_device(device), dims, mesh, body.variables, body.buffers, guards_indices=True
+    )
     body, placed = place(body, context)
     blocks = Blocks.BOTH if update else Blocks.STEP
     schedule = make_schedule(body, blocks, _outputs(body, fetch), overlap=mesh.size(DATA) > 1)

@@ -42,6 +42,7 @@ class Scope(Mapping[str, Tensor]):
         self._window: frozenset[str] = frozenset()  # the sums that those runs added to
         self._spoiled: set[str] = set()  # what a failed call may have left half written
         self._checks = DeferredChecks()
+        weakref.finalize(self, self._checks.close)
         self._unconfirmed: dict[str, int] = {}  # checksums of values that ranks must compare
         self._lock = threading.RLock()
 

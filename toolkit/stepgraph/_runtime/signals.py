@@ -28,6 +28,7 @@ def deferred(can_stop: Callable[[], bool]) -> Iterator[None]:
     def hold(number: int, frame: FrameType | None) -> None:
         if number in held:
             held.remove(number)
+            handlers[number](number, frame)
         elif not (handlers[number] is signal.default_int_handler and can_stop()):
             held.append(number)
             return

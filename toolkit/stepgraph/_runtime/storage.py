@@ -13,8 +13,8 @@ from stepgraph._ir.context import Context
 from stepgraph._ir.placement import REPLICATED, FlatShard, OnRank, Shard
 from stepgraph._ir.types import at_least_fp32
 from stepgraph._ir.variables import FlatBuffer, Kind, Piece, flatten, unflatten
+from stepgraph._ops.parallel.varying import bound_placements
 
-from .distributed.replicas import bound_placements
 from .state_guard import StateGuard
 
 

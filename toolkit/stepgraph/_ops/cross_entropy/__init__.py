@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stepgraph._ir.op import Precondition, op
+from stepgraph._ir.op import Indices, op
 from stepgraph._ir.types import at_least_fp32
 from stepgraph._ops.linear import linear_flops
 
@@ -18,15 +18,10 @@ def _check(x: Tensor, weight: Tensor) -> None:
         raise ValueError("its operands do not fit together")
 
 
-def _labels_fit(weight: Tensor, target: Tensor, ignore_index: int) -> Tensor:
-    target = target.long()
-    return (target == ignore_index) | ((target >= 0) & (target < weight.shape[0]))
+_LABELS = Indices("target", "weight", ignored="ignore_index", gives_nan=True)
 
 
-_LABELS_FIT = Precondition(_labels_fit, "a label is outside the classes")
-
-
-@op(precision="half", flops=linear_flops, check=_check, precondition=_LABELS_FIT)
+@op(precision="half", flops=linear_flops, check=_check, indices=_LABELS)
 def linear_cross_entropy(
     x: Tensor,
     weight: Tensor,
@@ -48,7 +43,7 @@ def linear_cross_entropy(
     )
 
 
-@op(precision="half", flops=linear_flops, check=_check, precondition=_LABELS_FIT)
+@op(precision="half", flops=linear_flops, check=_check, indices=_LABELS)
 def linear_token_losses(
     x: Tensor,
     weight: Tensor,

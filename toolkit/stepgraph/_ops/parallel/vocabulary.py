@@ -16,7 +16,7 @@ from torch import Tensor
 from stepgraph._ir import collectives
 from stepgraph._ir.context import Context
 from stepgraph._ir.mesh import TENSOR, Mesh
-from stepgraph._ir.op import op
+from stepgraph._ir.op import Indices, op
 from stepgraph._ir.types import at_least_fp32
 
 from .tensor_parallel import leave_region, own_part
@@ -33,7 +33,7 @@ def _located(ids: Tensor, length: int, block: int, mesh: Mesh) -> tuple[Tensor, 
     return place, ids // block == mesh.rank(TENSOR)
 
 
-@op()
+@op(indices=Indices("indices", "length"))
 def sharded_embedding(
     context: Context, weight: Tensor, indices: Tensor, padding_idx: int, length: int
 ) -> Tensor:
@@ -73,7 +73,7 @@ class _RowStatistics(torch.autograd.Function):
         return gradient.to(logits.dtype), None, None, None
 
 
-@op(precision="full")
+@op(indices=Indices("target", "length", ignored="ignore_index"), precision="full")
 def sharded_cross_entropy(
     context: Context,
     logits: Tensor,

@@ -23,12 +23,12 @@ from stepgraph._ir.nodes import tensor_type
 from stepgraph._ir.sizes import Dims, Size
 from stepgraph._lowering.schedule import Blocks, Schedule
 from stepgraph._ops.moe.expert_parallel import send_tokens
+from stepgraph._ops.parallel.varying import joins_data_ranks
 from stepgraph._runtime.randomness import derived_seed
 from stepgraph._runtime.scope import Scope
 
 from .checksums import checksum
 from .groups import World
-from .replicas import joins_data_ranks
 
 _SAME_FEEDS = (
     "give the ranks of a tensor group the same feeds: choose the data, and seed what augments it, "

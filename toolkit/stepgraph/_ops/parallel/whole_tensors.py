@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from stepgraph._compat.overloads import OpOverload
+from stepgraph._compat.overloads import is_torch_op
 from stepgraph._ir.body import ASSIGNMENTS, Body, Table
 from stepgraph._ir.builtin import any_nonfinite, global_norm
+from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.mesh import EXPERT, TENSOR
 from stepgraph._ir.nodes import Role, describe, info, is_bind, tensor_type, value_type
@@ -23,8 +24,10 @@ from stepgraph._ir.ordering import descendants, reachable
 from stepgraph._ir.placement import Shard
 from stepgraph._ir.types import TensorType
 from stepgraph._ir.variables import Variable
+from stepgraph._lowering.registry import MeshPass, mesh_pass
 from stepgraph._ops.optim import flat
-from stepgraph._ops.parallel.tensor_parallel import join_parts, take_part
+
+from .tensor_parallel import join_parts, take_part
 
 _ELEMENTWISE = """_to_copy alias clone contiguous copy detach empty_like fill full_like masked_fill
     ones_like where zeros_like""".split()  # noqa: SIM905  (those that torch does not tag as such)
@@ -34,13 +37,18 @@ _FIXES = {
 }
 
 
-def give_whole_tensors(body: Body) -> None:
-    """Rewrites `body` in place."""
-    if TENSOR in body.axes:
-        _Cuts(body).follow()
-    for axis in _FIXES:
-        if axis in body.axes:
+@mesh_pass
+class GatherWholeTensors(MeshPass):
+    """Join the parts of a tensor for each reduction or draw after the backward."""
+
+    def rewrite(self, body: Body, context: Context) -> str:
+        axes = [axis for axis in _FIXES if axis in body.axes]
+        if not (axes and body.trains()):
+            return ""
+        joined = _Cuts(body).follow() if TENSOR in axes else 0
+        for axis in axes:
             _check_destinations(body, axis)
+        return f"{joined} tensors" if joined else ""
 
 
 class _Cuts:
@@ -50,12 +58,15 @@ class _Cuts:
         self._graph = body.graph
         self._origins = dict(_sources(body, TENSOR))  # the variable that each part comes from
         self._moved: set[Node] = set()  # parts whose cut no longer lies as their variable's does
+        self._joined = 0
         self._drawn = descendants(n for n in body.graph.nodes if _is_late(n) and is_random(n))
 
-    def follow(self) -> None:
+    def follow(self) -> int:
+        """Returns how many tensors it has joined."""
         for node in list(filter(_carries_parts, self._graph.nodes)):
             if parts := [source for source in node.all_input_nodes if source in self._origins]:
                 self._visit(node, parts)
+        return self._joined
 
     def _visit(self, node: Node, parts: list[Node]) -> None:
         variable, target = self._origins[parts[0]], node.target
@@ -63,7 +74,7 @@ class _Cuts:
         assert split
         rank = len(found.shape) if isinstance(found, TensorType) else None
         in_place = self._moved.isdisjoint(parts)
-        if not isinstance(target, OpOverload) or self._is_elementwise(node):
+        if not is_torch_op(target) or self._is_elementwise(node):
             in_place &= rank in (None, len(variable.whole_shape))
         elif target.is_view:
             in_place &= found == value_type(parts[0]) and op_name(target) in ("reshape", "view")
@@ -98,6 +109,7 @@ class _Cuts:
                 whole = self._emit(join_parts, part, split.dim, split.block, split.length)
             whole.meta.update(reader.meta, type=TensorType(tensor_type(part).dtype, tuple(shape)))
             reader.replace_input_with(part, whole)
+            self._joined += 1
 
     def _draw_whole(self, draw: Node, parts: list[Node], variable: Variable) -> Node:
         split = variable.placements.find(Shard)

@@ -90,8 +90,14 @@ def test_the_parts_of_a_tensor_get_independent_noise(on_ranks):
     assert halves.corrcoef()[0, 1].abs() < 0.15
 
 
-def start(program):
-    return error_of(sg.Executor, program, device="cpu")
+def test_the_lowered_program_shows_the_collectives_that_a_pass_comes_to_need():
+    noisy = Change(lambda g, p: g / g.norm() + torch.randn_like(g))
+    program = with_pass(language_model().apply(P.TensorParallel(2)), noisy)
+    assert {
+        "GatherWholeTensors: 8 tensors",
+        "BroadcastDraws: 5 draws",
+        "BroadcastWholeGradients: 0 buckets, 1 gradients",
+    } <= set(sg.lower(program, device="cpu", ranks=4).history)
 
 
 @pytest.mark.parametrize(
@@ -104,16 +110,20 @@ def start(program):
     ],
     ids=["orthogonalized", "centralized", "moved", "drawn by shape"],
 )
-def test_other_ops_across_the_parts_are_refused(on_ranks, function, op):
+def test_other_ops_across_the_parts_are_refused(function, op):
     program = with_pass(language_model().apply(P.TensorParallel(2)), Change(function))
-    for error in on_ranks(2, start, program):
-        assert f"{op} would work on only a part of '" in error and "skip=" in error, error
+    error = error_of(sg.lower, program, device="cpu")
+    assert f"{op} would work on only a part of '" in error and "skip=" in error, error
+
+
+def start(program):
+    return error_of(sg.Executor, program, device="cpu")
 
 
 @pytest.mark.parametrize("fused", [False, True], ids=["unfused", "fused"])
 def test_experts_may_be_treated_one_by_one_but_not_jointly(on_ranks, fused):
     dealt = export_fixed(mixture(experts=2), batch_of(6, 8)).apply(P.ExpertParallel(2))
     each = with_pass(dealt, Change(lambda g, p: g / g.norm()), fused=fused)
-    assert on_ranks(2, start, each) == ["no error"] * 2
+    assert error_of(sg.lower, each, device="cpu") == "no error"
     for error in on_ranks(2, start, with_pass(dealt, Normalize(), fused=fused)):
         assert "'gate.weight' would be computed from each rank's own share of 'experts.0" in error
