@@ -61,7 +61,7 @@ def pair_draws(candidate: Body, baseline: Body) -> Paired:
     drafts = Draft(candidate), Draft(baseline)
     for draft in drafts:
         draft.prune()
-    ours, theirs = (_with_own_sites(_random_nodes(draft._body)) for draft in drafts)
+    ours, theirs = (_with_own_sites(_random_nodes(draft.body)) for draft in drafts)
     pairs = _partners(ours, theirs, shared_sites(candidate, baseline))
     pairs = {n: p for n, p in pairs.items() if not _shares_numbers(n, candidate, p, baseline)}
     for node in ours:
@@ -80,7 +80,7 @@ def pair_draws(candidate: Body, baseline: Body) -> Paired:
             if not _switch_off(node):
                 with draft.before(node):
                     _stand_in(draft, node, _filled(draft, tensor_type(node), 0.5))
-    candidate, baseline = (verified(draft._body) for draft in drafts)
+    candidate, baseline = (verified(draft.body) for draft in drafts)
     return Paired(candidate, baseline, sites, has_dropout, switched_off)
 
 
@@ -92,14 +92,14 @@ def without_randomness(body: Body, sites: Collection[str]) -> tuple[Body, dict[s
     if not sites:
         return body, {}
     draft, draws = Draft(body), {}
-    for original, node in zip(_random_nodes(body), _random_nodes(draft._body), strict=True):
+    for original, node in zip(_random_nodes(body), _random_nodes(draft.body), strict=True):
         if info(node).site in sites and not _switch_off(node):
             feed = f"@draw {info(node).site}"
             draws[feed] = original
-            with draft._emitting(Info()):
-                _stand_in(draft, node, draft._add_feed(feed, tensor_type(node)))
+            with draft.emitting(Info()):
+                _stand_in(draft, node, draft.add_feed(feed, tensor_type(node)))
     draft.prune()
-    return verified(draft._body), draws
+    return verified(draft.body), draws
 
 
 def _random_nodes(body: Body) -> list[Node]:
@@ -182,7 +182,7 @@ def _count(node: Node, body: Body) -> int:
     """The elements in its first result."""
     result = value_type(node)
     first = result[0] if isinstance(result, tuple) else result
-    return math.prod(first._at(body.dims)) if first else 0
+    return math.prod(first.shape_at(body.dims)) if first else 0
 
 
 def _manner(node: Node, body: Body) -> tuple[str, int]:

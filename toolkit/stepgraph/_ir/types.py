@@ -63,7 +63,5 @@ class TensorType:
     def of(tensor: torch.Tensor) -> TensorType:
         return TensorType(tensor.dtype, tuple(tensor.shape))
 
-    _at, _with, _of = shape_at, with_dtype, of  # until their last users are gone
-
 
 ValueType = TensorType | tuple["TensorType | None", ...] | None

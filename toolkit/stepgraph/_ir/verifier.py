@@ -94,7 +94,9 @@ def check_same_interface(feeds: _Types, old: _Types, after: Body) -> None:
 def _same(body: Body, a: Any, b: Any) -> bool:
     """Equal types. Sizes can be spelled in several ways, so they are compared on the example."""
     tensors = isinstance(a, TensorType) and isinstance(b, TensorType)
-    return tensors and (a == b or (a.dtype == b.dtype and a._at(body.dims) == b._at(body.dims)))
+    return tensors and (
+        a == b or (a.dtype == b.dtype and a.shape_at(body.dims) == b.shape_at(body.dims))
+    )
 
 
 def _check_form(node: Node) -> None:

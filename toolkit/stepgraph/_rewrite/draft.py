@@ -341,13 +341,6 @@ class Draft(Declarations):
     def _as_node(self, argument: Any) -> Any:
         return self.constant(argument) if isinstance(argument, torch.Tensor) else argument
 
-    # The earlier spellings, until their last users are gone.
-    _emitting, _add_feed = emitting, Declarations.add_feed
-
-    @property
-    def _body(self) -> Body:
-        return self.body
-
 
 def norm_arguments(draft: Draft) -> tuple[Any, ...]:
     """The arguments of `global_norm` and `any_nonfinite` for the current gradients."""

@@ -38,7 +38,7 @@ def checked_feeds(body: Body, feed: Mapping[str, Any]) -> tuple[dict[str, Tensor
     for name, wanted in declared:
         shape = tuple(tensors[name].shape)
         if len(shape) != len(wanted.shape) or (
-            len(dims) == len(body.dims) and shape != wanted._at(dims)
+            len(dims) == len(body.dims) and shape != wanted.shape_at(dims)
         ):
             where = f", where {_spelled(dims)}" if dims else ""
             raise StepgraphError(
