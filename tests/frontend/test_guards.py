@@ -12,7 +12,7 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
-from stepgraph._frontend.export import export_followed
+from stepgraph._frontend.export import exported
 from stepgraph._frontend.guards import Subject
 from stepgraph._frontend.tracer.tracing import Tracer
 from tests.frontend.toys import Toy, rows
@@ -164,11 +164,12 @@ def test_the_program_keeps_no_model_alive():
         exe.run(rows(3))
 
 
-def test_a_follower_hears_of_modes_hooks_and_weights():
+def test_a_follower_hears_of_modes_hooks_and_state():
     model = Tuned()
-    _, guards = export_followed(model, rows(3))
+    _, guards, _ = exported(model, rows(3), None, None, True, follow=True)
     assert guards.changes() == []
-    model.drop.eval(), model.a.bias.requires_grad_(False), model.total.zero_(), model.mask.zero_()
+    model.drop.eval(), model.a.bias.requires_grad_(False), model.mask.zero_()
+    model.total = model.total + 1
     model.a.register_forward_hook(print)
     model.temperature = 2.0
     changes = guards.changes()

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from ._runtime.profiling import profile as profile
     from ._runtime.scope import Scope as Scope
     from ._serialization.program_file import load as load
+    from ._training.train_step import TrainStep as TrainStep
     from .passes._optimizers.optimizer import Optimizer as Optimizer
 
 __version__ = "0.1.0"
@@ -56,6 +57,7 @@ _HOMES = {
     "Report": "._comparison.report",
     "Scope": "._runtime.scope",
     "StepgraphError": "._ir.errors",
+    "TrainStep": "._training.train_step",
     "compare": "._comparison.compare",
     "export": "._frontend.export",
     "from_onnx": "._onnx.from_onnx",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 # Where a module keeps its hooks, and its parts.
 HOOK_TABLES = (
@@ -15,9 +16,18 @@ HOOK_TABLES = (
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 
 
+def hooks_registered() -> int:
+    """How many hooks of any kind this process has registered so far."""
+    return RemovableHandle.next_id
+
+
+def has_tensor_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
 def has_gradient_hooks(parameter: Tensor) -> bool:
     """On the tensor, or on its AccumulateGrad node. DDP's own, in C++, do not count."""
-    if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+    if has_tensor_hooks(parameter):
         return True
     if not parameter.requires_grad or parameter.is_inference():
         return False

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy
@@ -38,6 +38,7 @@ def watch(tensor: Tensor) -> Hashable:
         with contextlib.suppress(RuntimeError):  # mapped files and shared memory take no mark
             torch._lazy_clone(tensor.detach())
         _marks[memory] = next(_numbers)
+        WriteWatch.latest = None
     return stamp(tensor)
 
 
@@ -50,6 +51,31 @@ def stamp(tensor: Tensor) -> Hashable:
     memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
     words = memory[: len(memory) // 4 * 4].view(torch.int32) if len(memory) > 64 else memory
     return id(tensor), version(tensor), sample(numpy.from_dlpack(words))
+
+
+class WriteWatch:
+    """For tensors that stepgraph has allocated, and that a CUDA graph may write behind any mark.
+
+    Whoever replays one calls `start` afterwards, which makes all other watches report everything.
+    """
+
+    latest: object = None
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors, self._token = tensors, object()
+
+    def start(self) -> None:
+        for tensor in itertools.filterfalse(_is_marked, self._tensors):
+            torch._lazy_clone(tensor)
+            _marks[tensor.untyped_storage()] = next(_numbers)
+        WriteWatch.latest = self._token
+
+    def written(self) -> Sequence[int]:
+        """The indices of those that may have been written since `start`."""
+        if WriteWatch.latest is not self._token:
+            return range(len(self._tensors))
+        marked = list(map(_is_marked, self._tensors))
+        return [] if all(marked) else [i for i, is_marked in enumerate(marked) if not is_marked]
 
 
 def sample(array: Any) -> bytes:

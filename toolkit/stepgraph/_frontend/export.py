@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from stepgraph._compat.hooks import has_gradient_hooks
-from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, a_kind, listing, suggest
 from stepgraph._ir.evaluation import plain_torch
 from stepgraph._ir.extra_state import encoded
@@ -25,7 +24,7 @@ from stepgraph._rewrite.program import Program
 from .check.verdict import Check, ModelDiffers
 from .guards import Guards
 from .origin import ModelOrigin
-from .tracer.conversion import convert
+from .tracer.conversion import Converted, convert
 from .tracer.dimensions import Axis, Dimensions, attempts, is_dimension_name
 from .tracer.fakes import CPU
 from .tracer.questions import Answers, Question
@@ -56,21 +55,8 @@ def export(
     this raises a StepgraphError that names the line. To make sure of that, `check` also runs the
     model and the program for real, where the model lies. The model is left as it was.
     """
-    body, guards, recipe = _exported(model, inputs, fn, dynamic, check, follow=False)
-    return Program(body, model=ModelOrigin(model, guards, recipe.guards_if_same))
-
-
-def export_followed(
-    model: nn.Module,
-    inputs: Mapping[str, Any],
-    *,
-    fn: Callable[..., Any] | None = None,
-    dynamic: Mapping[str, Sequence[str | None]] | None = None,
-    check: bool = True,
-) -> tuple[Program, Guards]:
-    """Like `export`, for a caller that follows the model: it asks the guards, and no run does."""
-    body, guards, _ = _exported(model, inputs, fn, dynamic, check, follow=True)
-    return Program(body), guards
+    converted, guards, recipe = exported(model, inputs, fn, dynamic, check, follow=False)
+    return Program(converted.body, model=ModelOrigin(model, guards, recipe.guards_if_same))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +99,7 @@ def _guards(tracer: Tracer, trace: Trace, follow: bool, ignored: Collection[str]
     return Guards(tracer, constants, trace.writes, follow=follow, ignored=ignored)
 
 
-def _exported(
+def exported(
     model: nn.Module,
     inputs: Mapping[str, Any],
     fn: Callable[..., Any] | None,
@@ -121,14 +107,15 @@ def _exported(
     check: object,
     *,
     follow: bool,
-) -> tuple[Body, Guards, _Recipe]:
+    tracer_type: Callable[..., Tracer] = Tracer,
+) -> tuple[Converted, Guards, _Recipe]:
     """Tries the answers to the model's questions until one set gives a program that is right."""
     if not isinstance(check, bool):
         raise StepgraphError(f"check is {a_kind(check)}.", "pass True or False")
     with _tracing():
         _check_model(model, fn)
         example = _example(inputs)
-        named, tracer = _named_axes(example, dynamic), Tracer(model, fn)
+        named, tracer = _named_axes(example, dynamic), tracer_type(model, fn)
         device, feed_devices = _devices(tracer, inputs)
         answers: Answers | None = Answers(device)
         errors: list[StepgraphError] = []
@@ -151,7 +138,7 @@ def _exported(
             else:
                 _warn_of_untraced_branch(answers)
                 body.extra_state = encoded(extra_state(model))
-                return body, _guards(tracer, trace, follow), recipe
+                return converted, _guards(tracer, trace, follow), recipe
     raise next((error for error in errors if isinstance(error, ModelDiffers)), errors[-1])
 
 

@@ -13,7 +13,7 @@ import operator
 import sys
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from stepgraph._compat import writes
-from stepgraph._compat.hooks import BUFFERS, CHILDREN, HOOK_TABLES, PARAMETERS
+from stepgraph._compat.hooks import BUFFERS, CHILDREN, HOOK_TABLES, PARAMETERS, hooks_registered
 from stepgraph._compat.patches import ABSENT
 from stepgraph._ir.variables import Kind
 
@@ -45,7 +45,7 @@ class Subject(enum.Enum):
     TENSOR = "tensor"  # one that is neither a parameter nor a buffer of the model
     MODE = "mode"  # a module's `training`
     HOOKS = "hooks"
-    STATE = "state"  # a parameter or a buffer: which tensor it is, its version, requires_grad
+    STATE = "state"  # a parameter or a buffer: which tensor it is, and its requires_grad
 
 
 @dataclass(eq=False)
@@ -78,11 +78,21 @@ class _Branch:
 class Change:
     subject: Subject
     name: str  # as in `model.encoder.temperature`
-    old: Any  # a plain value, a TENSOR's contents, or ABSENT
+    old: Any  # a plain value, a TENSOR's contents, the id of a STATE tensor, or ABSENT
     new: Any
     is_named: bool
     _at: tuple[Any, Access, Any] | None  # the holder, and the key in it
     _entry: _Entry | None
+
+    @property
+    def place(self) -> Hashable:
+        return self._at and (id(self._at[0]), self._at[2])
+
+    def current(self) -> Any:
+        """What lies in its place now."""
+        assert self._at
+        holder, access, key = self._at
+        return access.view(holder).get(key, ABSENT)
 
     def can_be_replaced(self) -> bool:
         return self._at is not None and self._at[1].write is not None
@@ -115,11 +125,17 @@ class Guards:
         self._names = frozenset(tracer.around.names)
         self._roots = _Builder(tracer, constants, written, follow, ignored).roots()
         self._holds: Callable[[], bool] | None = None
+        # Most entries are empty tables of hooks, which need a look only once a hook is new.
+        self._hookless: Callable[[], bool] | None = None
+        self._hooks_seen = -1
 
     def changes(self) -> list[Change]:
         """All that differs from what the trace saw, and has not been accepted."""
-        self._holds = self._holds or _compiled(self._roots)
-        if self._holds():
+        if not (self._holds and self._hookless):
+            self._holds, self._hookless = (_compiled(self._roots, hooks=x) for x in (True, False))
+        count = hooks_registered()
+        if (self._hookless if count == self._hooks_seen else self._holds)():
+            self._hooks_seen = count
             return []
         self._holds = None
         self._roots = [(get, entry) for get, entry in self._roots if get() is not None]
@@ -138,10 +154,16 @@ class Guards:
             entry.probe = _probe_of(change.new)
             entry.seen, entry.contents, entry.branches = entry.probe(change.new), None, []
 
+    def watch(self, change: Change, accepts: Callable[[Any], bool]) -> None:
+        """From now on each test shows `accepts` the value in that place, and asks it."""
+        assert change._entry
+        self._holds, change._entry.probe, change._entry.seen = None, accepts, True
+
     def _changes(self, entry: _Entry, value: Any, at: Any) -> Iterator[Change]:
         def change(subject: Subject = entry.subject) -> Change:
             old = entry.seen if entry.probe is itself else entry.contents
             old = ABSENT if old is None and entry.probe is not itself else old
+            old = entry.seen[0] if entry.probe is _state_of else old
             return Change(subject, entry.name, old, value, entry.is_named, at, entry)
 
         if not _passes(entry, value):
@@ -186,7 +208,9 @@ def _passes(entry: _Entry, value: Any) -> bool:
         return False
 
 
-def _compiled(roots: Sequence[tuple[Callable[[], Any], _Entry]]) -> Callable[[], bool]:
+def _compiled(
+    roots: Sequence[tuple[Callable[[], Any], _Entry]], *, hooks: bool
+) -> Callable[[], bool]:
     """A fast test that is true only if `_changes` would find none."""
     entries, steps, done = [entry for _, entry in roots], [], 0
     while done < len(entries):  # one level of the tree at a time
@@ -198,6 +222,7 @@ def _compiled(roots: Sequence[tuple[Callable[[], Any], _Entry]]) -> Callable[[],
         for view, pairs in by_view.items():
             indices, branches = zip(*pairs, strict=True)
             inner = [(i, k, e) for i, b in enumerate(branches) for k, e in b.entries.items()]
+            inner = [item for item in inner if hooks or not _is_empty_hook_table(item[2])]
             counts, keys = [len(b.keys) for b in branches], [key for _, key, _ in inner]
             steps.append((view, _picker(indices), counts, _picker([i for i, *_ in inner]), keys))
             entries += (entry for _, _, entry in inner)
@@ -229,14 +254,18 @@ def _compiled(roots: Sequence[tuple[Callable[[], Any], _Entry]]) -> Callable[[],
     return holds
 
 
+def _is_empty_hook_table(entry: _Entry) -> bool:
+    return entry.subject is Subject.HOOKS and [len(b.keys) for b in entry.branches] == [0]
+
+
 def _picker(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
     if len(keys) > 1:
         return operator.itemgetter(*keys)
     return (lambda found, key=keys[0]: (found[key],)) if keys else lambda found: ()  # type: ignore[misc]
 
 
-def _state_of(tensor: Tensor) -> tuple[int, int, bool]:
-    return id(tensor), writes.version(tensor), tensor.requires_grad
+def _state_of(tensor: Tensor) -> tuple[int, bool]:
+    return id(tensor), tensor.requires_grad
 
 
 def _array(values: Any) -> tuple[Any, bytes]:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from stepgraph._ir.body import Table
+from stepgraph._ir.body import Body, Table
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError, suggest
 from stepgraph._ir.evaluation import plain_torch
@@ -234,7 +234,7 @@ class Executor:
         guards = self._monitored and (device.type == "cuda" or backend == "compiled")
         context = Context(device, {}, mesh, body.variables, body.buffers, guards_indices=guards)
         self._body = body = place(body, context)[0]
-        self._storage = DistributedStorage(body, context, self._communicator)
+        self._storage = self._allocate(body, context)
         self._backend = make_backend(backend, body, self._storage)
         with self._communicator.together("Executor()"):
             initial_state.fill(body, self._storage, self._scope, self._communicator)
@@ -243,6 +243,9 @@ class Executor:
         self._shares_draws = mesh.size(TENSOR) > 1 and any(
             node.op == "call_function" and not is_repeatable(node) for node in body.graph.nodes
         )
+
+    def _allocate(self, body: Body, context: Context) -> DistributedStorage:
+        return DistributedStorage(body, context, self._communicator)
 
     def _release(self) -> None:
         """The process group is about to end."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -25,9 +26,12 @@ class Storage:
     *piece* of that part. Under OnRank one rank *holds* it, by the name that the graph knows.
     """
 
-    def __init__(self, body: Body, context: Context) -> None:
+    def __init__(
+        self, body: Body, context: Context, given: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """`given` is memory that exists already, for some of the variables and flat buffers."""
         self.variables, self.context = body.variables, context
-        self.tensors: dict[str, Tensor] = {}  # by the names that placeholders read
+        self.tensors = dict(given or {})  # by the names that placeholders read
         self.guard = StateGuard(self.tensors, context)
         self.placements = bound_placements(body, context.mesh)
         self._stream: torch.cuda.Stream | None = None  # where the tensors were last used
@@ -132,7 +136,9 @@ class Storage:
 
     def _allocate_flat(self, buffer: FlatBuffer) -> None:
         layout = self.context.layout(buffer.name, buffer.shard_axis)
-        flat = self.tensors[buffer.name] = self._zeros(layout.shard_size, buffer.dtype)
+        if buffer.name not in self.tensors:
+            self.tensors[buffer.name] = self._zeros(layout.shard_size, buffer.dtype)
+        flat = self.tensors[buffer.name]
         pieces = {
             piece.member: piece for piece in self.context.pieces(buffer.name, buffer.shard_axis)
         }

@@ -90,6 +90,10 @@ class Surroundings:
     def places_in(self, value: object) -> list[Place]:
         return self._seen.get(id(value), (None, []))[1]
 
+    def objects(self) -> list[Any]:
+        """All that it has entered so far."""
+        return [value for value, _ in self._seen.values()]
+
     def namespaces(self) -> list[dict[str, Any]]:
         """The globals of the user's code that has run."""
         return [place.holder for place in self.roots if place.access is places.GLOBALS]

@@ -90,8 +90,14 @@ class Communicator:
 class DistributedStorage(Storage):
     """Checks that the other ranks have come too, before it reads what they hold parts of."""
 
-    def __init__(self, body: Body, context: Context, communicator: Communicator) -> None:
-        super().__init__(body, context)
+    def __init__(
+        self,
+        body: Body,
+        context: Context,
+        communicator: Communicator,
+        given: dict[str, Tensor] | None = None,
+    ) -> None:
+        super().__init__(body, context, given)
         self._communicator = communicator
 
     def read(self, name: str) -> Tensor:

@@ -1,0 +1,4 @@
+"""Trainers of other libraries, made to train through `sg.TrainStep`.
+
+Each module needs its library: `stepgraph.integrations.transformers` and `.lightning`.
+"""
