@@ -24,5 +24,5 @@ def end_before_the_groups(dependent: Dependent) -> None:
 
     There is no hook, but that calls `shutdown` on all in this table, the last name first.
     """
-    names: dict[Any, str] = dist.distributed_c10d._world.pg_names
+    names: dict[Any, Any] = dist.distributed_c10d._world.pg_names
     names[dependent] = "~stepgraph"
