@@ -68,8 +68,8 @@ def _reordered(body: Body, order: list[Node]) -> Body:
     for node in graph.find_nodes(op="placeholder"):
         if node not in kept:
             graph.erase_node(node)
-    if order != list(graph.nodes):
-        end = next(reversed(graph.nodes)).next  # the nodes form a ring
+    if order != (present := list(graph.nodes)):
+        end = present[-1].next  # the nodes form a ring
         for node in order:
             end.prepend(node)
     graph.inserting_after(None)  # new nodes go to the end, wherever a pass has left that
