@@ -21,11 +21,11 @@ def tokenizer():
     )
 
 
-def texts(*columns):
+def texts(*columns, rows=6):
     def text():
         return "".join(f" {n} " for n in tokens(2, 6))
 
-    return datasets.Dataset.from_list([{name: text() for name in columns} for _ in range(6)])
+    return datasets.Dataset.from_list([{name: text() for name in columns} for _ in range(rows)])
 
 
 def lora():

@@ -119,7 +119,10 @@ class Trl:
         return [module for module in found if module is not None]
 
     def _keep(self, *call: Any) -> None:
-        self._waiting.append(call)
+        # By these, `gather_for_metrics` drops the rows that fill up an epoch's last batch.
+        now = self._trainer.accelerator.gradient_state
+        place = SimpleNamespace(end_of_dataloader=now.end_of_dataloader, remainder=now.remainder)
+        self._waiting.append((place, *call))
         if len(self._waiting) >= _MOST_WAITING:
             self._compute_metrics()
 
@@ -147,7 +150,8 @@ class Trl:
             for name in ("compute_loss_func", "label_smoother"):
                 if getattr(trainer, name) is not None:
                     patches.set(trainer, name, lambda *_, **__: 0.0)
-            for inputs, items, _ in waiting:
+            for place, inputs, items, _ in waiting:
+                patches.set(trainer.accelerator, "gradient_state", place)
                 self._class.compute_loss(trainer, trainer.model, inputs, num_items_in_batch=items)
 
 
