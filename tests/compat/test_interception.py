@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from stepgraph._compat import custom_gradients, recording
+from stepgraph._compat.fakes import expression_of
 from stepgraph._compat.interception import TorchPatches
 
 
@@ -66,6 +67,14 @@ def test_questions(patches):
     fake = recording.new_fake(recording.strict_fake_mode(print), torch.float32, [], [])
     patches.device_of_fakes(lambda frame: torch.device("cuda" if frame is here else "cpu"))
     assert fake.device.type == "cuda" and (lambda: fake.device.type)() == "cpu"
+
+
+def test_questions_about_sizes(patches):
+    count, heard = recording.new_count(recording.strict_fake_mode(id), "count", 5), []
+    patches.size_questions(lambda frame, question, answer: heard.append(answer), heard.append)
+    symbol = expression_of(count)
+    assert count != 0 and not count < 2 and int(count) == 5
+    assert heard == [True, False, symbol]
 
 
 def test_einsum_gets_its_plan_from_us(patches, monkeypatch):

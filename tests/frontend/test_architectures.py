@@ -46,6 +46,33 @@ def test_matches_eager_at_other_sizes_and_at_batch_one(name):
     assert_trains_like_eager(name, [(3, 7), (1, 5)], "cpu", "reference", 1e-4)
 
 
+@pytest.mark.slow
+def test_image_tokens_in_a_text():
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(
+            num_hidden_layers=2, image_size=8, patch_size=4, **sizes
+        ),
+        text_config=transformers.LlamaConfig(num_hidden_layers=1, vocab_size=9, **sizes),
+        image_token_index=2,
+    )
+    model = transformers.LlavaForConditionalGeneration(config).train()
+
+    def batch(*starts):
+        ids = torch.randint(3, 9, (len(starts), 10))
+        for row, start in zip(ids, starts, strict=True):
+            row[start : start + 4] = 2
+        return {"input_ids": ids, "labels": ids, "pixel_values": torch.randn(len(ids), 3, 8, 8)}
+
+    exe = sg.Executor(sg.export(model, batch(1, 1)).apply(P.Backward()), device="cpu")
+    expected = eager_step(model, other := batch(5, 2, 0))
+    assert_near(exe.run(other, fetch=list(expected)), expected, 1e-4)
+    with pytest.raises(sg.StepgraphError, match="modeling_llava"):
+        exe.run(batch(1, 8))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["resnet", "vit", "unet", "bert", "bloom", "llama"])
 def test_matches_eager_when_compiled(name, monkeypatch):

@@ -270,7 +270,7 @@ def test_the_users_code_takes_its_eager_branch(ask):
     check(lambda m, x: m.a(x) if ask() or torch.compiler.is_compiling() else m.b(x))
 
 
-def test_an_eager_branch_that_cannot_be_traced():
+def test_an_eager_branch_on_data():
     def guarded(limit):
         def fn(m, x):
             if not torch.compiler.is_compiling() and x.abs().max() > limit:  # here
@@ -279,8 +279,7 @@ def test_an_eager_branch_that_cannot_be_traced():
 
         return fn
 
-    with pytest.raises(sg.StepgraphError, match=r"(?s)something else.*under is_compiling"):
-        sg.export(Toy(), rows(3), fn=guarded(0.1))
+    assert "  check " in str(check(guarded(0.1)))
     with pytest.warns(UserWarning, match=f"{marked_line(guarded)} asks is_compiling"):
         sg.export(Toy(), rows(3), fn=guarded(100))
 

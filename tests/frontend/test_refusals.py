@@ -19,8 +19,8 @@ def refusing(message):
 
 
 @refusing("reads a value into Python: it comes from 'x'")
-def branch_on_data(m, x):
-    return m.a(x) if x.sum() > 0 else m.b(x)  # here
+def number_from_data(m, x):
+    return m.a(x) * x.sum().item()  # here
 
 
 @refusing("reads a value into Python: it comes from 'total'")
@@ -43,7 +43,7 @@ def layer_drop(m, x):
 
 @refusing("size depends on data")
 def selection(m, x):
-    return m.a(x)[x > 0]  # here
+    return m.a(x)[x.argmax(1).unique()]  # here
 
 
 @refusing("Python's or NumPy's random")
@@ -116,9 +116,10 @@ def module_hook(m, x):
         return m.a(x)  # here
 
 
-@refusing("computes gradients itself")
-def gradient_penalty(m, x):
-    return torch.autograd.grad(m(x), m.a.bias, create_graph=True)[0]  # here
+@refusing("calls backward itself")
+def own_backward(m, x):
+    m(x).backward()  # here
+    return m.a.bias.grad
 
 
 @refusing("tensors that autograd saves")

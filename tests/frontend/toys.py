@@ -29,7 +29,7 @@ def scored(fn):
 
     def step(model, x):
         y = fn(model, x)
-        weights = torch.arange(y.numel()).reshape(y.shape).cos()
+        weights = torch.arange(y.numel(), device=y.device).reshape(y.shape).cos()
         return {"loss": (y * weights).sum(), "y": y}
 
     return step

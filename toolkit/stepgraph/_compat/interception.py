@@ -15,6 +15,7 @@ import torch.nn.functional as F
 import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.sym_node import SymNode
 
 from .patches import Patches
 from .recording import example_of
@@ -108,6 +109,25 @@ class TorchPatches(Patches):
 
         patched = self.wrapped(vars(FakeTensor)["device"].fget, device)
         self.set(FakeTensor, "device", property(patched))
+
+    def size_questions(
+        self, on_truth: Callable[[FrameType, Any, bool], object], on_number: Callable[[Any], object]
+    ) -> None:
+        """Tells, in sympy, of each size that Python compares, or that is needed as a number."""
+
+        def truth(original: Any, flag: Any) -> bool:
+            question = flag.node.expr
+            answer: bool = original(flag)
+            on_truth(_asker(), question, answer)
+            return answer
+
+        def number(original: Any, node: Any, *args: Any) -> Any:
+            on_number(node.expr)
+            return original(node, *args)
+
+        self.wrap(torch.SymBool, "__bool__", truth)
+        self.wrap(SymNode, "guard_int", number)
+        self.wrap(SymNode, "guard_float", number)
 
     def as_if_compiled(self, answer: Callable[[FrameType], bool]) -> None:
         """Like torch.compile, this also leaves out the checks that distributions make of data."""

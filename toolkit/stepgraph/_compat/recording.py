@@ -11,8 +11,9 @@ import torch
 import torch._meta_registrations
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
+from torch._dynamo.source import ConstantSource
 from torch._subclasses import fake_tensor
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .patches import Patches
@@ -36,12 +37,25 @@ def strict_fake_mode(on_fixed: Callable[[Any], object]) -> fake_tensor.FakeTenso
     return fake_tensor.FakeTensorMode(shape_env=Shapes(duck_shape=False, **options))
 
 
+def new_count(mode: Any, name: str, example: int) -> torch.SymInt:
+    """A symbol that is not assumed to be above 1, so that `count == 0` is really asked."""
+    shapes = mode.shape_env
+    symbol = shapes.create_symbol(
+        example,
+        ConstantSource(name),
+        DimDynamic.DYNAMIC,
+        positive=None,
+        do_not_specialize_zero_one=True,
+    )
+    return shapes.create_symintnode(symbol, hint=example)
+
+
 def unified(mode: Any, expression: Any) -> Any:
     """With one symbol for all that are known to be equal."""
     return mode.shape_env.replace(expression)
 
 
-def example_of(size: Any) -> int:
+def example_of(size: Any) -> Any:
     return size if type(size) is int else size.node.hint
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -24,6 +25,7 @@ from stepgraph._rewrite.program import Program
 from .check.verdict import Check, ModelDiffers
 from .guards import Guards
 from .origin import ModelOrigin
+from .tracer import needless_checks
 from .tracer.conversion import Converted, convert
 from .tracer.dimensions import Axis, Dimensions, attempts, is_dimension_name
 from .tracer.fakes import CPU
@@ -117,7 +119,7 @@ def exported(
         example = _example(inputs)
         named, tracer = _named_axes(example, dynamic), tracer_type(model, fn)
         device, feed_devices = _devices(tracer, inputs)
-        answers: Answers | None = Answers(device)
+        answers: Answers | None = Answers(device, example)
         errors: list[StepgraphError] = []
         while answers:
             try:
@@ -131,7 +133,7 @@ def exported(
                         body.checked = checker.run(*_sizes_to_check(trace, dimensions))
             except ModelDiffers as error:
                 errors.append(error)
-                answers = answers.changing(Question.LIBRARY_COMPILING)
+                answers = answers.changing(Question.LIBRARY_COMPILING, Question.BRANCH)
             except StepgraphError as error:
                 errors.append(error)
                 answers = answers.changing(Question.SLICE, Question.DEVICE, Question.COMPILING)
@@ -158,6 +160,7 @@ def _trace(
         sizes = dimensions.example_sizes()
         if sizes is None:
             continue
+        needless_checks.waive(trace, answers, functools.partial(_retrace, tracer, recipe))
         conditions = conditions_down_to_one(tracer, trace, dimensions, answers)
         if all(satisfied(condition, sizes) for condition in conditions):
             return dataclasses.replace(recipe, digest=digest), trace, dimensions, tuple(conditions)
@@ -167,6 +170,10 @@ def _trace(
         f"({listing(ones or named.values())}).",
         "export with an example whose dynamic sizes are above 1, and name all that must agree",
     )
+
+
+def _retrace(tracer: Tracer, recipe: _Recipe, answers: Answers) -> Trace:
+    return dataclasses.replace(recipe, answers=answers).trace(tracer)[0]
 
 
 def _devices(

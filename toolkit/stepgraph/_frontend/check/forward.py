@@ -30,8 +30,9 @@ _ATTENTION = aten.scaled_dot_product_attention.default
 class Forward:
     def __init__(self, body: Body) -> None:
         self.outputs, self.writes = body.table(Table.OUTPUTS), body.table(Table.WRITES)
+        self._checks = body.table(Table.CHECKS)
         self._calls = [n for n in body.graph.nodes if n.op != "placeholder" and not is_bind(n)]
-        self._results = {*self.outputs.values(), *self.writes.values()}
+        self._results = {*self.outputs.values(), *self.writes.values(), *self._checks.values()}
         self._differentiated = reachable(
             self.outputs.values(),
             lambda node: node.all_input_nodes if passes_gradients(node) else (),
@@ -80,6 +81,9 @@ class Forward:
                 values |= checkpoint(region, nodes, names, *given, use_reentrant=False)
             for node in nodes:
                 self._free(values, node)
+        for message, flag in self._checks.items():
+            if not value_of(values, flag):
+                raise ValueError(message)
         outputs, writes = (
             {name: value_of(values, node) for name, node in table.items()}
             for table in (self.outputs, self.writes)

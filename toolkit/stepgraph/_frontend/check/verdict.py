@@ -17,8 +17,9 @@ from stepgraph._ir.nodes import info
 from stepgraph._ir.sizes import Size
 
 from ..tracer.conversion import Converted
+from ..tracer.generators import generator_states, set_generator_states
 from ..tracer.source import line_of, refusal
-from ..tracer.tracing import Tracer, generator_states, set_generator_states
+from ..tracer.tracing import Tracer
 from .lockstep import Lockstep, attention_without_draws
 from .sides import BOUNDARY, GRADIENT, OUTPUT, STATE, Key, Results, Sides
 from .sizes import Sizes, calls, resized, spelled

@@ -12,11 +12,13 @@ from torch.fx.node import map_aggregate, map_arg
 from stepgraph._compat.overloads import results
 from stepgraph._ir.context import Context
 from stepgraph._ir.evaluation import call_op
+from stepgraph._ir.nodes import literals
 from stepgraph._ir.op import is_random, op_name
-from stepgraph._ir.ordering import inputs_first
+from stepgraph._ir.ordering import ancestors, inputs_first
 from stepgraph._ir.variables import Kind
 
-from .fakes import CPU, map_tensors, tensors_in
+from .branches import TENSORS_FIX, decide, truth_asked
+from .fakes import CPU, map_tensors, symbolic_sizes_in, tensors_in
 from .recording import result_of
 from .source import current_line, refusal
 
@@ -28,8 +30,17 @@ aten = torch.ops.aten
 
 def known_answer(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The result of an op that fakes cannot run, such as `item` or `nonzero`."""
+    with recorder:
+        flag = truth_asked(op, args, kwargs)
+    if flag is not None and not _is_known(recorder, flag, fixing_sizes=False):
+        return decide(recorder, flag)
+    asked = tensors_in(args[1:] if op is aten.index.Tensor else args)
+    masks = [x for x in asked if x.dtype in (torch.bool, torch.uint8)]
+    if not all(_is_known(recorder, x, fixing_sizes=True) for x in masks or asked):
+        selected = recorder.selections.select(op, args)
+        if selected is not NotImplemented:
+            return selected
     if op is aten.index.Tensor:  # only its masks must be known
-        masks = [x for x in tensors_in(args[1]) if x.dtype in (torch.bool, torch.uint8)]
         indices: list[Any] = []
         for index in args[1]:
             if any(index is mask for mask in masks):
@@ -42,6 +53,18 @@ def known_answer(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any])
     args, kwargs = map_tensors(lambda x: contents(recorder, x, question), (args, kwargs))
     with recorder.fakes.for_real():
         return call_op(op, args, kwargs, Context(CPU))
+
+
+def _is_known(recorder: Recorder, tensor: Tensor, *, fixing_sizes: bool) -> bool:
+    """Whether it is made of constants alone."""
+    target = recorder.read(tensor)
+
+    def is_constant(node: Node) -> bool:
+        if node.op == "placeholder":
+            return node in recorder.inputs and recorder.inputs[node].kind is Kind.CONSTANT
+        return not is_random(node) and (fixing_sizes or not symbolic_sizes_in(literals(node)))
+
+    return _settled_comparison(target) is not None or all(map(is_constant, ancestors([target])))
 
 
 def contents(recorder: Recorder, tensor: Tensor, question: str = "") -> Tensor:
@@ -58,7 +81,7 @@ def contents(recorder: Recorder, tensor: Tensor, question: str = "") -> Tensor:
             raise refusal(
                 f"{question or 'reads a value into Python'}: it comes from {source}, and a "
                 "static program would keep what it was during export",
-                "stay with tensors of fixed sizes: torch.where to branch, a mask to select",
+                TENSORS_FIX,
             )
     values: dict[Node, Any] = {}
     with recorder.fakes.for_real():
@@ -68,8 +91,8 @@ def contents(recorder: Recorder, tensor: Tensor, question: str = "") -> Tensor:
             if node.op == "placeholder":
                 values[node] = recorder.inputs[node].snapshot().clone()
             else:
-                literals = map_aggregate((node.args, node.kwargs), _concrete)
-                args, kwargs = map_arg(literals, values.__getitem__)
+                fixed = map_aggregate((node.args, node.kwargs), _concrete)
+                args, kwargs = map_arg(fixed, values.__getitem__)
                 values[node] = call_op(node.target, args, kwargs, Context(CPU))
     found: Tensor = values[target]
     return found

@@ -21,7 +21,7 @@ from stepgraph._rewrite.draft import Draft
 
 from .dimensions import Dimensions
 from .fingerprints import identity
-from .recording import facts
+from .recording import facts, is_leaf
 from .source import refusal
 from .state import Held, check_separate
 from .tracing import Trace
@@ -51,7 +51,12 @@ def convert(trace: Trace, state: Sequence[Held], dimensions: Dimensions) -> Conv
             return draft.constant(torch.tensor(argument, dtype=torch.complex128))
         return nodes[argument] if isinstance(argument, Node) else dimensions.frozen(argument)
 
-    for position, node in enumerate([node for node in needed if node not in nodes]):
+    position = -1
+    for node in [node for node in needed if node not in nodes]:
+        if is_leaf(node):
+            nodes[node] = nodes[operand(node)]
+            continue
+        position += 1
         args, kwargs = map_aggregate((node.args, node.kwargs), converted)
         nodes[node] = draft.step.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
         about, name = facts(node).info, op_name((operand(node) if is_item(node) else node).target)
@@ -62,11 +67,13 @@ def convert(trace: Trace, state: Sequence[Held], dimensions: Dimensions) -> Conv
         draft.outputs[name] = nodes[node]
     for held, node in trace.writes.items():
         draft.assign(names[held], nodes[node], table=Table.WRITES)
+    for flag, message in trace.checks.values():
+        draft.check(nodes[flag], message)
     boundaries: dict[str, list[Boundary]] = {}
     calls = Counter[tuple[str, str]]()
     for path, side, at in trace.boundaries:
         calls[path, side] += 1
-        if at in nodes and at.op != "placeholder":
+        if at in nodes and nodes[at].op != "placeholder":
             boundaries.setdefault(info(nodes[at]).site, []).append((path, side, calls[path, side]))
     return Converted(verified(draft.body), {n: held for held, n in names.items()}, boundaries)
 

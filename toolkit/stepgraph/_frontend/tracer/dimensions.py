@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stepgraph._compat.fakes import expression_of, guards_of, new_symbol
+from stepgraph._compat.fakes import expression_of, guards_of
 from stepgraph._compat.recording import unified
 from stepgraph._ir.sizes import RESERVED_NAMES, Size
 from stepgraph._ir.symbolic import SYMBOLIC, to_size
@@ -50,8 +50,7 @@ class Dimensions:
         # torch takes a size of 1 for a constant, so it is traced as 2 and checked afterwards.
         self._hints = {(feed, dim): max(example[feed].shape[dim], 2) for feed, dim in free}
         self._sizes = {
-            a: new_symbol(self.fakes.mode, f"axis{i}", n)
-            for i, (a, n) in enumerate(self._hints.items())
+            a: self.fakes.size(f"axis{i}", n) for i, (a, n) in enumerate(self._hints.items())
         }
         self._symbols = {axis: expression_of(size) for axis, size in self._sizes.items()}
         self._names: dict[Any, str | int] = {}
@@ -95,14 +94,16 @@ class Dimensions:
         """A symbolic number as a Size or a plain number; anything else as it is."""
         if not isinstance(value, SYMBOLIC):
             return value
-        expression = expression_of(value)
+        expression = expression_of(value).xreplace(self.fakes.bounds)
         if expression not in self._frozen:
             self._frozen[expression] = to_size(expression, self._names)
         return self._frozen[expression]
 
     def resolve(self) -> None:
         """After the trace: name the symbols that it left free, and fix the others."""
-        guards = guards_of(self.fakes.mode)
+        guards = [
+            g for g in guards_of(self.fakes.mode) if g.free_symbols.isdisjoint(self.fakes.counts)
+        ]
         simplest = [unified(self.fakes.mode, guard) for guard in guards]
         for axis in sorted(self._sizes, key=lambda axis: (axis not in self._named, axis[1])):
             name = self._name(axis, simplest)
@@ -111,7 +112,9 @@ class Dimensions:
                 self.dims[name] = self._hints[axis]
         found = (to_size(guard, self._names) for guard in guards)
         self.conditions = list(dict.fromkeys(c for c in found if isinstance(c, Size)))
-        self.of_ops = {to_size(guard, self._names) for guard in self.fakes.guards_of_ops}
+        self.of_ops = {
+            to_size(guard, self._names) for guard in {*self.fakes.guards_of_ops} & {*guards}
+        }
 
     def _name(self, axis: Axis, guards: list[Any]) -> str | int:
         expression, hint, (feed, dim) = expression_of(self._sizes[axis]), self._hints[axis], axis

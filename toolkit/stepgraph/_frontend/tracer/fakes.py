@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from stepgraph._compat.dispatch import takes
-from stepgraph._compat.fakes import expression_of, fake_dispatch, guards_of
-from stepgraph._compat.recording import memory_of, new_fake, strict_fake_mode, way_back
+from stepgraph._compat.fakes import expression_of, fake_dispatch, guards_of, new_symbol
+from stepgraph._compat.recording import memory_of, new_count, new_fake, strict_fake_mode, way_back
 from stepgraph._ir.symbolic import SYMBOLIC, call_on_fakes
 
 from .source import current_line
@@ -39,8 +39,22 @@ class Fakes:
         self.fixed_at: dict[Any, str] = {}  # the line that made each symbol a number
         self.mode = strict_fake_mode(lambda s: self.fixed_at.setdefault(s, current_line()))
         self.guards_of_ops: list[Any] = []  # those that torch's shape rules have added
+        self.symbols: dict[Any, Any] = {}  # the dynamic sizes, each as a SymInt
+        self.counts: set[Any] = set()  # the symbols of sizes that depend on data
+        self.bounds: dict[Any, Any] = {}  # what each of those is in the program
         self._known: dict[Hashable, Any] = {}
         self._outside_trace = way_back()
+
+    def size(self, name: str, example: int) -> Any:
+        size = new_symbol(self.mode, name, example)
+        self.symbols[expression_of(size)] = size
+        return size
+
+    def count(self, example: int) -> Any:
+        """A size that depends on data."""
+        size = new_count(self.mode, f"count{len(self.counts)}", example)
+        self.counts.add(expression_of(size))
+        return size
 
     def tensor(
         self, dtype: torch.dtype, shape: Sequence[Any], strides: Sequence[Any] | None = None

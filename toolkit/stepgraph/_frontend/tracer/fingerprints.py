@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 # These keep the elements and their order if they keep their number. At size 1, torch and models
 # leave out or add many of them. What `detach` does shows in which inputs get a gradient.
 _RESHAPES = frozenset(
-    ["reshape", "squeeze", "unsqueeze", "expand", "slice", "clone", "contiguous", "detach"]
+    ["alias", "reshape", "squeeze", "unsqueeze", "expand", "slice", "clone", "contiguous", "detach"]
 )
 # These align their arguments from the last dimension, so leading sizes of 1 do not matter.
 _BROADCASTING = frozenset(
@@ -66,7 +66,7 @@ class Fingerprints:
                     for position, argument in enumerate((*self._arguments(node), *options))
                 ]
                 given = gradient_targets(node) if node in self._differentiated else []
-                gradients = [self._digests[n] for n in given]
+                gradients = list(dict.fromkeys(self._digests[n] for n in given))
                 what = (str(node.target), arguments, gradients, is_random(node) and draws)
             self._digests[node] = hashlib.blake2b(repr(what).encode(), digest_size=16).digest()
 
@@ -81,9 +81,12 @@ class Fingerprints:
                     return node
         return next(iter(other._trace.outputs.values()))
 
-    def summary(self) -> object:
+    def summary(self) -> dict[object, str]:
         """Equal for another trace of the same results, even one by another Tracer."""
-        return repr([(getattr(key, "name", key), x) for key, x in self._results().items()])
+        return {
+            f"@{key.name}" if isinstance(key, Held) else key: repr(x)
+            for key, x in self._results().items()
+        }
 
     def _results(self) -> dict[object, Any]:
         results = self._trace.results().items()
@@ -115,6 +118,9 @@ class Fingerprints:
 
     def _number(self, size: Any) -> Any:
         expression = spelling(size)
+        if self._trace.bounds and not isinstance(expression, int):
+            expression = expression.xreplace(self._trace.bounds)
+            expression = int(expression) if expression.is_Integer else expression
         if isinstance(expression, int):
             return expression
         if expression not in self._numbers and not self._sizes:

@@ -26,7 +26,7 @@ from stepgraph._compat.interception import TorchPatches
 from stepgraph._compat.recording import DATA, GRAD_FN, IS_LEAF, is_fake, whole_ops
 from stepgraph._ir.op import call_whole
 
-from . import functions, torch_layers
+from . import derivatives, functions, torch_layers
 from .constants import contents
 from .effects import ENTROPY, Surroundings
 from .fakes import CPU, same_shape
@@ -35,7 +35,7 @@ from .questions import DEVICE_QUESTIONS, is_autocast_enabled
 from .recorder import Recorder
 from .source import current_line, is_incidental, is_users, is_users_class, refusal
 
-_OWN_GRADIENTS = "a program has one backward: move that into a pass, or an autograd Function"
+_OWN_GRADIENTS = "a program has one backward: take the derivative with torch.autograd.grad"
 _HOOK_FIX = "change the gradient in an autograd Function, which is kept, or in a pass"
 _DRAWS_ENTROPY = (
     "draws from the operating system's randomness, as an unseeded generator does, and a program "
@@ -61,6 +61,7 @@ def intercepting(
         patches.as_if_compiled(recorder.answers.is_compiling)
         if recorder.answers.device != CPU:
             patches.device_of_fakes(recorder.answers.device_for)
+        patches.size_questions(patches.on_truth, recorder.selections.on_number)
         for namespace in around.namespaces():
             patches.builtins(namespace)
         if follow:
@@ -108,6 +109,10 @@ class _Patches(TorchPatches):
         is_unseeded = frame.f_code in ENTROPY and frame.f_locals.get("a") is None  # as in seed(a)
         if is_unseeded and _draws_for_model(frame):
             self._recorder.refused = self._recorder.refused or refusal(_DRAWS_ENTROPY, DRAW_FIX)
+
+    def on_truth(self, asker: FrameType, question: Any, answer: bool) -> None:
+        if is_users(asker.f_code.co_filename):
+            self._recorder.selections.on_question(question, answer)
 
     def modules(self, model: nn.Module) -> None:
         paths = {id(module): path for path, module in model.named_modules()}
@@ -247,8 +252,10 @@ class _Methods(TorchFunctionMode):
             )
         if name in ("register_hook", "register_post_accumulate_grad_hook"):
             _refuse(recorder, "registers a hook on a gradient", _HOOK_FIX)
-        if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
-            _refuse(recorder, "computes gradients itself", _OWN_GRADIENTS)
+        if func is torch.autograd.grad:
+            return derivatives.grad(recorder, *args, **kwargs)
+        if func in (torch.autograd.backward, Tensor.backward):
+            _refuse(recorder, "calls backward itself", _OWN_GRADIENTS)
         if func in (torch.tensor, torch.as_tensor) and _is_one_integer(args, kwargs):
             return torch.scalar_tensor(args[0], dtype=kwargs.get("dtype") or torch.int64)
         if func is Tensor.detach_:

@@ -50,6 +50,7 @@ class Value:
         self.base: Value = parent.base if parent else self
         # Only a base counts its writes; a view notes how many of them its node reflects.
         self.writes: int = parent.base.writes if parent else 0
+        self.required_grad = tensor.requires_grad  # when it was last read
         self.locked = ""  # why a base must not be written, as the end of a sentence
         self.shown: dict[Node, None] = {}  # a base's, and its views', nodes since the last write
 

@@ -6,8 +6,7 @@ answer that models expect of a tracer, and the check against the real model must
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from types import FrameType
@@ -20,6 +19,7 @@ from .fakes import CPU
 from .places import is_a
 from .source import current_line, is_own, is_users
 
+CheckKey = tuple[str, int]  # a place in the model's code, and which visit to it within a call
 DEVICE_QUESTIONS: dict[str, Callable[[torch.device], Any]] = {
     "is_cuda": lambda device: device.type == "cuda",
     "is_cpu": lambda device: device.type == "cpu",
@@ -36,19 +36,31 @@ class Question(Enum):
     COMPILING = "compiling"
     # Libraries hear yes at first: they then leave out their shortcuts that depend on data.
     LIBRARY_COMPILING = "library compiling"
+    # May code that has heard no branch on data? At first not, so that it hears yes next.
+    BRANCH = "branch"
 
 
 @dataclass(frozen=True)
 class Answers:
     device: torch.device
+    example: Mapping[str, torch.Tensor]
     changed: frozenset[Question] = frozenset()  # those that get their second answer
     asked: dict[Question, str] = field(default_factory=dict)  # with the first line that did
+    decided: dict[CheckKey, bool] = field(default_factory=dict)  # the questions about data
+    waived: set[CheckKey] = field(default_factory=set)  # those whose answer does not matter
 
     def changing(self, *questions: Question) -> Answers | None:
         """With the second answer to the first of these that was asked, if there is one."""
+        if Question.BRANCH in self.changed:  # the last resort
+            return None
         found = [q for q in questions if q in self.asked and q not in self.changed][:1]
         changed = self.changed.union(found)
-        return dataclasses.replace(self, changed=changed, asked={**self.asked}) if found else None
+        if Question.BRANCH in found:
+            changed -= {Question.COMPILING}
+        return Answers(self.device, self.example, changed, {**self.asked}) if found else None
+
+    def was_told_eager(self) -> bool:
+        return Question.COMPILING in self.asked.keys() - self.changed
 
     def is_first(self, question: Question) -> bool:
         """Whether the question gets its first answer."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -31,8 +32,9 @@ from . import rules
 from .constants import known_answer
 from .fakes import CPU, Fakes, Result, map_tensors, tensors_in
 from .memory import Memory, Value, View
-from .questions import Answers
-from .recording import Recording, carries_gradient, facts, has_gradients
+from .questions import Answers, CheckKey
+from .recording import Recording, carries_gradient, facts, has_gradients, is_leaf
+from .selections import Selections
 from .source import current_line, refusal
 from .state import Held, check_dense
 
@@ -53,6 +55,9 @@ class Recorder(TorchDispatchMode):
         self.asked_at: dict[Held, str] = {}  # the first line to read each into Python
         # What each module was given and what it returned, in order.
         self.boundaries: list[tuple[str, str, Node | None]] = []
+        self.checks: dict[CheckKey, tuple[Node, str]] = {}  # flags that must hold, and what to say
+        self.selections = Selections(self)
+        self._visits = Counter[str]()
         self.named_devices: set[torch.device] = set()
         self._values: dict[int, Value] = {}
         self._alive: list[Tensor] = []  # so that no id is used twice
@@ -75,6 +80,15 @@ class Recorder(TorchDispatchMode):
             self.refused = self.refused or error
             raise
 
+    def start_call(self) -> None:
+        self.boundaries, self.checks = [], {}
+        self._visits.clear()
+        self.selections.forget()
+
+    def next_check(self, place: str) -> CheckKey:
+        self._visits[place] += 1
+        return place, self._visits[place]
+
     def bind(self, tensor: Tensor, value: Value) -> Tensor:
         self._values[id(tensor)] = value
         self._alive.append(tensor)
@@ -94,6 +108,9 @@ class Recorder(TorchDispatchMode):
     def read(self, tensor: Tensor) -> Node:
         value = self.value(tensor)
         node = self.memory.read(value)
+        if value.tensor.requires_grad and not value.required_grad and not value.base.writes:
+            node = value.node = self.recording.leaf(node)
+        value.required_grad = value.tensor.requires_grad
         held = self.inputs.get(node)
         if held and held.trainable and not value.tensor.requires_grad:  # frozen for a while
             return self.recording.detached(node)
@@ -128,6 +145,8 @@ class Recorder(TorchDispatchMode):
         kwargs = {name: x for name, x in kwargs.items() if name not in _PLACEMENT}
         given = [self.value(tensor).tensor for tensor in tensors_in((args, kwargs))]
         try:
+            if (rewritten := self.selections.record(op, args, kwargs)) is not NotImplemented:
+                return rewritten
             results = self.fakes.run(op, args, kwargs)
         except NEEDS_DATA:
             return known_answer(self, op, args, kwargs)
@@ -176,7 +195,7 @@ class Recorder(TorchDispatchMode):
         if not tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
             return True
         node = self.value(tensor).node
-        return node.op == "placeholder" or not carries_gradient(node)
+        return node.op == "placeholder" or is_leaf(node) or not carries_gradient(node)
 
     def name(self, tensor: Tensor, name: str) -> None:
         """Call the tensor's node `name` in the program's text, unless it has a name."""

@@ -52,6 +52,11 @@ def gradient_targets(node: Node) -> list[Node]:
     return [n for n in node.all_input_nodes if facts(n).flows] if facts(node).flows else []
 
 
+def is_leaf(node: Node) -> bool:
+    """Whether it only marks a leaf; a program leaves such nodes out."""
+    return node.target is aten.alias.default
+
+
 def has_gradients(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
@@ -118,6 +123,12 @@ class Recording:
             )
             about.position = facts(node).position + 0.5
         return self._detached[node]
+
+    def leaf(self, node: Node) -> Node:
+        """After `requires_grad_()`: the same value, by which the model may take a derivative."""
+        made = self.add(aten.alias.default, (node,), {}, result_of(node), True)
+        facts(made).flows = True
+        return made
 
     def outside_no_grad(self, node: Node) -> Node:
         return node if facts(node).tracked else self.detached(node)

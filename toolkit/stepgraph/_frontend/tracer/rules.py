@@ -26,7 +26,7 @@ from .fakes import same_shape, spelling
 from .mutation import run_functionally
 from .questions import Question
 from .recording import facts
-from .source import refusal
+from .source import current_place, refusal
 
 if TYPE_CHECKING:
     from .recorder import Recorder
@@ -111,6 +111,35 @@ def _effect(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> An
 @_rule("record_stream", "_linalg_check_errors", "sym_constrain_range_for_size")
 def _ignored(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> None:
     return None
+
+
+@_rule("_assert_async")
+def _assertion(recorder: Recorder, op: OpOverload, flag: Tensor, message: str = "") -> None:
+    place = current_place()
+    said = f"An assertion at {place} fails{f': {message}' if message else '.'}"
+    recorder.checks[recorder.next_check(place)] = recorder.read(flag != 0), said
+
+
+@_rule("_is_all_true", "_is_any_true")
+def _all_or_any(recorder: Recorder, op: OpOverload, flags: Tensor) -> Tensor:
+    return flags.all() if op is aten._is_all_true.default else flags.any()
+
+
+@_rule("masked_scatter")
+def _masked_scatter(
+    recorder: Recorder, op: OpOverload, x: Tensor, mask: Tensor, new: Tensor
+) -> Any:
+    """As a gather, which never waits for the host; of whole rows where the mask has whole rows."""
+    x, mask = torch.broadcast_tensors(x, mask)
+    width = 1
+    if x.dim() > 1 and spelling(mask.stride(-1)) == 0:
+        mask, width = mask[..., 0], x.shape[-1]
+    flags, rows = mask.flatten(), new.flatten()
+    rows = rows[: rows.shape[0] // width * width].reshape(-1, width)
+    if not recorder.selections.involves(rows):
+        _assertion(recorder, op, flags.sum() <= rows.shape[0], "the mask has more ones than values")
+    taken = rows[(flags.cumsum(0) - 1).clamp(0) % rows.shape[0]]
+    return torch.where(flags.unsqueeze(1), taken, x.reshape(-1, width)).reshape(x.shape)
 
 
 @_rule("as_strided", "as_strided_", "resize_", "resize_as_", "set_")

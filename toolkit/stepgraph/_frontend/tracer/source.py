@@ -70,6 +70,18 @@ def current_line() -> str:
     return _first_of(traceback.walk_stack(sys._getframe()))
 
 
+def current_place() -> str:
+    """The same on every machine. It also has the caller's line, if that is in another file."""
+    lines: dict[str, str] = {}
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        file = frame.f_code.co_filename
+        if lines and (file.startswith(_FRONTEND) or len(lines) == 2):
+            break
+        if is_users(file):
+            lines.setdefault(file, f"{os.path.basename(file)}:{line}")
+    return ", called from ".join(lines.values()) or "one of torch's layers"
+
+
 def line_of(error: BaseException) -> str:
     return _first_of(reversed(list(traceback.walk_tb(error.__traceback__)))) or current_line()
 

@@ -27,9 +27,10 @@ from . import unchecked_writes
 from .effects import Surroundings
 from .fakes import Fakes, same_shape, symbolic_sizes_in
 from .fingerprints import Fingerprints
+from .generators import generator_states, keeping_generators, set_generator_states
 from .interception import SEED_FIX, SETS_SEED, intercepting
 from .places import DRAW_FIX
-from .questions import Answers
+from .questions import Answers, CheckKey
 from .recorder import Recorder
 from .recording import facts, gradient_targets, has_gradients
 from .source import line_of, line_that_causes, refusal
@@ -44,14 +45,17 @@ class Trace:
     state: dict[Node, Held] = field(default_factory=dict)
     outputs: dict[str, Node] = field(default_factory=dict)
     writes: dict[Held, Node] = field(default_factory=dict)
+    checks: dict[CheckKey, tuple[Node, str]] = field(default_factory=dict)
+    bounds: dict[Any, Any] = field(default_factory=dict)  # of the sizes that depend on data
     boundaries: list[tuple[str, str, Node | None]] = field(default_factory=list)
     named_devices: set[torch.device] = field(default_factory=set)
     # These come from calling the model twice.
-    digest: object = None  # equal for traces that compute the same
+    digest: dict[object, str] = field(default_factory=dict)  # equal if they compute the same
     kept_sizes: dict[str, list[Any]] = field(default_factory=dict)  # in what the first call left
 
     def results(self) -> dict[object, Node]:
-        return {**self.outputs, **self.writes}  # type: ignore[dict-item]
+        checks = {key: flag for key, (flag, _) in self.checks.items()}
+        return {**self.outputs, **self.writes, **checks}  # type: ignore[dict-item]
 
     def differentiated(self) -> set[Node]:
         """The nodes that the gradient of some output reaches."""
@@ -98,17 +102,17 @@ class Tracer:
     @contextmanager
     def undoing(self, stand_ins: Mapping[int, Any]) -> Iterator[None]:
         """Afterwards the Python objects around the model, and all generators, are as they were."""
-        drawn, states = random_state(), generator_states()
+        drawn = random_state()
         try:
-            with self.around.borrowed(stand_ins):
+            with keeping_generators(), self.around.borrowed(stand_ins):
                 yield
         finally:
             set_random_state(drawn)
-            set_generator_states(states)
 
     def _call(self, recorder: Recorder, feeds: Mapping[str, Tensor]) -> Trace:
-        trace, inputs = Trace(named_devices=recorder.named_devices), {}
-        recorder.boundaries = trace.boundaries
+        recorder.start_call()
+        trace, inputs = Trace(checks=recorder.checks, bounds=recorder.fakes.bounds), {}
+        trace.boundaries, trace.named_devices = recorder.boundaries, recorder.named_devices
         with recorder.working():
             for name, like in feeds.items():
                 node = recorder.recording.input(name, like, flows=has_gradients(like.dtype))
@@ -130,7 +134,10 @@ class Tracer:
         if recorder.refused:
             raise recorder.refused
         with recorder.working():
+            recorder.selections.finish()
             for name, tensor in named_outputs(result).items():
+                if recorder.selections.involves(tensor):
+                    raise recorder.selections.refusal(f"returns {name!r}, whose size", "")
                 trace.outputs[name] = recorder.recording.outside_no_grad(recorder.read(tensor))
             trace.writes = self._writes(recorder)
         trace.state = dict(recorder.inputs)
@@ -215,16 +222,6 @@ class Tracer:
                 "the model once before export if it only sets itself up",
                 facts(difference).info.source or None,
             )
-
-
-def generator_states() -> dict[torch.Generator, Tensor]:
-    """Those of torch's default generators: the CPU's, and each GPU's once CUDA has started."""
-    return {g: g.get_state() for g in (torch.default_generator, *torch.cuda.default_generators)}
-
-
-def set_generator_states(states: Mapping[torch.Generator, Tensor]) -> None:
-    for generator, state in states.items():
-        generator.set_state(state)
 
 
 def _without_draws(call: Callable[..., Trace]) -> Trace:

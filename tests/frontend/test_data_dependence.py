@@ -1,0 +1,151 @@
+"""Assertions, branches and sizes that depend on data give eager's numbers, or an error."""
+
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import stepgraph as sg
+from stepgraph import passes as P
+from tests.frontend.toys import Toy, check, marked_line, refused, rows, scored
+from tests.support.eager import assert_runs_like_eager
+
+POSITIVE = {"x": torch.linspace(0.1, 1, 12).view(3, 4)}
+
+
+def plain_assert(m, x):
+    assert x.min() > 0, "not positive"  # here
+    return m.a(x)
+
+
+def tensor_check(m, x):
+    torch._check_tensor_all(x > 0, lambda: "not positive")  # here
+    return m.a(x)
+
+
+def asynchronous(m, x):
+    torch._assert_async((x > 0).all(), "not positive")  # here
+    return m.a(x)
+
+
+def branch(m, x):
+    return m.b(x) if (x < 0).any().item() else m.a(x)  # here
+
+
+def comparison(m, x):
+    return m.a(x) if torch.equal(F.dropout(x, 1.0) + x, x.abs()) else m.b(x)  # here
+
+
+def count(m, x):
+    return m.a(x) if len(x[x < 0.5]) < 9 else m.b(x)  # here
+
+
+@pytest.mark.parametrize(
+    "fn", [plain_assert, tensor_check, asynchronous, branch, comparison, count]
+)
+def test_what_the_example_decides_is_checked_by_every_run(fn, device):
+    model = Toy().to(device)
+    program = sg.export(model, POSITIVE, fn=scored(fn))
+    batches = [{"x": POSITIVE["x"][-n:] + 0.1} for n in (1, 3)]
+    assert_runs_like_eager(program, model.cpu(), batches, scored(fn))
+    exe = sg.Executor(program.apply(P.Backward(), P.Sgd(1.0)), device=device, backend="reference")
+    with pytest.raises(sg.StepgraphError, match=os.path.basename(marked_line(fn))) as error:
+        exe.run({"x": -POSITIVE["x"]})
+        exe.state_dict()
+    assert ("not positive" in error.value.cause) == (
+        fn in (plain_assert, tensor_check, asynchronous)
+    )
+
+
+def test_a_question_whose_answer_changes_nothing_is_no_condition():
+    def fn(m, x):
+        if x.sum() > 0:
+            print("positive")
+        return m.a(x)
+
+    assert "  check " not in str(check(fn))
+
+
+def test_two_questions_that_matter_only_together():
+    def fn(m, x):
+        low, high = bool(x.min() < 0), bool(x.max() > 1)
+        return m.b(x) if low and high else m.a(x)
+
+    assert str(sg.export(Toy(), POSITIVE, fn=fn)).count("  check ") == 1
+
+
+def test_a_branch_on_state_that_the_model_changes():
+    def fn(m, x):
+        if m.total.sum() < 9:  # here
+            m.total += 1
+        return m.a(x)
+
+    refused(fn, "reads total into Python and also changes it")
+
+
+def chosen(x):
+    return x[:, 0] > 0
+
+
+def put_back(m, x):
+    y = m.b(x)
+    y[chosen(x)] = m.a(y[chosen(x)]).tanh()
+    return y
+
+
+def experts(m, x):
+    y = torch.zeros_like(x)
+    for expert, mask in ((m.a, chosen(x)), (m.b, ~chosen(x))):
+        (index,) = torch.where(mask)
+        y.index_add_(0, index, expert(x[index]) * x[index, 1, None])
+    return y
+
+
+SELECTIONS = {
+    "loss": lambda m, x: F.cross_entropy(m.a(x[mask := chosen(x)]), x.argmax(1)[mask]),
+    "two-masks": lambda m, x: F.mse_loss(m.a(x)[chosen(x)], x[chosen(x)]),
+    "elements": lambda m, x: (m.a(x).exp() * x)[x > 0].log().mean(),
+    "masked_select": lambda m, x: m.a(x).masked_select(chosen(x)[:, None]).logsumexp(0),
+    "nonzero": lambda m, x: m.a(x)[chosen(x).nonzero().squeeze(1)].amax(0),
+    "len": lambda m, x: (h := m.a(x)[chosen(x)]).view(-1, 2).sum(0) / len(h) / h.numel(),
+    "arange": lambda m, x: (h := m.a(x)[chosen(x)]).softmax(1)[torch.arange(len(h)), 1].sum(),
+    "pooling": lambda m, x: (h := m.a(x)[chosen(x)])[:, 0].softmax(0) @ h,
+    "twice": lambda m, x: (h := m.a(x)[chosen(x)])[h > 0].square().sum(),
+    "scatter": lambda m, x: m.a(x).masked_scatter(chosen(x)[:, None].expand(-1, 4), m.b(x)),
+    "put-back": put_back,
+    "experts": experts,
+}
+
+
+@pytest.mark.parametrize("name", SELECTIONS)
+def test_selections(name, device):
+    def batch(*signs):
+        x = torch.randn(len(signs), 4)
+        x[:, 0] = x[:, 0].abs() * torch.tensor(signs)
+        return {"x": x}
+
+    model, fn = Toy().to(device), scored(SELECTIONS[name])
+    program = sg.export(model, batch(-1, 1, 1, -1, 1), fn=fn)
+    batches = [batch(-1, -1, 1), batch(1), batch(1, 1), batch(1, -1, -1, 1, 1, 1, -1)]
+    assert_runs_like_eager(program, model.cpu(), batches, fn)
+
+
+def test_nothing_selected():
+    model, fn = Toy(), scored(put_back)
+    assert_runs_like_eager(sg.export(model, POSITIVE, fn=fn), model, [{"x": -POSITIVE["x"]}], fn)
+
+
+@pytest.mark.parametrize(
+    ("fn", "message"),
+    [
+        (lambda m, x: m.a(x)[x > 0], "returns 'output', whose size depends on data"),
+        (lambda m, x: m.a(x)[x > 0].sort()[0].sum(), "calls sort across rows"),
+        (lambda m, x: m.a(x)[x > 0][-1], "calls select across rows"),
+        (lambda m, x: m.a(x)[x > 0].std(), "calls std across rows"),
+        (lambda m, x: m(x) * int(len(x[x > 0])), "needs as a Python number"),  # noqa: RUF046
+    ],
+)
+def test_what_a_selection_cannot_do(fn, message):
+    with pytest.raises(sg.StepgraphError, match=f"{message}.* selection at test_data_dependence"):
+        sg.export(Toy(), rows(3), fn=fn)

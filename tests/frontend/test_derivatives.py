@@ -1,0 +1,99 @@
+"""A loss may hold the model's own derivatives."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import stepgraph as sg
+from stepgraph import passes as P
+from tests.frontend.toys import check, refused
+from tests.support.eager import eager_step
+
+
+def slope(y, x, **options):
+    return torch.autograd.grad(y.sum(), x, **{"create_graph": True, **options})[0]
+
+
+def penalty(m, x):
+    mixed = (x * (share := torch.rand(len(x), 1)) + x.flip(0) * (1 - share)).requires_grad_()
+    return (slope(m.b(F.dropout(F.leaky_relu(m.a(mixed)), 0.2)).tanh(), mixed).norm(dim=1) - 1) ** 2
+
+
+def second_order(m, x):
+    x.requires_grad = True
+    return slope(slope(m.b(F.gelu(m.a(x))), x)[:, 0], x)
+
+
+def cut_paths(m, x):
+    leaf = x.detach().requires_grad_()
+    with torch.no_grad():
+        scale = leaf.cos()
+    return slope(m.a(leaf).sin() * leaf.exp().detach() * scale * x, leaf)
+
+
+def adversarial(m, x):
+    shift = torch.zeros_like(x, requires_grad=True)
+    return m.a(x + 0.1 * slope(m(x + shift), shift, create_graph=False))
+
+
+def by_weights(m, x):
+    found = torch.autograd.grad(
+        m.a(x).sigmoid().sum(), [m.a.weight, m.b.bias], None, True, True, allow_unused=True
+    )
+    return found[0].square() * (found[1] is None)
+
+
+def jacobian_product(m, x):
+    return torch.autograd.functional.vjp(lambda x: m.a(x).softmax(1), x, x.sin(), True)[1]
+
+
+@pytest.mark.parametrize(
+    "fn", [penalty, second_order, cut_paths, adversarial, by_weights, jacobian_product]
+)
+def test_derivatives_in_the_loss(fn):
+    check(fn, sizes=(3, 5))
+
+
+class Critic(nn.Module):
+    def __init__(self):
+        super().__init__()
+        norms = nn.BatchNorm2d(4), nn.SiLU(), nn.GroupNorm(2, 4)
+        self.convs = nn.Sequential(nn.Conv2d(3, 4, 3), *norms, nn.MaxPool2d(2), nn.Flatten(2))
+        self.mix = nn.TransformerEncoderLayer(4, 2, 8, 0.0, "gelu", batch_first=True)
+
+    def forward(self, x):
+        with sdpa_kernel(SDPBackend.MATH):
+            score = self.mix(self.convs(x.requires_grad_()))[..., 0]
+        return score.mean() + slope(score, x).square().mean()
+
+
+@pytest.mark.slow
+def test_a_penalty_goes_through_all_passes(device):
+    model, batch = Critic(), {"x": torch.randn(4, 3, 6, 6)}
+    wanted = eager_step(model, batch)
+    forward = sg.export(model.to(device), batch)
+    for precision, tolerance in (("fp32", 1e-2), ("bf16", 0.3)):
+        program = forward.apply(*P.training(P.Sgd(0.0), precision=precision))
+        exe = sg.Executor(program, device=device, backend="lowered")
+        found = exe.run(batch, list(wanted))
+        ours, theirs = (torch.cat([x.flatten().cpu() for x in s.values()]) for s in (found, wanted))
+        assert (ours - theirs).norm() < tolerance * theirs.norm()
+
+
+def test_a_derivative_through_a_custom_backward():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return 2 * ctx.saved_tensors[0] * gradient
+
+    def fn(m, x):
+        return torch.autograd.grad(Square.apply(m(x)), m.a.bias, create_graph=True)[0]  # here
+
+    refused(fn, "a derivative through Square")

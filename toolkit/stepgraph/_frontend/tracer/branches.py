@@ -1,0 +1,113 @@
+"""A truth value that the model reads from data: the example decides it, and every run checks it.
+
+That serves an assertion as it serves a branch. The program holds only the side that was taken.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_aggregate, map_arg
+
+from stepgraph._compat.recording import example_of
+from stepgraph._ir.context import Context
+from stepgraph._ir.evaluation import call_op
+from stepgraph._ir.op import is_random
+from stepgraph._ir.ordering import ancestors
+from stepgraph._ir.variables import Kind
+
+from .generators import keeping_generators
+from .questions import Question
+from .recording import facts, result_of
+from .source import current_line, current_place, refusal
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+aten = torch.ops.aten
+TENSORS_FIX = "stay with tensors of fixed sizes: torch.where to branch, a mask to select"
+
+
+def truth_asked(op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The flag that the op reads into Python, if it reads one. Call this under the recorder."""
+    if op in (aten.item.default, aten._local_scalar_dense.default, aten.is_nonzero.default):
+        is_flag = args[0].dtype == torch.bool
+        return args[0] if is_flag else args[0] != 0 if op is aten.is_nonzero.default else None
+    if op is aten.equal.default and args[0].shape == args[1].shape:
+        return (args[0] == args[1]).all()
+    return torch.isclose(*args, **kwargs).all() if op is aten.allclose.default else None
+
+
+def decide(recorder: Recorder, flag: Tensor) -> bool:
+    answers, node, place = recorder.answers, recorder.read(flag), current_place()
+    _check_decidable(recorder, node)
+    # What the model does when it is compiled may suit all data, so that is tried first.
+    if answers.was_told_eager() and answers.is_first(Question.BRANCH):
+        raise refusal("branches on data", TENSORS_FIX)
+    key = recorder.next_check(place)
+    if key not in answers.decided:
+        answers.decided[key] = bool(on_example(recorder, node))
+    answer = answers.decided[key]
+    if key not in answers.waived:
+        with recorder:
+            holds = flag if answer else ~flag
+        message = (
+            f"The model asks a question of its data at {place}. The example's answer was {answer}, "
+            "and the program holds only that case."
+        )
+        recorder.checks[key] = recorder.read(holds), message
+    return answer
+
+
+def _check_decidable(recorder: Recorder, node: Node) -> None:
+    """Without a feed in it, the answer changes with a draw, or with the state."""
+    sources = ancestors([node])
+    inputs = [n for n in sources if n.op == "placeholder"]
+    if any(n not in recorder.inputs for n in inputs):
+        return
+    if any(n.op != "placeholder" and is_random(n) for n in sources):
+        raise refusal(
+            "reads a value into Python: it comes from a random draw, and a static program would "
+            "keep what it was during export",
+            TENSORS_FIX,
+        )
+    for held in map(recorder.inputs.__getitem__, inputs):
+        if held.kind is not Kind.PARAMETER:
+            recorder.asked_at.setdefault(held, current_line())
+
+
+def on_example(recorder: Recorder, target: Node) -> Tensor:
+    """Its value, with the real weights and on their device."""
+    nodes = sorted(ancestors([target]), key=lambda node: facts(node).position)
+    last_use = {used: node for node in nodes for used in node.all_input_nodes}
+    context, values = Context(recorder.answers.device), dict[Node, Any]()
+    with recorder.fakes.for_real(), keeping_generators():
+        for node in nodes:
+            if node.op == "placeholder":
+                values[node] = _input(recorder, node).detach().to(context.device)
+                continue
+            literals = map_aggregate((node.args, node.kwargs), _at_example)
+            values[node] = call_op(node.target, *map_arg(literals, values.__getitem__), context)
+            for used in node.all_input_nodes:
+                if last_use[used] is node:
+                    del values[used]
+        found: Tensor = values[target].cpu()
+    return found
+
+
+def _at_example(argument: Any) -> Any:
+    is_symbolic = isinstance(argument, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return example_of(argument) if is_symbolic else argument
+
+
+def _input(recorder: Recorder, node: Node) -> Tensor:
+    if node in recorder.inputs:
+        return recorder.inputs[node].tensor
+    if (x := recorder.answers.example.get(str(node.target))) is None:
+        raise refusal(f"reads a value into Python: it comes from {node.target!r}", TENSORS_FIX)
+    for dim, size in enumerate(map(example_of, result_of(node).shape)):
+        x = x if size == x.shape[dim] else x.index_select(dim, torch.arange(size) % x.shape[dim])
+    return x

@@ -1,0 +1,138 @@
+"""What each op does on a selection, whose rows are followed by copies that must not count."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from stepgraph._ir.op import op_name
+
+from .fakes import Result, spelling
+
+if TYPE_CHECKING:
+    from .selections import Selections
+
+aten = torch.ops.aten
+Given = Mapping[str, Any]  # an op's arguments by name
+_NONE, _MEAN = 0, 1  # of `reduction`
+_NEUTRAL = {"sum": 0, "mean": 0, "prod": 1, "any": False, "all": True, "logsumexp": -math.inf}
+# The copies change none of these values, though they would share the gradient.
+_EXTREMES = {"amax": -math.inf, "max": -math.inf, "amin": math.inf, "min": math.inf}
+_LOSSES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy",
+           "binary_cross_entropy_with_logits", "kl_div", "cross_entropy", "nll_loss",
+           "nll_loss_nd")  # fmt: skip
+# These treat all entries alike along each dimension that their result still has, but for `dim`.
+_ROW_WISE = frozenset(
+    ["cast", "clone", "contiguous", "dropout", "expand", "unsqueeze", "squeeze", "permute", "t",
+     "transpose", "select", "slice", "unbind", "split", "split_with_sizes", "cat", "stack", "index",
+     "gather", "index_select", "linear", "embedding", "layer_norm", "rms_norm", "one_hot",
+     "softmax", "log_softmax", "argmax", "argmin", "topk", "sort", "var", "std",
+     "linalg_vector_norm", "norm", "cosine_similarity", "pairwise_distance", "where", "masked_fill",
+     "gelu", "silu", "leaky_relu", "softplus", "log_sigmoid", "arange", "zeros", "ones", "full",
+     "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "rand", "randn",
+     "rand_like", "randn_like", "floor_divide", "rsub", "__and__", "__or__", "isclose",
+     *_NEUTRAL, *_EXTREMES, *_LOSSES]
+)  # fmt: skip
+_INSERTS_DIM = ("unsqueeze", "stack", "squeeze", "index_select", "gather")
+
+
+def rewrite(rows: Selections, op: Any, args: Any, kwargs: dict[str, Any], given: Given) -> Any:
+    """The op in other ops; NotImplemented if it needs none."""
+    name, x = op_name(op), args[0]
+    if given and (torch.Tag.pointwise in op.tags or name == "scalar_tensor"):
+        if not any(rows.involves(a) for a in args if not isinstance(a, Tensor)):
+            return NotImplemented
+        numbers = [a if isinstance(a, Tensor) else rows.real(a) for a in args]
+        if name == "scalar_tensor":
+            return numbers[0].to(given["dtype"] or torch.get_default_dtype())
+        return op.overloadpacket(*numbers, **kwargs)
+    if name in _LOSSES and given["reduction"] != _NONE:
+        return _loss(rows, op, given)
+    if name in ("index_put", "index_add"):
+        return _put_back(rows, given)
+    is_reduction = name in (_NEUTRAL | _EXTREMES) and "other" not in given
+    if is_reduction and (across := sorted({*rows.dims(x.shape)} & _dims_of(x, given))):
+        if name in _EXTREMES and not x.is_floating_point():
+            return op(*args, **kwargs)
+        kept = torch.where(rows.chosen(x, across), x, (_NEUTRAL | _EXTREMES)[name])
+        if name != "mean":
+            return op(kept.to(x.dtype), *args[1:], **kwargs)
+        dims = sorted(_dims_of(x, given))
+        total = kept.sum(dims, keepdim=bool(given.get("keepdim")), dtype=given.get("dtype"))
+        return total / rows.real(math.prod(x.shape[dim] for dim in dims))
+    if name in ("softmax", "log_softmax") and _dims_of(x, given) & {*rows.dims(x.shape)}:
+        flags = rows.chosen(x, _dims_of(x, given))
+        y = op(torch.where(flags, x, -math.inf), *args[1:], **kwargs)
+        return torch.where(flags, y, y.narrow(given["dim"], 0, 1))
+    if name in ("matmul", "mm", "bmm"):
+        if rows.involves(x.shape[-1]):
+            x = torch.where(rows.chosen(x, [x.dim() - 1]), x, 0)
+        return op(x, args[1])
+    return NotImplemented
+
+
+def is_row_wise(rows: Selections, op: Any, given: Given, results: Any) -> bool:
+    name = op_name(op)
+    x: Any = next(iter(given.values()), None)
+    first = results[0] if isinstance(results, list | tuple) and results else results
+    if not isinstance(first, Result) or name == "cast":
+        return True
+    x = x[0] if isinstance(x, list | tuple) and name in ("cat", "stack") else x
+    before, after = rows.dims(getattr(x, "shape", ())), rows.dims(first.shape)
+    if name == "reshape":  # the chosen elements must stay in front
+        leading = [math.prod(y.shape[: d[0]]) for y, d in ((x, before), (first, after)) if d]
+        return len(before) == len(after) == 1 and spelling(leading[0]) == spelling(leading[1])
+    if not (name in _ROW_WISE or (given and torch.Tag.pointwise in op.tags)):
+        return False
+    if name in ("linear", "layer_norm", "rms_norm", "pairwise_distance"):
+        return not rows.involves(x.shape[-1:])
+    numbers = [a for a in given.values() if not isinstance(a, Tensor | list | tuple)]
+    if name != "arange" and rows.involves(numbers):
+        return False
+    if name in _INSERTS_DIM or "dim" not in given or not before:
+        return bool(after) or name == "index"
+    return _dims_of(x, given).isdisjoint(before)
+
+
+def _dims_of(x: Tensor, given: Given) -> set[int]:
+    """Those that the op works along."""
+    dims = given.get("dim")
+    dims = [dims] if isinstance(dims, int) else dims or range(x.dim())
+    return {dim % x.dim() for dim in dims}
+
+
+def _call(op: Any, given: Given, **changed: Any) -> Any:
+    return op(**{**given, **changed})
+
+
+def _loss(rows: Selections, op: Any, given: Given) -> Any:
+    target = given["target"]
+    if "ignore_index" in given and not target.is_floating_point():
+        if rows.dims(given["self"].shape) != [0]:
+            return NotImplemented
+        target = torch.where(rows.chosen(target), target, given["ignore_index"])
+        return _call(op, given, target=target)
+    each = _call(op, given, reduction=_NONE)
+    total = torch.where(rows.chosen(each), each, 0).sum()
+    return total / rows.real(each.numel()) if given["reduction"] == _MEAN else total
+
+
+def _put_back(rows: Selections, given: Given) -> Any:
+    """`x[mask] = values`, and its kin. The copies go to a spare row, which is then dropped."""
+    x = given["self"]
+    if "index" in given:
+        dim, source = given["dim"] % x.dim(), given["source"]
+        source = torch.where(rows.chosen(source, [dim]), source, 0)
+        return x.index_add(dim, given["index"], source, alpha=given["alpha"])
+    indices = rows.without_masks(given["indices"])
+    dim = next(dim for dim, index in enumerate(indices) if index is not None)
+    index, size = indices[dim], x.shape[dim]
+    if index is None or rows.involves(size) or not rows.dims(index.shape):
+        return NotImplemented
+    indices[dim] = torch.where(rows.chosen(index), index % size, size)
+    spare = torch.cat([x, x.narrow(dim, 0, 1)], dim)
+    return aten.index_put(spare, indices, given["values"], given["accumulate"]).narrow(dim, 0, size)
