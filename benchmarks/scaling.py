@@ -109,7 +109,7 @@ def measure(models: list[Encoder], width: int) -> dict[str, tuple[Cost, Cost]]:
     example = {"tokens": torch.randint(VOCABULARY, (2, 8))}
     passes = P.training(P.Lamb(1e-3), precision="fp16", merge_steps=2, max_norm=1.0)
     sg.export(Encoder(1, width), example).apply(*passes)
-    exports = [partial(sg.export, model, example) for model in models]
+    exports = [partial(sg.export, model, example, check=False) for model in models]
     applies = [partial(export().apply, *passes) for export in exports]
     with tempfile.TemporaryDirectory() as folder:
         loads = []

@@ -13,8 +13,8 @@ from stepgraph import passes as P
 def test_export_copies_the_weights_once_and_passes_never():
     model = Encoder(2, 64)
     weights = sum(parameter.nbytes for parameter in model.parameters())
-    with TensorBytes() as exporting:
-        forward = sg.export(model, {"tokens": torch.zeros(2, 8, dtype=torch.int64)})
+    with TensorBytes() as exporting:  # the check's tensors are those of eager steps, and pass
+        forward = sg.export(model, {"tokens": torch.zeros(2, 8, dtype=torch.int64)}, check=False)
     with TensorBytes() as applying:
         forward.apply(*P.training(P.Lamb(1e-3), precision="fp16", merge_steps=2, max_norm=1.0))
     assert weights <= exporting.total < 1.01 * weights
