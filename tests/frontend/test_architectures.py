@@ -67,7 +67,7 @@ def test_image_tokens_in_a_text():
         return {"input_ids": ids, "labels": ids, "pixel_values": torch.randn(len(ids), 3, 8, 8)}
 
     exe = sg.Executor(sg.export(model, batch(1, 1)).apply(P.Backward()), device="cpu")
-    expected = eager_step(model, other := batch(5, 2, 0))
+    expected = eager_step(model, other := batch(5, 2))
     assert_near(exe.run(other, fetch=list(expected)), expected, 1e-4)
     with pytest.raises(sg.StepgraphError, match="modeling_llava"):
         exe.run(batch(1, 8))
