@@ -97,6 +97,19 @@ def _dit(layers: int) -> nn.Module:
     )
 
 
+def _unet(layers: int) -> nn.Module:
+    import diffusers
+
+    return diffusers.UNet2DModel(
+        in_channels=4,
+        out_channels=4,
+        block_out_channels=(128, 256, 256, 256),
+        layers_per_block=layers,
+        attention_head_dim=64,
+        num_class_embeds=1000,
+    )
+
+
 def _decoder(family: str, sizes: tuple[int, ...], layers: int, **options: Any) -> nn.Module:
     import transformers
 
@@ -217,5 +230,9 @@ WORKLOADS = STANDARD | {
     "bert-large": _with_lamb(_BERT_LARGE, masked_tokens, 24, (3, 14)),
     "llama": _with_lamb(_SMALL_LLAMA, _8_BY_1024, 12, (3, 7), decoder=True),
     "resnet50": _with_lamb(partial(_vision, "resnet50"), images, 1, (6, 6), classifier_loss),
+    "efficientnet": Workload(
+        partial(_vision, "efficientnet_b0"), images, 1, (8, 8), classifier_loss
+    ),
+    "unet": Workload(_unet, latents, 2, (4, 6), denoising_loss),
     "vit": _with_lamb(_VIT, images, 12, (2, 9), image_loss),
 }

@@ -27,7 +27,7 @@ from stepgraph.passes._autodiff.gradient_paths import gradient_paths, is_scalar,
 from stepgraph.passes._calls import explaining_calls
 
 from .dense_layers import SPLITS, Dense, are_treated_alike, part_widths, with_rows
-from .elementwise import activation_name
+from .elementwise import activation_name, only_reader
 
 aten = torch.ops.aten
 
@@ -72,8 +72,24 @@ def _siblings(draft: Draft) -> list[list[Dense]]:
     losses, groups = _losses_that_reach(draft, [layer.node for _, layer in candidates]), {}
     for key, layer in candidates:
         groups.setdefault((key, losses[layer.node]), []).append(layer)
-    parts = (g[i : i + MOST_PARTS] for g in groups.values() for i in range(0, len(g), MOST_PARTS))
+    kinds = [kind for group in groups.values() for kind in _by_purpose(group)]
+    parts = (g[i : i + MOST_PARTS] for g in kinds for i in range(0, len(g), MOST_PARTS))
     return [part for part in parts if len(part) > 1]
+
+
+def _by_purpose(layers: list[Dense]) -> list[list[Dense]]:
+    """Where attention and an MLP read the same input, each gains more from its own fusions."""
+    others = [layer for layer in layers if not _meets_activation(layer.node)]
+    return [others, [x for x in layers if x not in others]] if len(others) == 3 else [layers]
+
+
+def _meets_activation(node: Node) -> bool:
+    """Whether it is activated, or multiplied by something that is."""
+    reader, _ = only_reader(node)
+    factors = reader.all_input_nodes if reader and reader.target is aten.mul.Tensor else []
+    return any(
+        activation_name(n) or op_name(n.target) == "sigmoid" for n in (reader, *factors) if n
+    )
 
 
 def _is_independent(layer: Dense) -> bool:

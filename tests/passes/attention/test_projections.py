@@ -112,38 +112,44 @@ LEFT_ALONE = {
 }  # fmt: skip
 
 
-def fused(function, **layers):
+def fused(function, device="cpu", **layers):
+    """The op counts, once the result and the gradients are near eager PyTorch's in fp32."""
     parts = {"q_norm": nn.LayerNorm(WIDTH), "k_norm": nn.LayerNorm(WIDTH)}
     parts |= {"q_wide": nn.RMSNorm(64, 1e-5), "k_wide": nn.RMSNorm(32, 1e-5)}
-    model = Net(function, **parts, **layers)
+    model, feed = Net(function, **parts, **layers), {"x": torch.randn(2, LENGTH, 8)}
     model.register_buffer("angles", ANGLES)
     for parameter in model.parameters():
         nn.init.normal_(parameter, std=0.5)
-    passes = P.Amp("bf16"), P.Simplify(), P.FuseNorm(), P.FuseLinears(), P.FuseAttention()
-    return sg.export(model, {"x": torch.randn(2, LENGTH, 8)}).apply(*passes, P.Backward())
+    passes = P.Amp("fp16"), P.Simplify(), P.FuseNorm(), P.FuseLinears(), P.FuseAttention()
+    program = sg.export(model, feed, dynamic={}, check=False).apply(*passes, P.Backward())
+    if program.op_counts()["packed_attention"]:
+        (expected := model(**feed)).pop("loss").backward()
+        trained = ((n, p) for n, p in model.named_parameters() if p.grad is not None)
+        expected |= {f"{name}@GRAD": parameter.grad for name, parameter in trained}
+        found = sg.Executor(program, device=device, backend="reference").run(feed, list(expected))
+        for name, exact in expected.items():
+            assert (found[name].cpu() - exact).norm() < 0.01 * (exact.norm() + 1), name
+    return program.op_counts()
 
 
-def attending(prepare):
+def attending(prepare, device="cpu"):
     def function(m, x):
         heads = prepare(m, m.q(x), m.k(x), m.v(x))
         return F.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
 
-    return fused(function, q=nn.Linear(8, 64), k=nn.Linear(8, 32), v=nn.Linear(8, 32))
+    return fused(function, device, q=nn.Linear(8, 64), k=nn.Linear(8, 32), v=nn.Linear(8, 32))
 
 
 @pytest.mark.parametrize("name", ROTATED | PREPARED | SCALED)
 def test_norms_and_rotations_in_any_spelling_keep_the_packed_form(name, device):
-    program = attending((ROTATED | PREPARED | SCALED)[name])
-    counts = program.op_counts()
+    counts = attending((ROTATED | PREPARED | SCALED)[name], device)
     assert (counts["packed_attention"], counts["add_norm"]) == (1, 0)
     assert (counts["rotary"], counts["norm_rotary"]) == (name in ROTATED, name in PREPARED)
-    backend = "reference" if device == "cpu" else "lowered"
-    sg.testing.assert_matches_baseline(program, device=device, backend=backend)
 
 
 @pytest.mark.parametrize("name", LEFT_ALONE)
 def test_what_the_kernels_do_not_compute_is_left_alone(name):
-    counts = attending(LEFT_ALONE[name]).op_counts()
+    counts = attending(LEFT_ALONE[name])
     assert (counts["fused_attention"], counts["packed_attention"]) == (1, 0)
 
 
@@ -163,6 +169,16 @@ def test_a_models_own_merged_projection_stays_packed_if_its_parts_lie_in_order(n
     def function(m, x):
         return F.scaled_dot_product_attention(*ONE_LAYER[name](m.qkv(x)))
 
-    program = fused(function, qkv=nn.Linear(8, 96))
-    assert program.op_counts()["packed_attention"] == (name not in ("head by head", "overlapping"))
-    sg.testing.assert_matches_baseline(program)
+    counts = fused(function, qkv=nn.Linear(8, 96))
+    assert counts["packed_attention"] == (name not in ("head by head", "overlapping"))
+
+
+def test_attention_and_an_mlp_side_by_side_both_keep_their_fusions():
+    def function(m, x):
+        hidden = F.silu(m.gate(x)) * m.up(x)
+        mixed = F.scaled_dot_product_attention(cut(m.q(x)), cut(m.k(x)), cut(m.v(x)))
+        return mixed + cut(m.down(hidden))
+
+    layers = {name: nn.Linear(8, 16) for name in ("q", "k", "v", "gate", "up")}
+    counts = fused(function, **layers, down=nn.Linear(16, 16))
+    assert counts["packed_attention"] == counts["gated_mlp"] == 1

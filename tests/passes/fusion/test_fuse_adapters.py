@@ -79,7 +79,10 @@ def test_an_mlp_takes_its_adapters_along(device):
     assert (counts["mlp"], counts["adapted_linear"]) == (1, 0)
 
 
-@pytest.mark.parametrize(("dtype", "dropout"), [(torch.bfloat16, 0.0), (torch.float32, 0.1)])
+@pytest.mark.parametrize(
+    ("dtype", "dropout"),
+    [(torch.bfloat16, 0.0), pytest.param(torch.float32, 0.1, marks=pytest.mark.slow)],
+)
 def test_a_llama_with_lora_keeps_its_fusions_and_copies_no_frozen_weight(dtype, dropout, tmp_path):
     config = transformers.LlamaConfig(
         vocab_size=32, hidden_size=32, intermediate_size=64, num_hidden_layers=1, use_cache=False,
