@@ -1,3 +1,5 @@
+import gc
+import logging
 import os
 import tempfile
 
@@ -12,6 +14,17 @@ from tests.support.ranks import RankPools
 _cache = tempfile.TemporaryDirectory(prefix="stepgraph-test-cache-", ignore_cleanup_errors=True)
 os.environ["STEPGRAPH_CACHE"] = _cache.name
 torch.set_num_threads(1)
+
+# pytest listens to every logger that does not propagate. Once this one has a listener, torch
+# writes down each symbol and graph with its stack, which triples the time of an export.
+_trace_log = logging.getLogger("torch.__trace")
+_trace_log.propagate = _trace_log.disabled = True
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the libraries' million objects, which never die."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_collection_modifyitems(items):
