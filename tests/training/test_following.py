@@ -109,6 +109,25 @@ def test_replaced_modules_buffers_and_attributes():
     pair.train()
 
 
+@pytest.mark.parametrize("registered", [False, True])
+def test_a_carried_state_can_be_reset(registered):
+    def fn(model, x, y):
+        model.carried = (model.carried + x.mean(0)).detach()
+        return model(x + model.carried, y)
+
+    model, start = Net(), torch.ones(4)
+    model.register_buffer("carried", start.clone()) if registered else setattr(
+        model, "carried", start
+    )
+    pair = Pair(model, fn=fn, check=False)
+    for _ in range(3):
+        pair.train(batch(), batch())
+        assert_close(*(run.model.carried for run in pair))
+        for run in pair:
+            run.model.carried = start
+    assert (start.tolist(), len(pair.step._traces)) == ([1] * 4, 1)
+
+
 def test_a_moving_teacher_outside_the_model():
     teacher = Net().requires_grad_(False)
     pair = Pair(fn=lambda m, x, y: F.mse_loss(m.logits(x), teacher.logits(x)))

@@ -97,18 +97,21 @@ class Change:
     def can_be_replaced(self) -> bool:
         return self._at is not None and self._at[1].write is not None
 
+    def put(self, value: Any) -> None:
+        assert self._at
+        holder, access, key = self._at
+        assert access.write
+        access.write(holder, {**access.view(holder), key: value})
+
     @contextmanager
     def replaced_by(self, value: Any) -> Iterator[None]:
         """For a while, the model finds `value` in this place."""
-        assert self._at and self._at[1].write
-        holder, access, key = self._at
-        assert access.write
-        before = dict(access.view(holder))
-        access.write(holder, {**before, key: value})
+        before = self.current()
+        self.put(value)
         try:
             yield
         finally:
-            access.write(holder, before)
+            self.put(before)
 
 
 class Guards:
@@ -307,6 +310,8 @@ class _Builder:
         self._constants = {id(held.tensor): held for held in constants}
         self._state = {id(held.tensor) for held in tracer.state if held.kind is not Kind.CONSTANT}
         self._written = {id(held.tensor) for held in written if held.kind is Kind.CONSTANT}
+        if follow:  # the caller may put another tensor in the place of one that the model writes
+            self._state, self._written = self._state | self._written, set()
         self._modules = set(map(id, tracer.model.modules()))
         self._entered: set[int] = set()
         self._pending = collections.deque[tuple[_Entry, Any]]()

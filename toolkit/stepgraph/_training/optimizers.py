@@ -189,7 +189,8 @@ class SharedState:
         zeros = functools.partial(torch.zeros, dtype=torch.float32, device=source.device)
         self._counts = {counter: zeros(len(names)) for counter, names in self._cohorts.items()}
         self._settings: dict[str, float] = {}
-        self._seen: list[Any] = []
+        self._seen: list[Any] = [None]
+        self._owners: dict[str, Tensor] = {}
         self._moments: list[Tensor] = []
         self._addresses: list[int] = []
         self._versions: list[int] = []
@@ -197,7 +198,11 @@ class SharedState:
     def accepts(self, tensors: Mapping[str, Tensor]) -> bool:
         """Whether the parameters that share a counter have had equally many updates."""
         parts = ({name: tensors[name] for name in names} for names in self._cohorts.values())
-        return all(len(self._source.cohorts(part)) == 1 for part in parts)
+        return self.holds(tensors) or all(len(self._source.cohorts(part)) == 1 for part in parts)
+
+    def holds(self, tensors: Mapping[str, Tensor]) -> bool:
+        """Whether it is still linked, and to these parameters."""
+        return all(tensors[name] is x for name, x in self._owners.items()) and self.is_intact()
 
     def is_intact(self) -> bool:
         now = self._entries()
@@ -223,6 +228,7 @@ class SharedState:
                     view.zero_() if old is None else view.copy_(old)
                     states[x][key] = view.data
                 self._moments.append(states[x][key])
+                self._owners[name] = x
         for counter, names in self._cohorts.items():
             self._state[counter].fill_(int(states[tensors[names[0]]].get("step", 0)))
             for name, count in zip(names, self._counts[counter], strict=True):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import ExitStack
@@ -40,6 +41,7 @@ class Moving:
         self.numbers: dict[Hashable, Change] = {}  # by their place
         self.counts = Counter[Hashable]()
         self.tensors: list[Tensor] = []
+        self.own = weakref.WeakValueDictionary[int, Tensor]()  # the copies that runs write to
 
     def note(self, change: Change) -> None:
         if change.subject is Subject.TENSOR and is_a(change.new, Tensor):
@@ -173,36 +175,49 @@ class Followed:
 
     def _take(self, body: Any, held: Mapping[str, Held]) -> None:
         """Keep the state that the graph uses, and no copy of it."""
-        used = body.placeholders().keys() | body.assigned()
+        self._assigned = body.assigned()
+        used = body.placeholders().keys() | self._assigned
         body.variables = {name: v for name, v in body.variables.items() if name in used}
         constants = [name for name, v in body.variables.items() if v.kind is Kind.CONSTANT]
         body.values = {name: body.values[name] for name in constants}
         self.tensors = {name: held[name].tensor for name in body.variables if name not in constants}
         moving = set(map(id, self._moving.tensors))
-        self.unregistered = {name for name, x in self.tensors.items() if id(x) in moving}
+        self.unregistered = {n for n, x in self.tensors.items() if id(x) in moving} - self._assigned
+        for name in self._assigned:
+            if held[name].kind is Kind.CONSTANT and held[name].places:
+                self._make_own(name, held[name])
         self._single = {name for name in self.tensors if len(held[name].names) == 1}
         tensors = self.tensors
+
+        def read(name: str, *_: Any) -> Tensor:
+            return tensors[name]
+
         for name, x in tensors.items():
             if x.device != self._device and name not in self.unregistered:
                 cause = (
                     f"{name!r} is on {x.device}, but the optimizer's parameters on {self._device}."
                 )
                 raise StepgraphError(cause, "put all modules of the step on one device")
-            read = (
-                lambda name, *_: tensors[name],
-                name,
-                tuple(x.shape),
-                x.dtype,
-                0,
-                torch.empty(0),
-            )
-            body.initializers[name] = FromFunction(*read)
+            shape, nothing = tuple(x.shape), torch.empty(0)
+            body.initializers[name] = FromFunction(read, name, shape, x.dtype, 0, nothing)
         self.types = {name: (x.shape, x.dtype, x.device) for name, x in tensors.items()}
         self.program = Program(body)
         self.scalars = [name for name, x in self.program.outputs.items() if not x.shape]
         state = [(v.name, v.trainable) for v in body.variables.values()]
         text = program_text(body, comments=False)
         self.digest = text, state, [identity(held[name]) for name in constants], self._device
+
+    def _make_own(self, name: str, held: Held) -> None:
+        """Runs write in place where the model assigns, as to a carried hidden state. The tensor
+        that it starts from may be the user's, to start from again."""
+        if self._moving.own.get(id(held.tensor)) is not held.tensor:
+            own = self.tensors[name] = held.tensor.detach().clone()
+            self._moving.own[id(own)] = own
+            for table, key in held.places:
+                table[key] = own
+            for change in self._guards.changes():
+                if change.new is own:
+                    self._guards.accept(change)
 
     def training_only(self, names: Collection[str]) -> Program:
         """The program, with the parameters that the optimizer does not have frozen."""
@@ -267,6 +282,9 @@ class Followed:
             self._moving.tensors = [x for x in self._moving.tensors if x is not old] + [new]
         if type(old) is not Tensor or (new.shape, new.dtype, new.device) != self.types[name]:
             return False
+        if name in self._assigned:
+            change.put(old.copy_(new))
+            return True
         if name not in self.unregistered:
             old.data = old.clone()  # its memory is about to hold the new one's values
         self.tensors[name] = new

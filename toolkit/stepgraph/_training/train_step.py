@@ -233,7 +233,8 @@ class TrainStep:
         others = (other for other in self._built if other is not built)
         self._built = [built, *filter(functools.partial(self._keeps, built), others)][:MOST_TRACES]
         built.executor.link(trace.tensors)
-        built.state.link(trace.tensors)
+        if not (built.executor is previous and built.state.holds(trace.tensors)):
+            built.state.link(trace.tensors)
         for name in built.executor.program._body.table(Table.RAW):
             if name in trace.tensors:
                 trace.tensors[name].grad = None
