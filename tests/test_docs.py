@@ -18,7 +18,7 @@ from stepgraph._cli.app import app
 
 ROOT = Path(__file__).parents[1]
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
-PAGES = {p.name: p for p in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL)}
+PAGES = {p.name: p for p in (*sorted(ROOT.glob("*.md")), *MANUAL)}
 COMMAND_LINE = "command-line.md"  # its Python blocks are recipes
 
 
@@ -81,6 +81,19 @@ def test_the_command_lines_examples_run(on_the_cpu, monkeypatch):
 def test_the_page_on_passes_shows_the_sample_as_it_is():
     sample = (ROOT / "samples" / "lion.py").read_text("utf-8")
     assert sample[sample.index("@dataclass") :] in text_of("writing-a-pass.md")
+
+
+def test_the_architecture_shows_what_is_printed(on_the_cpu, capsys):
+    exec("".join(blocks("architecture.md", "python")[:3]), {})
+    printed = capsys.readouterr().out
+    shown = "".join(blocks("architecture.md", "text")).splitlines()
+    assert [line for line in shown if line not in printed and line != "  ..."] == []
+
+
+def test_the_architecture_names_files_that_exist():
+    sources = [*ROOT.glob("toolkit/**/*.py"), *ROOT.glob("passes/**/*.py"), *ROOT.glob("s*/*.py")]
+    for path in re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", text_of("architecture.md")):
+        assert (ROOT / path).exists() or any(f"/{path}" in s.as_posix() for s in sources), path
 
 
 def test_the_readme_lists_every_page():
