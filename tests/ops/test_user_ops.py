@@ -118,7 +118,9 @@ def test_a_comparison_allows_for_the_flips_that_the_op_declares(trait):
     assert (judge._branches, "loss" in judge._from_jumps) == (bool(trait), trait == "value")
 
 
-def test_a_pattern_joins_the_training_passes_and_says_why_it_declines():
+def test_a_pattern_joins_the_training_passes_and_says_why_it_declines(monkeypatch):
+    for name in [name for name, known in OPS.items() if known.patterns]:
+        monkeypatch.delitem(OPS, name)
     op = define()
     assert not any(isinstance(p, P.FusePatterns) for p in P.training(P.Sgd(1), precision="fp32"))
 
