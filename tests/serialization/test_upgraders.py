@@ -20,13 +20,16 @@ SIGNATURES = Path(__file__).parents[1] / "data" / "op_signatures.txt"
 X = torch.arange(12.0).view(3, 4)
 
 
+def spelled(parameters):
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
 def takes_the_calls_of(old, parameters):
     """Whether it begins with the old parameters, and the rest have defaults."""
-    bare = [p.replace(annotation=p.empty) for p in parameters]
+    new = list(parameters)
     return any(
-        str(inspect.Signature(bare[:count])) == old
-        and all(p.default is not p.empty for p in bare[count:])
-        for count in range(len(bare) + 1)
+        spelled(new[:count]) == old and all(p.default is not p.empty for p in new[count:])
+        for count in range(len(new) + 1)
     )
 
 
@@ -121,3 +124,10 @@ def test_migrations_run_from_the_files_version_on(monkeypatch, forward, tmp_path
         for body, was in ((loaded._body, program._body), (loaded._baseline, program._baseline)):
             first = was.history[0]
             assert body.history[0] == dataclasses.replace(first, text=first.text + "!")
+
+
+if __name__ == "__main__":  # before a release
+    lines = set(SIGNATURES.read_text("utf-8").splitlines())
+    for name, op in OPS.items():
+        lines.add(f"{name} {op.version} {spelled(op.signature.parameters.values())}")
+    SIGNATURES.write_text("".join(f"{line}\n" for line in sorted(lines)), "utf-8")
