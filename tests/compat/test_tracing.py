@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stepgraph._compat import cuda, fakes, overloads, profiler, tracing
 from stepgraph._ir.symbolic import FakeWorld
@@ -50,6 +51,21 @@ def test_a_functions_forward_is_told_from_no_grad():
 
     with torch.no_grad():
         assert Asking.apply() and not tracing.inside_function_forward()
+
+
+def test_the_settings_of_tracing_have_the_order_of_the_attention_kernels():
+    kernels, found = [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION], []
+    for order in kernels, kernels[::-1], kernels:
+        with sdpa_kernel(list(order), set_priority=True):
+            found.append(tracing.tracing_settings())
+    assert found[0] == found[2] != found[1]
+
+
+def test_a_size_is_known_to_be_large_only_without_a_question():
+    mode = fakes.new_fake_mode()
+    size = fakes.new_symbol(mode, "size", 8)
+    assert fakes.statically_known_true(size + 4 >= 4) and not fakes.statically_known_true(size >= 4)
+    assert not fakes.guards_of(mode)
 
 
 def test_a_range_is_an_op_to_the_profiler():

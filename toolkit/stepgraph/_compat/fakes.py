@@ -8,10 +8,12 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import statically_known_true as statically_known_true
 
 
 def new_fake_mode() -> fake_tensor.FakeTensorMode:
@@ -54,3 +56,10 @@ def quiet_failures() -> Iterator[None]:
         yield
     finally:
         logger.disabled = was_disabled
+
+
+def blank_fake(mode: Any, shape: Any, dtype: torch.dtype) -> FakeTensor:
+    """A fake tensor on the CPU, made without any mode seeing an op."""
+    with torch._C._DisableTorchDispatch():
+        blank = torch.empty(shape, dtype=dtype, device="meta")
+    return FakeTensor(mode, blank, torch.device("cpu"))

@@ -1,6 +1,8 @@
-"""Where modules and parameters keep their hooks and parts; torch has no public way to ask."""
+"""Where modules, parameters and optimizers keep their hooks, and modules their parts."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -45,3 +47,14 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
 
 def has_backward_hooks(module: nn.Module) -> bool:
     return any((*module._get_backward_hooks(), module._get_backward_pre_hooks()))
+
+
+def has_pre_step_hooks(optimizer: Any) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks)
+
+
+def finish_step(optimizer: Any) -> None:
+    """Run the post-hooks, and tell schedulers, which otherwise warn that they come first."""
+    optimizer._opt_called = True
+    for hook in optimizer._optimizer_step_post_hooks.values():
+        hook(optimizer, (optimizer,), {})

@@ -8,11 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table as decomposition_table
 from torch._decomp import get_decompositions
 from torch.fx import Graph, Node
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.fx.experimental.proxy_tensor import make_fx as make_fx
+from torch.nn import attention
+from torch.utils import deterministic
 
 from .fakes import fake_dispatch
+
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "cudnn", "math")
 
 
 def inside_function_forward() -> bool:
@@ -76,3 +82,23 @@ def graph_of(function: Callable[..., Any], mode: Any, sizes: Sequence[Any]) -> G
     """The arithmetic that `function` does on the symbolic `sizes`."""
     with mode:
         return make_fx(lambda *given: function(*given))(*sizes).graph
+
+
+def tracing_settings() -> list[Any]:
+    """Those by which torch chooses, while an op is traced, what that op comes to."""
+    backends: Any = torch.backends
+    cuda, cudnn, mkldnn = backends.cuda, backends.cudnn, backends.mkldnn
+    precisions = cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn
+    return [
+        torch.__version__,
+        torch.get_default_dtype(),
+        torch.get_deterministic_debug_mode(),
+        deterministic.fill_uninitialized_memory,  # type: ignore[attr-defined]
+        [getattr(cuda, f"{kind}_sdp_enabled")() for kind in _ATTENTION_KERNELS],  # the CPU's too
+        torch._C._get_sdp_priority_order(),
+        attention.current_flash_attention_impl(),
+        cuda.fp16_bf16_reduction_math_sdp_allowed(),
+        cuda.matmul.allow_fp16_accumulation,
+        [part.fp32_precision for part in precisions],
+        (cudnn.enabled, cudnn.deterministic, cudnn.benchmark, mkldnn.enabled, mkldnn.deterministic),
+    ]

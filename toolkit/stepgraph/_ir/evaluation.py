@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from stepgraph._compat.overloads import OpOverload, parameters
+from stepgraph._compat.dispatch import takes
 
 from .context import Context
 from .op import Op, is_foreign, op_name
@@ -46,7 +46,7 @@ def call_op(target: Any, args: Any, kwargs: Any, context: Context) -> Any:
         return states, *(new.reshape(old.shape) for new, old in zip(last, args[1], strict=True))
     if _is_batch_norm(target) and _misleads_batch_norm(args[0]):
         return _in_standard_layout(target, args, kwargs)
-    if isinstance(target, OpOverload) and _takes_device(target):
+    if takes(target, "device"):
         kwargs = {**kwargs, "device": context.device}
     results = target(*args, **kwargs)
     if torch.is_grad_enabled() and is_foreign(target):
@@ -79,11 +79,6 @@ def _in_standard_layout(target: Any, args: Any, kwargs: Any) -> Any:
     if isinstance(results, Tensor):
         return laid_out(results)
     return laid_out(results[0]), *results[1:]
-
-
-@functools.cache
-def _takes_device(target: OpOverload) -> bool:
-    return any(a.name == "device" and a.kwarg_only for a in parameters(target))
 
 
 @contextmanager

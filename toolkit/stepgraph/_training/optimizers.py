@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, optim
 
 from stepgraph import passes as P
-from stepgraph._compat import optimizers as stock
+from stepgraph._compat.hooks import has_pre_step_hooks
 from stepgraph._compat.writes import version
 from stepgraph._ir.errors import StepgraphError, a_kind
 from stepgraph._ir.given_values import check_range
@@ -98,7 +98,7 @@ class StockOptimizer:
 
     def check(self) -> None:
         name = type(self.optimizer).__name__
-        if stock.has_pre_step_hooks(self.optimizer):
+        if has_pre_step_hooks(self.optimizer):
             cause = (
                 f"The {name} has a step pre-hook, but no Python runs between backward and update."
             )
@@ -118,7 +118,7 @@ class StockOptimizer:
 
     def structure(self) -> tuple[Any, ...]:
         """All that a program fixes."""
-        return stock.has_pre_step_hooks(self.optimizer), *[
+        return has_pre_step_hooks(self.optimizer), *[
             (self._flags(g), bool(g.get("momentum")), *map(id, g["params"])) for g in self.groups
         ]
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from stepgraph import passes as P
-from stepgraph._compat.optimizers import finish_step
+from stepgraph._compat.hooks import finish_step
 from stepgraph._ir.body import Table
 from stepgraph._ir.errors import StepgraphError, a_kind, suggest
 from stepgraph._rewrite.passes import Pass

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_aggregate
 from torch.utils.flop_counter import FlopCounterMode
 
-from stepgraph._compat.library_calls import LibraryCalls
+from stepgraph._compat.dispatch import LibraryCalls
+from stepgraph._compat.tracing import make_fx
 from stepgraph._frontend.export import export
 from stepgraph._ir import evaluation
 from stepgraph._ir.body import Table

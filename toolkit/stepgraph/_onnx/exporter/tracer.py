@@ -16,15 +16,10 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from stepgraph._compat.decomposition import (
-    FakeTensor,
-    TorchDispatchMode,
-    blank_fake,
-    decomposition_table,
-    enable_python_dispatcher,
-    outside_current_mode,
-)
+from stepgraph._compat.dispatch import TorchDispatchMode, outside_current_mode
+from stepgraph._compat.fakes import FakeTensor, blank_fake, enable_python_dispatcher
 from stepgraph._compat.overloads import is_mutable, overload_name, parameters
+from stepgraph._compat.tracing import decomposition_table
 from stepgraph._ir.symbolic import FakeWorld, call_on_fakes
 from stepgraph._ir.types import TensorType
 from stepgraph._onnx.types import ONNX_CODES

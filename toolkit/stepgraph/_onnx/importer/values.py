@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from stepgraph._compat.overloads import is_torch_op, result_count
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.nodes import Info, tensor_type, value_type
 from stepgraph._ir.op import op_name
@@ -222,7 +223,7 @@ class Builder:
 
         args = map_aggregate(args, lowered)
         with self.draft.emitting(self.info):
-            if len(getattr(getattr(op, "_schema", None), "returns", ())) > 1:
+            if is_torch_op(op) and result_count(op) > 1:
                 return [self.value_of(node) for node in self.draft.emit_many(op, *args, **kwargs)]
             node = self.draft.emit(op, *args, **kwargs)
         assert not isinstance(value_type(node), tuple)

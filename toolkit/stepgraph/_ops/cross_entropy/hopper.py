@@ -7,8 +7,8 @@ from itertools import compress
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from stepgraph._compat.fakes import statically_known_true
 from stepgraph._ir.variables import round_up
 from stepgraph._ops.kernels import (
     HOPPER_KERNEL,

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from stepgraph._compat.fakes import statically_known_true
 from stepgraph._ir.variables import round_up
 from stepgraph._ops.column_sums import column_sums
 from stepgraph._ops.kernels import HOPPER_KERNEL, address, dense, extension, room, stream

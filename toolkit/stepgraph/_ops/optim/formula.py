@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
+from stepgraph._compat.tracing import make_fx
 from stepgraph._ir.context import Context
 from stepgraph._ir.op import op
 from stepgraph._ir.variables import ALIGNMENT, Variable, flatten, unflatten

@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from stepgraph._compat.inductor import settings_digest
-from stepgraph._compat.settings import tracing_settings
+from stepgraph._compat.tracing import tracing_settings
 from stepgraph._ir.symbolic import FakeWorld
 from stepgraph._ops.kernels import hopper_allowed
 

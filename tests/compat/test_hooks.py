@@ -2,7 +2,7 @@ import warnings
 
 import torch
 
-from stepgraph._compat.optimizers import finish_step, has_pre_step_hooks
+from stepgraph._compat.hooks import finish_step, has_pre_step_hooks
 
 
 def test_hooks_are_found_and_a_scheduler_takes_the_step_as_made():
