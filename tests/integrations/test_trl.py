@@ -58,7 +58,7 @@ def test_sft(tmp_path, arguments, adapter):
 
     ours, _ = train_both(make, llama())
     assert "mean_token_accuracy" in ours.state.log_history[0]
-    assert len(ours.stepgraph._traces) == 1
+    assert len(ours.stepgraph._built) == 1
 
 
 @pytest.mark.parametrize(
