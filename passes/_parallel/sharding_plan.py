@@ -199,10 +199,10 @@ class Plan:
             projection.x: Shard(len(shape_of(projection.x)) - 1, block),
             projection.weight: Shard(projection.input_dim, block),
         }
-        return self._grown(Region(row, {row: needs}), partitioner, sealed=True)
+        return self._grown(Region(row, {row: needs}), partitioner, closed=True)
 
-    def _grown(self, region: Region, partitioner: Partitioner, *, sealed: bool) -> Region:
-        """Visit readers before what they read. If `sealed`, only outputs may read from outside."""
+    def _grown(self, region: Region, partitioner: Partitioner, *, closed: bool) -> Region:
+        """Visit readers before what they read. If `closed`, only outputs may read from outside."""
         pending: list[int] = []
 
         def ask(needs: Needs) -> None:
@@ -218,7 +218,7 @@ class Plan:
             if not self._is_free(node):
                 why = "is in another region" if node in self.needs else "is in a skipped module"
                 raise Blocked(node, why)
-            layout = region.layouts[node] = self._agreed(node, region, sealed)
+            layout = region.layouts[node] = self._agreed(node, region, closed)
             region.needs[node] = needs_of(node, layout, partitioner)
             if node in self.projections and layout.dim == len(shape_of(node)) - 1:
                 region.columns.append(node)
@@ -228,13 +228,13 @@ class Plan:
         return region
 
     @staticmethod
-    def _agreed(node: Node, region: Region, sealed: bool) -> Shard:
+    def _agreed(node: Node, region: Region, closed: bool) -> Shard:
         wishes = {u: region.needs.get(u, {}).get(node) for u in node.users if not is_bind(u)}
         layouts = {layout for layout in wishes.values() if layout}
         if len(layouts) > 1:
             raise Blocked(node, "has readers that need it cut in different ways")
         for user, layout in wishes.items():
-            if layout is None and (sealed or isinstance(node.meta["type"], tuple)):
+            if layout is None and (closed or isinstance(node.meta["type"], tuple)):
                 raise Blocked(user, f"needs the whole result of {describe(node)}")
         return layouts.pop()
 
@@ -269,7 +269,7 @@ class Plan:
         try:
             if is_float(target):
                 raise Blocked(node, "has probabilities as its target")
-            region = self._grown(Region(node, {node: needs}), self.partitioner, sealed=False)
+            region = self._grown(Region(node, {node: needs}), self.partitioner, closed=False)
         except Blocked as why:
             if classes in tables.values():
                 self.blocked[node] = why

@@ -33,8 +33,10 @@ def strict_fake_mode(on_fixed: Callable[[Any], object]) -> fake_tensor.FakeTenso
                 on_fixed(a)
             super()._set_replacement(a, tgt, msg)
 
-    options = {"allow_scalar_outputs": False, "allow_dynamic_output_shape_ops": False}
-    return fake_tensor.FakeTensorMode(shape_env=Shapes(duck_shape=False, **options))
+    shapes = Shapes(
+        duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
+    )
+    return fake_tensor.FakeTensorMode(shape_env=shapes)
 
 
 def new_count(mode: Any, name: str, example: int) -> torch.SymInt:

@@ -12,7 +12,7 @@ from typing import Any
 
 
 def _to_placements(body: dict[str, Any]) -> None:
-    """Four notations become one. Alarms go: the executor counts skipped updates itself."""
+    """Four notations become one. "alarms" goes: the executor counts skipped updates itself."""
     body.pop("alarms", None)
     for variable in body.get("variables", ()):
         placements = variable["placements"] = {}
