@@ -217,7 +217,7 @@ STANDARD = {
         partial(_with_lora, _LLAMA_8B), partial(next_tokens, 2, 2048), 32, (7, 48)
     ),
     "llama-8b-slice": _decoding(_LLAMA_8B, partial(next_tokens, 1, 8192), 4, (18, 40)),
-    "qwen3-moe": _decoding(_QWEN3_MOE, _4_BY_2048, 8, (8, 22)),
+    "qwen3-moe": _decoding(_QWEN3_MOE, _4_BY_2048, 8, (8, 26)),
     "t5": Workload(_t5, translations, 6, (4, 10)),
     "dit": Workload(_dit, latents, 12, (2, 7), denoising_loss),
     "bert": _with_lamb(_BERT, masked_tokens, 12, (2, 5)),

@@ -17,17 +17,21 @@ from tests.ops.table import GPU_PROGRAMS, PROGRAMS, SAMPLED
 def without_cublas():
     """racecheck aborts in cuBLAS, so its products are left to the CPU while the result lives."""
 
-    def on_the_cpu(op):
-        def run(*tensors, **scalars):
-            return op(*(x.cpu().float() for x in tensors), **scalars).to(tensors[0])
+    def on_the_cpu(name):
+        def run(*arguments, out=None, **scalars):
+            tensors = [x.cpu().float() for x in arguments if isinstance(x, torch.Tensor)]
+            found = getattr(torch, name.partition(".")[0].rstrip("_"))(*tensors, **scalars)
+            out = arguments[0] if name.endswith("_") else out
+            return found.to(arguments[0]) if out is None else out.copy_(found)
 
         return run
 
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is overridden
-        for name in "mm", "addmm", "bmm":
-            library.impl(name, on_the_cpu(getattr(torch, name)), "CUDA")
+        with_out = [f"{op}.{form}" for op in ("mm", "addmm") for form in ("out", "dtype_out")]
+        for name in "mm", "addmm", "addmm_", "bmm", *with_out:
+            library.impl(name, on_the_cpu(name), "CUDA")
     return library
 
 
