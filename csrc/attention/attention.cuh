@@ -263,7 +263,8 @@ struct StagedBias {
 
 STEPGRAPH_INLINE std::int64_t tile_of(const BiasTiles& bias, int batch, int head, int query_tile,
                                       int key_tile) {
-  return batch * bias.batch + head * bias.head + query_tile * bias.query + key_tile * bias.key;
+  return batch % bias.batches * bias.batch + head * bias.head + query_tile * bias.query +
+         key_tile * bias.key;
 }
 
 // The ring of such a kernel: keys, values and the keys' tags.

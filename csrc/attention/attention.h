@@ -52,7 +52,8 @@ using TilesOfBlocks = std::array<int, 3>;
 // [sixteen columns][thread][8]. Strides are in tiles, and 0 where it is broadcast.
 struct BiasTiles {
   Address at;
-  bool wide;  // fp32, and not the heads' dtype
+  bool wide;         // fp32, and not the heads' dtype
+  unsigned batches;  // after so many it repeats
   std::int64_t batch, head, query, key;
 };
 

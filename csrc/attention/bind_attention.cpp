@@ -10,7 +10,7 @@ static Binding binding([](py::module_& module) {
   py::class_<DenseMask>(module, "DenseMask")
       .def(py::init<Address, Stride, Stride, Stride, Stride>());
   py::class_<BiasTiles>(module, "BiasTiles")
-      .def(py::init<Address, bool, Stride, Stride, Stride, Stride>());
+      .def(py::init<Address, bool, unsigned, Stride, Stride, Stride, Stride>());
 
   py::class_<AttentionMask>(module, "AttentionMask")
       .def(py::init<int, int, int, int, bool, int, int, Address, Address, int, Address, Address,

@@ -64,7 +64,7 @@ def _fuse(draft: Draft, node: Node, reader: ScoreReader) -> Node | bool | str | 
         return attention
     last = attention.path[-1] if isinstance(attention, SpelledOut) else node
     types = [tensor_type(x) for x in attention.heads]
-    options = {"mask": None, "is_causal": False} | attention.options
+    options: dict[str, Any] = {"mask": None, "is_causal": False} | attention.options
     if reason := unsupported_heads(types, options["dropout_p"], options["scale"]):
         return reason
     with draft.before(last):
@@ -77,9 +77,11 @@ def _fuse(draft: Draft, node: Node, reader: ScoreReader) -> Node | bool | str | 
     return True
 
 
-def _of_sdpa(node: Node) -> Attention:
+def _of_sdpa(node: Node) -> Attention | str:
     given, changes = arguments(node), Changes()
     if is_float(mask := given["attn_mask"]):
+        if given["is_causal"]:  # the op would give the later keys the mask's fill
+            return "it has both an additive mask and is_causal"
         changes = Changes(added=[mask], bias_dtype=tensor_type(mask).dtype)
     elif mask:
         changes = Changes(Mask(mask, frozenset({True})))

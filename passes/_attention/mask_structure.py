@@ -50,6 +50,7 @@ class StructureReader:
     def __init__(self, draft: Draft, values: Values) -> None:
         self._draft, self._values = draft, values
         self._formula = functools.cache(self._derive)
+        self._node_of = functools.cache(self._emit_sum)
 
     def operands(self, mask: Node, allowing: frozenset[Any], shape: tuple[Dim, ...]) -> list[Node]:
         """The `ranges` and `labels` that say where `mask`, broadcast to `shape`, has one of the
@@ -64,12 +65,12 @@ class StructureReader:
         vectors = [x for each in formula for test in each for x, _ in test.difference if x]
         leads = [(1, 1, 1, 1, *tensor_type(vector).shape)[-4:-2] for vector in vectors]
         lead = [shape[i] if any(own[i] != 1 for own in leads) else 1 for i in (0, 1)]
-        per_query, per_key = [*lead, shape[2], 1], [*lead, 1, shape[3]]
+        per_query, per_key = (*lead, shape[2], 1), (*lead, 1, shape[3])
         ranges, labels = [], []
         for terms in alternatives:
             # A term that is repeated changes nothing.
             for label, (lows, highs) in itertools.islice(itertools.cycle(terms.items()), count):
-                labels.append(self._emit_sum(label, per_key))
+                labels.append(self._node_of(label, per_key))
                 ranges.append(self._emit_bound(aten.maximum, lows, _INTEGERS.min, per_query))
                 ranges.append(self._emit_bound(aten.minimum, highs, _INTEGERS.max, per_query))
 
@@ -170,6 +171,7 @@ class StructureReader:
     def _movement(self, node: Node) -> Callable[[Sum], Sum]:
         """What an op that moves the elements of a matrix does to the vectors of its formula."""
         name, emit = called(node), self._draft.emit
+        op: Any = node.target
         if name in ("expand", "clone", "contiguous", "alias"):
             return lambda total: total
         if name not in ("reshape", "unsqueeze", "squeeze", "repeat", "slice", "transpose", "t"):
@@ -195,7 +197,7 @@ class StructureReader:
                 return vector
             if swapped or cut:
                 return emit(
-                    node.target,
+                    op,
                     emit(aten.reshape.default, vector, list(own)),
                     *node.args[1:],
                     **node.kwargs,
@@ -204,26 +206,29 @@ class StructureReader:
                 return emit(aten.reshape.default, vector, list(own[-2:]))
             whole = emit(aten.expand.default, vector, [*before[:-2], *own[-2:]])
             if name == "repeat":
-                return emit(node.target, whole, given["repeats"])
+                return emit(op, whole, given["repeats"])
             return emit(aten.reshape.default, whole, [*after[:-2], *own[-2:]])
 
         return lambda total: tuple((x and moved(x), factor) for x, factor in total)
 
-    def _emit_sum(self, total: Sum, shape: list[Dim]) -> Node:
+    def _emit_sum(self, total: Sum, shape: tuple[Dim, ...]) -> Node:
         emit, parts = self._draft.emit, dict(total)
-        result = emit(aten.full.default, shape, parts.pop(None, 0), dtype=torch.int64)
+        constant, result = parts.pop(None, 0), None
         for vector, factor in parts.items():
             assert vector is not None
             part = self._draft.cast(vector, torch.int64)
-            result = emit(
-                aten.add.Tensor,
-                result,
-                part if factor == 1 else emit(aten.mul.Tensor, part, factor),
-            )
-        return result
+            part = part if factor == 1 else emit(aten.mul.Tensor, part, factor)
+            result = emit(aten.add.Tensor, result, part) if result else part
+        if not result:
+            return emit(aten.full.default, list(shape), constant, dtype=torch.int64)
+        result = emit(aten.add.Tensor, result, constant) if constant else result
+        fits = tensor_type(result).shape == shape
+        return result if fits else emit(aten.expand.default, result, list(shape))
 
-    def _emit_bound(self, tightest: Any, bounds: list[Sum], none: int, shape: list[Dim]) -> Node:
-        nodes = [self._emit_sum(bound, shape) for bound in bounds or [((None, none),)]]
+    def _emit_bound(
+        self, tightest: Any, bounds: list[Sum], none: int, shape: tuple[Dim, ...]
+    ) -> Node:
+        nodes = [self._node_of(bound, shape) for bound in bounds or [((None, none),)]]
         return functools.reduce(functools.partial(self._draft.emit, tightest.default), nodes)
 
 

@@ -88,7 +88,10 @@ class Values:
             return torch.tensor([inputs[x]] if type.shape else inputs[x], dtype=type.dtype)
 
         args, kwargs = map_arg((node.args, node.kwargs), tensor)
-        return call_op(node.target, args, kwargs, Context(torch.device("cpu"))).item()
+        try:
+            return call_op(node.target, args, kwargs, Context(torch.device("cpu"))).item()
+        except RuntimeError:  # such as a division by a 0 that the model never meets
+            return math.nan
 
     def is_among(self, node: Node, wanted: frozenset[Any]) -> Node:
         """Emits the test."""

@@ -11,7 +11,17 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from stepgraph.ir import Dim, Draft, Pattern, arguments, is_float, tensor_type
+from stepgraph.ir import (
+    Dim,
+    Draft,
+    Pattern,
+    Size,
+    arguments,
+    evaluate,
+    is_float,
+    operand,
+    tensor_type,
+)
 from stepgraph.ops import FORBIDDING, saturating_cast
 
 from .mask_structure import StructureReader, UnstructuredError
@@ -19,6 +29,7 @@ from .mask_values import Values, called, unrounded
 from .masks import CAUSAL, MaskFolder
 
 aten = torch.ops.aten
+_MASKING = -1000  # what is added to a score that can often be skipped
 _SUM = Pattern("add", Pattern.any("a"), Pattern.any("b"))
 
 
@@ -60,6 +71,7 @@ class ScoreReader:
         self._structure, self._folder = StructureReader(draft, self.values), MaskFolder(draft.body)
         self._mask_operands = functools.cache(self._describe)
         self._emit = functools.cache(draft.emit)
+        self._reshaped = functools.cache(lambda x, *to: draft.emit(aten.reshape.default, x, [*to]))
         self.kinds: Counter[str] = Counter()
 
     def selection(self, node: Node) -> Selection | None:
@@ -84,6 +96,7 @@ class ScoreReader:
         found = dict(self._mask_operands(mask.node, mask.allowing, shape)) if mask else {}
         if biases:
             bias = functools.reduce(functools.partial(self._emit, aten.add.Tensor), biases)
+            bias = self._unrepeated(bias)
             rounds = changes.bias_dtype not in (None, tensor_type(bias).dtype)
             found["bias"] = (
                 self._emit(saturating_cast, bias, changes.bias_dtype) if rounds else bias
@@ -100,25 +113,26 @@ class ScoreReader:
         """The op has one mask, so any other remains a bias."""
         mask, parts = changes.mask, [x for node in changes.added for x in self._parts(node)]
         biases = []
-        for part in parts:
-            values, chosen = self.values.of(part), self.selection(part)
-            if values == {0}:
+        for part in sorted(parts, key=self._fill_of):  # the lowest forbids most surely
+            chosen = self.selection(part)
+            if self.values.constant(part) == 0:
                 continue
-            if mask:
-                biases.append(part)
-            elif values and self._forbids(part):
-                mask = Mask(part, frozenset({0}), min(values))
-            elif chosen and chosen.fill <= FORBIDDING and len(parts) == 1:
+            if not mask and self._forbids(part):
+                mask = Mask(part, frozenset({0}), self._fill_of(part))
+            elif not mask and chosen and chosen.fill <= _MASKING and len(parts) == 1:
                 mask = chosen.mask("bias")
                 biases.append(unrounded(chosen.kept))
             else:
                 biases.append(part)
         return mask, biases
 
-    def _forbids(self, node: Node) -> bool:
-        """Whether it holds 0 and one other value, which leaves no weight."""
+    def _fill_of(self, node: Node) -> float:
+        """Its one value besides 0, if it has but one."""
         others = (self.values.of(node) or frozenset()) - {0}
-        return len(others) == 1 and min(others) <= FORBIDDING
+        return float(*others) if len(others) == 1 else 0
+
+    def _forbids(self, node: Node) -> bool:
+        return self._fill_of(node) <= _MASKING
 
     def _parts(self, node: Node) -> list[Node]:
         """Of a sum that has a mask among them."""
@@ -129,6 +143,23 @@ class ScoreReader:
             if any(map(self._forbids, parts)):
                 return parts
         return [node]
+
+    def _unrepeated(self, bias: Node) -> Node:
+        """Without the copies that a model makes along the batch, as Swin does of its windows."""
+        name, shape = called(bias), tensor_type(bias).shape
+        if name not in ("add", "expand", "repeat", "reshape", "unsqueeze") or len(shape) != 4:
+            return bias
+        source = operand(bias)
+        if name == "expand":
+            return self._unrepeated(source)
+        if name == "add" and len(bias.all_input_nodes) == len(bias.args) == 2 and not bias.kwargs:
+            terms = [self._unrepeated(x) for x in bias.all_input_nodes]
+            batches = {(1, 1, 1, 1, *tensor_type(x).shape)[-4] for x in terms} - {1}
+            if len(batches) < 2 and terms != bias.all_input_nodes:
+                return self._emit(aten.add.Tensor, *terms)
+        if period := _period(bias):
+            return self._reshaped(period[0], period[1], *shape[1:])
+        return bias
 
     def _describe(
         self, node: Node, allowing: frozenset[Any], shape: tuple[Dim, ...]
@@ -142,3 +173,24 @@ class ScoreReader:
             except UnstructuredError:
                 return {"mask": allowed}
             return dict(zip(("ranges", "labels"), operands, strict=False))
+
+
+def _period(node: Node) -> tuple[Node, int] | None:
+    """If the node holds one block again and again along its first dimension: that, and its rows."""
+    shape, copies = tensor_type(node).shape, node
+    while called(copies) in ("reshape", "unsqueeze"):
+        copies = operand(copies)
+    if called(copies) not in ("expand", "repeat"):
+        return None
+    block, whole = operand(copies), tensor_type(copies).shape
+    own = (*[1] * len(whole), *tensor_type(block).shape)[-len(whole) :]
+    leads = own[:-2], shape[1:-2]
+    if (
+        own[1:] != whole[1:]
+        or own[-2:] != shape[-2:]
+        or any(isinstance(n, Size) for n in sum(leads, ()))
+    ):
+        return None
+    matrices, in_a_row = (math.prod(evaluate(n, {}) for n in lead) for lead in leads)
+    rows, rest = divmod(matrices, in_a_row)
+    return None if rest else (block, rows)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import string
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +18,6 @@ from stepgraph.ir import (
     arguments,
     is_float,
     is_item,
-    is_precision_cast,
     is_random,
     item_index,
     operand,
@@ -29,10 +27,10 @@ from stepgraph.ir import (
 from stepgraph.ops import FORBIDDING
 
 from .mask_values import called
-from .scores import Changes, ScoreReader
+from .products import PRODUCTS, before_reshapes, keeps_matrices, query_and_key, reshaped, values_of
+from .scores import Changes, ScoreReader, Selection
 
 aten = torch.ops.aten
-_PRODUCTS = ("matmul", "bmm", "baddbmm", "einsum")
 _X, _DIM = Pattern.any("x"), Pattern.any("dim")
 _LARGEST = Pattern("max", _X, _DIM, True).result(0) | Pattern("amax", _X, [_DIM], True)
 _STABILIZED = _X - (_LARGEST | Pattern("detach", _LARGEST))
@@ -84,29 +82,21 @@ def _maximum_of(stabilized: Node) -> list[Node]:
     return nodes[:-1]
 
 
-def _keeps_matrices(node: Node) -> bool:
-    """Whether it hands on each matrix as it is."""
-    name = called(node)
-    if name in ("reshape", "unsqueeze", "squeeze"):
-        return tensor_type(node).shape[-2:] == tensor_type(operand(node)).shape[-2:]
-    return name in ("clone", "contiguous", "alias") or is_precision_cast(node)
-
-
 def _path_from_product(node: Node, reader: ScoreReader) -> list[Node] | None:
     name = called(node)
-    if name in _PRODUCTS:
+    if name in PRODUCTS:
         return [node]
     if name == "cat":
         sources = arguments(node)["tensors"][:1]
     elif chosen := reader.selection(node):
         sources = [chosen.kept]
-    elif name in ("add", "mul", "sub", "div", "tanh") or (name and _keeps_matrices(node)):
+    elif name in ("add", "mul", "sub", "div", "tanh") or (name and keeps_matrices(node)):
         sources = node.args[: 2 if name in ("add", "mul") else 1]
     else:
         return None
     for source in filter(is_float, sources):
         whole = (
-            _keeps_matrices(node)
+            keeps_matrices(node)
             or name == "cat"
             or tensor_type(source).shape == tensor_type(node).shape
         )
@@ -120,11 +110,11 @@ def _path_from_product(node: Node, reader: ScoreReader) -> list[Node] | None:
 def _path_to_product(node: Node, reader: ScoreReader) -> list[Node] | None:
     for user in node.users:
         name = called(user)
-        if name in _PRODUCTS and name != "baddbmm":
+        if name in PRODUCTS and name != "baddbmm":
             return [user]
         chosen = reader.selection(user)
         first_result = is_item(user) and item_index(user) == 0
-        onward = name in ("dropout", "slice") or first_result or _keeps_matrices(user)
+        onward = name in ("dropout", "slice") or first_result or keeps_matrices(user)
         if (onward or (chosen and chosen.kept is node)) and (
             path := _path_to_product(user, reader)
         ):
@@ -142,7 +132,10 @@ class _Walk:
 
     def found(self) -> SpelledOut | str:
         first, *steps, last = self._path
-        operands, values = self._factors(first), self._values(last, steps[-1])
+        operands, values = (
+            query_and_key(self._draft, first),
+            values_of(self._draft, last, steps[-1]),
+        )
         if not (operands and values) or tensor_type(first).dtype != tensor_type(last).dtype:
             return "its products have another form"
         self._lead = _lead_of([first, *steps], operands)
@@ -159,9 +152,7 @@ class _Walk:
         for source, node in zip(self._path, steps, strict=False):
             step = self._on_weights if weights else self._on_scores
             weights |= node is softmax
-            if not (
-                node is softmax or is_item(node) or _keeps_matrices(node) or step(source, node)
-            ):
+            if not (node is softmax or is_item(node) or keeps_matrices(node) or step(source, node)):
                 return f"its scores or weights pass through a {called(node)} of another form"
         if ("sinks" in self._options) != self._sinks_are_cut:
             return "its weights are cut"
@@ -176,23 +167,19 @@ class _Walk:
         name, changes, options = called(node), self._changes, self._options
         if parts := _STABILIZED.match(node):
             following = self._path[self._path.index(node) + 1 :]
-            last = called(next(n for n in following if not _keeps_matrices(n))) == "softmax"
+            last = called(next(n for n in following if not keeps_matrices(n))) == "softmax"
             return last and parts["dim"] in (-1, len(tensor_type(node).shape) - 1)
         if "sinks" in options:
             return False
         if name == "cat":
             return self._take_sinks(node)
         if chosen := self._reader.selection(node):
-            if changes.mask:
-                return False
-            mask = chosen.mask("both" if changes.added else "product")
-            changes.mask = mask._replace(node=self._beside_scores(mask.node, node))
-            return True
+            return self._forbid(chosen, node)
         if name == "tanh":
             untouched = not (changes.mask or changes.added or "softcap" in options)
             options["softcap"] = 1.0
             return untouched
-        (other,) = [x for x in node.args[:2] if x is not source] or [None]
+        other: Any = next((x for x in node.args[:2] if x is not source), None)
         given = arguments(node)
         if other is None or given.get("alpha", 1) != 1 or given.get("rounding_mode"):
             return False
@@ -207,7 +194,11 @@ class _Walk:
         if not per_query or changes.mask or changes.added or "softcap" in options:
             return False
         factor = other if isinstance(other, Size) else self._beside_scores(other, node)
-        scaled = self._draft.emit(node.target, self._draft.cast(self._query, torch.float32), factor)
+        scaled = self._draft.emit(
+            aten.mul.Tensor if name == "mul" else aten.div.Tensor,
+            self._draft.cast(self._query, torch.float32),
+            factor,
+        )
         self._query = self._draft.cast(scaled, tensor_type(self._query).dtype)
         return True
 
@@ -229,6 +220,17 @@ class _Walk:
             return False
         self._changes.mask = mask._replace(fill=-math.inf)
         return mask[:2] == chosen.mask("")[:2]
+
+    def _forbid(self, chosen: Selection, scores: Node) -> bool:
+        earlier, values = self._changes.mask, self._reader.values
+        mask = chosen.mask("both" if self._changes.added else "product")
+        mask = mask._replace(node=self._beside_scores(mask.node, scores))
+        if earlier:
+            both = (values.is_among(each.node, each.allowing) for each in (earlier, mask))
+            node = self._draft.emit(aten.logical_and.default, *both)
+            mask = mask._replace(node=node, allowing=frozenset({True}))
+        self._changes.mask = mask
+        return not earlier or earlier[2:] == mask[2:] or earlier.fill == mask.fill == -math.inf
 
     def _scale(self, factor: Any) -> bool:
         if not (isinstance(factor, int | float) and 0 < factor < math.inf):
@@ -277,72 +279,6 @@ class _Walk:
                 return self._draft.cast(operand(inner), tensor_type(x).dtype)
         return x
 
-    def _factors(self, product: Node) -> tuple[Node, Node] | None:
-        """Query and key, `[..., positions, width]`."""
-        if called(product) != "einsum":
-            query, key = product.args[-2:] if called(product) == "baddbmm" else product.args
-            assert isinstance(query, Node) and isinstance(key, Node)
-            matrices = all(len(tensor_type(x).shape) > 1 for x in (query, key))
-            return (query, self._transposed(key)) if matrices else None
-        letters, result = _letters(product)
-        summed = {letter for own in letters.values() for letter in own} - {*result}
-        if len(letters) != 2 or len(summed) != 1:
-            return None
-        query, key = sorted(letters, key=lambda x: result[-1] in letters[x])
-        arranged = [
-            self._arranged(x, letters[x], result[:-2], position + "".join(summed))
-            for x, position in ((query, result[-2]), (key, result[-1]))
-        ]
-        return (arranged[0], arranged[1]) if arranged[0] and arranged[1] else None
-
-    def _values(self, product: Node, weights: Node) -> tuple[Node, Sequence[int]] | None:
-        """The values, `[..., keys, width]`, and the order of the product's dimensions."""
-        shape = tensor_type(weights).shape
-        if called(product) != "einsum":
-            value = operand(product, 1)
-            fits = value is not weights and len(tensor_type(value).shape) > 1
-            return (
-                (value, range(len(shape)))
-                if fits and tensor_type(product).shape[:-1] == shape[:-1]
-                else None
-            )
-        letters, result = _letters(product)
-        own, others = letters.get(weights, ""), [x for x in letters if x is not weights]
-        width = "".join({*result} - {*own})
-        if len(others) != 1 or len(width) != 1 or sorted(result) != sorted(own[:-1] + width):
-            return None
-        order = [(own[:-1] + width).index(letter) for letter in result]
-        value = self._arranged(others[0], letters[others[0]], own[:-2], own[-1] + width)
-        expected = [(*shape[:-1], None)[dim] for dim in order]
-        fits = all(
-            a in (b, None) for a, b in zip(expected, tensor_type(product).shape, strict=True)
-        )
-        return (value, order) if value and fits else None
-
-    def _arranged(self, x: Node, letters: str, lead: str, last: str) -> Node | None:
-        """With its dimensions in the order `lead + last`; it may lack those of `lead`."""
-        order = [letters.index(letter) for letter in lead + last if letter in letters]
-        if len(order) != len(letters) or not {*last} <= {*letters}:
-            return None
-        sizes = dict(zip(letters, tensor_type(x).shape, strict=True))
-        x = x if order == sorted(order) else self._draft.emit(aten.permute.default, x, order)
-        return self._reshaped(x, [sizes.get(letter, 1) for letter in lead + last])
-
-    def _transposed(self, x: Node) -> Node:
-        inner, rank = uncast(x), len(tensor_type(x).shape)
-        order = list(range(rank))
-        if inner.target is aten.transpose.int:
-            _, a, b = arguments(inner).values()
-            order[a], order[b] = order[b], order[a]
-        elif inner.target is aten.permute.default:
-            order = [dim % rank for dim in arguments(inner)["dims"]]
-        else:
-            return self._draft.emit(aten.transpose.int, x, -2, -1)
-        order[-2:], source = order[:-3:-1], operand(inner)
-        if order != sorted(order):
-            source = self._draft.emit(aten.permute.default, source, order)
-        return self._draft.cast(source, tensor_type(x).dtype)
-
     def _as_heads(self, x: Node, scores: Node | None, shared: bool = False) -> Node:
         """A factor of `scores`, with 4 dimensions. If `shared`, one head may serve them all."""
         x = self._beside_scores(x, scores) if scores else x
@@ -357,33 +293,22 @@ class _Walk:
         if lead == self._lead or len(own) <= 2:
             return x
         if all(size == 1 for size in own[:-2]):
-            return self._reshaped(x, own[-2:])
+            return reshaped(self._draft, x, own[-2:])
         if lead[-1] != self._lead[1]:
             whole, target = lead, self._lead
         elif all(size == 1 for size in own[:-3]):
-            return self._reshaped(x, own[-3:])
+            return reshaped(self._draft, x, own[-3:])
         else:
             whole, target = (*lead[:-1], own[-3]), (self._lead[0], own[-3])
         if own[:-2] != whole:
             x = self._draft.emit(aten.expand.default, x, [*whole, *own[-2:]])
-        return self._reshaped(x, [*target, *own[-2:]])
-
-    def _reshaped(self, x: Node, shape: Sequence[Dim]) -> Node:
-        for source in (x, _before_reshapes(x)):
-            if tensor_type(source).shape == tuple(shape):
-                return self._draft.cast(source, tensor_type(x).dtype)
-        return self._draft.emit(aten.reshape.default, x, list(shape))
-
-
-def _before_reshapes(x: Node) -> Node:
-    inner = uncast(x)
-    return operand(inner) if inner.target is aten.reshape.default and _keeps_matrices(inner) else x
+        return reshaped(self._draft, x, [*target, *own[-2:]])
 
 
 def _lead_of(path: list[Node], factors: Sequence[Node]) -> tuple[Dim, ...]:
     """Batch and heads, as the model has them anywhere along the way."""
     lead = tensor_type(path[0]).shape[:-2]
-    whole = [_before_reshapes(x) for x in factors if tensor_type(x).shape[:-2] == lead]
+    whole = [before_reshapes(x) for x in factors if tensor_type(x).shape[:-2] == lead]
     for shape in (tensor_type(x).shape for x in (*path, *whole) if is_float(x)):
         if len(shape) == 4 and isinstance(shape[1], int):
             return shape[:2]
@@ -394,21 +319,3 @@ def _count(sizes: Sequence[Dim]) -> Dim:
     static = math.prod(size for size in sizes if isinstance(size, int))
     dynamic = [f"({size})" for size in sizes if isinstance(size, Size)]
     return Size("*".join([str(static), *dynamic])) if dynamic else static
-
-
-def _letters(einsum: Node) -> tuple[dict[Node, str], str]:
-    """Those of each operand and of the result, with no `...`; or nothing, for odd forms."""
-    given = arguments(einsum)
-    operands, _, result = given["equation"].replace(" ", "").partition("->")
-    spare = "".join(letter for letter in string.ascii_letters if letter not in given["equation"])
-
-    def in_full(letters: str, of: Node) -> str:
-        hidden = len(tensor_type(of).shape) - len(letters.replace("...", ""))
-        return letters.replace("...", spare[len(spare) - hidden :])
-
-    letters = {
-        x: in_full(own, x) for x, own in zip(given["tensors"], operands.split(","), strict=True)
-    }
-    distinct = all(len({*own}) == len(own) for own in letters.values())
-    fits = result and distinct and len(letters) == len(given["tensors"])
-    return (letters, in_full(result, einsum)) if fits else ({}, "")

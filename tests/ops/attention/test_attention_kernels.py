@@ -236,6 +236,16 @@ def test_a_trained_bias(context, shape, dtype):
     check(context, heads(130, 200, counts=(4, 2)), None, 0.1, trained=["bias"], bias=bias)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_bias_that_repeats_along_the_batch(context, dtype):
+    options = None, 0.0, False, None
+    assert_matches(
+        lambda _, q, k, v, bias: fused_attention.run(context, q, k, v, *options, bias=bias),
+        lambda _, q, k, v, bias: spelled_out(q, k, v, *options, 0, bias=bias.repeat(4, 1, 1, 1)),
+        [*heads(49, 49, width=32, batches=12), torch.randn(3, 3, 49, 49, device="cuda").to(dtype)],
+    )
+
+
 @each_dtype
 @pytest.mark.parametrize("width", [64, 128, 256])
 @pytest.mark.parametrize("p", [0.0, 0.1])
@@ -264,3 +274,16 @@ def test_a_bias_as_low_as_the_fill_gives_forbidden_keys_weight(context):
     bias = torch.where(torch.arange(333, device="cuda") < 100, LOWEST, 0)
     more = {"fill": LOWEST, "fill_replaces": "product"}
     check(context, heads(333, 333), is_causal=True, bias=bias, **more)
+
+
+@pytest.mark.parametrize("size", [1, 400])
+def test_a_mild_fill_is_skipped_only_while_no_score_can_outweigh_it(context, size):
+    query, key, value = heads(200, 200)
+    query[..., 0], key[..., 0], key[:, :, 150, 0] = size, 0, size
+    options = None, 0.0, True, None
+    found = fused_attention.run(context, query, key, value, *options, fill=-1e4)
+    exact = spelled_out(query.double(), key.double(), value.double(), *options, 0, fill=-1e4)
+    assert (found - exact).norm() / exact.norm() <= TOLERANCE[query.dtype]
+    value[:, :, 150] = torch.nan
+    first = fused_attention.run(context, query, key, value, *options, fill=-1e4)[:, :, :128]
+    assert first.isfinite().all() == (size == 1)

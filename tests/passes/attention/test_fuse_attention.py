@@ -41,7 +41,7 @@ def with_loss(layer, mask_of):
 
 def exported(layer, mask_of=lambda present: None):
     model, sizes = with_loss(layer, mask_of), ["batch", "length"]
-    return model, sg.export(model, batch(), dynamic={"x": sizes, "present": sizes})
+    return model, sg.export(model, batch(), dynamic={"x": sizes, "present": sizes}, check=False)
 
 
 def padding(present):

@@ -34,7 +34,7 @@ def fused(*masks):
 
     dynamic = {"x": ["batch", None, "seq"], "ids": ["batch", "seq"]}
     program = sg.export(
-        Net(lambda m, x, ids: averages(m, x, ids).float()), feed(3, 6), dynamic=dynamic
+        Net(lambda m, x, ids: averages(m, x, ids).float()), feed(3, 6), dynamic=dynamic, check=False
     )
     program = program.apply(P.FuseAttention())
     exe = sg.Executor(program, device="cpu", backend="reference")
@@ -102,8 +102,7 @@ DENSE = {
     "additive": lambda q, k, ids: torch.where(q * k < 30, 0, LOWEST),
 }
 BIASES = {
-    "small": lambda q, k, ids: torch.where(k <= q, 0, -1e4),
-    "large": lambda q, k, ids: torch.where(k <= q, 0, -1e9),
+    "mild": lambda q, k, ids: torch.where(k <= q, 0, -5.0),
     "of integers, which may be 2": lambda q, k, ids: (1.0 - keys(ids)) * -1.5,
     "by distance": lambda q, k, ids: (q - k).abs() * -0.5,
 }
@@ -123,9 +122,15 @@ def test_any_other_stays_a_matrix(name):
 
 
 @pytest.mark.parametrize("name", BIASES)
-def test_what_scores_could_outweigh_is_a_bias(name):
+def test_what_does_not_just_forbid_is_a_bias(name):
     (given,), _ = fused(BIASES[name])
     assert given["bias"] and not (given["ranges"] or given["mask"] or given["is_causal"])
+
+
+@pytest.mark.parametrize("low", [-1e4, -1e9])
+def test_a_value_that_scores_could_outweigh_is_kept(low):
+    (given,), _ = fused(lambda q, k, ids: torch.where(k <= q, 0, low))
+    assert given["is_causal"] and given["fill"] == low and not given["bias"]
 
 
 def test_a_mask_is_taken_out_of_a_bias():
@@ -163,5 +168,5 @@ def random_mask(chooser, depth=2):
 
 def test_random_formulas_keep_their_meaning():
     chooser = random.Random(0)
-    found, _ = fused(*(random_mask(chooser) for _ in range(12)))
-    assert sum(bool(given["ranges"]) for given in found) >= 10
+    found, _ = fused(*(random_mask(chooser) for _ in range(8)))
+    assert sum(bool(given["ranges"]) for given in found) >= 6

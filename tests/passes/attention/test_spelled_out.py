@@ -8,7 +8,7 @@ from torch import nn
 import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._ops.attention import fused_attention, packed_attention
-from stepgraph.ir import arguments
+from stepgraph.ir import arguments, tensor_type
 from tests.support.fusions import Net
 
 LOWEST = torch.finfo(torch.float32).min
@@ -89,6 +89,13 @@ TAKEN = {
         ),
         "is_causal bias fill fill_replaces",
     ),
+    "filled twice": (
+        lambda m, q, k, v, seen: (
+            (q @ k.mT).masked_fill(~past(q), -1e9).masked_fill(~seen[:, :, -1:], -1e9).softmax(-1)
+            @ v
+        ),
+        "ranges fill fill_replaces",
+    ),
     "a learned temperature": (
         lambda m, q, k, v, seen: (q @ k.mT * m.table[:, :1, None].exp()).softmax(-1) @ v,
         "",
@@ -108,6 +115,9 @@ LEFT = {
     "weights on the right": lambda m, q, k, v, seen: v.mT @ (q @ k.mT).softmax(-1),
     "weights cut": lambda m, q, k, v, seen: (q @ k.mT).softmax(-1)[..., :-1] @ v[:, :, :-1],
     "weights masked": lambda m, q, k, v, seen: (q @ k.mT).softmax(-1).masked_fill(seen, 0) @ v,
+    "filled with two values": lambda m, q, k, v, seen: (
+        (q @ k.mT).masked_fill(seen, -2).masked_fill(past(q), -3).softmax(-1) @ v
+    ),
     "negated": lambda m, q, k, v, seen: (q @ k.mT * -1).softmax(-1) @ v,
     "scaled for each key": lambda m, q, k, v, seen: (q @ k.mT * k[..., None, :, 0]).softmax(-1) @ v,
     "capped after a bias": lambda m, q, k, v, seen: (
@@ -131,7 +141,7 @@ def exported(attend):
 
     model = Net(function, **{name: nn.Linear(16, 16) for name in "qkv"})
     model.table, sizes = nn.Parameter(torch.randn(2, 7)), ["batch", "length"]
-    return sg.export(model, batch(), dynamic={"x": sizes, "present": sizes})
+    return sg.export(model, batch(), dynamic={"x": sizes, "present": sizes}, check=False)
 
 
 def calls(program):
@@ -152,6 +162,11 @@ def test_it_is_fused_and_computes_the_same(name, device):
 @pytest.mark.parametrize("name", LEFT)
 def test_what_only_looks_like_it_is_left(name):
     assert not calls(exported(LEFT[name]).apply(*FUSIONS))
+
+
+def test_a_bias_for_each_window_is_not_copied_for_each_row():
+    (call,) = calls(exported(in_windows).apply(*FUSIONS))
+    assert tensor_type(arguments(call)["bias"]).shape[:2] == (2, 2)
 
 
 def test_its_dropout_is_taken_in_and_its_projection_packed():

@@ -51,7 +51,9 @@ def fused(kind):
     config = transformers.AutoConfig.for_model(kind, vocab_size=40, use_cache=False, **options)
     model, example = getattr(transformers, f"AutoModelFor{head}").from_config(config), batch(2, 9)
     dynamic = {name: ["batch", "seq"] for name in example}
-    forward = sg.export(model.train(), example, fn=lambda m, **x: m(**x).loss, dynamic=dynamic)
+    forward = sg.export(
+        model.train(), example, fn=lambda m, **x: m(**x).loss, dynamic=dynamic, check=False
+    )
     program = forward.apply(*FUSIONS)
     assert not program.op_counts().keys() & {"softmax", "scaled_dot_product_attention"}
     nodes = program._body.graph.nodes

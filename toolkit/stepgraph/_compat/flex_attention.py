@@ -38,9 +38,8 @@ def leave_out_blocks(patches: Patches) -> None:
 
     def of_one_block(_: Any, blocks: Any, mask_mod: Any, lengths: Any, *sizes: int) -> Any:
         count = torch.ones(1, 1, 1, dtype=torch.int32)
-        return flex.BlockMask(
-            lengths, count, count[None] - 1, *[None] * 6, (_WHOLE, _WHOLE), mask_mod
-        )  # type: ignore[call-arg, arg-type]
+        fields: Any = lengths, count, count[None] - 1, *[None] * 6, (_WHOLE, _WHOLE), mask_mod
+        return flex.BlockMask(*fields)
 
     patches.wrap(flex, "create_mask", lambda *_: None)
     patches.wrap(flex, "_convert_mask_to_block_mask", lambda *_, **options: (None, None))

@@ -1,5 +1,13 @@
 """The passes that belong to no one op. Importing this registers them."""
 
-from . import assignments, checks, joins, peepholes, rematerialize, repeats
+from . import assignments, checks, joins, peepholes, rematerialize, repeats, small_tables
 
-__all__ = ["assignments", "checks", "joins", "peepholes", "rematerialize", "repeats"]
+__all__ = [
+    "assignments",
+    "checks",
+    "joins",
+    "peepholes",
+    "rematerialize",
+    "repeats",
+    "small_tables",
+]

@@ -47,7 +47,8 @@ def fused_attention(
 
     Without a `fill` such a key has no weight, and a query that sees none gives zeros. The fill
     stands in the place of what `fill_replaces` names: "product", "bias" or "both". `sinks` holds
-    for each head the score of one more key, whose value is zero.
+    for each head the score of one more key, whose value is zero. A bias whose batch divides that
+    of the heads is repeated along it.
     """
     return attend(Call.of(**locals()))
 

@@ -68,6 +68,13 @@ class Call:
         changes = self.bias, self.finite_fill, self.softcap, self.sinks
         return any(change is not None for change in changes)
 
+    def repeated_bias(self) -> Tensor | None:
+        """The bias, so that it broadcasts to the scores."""
+        bias, batches = self.bias, self.sources[0].shape[0]
+        if bias is None or bias.dim() < 4 or bias.shape[0] in (batches, 1):
+            return bias
+        return bias.repeat(batches // bias.shape[0], 1, 1, 1)
+
     def check(self) -> None:
         """The kernels trust these, and a program may come from a file."""
         query, key, _ = self.parts()
@@ -75,7 +82,8 @@ class Call:
         ranges, labels = self.ranges, self.labels
         fits = [
             self.included_bias is None or self.included_bias.shape == self.sources[0].shape[-1:],
-            all(x is None or _broadcasts(x.shape, scores) for x in (self.mask, self.bias)),
+            self.mask is None or _broadcasts(self.mask.shape, scores),
+            self.bias is None or _repeats(self.bias.shape, scores),
             self.sinks is None or self.sinks.shape == (self.heads,),
             self.fill_replaces in ("", "product", "bias", "both"),
             self.softcap is None or self.softcap > 0,
@@ -95,6 +103,12 @@ class Call:
 def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
     ends = zip(reversed(shape), reversed(to), strict=False)
     return len(shape) <= len(to) and all(size == whole or size == 1 for size, whole in ends)
+
+
+def _repeats(shape: Sequence[int], to: Sequence[int]) -> bool:
+    if len(shape) == len(to) == 4 and shape[0] and to[0] % shape[0] == 0:
+        return _broadcasts(shape[1:], to[1:])
+    return _broadcasts(shape, to)
 
 
 def unsupported_heads(heads: Sequence[Any], dropout_p: float, scale: float | None) -> str:

@@ -46,7 +46,8 @@ def _unsupported_by_triton(**arguments: Any) -> str:
     if gpu.major < 8 or not importlib.util.find_spec("triton"):
         return "the Triton kernel needs Triton, and an Ampere GPU or a later one"
     wide = max(x.shape[-1] for x in call.parts()) > 128
-    if wide and gpu.shared_memory_per_block_optin < _SHARED_MEMORY_FOR_WIDE_HEADS:
+    room = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    if wide and room < _SHARED_MEMORY_FOR_WIDE_HEADS:
         return "this GPU has too little shared memory for heads wider than 128"
     return _unsupported(call)
 
@@ -72,7 +73,8 @@ for _op in (fused_attention, packed_attention):
 
 
 def _attend(call: Call, on_hopper: bool) -> Tensor:
-    sources, bias, sinks = call.sources, call.bias, call.sinks
+    sources, sinks = call.sources, call.sinks
+    bias = call.bias if on_hopper else call.repeated_bias()
     if len(sources) == 1:
         sources = [sources[0].unflatten(2, (call.heads + 2 * call.key_heads, -1)).transpose(1, 2)]
     query, value = sources[0], sources[-1]

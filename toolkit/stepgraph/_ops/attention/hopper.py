@@ -53,10 +53,10 @@ def _in_tiles(bias: Tensor) -> Tensor:
 
 
 def _from_tiles(gradient: Tensor, given: Operands) -> Tensor:
-    """`[batch, head, query, key]`, summed over the first two where the bias is broadcast."""
+    """`[batch, head, query, key]`, with the bias's batch."""
     assert given.bias is not None
-    if shared := [dim for dim in (0, 1) if given.bias.shape[dim] != gradient.shape[dim]]:
-        gradient = gradient.sum(shared, keepdim=True, dtype=torch.float32)
+    if len(gradient) != len(given.bias):
+        gradient = gradient.unflatten(0, (-1, len(given.bias))).sum(0, dtype=torch.float32)
     batches, heads, rows, columns, _ = gradient.shape
     shape = (batches, heads, rows, *_ROWS, columns, *_COLUMNS)
     cut = gradient.view([shape[dim] for dim in _TO_THREADS])
@@ -67,9 +67,9 @@ def _from_tiles(gradient: Tensor, given: Operands) -> Tensor:
 
 def _describe_bias(tiles: Tensor | None) -> Any:
     if tiles is None:
-        return extension().BiasTiles(0, False, 0, 0, 0, 0)
+        return extension().BiasTiles(0, False, 1, 0, 0, 0, 0)
     steps = [tiles.stride(dim) // TILE**2 if tiles.shape[dim] > 1 else 0 for dim in range(4)]
-    return extension().BiasTiles(address(tiles), tiles.dtype == torch.float32, *steps)
+    return extension().BiasTiles(address(tiles), tiles.dtype == torch.float32, len(tiles), *steps)
 
 
 def _describe_heads(x: Tensor) -> Any:

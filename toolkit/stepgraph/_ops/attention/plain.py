@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -38,16 +39,15 @@ def attend(call: Call) -> Tensor:
 def _allowed(call: Call) -> Tensor | None:
     if call.ranges is None or call.labels is None:
         return call.mask
-    allowed = None
-    for alternative in range(call.labels.shape[0]):
-        inside = None
-        for term in range(call.labels.shape[1]):
-            bounds, labels = call.ranges[alternative, term], call.labels[alternative, term]
-            lowest, highest, labels = bounds[0, ..., None], bounds[1, ..., None], labels[:, :, None]
-            within = (lowest <= labels) & (labels <= highest)
-            inside = within if inside is None else inside & within
-        allowed = inside if allowed is None else allowed | inside
-    return allowed
+
+    def term(ranges: Tensor, labels: Tensor) -> Tensor:
+        labels = labels[:, :, None]
+        return (ranges[0, ..., None] <= labels) & (labels <= ranges[1, ..., None])
+
+    def alternative(ranges: Tensor, labels: Tensor) -> Tensor:
+        return functools.reduce(torch.logical_and, map(term, ranges, labels))
+
+    return functools.reduce(torch.logical_or, map(alternative, call.ranges, call.labels))
 
 
 def _spelled_out(
@@ -59,7 +59,8 @@ def _spelled_out(
     scores = query.to(dtype) @ key.to(dtype).transpose(-1, -2) * scale
     if call.softcap is not None:
         scores = (scores / call.softcap).tanh() * call.softcap
-    bias = None if call.bias is None else call.bias.to(dtype)
+    bias = call.repeated_bias()
+    bias = None if bias is None else bias.to(dtype)
     if allowed is not None:
         replaced = "both" if call.fill is None else call.fill_replaces
         if replaced in ("product", "both"):

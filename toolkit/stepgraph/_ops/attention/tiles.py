@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from .call import FORBIDDING, Call
 
 TILE = 64  # kAttentionTile in csrc/attention/attention.h
 _SLOTS = 16
+_UNDERFLOW = 104  # e to the minus this is 0 in fp32
 
 
 def tile_count(positions: int) -> int:
@@ -34,14 +36,25 @@ def map_of(
     elif ranges is None:
         ranges = like.new_zeros((1, 1, 2, 1, 1, queries), dtype=torch.int64)
         labels = like.new_zeros((1, 1, 1, 1, keys), dtype=torch.int64)
-    # A finite fill leaves a key its weight, unless some other key scores far higher.
-    fill, visit_all = call.finite_fill, None
-    if fill is not None and fill > FORBIDDING:
-        visit_all = like.new_ones((), dtype=torch.bool)
-    elif fill is not None and call.bias is not None:
-        visit_all = (call.bias.detach().float() < FORBIDDING / 2).any()
+    fill = call.finite_fill
+    visit_all = None if fill is None else _may_outweigh(call, fill)
     tiles = _map(mask, ranges, labels, visit_all, call.is_causal, fill is not None, list(owned))
     return tiles, ranges, labels
+
+
+def _may_outweigh(call: Call, fill: float) -> Tensor | None:
+    """Whether scores can differ so much that a forbidden key keeps some weight. None is no.
+
+    They cannot if each product and each bias is within a quarter of the fill, less the exponent at
+    which fp32 underflows. A product is at most the larger square of its factors' norms.
+    """
+    limit, (query, key, _) = (-fill - _UNDERFLOW) / 4, call.parts()
+    sizes = [] if call.bias is None else [call.bias.detach().float().abs()]
+    if fill > FORBIDDING and not (call.softcap and call.softcap <= limit):
+        scale = query.shape[3] ** -0.5 if call.scale is None else call.scale
+        sizes += [x.detach().float().square().sum(3) * scale for x in (query, key)]
+    within = [(size <= limit).all() for size in sizes]
+    return ~functools.reduce(torch.logical_and, within) if within else None
 
 
 def _sizes(queries: int, keys: int, dense: bool) -> dict[str, int]:
