@@ -26,6 +26,7 @@ _CHOICES = frozenset(
      "bernoulli", "round", "floor", "ceil", "trunc", "sign", "bucketize", "searchsorted",
      "gt", "ge", "lt", "le", "eq", "ne"]
 )  # fmt: skip
+_SAMPLES = 4096
 
 
 def attention_without_draws(
@@ -98,16 +99,24 @@ class Lockstep(TorchDispatchMode):
         floats = [x for x in tensors_in(args) if x.is_floating_point()]
         if not floats:
             return args
-        copies = [x.to("cpu", copy=True) for x in floats]
+        copies = [x.to("cpu", copy=True, memory_format=torch.contiguous_format) for x in floats]
         earlier = self._chosen_from[op, tuple((x.dtype, x.shape) for x in floats)]
         if self.leads:
             earlier.append(copies)
             return args
-        distances = [max(map(_relative_distance, copies, each)) for each in earlier]
-        if min(distances, default=1.0) > self._near:
+        # Each layer has left a candidate, so whole tensors are compared only with the likeliest.
+        likeliest = min(earlier, key=lambda each: _distance(copies, each, _SAMPLES), default=None)
+        if likeliest is None or _distance(copies, likeliest) > self._near:
             return args
-        nearest = dict(zip(map(id, floats), earlier[distances.index(min(distances))], strict=True))
+        nearest = dict(zip(map(id, floats), likeliest, strict=True))
         return map_tensors(lambda x: nearest[id(x)].to(x.device) if id(x) in nearest else x, args)
+
+
+def _distance(xs: list[Tensor], ys: list[Tensor], samples: int | None = None) -> float:
+    def sample(x: Tensor) -> Tensor:
+        return x.view(-1)[:: x.numel() // samples | 1] if samples else x
+
+    return max(map(_relative_distance, map(sample, xs), map(sample, ys)))
 
 
 def _relative_distance(x: Tensor, y: Tensor) -> float:

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stepgraph._compat.recording import without_modes
+
 _WHOLE = 2**14  # elements; a tensor up to this size is its own sketch
 _WIDTH = 1021  # a prime, so that a column of the sketch does not follow one of the tensor
 _ROWS_AT_ONCE = 4096
@@ -27,6 +29,7 @@ class Sketch:
     numbers: Tensor  # if it is large: the sum of the finite elements, and of flags for the others
 
     @staticmethod
+    @without_modes()  # Lockstep would keep a copy of each tensor that is compared here
     def of(tensor: Tensor) -> Sketch:
         dtype, shape = tensor.dtype, tuple(tensor.shape)
         x = tensor.detach().to_dense()

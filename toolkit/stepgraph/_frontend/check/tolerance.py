@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from stepgraph._compat.recording import without_modes
 from stepgraph._ir.body import Body
 from stepgraph._ir.nodes import is_float, is_view, tensor_type
 from stepgraph._ir.op import op_name
@@ -45,9 +46,11 @@ class Rounding:
         if node not in self._errors or value.dtype.itemsize == 1:
             return value
         exact: Tensor = value.detach()
-        error = torch.empty_like(exact).uniform_(-1, 1, generator=self._generator)
-        is_ordinary = exact.abs() < torch.finfo(exact.dtype).max / 2
-        return value + (error * self._errors[node] * exact).where(is_ordinary, 0)
+        with without_modes():  # these draws and comparisons are not the model's
+            error = torch.empty_like(exact).uniform_(-1, 1, generator=self._generator)
+            is_ordinary = exact.abs() < torch.finfo(exact.dtype).max / 2
+            error = (error * self._errors[node] * exact).where(is_ordinary, 0)
+        return value + error
 
 
 def _error(node: Node, device: torch.device) -> float:
