@@ -61,12 +61,12 @@ def test_no_grad_in_an_emitted_function_stops_gradients():
     assert_runs_like_eager(program, model, [rows(3)], fn)
 
 
-def test_the_loss_of_a_functions_own_backward_is_reported():
+def test_the_loss_of_a_functions_own_backward_is_refused():
     class Rounded(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.round())
         backward = staticmethod(lambda ctx, gradient: gradient)
 
-    with pytest.warns(UserWarning, match="not its own backward"):
+    with pytest.raises(sg.StepgraphError, match="not its own backward"):
         sg.export(Toy(), rows(3)).apply(after_tanh(Rounded.apply))
 
 

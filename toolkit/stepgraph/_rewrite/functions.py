@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import traceback
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -144,12 +143,10 @@ class _Recorder(TorchDispatchMode):
     def _without_gradients(self, args: Any, kwargs: Any) -> Any:
         """The arguments of an op under `no_grad`, in a forward that is yet to be differentiated."""
         if inside_function_forward():
-            warnings.warn(
-                "draft.emit keeps an autograd.Function's forward, and not its own backward; for a "
-                "straight-through gradient, write x + (f(x) - x).detach()",
-                stacklevel=1,
+            raise StepgraphError(
+                "draft.emit would keep an autograd.Function's forward, and not its own backward.",
+                "call the forward's ops; for a straight-through gradient, x + (f(x) - x).detach()",
             )
-            return args, kwargs
         return map_arg(
             (args, kwargs), lambda n: self._draft.emit(aten.detach.default, n) if is_float(n) else n
         )
