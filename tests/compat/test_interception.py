@@ -59,6 +59,13 @@ def test_seeds_and_saved_tensors(patches):
     assert seen == [hooks, "seed"]
 
 
+def test_an_unseeded_generator(patches):
+    patches.unseeded_generators(lambda original, generator: "asked")
+    generator = torch.Generator()
+    assert generator.seed() == "asked" and isinstance(torch.default_generator, torch.Generator)
+    assert torch.rand(2, generator=generator).shape == (2,)
+
+
 def test_questions(patches):
     bound, here = torch.compiler.is_compiling, sys._getframe()
     patches.as_if_compiled(lambda frame: frame)

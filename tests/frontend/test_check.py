@@ -10,9 +10,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.compiler import is_compiling
 from torch.utils.checkpoint import checkpoint
+from transformers.utils import is_torchdynamo_compiling
 
 import stepgraph as sg
 from stepgraph._frontend.check import sizes
+from stepgraph._frontend.check.lockstep import Lockstep
 from stepgraph._frontend.check.sketches import Sketch
 from tests.frontend.toys import Toy, check, marked_line, refused, rows
 from tests.support.eager import assert_runs_like_eager
@@ -270,25 +272,43 @@ def test_the_users_code_takes_its_eager_branch(ask):
     check(lambda m, x: m.a(x) if ask() or torch.compiler.is_compiling() else m.b(x))
 
 
-def test_an_eager_branch_on_data():
-    def guarded(limit):
-        def fn(m, x):
-            if not torch.compiler.is_compiling() and x.abs().max() > limit:  # here
-                x = x.clamp(-limit, limit)
-            return m(x)
+@pytest.mark.parametrize(
+    ("ask", "read"),
+    [(is_compiling, lambda x: x), (is_torchdynamo_compiling, lambda x: x.item())],
+    ids=["tensor", "number"],
+)
+def test_an_eager_guard_that_the_example_does_not_trip(ask, read):
+    def fn(m, x):
+        if not ask() and (largest := read(x.abs().max())) > 100:
+            x = x.clamp(-100, 100)
+        elif not ask():
+            f"{largest:.2f}"
+        return m(x)
 
-        return fn
+    exe = sg.Executor(check(fn), device="cpu")
+    with pytest.raises(sg.StepgraphError, match="asks a question of its data"):
+        exe.run({"x": torch.full((3, 4), 1e3)})
 
-    assert "  check " in str(check(guarded(0.1)))
-    with pytest.warns(UserWarning, match=f"{marked_line(guarded)} asks is_compiling"):
-        sg.export(Toy(), rows(3), fn=guarded(100))
+
+def test_the_closer_look_keeps_no_copy_of_what_it_sketches(monkeypatch):
+    monkeypatch.setattr(Lockstep, "_snapped", lambda *_: pytest.fail("The model makes no choice."))
+    model = nn.Sequential(nn.Linear(4, 5000), TwoFaced(lambda x: 2 * x))
+    with pytest.raises(sg.StepgraphError, match="first difference is in 1 "):
+        sg.export(model, {"input": torch.randn(4, 4)})
+
+
+def test_eager_code_is_left_out_only_for_a_kernel():
+    def guarded(m, x):
+        return m(x * 0 if not is_compiling() and x.numpy().max() > 100 else x)  # here
+
+    refused(guarded, "reads a value into Python")
+    check(lambda m, x: m(x) if is_compiling() or x.data_ptr() else None)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_library_that_computes_something_else_when_compiled():
-    from transformers.utils import is_torchdynamo_compiling
-
-    check(lambda m, x: m.a(x) if is_torchdynamo_compiling() else m.b(x))
+    source = "lambda m, x: m.a(x) if torch.compiler.is_compiling() else m.b(x)"
+    check(eval(compile(source, "/site-packages/library.py", "eval"), {"torch": torch}))
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """A run is an error once something that the program froze has changed, and only then."""
 
 import gc
+import os
 import pickle
 import types
 import weakref
@@ -28,6 +29,7 @@ class Tuned(Toy):
         super().__init__()
         self.temperature, self.step, self.verbose, self.notes = 1.0, 0, False, []
         self.config = types.SimpleNamespace(loss={"weights": [1.0, 2.0], "name": "mse"}, epoch=0)
+        self.a.weight.lift = 1.0
         self.drop, self.act = nn.Dropout(0.0), nn.Tanh()
         self.mask, self.ramp = torch.ones(4), numpy.ones(4, "float32")
 
@@ -37,6 +39,8 @@ class Tuned(Toy):
             repr(self.notes)
         f"step {self.step}"
         gain = self.config.loss["weights"][1] * settings.gain * getattr(self, "extra", 1)
+        gain *= getattr(self.a.weight, "lift", 1) * getattr(self.a.bias, "lift", 1)
+        gain *= int(os.getenv("TOY_GAIN", "1"))
         return (self.latest / self.temperature + shift).pow(self.power).mean() * gain
 
 
@@ -61,6 +65,11 @@ def started():
         (lambda m, set: m.config.loss["weights"].reverse(), r"model.config.loss\['weights'\]"),
         (lambda m, set: set(settings, "gain", 2), "settings.gain"),
         (lambda m, set: set(f"{__name__}.shift", 2), "shift"),
+        (lambda m, set: set(m.a.weight, "lift", 2), "model.a.weight.lift"),
+        (lambda m, set: set(m.a.bias, "lift", 2, raising=False), "model.a.bias.lift"),
+        (lambda m, set: set.__self__.setenv("TOY_GAIN", "2"), r"os.environ\['TOY_GAIN'\]"),
+        (lambda m, set: set(m.a, "bias", None), "model.a.bias"),
+        (lambda m, set: set(m, "a", nn.Linear(4, 7)), "model.a.weight"),
         (lambda m, set: m.mask.zero_(), "model.mask"),
         (lambda m, set: set(m, "mask", torch.zeros(4)), "model.mask"),
         (lambda m, set: m.ramp.fill(2), "model.ramp"),
@@ -94,6 +103,49 @@ def test_what_does_not_matter_is_no_error(started, monkeypatch):
     assert not model.training and not model.a.weight.requires_grad
 
 
+def test_a_harmless_change_beside_a_hook_and_another_dtype(started):
+    model, exe, batch = started
+    model.a.register_forward_hook(lambda module, x, y: 2 * y)
+    model.b.double()
+    model.verbose = True
+    exe.run(batch)
+    model.temperature = 2.0
+    with pytest.raises(sg.StepgraphError, match="temperature"):
+        exe.run(batch)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_what_users_do_to_a_language_model_between_runs():
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=16, num_hidden_layers=1, **sizes)
+    model, batch = transformers.LlamaForCausalLM(config), {"ids": torch.randint(16, (2, 5))}
+    program = sg.export(model, batch, fn=lambda m, ids: m(ids, labels=ids).loss, check=False)
+    exe = sg.Executor(program, device="cpu")
+    model.eval().generate(batch["ids"], max_new_tokens=1)
+    model.to(torch.bfloat16).gradient_checkpointing_enable()
+    config.use_cache = False
+    exe.run(batch)
+    model.model.layers[0].self_attn.scaling = 1.0
+    with pytest.raises(sg.StepgraphError, match="scaling"):
+        exe.run(batch)
+
+
+def test_a_switch_that_changes_a_mask_or_other_data():
+    model = Toy()
+    model.causal = model.clips = False
+
+    def fn(m, x):
+        mask = torch.ones(4, 4).tril() if m.causal else torch.ones(4, 4)
+        return m((x.clamp(max=100) if m.clips else x) @ mask)
+
+    exe = sg.Executor(sg.export(model, rows(3), fn=fn), device="cpu")
+    for model.causal, model.clips in ((True, False), (False, True)):
+        with pytest.raises(sg.StepgraphError, match="from False to True"):
+            exe.run(rows(3))
+
+
 def test_the_run_goes_on_once_the_value_is_back(started):
     model, exe, batch = started
     model.temperature = 2.0
@@ -102,6 +154,16 @@ def test_the_run_goes_on_once_the_value_is_back(started):
     assert sg.Executor(pickle.loads(pickle.dumps(exe.program)), device="cpu").run(batch)
     model.temperature = 1.0
     assert exe.run(batch)
+
+
+def test_a_value_that_one_of_torchs_own_objects_hands_out():
+    model = Toy()
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    exe = sg.Executor(sg.export(model, rows(3), fn=lambda m, x: m(x) * schedule.get_last_lr()[0]))
+    optimizer.step(), schedule.step()
+    with pytest.raises(sg.StepgraphError, match="_last_lr"):
+        exe.run(rows(3))
 
 
 def test_a_threshold_is_noticed_when_it_is_crossed():

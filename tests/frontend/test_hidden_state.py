@@ -8,9 +8,11 @@ import pickle
 import random
 import secrets
 import sys
+import time
 import types
 import uuid
 import weakref
+from time import monotonic
 
 import numpy
 import pytest
@@ -220,11 +222,48 @@ def test_state_at_any_distance(fn, thing, name):
         lambda: secrets.randbelow(9),
         lambda: os.urandom(1)[0],
         lambda: uuid.uuid4().int,
+        lambda: torch.Generator().seed(),
     ],
 )
 def test_a_rare_branch_on_the_systems_randomness(draw):
     with pytest.raises(sg.StepgraphError, match=r"(?s)system's randomness.*test_hidden_state"):
         sg.export(Toy(), rows(3), fn=lambda m, x: m(x * 0 if draw() < 1e-9 else x))
+
+
+def test_a_rare_branch_on_a_torch_generator_of_the_models_own():
+    def fn(m, x):
+        return x if m.thing.seed() == 1 else m.a(x)  # here
+
+    model = holding(torch.Generator().manual_seed(3))
+    refused(fn, "the random generator model.thing", model)
+    assert model.thing.initial_seed() == 3
+
+
+@pytest.mark.parametrize(
+    "is_late", [lambda: int(time.time()) % 9999 == 0, lambda: monotonic() - 5 > 1e12]
+)
+def test_a_rare_branch_on_the_clock(is_late):
+    with pytest.raises(sg.StepgraphError, match=r"(?s)by the clock.*test_hidden_state"):
+        sg.export(Toy(), rows(3), fn=lambda m, x: m(x * 0 if is_late() else x))
+
+
+def test_a_model_may_time_itself():
+    def fn(m, x):
+        start, y = time.perf_counter(), m.a(x)
+        seconds = time.perf_counter() - start
+        f"{seconds:.3f} s, or {round(seconds * 1e3, 1)} ms"
+        return y
+
+    check(fn)
+
+
+def test_a_counter_in_the_environment():
+    def fn(m, x):
+        os.environ["TOY_CALLS"] = str(int(os.getenv("TOY_CALLS", "0")) + 1)  # here
+        return x if os.environ["TOY_CALLS"] == "9" else m.a(x)
+
+    refused(fn, r"os.environ\['TOY_CALLS'\] on every call")
+    assert "TOY_CALLS" not in os.environ
 
 
 def test_a_generator_with_a_fixed_seed_gives_constants():

@@ -29,6 +29,15 @@ _CHECKPOINT_STEPS = (
 _AM_I_COMPILED = {name: getattr(torch.compiler, name) for name in ("is_compiling", "is_exporting")}
 
 
+class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch._C.Generator)
+
+
+class _Generator(torch.Generator, metaclass=_AnyGenerator):
+    pass
+
+
 class TorchPatches(Patches):
     """A `wrapper` is called with the original function, and then with its arguments."""
 
@@ -87,6 +96,11 @@ class TorchPatches(Patches):
         owners, names = (torch, torch.random, torch.cuda), ("manual_seed", "seed", "set_rng_state")
         for owner, name in itertools.product(owners, names):
             self.wrap(owner, name, wrapper)
+
+    def unseeded_generators(self, wrapper: Callable[..., Any]) -> None:
+        """Around `torch.Generator().seed()`. Only a subclass's methods can be replaced."""
+        self.set(torch, "Generator", _Generator)
+        self.wrap(_Generator, "seed", wrapper)
 
     def einsum_plans(self) -> None:
         """opt_einsum orders the products by their sizes, and reading a size would fix it."""

@@ -24,13 +24,16 @@ from stepgraph._rewrite.program import Program
 
 from .check.verdict import Check, ModelDiffers
 from .guards import Guards
-from .origin import ModelOrigin
+from .origin import ModelOrigin, Retraced
 from .tracer import needless_checks
+from .tracer.branches import made_of_sizes
 from .tracer.conversion import Converted, convert
 from .tracer.dimensions import Axis, Dimensions, attempts, is_dimension_name
 from .tracer.fakes import CPU
+from .tracer.fingerprints import Fingerprints
 from .tracer.questions import Answers, Question
 from .tracer.small_sizes import conditions_down_to_one, satisfied
+from .tracer.source import LeavesTorch
 from .tracer.state import check_dense, extra_state
 from .tracer.tracing import ModelFailed, Trace, Tracer
 
@@ -58,7 +61,7 @@ def export(
     model and the program for real, where the model lies. The model is left as it was.
     """
     converted, guards, recipe = exported(model, inputs, fn, dynamic, check, follow=False)
-    return Program(converted.body, model=ModelOrigin(model, guards, recipe.guards_if_same))
+    return Program(converted.body, model=ModelOrigin(model, guards, recipe.digest, recipe.retrace))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +75,7 @@ class _Recipe:
     answers: Answers
     digest: object = None
 
-    def trace(self, tracer: Tracer) -> tuple[Trace, Dimensions, object]:
+    def trace(self, tracer: Tracer) -> tuple[Trace, Dimensions, tuple[object, ...]]:
         dimensions = Dimensions(self.example, self.named, self.free)
         trace = tracer.trace(
             dimensions.fakes, dimensions.symbolic_feeds(), self.answers, twice=True
@@ -80,13 +83,20 @@ class _Recipe:
         dimensions.resolve()
         return trace, dimensions, (trace.digest, dimensions.feed_types(), dimensions.conditions)
 
-    def guards_if_same(self, model: nn.Module, ignored: Collection[str]) -> Guards | None:
+    def retrace(self, model: nn.Module, ignored: Collection[str]) -> Retraced | None:
         with _tracing():
             try:
                 trace, _, digest = self.trace(tracer := Tracer(model, self.fn))
             except StepgraphError:
                 return None
-            return _guards(tracer, trace, False, ignored) if digest == self.digest else None
+            guards = _guards(tracer, trace, False, ignored)
+
+        def folded() -> object:
+            with _tracing():
+                values = made_of_sizes(trace.results().values())
+                return Fingerprints(trace, values=values).summary(), digest[1:]
+
+        return Retraced(guards, digest, folded)
 
 
 @contextmanager
@@ -133,12 +143,14 @@ def exported(
                         body.checked = checker.run(*_sizes_to_check(trace, dimensions))
             except ModelDiffers as error:
                 errors.append(error)
-                answers = answers.changing(Question.LIBRARY_COMPILING, Question.BRANCH)
+                answers = answers.changing(Question.LIBRARY_COMPILING)
             except StepgraphError as error:
                 errors.append(error)
-                answers = answers.changing(Question.SLICE, Question.DEVICE, Question.COMPILING)
+                # Eager code that reads data or keeps state may matter on other batches than the
+                # example, so the check could not vouch for leaving it out.
+                portable = [Question.COMPILING] if isinstance(error, LeavesTorch) else []
+                answers = answers.changing(Question.SLICE, Question.DEVICE, *portable)
             else:
-                _warn_of_untraced_branch(answers)
                 body.extra_state = encoded(extra_state(model))
                 return converted, _guards(tracer, trace, follow), recipe
     raise next((error for error in errors if isinstance(error, ModelDiffers)), errors[-1])
@@ -155,7 +167,7 @@ def _trace(
             trace, dimensions, digest = recipe.trace(tracer)
         except ModelFailed as failure:
             if free is choices[-1]:
-                raise StepgraphError(failure.cause, failure.fix) from failure.__cause__
+                raise LeavesTorch(failure.cause, failure.fix) from failure.__cause__
             continue
         sizes = dimensions.example_sizes()
         if sizes is None:
@@ -219,23 +231,13 @@ def _explained(answers: Answers, trace: Trace) -> Iterator[None]:
             )
         if Question.COMPILING in answers.changed:
             line = answers.asked[Question.COMPILING]
-            fixes.append(f"write what {line} skips under is_compiling() with torch.where")
+            fixes.append(f"the eager branch at {line} cannot be traced: make the other equal to it")
         if Question.DEVICE in answers.changed:
             line = answers.asked[Question.DEVICE]
             fixes.append(f"the GPU's branch at {line} cannot be traced: make the CPU's equal to it")
         if not fixes and (line := answers.asked.get(Question.LIBRARY_COMPILING, "")):
             fixes.append(f"{error.fix}; it first asks is_compiling() at {line}")
         raise ModelDiffers(error.cause, "; or ".join(fixes) or error.fix) from None
-
-
-def _warn_of_untraced_branch(answers: Answers) -> None:
-    if Question.COMPILING in answers.changed:
-        warnings.warn(
-            f"{answers.asked[Question.COMPILING]} asks is_compiling(), and what the model does "
-            "when the answer is no cannot be traced. The program takes the other branch on all "
-            "data, so make sure that the two always agree.",
-            stacklevel=4,
-        )
 
 
 def _check_model(model: object, fn: object) -> None:

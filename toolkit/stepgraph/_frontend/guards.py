@@ -59,6 +59,7 @@ class _Entry:
     is_named: bool = True  # code names it; otherwise it may only have been read
     is_optional: bool = False  # it may go away
     contents: Tensor | None = None  # of a TENSOR
+    shape: torch.Size | None = None  # of a parameter, which any other of that shape may replace
     branches: list[_Branch] = field(default_factory=list)
 
 
@@ -95,13 +96,19 @@ class Change:
         return access.view(holder).get(key, ABSENT)
 
     def can_be_replaced(self) -> bool:
-        return self._at is not None and self._at[1].write is not None
+        access = self._at and self._at[1]
+        return bool(access and access.write and not access.holds_only_text)
+
+    def can_be_undone(self) -> bool:
+        """Whether `old` is what lay there, rather than a stand-in for an object."""
+        return self.can_be_replaced() and (self._entry is None or self._entry.probe is itself)
 
     def put(self, value: Any) -> None:
         assert self._at
         holder, access, key = self._at
         assert access.write
-        access.write(holder, {**access.view(holder), key: value})
+        entries = {**access.view(holder), key: value}
+        access.write(holder, {name: x for name, x in entries.items() if x is not ABSENT})
 
     @contextmanager
     def replaced_by(self, value: Any) -> Iterator[None]:
@@ -170,7 +177,9 @@ class Guards:
             return Change(subject, entry.name, old, value, entry.is_named, at, entry)
 
         if not _passes(entry, value):
-            if entry.contents is None or not is_a(value, Tensor):
+            if is_a(value, Tensor) and value.shape == entry.shape:
+                entry.seen = id(value)
+            elif entry.contents is None or not is_a(value, Tensor):
                 yield change()
             elif not value.is_meta and same_bits(value, entry.contents):
                 entry.seen = writes.watch(value)
@@ -327,12 +336,20 @@ class _Builder:
             if branch and (branch.entries or _is_own_namespace(place)):
                 entry = _Entry("", Subject.VALUE, type, type(place.holder), branches=[branch])
                 roots.append((lambda holder=place.holder: holder, entry))  # type: ignore[misc]
+        roots += [(weakref.ref(held.tensor), self._marks(held)) for held in self._tracer.state]
         self._walk()
         for identity, held in self._constants.items():
             if identity not in self._entered:
                 name = f"the tensor that {held.used_at or 'the model'} uses"
                 roots.append((weakref.ref(held.tensor), self._entry(name, held.tensor)))
         return roots
+
+    def _marks(self, held: Held) -> _Entry:
+        """The attributes of a tensor, such as `weight.scale`."""
+        place = Place(held.tensor, places.ATTRIBUTES, f"model.{held.name}.".__add__)
+        place.volatile.update(*(p.volatile for p in self._around.places_in(held.tensor)))
+        branches = [branch] if (branch := self._branch(place)) else []
+        return _Entry("", Subject.VALUE, type, type(held.tensor), branches=branches)
 
     def _walk(self) -> None:
         while self._pending:
@@ -346,8 +363,10 @@ class _Builder:
         if held := self._constants.get(id(value)):
             stamp = writes.watch(value)
             return _Entry(name, Subject.TENSOR, writes.stamp, stamp, contents=held.snapshot())
+        if id(value) in self._state and not self._follow:
+            return _Entry(name, subject, id, id(value), shape=value.shape)
         if id(value) in self._state:
-            subject, probe = (Subject.STATE, _state_of) if self._follow else (subject, type)
+            subject, probe = Subject.STATE, _state_of
         elif probe is type and not is_new and self._around.places_in(value):
             probe = id  # what is in it is guarded on another path
         entry = _Entry(name, subject, probe, probe(value))
@@ -388,9 +407,10 @@ class _Builder:
         is_table = subject in (Subject.HOOKS, Subject.STATE) or key == CHILDREN
         if is_table and type(value) in (dict, collections.OrderedDict) and not value:
             return self._follow and subject is Subject.HOOKS
-        if not self._follow and (subject is Subject.MODE or id(value) in self._state):
+        is_buffer = id(value) in self._state and not is_a(value, nn.Parameter)
+        if not self._follow and (subject is Subject.MODE or is_buffer):
             return False
-        if not self._follow and subject is Subject.STATE and id(place.holder) in self._modules:
+        if not self._follow and key == BUFFERS and id(place.holder) in self._modules:
             return False
         if id(value) in self._written:
             return False

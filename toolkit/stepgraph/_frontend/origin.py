@@ -11,6 +11,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from torch import nn
@@ -22,14 +23,23 @@ from .guards import Change, Guards, Subject
 from .tracer.places import CONTAINERS, PLAIN, is_a
 from .tracer.state import extra_state
 
-# Traces the model, and gives new guards without the named entries, if the program is the same.
-Retrace = Callable[[nn.Module, Collection[str]], Guards | None]
+
+@dataclass(frozen=True)
+class Retraced:
+    guards: Guards
+    digest: object  # equal for traces of the same ops
+    folded: Callable[[], object]  # the same, with what is made of sizes alone known by its value
+
+
+# Traces the model, unless it is refused. The guards leave out the named entries.
+Retrace = Callable[[nn.Module, Collection[str]], Retraced | None]
 _MOST_RETRACES = 3  # for a value that the model really reads; each takes as long as an export
 
 
 class ModelOrigin:
-    def __init__(self, model: nn.Module, guards: Guards, retrace: Retrace) -> None:
+    def __init__(self, model: nn.Module, guards: Guards, digest: object, retrace: Retrace) -> None:
         self._model, self._guards, self._retrace = weakref.ref(model), guards, retrace
+        self._digests = [digest]  # of the traces that the program stands for
         self._modes = {path: module.training for path, module in model.named_modules()}
         self._trained = {name: x.requires_grad for name, x in model.named_parameters()}
         self._extra_state = copy.deepcopy(extra_state(model))
@@ -60,14 +70,31 @@ class ModelOrigin:
         for change in again:
             if change.can_be_replaced():
                 with change.replaced_by(_Unreadable(change.new)):
-                    self._unread |= {change.name} if self._retrace(model, ()) else set()
+                    blind = self._retrace(model, ())
+                self._unread |= {change.name} if blind and blind.digest in self._digests else set()
             if self._retraces[change.name] >= _MOST_RETRACES and change.name not in self._unread:
                 raise _stale([change])
-        guards = self._retrace(model, self._unread)
-        if guards is None:
+        now = self._retrace(model, self._unread)
+        if not (now and (now.digest in self._digests or self._are_idle(model, changes, now))):
             raise _stale([c for c in changes if c.name not in self._unread] or changes)
         self._retraces.update(change.name for change in changes)
-        return guards
+        self._digests += [now.digest] if now.digest not in self._digests else []
+        return now.guards
+
+    def _are_idle(self, model: nn.Module, changes: Sequence[Change], now: Retraced) -> bool:
+        """Whether undoing them changes nothing. The model may have new hooks or another dtype."""
+        if not all(change.can_be_undone() for change in changes):
+            return False
+        with ExitStack() as stack:
+            for change in changes:
+                stack.enter_context(change.replaced_by(change.old))
+            before = self._retrace(model, ())
+        if before is None or before.digest == now.digest:
+            return before is not None
+        # A switch may pick another way to the same mask. A number might matter at other sizes.
+        are_switches = all(is_a(c.new, bool | None) or callable(c.new) for c in changes)
+        are_switches &= all(is_a(c.old, bool | None) or c.old is ABSENT for c in changes)
+        return are_switches and before.folded() == now.folded()
 
     @contextmanager
     def _as_exported(self, model: nn.Module) -> Iterator[None]:

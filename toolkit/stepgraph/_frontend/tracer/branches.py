@@ -5,6 +5,7 @@ That serves an assertion as it serves a branch. The program holds only the side 
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,12 +16,13 @@ from torch.fx.node import map_aggregate, map_arg
 from stepgraph._compat.recording import example_of
 from stepgraph._ir.context import Context
 from stepgraph._ir.evaluation import call_op
+from stepgraph._ir.nodes import literals
 from stepgraph._ir.op import is_random
 from stepgraph._ir.ordering import ancestors
 from stepgraph._ir.variables import Kind
 
+from .fakes import CPU, symbolic_sizes_in
 from .generators import keeping_generators
-from .questions import Question
 from .recording import facts, result_of
 from .source import current_line, current_place, refusal
 
@@ -44,9 +46,6 @@ def truth_asked(op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
 def decide(recorder: Recorder, flag: Tensor) -> bool:
     answers, node, place = recorder.answers, recorder.read(flag), current_place()
     _check_decidable(recorder, node)
-    # What the model does when it is compiled may suit all data, so that is tried first.
-    if answers.was_told_eager() and answers.is_first(Question.BRANCH):
-        raise refusal("branches on data", TENSORS_FIX)
     key = recorder.next_check(place)
     if key not in answers.decided:
         answers.decided[key] = bool(on_example(recorder, node))
@@ -89,13 +88,29 @@ def on_example(recorder: Recorder, target: Node) -> Tensor:
             if node.op == "placeholder":
                 values[node] = _input(recorder, node).detach().to(context.device)
                 continue
-            literals = map_aggregate((node.args, node.kwargs), _at_example)
-            values[node] = call_op(node.target, *map_arg(literals, values.__getitem__), context)
+            values[node] = _evaluated(node, values, context)
             for used in node.all_input_nodes:
                 if last_use[used] is node:
                     del values[used]
         found: Tensor = values[target].cpu()
     return found
+
+
+def made_of_sizes(results: Iterable[Node]) -> dict[Node, Tensor]:
+    """The tensors that come from no input and no draw, such as a causal mask, on the example."""
+    values: dict[Node, Any] = {}
+    for node in sorted(ancestors(results), key=lambda node: facts(node).position):
+        if node.op == "placeholder" or is_random(node):
+            continue
+        is_known = all(example_of(size) is not None for size in symbolic_sizes_in(literals(node)))
+        if is_known and all(used in values for used in node.all_input_nodes):
+            values[node] = _evaluated(node, values, Context(CPU))
+    return {node: x for node, x in values.items() if isinstance(x, Tensor)}
+
+
+def _evaluated(node: Node, values: Mapping[Node, Any], context: Context) -> Any:
+    arguments = map_aggregate((node.args, node.kwargs), _at_example)
+    return call_op(node.target, *map_arg(arguments, values.__getitem__), context)
 
 
 def _at_example(argument: Any) -> Any:

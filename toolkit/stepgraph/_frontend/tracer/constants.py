@@ -55,6 +55,11 @@ def known_answer(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any])
         return call_op(op, args, kwargs, Context(CPU))
 
 
+def depends_on_data(recorder: Recorder, tensor: Tensor) -> bool:
+    with recorder.working():
+        return not _is_known(recorder, tensor, fixing_sizes=True)
+
+
 def _is_known(recorder: Recorder, tensor: Tensor, *, fixing_sizes: bool) -> bool:
     """Whether it is made of constants alone."""
     target = recorder.read(tensor)

@@ -98,6 +98,12 @@ class Surroundings:
         """The globals of the user's code that has run."""
         return [place.holder for place in self.roots if place.access is places.GLOBALS]
 
+    def note_variable(self, name: str) -> None:
+        """The user's code is about to read this environment variable."""
+        if not any(p.access is places.ENVIRONMENT and p.holder == name for p in self.roots):
+            self.roots.append(Place(name, places.ENVIRONMENT, lambda _: f"os.environ[{name!r}]"))
+            self._places.append(self.roots[-1])
+
     def snapshot(self) -> Snapshot:
         return {place: place.read() for place in self._places}
 
@@ -169,7 +175,7 @@ class Surroundings:
         is_method = code.co_argcount and code.co_varnames[0] == "self"
         if is_users(code.co_filename):
             self._note_globals(frame.f_globals, names_in(code))
-        elif not (is_method and is_a(frame.f_locals.get("self"), nn.Module)):
+        elif not (is_method and self._is_reached(frame.f_locals.get("self"))):
             return
         names = names_in(code)
         if is_own(code.co_filename):
@@ -184,6 +190,9 @@ class Surroundings:
                 if keys := new.intersection(place.original):
                     self._follow(place, {key: place.original[key] for key in sorted(keys)})
         self._walk()
+
+    def _is_reached(self, value: object) -> bool:
+        return is_a(value, nn.Module) or id(value) in self._seen
 
     def _note_globals(self, namespace: dict[str, Any], names: Names) -> None:
         if id(namespace) not in self._globals:
@@ -266,6 +275,9 @@ class Surroundings:
         if place.access.is_opaque or len(place.original) > LARGEST_CONTAINER:
             return
         now = place.read()
+        items = [*now, *now.values()]
+        if stand_ins.keys().isdisjoint([*map(id, items), *(x for x in items if type(x) is int)]):
+            return
         if place.put({swapped(key): swapped(value) for key, value in now.items()}):
             self._swapped[place] = {swapped(k): swapped(x) for k, x in place.original.items()}
 

@@ -39,11 +39,16 @@ _BROADCASTING = frozenset(
 class Fingerprints:
     """A digest of each node's computation, with the symbols in its sizes replaced by `sizes`.
 
-    The placeholders in `stale` are inputs of an earlier call, and so equal nothing.
+    The placeholders in `stale` are inputs of an earlier call, and so equal nothing. The nodes
+    in `values` are known by these, however they were computed.
     """
 
     def __init__(
-        self, trace: Trace, sizes: Mapping[Any, int] | None = None, stale: Collection[Node] = ()
+        self,
+        trace: Trace,
+        sizes: Mapping[Any, int] | None = None,
+        stale: Collection[Node] = (),
+        values: Mapping[Node, torch.Tensor] | None = None,
     ) -> None:
         self._trace, self._sizes = trace, sizes or {}
         self._numbers: dict[Any, Any] = {}
@@ -54,6 +59,8 @@ class Fingerprints:
             if node.op == "placeholder":
                 held = trace.state.get(node)
                 what: object = (node in stale, identity(held) if held else node.target)
+            elif values and node in values:
+                what = _digest_of(values[node])
             elif source := self._only_reshapes(node):
                 self._digests[node] = self._digests[source]
                 continue
@@ -159,10 +166,11 @@ def identity(held: Held) -> Hashable:
     if held.places:
         return held.name
     if held.digest is None:
-        data = held.snapshot().resolve_conj().reshape(-1).view(torch.uint8).numpy()
-        held.digest = (
-            held.tensor.dtype,
-            tuple(held.tensor.shape),
-            hashlib.blake2b(data.data).digest(),
-        )
+        held.digest = _digest_of(held.snapshot())
     return held.digest
+
+
+def _digest_of(x: torch.Tensor) -> Hashable:
+    dense = x.resolve_conj().contiguous()
+    data = dense.as_strided([x.numel()], [1]).view(torch.uint8).numpy()
+    return x.dtype, tuple(x.shape), hashlib.blake2b(data.data).digest()

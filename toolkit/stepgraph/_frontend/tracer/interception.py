@@ -26,14 +26,22 @@ from stepgraph._compat.interception import TorchPatches
 from stepgraph._compat.recording import DATA, GRAD_FN, IS_LEAF, is_fake, whole_ops
 from stepgraph._ir.op import call_whole
 
-from . import derivatives, functions, torch_layers
-from .constants import contents
+from . import clocks, derivatives, functions, torch_layers
+from .constants import contents, depends_on_data
 from .effects import ENTROPY, Surroundings
 from .fakes import CPU, same_shape
 from .places import DRAW_FIX
 from .questions import DEVICE_QUESTIONS, is_autocast_enabled
 from .recorder import Recorder
-from .source import current_line, is_incidental, is_users, is_users_class, refusal
+from .source import (
+    LeavesTorch,
+    current_line,
+    is_incidental,
+    is_own,
+    is_users,
+    is_users_class,
+    refusal,
+)
 
 _OWN_GRADIENTS = "a program has one backward: take the derivative with torch.autograd.grad"
 _HOOK_FIX = "change the gradient in an autograd Function, which is kept, or in a pass"
@@ -41,6 +49,9 @@ _DRAWS_ENTROPY = (
     "draws from the operating system's randomness, as an unseeded generator does, and a program "
     "would repeat that one draw for ever"
 )
+_READS_CLOCK = "decides by the clock, and a program would keep what it showed during export"
+_CLOCK_FIX = "decide outside the model, and make the result a feed"
+_ENVIRON_METHODS = ("os", "collections.abc")  # the modules of `getenv`, and of `get`
 SEED_FIX = "seed outside the model, or keep fixed random numbers in a buffer"
 SETS_SEED = "sets the state of torch's random generator, which a program only draws from"
 
@@ -54,6 +65,7 @@ def intercepting(
         patches.modules(model)
         patches.regions()
         patches.refusals()
+        patches.environment(around)
         patches.einsum_plans()
         patches.transformer_encoder(torch_layers.transformer_encoder)
         flex_attention.spell_out(patches)
@@ -194,6 +206,18 @@ class _Patches(TorchPatches):
         self.saved_tensor_hooks(on_hooks)
         self.seeding(lambda *args, **kwargs: _refuse(self._recorder, SETS_SEED, SEED_FIX))
         self.wrap(os, "urandom", entropy)
+        clocks.watch(self, lambda: _refuse(self._recorder, _READS_CLOCK, _CLOCK_FIX))
+        self.unseeded_generators(lambda *_: _refuse(self._recorder, _DRAWS_ENTROPY, DRAW_FIX))
+
+    def environment(self, around: Surroundings) -> None:
+        def read(original: Any, environ: Any, name: Any) -> Any:
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
+            asker = next(f for f in frames if f.f_globals.get("__name__") not in _ENVIRON_METHODS)
+            if is_own(asker.f_code.co_filename) and type(name) is str and not is_incidental(asker):
+                around.note_variable(name)
+            return original(environ, name)
+
+        self.wrap(type(os.environ), "__getitem__", read)
 
 
 def _draws_for_model(frame: FrameType) -> bool:
@@ -245,11 +269,17 @@ class _Methods(TorchFunctionMode):
             with recorder.fakes.for_real():
                 return func(real, *args[1:], **kwargs)
         if name in ("data_ptr", "untyped_storage", "storage", "__dlpack__"):
-            _refuse(
-                recorder,
-                f"reaches for a tensor's memory ({name}), as a kernel of its own would",
-                "register that kernel with torch.library.custom_op, or use torch's ops",
-            )
+            with recorder.working():
+                raise refusal(
+                    f"reaches for a tensor's memory ({name}), as a kernel of its own would",
+                    "register that kernel with torch.library.custom_op, or use torch's ops",
+                    kind=LeavesTorch,
+                )
+        # What a model keeps from the compiler is often a number that it only tests or prints.
+        if name in ("item", "__format__") and recorder.answers.was_told_eager():
+            is_single = is_fake(args[0]) and (name == "item" or not args[0].dim())
+            if is_single and depends_on_data(recorder, args[0]):
+                return args[0].detach().reshape(()) if name == "item" else "?"
         if name in ("register_hook", "register_post_accumulate_grad_hook"):
             _refuse(recorder, "registers a hook on a gradient", _HOOK_FIX)
         if func is torch.autograd.grad:

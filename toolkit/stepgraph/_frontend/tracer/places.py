@@ -8,8 +8,11 @@ import contextvars
 import ctypes
 import functools
 import numbers
+import operator
+import os
 import pickle
 import random
+import sys
 import types
 import weakref
 import zlib
@@ -18,17 +21,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy
+import torch
 from torch import Tensor
 
 from stepgraph._compat.hooks import BUFFERS, CHILDREN, PARAMETERS
 from stepgraph._compat.patches import ABSENT, unpatched
+from stepgraph._compat.recording import without_modes
 from stepgraph._ir.symbolic import SYMBOLIC
 
 from .fakes import spelling
+from .generators import generator_states
 from .source import is_users, is_users_class
 
 PLAIN = (numbers.Number, str, bytes, type(None), numpy.generic)
 GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
+_TORCH_GENERATOR = torch.Generator
 BUFFERS_OF_BYTES = (bytearray, array.array, ctypes.Array, ctypes.c_int.__base__)
 CONTAINERS: Any = (dict, list, tuple, set, collections.deque, numpy.ndarray, *BUFFERS_OF_BYTES)
 DRAW_FIX = "draw with torch, or make the draw a feed"
@@ -45,6 +52,7 @@ class Access:
     by_name: bool = False  # its entries are attributes, which code reaches by naming them
     is_sequence: bool = False
     is_opaque: bool = False  # its one entry is a copy of the whole
+    holds_only_text: bool = False
     fix: str = "keep counters and statistics in buffers, and return what is to be collected"
 
 
@@ -66,6 +74,9 @@ class Place:
 
     def replaced_keys(self, old: Entries, new: Entries) -> list[Any]:
         """The entries that are not the very same in both."""
+        is_same = len(old) == len(new) and all(map(operator.is_, old.values(), new.values()))
+        if is_same and all(map(operator.is_, old, new)):  # as in nearly every place
+            return []
         keys: Collection[Any] = {**old, **new}
         if self.only is not None:  # an import is not undone
             named = sorted(self.only.intersection(keys))
@@ -75,9 +86,11 @@ class Place:
     def changed_keys(self, old: Entries) -> list[Any]:
         """The entries that differ by more than which tensor they are, or whose tensor has moved."""
         new = self.read()
+        if not (replaced := self.replaced_keys(old, new)):
+            return []
         # Tensors that move along a queue reach a later call than the two that are compared.
         queued = {id(x) for x in old.values() if self.access.is_sequence and is_a(x, Tensor)}
-        pairs = ((k, old.get(k, ABSENT), new.get(k, ABSENT)) for k in self.replaced_keys(old, new))
+        pairs = ((k, old.get(k, ABSENT), new.get(k, ABSENT)) for k in replaced)
         return [key for key, a, b in pairs if id(b) in queued or not _alike(a, b)]
 
     def put(self, entries: Entries) -> list[Any]:
@@ -123,6 +136,8 @@ def of(value: Any, name: str) -> list[Place]:
         return whole(_REFERENT)
     if is_a(value, GENERATORS):
         return whole(_GENERATOR, f"the random generator {name}")
+    if is_a(value, _TORCH_GENERATOR) and value not in generator_states():
+        return whole(_TORCH_STATE, f"the random generator {name}")
     if is_a(value, numpy.ndarray):
         return whole(ARRAY) if value.dtype.kind in "biufc" else []
     if is_a(value, BUFFERS_OF_BYTES):
@@ -266,6 +281,28 @@ def _set_generator_state(generator: Any, entries: Entries) -> None:
         (generator.setstate if is_a(generator, random.Random) else generator.set_state)(state)
 
 
+@without_modes()
+def _torch_state(generator: torch.Generator) -> Entries:
+    return {0: generator.get_state().numpy().tobytes()}
+
+
+@without_modes()
+def _set_torch_state(generator: torch.Generator, entries: Entries) -> None:
+    generator.set_state(torch.frombuffer(bytearray(entries[0]), dtype=torch.uint8))
+
+
+def _variable(name: str) -> Entries:
+    value = os.environ.get(name)
+    return {0: value and sys.intern(value)}  # each read makes a new string
+
+
+def _set_variable(name: str, entries: Entries) -> None:
+    if entries[0] is None:
+        del os.environ[name]
+    else:
+        os.environ[name] = entries[0]
+
+
 ATTRIBUTES = _entry_by_entry(
     vars, lambda x, key, value: vars(x).update({key: value}), lambda x, key: vars(x).pop(key)
 )
@@ -277,6 +314,7 @@ CELLS = _entry_by_entry(
     lambda function, name: delattr(_cell(function, name), "cell_contents"),
     by_name=False,
 )
+ENVIRONMENT = Access(_variable, _set_variable, holds_only_text=True)
 ARRAY = Access(_array_contents, _write_array, is_opaque=True)
 # Not setattr, since a frozen dataclass would object.
 _SLOTS = _entry_by_entry(_filled_slots, object.__setattr__, object.__delattr__)
@@ -291,6 +329,7 @@ _WRAPPED = _members("__wrapped__", "fget", "func", "args", "keywords")
 _REFERENT = Access(_referent)
 _BYTES = Access(lambda buffer: {0: bytes(buffer)}, _write_bytes, is_opaque=True)
 _GENERATOR = Access(_generator_state, _set_generator_state, is_opaque=True, fix=DRAW_FIX)
+_TORCH_STATE = Access(_torch_state, _set_torch_state, is_opaque=True, fix=DRAW_FIX)
 _CONTEXT_VARIABLE = Access(
     lambda variable: {0: variable.get(None)}, lambda variable, entries: variable.set(entries[0])
 )

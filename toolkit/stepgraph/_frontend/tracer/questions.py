@@ -20,6 +20,7 @@ from .places import is_a
 from .source import current_line, is_own, is_users
 
 CheckKey = tuple[str, int]  # a place in the model's code, and which visit to it within a call
+_PASSES_ON = ("compiling", "exporting")
 DEVICE_QUESTIONS: dict[str, Callable[[torch.device], Any]] = {
     "is_cuda": lambda device: device.type == "cuda",
     "is_cpu": lambda device: device.type == "cpu",
@@ -32,12 +33,10 @@ class Question(Enum):
     SLICE = "slice"
     # Which device is this tensor on? At first the model's, and then the CPU.
     DEVICE = "device"
-    # Is this being compiled? The user's own code hears no at first.
+    # Is this being compiled? The user's own code hears no, unless it then leaves torch's ops.
     COMPILING = "compiling"
     # Libraries hear yes at first: they then leave out their shortcuts that depend on data.
     LIBRARY_COMPILING = "library compiling"
-    # May code that has heard no branch on data? At first not, so that it hears yes next.
-    BRANCH = "branch"
 
 
 @dataclass(frozen=True)
@@ -51,12 +50,8 @@ class Answers:
 
     def changing(self, *questions: Question) -> Answers | None:
         """With the second answer to the first of these that was asked, if there is one."""
-        if Question.BRANCH in self.changed:  # the last resort
-            return None
         found = [q for q in questions if q in self.asked and q not in self.changed][:1]
         changed = self.changed.union(found)
-        if Question.BRANCH in found:
-            changed -= {Question.COMPILING}
         return Answers(self.device, self.example, changed, {**self.asked}) if found else None
 
     def was_told_eager(self) -> bool:
@@ -74,8 +69,12 @@ class Answers:
         return self.device if is_told and self.is_first(Question.DEVICE) else CPU
 
     def is_compiling(self, asker: FrameType) -> bool:
-        file = asker.f_code.co_filename
-        if is_own(file):
+        file, client = asker.f_code.co_filename, asker
+        # A library's `is_torchdynamo_compiling()` asks for its caller, maybe through a decorator.
+        if asker.f_code.co_name.endswith(_PASSES_ON):
+            while client.f_back and client.f_code.co_name.endswith((*_PASSES_ON, "wrapper")):
+                client = client.f_back
+        if is_own(file) or is_own(client.f_code.co_filename):
             return not self.is_first(Question.COMPILING)
         return self.is_first(Question.LIBRARY_COMPILING) if is_users(file) else True
 

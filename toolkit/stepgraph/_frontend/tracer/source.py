@@ -111,7 +111,13 @@ def line_that_causes(happened: Callable[[], bool], run: Callable[[], object]) ->
     return latest
 
 
-def refusal(what: str, fix: str, line: str | None = None) -> StepgraphError:
+class LeavesTorch(StepgraphError):
+    """The model computes with something else than torch's ops, such as a kernel of its own."""
+
+
+def refusal(
+    what: str, fix: str, line: str | None = None, kind: type[StepgraphError] = StepgraphError
+) -> StepgraphError:
     """`what` completes the sentence "The model ..."."""
     line = current_line() if line is None else line
-    return StepgraphError(f"The model {what}." + (f"\n  at:  {line}" if line else ""), fix)
+    return kind(f"The model {what}." + (f"\n  at:  {line}" if line else ""), fix)

@@ -23,7 +23,7 @@ from stepgraph._ir.op import is_random
 from stepgraph._ir.ordering import ancestors, reachable
 from stepgraph._ir.variables import Kind
 
-from . import unchecked_writes
+from . import clocks, unchecked_writes
 from .effects import Surroundings
 from .fakes import Fakes, same_shape, symbolic_sizes_in
 from .fingerprints import Fingerprints
@@ -89,7 +89,8 @@ class Tracer:
         with _quiet():
             registered = (held for held in self.state if held.kind is not Kind.CONSTANT)
             stand_ins = {id(held.tensor): recorder.hold(held).tensor for held in registered}
-            with self.undoing(stand_ins | TorchPatches().am_i_compiled(answers.is_compiling)):
+            stand_ins |= TorchPatches().am_i_compiled(answers.is_compiling)
+            with self.undoing(stand_ins | clocks.STAND_INS):
                 first = _without_draws(call)
                 if writes := recorder.memory.unchecked_writes:
                     differentiated = first.differentiated()
