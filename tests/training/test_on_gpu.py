@@ -8,8 +8,16 @@ import torch.nn.functional as F
 
 import stepgraph as sg
 from tests.support.loops import Net, Pair, adamw, assert_close, batch
+from tests.support.lowering import without_inductor
 
 pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def uncompiled():
+    """The graphs are still captured."""
+    with without_inductor():
+        yield
 
 
 def on_gpu():
@@ -39,7 +47,7 @@ def test_replays_follow_schedules_numbers_and_later_parameters():
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_replays_see_what_another_step_and_the_user_have_written(precision):
+def test_replays_see_what_another_step_and_the_user_have_written(precision, uncompiled):
     student, teacher = Net().cuda(), Net().cuda()
 
     def distil(model, x, y):
@@ -56,3 +64,4 @@ def test_replays_see_what_another_step_and_the_user_have_written(precision):
         (step, model, fn), given = steps[turn], batch()
         expected = fn(copy.deepcopy(model), **{name: x.cuda() for name, x in given.items()})
         assert_close(step(given)["loss"], expected, 2e-3 if precision == "bf16" else 2e-5)
+    assert all(step.executor._backend.graphs._captured for step, *_ in steps)
