@@ -19,6 +19,7 @@ from ._memory.recompute import Recompute
 from ._optimizers.fuse_optimizer import FuseOptimizer
 from ._optimizers.muon import Muon
 from ._optimizers.optimizers import Adam, AdamW, Lamb, Sgd
+from ._padding.skip_padding import SkipPadding
 from ._parallel.tensor_parallel import TensorParallel
 from ._precision.amp import Amp
 from ._precision.loss_scale import LossScale
@@ -53,6 +54,7 @@ __all__ = [
     "Recompute",
     "Sgd",
     "Simplify",
+    "SkipPadding",
     "TensorParallel",
     "training",
 ]

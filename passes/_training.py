@@ -18,6 +18,7 @@ from ._gradients.gradient_merge import GradientMerge
 from ._memory.recompute import Recompute
 from ._optimizers.fuse_optimizer import FuseOptimizer
 from ._options import Patterns, refuse
+from ._padding.skip_padding import SkipPadding
 from ._precision.amp import Amp
 from ._precision.loss_scale import LossScale
 from ._simplify.channels_last import ChannelsLast
@@ -58,6 +59,7 @@ def training(
         FuseAttention(),
         FuseBatchNorm(),
         ChannelsLast(),
+        SkipPadding(),
         Backward(weight=weight, freeze=freeze, merged=weight == "auto" and merge_steps != 1),
         Recompute(modules=recompute),
         LossScale() if precision == "fp16" else None,

@@ -14,6 +14,7 @@ from stepgraph.ir import (
     absorbing,
     arguments,
     is_float,
+    operand,
     reachable,
     set_argument,
     tensor_type,
@@ -50,6 +51,7 @@ class FuseAttention(Pass):
             draft.prune()
         packed = draft.apply_rule(fused_attention, functools.partial(_share_and_pack, angles={}))
         if fused.rewritten:
+            draft.apply_rule(aten.reshape.default, _one_reshape)
             count = len(draft.calls(packed_attention)) if packed.rewritten else 0
             draft.note(f"{fused.rewritten} attentions, {count} of them packed")
         for kind, count in reader.kinds.items():
@@ -59,7 +61,7 @@ class FuseAttention(Pass):
 
 
 def _fuse(draft: Draft, node: Node, reader: ScoreReader) -> Node | bool | str | None:
-    attention = _of_sdpa(node) if node.target is _SDPA else recognize(draft, node, reader)
+    attention = of_sdpa(node) if node.target is _SDPA else recognize(draft, node, reader)
     if not isinstance(attention, Attention):
         return attention
     last = attention.path[-1] if isinstance(attention, SpelledOut) else node
@@ -77,7 +79,15 @@ def _fuse(draft: Draft, node: Node, reader: ScoreReader) -> Node | bool | str | 
     return True
 
 
-def _of_sdpa(node: Node) -> Attention | str:
+def _one_reshape(draft: Draft, node: Node) -> bool | None:
+    """A model that folds its heads into the batch, for `bmm`, leaves a reshape there and back."""
+    if operand(node).target is not node.target:
+        return None
+    node.update_arg(0, operand(operand(node)))
+    return True
+
+
+def of_sdpa(node: Node) -> Attention | str:
     given, changes = arguments(node), Changes()
     if is_float(mask := given["attn_mask"]):
         if given["is_causal"]:  # the op would give the later keys the mask's fill

@@ -39,7 +39,7 @@ aten = torch.ops.aten
 # A value and its reader, through which a gradient passes. The loss itself has no reader.
 Edge = tuple[Node | None, Node]
 
-_LINEAR = RELABELING | {"neg", "nan_to_num", "rsub"}
+_LINEAR = RELABELING | {"neg", "nan_to_num", "rsub", "pack_tokens", "unpack_tokens"}
 _JOINING = ("add", "sub", "rsub", "stack", "cat", "where")
 _LARGEST_EPSILON = 1e-3  # more than this, added to a count, is part of the count
 

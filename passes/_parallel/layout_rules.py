@@ -336,7 +336,7 @@ _RULES: dict[str, Callable[[_Call], _Pairs]] = {
         "reshape view _unsafe_view flatten unflatten squeeze unsqueeze": _reshape,
         "transpose permute t mT numpy_T movedim swapaxes": _transpose,
         """select unbind sum mean amax amin max min var std logsumexp any all
-        linalg_vector_norm""": _reduction,
+        argmax argmin linalg_vector_norm""": _reduction,
         """softmax _softmax _safe_softmax log_softmax _log_softmax cumsum flip glu
         slice_scatter""": _along_a_dimension,
         "select_scatter": _select_scatter,

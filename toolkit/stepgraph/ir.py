@@ -33,6 +33,7 @@ from stepgraph._ir.variables import (
 )
 
 # Types and sizes
+from stepgraph._ir.counted_sizes import FlagCounter, bucketed
 from stepgraph._ir.inference import Inference
 from stepgraph._ir.sizes import Dim, Size, evaluate
 from stepgraph._ir.types import HALF_DTYPES, TensorType, at_least_fp32, dtype_name, is_float8

@@ -15,7 +15,7 @@ import torch
 from torch.fx import Node
 
 from stepgraph._compat.overloads import OpOverload
-from stepgraph._ir.body import Body
+from stepgraph._ir.body import Body, Table
 from stepgraph._ir.builtin import cast, grad
 from stepgraph._ir.nodes import (
     Info,
@@ -30,7 +30,7 @@ from stepgraph._ir.nodes import (
 )
 from stepgraph._ir.op import arguments, dropout_argument, is_random, op_name, set_argument
 from stepgraph._ir.ordering import reachable
-from stepgraph._ir.sizes import evaluate
+from stepgraph._ir.sizes import Size, evaluate
 from stepgraph._ir.types import TensorType
 from stepgraph._ir.verifier import verified
 from stepgraph._ops.attention import fused_attention, packed_attention
@@ -70,7 +70,9 @@ def pair_draws(candidate: Body, baseline: Body) -> Paired:
     unlike = [
         (node, partner)
         for node, partner in pairs.items()
-        if _manner(node, candidate) != _manner(partner, baseline) or info(node).module in away
+        if _manner(node, candidate) != _manner(partner, baseline)
+        or info(node).module in away
+        or _is_packed(node, candidate)
     ]
     switched_off = [describe(partner) for _, partner in unlike]
     sites = frozenset(info(node).site for node in pairs)
@@ -183,6 +185,12 @@ def _count(node: Node, body: Body) -> int:
     result = value_type(node)
     first = result[0] if isinstance(result, tuple) else result
     return math.prod(first.shape_at(body.dims)) if first else 0
+
+
+def _is_packed(node: Node, body: Body) -> bool:
+    """Whether it draws for the tokens that SkipPadding keeps, which differ from batch to batch."""
+    sizes = (size for x in node.all_input_nodes for size in tensor_type(x).shape)
+    return any(isinstance(s, Size) and s.names & body.binds(Table.SIZES).keys() for s in sizes)
 
 
 def _manner(node: Node, body: Body) -> tuple[str, int]:

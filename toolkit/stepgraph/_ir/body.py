@@ -14,10 +14,10 @@ from torch.fx.node import map_arg
 from .builtin import bind
 from .inference import Inference
 from .initializers import Initializer
-from .nodes import Role, info, is_bind, operand
+from .nodes import Role, info, is_bind, operand, tensor_type
 from .placement import OnRank
 from .records import from_records, to_records
-from .sizes import Size
+from .sizes import Dim, Size
 from .types import TensorType
 from .variables import FlatBuffer, Kind, Variable
 
@@ -30,6 +30,7 @@ class Table(str, Enum):
     GRADIENTS = "gradients"  # each parameter's gradient as it stands, for the next pass
     SIGNALS = "signals"  # single values that later passes look for; see below
     CHECKS = "checks"  # flags that every run must find true, by what to say if it does not
+    SIZES = "sizes"  # for a dynamic size, the flags that it counts; see counted_sizes.py
     WRITES = "writes"  # state assigned by every run
     UPDATES = "updates"  # state assigned by an update, unless it is skipped
     ALWAYS = "always"  # state assigned by an update, skipped or not
@@ -124,6 +125,10 @@ class Body:
 
     def table(self, table: Table) -> dict[str, Node]:
         return {name: operand(node) for name, node in self.binds(table).items()}
+
+    def size_limits(self) -> dict[str, Dim]:
+        """For each size that is counted in the feeds' values, the one that suits all values."""
+        return {name: tensor_type(node).shape[0] for name, node in self.table(Table.SIZES).items()}
 
     def placeholders(self) -> dict[str, Node]:
         return {info(node).name: node for node in self.graph.find_nodes(op="placeholder")}

@@ -111,6 +111,8 @@ class _Printer:
                 (update if in_update(node) else step).append(self._statement(node))
             elif (table := table_of(node)) is Table.CHECKS:
                 step.append(f"  check {self._names.argument(node.args[0])}, {node.args[2]!r}")
+            elif table is Table.SIZES:
+                step.append(f"  size {node.args[2]} >= count({self._names.argument(node.args[0])})")
             elif table in ASSIGNMENTS:
                 guard = f" unless {SKIPPED}" if table is Table.UPDATES else ""
                 line = f"  {node.args[2]} <- {self._names.argument(node.args[0])}{guard}"

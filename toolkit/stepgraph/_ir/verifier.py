@@ -23,12 +23,14 @@ from .nodes import (
     grad_parts,
     info,
     is_bind,
+    is_computation,
+    literals,
     operand,
     tensor_type,
     value_type,
 )
-from .op import is_op
-from .ordering import inputs_first
+from .op import is_op, is_random
+from .ordering import ancestors, inputs_first
 from .sizes import Size
 from .types import TensorType
 
@@ -215,6 +217,15 @@ def _check_grad(body: Body, node: Node) -> None:
         )
 
 
+def _is_countable(body: Body, flags: Node) -> bool:
+    found, counted = tensor_type(flags), body.binds(Table.SIZES).keys()
+    ops = [node for node in ancestors([flags]) if is_computation(node)]
+    sizes = [x for node in ops for x in literals(node) if isinstance(x, Size)]
+    circular = any(size.names & counted for size in sizes)
+    is_vector = found.dtype == torch.bool and len(found.shape) == 1
+    return is_vector and not circular and not any(map(is_random, ops))
+
+
 def _check_bind(body: Body, node: Node) -> None:
     table, name, found = table_of(node), str(node.args[2]), value_type(operand(node))
     if not isinstance(found, TensorType):
@@ -227,6 +238,11 @@ def _check_bind(body: Body, node: Node) -> None:
         raise StepgraphError(
             f"The check {name!r} reads {describe(operand(node))}, not a flag of the forward.",
             "emit booleans inside `with draft.before(node)` of a forward node, for draft.check",
+        )
+    if table is Table.SIZES and not (name in body.dims and _is_countable(body, operand(node))):
+        raise StepgraphError(
+            f"The size {name!r} counts {describe(operand(node))}, which is not known before a run.",
+            "declare it in the body's dims, and count a vector of booleans that needs no draws",
         )
     if table in (*ASSIGNMENTS, Table.GRADIENTS):
         _check_in_graph(body, name)

@@ -37,6 +37,7 @@ from .monitor import Monitor
 from .nonfinite import Nonfinite, find_nonfinite
 from .randomness import generator_kept, rank_stream
 from .scope import Scope
+from .sizing import Sizer
 from .state_guard import Progress
 from .storage import Storage
 
@@ -87,6 +88,7 @@ class Executor:
         self._communicator.runs = 0 if body.trains() else None
         self._assigned = [n for n in body.assigned() if body.variables[n].kind is not Kind.COPY]
         self._window = frozenset(n for n, v in body.variables.items() if v.kind is Kind.WINDOW)
+        self._sizer = Sizer(body, self._storage.tensors)
         self._monitor = Monitor(body, self._storage.tensors, self._scope._checks)
         # The graph's output for each that can be fetched; they differ for an expert's gradient.
         self._outputs = {name: name for name in program._body.table(Table.OUTPUTS)}
@@ -316,7 +318,11 @@ class Executor:
         self._communicator.check_alive()
         self._refresh()
         captures = self._backend.captures(schedule)
-        peers = self._collective_check.before_run(schedule, feeds, dims, fetch, captures=captures)
+        with failures.computing_on_feeds():
+            counted = self._sizer.sizes(schedule, feeds, dims)
+        peers, dims = self._collective_check.before_run(
+            schedule, feeds, dims, counted, fetch, captures=captures
+        )
         feeds = {n: on_device(t, body.feeds[n].dtype, self._device) for n, t in feeds.items()}
         with self._drawing(), failures.computing_on_feeds():
             results = self._backend.run(schedule, feeds, dims, peers)

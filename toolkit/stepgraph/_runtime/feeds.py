@@ -12,12 +12,15 @@ from torch import Tensor
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, listing, suggest
 from stepgraph._ir.given_values import as_tensor, keeps_its_values
-from stepgraph._ir.sizes import Size
+from stepgraph._ir.sizes import Size, evaluate
 from stepgraph._ir.types import TensorType
 
 
 def checked_feeds(body: Body, feed: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, int]]:
-    """The feeds as tensors, still where they were, and the dynamic sizes that they give."""
+    """The feeds as tensors, still where they were, and the dynamic sizes that they give.
+
+    A size that is counted in their values is at its limit, which is always right.
+    """
     if not isinstance(feed, Mapping):
         cause = f"The feed must map names to tensors, but is a {type(feed).__name__}."
         raise StepgraphError(cause, f"pass a dict with {listing(map(repr, body.feeds))}")
@@ -35,10 +38,11 @@ def checked_feeds(body: Body, feed: Mapping[str, Any]) -> tuple[dict[str, Tensor
         for dim, size in zip(wanted.shape, tensors[name].shape, strict=False):
             if isinstance(dim, Size) and dim.text in body.dims:
                 dims.setdefault(dim.text, size)
+    limits = body.size_limits() if len(dims) < len(body.dims) else {}
     for name, wanted in declared:
         shape = tuple(tensors[name].shape)
         if len(shape) != len(wanted.shape) or (
-            len(dims) == len(body.dims) and shape != wanted.shape_at(dims)
+            len(dims) + len(limits) == len(body.dims) and shape != wanted.shape_at(dims)
         ):
             where = f", where {_spelled(dims)}" if dims else ""
             raise StepgraphError(
@@ -53,7 +57,7 @@ def checked_feeds(body: Body, feed: Mapping[str, Any]) -> tuple[dict[str, Tensor
                 f"The feeds have {_spelled(dims)}, but the model was traced for {condition}.",
                 "feed sizes that meet this, or export again with an example of these sizes",
             )
-    return tensors, dims
+    return tensors, dims | {name: evaluate(limit, dims) for name, limit in limits.items()}
 
 
 def on_device(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:

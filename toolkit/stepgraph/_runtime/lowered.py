@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -30,6 +31,7 @@ from stepgraph._rewrite.program import Program
 from .devices import choose_device
 from .distributed.groups import imagined_mesh
 from .feeds import checked_feeds
+from .sizing import initial_sizes
 from .storage import state_layouts
 
 
@@ -105,6 +107,7 @@ def lower(
     body, placed = place(body, context)
     blocks = Blocks.BOTH if update else Blocks.STEP
     schedule = make_schedule(body, blocks, _outputs(body, fetch), overlap=mesh.size(DATA) > 1)
+    context = dataclasses.replace(context, dims={**dims, **initial_sizes(body, schedule, feed)})
     with plain_torch(context.device):
         graph = expand(body, schedule, state_layouts(body, context), context)
         graph.history[:0] = placed

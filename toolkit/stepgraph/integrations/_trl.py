@@ -103,7 +103,7 @@ class Trl:
             weights = shifted.exp()
             total = weights.sum(-1)
             found["entropy"] = (total.log() - (weights * shifted).sum(-1) / total) * mask
-            found["is_top1"] = logits.argmax(-1) == targets
+            found["is_top1"] = (logits.argmax(-1) == targets) & mask  # so padding is skipped
             if self._is_dpo:
                 found["mean_logits"] = logits.mean(-1) * mask
             if self._is_dpo and self._trainer.use_weighting:

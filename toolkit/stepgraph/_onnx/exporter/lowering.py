@@ -17,7 +17,7 @@ from stepgraph._ir.errors import StepgraphError, listing
 from stepgraph._ir.evaluation import call_op, plain_torch, resolve
 from stepgraph._ir.nodes import describe, grad_parts, info, tensor_type
 from stepgraph._ir.op import Op
-from stepgraph._ir.sizes import Size
+from stepgraph._ir.sizes import Size, evaluate
 from stepgraph._ir.symbolic import FakeWorld
 from stepgraph._ir.tape import Tape
 from stepgraph._ir.types import TensorType
@@ -66,7 +66,9 @@ def lower(
     g: Graph, body: Body, schedule: Schedule, dims: Mapping[str, int], read: Callable[[str], Term]
 ) -> Lowered:
     """`read` gives a feed or a variable. Sizes stay dynamic; `dims` answer questions about them."""
-    world = FakeWorld(dims, symbols=dims)
+    limits = body.size_limits() if dims else {}  # a graph has no host to count its padding
+    world = FakeWorld(dims, symbols=dims.keys() - limits.keys())
+    world.dims |= {name: evaluate(limit, world.dims) for name, limit in limits.items()}
     tracer = Tracer(g, world)
     context = Context(
         _CPU, world.dims, variables=body.variables, buffers=body.buffers, definitions_only=True

@@ -2,7 +2,7 @@
 
 Their collectives carry no labels: after different feeds, fetches or assignments they would hang,
 or add up values that have nothing to do with each other. The hosts talk among themselves while the
-devices work on earlier runs, and send five numbers each unless something differs.
+devices work on earlier runs, and send a few numbers each unless something differs.
 """
 
 from __future__ import annotations
@@ -67,6 +67,7 @@ class CollectiveCheck:
         places, tensor_axis = map(mesh.at, self._everyone), body.axes.keys() & {TENSOR}
         self._firsts = [(0, at.peers(*model_axes)[0], at.peers(*tensor_axis)[0]) for at in places]
         self._peers: dict[Schedule, list[int]] = {}
+        self._counted = list(body.size_limits())
         sent = body.graph.find_nodes(op="call_function", target=send_tokens)
         self._sizes = [s for node in sent for s in tensor_type(node).shape if isinstance(s, Size)]
 
@@ -75,13 +76,16 @@ class CollectiveCheck:
         schedule: Schedule,
         feeds: Mapping[str, Tensor],
         dims: Dims,
+        counted: Mapping[str, int],
         fetch: Sequence[str],
         *,
         captures: bool,
-    ) -> tuple[int, ...] | None:
+    ) -> tuple[tuple[int, ...] | None, Dims]:
         """Collective among the ranks of the run's collectives. If one raises, they all do.
 
-        Returns a digest of each such rank's kind of run, or None unless each of them `captures` it.
+        Returns a digest of each such rank's kind of run, or None unless each of them `captures` it;
+        and the run's sizes. Each of the `counted` ones, whose limits are in `dims`, becomes the
+        largest among those ranks: they wait for the slowest anyway, and so need few CUDA graphs.
         """
         peers = self._peers_of(schedule)
         # Were a rank to stop by itself, the others would wait for it in their next update.
@@ -90,7 +94,7 @@ class CollectiveCheck:
         if len(peers) == 1:
             if failure:
                 raise failure
-            return ()
+            return (), {**dims, **counted}
         own = self._request(failure)
         own.fetch = list(fetch)
         own.capacities = [size.evaluate(dims) for size in self._sizes] if feeds else []
@@ -100,8 +104,10 @@ class CollectiveCheck:
                 if "@" not in name:  # sg.compare feeds each rank its own part
                     own.checksums[name] = checksum(feed.to(self._body.feeds[name].dtype))
         kind = derived_seed(schedule.blocks, list(schedule.fetches), sorted(dims.items()))
-        kinds = self._compare(own, peers, kind if captures else 0)
-        return kinds if all(kinds) else None
+        kinds, largest = self._compare(own, peers, kind if captures else 0, counted)
+        sizes = {name: min(size, dims[name]) for name, size in largest.items() if name in dims}
+        digests = tuple(derived_seed(each, largest) for each in kinds) if largest else kinds
+        return digests if all(kinds) else None, {**dims, **sizes}
 
     def after_run(self) -> None:
         """Raise what the run has left to raise, unless other ranks depend on this one."""
@@ -112,7 +118,7 @@ class CollectiveCheck:
         """Collective among all ranks. With `wait`, it raises what runs have left to raise."""
         failure = self._scope._checks.take_failure(wait=True) if wait else None
         if self._world:
-            self._compare(self._request(failure), self._everyone, 0)
+            self._compare(self._request(failure), self._everyone, 0, {})
         elif failure:
             raise failure
 
@@ -129,10 +135,13 @@ class CollectiveCheck:
         said = (failure.cause, failure.fix) if failure else ()
         return _Request(self._mesh.world_rank, said, self._scope._unconfirmed)
 
-    def _compare(self, own: _Request, peers: list[int], kind: int) -> tuple[int, ...]:
+    def _compare(
+        self, own: _Request, peers: list[int], kind: int, counted: Mapping[str, int]
+    ) -> tuple[tuple[int, ...], dict[str, int]]:
         assert self._world
         gather = functools.partial(self._world.gather_on_hosts, peers)
-        sent = torch.tensor([*own.digests(), bool(own.failure), kind], device="cpu")
+        digests, sizes = own.digests(), [counted.get(name, 0) for name in self._counted]
+        sent = torch.tensor([*digests, *sizes, bool(own.failure), kind], device="cpu")
         rows = dict(zip(peers, gather(sent).tolist(), strict=True))
         firsts = {rank: [max(first, peers[0]) for first in self._firsts[rank]] for rank in peers}
         differ = (rows[r][i] != rows[first][i] for r in peers for i, first in enumerate(firsts[r]))
@@ -140,7 +149,9 @@ class CollectiveCheck:
             self._explain(_gather_requests(own, gather), firsts)
         if peers is self._everyone:
             self._scope._unconfirmed.clear()
-        return tuple(row[-1] for row in rows.values())
+        columns = enumerate(self._counted, len(digests))
+        largest = {name: max(row[i] for row in rows.values()) for i, name in columns}
+        return tuple(row[-1] for row in rows.values()), largest
 
     def _explain(self, requests: dict[int, _Request], firsts: dict[int, list[int]]) -> None:
         if failed := [request for request in requests.values() if request.failure]:

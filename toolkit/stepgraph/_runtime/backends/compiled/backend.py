@@ -12,6 +12,7 @@ from torch import Tensor
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.sizes import evaluate
 from stepgraph._lowering.schedule import Schedule
 from stepgraph._runtime.backends import Backend, Peers
 from stepgraph._runtime.distributed.groups import can_be_captured
@@ -35,6 +36,7 @@ class CompiledBackend(Backend):
         self.lowered: dict[Schedule, list[Executable]] = {}
         self._first_dims: Mapping[str, int] = {}
         self._varying: set[str] = set()
+        self._limits = body.size_limits()
         self._uncapturable: set[Schedule] = set()
         context = storage.context
         on_gpu = context.device.type == "cuda"
@@ -108,6 +110,10 @@ class CompiledBackend(Backend):
         self._first_dims = self._first_dims or dims
         if self._generalize:
             self._varying |= {name for name, size in dims.items() if size != self._first_dims[name]}
+        # Padding differs from batch to batch, so the first padded one gets code for all.
+        limits = self._limits.items() if dims else ()
+        if self._varying or any(dims[name] < evaluate(limit, dims) for name, limit in limits):
+            self._varying |= self._limits.keys()
         symbols = sorted(name for name in self._varying & dims.keys() if dims[name] > 1)
         known.append(executable_for(self._body, schedule, self._storage.tensors, symbols, context))
         context.kernels.update(known[-1].kernels)

@@ -1,0 +1,1 @@
+"""Skipping the tokens that cannot affect a run."""
