@@ -3,6 +3,8 @@
 On a CPU the kernels are lowered to, and run by their meanings in float64.
 """
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,6 +18,8 @@ from stepgraph._ir.dispatch import apply
 from stepgraph._ir.op import Op, set_argument
 from stepgraph._lowering import float64
 from stepgraph._lowering.registry import LOWERED_PASSES
+from stepgraph._ops.batch_norm import cuda as batch_norm
+from stepgraph._ops.batch_norm import fused_batch_norm
 from stepgraph._ops.column_sums import column_sums
 from stepgraph._ops.dropout import dropout_mask
 from stepgraph._ops.kernels import without_hopper
@@ -62,7 +66,7 @@ def test_norms_draw_and_chain(on_the_cpu):
     assert notes(sg.lower(program, device="cpu")) == {
         "ChainNorms": "2 norms derive their residual from the norm before",
         "DrawInNorms": "3 norms draw their dropout masks",
-        "ShareScalars": "1 scalars are not filled again",
+        "ShareScalars": "1 scalars are not computed again",
         "DrawSeedsTogether": "3 seeds take 1 launches",
     }
     assert not examined(program).diverged
@@ -93,6 +97,20 @@ def test_a_lost_argument_is_blamed_on_its_pass(on_the_cpu, monkeypatch, lost, cu
 def test_a_result_is_written_unless_the_next_norm_can_derive_it(on_the_cpu, function, dtype):
     lowered = sg.lower(with_norms(function, dtype), device="cpu")
     assert len(calls(lowered, "add_norm_forward")) == 2 and "ChainNorms" not in notes(lowered)
+
+
+def test_batch_norms_statistics_and_counts_take_a_launch_each():
+    model = nn.Sequential(*(nn.BatchNorm2d(8) for _ in range(3)))
+    forward = sg.export(model, {"x": torch.randn(2, 8, 3, 3)}, fn=lambda m, x: m(x).mean())
+    program = forward.apply(P.FuseBatchNorm(), P.Backward(), P.Sgd(0.1), P.FuseOptimizer())
+    native = mock.Mock(batch_norm_scratch_rows=lambda *_: 4)
+    with (
+        kernels_on_the_cpu(fused_batch_norm),
+        mock.patch.object(batch_norm, "extension", lambda: native),
+    ):
+        lowered = sg.lower(program, device="cpu")
+    assert sorted(len(given["self"]) for given in calls(lowered, "_foreach_copy_")) == [3, 6]
+    assert lowered.op_counts()["all"] == 1  # whether the loss is finite, which each guard asks
 
 
 def lowered_from(function):

@@ -55,8 +55,8 @@ def test_a_pass_has_a_dump_and_a_switch(forward, monkeypatch, capsys):
     dump = capsys.readouterr().out.split("=== AssignEarly: ")[1]
     assert "\n+  copy_(" in dump and "\n-  copy_(" in dump
     assert "AssignEarly: skipped" in sg.lower(program, device="cpu", skip=["AssignEarly"]).history
-    monkeypatch.setenv("STEPGRAPH_SKIP_PASSES", "AssignEarly,Rematerialize")
-    assert not notes(sg.lower(program, device="cpu"))
+    monkeypatch.setenv("STEPGRAPH_SKIP_PASSES", "AssignEarly,ShareScalars")
+    assert not notes(sg.lower(program, device="cpu")).keys() & {"AssignEarly", "ShareScalars"}
     monkeypatch.setenv("STEPGRAPH_SKIP_PASSES", "AssignErly")
     with pytest.raises(sg.StepgraphError, match="did you mean 'AssignEarly'"):
         sg.Executor(program, device="cpu", backend="lowered").run(batch())

@@ -46,8 +46,8 @@ torch.fx.node.has_side_effect(bind)
 @op()
 def keep_finite(new: Tensor, old: Tensor, loss: Tensor) -> Tensor:
     """`new`, but `old` where that is NaN, or infinite in a run whose loss is not finite either."""
-    meant = new.isinf() & loss.isfinite().all()
-    return torch.where(new.isfinite() | meant, new, old)
+    spoiled = new.isnan() | (new.isinf() & ~loss.isfinite().all())
+    return torch.where(spoiled, old, new)
 
 
 def squared_norm(x: Tensor) -> Tensor:

@@ -11,14 +11,22 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from stepgraph._compat.inductor import is_generated
-from stepgraph._compat.overloads import is_torch_op
 from stepgraph._ir.context import Context
 from stepgraph._ir.dispatch import apply
 from stepgraph._ir.nodes import is_item
 from stepgraph._ir.types import widened
 
 from .interpreter import GraphInterpreter
-from .values import base, is_alias, is_barrier, is_tensor, named_arguments, strided_type, written_by
+from .values import (
+    base,
+    draws,
+    is_alias,
+    is_barrier,
+    is_tensor,
+    named_arguments,
+    strided_type,
+    written_by,
+)
 
 aten = torch.ops.aten
 _MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
@@ -87,14 +95,10 @@ class Float64Interpreter(GraphInterpreter):
             for source, (wide, own) in zip(sources, pairs, strict=True):
                 if base(source) in written:
                     wide.copy_(own)
-        elif not _draws(node):
+        elif not draws(node):
             key = node.target, repr(map_aggregate((args, kwargs), _fingerprint))
             results = self._calls.setdefault(key, results)
         return map_aggregate(results, _unshared)
-
-
-def _draws(node: Node) -> bool:
-    return is_torch_op(node.target) and torch.Tag.nondeterministic_seeded in node.target.tags
 
 
 def _has_float64_form(node: Node) -> bool:

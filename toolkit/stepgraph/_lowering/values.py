@@ -13,15 +13,18 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from stepgraph._compat.inductor import is_generated
 from stepgraph._compat.overloads import is_torch_op, returns_alias, written_arguments
 from stepgraph._ir.nodes import is_item, operand, value_type
-from stepgraph._ir.op import Op, arguments
+from stepgraph._ir.op import Op, arguments, op_name
 from stepgraph._ir.ordering import reachable
 from stepgraph._ir.sizes import Dim, Dims, evaluate
 from stepgraph._ir.streams import SWITCH
 from stepgraph._ir.types import TensorType
 
 aten = torch.ops.aten
+# Elementwise ops that torch does not tag as such.
+_UNTAGGED = ("_to_copy", "masked_fill", "full", "arange", "scalar_tensor", "where")
 EXCHANGE = torch.ops.stepgraph.exchange.default
 
 
@@ -135,6 +138,20 @@ def producer(node: Node) -> Node:
     while is_item(node):
         node = operand(node)
     return node
+
+
+def draws(node: Node) -> bool:
+    return is_torch_op(node.target) and torch.Tag.nondeterministic_seeded in node.target.tags
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether it is as good as free in a generated kernel, and gives the same result each time."""
+    op = node.target
+    if not is_generated(op) or draws(node) or written_by(node):
+        return False
+    is_tagged = is_torch_op(op) and torch.Tag.pointwise in op.tags
+    tensors = (node, *node.all_input_nodes)
+    return (is_tagged or op_name(op) in _UNTAGGED) and all(map(is_tensor, tensors))
 
 
 def is_kernel_of_ours(node: Node) -> bool:

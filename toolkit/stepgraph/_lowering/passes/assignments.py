@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Collection
+
 import torch
 from torch.fx import Node
 
 from stepgraph._ir.nodes import is_item, operand
-from stepgraph._lowering.graph import LoweredGraph
+from stepgraph._lowering.graph import LoweredGraph, Origin
 from stepgraph._lowering.registry import LoweredPass, Stage, lowered_pass
-from stepgraph._lowering.values import base, is_kernel_of_ours, producer, strided_type
+from stepgraph._lowering.values import (
+    base,
+    is_elementwise,
+    is_kernel_of_ours,
+    producer,
+    strided_type,
+    written_by,
+)
 
 aten = torch.ops.aten
 _SMALL = 4096  # elements: copying so few takes no longer than the launch
@@ -47,26 +57,50 @@ class AssignEarly(LoweredPass):
 
 @lowered_pass
 class GatherSmallAssignments(LoweredPass):
-    """Assign the small results of our kernels, such as batch norms' statistics, in one launch at
-    the end of their segment."""
+    """Assign small state, such as batch norms' statistics and counts, in one launch at the end of
+    its segment, unless the assignment can join a generated kernel that runs anyway."""
 
     stage = Stage.LAUNCHES
 
     def rewrite(self, graph: LoweredGraph) -> str:
+        written = {owner for node in graph.nodes for owner in written_by(node)}
         count = launches = 0
         for segment in graph.segments():
-            groups: dict[torch.dtype, list[Node]] = {}
+            groups: dict[torch.dtype, dict[Node, list[Node]]] = {}
+            inside, end = set(segment), segment[-1].next
             for node in filter(_is_assignment, segment):
-                state = strided_type(operand(node))
-                from_kernel = is_kernel_of_ours(producer(operand(node, 1)))
-                if from_kernel and 0 < state.numel() <= _SMALL:
-                    groups.setdefault(state.dtype, []).append(node)
-            end = segment[-1].next
-            for nodes in groups.values():
-                states, sources = map(list, zip(*(node.args for node in nodes), strict=True))
+                state, chain = strided_type(operand(node)), _chain(node, inside)
+                if 0 < state.numel() <= _SMALL and _stands_alone(node, chain, written):
+                    groups.setdefault(state.dtype, {})[node] = chain
+            for chains in (group for group in groups.values() if len(group) > 1):
+                for step in itertools.chain(*chains.values()):
+                    end.prepend(step)
+                states, sources = map(list, zip(*(node.args for node in chains), strict=True))
                 together = graph.emit(end, aten._foreach_copy_.default, states, sources)
-                together.meta["origin"] = nodes[0].meta["origin"]
-                for node in nodes:
+                together.meta["origin"] = Origin("assign")
+                for node in chains:
                     graph.graph.erase_node(node)
-                count, launches = count + len(nodes), launches + 1
+                count, launches = count + len(chains), launches + 1
         return f"{count} assignments take {launches} launches" if count else ""
+
+
+def _chain(assignment: Node, segment: Collection[Node]) -> list[Node]:
+    """In order, the elementwise ops that serve nothing but the assignment."""
+    members, pending = {assignment}, [operand(assignment, 1)]
+    while pending:
+        node = pending.pop()
+        is_private = node in segment and node not in members and members.issuperset(node.users)
+        if is_private and is_elementwise(node):
+            members.add(node)
+            pending += node.all_input_nodes
+    return sorted(members - {assignment})
+
+
+def _stands_alone(assignment: Node, chain: list[Node], written: Collection[Node]) -> bool:
+    """Whether it reads only its own state, scalars, and what our kernels have left in memory."""
+    read = {source for node in (*chain, assignment) for source in node.all_input_nodes}
+    return all(
+        base(source) not in written
+        and (is_kernel_of_ours(producer(source)) or (chain and not strided_type(source).shape))
+        for source in read.difference(chain, [operand(assignment)])
+    )

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from stepgraph._compat.inductor import is_generated
 from stepgraph._lowering.graph import LoweredGraph
 from stepgraph._lowering.registry import LoweredPass, lowered_pass
-from stepgraph._lowering.values import is_kernel_of_ours, strided_type
+from stepgraph._lowering.values import (
+    base,
+    draws,
+    is_kernel_of_ours,
+    is_tensor,
+    spelling,
+    strided_type,
+    written_by,
+)
 
 aten = torch.ops.aten
 
@@ -48,15 +58,22 @@ def _adds_in_fp32(table: Node, other: Any) -> bool:
 
 @lowered_pass
 class ShareScalars(LoweredPass):
-    """Fill each constant scalar once: a kernel of ours that reads one cannot have it inlined."""
+    """Compute each scalar once. A constant is left to the generated kernels, which inline it."""
 
     def rewrite(self, graph: LoweredGraph) -> str:
-        first: dict[str, Node] = {}
+        first: dict[Hashable, Node] = {}
+        written = {owner for node in graph.nodes for owner in written_by(node)}
         count = 0
-        for node in graph.calls(aten.full.default):
-            if not node.args[0] and all(map(is_kernel_of_ours, node.users)):
-                shared = first.setdefault(repr((node.args, node.kwargs)), node)
+        for node in graph.nodes:
+            if not (is_tensor(node) and strided_type(node).shape == ()) or draws(node):
+                continue
+            sources = node.all_input_nodes
+            if not (is_generated(node.target) and written.isdisjoint(map(base, (node, *sources)))):
+                continue
+            is_fetched = any(user.op == "output" for user in node.users)
+            if not is_fetched and (sources or all(map(is_kernel_of_ours, node.users))):
+                shared = first.setdefault(spelling(node, id), node)
                 if shared is not node:
                     node.replace_all_uses_with(shared)
                     count += 1
-        return f"{count} scalars are not filled again" if count else ""
+        return f"{count} scalars are not computed again" if count else ""

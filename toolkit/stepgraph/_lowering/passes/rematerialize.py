@@ -7,28 +7,24 @@ import dataclasses
 from collections.abc import Collection, Iterable
 
 import networkx
-import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
 from stepgraph._compat.inductor import is_generated
-from stepgraph._compat.overloads import is_torch_op
 from stepgraph._ir.nodes import Role, info
 from stepgraph._lowering.graph import LoweredGraph, typed
 from stepgraph._lowering.registry import LoweredPass, Stage, lowered_pass
-from stepgraph._lowering.values import base, byte_text, is_alias, is_tensor, readers, written_by
-
-aten = torch.ops.aten
-_DISTANT = 64  # nodes; Inductor orders nearer ones itself
-# As cheap as the ops that torch tags as pointwise.
-_UNTAGGED = (
-    aten._to_copy,
-    aten.masked_fill,
-    aten.full,
-    aten.arange,
-    aten.scalar_tensor,
-    aten.where,
+from stepgraph._lowering.values import (
+    base,
+    byte_text,
+    is_alias,
+    is_elementwise,
+    is_tensor,
+    readers,
+    written_by,
 )
+
+_DISTANT = 64  # nodes; Inductor orders nearer ones itself
 
 
 @lowered_pass
@@ -94,14 +90,8 @@ def _late_readers(node: Node) -> list[Node]:
 
 
 def _is_cheap(node: Node, written: Collection[Node]) -> bool:
-    op = node.target
-    if not (is_torch_op(op) and is_tensor(node)):
-        return False
-    if torch.Tag.pointwise not in op.tags and op.overloadpacket not in _UNTAGGED:
-        return False
-    if torch.Tag.nondeterministic_seeded in op.tags or is_alias(node) or not is_generated(op):
-        return False
-    return all(is_tensor(n) and base(n) not in written for n in (node, *node.all_input_nodes))
+    tensors = (node, *node.all_input_nodes)
+    return is_elementwise(node) and all(base(tensor) not in written for tensor in tensors)
 
 
 def _behind_minimum_cut(

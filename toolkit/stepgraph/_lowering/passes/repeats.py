@@ -20,7 +20,15 @@ from stepgraph._ir.nodes import Role, info, is_item, value_type
 from stepgraph._lowering.graph import LoweredGraph
 from stepgraph._lowering.registry import LoweredPass, Stage, lowered_pass
 from stepgraph._lowering.segments import is_free, segment_of, segments_of
-from stepgraph._lowering.values import base, boundary, is_barrier, is_tensor, producer, written_by
+from stepgraph._lowering.values import (
+    base,
+    boundary,
+    is_barrier,
+    is_elementwise,
+    is_tensor,
+    producer,
+    written_by,
+)
 
 aten = torch.ops.aten
 # A compilation waits for its kernels, and so takes about as long as this many more ops in one.
@@ -118,7 +126,9 @@ def _cut_costs(graph: LoweredGraph, ops: Sequence[Node]) -> NDArray[np.float64]:
             maker = producer(value)
             if maker not in position:
                 continue
-            if value in written or not is_tensor(value):
+            # An op on lists takes in their elementwise makers, and so saves a launch for each.
+            is_gathered = node.target is aten._foreach_copy_.default and is_elementwise(maker)
+            if value in written or is_gathered or not is_tensor(value):
                 forbidden[position[maker] + 1 : index + 1] = True
             elif _could_fuse(maker, node):
                 last_fused[value] = index
