@@ -246,7 +246,7 @@ class _Tracer:
                 continue
             target = aten.reshape.default if step.target in _STRICT_VIEWS else step.target
             args, kwargs = map_arg((step.args, step.kwargs), copy_of)
-            made = copies[step] = self._graph.create_node(step.op, target, args, kwargs, step.name)
+            made = copies[step] = self._graph.create_node(step.op, target, args, kwargs, "value")
             made.meta.update(info=about, origin=origin)
             if step.op == "get_attr":
                 made.meta["constant"] = self._recording.constant(step)
