@@ -33,7 +33,7 @@ def describe(name, value):
         # Users get these from stepgraph, and do not make them.
         yield (
             name
-            if value in (sg.Program, sg.Draft, sg.Report, sg.Profile, sg.Lowered)
+            if value in (sg.Program, sg.Draft, sg.Report, sg.Profile, sg.Lowered, sg.MemoryEstimate)
             else call_form(name, value.__init__)
         )
         fields = (

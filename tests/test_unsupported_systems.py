@@ -87,7 +87,7 @@ def refusal_on(monkeypatch, capability):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA X1")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
     with pytest.raises(sg.StepgraphError) as refusal:
-        kernels.extension.__wrapped__()
+        kernels._loaded_extension.__wrapped__()
     return refusal.value
 
 

@@ -94,6 +94,7 @@ def test_show_lowered(shell):
     assert str(sg.lower(tiny_training(), device="cpu", ranks=2)) in text
     assert "# AssignEarly: " in text
     assert re.search(r"saved +[\d,]+ bytes", shell("show train.sgp --lowered --summary").stdout)
+    assert "at the peak" in shell("show train.sgp --memory --ranks 2").stdout
     shell.refuses("show train.sgp --ranks 2", "add --lowered")
     shell.refuses("show train.sgp --lowered --diff model.sgp", "one of them")
 

@@ -3,8 +3,6 @@
 On a CPU the kernels are lowered to, and run by their meanings in float64.
 """
 
-from unittest import mock
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,11 +16,9 @@ from stepgraph._ir.dispatch import apply
 from stepgraph._ir.op import Op, set_argument
 from stepgraph._lowering import float64
 from stepgraph._lowering.registry import LOWERED_PASSES
-from stepgraph._ops.batch_norm import cuda as batch_norm
-from stepgraph._ops.batch_norm import fused_batch_norm
 from stepgraph._ops.column_sums import column_sums
 from stepgraph._ops.dropout import dropout_mask
-from stepgraph._ops.kernels import without_hopper
+from stepgraph._ops.kernels import imagining_a_gpu, without_hopper
 from stepgraph._ops.norm import add_norm
 from stepgraph._ops.norm import lowering as norm_passes
 from stepgraph._ops.rotary import rotary
@@ -103,11 +99,7 @@ def test_batch_norms_statistics_and_counts_take_a_launch_each():
     model = nn.Sequential(*(nn.BatchNorm2d(8) for _ in range(3)))
     forward = sg.export(model, {"x": torch.randn(2, 8, 3, 3)}, fn=lambda m, x: m(x).mean())
     program = forward.apply(P.FuseBatchNorm(), P.Backward(), P.Sgd(0.1), P.FuseOptimizer())
-    native = mock.Mock(batch_norm_scratch_rows=lambda *_: 4)
-    with (
-        kernels_on_the_cpu(fused_batch_norm),
-        mock.patch.object(batch_norm, "extension", lambda: native),
-    ):
+    with imagining_a_gpu():
         lowered = sg.lower(program, device="cpu")
     assert sorted(len(given["self"]) for given in calls(lowered, "_foreach_copy_")) == [3, 6]
     assert lowered.op_counts()["all"] == 1  # whether the loss is finite, which each guard asks

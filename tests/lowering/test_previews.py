@@ -1,6 +1,7 @@
 """The collectives that a lowered program lists are those that its ranks really make."""
 
 import math
+import pickle
 import re
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 import stepgraph as sg
 from samples.lion import Lion
 from stepgraph import passes as P
+from stepgraph._ops.parallel.replicas import bucket_of_first_rank
 from tests.runtime.distributed.test_traffic import counted, stack
 
 BYTES = {"f32": 4, "bf16": 2, "f64": 8}
@@ -50,3 +52,10 @@ def test_they_agree_in_kind_order_and_size(forward, passes, on_ranks):
             whole = BYTES[typed[1]] * math.prod(map(int, filter(None, typed[2].split(","))))
             assert size == whole * (1 if kind == "all_reduce" else 0.5)
     assert all(f"# {c}\n" in str(lowered) for c in lowered.collectives if "the norm" in c)
+
+
+def test_a_tensor_group_shows_its_broadcast_and_can_store_it(forward):
+    passes = P.training(P.Sgd(0.1), precision="fp32")
+    lowered = sg.lower(forward.apply(P.TensorParallel(2), *passes), device="cpu")
+    assert any(collective.startswith("broadcast of f32[") for collective in lowered.collectives)
+    assert pickle.loads(pickle.dumps(bucket_of_first_rank)) is bucket_of_first_rank

@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from ._runtime.executor import Executor as Executor
     from ._runtime.lowered import Lowered as Lowered
     from ._runtime.lowered import lower as lower
+    from ._runtime.memory import MemoryEstimate as MemoryEstimate
+    from ._runtime.memory import estimate_memory as estimate_memory
     from ._runtime.profiling import Profile as Profile
     from ._runtime.profiling import profile as profile
     from ._runtime.scope import Scope as Scope
@@ -49,6 +51,7 @@ _HOMES = {
     "Executor": "._runtime.executor",
     "Lowered": "._runtime.lowered",
     "Optimizer": ".passes._optimizers.optimizer",
+    "MemoryEstimate": "._runtime.memory",
     "Pass": "._rewrite.passes",
     "Pattern": "._rewrite.patterns",
     "Phase": "._ir.body",
@@ -59,6 +62,7 @@ _HOMES = {
     "StepgraphError": "._ir.errors",
     "TrainStep": "._training.train_step",
     "compare": "._comparison.compare",
+    "estimate_memory": "._runtime.memory",
     "export": "._frontend.export",
     "from_onnx": "._onnx.from_onnx",
     "load": "._serialization.program_file",

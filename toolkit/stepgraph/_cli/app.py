@@ -178,10 +178,13 @@ def show(
     lowered: Annotated[
         bool, Option("--lowered", help="What will really run: the backward's ops, each kernel.")
     ] = False,
+    memory: Annotated[
+        bool, Option("--memory", help="What one rank's GPU memory consists of. It needs no GPU.")
+    ] = False,
     device: Annotated[
         str | None, Option(help="With --lowered: cpu or cuda. By default the GPU, if there is one.")
     ] = None,
-    ranks: Annotated[int | None, Option(help="With --lowered: how many ranks train.")] = None,
+    ranks: Annotated[int | None, Option(help="For --lowered and --memory.")] = None,
 ) -> None:
     """Print a program, or what differs between two.
 
@@ -194,12 +197,15 @@ def show(
     with reporting_errors():
         from . import descriptions, programs
 
-        if diff and lowered:
-            raise sg.StepgraphError("--diff does not take --lowered.", "pass one of them")
-        if not lowered and (device or ranks is not None):
+        if bool(diff) + lowered + memory > 1:
+            cause = "--diff, --lowered and --memory exclude each other."
+            raise sg.StepgraphError(cause, "pass one of them")
+        if (device and not lowered) or (ranks is not None and not (lowered or memory)):
             raise sg.StepgraphError("A program names no device or rank count.", "add --lowered")
         program = programs.read(file)
-        if lowered:
+        if memory:
+            say(str(sg.estimate_memory(program, ranks=ranks)))
+        elif lowered:
             say(descriptions.lowered(program, device, ranks, summary), terminal.PROGRAM)
         elif diff:
             text = descriptions.changes(programs.read(diff), program, (diff, file), summary)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -16,6 +17,8 @@ from .context import Context
 DEFINITION = "plain torch"  # what reports call the definition, where it serves a call itself
 KERNEL = "CUDA kernel"
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# While fake tensors on the CPU stand in for those of a device that is not there: its type.
+STAND_IN_FOR = contextvars.ContextVar("stand_in_for", default="")
 
 Call = Mapping[str, Any]  # an op's arguments by name, defaults included, and `context`
 
@@ -49,7 +52,7 @@ class Implementation:
 
     def unsupported_reason(self, call: Call) -> str:
         """Why it cannot serve the call; empty if it can."""
-        if (device := call["context"].device.type) != self.device:
+        if (device := STAND_IN_FOR.get() or call["context"].device.type) != self.device:
             return f"on the {device.upper()}"
         if others := [dtype for dtype in _float_dtypes(call) if dtype not in self.dtypes]:
             return f"no {self.name} for {others[0]}"

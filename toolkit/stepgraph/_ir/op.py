@@ -10,10 +10,12 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 from torch.overrides import handle_torch_function, has_torch_function
+
+from stepgraph._compat import overloads
+from stepgraph._compat.overloads import OpOverload
 
 from .context import Context
 from .dispatch import KERNEL, KERNEL_DTYPES, Implementation, apply, choose, parameters_of
@@ -194,7 +196,9 @@ class Op:
 
 
 def _registered(module: str, name: str) -> Op:
-    importlib.import_module(module)  # a new process has yet to register it
+    home = importlib.import_module(module)  # a new process has yet to register it
+    if isinstance(own := getattr(home, name, None), Op):  # one that only lowering adds, too
+        return own
     if name not in OPS:
         raise StepgraphError(
             f"Importing {module} in a new process does not define the op {name}.",
@@ -285,7 +289,7 @@ def arguments(node: Node) -> dict[str, Any]:
         parameter.name: node.args[position]
         if position < len(node.args)
         else node.kwargs.get(parameter.name, parameter.default_value)
-        for position, parameter in enumerate(target._schema.arguments)
+        for position, parameter in enumerate(overloads.parameters(target))
     }
 
 

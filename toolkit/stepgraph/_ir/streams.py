@@ -28,9 +28,9 @@ SWITCH = torch.ops.stepgraph.switch_stream.default  # as it appears in a trace
 @contextmanager
 def own_stream(device: torch.device) -> Iterator[None]:
     """For op definitions: what is drawn inside comes from this rank's own stream."""
-    switch_stream(device.index, True)
+    switch_stream(device.index or 0, True)
     yield
-    switch_stream(device.index, False)
+    switch_stream(device.index or 0, False)
 
 
 @contextmanager

@@ -41,6 +41,8 @@ class Collective:
 class Preview:
     collectives: Sequence[Collective] = ()  # those among one rank are dropped
     result: Any = None  # stands for a result that is no tensor, in its readers' previews
+    nbytes: int = 0  # that its result takes, beyond the state
+    keeps_inputs: bool = False  # its result points at them
     kernel: str = ""
 
 

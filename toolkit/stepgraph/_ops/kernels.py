@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepgraph._ir.context import Context
-from stepgraph._ir.dispatch import KERNEL
+from stepgraph._ir.dispatch import KERNEL as KERNEL
+from stepgraph._ir.dispatch import STAND_IN_FOR
 from stepgraph._ir.errors import StepgraphError
 
 TRITON_KERNEL = "Triton kernel"
@@ -24,8 +26,48 @@ NO_HOPPER = _SWITCHED_OFF, _OTHER_GPU = (
 DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
-@functools.cache
+class _ImaginedGpu:
+    """An H100's answers to what implementations ask while they are traced. It launches nothing."""
+
+    major, multi_processor_count = 9, 132
+    shared_memory_per_block_optin = 227 << 10
+
+    def has_hopper(self) -> bool:
+        return True
+
+    def most_partial_rows(self) -> int:
+        return self.multi_processor_count
+
+    def batch_norm_scratch_rows(self) -> int:
+        return 6 * self.multi_processor_count + 3
+
+    def attention_tiles_of_blocks(self, width: int, changed: bool) -> tuple[int, int, int]:
+        return 1, 1, 1  # these size only the lists of tiles
+
+    def partial_rows_of_columns(self, width: int) -> int:
+        return self.most_partial_rows()
+
+
+@contextmanager
+def imagining_a_gpu() -> Iterator[None]:
+    """Ops on the CPU choose the implementations of a GPU. That serves only to trace them."""
+    token = STAND_IN_FOR.set("cuda")
+    try:
+        yield
+    finally:
+        STAND_IN_FOR.reset(token)
+
+
+def gpu_properties() -> Any:
+    return _ImaginedGpu() if STAND_IN_FOR.get() else torch.cuda.get_device_properties()
+
+
 def extension() -> Any:
+    return _ImaginedGpu() if STAND_IN_FOR.get() else _loaded_extension()
+
+
+@functools.cache
+def _loaded_extension() -> Any:
     """The pybind11 module, once it is known to run on the current GPU."""
     try:
         module = importlib.import_module("stepgraph._cuda")
@@ -55,17 +97,6 @@ def _remedy(problem: str, capability: tuple[int, int]) -> str:
     if "driver" in problem or "PTX" in problem:
         return "update the NVIDIA driver: CUDA 13, which pip builds with, needs 580 or later"
     return "check that torch itself can use this GPU"
-
-
-def use_kernel(context: Context, op: str, *dtypes: torch.dtype, obstacle: str = "") -> bool:
-    """Whether `op` runs as a kernel. The choice and its reason are kept for reports."""
-    if context.device.type != "cuda":
-        obstacle = f"on the {context.device.type.upper()}"
-    elif unsupported := [dtype for dtype in dtypes if dtype not in DTYPE_CODES]:
-        obstacle = f"no kernel for {unsupported[0]}"
-    if obstacle or op not in context.kernels:
-        context.kernels[op] = f"plain torch ({obstacle})" if obstacle else KERNEL
-    return not obstacle
 
 
 def stream(device: torch.device) -> int:
@@ -124,6 +155,5 @@ def room(like: Tensor, wanted: bool, shape: Any, dtype: torch.dtype) -> Tensor:
 def blocks_to_fill(device: torch.device, on_each: int) -> int:
     """For a Triton kernel whose blocks work through many rows: `on_each` multiprocessor. The CPU
     has one, for Triton's interpreter."""
-    if device.type == "cpu":
-        return on_each
-    return on_each * torch.cuda.get_device_properties(device).multi_processor_count
+    is_gpu = (STAND_IN_FOR.get() or device.type) == "cuda"
+    return on_each * gpu_properties().multi_processor_count if is_gpu else on_each

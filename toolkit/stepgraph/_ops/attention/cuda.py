@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stepgraph._ops.column_sums import column_sums
 from stepgraph._ops.dropout import draw_seed
-from stepgraph._ops.kernels import HOPPER_KERNEL, extension, room, without_hopper
+from stepgraph._ops.kernels import HOPPER_KERNEL, extension, gpu_properties, room, without_hopper
 
 from . import fused_attention, hopper, packed_attention
 from .call import DROPOUT_LEVELS, MOST_MASK_TERMS, Call, unsupported_heads
@@ -42,7 +42,7 @@ def _unsupported_on_hopper(**arguments: Any) -> str:
 
 
 def _unsupported_by_triton(**arguments: Any) -> str:
-    call, gpu = Call.of(**arguments), torch.cuda.get_device_properties()
+    call, gpu = Call.of(**arguments), gpu_properties()
     if gpu.major < 8 or not importlib.util.find_spec("triton"):
         return "the Triton kernel needs Triton, and an Ampere GPU or a later one"
     wide = max(x.shape[-1] for x in call.parts()) > 128

@@ -1,4 +1,4 @@
-"""The collectives of the ops on flat buffers, as a lowered program shows them."""
+"""The collectives and the memory of the ops on flat buffers, as a lowered program shows them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stepgraph._ir.context import Context
-from stepgraph._ir.mesh import WORLD, replica_axis
+from stepgraph._ir.mesh import DATA, WORLD, replica_axis
 from stepgraph._ir.types import TensorType
 from stepgraph._lowering.previews import Collective, Preview, preview
 
@@ -20,7 +20,7 @@ from .shards import spanning
 
 @preview(flat.pack)
 def _pack(buffer: str) -> Preview:
-    return Preview(result=Bucket(buffer, []))
+    return Preview(result=Bucket(buffer, []), keeps_inputs=True)
 
 
 @preview(flat.as_bucket)
@@ -38,7 +38,15 @@ def _reduce_scatter(context: Context, bucket: Bucket, axis: str, shard: str | No
         collectives = [Collective("reduce_scatter", whole, mesh.size(shard))]
         if mesh.size(shard) < mesh.size(axis):
             collectives.append(Collective("all_reduce", own, mesh.size(replica_axis(shard))))
-    return Preview(collectives, Bucket(bucket.buffer, [], shard))
+    travels = mesh.size(DATA) > 1 or mesh.size(axis) > 1
+    nbytes = layout.size * dtype.itemsize if travels else 0
+    return Preview(collectives, Bucket(bucket.buffer, [], shard), nbytes, keeps_inputs=not travels)
+
+
+@preview(flat.member)
+def _member(context: Context, buffer: str, index: int) -> Preview:
+    found = context.members(buffer)[index].type
+    return Preview(nbytes=found.numel() * found.dtype.itemsize)
 
 
 @preview(flat.flat_norm)

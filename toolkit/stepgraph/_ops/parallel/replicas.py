@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,6 +19,7 @@ from stepgraph._ir.nodes import Role, info, is_item, value_type
 from stepgraph._ir.op import Op, arguments, is_random
 from stepgraph._ir.ordering import reachable
 from stepgraph._ir.types import TensorType
+from stepgraph._lowering.previews import Collective, Preview, preview
 from stepgraph._lowering.registry import MeshPass, mesh_pass
 from stepgraph._ops.optim import flat
 from stepgraph._ops.optim.bucket import Bucket
@@ -58,7 +60,7 @@ class BroadcastWholeGradients(MeshPass):
         for pack in body.graph.find_nodes(op="call_function", target=flat.pack):
             members = body.buffers[arguments(pack)["buffer"]].members
             if members[0] in whole:
-                _pass_through(body, pack, _SHARE_BUCKET)
+                _pass_through(body, pack, bucket_of_first_rank)
                 buckets += 1
             whole.difference_update(members)
         loose = dict.fromkeys(node for n, node in body.table(Table.RAW).items() if n in whole)
@@ -67,6 +69,8 @@ class BroadcastWholeGradients(MeshPass):
         return f"{buckets} buckets, {len(loose)} gradients" if buckets or loose else ""
 
 
+# Not registered, since no program or file holds it.
+@functools.partial(Op, direct=True, infer=lambda bucket: bucket)
 def bucket_of_first_rank(context: Context, bucket: Bucket) -> Bucket:
     layout, dtype = context.layout(bucket.buffer, None), context.buffers[bucket.buffer].dtype
     joined = torch.empty(layout.size, dtype=dtype, device=context.device)
@@ -79,8 +83,11 @@ def bucket_of_first_rank(context: Context, bucket: Bucket) -> Bucket:
     return dataclasses.replace(bucket, data=members)
 
 
-# Not registered, since no program or file holds it.
-_SHARE_BUCKET = Op(bucket_of_first_rank, direct=True, infer=lambda bucket: bucket)
+@preview(bucket_of_first_rank)
+def _preview(context: Context, bucket: Bucket) -> Preview:
+    size, dtype = context.layout(bucket.buffer, None).size, context.buffers[bucket.buffer].dtype
+    sent = Collective("broadcast", str(TensorType(dtype, (size,))), context.mesh.size(TENSOR))
+    return Preview([sent], bucket, size * dtype.itemsize)
 
 
 def _pass_through(body: Body, value: Node, target: Op, *args: Any) -> None:

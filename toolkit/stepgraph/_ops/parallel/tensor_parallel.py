@@ -24,6 +24,7 @@ from torch import Tensor
 
 from stepgraph._ir import collectives
 from stepgraph._ir.context import Context
+from stepgraph._ir.dispatch import STAND_IN_FOR
 from stepgraph._ir.mesh import TENSOR, Mesh
 from stepgraph._ir.op import op
 from stepgraph._ir.placement import Shard
@@ -100,7 +101,7 @@ def _draws_own_part(x: Tensor) -> bool:
     The CPU and float64, which are there to check results, draw the whole mask from the shared
     stream and keep a part of it. They then drop the very elements that the unsharded model drops.
     """
-    return x.is_cuda and x.dtype != torch.float64
+    return (STAND_IN_FOR.get() or x.device.type) == "cuda" and x.dtype != torch.float64
 
 
 def _whole_mask_dropout(x: Tensor, p: float, mesh: Mesh, dim: int, block: int) -> Tensor:
