@@ -14,6 +14,8 @@ from tests.support.ranks import RankPools
 _cache = tempfile.TemporaryDirectory(prefix="stepgraph-test-cache-", ignore_cleanup_errors=True)
 os.environ["STEPGRAPH_CACHE"] = _cache.name
 torch.set_num_threads(1)
+# pytest gives a logger that does not propagate a handler, and torch then prints each graph for it.
+logging.getLogger("torch.__trace").propagate = True
 
 # pytest listens to every logger that does not propagate. Once this one has a listener, torch
 # writes down each symbol and graph with its stack, which triples the time of an export.

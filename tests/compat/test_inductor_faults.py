@@ -1,6 +1,7 @@
 """Programs for which Inductor, left to itself, gives a wrong result."""
 
 import copy
+import itertools
 import random
 
 import pytest
@@ -73,10 +74,16 @@ def average_a_covariance(m, x):
 
 
 CASES = [shift_up, shift_down, swap, count, queue, pass_messages, publish_and_reset, write_and_roll]
+CASES += [average_a_covariance]
 
 
-@pytest.mark.parametrize("function", [*CASES, average_a_covariance])
-def test_state_and_results_follow_eager(function, device):
+def test_state_and_results_follow_eager(device):
+    assert_follows_eager(Several(map(Stateful, CASES)), device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", CASES)
+def test_each_alone_follows_eager(function, device):
     assert_follows_eager(Stateful(function), device)
 
 
@@ -141,18 +148,19 @@ def assert_follows_eager(model, device):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3, check_device=False)
 
 
-@pytest.mark.parametrize("pool", [F.avg_pool1d, F.avg_pool2d, F.avg_pool3d], ids=["1", "2", "3"])
-@pytest.mark.parametrize("padding", [0, 1])
-def test_the_gradient_of_an_average_whose_last_window_overhangs(pool, padding, device):
-    def loss(m, x):
-        return pool(m[0] * x, 3, 2, padding, ceil_mode=True).square().sum()
+def test_the_gradient_of_an_average_whose_last_window_overhangs(device):
+    cases = list(itertools.product([F.avg_pool1d, F.avg_pool2d, F.avg_pool3d], [0, 1]))
 
-    shape = 2, 2, *[6] * int(pool.__name__[-2])
-    model, feed = nn.ParameterList([torch.randn(shape)]), {"x": torch.randn(shape)}
-    program = sg.export(model, feed, fn=loss).apply(P.Backward())
-    found = sg.Executor(program, device=device, backend="compiled").run(feed, ["0@GRAD"])
-    loss(model, **feed).backward()
-    torch.testing.assert_close(found["0@GRAD"], model[0].grad, check_device=False)
+    def loss(m, x):
+        pairs = zip(m, cases, strict=True)
+        return sum(pool(w * x, 3, 2, p, ceil_mode=True).square().sum() for w, (pool, p) in pairs)
+
+    model = nn.ParameterList(torch.randn(2, 2, *[6] * int(pool.__name__[-2])) for pool, _ in cases)
+    feed, names = {"x": torch.randn(6)}, [f"{index}@GRAD" for index in range(len(cases))]
+    program = sg.export(model, feed, fn=loss, dynamic={}).apply(P.Backward())
+    found = sg.Executor(program, device=device, backend="compiled").run(feed, names)
+    expected = torch.autograd.grad(loss(model, **feed), list(model))
+    torch.testing.assert_close(tuple(found.values()), expected, check_device=False)
 
 
 def test_a_second_start_does_not_get_code_that_was_compiled_for_other_sizes(

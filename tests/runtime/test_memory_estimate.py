@@ -51,7 +51,7 @@ def test_it_follows_the_sizes_the_ranks_and_recomputation(forward):
 
 
 def test_a_gpus_kernels_are_counted_even_without_one():
-    """Plain attention with dropout would keep its scores, 64 times as large as its result."""
+    """Plain attention with dropout would keep its scores, and even their mask takes a byte each."""
 
     def attend(m, x):
         q = m(x).unflatten(-1, (1, 64)).transpose(1, 2)
@@ -59,7 +59,7 @@ def test_a_gpus_kernels_are_counted_even_without_one():
 
     forward = sg.export(nn.Linear(64, 64), {"x": torch.ones(1, 4096, 64)}, fn=attend, check=False)
     estimate = sg.estimate_memory(forward.apply(*P.training(P.Sgd(0.1), precision="bf16")))
-    assert estimate.parts["activations"] < 8 * 4096 * 64 * 2
+    assert estimate.parts["activations"] < 4096 * 4096 / 2
 
 
 @pytest.mark.parametrize("op", [op for op in SAMPLED if op.implementations], ids=str)

@@ -1,5 +1,6 @@
 import errno
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import stepgraph as sg
 from stepgraph import passes as P
-from stepgraph._runtime.backends.compiled import disk_cache
+from stepgraph._ir.op import OPS
+from stepgraph._runtime.backends.compiled import compiling, disk_cache
 
 KEY = "a" * 64
 
@@ -92,6 +94,11 @@ def test_the_key_follows_torchs_settings(owner, name, value):
 def test_a_pass_of_inductors_that_has_no_hash_turns_the_cache_off():
     with torch._inductor.config.patch(joint_custom_post_pass=lambda graph: None):
         assert disk_cache.key_of(torch.device("cpu"), {}) is None
+
+
+def test_none_of_our_own_ops_or_passes_keeps_a_step_from_the_cache():
+    nodes = [mock.Mock(target=op) for op in OPS.values() if not op.library]
+    assert compiling._is_all_our_code(mock.Mock(nodes=nodes))
 
 
 def test_the_edited_backward_of_a_custom_op_takes_effect():
