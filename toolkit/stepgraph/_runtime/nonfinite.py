@@ -129,8 +129,9 @@ def _described(body: Body, node: Node, value: str) -> Nonfinite:
     if node.op == "placeholder":
         if name in body.feeds:
             return Nonfinite("feed", "", "", name, value)
-        name = body.variables[name].source if body.variables[name].kind is Kind.COPY else name
-        return Nonfinite("state", str(name).rpartition(".")[0], "", str(name), value)
+        variable = body.variables[name]
+        name = str(variable.source) if variable.kind is Kind.COPY else name
+        return Nonfinite("state", name.rpartition(".")[0], "", name, value)
     maker = operand(node) if is_item(node) else node
     is_grad = maker.target is grad
     op = f"grad[{op_name(operand(maker).target)}]" if is_grad else op_name(maker.target)
