@@ -7,6 +7,7 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
+from stepgraph._ir.op import Op
 from tests.support.lowering import assert_runs_as_the_reference, notes
 
 aten = torch.ops.aten
@@ -126,3 +127,33 @@ def test_statistics_and_a_tied_gradient_in_a_compiled_step():
         optimizer.step()
     for name, expected in model.state_dict().items():
         torch.testing.assert_close(exe.scope[name], expected, rtol=1e-4, atol=1e-5)
+
+
+@torch.library.custom_op("stepgraph::log_for_tests", mutates_args=())
+def log_kernel(x: torch.Tensor) -> torch.Tensor:
+    return x.log()
+
+
+log_kernel.register_fake(torch.empty_like)
+
+
+def test_guards_that_read_the_old_state_share_a_compiled_launch(device):
+    def guarded(x, old):
+        return torch.where((new := log_kernel(x)).isnan(), old, new)
+
+    class Keep(sg.Pass):
+        defining = True
+
+        def rewrite(self, draft):
+            for sign in (1, -1):
+                old = draft.add_state(f"@log{sign}", torch.zeros(4))
+                x = draft.emit(aten.mul.Tensor, draft.read("input"), sign)
+                draft.assign(f"@log{sign}", draft.emit(Op(guarded), x, old))
+
+    program = sg.export(nn.Identity(), {"input": torch.ones(4)}, dynamic={}).apply(Keep())
+    assert "GatherSmallAssignments" in notes(sg.lower(program, device=device))
+    exe = sg.Executor(program, device=device, backend="compiled")
+    for x in ([2.0, -3, 4, -5], [-6.0, 7, 8, -9], [1.5, 1.5, -1.5, -2]):
+        exe.run({"input": torch.tensor(x)})
+    assert exe.scope["@log1"].exp().tolist() == pytest.approx([1.5, 1.5, 8, 1])
+    assert exe.scope["@log-1"].exp().tolist() == pytest.approx([6, 3, 1.5, 2])

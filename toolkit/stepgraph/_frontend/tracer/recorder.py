@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from stepgraph._compat.calls import unheard
-from stepgraph._compat.dispatch import takes
+from stepgraph._compat.dispatch import TorchDispatchMode, takes
 from stepgraph._compat.overloads import OpOverload
 from stepgraph._compat.recording import (
     NEEDS_DATA,
