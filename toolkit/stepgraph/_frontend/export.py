@@ -31,9 +31,9 @@ from .tracer.conversion import Converted, convert
 from .tracer.dimensions import Axis, Dimensions, attempts, is_dimension_name
 from .tracer.fakes import CPU
 from .tracer.fingerprints import Fingerprints
-from .tracer.questions import Answers, Question
+from .tracer.python.questions import Answers, Question
+from .tracer.python.source import LeavesTorch
 from .tracer.small_sizes import conditions_down_to_one, satisfied
-from .tracer.source import LeavesTorch
 from .tracer.state import check_dense, extra_state
 from .tracer.tracing import ModelFailed, Trace, Tracer
 

@@ -27,10 +27,10 @@ from stepgraph._compat.hooks import BUFFERS, CHILDREN, HOOK_TABLES, PARAMETERS, 
 from stepgraph._compat.patches import ABSENT
 from stepgraph._ir.variables import Kind
 
-from .tracer import places
-from .tracer.effects import LARGEST_CONTAINER, names_in
-from .tracer.places import PLAIN, Access, Place, is_a, itself
-from .tracer.source import is_own
+from .tracer.python import places
+from .tracer.python.effects import LARGEST_CONTAINER, names_in
+from .tracer.python.places import PLAIN, Access, Place, is_a, itself
+from .tracer.python.source import is_own
 from .tracer.state import Held, same_bits
 from .tracer.tracing import Tracer
 

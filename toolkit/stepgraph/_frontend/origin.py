@@ -20,7 +20,7 @@ from stepgraph._compat.patches import ABSENT
 from stepgraph._ir.errors import StepgraphError, listing
 
 from .guards import Change, Guards, Subject
-from .tracer.places import CONTAINERS, PLAIN, is_a
+from .tracer.python.places import CONTAINERS, PLAIN, is_a
 from .tracer.state import extra_state
 
 

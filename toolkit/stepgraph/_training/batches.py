@@ -11,7 +11,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from stepgraph._frontend.tracer.places import PLAIN
+from stepgraph._frontend.tracer.python.places import PLAIN
 
 Shapes = Mapping[str, Sequence[int]]
 _TENSOR, _VALUE, _FLAG = "tensor", "value", "flag"

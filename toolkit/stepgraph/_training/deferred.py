@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepgraph._frontend.tracer.places import is_a
+from stepgraph._frontend.tracer.python.places import is_a
 
 from .batches import Flat, rebuilt
 from .symbols import Symbol, evaluate

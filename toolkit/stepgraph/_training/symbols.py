@@ -22,8 +22,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stepgraph._compat.patches import Patches
-from stepgraph._frontend.tracer.places import PLAIN, is_a
-from stepgraph._frontend.tracer.source import current_line, refusal
+from stepgraph._frontend.tracer.python.places import PLAIN, is_a
+from stepgraph._frontend.tracer.python.source import current_line, refusal
 
 Formula = tuple[Any, ...]  # (function, *formulas), (_SOURCE, name) or (_LITERAL, type, value)
 _SOURCE, _LITERAL = "source", "literal"

@@ -17,7 +17,7 @@ from stepgraph._compat.hooks import has_tensor_hooks, hooks_registered
 from stepgraph._frontend.export import exported
 from stepgraph._frontend.guards import Change, Subject
 from stepgraph._frontend.tracer.fingerprints import identity
-from stepgraph._frontend.tracer.places import is_a
+from stepgraph._frontend.tracer.python.places import is_a
 from stepgraph._frontend.tracer.state import Held, held_by
 from stepgraph._frontend.tracer.tracing import Trace, Tracer, named_outputs
 from stepgraph._ir.errors import StepgraphError

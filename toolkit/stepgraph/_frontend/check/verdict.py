@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stepgraph._compat.interception import TorchPatches
+from stepgraph._frontend.tracer.python.source import line_of, refusal
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.evaluation import plain_torch
 from stepgraph._ir.nodes import info
@@ -18,7 +19,6 @@ from stepgraph._ir.sizes import Size
 
 from ..tracer.conversion import Converted
 from ..tracer.generators import generator_states, set_generator_states
-from ..tracer.source import line_of, refusal
 from ..tracer.tracing import Tracer
 from .lockstep import Lockstep, attention_without_draws
 from .sides import BOUNDARY, GRADIENT, OUTPUT, STATE, Key, Results, Sides

@@ -23,8 +23,8 @@ from stepgraph._ir.variables import Kind
 
 from .fakes import CPU, symbolic_sizes_in
 from .generators import keeping_generators
+from .python.source import current_line, current_place, refusal
 from .recording import facts, result_of
-from .source import current_line, current_place, refusal
 
 if TYPE_CHECKING:
     from .recorder import Recorder

@@ -19,8 +19,8 @@ from stepgraph._ir.variables import Kind
 
 from .branches import TENSORS_FIX, decide, truth_asked
 from .fakes import CPU, map_tensors, symbolic_sizes_in, tensors_in
+from .python.source import current_line, refusal
 from .recording import result_of
-from .source import current_line, refusal
 
 if TYPE_CHECKING:
     from .recorder import Recorder

@@ -21,8 +21,8 @@ from stepgraph._rewrite.draft import Draft
 
 from .dimensions import Dimensions
 from .fingerprints import identity
+from .python.source import refusal
 from .recording import facts, is_leaf
-from .source import refusal
 from .state import Held, check_separate
 from .tracing import Trace
 

@@ -17,7 +17,7 @@ from stepgraph._ir.symbolic import SYMBOLIC, to_size
 from stepgraph._ir.types import TensorType
 
 from .fakes import Fakes
-from .source import refusal
+from .python.source import refusal
 
 Axis = tuple[str, int]  # a feed, and one of its dimensions
 

@@ -18,7 +18,7 @@ from stepgraph._compat.fakes import expression_of, fake_dispatch, guards_of, new
 from stepgraph._compat.recording import memory_of, new_count, new_fake, strict_fake_mode, way_back
 from stepgraph._ir.symbolic import SYMBOLIC, call_on_fakes
 
-from .source import current_line
+from .python.source import current_line
 
 CPU = torch.device("cpu")
 

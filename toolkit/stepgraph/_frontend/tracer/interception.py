@@ -26,14 +26,15 @@ from stepgraph._compat.interception import TorchPatches
 from stepgraph._compat.recording import DATA, GRAD_FN, IS_LEAF, is_fake, whole_ops
 from stepgraph._ir.op import call_whole
 
-from . import clocks, derivatives, functions, torch_layers
+from . import torch_layers
 from .constants import contents, depends_on_data
-from .effects import ENTROPY, Surroundings
 from .fakes import CPU, same_shape
-from .places import DRAW_FIX
-from .questions import DEVICE_QUESTIONS, is_autocast_enabled
-from .recorder import Recorder
-from .source import (
+from .ops import derivatives, functions
+from .python import clocks
+from .python.effects import ENTROPY, Surroundings
+from .python.places import DRAW_FIX
+from .python.questions import DEVICE_QUESTIONS, is_autocast_enabled
+from .python.source import (
     LeavesTorch,
     current_line,
     is_incidental,
@@ -42,6 +43,7 @@ from .source import (
     is_users_class,
     refusal,
 )
+from .recorder import Recorder
 
 _OWN_GRADIENTS = "a program has one backward: take the derivative with torch.autograd.grad"
 _HOOK_FIX = "change the gradient in an autograd Function, which is kept, or in a pass"

@@ -16,8 +16,8 @@ from stepgraph._ir.builtin import cast
 from stepgraph._ops.custom_gradient import STRAIGHT_THROUGH, custom_gradient
 
 from .fakes import spelling
+from .python.source import current_line, refusal
 from .recording import Recording, carries_gradient, facts, result_of
-from .source import current_line, refusal
 
 aten = torch.ops.aten
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 
 from stepgraph._ir.errors import StepgraphError
 
-from .questions import Answers, CheckKey
+from .python.questions import Answers, CheckKey
 from .tracing import ModelFailed, Trace
 
 _MOST_QUESTIONS = 4  # each costs a trace, and so does each combination of the needless ones

@@ -27,14 +27,14 @@ from stepgraph._ir.nodes import reads_only_type
 from stepgraph._ir.op import is_foreign, op_name
 from stepgraph._ir.variables import Kind
 
-from . import rules
 from .constants import known_answer
 from .fakes import CPU, Fakes, Result, map_tensors, tensors_in
 from .memory import Memory, Value, View
-from .questions import Answers, CheckKey
+from .ops import rules
+from .ops.selections import Selections
+from .python.questions import Answers, CheckKey
+from .python.source import current_line, refusal
 from .recording import Recording, carries_gradient, facts, has_gradients, is_leaf
-from .selections import Selections
-from .source import current_line, refusal
 from .state import Held, check_dense
 
 aten = torch.ops.aten

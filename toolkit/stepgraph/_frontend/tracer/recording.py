@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 from stepgraph._ir.nodes import Info
 
 from .fakes import Fakes, Result
-from .source import current_line
+from .python.source import current_line
 
 aten = torch.ops.aten
 

@@ -16,7 +16,7 @@ from stepgraph._ir.sizes import Size
 from .dimensions import Dimensions
 from .fakes import Fakes
 from .fingerprints import Fingerprints
-from .questions import Answers
+from .python.questions import Answers
 from .tracing import Trace, Tracer
 
 Point = Mapping[str, int]  # sizes for some of the dimensions; the others are as in the example

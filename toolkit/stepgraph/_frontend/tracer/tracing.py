@@ -23,17 +23,18 @@ from stepgraph._ir.op import is_random
 from stepgraph._ir.ordering import ancestors, reachable
 from stepgraph._ir.variables import Kind
 
-from . import clocks, unchecked_writes
-from .effects import Surroundings
+from . import unchecked_writes
 from .fakes import Fakes, same_shape, symbolic_sizes_in
 from .fingerprints import Fingerprints
 from .generators import generator_states, keeping_generators, set_generator_states
 from .interception import SEED_FIX, SETS_SEED, intercepting
-from .places import DRAW_FIX
-from .questions import Answers, CheckKey
+from .python import clocks
+from .python.effects import Surroundings
+from .python.places import DRAW_FIX
+from .python.questions import Answers, CheckKey
+from .python.source import line_of, line_that_causes, refusal
 from .recorder import Recorder
 from .recording import facts, gradient_targets, has_gradients
-from .source import line_of, line_that_causes, refusal
 from .state import Held, held_by
 
 

@@ -18,8 +18,8 @@ from stepgraph._ir.op import op_name
 
 from .fakes import Fakes, tensors_in
 from .memory import UncheckedWrite
+from .python.source import refusal
 from .recording import facts, result_of
-from .source import refusal
 
 
 def check(write: UncheckedWrite, differentiated: set[Node], fakes: Fakes) -> None:

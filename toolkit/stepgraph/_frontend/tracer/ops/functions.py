@@ -12,6 +12,9 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from stepgraph._compat.custom_gradients import Function
+from stepgraph._frontend.tracer.fakes import Result
+from stepgraph._frontend.tracer.python.source import refusal
+from stepgraph._frontend.tracer.recording import facts, has_gradients, result_of
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.nodes import Info
 from stepgraph._ir.op import op_name
@@ -19,12 +22,8 @@ from stepgraph._ir.ordering import inputs_first
 from stepgraph._ops.custom_gradient import custom_gradient
 from stepgraph._ops.steps import step_name
 
-from .fakes import Result
-from .recording import facts, has_gradients, result_of
-from .source import refusal
-
 if TYPE_CHECKING:
-    from .recorder import Recorder
+    from stepgraph._frontend.tracer.recorder import Recorder
 
 
 class _Context:

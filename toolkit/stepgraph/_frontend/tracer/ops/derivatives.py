@@ -16,6 +16,9 @@ from torch.fx.node import map_arg
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stepgraph._compat.dispatch import TorchDispatchMode
+from stepgraph._frontend.tracer.fakes import CPU, map_tensors, tensors_in
+from stepgraph._frontend.tracer.python.source import refusal
+from stepgraph._frontend.tracer.recording import facts, gradient_targets, result_of
 from stepgraph._ir.context import Context
 from stepgraph._ir.evaluation import call_op
 from stepgraph._ir.nodes import is_item, item_index, operand, reads_only_type
@@ -23,12 +26,8 @@ from stepgraph._ir.op import is_random, op_name
 from stepgraph._ir.ordering import reachable
 from stepgraph._ops.custom_gradient import custom_gradient
 
-from .fakes import CPU, map_tensors, tensors_in
-from .recording import facts, gradient_targets, result_of
-from .source import refusal
-
 if TYPE_CHECKING:
-    from .recorder import Recorder
+    from stepgraph._frontend.tracer.recorder import Recorder
 
 aten = torch.ops.aten
 Cotangents = dict[int, Tensor]  # by the position of the result

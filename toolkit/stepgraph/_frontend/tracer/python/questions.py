@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .fakes import CPU
+from stepgraph._frontend.tracer.fakes import CPU
+
 from .places import is_a
 from .source import current_line, is_own, is_users
 

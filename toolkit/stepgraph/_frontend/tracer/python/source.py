@@ -22,7 +22,7 @@ _LIBRARIES = tuple(
     os.path.dirname(str(module.__file__)) + os.sep
     for module in (torch, sympy, mpmath, stepgraph)  # torch computes sizes with the middle two
 )
-_FRONTEND = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_FRONTEND = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _PYTHON = os.path.dirname(contextlib.__file__) + os.sep
 _INCIDENTAL = ("<frozen importlib", f"{_PYTHON}logging", f"{_PYTHON}warnings")
 _BUILT_IN = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE

@@ -27,10 +27,10 @@ from torch import Tensor
 from stepgraph._compat.hooks import BUFFERS, CHILDREN, PARAMETERS
 from stepgraph._compat.patches import ABSENT, unpatched
 from stepgraph._compat.recording import without_modes
+from stepgraph._frontend.tracer.fakes import spelling
+from stepgraph._frontend.tracer.generators import generator_states
 from stepgraph._ir.symbolic import SYMBOLIC
 
-from .fakes import spelling
-from .generators import generator_states
 from .source import is_users, is_users_class
 
 PLAIN = (numbers.Number, str, bytes, type(None), numpy.generic)

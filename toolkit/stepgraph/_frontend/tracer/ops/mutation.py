@@ -18,14 +18,13 @@ from stepgraph._compat.overloads import (
     written_arguments,
 )
 from stepgraph._compat.recording import is_fake
+from stepgraph._frontend.tracer.fakes import same_shape, tensors_in
+from stepgraph._frontend.tracer.memory import Value
+from stepgraph._frontend.tracer.python.source import refusal
 from stepgraph._ir.op import op_name
 
-from .fakes import same_shape, tensors_in
-from .memory import Value
-from .source import refusal
-
 if TYPE_CHECKING:
-    from .recorder import Recorder
+    from stepgraph._frontend.tracer.recorder import Recorder
 
 _PLACEMENT = ("dtype", "layout", "device", "pin_memory")
 

@@ -18,18 +18,18 @@ from stepgraph._compat.dispatch import by_name, is_composite
 from stepgraph._compat.fakes import without_guards
 from stepgraph._compat.overloads import OpOverload, is_mutable, parameters, qualified_name, results
 from stepgraph._compat.recording import example_of
+from stepgraph._frontend.tracer.fakes import same_shape, spelling
+from stepgraph._frontend.tracer.python.questions import Question
+from stepgraph._frontend.tracer.python.source import current_place, refusal
+from stepgraph._frontend.tracer.recording import facts
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.op import op_name
 
 from . import functions
-from .fakes import same_shape, spelling
 from .mutation import run_functionally
-from .questions import Question
-from .recording import facts
-from .source import current_place, refusal
 
 if TYPE_CHECKING:
-    from .recorder import Recorder
+    from stepgraph._frontend.tracer.recorder import Recorder
 
 aten = torch.ops.aten
 Rule = Callable[..., Any]

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from stepgraph._frontend.tracer.fakes import Result, spelling
 from stepgraph._ir.op import op_name
-
-from .fakes import Result, spelling
 
 if TYPE_CHECKING:
     from .selections import Selections

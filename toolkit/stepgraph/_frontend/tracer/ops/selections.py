@@ -19,17 +19,17 @@ from torch.fx import Node
 
 from stepgraph._compat.dispatch import by_name
 from stepgraph._compat.fakes import expression_of, guards_of
+from stepgraph._frontend.tracer.branches import on_example
+from stepgraph._frontend.tracer.fakes import spelling
+from stepgraph._frontend.tracer.python.source import current_line, current_place, refusal
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.op import op_name
 from stepgraph._ir.symbolic import SYMBOLIC, to_size
 
 from . import padded_ops
-from .branches import on_example
-from .fakes import spelling
-from .source import current_line, current_place, refusal
 
 if TYPE_CHECKING:
-    from .recorder import Recorder
+    from stepgraph._frontend.tracer.recorder import Recorder
 
 aten = torch.ops.aten
 
