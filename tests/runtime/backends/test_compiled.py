@@ -94,7 +94,7 @@ def test_varying_sizes_share_one_compilation(program, device, traces):
 
 
 @pytest.mark.parametrize(
-    ("function", "obstacle"),
+    ("function", "reason"),
     [
         (torch.linalg.svdvals, "linalg_svd waits for the GPU"),
         (torch.linalg.eigvalsh, "linalg_eigh waits for the GPU"),
@@ -102,14 +102,14 @@ def test_varying_sizes_share_one_compilation(program, device, traces):
         (torch.linalg.inv, ""),
     ],
 )
-def test_ops_that_no_graph_can_hold_are_known_before_a_capture(function, obstacle):
+def test_ops_that_no_graph_can_hold_are_known_before_a_capture(function, reason):
     feed = {"x": torch.randn(2, 4, 4)}
     program = sg.export(nn.Identity(), feed, fn=lambda _, x: function(x))
     exe = sg.Executor(program, device="cpu", backend="compiled")
     with without_inductor():
         exe.run(feed)
     ((code,),) = exe._backend.lowered.values()
-    assert code.capture_obstacle == obstacle
+    assert code.uncapturable_reason == reason
 
 
 @pytest.mark.gpu

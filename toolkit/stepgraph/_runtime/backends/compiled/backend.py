@@ -117,6 +117,6 @@ class CompiledBackend(Backend):
         symbols = sorted(name for name in self._varying & dims.keys() if dims[name] > 1)
         known.append(executable_for(self._body, schedule, self._storage.tensors, symbols, context))
         context.kernels.update(known[-1].kernels)
-        if self.graphs and known[-1].capture_obstacle and schedule not in self._uncapturable:
-            self._give_up_graphs(schedule, known[-1].capture_obstacle)
+        if self.graphs and known[-1].uncapturable_reason and schedule not in self._uncapturable:
+            self._give_up_graphs(schedule, known[-1].uncapturable_reason)
         return known[-1]

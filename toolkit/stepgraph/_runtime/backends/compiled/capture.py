@@ -36,7 +36,7 @@ class Captured:
     results: list[Tensor]  # valid only until the next replay of a graph in the same pool
 
 
-def capture_obstacle(trace: Graph) -> str:
+def uncapturable_reason(trace: Graph) -> str:
     for op in (node.target for node in trace.nodes if is_torch_op(node.target)):
         if op.name().partition(".")[0] in _WAITING:
             return f"{op_name(op).lstrip('_')} waits for the GPU"

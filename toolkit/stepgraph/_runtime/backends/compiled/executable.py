@@ -26,7 +26,7 @@ from stepgraph._lowering.interpreter import GraphInterpreter
 from stepgraph._lowering.segments import Segment, input_type, is_free, segments_of
 from stepgraph._lowering.values import boundary, stretch, strided_type
 
-from .capture import capture_obstacle
+from .capture import uncapturable_reason
 
 _ALIGNMENT = 16  # bytes; Inductor copies an input that lacks it, if its example had it
 
@@ -69,13 +69,17 @@ def _with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
 
 class Executable(GraphInterpreter):
     def __init__(
-        self, graph: Graph, assumptions: list[Size], kernels: dict[str, str], capture_obstacle: str
+        self,
+        graph: Graph,
+        assumptions: list[Size],
+        kernels: dict[str, str],
+        uncapturable_reason: str,
     ) -> None:
         super().__init__(graph)
         self._graph = graph
         self.assumptions = assumptions  # it is valid for the sizes that meet all of these
         self.kernels = kernels  # what the traced ops chose
-        self.capture_obstacle = capture_obstacle  # why it cannot be a CUDA graph, if that is known
+        self.uncapturable_reason = uncapturable_reason  # why it cannot be a CUDA graph, if known
 
     def run(self, inputs: Mapping[str, Tensor], context: Context) -> list[Tensor]:
         fetched = super().run(inputs, context)
@@ -95,7 +99,7 @@ class Executable(GraphInterpreter):
             to_records(self._graph),
             self.assumptions,
             self.kernels,
-            self.capture_obstacle,
+            self.uncapturable_reason,
         )
 
 
@@ -113,8 +117,8 @@ def compile_lowered(lowered: LoweredGraph, settings: Mapping[str, Any]) -> Execu
     for alike in kinds.values():
         code = _compiled(alike, lowered.fakes, settings)
         compiled |= {segment.nodes[-1]: (segment, code) for segment in alike}
-    calls, obstacle = _outline(lowered, compiled), capture_obstacle(lowered.graph)
-    return Executable(calls, lowered.fakes.assumptions(), lowered.context.kernels, obstacle)
+    calls, reason = _outline(lowered, compiled), uncapturable_reason(lowered.graph)
+    return Executable(calls, lowered.fakes.assumptions(), lowered.context.kernels, reason)
 
 
 def _outline(lowered: LoweredGraph, compiled: Mapping[Node, tuple[Segment, Code]]) -> Graph:
