@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from stepgraph._compat.graphs import set_arguments
+
 from .builtin import bind
 from .inference import Inference
 from .initializers import Initializer
@@ -99,7 +101,7 @@ class Body:
             # Not node_copy, which in torch 2.14 searches all arguments, nor Node's setters, which
             # index the node anew: with either, copying takes twice as long.
             made = copies[node] = graph.create_node(node.op, node.target, name=node.name)
-            made._update_args_kwargs(*map_arg((node.args, node.kwargs), copies.__getitem__))
+            set_arguments(made, *map_arg((node.args, node.kwargs), copies.__getitem__))
             made.meta.update(node.meta)
         return self.around(graph)
 

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from stepgraph._compat.graphs import is_erased
 from stepgraph._compat.overloads import OpOverload, is_mutable
 
 from .body import ASSIGNMENTS, Body, Table, in_update, table_of
@@ -117,7 +118,7 @@ def _check_form(node: Node) -> None:
 
     def check_argument(argument: Any) -> Any:
         if isinstance(argument, Node):
-            if argument.graph is not node.graph or argument._erased:
+            if argument.graph is not node.graph or is_erased(argument):
                 raise StepgraphError(
                     f"{describe(node)} reads a node that is not in the graph.",
                     "use only nodes of this draft, and keep none between calls of rewrite",
