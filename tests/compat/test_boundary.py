@@ -11,7 +11,8 @@ SOURCES = {
     if "_compat" not in path.parts
 }
 OF_TORCH = re.compile(
-    r"torch(?!\.ops\.)(?:\.\w+)*\.(?:_[^_]|experimental)\w*|from torch.* import .*\b_\w+|mock\.patch"
+    r"torch(?!\.ops\.)(?:\.\w+)*\.(?:_[^_]|experimental)\w*|from torch.* import .*\b_\w+"
+    r"|\._(?:schema|cdata|version)\b|mock\.patch"
 )
 # The names of ATen's ops are kept for good.
 USED = re.compile(r'(?<!aten)(?<=[\w)\]])\.(_[^\W_]\w*)|attr\([\w.]+, "(_[^\W_]\w*)"')

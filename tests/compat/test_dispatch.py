@@ -4,7 +4,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from stepgraph._compat.dispatch import LibraryCalls, TorchDispatchMode, outside_current_mode
 from stepgraph._compat.fakes import FakeTensor, blank_fake, enable_python_dispatcher
 from stepgraph._compat.tracing import decomposition_table
-from stepgraph._ir.collectives import exchange
+from stepgraph._ir.parallel.collectives import exchange
 
 aten = torch.ops.aten
 

@@ -2,8 +2,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stepgraph._ir.state.variables import ALIGNMENT, FlatLayout, Kind, Variable, flatten, unflatten
 from stepgraph._ir.types import TensorType
-from stepgraph._ir.variables import ALIGNMENT, FlatLayout, Kind, Variable, flatten, unflatten
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 

@@ -3,8 +3,8 @@ import pickle
 import pytest
 import torch
 
-from stepgraph._ir.mesh import DATA, EXPERT, TENSOR, Mesh
-from stepgraph._ir.placement import FlatShard, Partial, Placements, Shard
+from stepgraph._ir.parallel.mesh import DATA, EXPERT, TENSOR, Mesh
+from stepgraph._ir.parallel.placement import FlatShard, Partial, Placements, Shard
 
 
 @pytest.mark.parametrize(("length", "block", "ranks"), [(12, 2, 3), (12, 6, 2), (7, 2, 4)])

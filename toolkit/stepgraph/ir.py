@@ -17,9 +17,9 @@ from stepgraph._compat.overloads import OpOverload, OpOverloadPacket
 
 # A program's data
 from stepgraph._ir.body import SEED, SKIP, WEIGHT, Body, Phase, Table, in_update, table_of
-from stepgraph._ir.mesh import DATA, EXPERT, NODE, TENSOR, data_axis
-from stepgraph._ir.placement import FlatShard, OnRank, Partial, Placements, Shard
-from stepgraph._ir.variables import (
+from ._ir.parallel.mesh import DATA, EXPERT, NODE, TENSOR, data_axis
+from ._ir.parallel.placement import FlatShard, OnRank, Partial, Placements, Shard
+from ._ir.state.variables import (
     GRAD_NORM,
     LEARNING_RATE,
     LOSS_SCALE,
@@ -65,7 +65,7 @@ from stepgraph._ir.nodes import (
 from stepgraph._ir.ordering import ancestors, descendants, inputs_first, reachable
 
 # The ops that nodes call
-from stepgraph._ir.sharding import ShardingRule
+from ._ir.parallel.sharding import ShardingRule
 from stepgraph._ir.op import (
     OPS,
     Op,

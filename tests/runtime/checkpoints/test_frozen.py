@@ -8,8 +8,8 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
+from stepgraph._ir.state.variables import Kind, Variable
 from stepgraph._ir.types import TensorType
-from stepgraph._ir.variables import Kind, Variable
 from stepgraph._runtime.checkpoints import digests
 from stepgraph._runtime.checkpoints.reader import read_checkpoint
 from tests.support.distributed import error_of

@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import stepgraph as sg
 from stepgraph import passes as P
-from stepgraph._ir import collectives
 from stepgraph._ir.nodes import Role, info
+from stepgraph._ir.parallel import collectives
 from stepgraph._lowering.schedule import Blocks, make_schedule
 from stepgraph._ops.optim import flat
 from stepgraph._runtime.checkpoints.reader import Reader

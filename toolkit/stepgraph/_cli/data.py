@@ -13,8 +13,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from stepgraph._ir.errors import StepgraphError, listing, suggest
-from stepgraph._ir.given_values import keeps_its_values
 from stepgraph._ir.sizes import Size, evaluate
+from stepgraph._ir.state.given_values import keeps_its_values
 from stepgraph._ir.types import TensorType
 from stepgraph._rewrite.program import Program
 from stepgraph._runtime.feeds import checked_feeds

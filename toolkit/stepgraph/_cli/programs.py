@@ -15,7 +15,7 @@ import torch
 import stepgraph as sg
 from stepgraph._ir.errors import StepgraphError, listing, suggest
 from stepgraph._ir.nodes import is_float, tensor_type
-from stepgraph._ir.variables import Kind
+from stepgraph._ir.state.variables import Kind
 from stepgraph._rewrite.passes import Pass
 from stepgraph._rewrite.program import Program
 from stepgraph._runtime.checkpoints.digests import digest

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, a_kind, listing
 from stepgraph._ir.evaluation import plain_torch
-from stepgraph._ir.mesh import TENSOR
+from stepgraph._ir.parallel.mesh import TENSOR
 from stepgraph._rewrite.program import Program
 from stepgraph._runtime.backends import check_backend
 from stepgraph._runtime.devices import choose_device

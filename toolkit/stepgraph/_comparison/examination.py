@@ -6,7 +6,7 @@ import torch
 
 from stepgraph._ir.body import Body, Table
 from stepgraph._ir.errors import listing
-from stepgraph._ir.variables import SKIPPED, Kind
+from stepgraph._ir.state.variables import SKIPPED, Kind
 from stepgraph._runtime.backends import lowers
 from stepgraph._runtime.devices import choose_device
 

@@ -16,7 +16,7 @@ from stepgraph._ir.evaluation import call, plain_torch
 from stepgraph._ir.nodes import Role, info, is_bind, literals
 from stepgraph._ir.op import Op, is_random
 from stepgraph._ir.sizes import Size
-from stepgraph._ir.variables import Kind
+from stepgraph._ir.state.variables import Kind
 
 _CPU = torch.device("cpu")
 

@@ -21,7 +21,7 @@ from stepgraph._ir.builtin import grad
 from stepgraph._ir.nodes import grad_parts, info, is_item, item_index, operand
 from stepgraph._ir.op import op_name
 from stepgraph._ir.ordering import reachable
-from stepgraph._ir.variables import gradient_name
+from stepgraph._ir.state.variables import gradient_name
 from stepgraph._rewrite.patterns import uncast
 
 from .measures import UNMASKED, Stage

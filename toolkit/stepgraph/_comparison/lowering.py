@@ -14,8 +14,8 @@ import torch
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
-from stepgraph._ir.mesh import DATA
-from stepgraph._ir.variables import LOSS_SCALE
+from stepgraph._ir.parallel.mesh import DATA
+from stepgraph._ir.state.variables import LOSS_SCALE
 from stepgraph._lowering.float64 import Float64Interpreter
 from stepgraph._lowering.pipeline import expand, run_passes
 from stepgraph._lowering.placing import place

@@ -14,13 +14,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from stepgraph._ir.body import Body, Table
-from stepgraph._ir.collectives import all_reduce
 from stepgraph._ir.context import Context
-from stepgraph._ir.mesh import EXPERT, Mesh
 from stepgraph._ir.nodes import Role, info, is_computation, tensor_type
 from stepgraph._ir.op import is_random
+from stepgraph._ir.parallel.collectives import all_reduce
+from stepgraph._ir.parallel.mesh import EXPERT, Mesh
+from stepgraph._ir.state.variables import LOSS_SCALE, Kind, gradient_name
 from stepgraph._ir.types import at_least_fp32
-from stepgraph._ir.variables import LOSS_SCALE, Kind, gradient_name
 from stepgraph._lowering.schedule import Schedule
 from stepgraph._rewrite.program import Program
 from stepgraph._runtime.backends import ReferenceBackend

@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from stepgraph._ir.body import Body, Table
 from stepgraph._ir.errors import StepgraphError, listing
-from stepgraph._ir.variables import LEARNING_RATE, SKIPPED, Kind, gradient_name
+from stepgraph._ir.state.variables import LEARNING_RATE, SKIPPED, Kind, gradient_name
 from stepgraph._lowering.schedule import Blocks, make_schedule
 from stepgraph._runtime.randomness import derived_seed, seeded
 

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from stepgraph._compat.hooks import has_gradient_hooks
 from stepgraph._ir.errors import StepgraphError, a_kind, listing, suggest
 from stepgraph._ir.evaluation import plain_torch
-from stepgraph._ir.extra_state import encoded
 from stepgraph._ir.sizes import Size
-from stepgraph._ir.variables import Kind
+from stepgraph._ir.state.extra_state import encoded
+from stepgraph._ir.state.variables import Kind
 from stepgraph._rewrite.program import Program
 
 from .check.verdict import Check, ModelDiffers

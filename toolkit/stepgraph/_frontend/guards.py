@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from stepgraph._compat import writes
 from stepgraph._compat.hooks import BUFFERS, CHILDREN, HOOK_TABLES, PARAMETERS, hooks_registered
 from stepgraph._compat.patches import ABSENT
-from stepgraph._ir.variables import Kind
+from stepgraph._ir.state.variables import Kind
 
 from .tracer.python import places
 from .tracer.python.effects import LARGEST_CONTAINER, names_in

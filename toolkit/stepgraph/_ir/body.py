@@ -15,13 +15,13 @@ from stepgraph._compat.graphs import set_arguments
 
 from .builtin import bind
 from .inference import Inference
-from .initializers import Initializer
 from .nodes import Role, info, is_bind, operand, tensor_type
-from .placement import OnRank
+from .parallel.placement import OnRank
 from .records import from_records, to_records
 from .sizes import Dim, Size
+from .state.initializers import Initializer
+from .state.variables import FlatBuffer, Kind, Variable
 from .types import TensorType
-from .variables import FlatBuffer, Kind, Variable
 
 
 class Table(str, Enum):

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .collectives import all_reduce
 from .context import Context
 from .op import op
+from .parallel.collectives import all_reduce
 from .types import TensorType, at_least_fp32
 
 

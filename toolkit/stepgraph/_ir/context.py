@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from .mesh import DATA, Mesh
+from .parallel.mesh import DATA, Mesh
 from .sizes import Dims
-from .variables import FlatBuffer, FlatLayout, Piece, Variable
+from .state.variables import FlatBuffer, FlatLayout, Piece, Variable
 
 
 @dataclass(frozen=True)

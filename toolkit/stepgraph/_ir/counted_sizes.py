@@ -18,7 +18,7 @@ from .evaluation import call, plain_torch
 from .nodes import info
 from .ordering import inputs_first
 from .sizes import Dims
-from .variables import round_up
+from .state.variables import round_up
 
 _BUCKETS, _FINEST = 32, 8
 

@@ -20,9 +20,9 @@ from stepgraph._compat.fakes import quiet_failures
 from .context import Context
 from .errors import StepgraphError
 from .evaluation import call, plain_torch
-from .mesh import TENSOR, Mesh
 from .nodes import describe, is_item, item_index, operand, tensor_type, value_type
 from .op import Op
+from .parallel.mesh import TENSOR, Mesh
 from .sizes import Dim, Size
 from .symbolic import FakeWorld
 from .tape import Tape

@@ -20,7 +20,7 @@ from stepgraph._compat.overloads import OpOverload
 from .context import Context
 from .dispatch import KERNEL, KERNEL_DTYPES, Implementation, apply, choose, parameters_of
 from .errors import StepgraphError, a_kind, suggest
-from .sharding import ShardingRule
+from .parallel.sharding import ShardingRule
 
 OPS: dict[str, Op] = {}
 
@@ -55,7 +55,7 @@ class Op:
     library: str = ""
     # What Amp casts its floating-point arguments to; None leaves them as they come.
     precision: Literal["half", "full"] | None = None
-    # Along which dimensions it works on parts, as in "x: ... d, bias: d -> ... d". See sharding.py.
+    # Along which dimensions it works on parts, as in "x: ... d, bias: d -> ... d" (ShardingRule).
     sharding: str | None = None
     # Its cost: the operations in its forward's matrix products, from its arguments' shapes.
     flops: Callable[..., int] | None = None

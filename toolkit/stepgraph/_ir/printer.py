@@ -14,8 +14,8 @@ from .body import ASSIGNMENTS, Body, Table, in_update, table_of
 from .builtin import grad
 from .nodes import grad_parts, info, is_computation, is_item, items, value_type
 from .op import op_name
+from .state.variables import SKIPPED, Kind, Variable
 from .types import dtype_name
-from .variables import SKIPPED, Kind, Variable
 
 _WIDTH = 100
 

@@ -18,8 +18,8 @@ from stepgraph._compat.overloads import is_torch_op, returns_alias, written_argu
 from stepgraph._ir.nodes import is_item, operand, value_type
 from stepgraph._ir.op import Op, arguments, op_name
 from stepgraph._ir.ordering import reachable
+from stepgraph._ir.parallel.streams import SWITCH
 from stepgraph._ir.sizes import Dim, Dims, evaluate
-from stepgraph._ir.streams import SWITCH
 from stepgraph._ir.types import TensorType
 
 aten = torch.ops.aten

@@ -12,8 +12,8 @@ from torch import Tensor
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError, listing
-from stepgraph._ir.mesh import WORLD
 from stepgraph._ir.nodes import describe, tensor_type
+from stepgraph._ir.parallel.mesh import WORLD
 from stepgraph._ir.types import TensorType
 from stepgraph._lowering.schedule import Schedule
 from stepgraph._runtime.backends import Backend, Peers

@@ -14,8 +14,8 @@ from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, listing
 from stepgraph._ir.evaluation import plain_torch
 from stepgraph._ir.sizes import Size
+from stepgraph._ir.state.variables import UPDATE_COUNT
 from stepgraph._ir.types import TensorType
-from stepgraph._ir.variables import UPDATE_COUNT
 from stepgraph._ir.verifier import verified
 from stepgraph._rewrite.draft import Draft
 from stepgraph._rewrite.program import Program

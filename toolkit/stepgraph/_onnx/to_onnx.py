@@ -18,8 +18,8 @@ from stepgraph._ir.body import Body, Table
 from stepgraph._ir.errors import StepgraphError, listing, suggest
 from stepgraph._ir.nodes import tensor_type
 from stepgraph._ir.sizes import Size
+from stepgraph._ir.state.variables import Kind, Variable, round_up
 from stepgraph._ir.types import TensorType
-from stepgraph._ir.variables import Kind, Variable, round_up
 from stepgraph._lowering.schedule import Blocks, make_schedule
 from stepgraph._rewrite.program import Program
 from stepgraph._serialization.files import as_path, check_writable, replacing

@@ -14,12 +14,9 @@ from stepgraph._ir.errors import StepgraphError, suggest
 from stepgraph._ir.nodes import (
     Info,
 )
-from stepgraph._ir.placement import OnRank, Shard
+from stepgraph._ir.parallel.placement import OnRank, Shard
+from stepgraph._ir.state.variables import Kind, Variable
 from stepgraph._ir.types import HALF_DTYPES, TensorType
-from stepgraph._ir.variables import (
-    Kind,
-    Variable,
-)
 
 
 class Declarations:

@@ -27,14 +27,8 @@ from stepgraph._ir.nodes import (
 )
 from stepgraph._ir.op import is_op, op_name
 from stepgraph._ir.ordering import ancestors, inputs_first, reachable
+from stepgraph._ir.state.variables import GRAD_NORM, LEARNING_RATE, UPDATE_COUNT, Kind, Variable
 from stepgraph._ir.types import TensorType, dtype_name
-from stepgraph._ir.variables import (
-    GRAD_NORM,
-    LEARNING_RATE,
-    UPDATE_COUNT,
-    Kind,
-    Variable,
-)
 
 from .declarations import Declarations
 from .functions import trace

@@ -12,8 +12,8 @@ from stepgraph._ir.body import SKIP, Table
 from stepgraph._ir.builtin import any_nonfinite, cast, keep_finite
 from stepgraph._ir.nodes import Info, Role, info, is_float, is_item, operand
 from stepgraph._ir.op import Op
+from stepgraph._ir.state.variables import GRAD_NORM, SKIPPED, UPDATE_COUNT, Kind, Variable
 from stepgraph._ir.types import TensorType
-from stepgraph._ir.variables import GRAD_NORM, SKIPPED, UPDATE_COUNT, Kind, Variable
 
 from .draft import Draft, norm_arguments
 

@@ -12,12 +12,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from stepgraph._ir import extra_state
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, listing, suggest
-from stepgraph._ir.given_values import as_tensor, check_holds
-from stepgraph._ir.initializers import FromFile, FromFunction, file_stamp
-from stepgraph._ir.variables import Kind, Variable
+from stepgraph._ir.state import extra_state
+from stepgraph._ir.state.given_values import as_tensor, check_holds
+from stepgraph._ir.state.initializers import FromFile, FromFunction, file_stamp
+from stepgraph._ir.state.variables import Kind, Variable
 
 _INDEX = ".index.json"
 _FORMS = "name a .safetensors file, or a folder that save_pretrained wrote"

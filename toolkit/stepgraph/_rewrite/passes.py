@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 from stepgraph._ir.body import Applied, Body, Phase, Table
 from stepgraph._ir.errors import StepgraphError, listing
 from stepgraph._ir.nodes import tensor_type
-from stepgraph._ir.variables import LOSS_SCALE
+from stepgraph._ir.state.variables import LOSS_SCALE
 from stepgraph._ir.verifier import check_same_interface, verified
 
 from .draft import Draft

@@ -14,16 +14,16 @@ from typing import Any, Literal, Protocol
 
 import torch
 
-from stepgraph._ir import extra_state
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, a_kind
-from stepgraph._ir.host_random import random_state, set_random_state
-from stepgraph._ir.initializers import Initializer
 from stepgraph._ir.nodes import is_computation, tensor_type
 from stepgraph._ir.op import short_name
 from stepgraph._ir.printer import program_text
+from stepgraph._ir.state import extra_state
+from stepgraph._ir.state.host_random import random_state, set_random_state
+from stepgraph._ir.state.initializers import Initializer
+from stepgraph._ir.state.variables import Kind
 from stepgraph._ir.types import TensorType
-from stepgraph._ir.variables import Kind
 
 from . import initial_state
 from .passes import Pass, check_pipeline, run_pass

@@ -10,7 +10,7 @@ from stepgraph._ir.body import Body, Table
 from stepgraph._ir.builtin import bind
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.nodes import annotate, info, operand
-from stepgraph._ir.variables import gradient_name
+from stepgraph._ir.state.variables import gradient_name
 
 
 class Entries(MutableMapping[str, Node]):

@@ -16,9 +16,9 @@ from stepgraph._ir.body import Body, Table
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError, suggest
 from stepgraph._ir.evaluation import plain_torch
-from stepgraph._ir.mesh import DATA, TENSOR, Mesh
 from stepgraph._ir.op import is_repeatable
-from stepgraph._ir.variables import Kind, gradient_name
+from stepgraph._ir.parallel.mesh import DATA, TENSOR, Mesh
+from stepgraph._ir.state.variables import Kind, gradient_name
 from stepgraph._lowering.passes.checks import PASSED
 from stepgraph._lowering.placing import place
 from stepgraph._lowering.schedule import Blocks, Schedule, make_schedule

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, listing, suggest
-from stepgraph._ir.given_values import as_tensor, keeps_its_values
 from stepgraph._ir.sizes import Size, evaluate
+from stepgraph._ir.state.given_values import as_tensor, keeps_its_values
 from stepgraph._ir.types import TensorType
 
 

@@ -14,9 +14,9 @@ from stepgraph._ir.body import Body, Table
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError, a_kind, suggest
 from stepgraph._ir.evaluation import plain_torch
-from stepgraph._ir.mesh import DATA
 from stepgraph._ir.nodes import is_computation
 from stepgraph._ir.op import op_name
+from stepgraph._ir.parallel.mesh import DATA
 from stepgraph._lowering.graph import LoweredGraph
 from stepgraph._lowering.passes.rematerialize import saved_bytes
 from stepgraph._lowering.pipeline import expand, run_passes

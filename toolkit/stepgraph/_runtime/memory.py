@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from stepgraph._ir.nodes import Role, info
-from stepgraph._ir.variables import Kind, Variable
+from stepgraph._ir.state.variables import Kind, Variable
 from stepgraph._lowering.graph import LoweredGraph
 from stepgraph._lowering.memory import Allocation, allocations, at_peak
 from stepgraph._lowering.passes.rematerialize import saved_values

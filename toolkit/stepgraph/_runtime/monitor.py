@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepgraph._ir.body import Body, Table
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.variables import LOSS_SCALE, SKIPPED
+from stepgraph._ir.state.variables import LOSS_SCALE, SKIPPED
 from stepgraph._lowering.passes.checks import PASSED
 
 from .deferred_checks import DeferredChecks

@@ -17,7 +17,7 @@ from stepgraph._ir.context import Context
 from stepgraph._ir.nodes import grad_parts, info, is_item, literals, operand
 from stepgraph._ir.op import op_name
 from stepgraph._ir.ordering import ancestors, descendants, reachable
-from stepgraph._ir.variables import Kind
+from stepgraph._ir.state.variables import Kind
 from stepgraph._lowering.schedule import Blocks, Schedule
 
 from .interpreter import Interpreter

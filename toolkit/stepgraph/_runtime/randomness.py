@@ -9,8 +9,8 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from stepgraph._ir.mesh import DATA, TENSOR, Mesh
-from stepgraph._ir.streams import own_stream_seeded
+from stepgraph._ir.parallel.mesh import DATA, TENSOR, Mesh
+from stepgraph._ir.parallel.streams import own_stream_seeded
 
 
 def generator_of(device: torch.device) -> torch.Generator:

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from stepgraph._ir.errors import StepgraphError, listing, suggest
-from stepgraph._ir.given_values import as_tensor, check_holds, check_range, in_range, range_of
-from stepgraph._ir.placement import REPLICATED, Partial, Varying
-from stepgraph._ir.variables import LEARNING_RATE, UPDATE_COUNT, Kind, Variable
+from stepgraph._ir.parallel.placement import REPLICATED, Partial, Varying
+from stepgraph._ir.state.given_values import as_tensor, check_holds, check_range, in_range, range_of
+from stepgraph._ir.state.variables import LEARNING_RATE, UPDATE_COUNT, Kind, Variable
 
 from .deferred_checks import DeferredChecks
 from .distributed.checksums import checksum

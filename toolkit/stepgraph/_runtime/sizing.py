@@ -12,7 +12,7 @@ from stepgraph._compat.tensors import write_count
 from stepgraph._ir.body import Body, Table
 from stepgraph._ir.counted_sizes import FlagCounter, bucketed
 from stepgraph._ir.sizes import Dims, evaluate
-from stepgraph._ir.variables import gradient_name
+from stepgraph._ir.state.variables import gradient_name
 from stepgraph._lowering.schedule import Schedule
 from stepgraph._ops.padding import every_token
 

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from stepgraph._ir import collectives
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
-from stepgraph._ir.placement import REPLICATED, FlatShard, OnRank, Shard
+from stepgraph._ir.parallel import collectives
+from stepgraph._ir.parallel.placement import REPLICATED, FlatShard, OnRank, Shard
+from stepgraph._ir.state.variables import FlatBuffer, Kind, Piece, flatten, unflatten
 from stepgraph._ir.types import at_least_fp32
-from stepgraph._ir.variables import FlatBuffer, Kind, Piece, flatten, unflatten
 from stepgraph._ops.parallel.varying import bound_placements
 
 from .state_guard import StateGuard

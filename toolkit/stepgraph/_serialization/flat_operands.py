@@ -17,9 +17,9 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from stepgraph._ir.body import ASSIGNMENTS, Body, table_of
-from stepgraph._ir.mesh import DATA, Mesh
 from stepgraph._ir.nodes import describe, info, is_item, item_index, operand, value_type
 from stepgraph._ir.op import Op
+from stepgraph._ir.parallel.mesh import DATA, Mesh
 from stepgraph._ir.types import HALF_DTYPES, TensorType
 from stepgraph._ops.optim.fused import FUSED
 from stepgraph._ops.optim.rules import Rule, Settings, arguments_by_group

@@ -17,10 +17,10 @@ from torch.fx.node import map_aggregate
 from stepgraph._ir.body import Applied, Body, Phase
 from stepgraph._ir.nodes import Info, Role
 from stepgraph._ir.op import Op
-from stepgraph._ir.placement import FlatShard, OnRank, Partial, Placements, Shard
+from stepgraph._ir.parallel.placement import FlatShard, OnRank, Partial, Placements, Shard
 from stepgraph._ir.records import Record, Ref, TorchOp, from_records, to_records
+from stepgraph._ir.state.variables import FlatBuffer, Kind, Variable
 from stepgraph._ir.types import TensorType
-from stepgraph._ir.variables import FlatBuffer, Kind, Variable
 
 from .codecs import (
     FLAG,

@@ -11,12 +11,12 @@ from torch.fx.node import map_aggregate
 
 from stepgraph._compat import overloads
 from stepgraph._ir.body import SKIP, Body, Table
-from stepgraph._ir.mesh import DATA, EXPERT, TENSOR, WORLD, Mesh, data_axis
 from stepgraph._ir.nodes import describe, info, is_bind, is_item
 from stepgraph._ir.op import arguments
-from stepgraph._ir.placement import OnRank, Partial, Placement, Shard
+from stepgraph._ir.parallel.mesh import DATA, EXPERT, TENSOR, WORLD, Mesh, data_axis
+from stepgraph._ir.parallel.placement import OnRank, Partial, Placement, Shard
 from stepgraph._ir.sizes import RESERVED_NAMES, Size
-from stepgraph._ir.variables import FlatBuffer, Kind, Variable, round_up
+from stepgraph._ir.state.variables import FlatBuffer, Kind, Variable, round_up
 from stepgraph._ops.custom_gradient import custom_gradient
 
 from .codecs import Invalid, shown

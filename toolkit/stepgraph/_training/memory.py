@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from stepgraph._compat.writes import WriteWatch
-from stepgraph._ir import collectives
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError, listing
-from stepgraph._ir.mesh import WORLD
-from stepgraph._ir.variables import Kind
+from stepgraph._ir.parallel import collectives
+from stepgraph._ir.parallel.mesh import WORLD
+from stepgraph._ir.state.variables import Kind
 from stepgraph._rewrite.program import Program
 from stepgraph._runtime.backends.compiled.cuda_graphs import drop_all_graphs
 from stepgraph._runtime.distributed.communicator import DistributedStorage

@@ -17,8 +17,8 @@ from stepgraph import passes as P
 from stepgraph._compat.hooks import has_pre_step_hooks
 from stepgraph._compat.writes import version
 from stepgraph._ir.errors import StepgraphError, a_kind
-from stepgraph._ir.given_values import check_range
-from stepgraph._ir.variables import LEARNING_RATE, UPDATE_COUNT
+from stepgraph._ir.state.given_values import check_range
+from stepgraph._ir.state.variables import LEARNING_RATE, UPDATE_COUNT
 from stepgraph._rewrite.draft import Draft
 from stepgraph._rewrite.passes import Pass
 

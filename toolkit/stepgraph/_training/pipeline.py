@@ -13,7 +13,7 @@ from torch import Tensor
 from stepgraph import passes as P
 from stepgraph._ir.body import Phase
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.variables import Kind
+from stepgraph._ir.state.variables import Kind
 from stepgraph._rewrite.draft import Draft
 from stepgraph._rewrite.passes import Pass, check_pipeline
 

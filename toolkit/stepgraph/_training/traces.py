@@ -21,9 +21,9 @@ from stepgraph._frontend.tracer.python.places import is_a
 from stepgraph._frontend.tracer.state import Held, held_by
 from stepgraph._frontend.tracer.tracing import Trace, Tracer, named_outputs
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.initializers import FromFunction
 from stepgraph._ir.printer import program_text
-from stepgraph._ir.variables import Kind
+from stepgraph._ir.state.initializers import FromFunction
+from stepgraph._ir.state.variables import Kind
 from stepgraph._rewrite.program import Program
 from stepgraph._runtime.feeds import checked_feeds
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from stepgraph import passes as P
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.variables import LOSS_SCALE, SKIPPED
+from stepgraph._ir.state.variables import LOSS_SCALE, SKIPPED
 from stepgraph._rewrite.draft import Draft
 from stepgraph._training.train_step import TrainStep
 

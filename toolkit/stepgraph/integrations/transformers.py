@@ -15,7 +15,7 @@ from transformers import Trainer, TrainerCallback
 
 from stepgraph._compat.patches import Patches
 from stepgraph._ir.errors import StepgraphError, a_kind
-from stepgraph._ir.variables import GRAD_NORM
+from stepgraph._ir.state.variables import GRAD_NORM
 
 from ._steps import TrainersStep, check_options, refuse
 

@@ -22,10 +22,10 @@ from stepgraph._ir.body import Table
 from stepgraph._ir.context import Context
 from stepgraph._ir.dispatch import DEFINITION, Call, Implementation, apply
 from stepgraph._ir.errors import suggest
-from stepgraph._ir.mesh import EXPERT, Mesh
 from stepgraph._ir.nodes import is_bind, value_type
 from stepgraph._ir.op import Op
-from stepgraph._ir.sharding import ShardingRule
+from stepgraph._ir.parallel.mesh import EXPERT, Mesh
+from stepgraph._ir.parallel.sharding import ShardingRule
 from stepgraph._ir.types import TensorType
 from stepgraph._ops.kernels import NO_HOPPER
 from stepgraph._ops.samples import Sample, SampleSet, sample_sets

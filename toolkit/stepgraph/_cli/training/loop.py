@@ -15,10 +15,10 @@ import torch
 import typer
 from torch import Tensor
 
-from stepgraph._ir.collectives import all_reduce
 from stepgraph._ir.errors import StepgraphError, suggest
-from stepgraph._ir.mesh import DATA
-from stepgraph._ir.variables import LEARNING_RATE, UPDATE_COUNT
+from stepgraph._ir.parallel.collectives import all_reduce
+from stepgraph._ir.parallel.mesh import DATA
+from stepgraph._ir.state.variables import LEARNING_RATE, UPDATE_COUNT
 from stepgraph._rewrite.program import Program
 from stepgraph._runtime.executor import Executor
 from stepgraph._runtime.randomness import derived_seed

@@ -10,13 +10,13 @@ import torch
 from torch.fx import Node
 
 from stepgraph._ir.body import Body, Table
-from stepgraph._ir.collectives import all_reduce
 from stepgraph._ir.errors import StepgraphError, listing
-from stepgraph._ir.mesh import DATA
 from stepgraph._ir.nodes import describe, info, items, operand, tensor_type
 from stepgraph._ir.op import dropout_argument, is_random, set_argument
 from stepgraph._ir.ordering import ancestors
-from stepgraph._ir.variables import Kind
+from stepgraph._ir.parallel.collectives import all_reduce
+from stepgraph._ir.parallel.mesh import DATA
+from stepgraph._ir.state.variables import Kind
 from stepgraph._ir.verifier import verified
 from stepgraph._rewrite.program import Program
 from stepgraph._runtime.executor import Executor

@@ -20,7 +20,7 @@ from stepgraph._compat.patches import Patches
 from stepgraph._compat.writes import version
 from stepgraph._ir.context import Context
 from stepgraph._ir.nodes import info
-from stepgraph._ir.variables import Kind
+from stepgraph._ir.state.variables import Kind
 
 from ..tracer.conversion import Boundary, Converted
 from ..tracer.interception import first_tensor

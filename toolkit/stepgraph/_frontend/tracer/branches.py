@@ -19,7 +19,7 @@ from stepgraph._ir.evaluation import call_op
 from stepgraph._ir.nodes import literals
 from stepgraph._ir.op import is_random
 from stepgraph._ir.ordering import ancestors
-from stepgraph._ir.variables import Kind
+from stepgraph._ir.state.variables import Kind
 
 from .fakes import CPU, symbolic_sizes_in
 from .generators import keeping_generators

@@ -15,7 +15,7 @@ from stepgraph._ir.evaluation import call_op
 from stepgraph._ir.nodes import literals
 from stepgraph._ir.op import is_random, op_name
 from stepgraph._ir.ordering import ancestors, inputs_first
-from stepgraph._ir.variables import Kind
+from stepgraph._ir.state.variables import Kind
 
 from .branches import TENSORS_FIX, decide, truth_asked
 from .fakes import CPU, map_tensors, symbolic_sizes_in, tensors_in

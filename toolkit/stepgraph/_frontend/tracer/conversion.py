@@ -15,7 +15,7 @@ from stepgraph._ir.body import Body, Table
 from stepgraph._ir.nodes import info, is_item, operand
 from stepgraph._ir.op import op_name
 from stepgraph._ir.ordering import ancestors
-from stepgraph._ir.variables import Kind
+from stepgraph._ir.state.variables import Kind
 from stepgraph._ir.verifier import verified
 from stepgraph._rewrite.draft import Draft
 

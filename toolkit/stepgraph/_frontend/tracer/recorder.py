@@ -25,7 +25,7 @@ from stepgraph._ir.builtin import cast
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.nodes import reads_only_type
 from stepgraph._ir.op import is_foreign, op_name
-from stepgraph._ir.variables import Kind
+from stepgraph._ir.state.variables import Kind
 
 from .constants import known_answer
 from .fakes import CPU, Fakes, Result, map_tensors, tensors_in

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from stepgraph._compat.hooks import BUFFERS, PARAMETERS, is_persistent
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.extra_state import is_key
+from stepgraph._ir.state.extra_state import is_key
+from stepgraph._ir.state.variables import Kind, Variable
 from stepgraph._ir.types import TensorType
-from stepgraph._ir.variables import Kind, Variable
 
 
 @dataclass(eq=False)

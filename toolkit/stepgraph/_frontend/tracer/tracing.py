@@ -18,10 +18,10 @@ from stepgraph._compat.interception import TorchPatches
 from stepgraph._compat.patches import ABSENT
 from stepgraph._compat.recording import fewer_questions, without_modes
 from stepgraph._ir.errors import StepgraphError, a_kind, listing
-from stepgraph._ir.host_random import random_state, set_random_state
 from stepgraph._ir.op import is_random
 from stepgraph._ir.ordering import ancestors, reachable
-from stepgraph._ir.variables import Kind
+from stepgraph._ir.state.host_random import random_state, set_random_state
+from stepgraph._ir.state.variables import Kind
 
 from . import unchecked_writes
 from .fakes import Fakes, same_shape, symbolic_sizes_in

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from stepgraph._ir.errors import StepgraphError, listing, suggest
+from stepgraph._ir.state.variables import Kind, Variable
 from stepgraph._ir.types import TensorType
-from stepgraph._ir.variables import Kind, Variable
 from stepgraph._onnx.types import BUFFER, CONSTANT, FROZEN, ONNX_CODES, ROLES, TRAINED, from_proto
 
 from .feeds import read_by

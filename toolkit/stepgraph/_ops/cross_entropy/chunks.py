@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepgraph._ir.variables import round_up
+from stepgraph._ir.state.variables import round_up
 from stepgraph._ops.kernels import room
 
 Results = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]

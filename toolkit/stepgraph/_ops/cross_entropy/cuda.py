@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stepgraph._ir.variables import round_up
+from stepgraph._ir.state.variables import round_up
 from stepgraph._ops.kernels import DTYPE_CODES, address, dense, extension, matrix_of, stream
 
 from . import linear_cross_entropy, linear_token_losses, reduce_losses

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stepgraph._ir.state.variables import round_up
 from stepgraph._ir.types import HALF_DTYPES
-from stepgraph._ir.variables import round_up
 from stepgraph._ops.kernels import (
     DTYPE_CODES,
     HOPPER_KERNEL,

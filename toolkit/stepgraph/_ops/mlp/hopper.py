@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stepgraph._compat.fakes import statically_known_true
-from stepgraph._ir.variables import round_up
+from stepgraph._ir.state.variables import round_up
 from stepgraph._ops.column_sums import column_sums
 from stepgraph._ops.kernels import HOPPER_KERNEL, address, dense, extension, room, stream
 from stepgraph._ops.linear.layers import Layer, native_linear, unsupported_on_hopper

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepgraph._ir.collectives import all_to_all
 from stepgraph._ir.context import Context
-from stepgraph._ir.mesh import EXPERT, Mesh
 from stepgraph._ir.op import op
+from stepgraph._ir.parallel.collectives import all_to_all
+from stepgraph._ir.parallel.mesh import EXPERT, Mesh
 
 
 @op()

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from stepgraph._ir import dispatch
-from stepgraph._ir.collectives import all_reduce
 from stepgraph._ir.context import Context
-from stepgraph._ir.mesh import WORLD
+from stepgraph._ir.parallel.collectives import all_reduce
+from stepgraph._ir.parallel.mesh import WORLD
 from stepgraph._ops.kernels import DTYPE_CODES, address, extension, stream
 
 from .fused import FUSED

@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stepgraph._ir import collectives
 from stepgraph._ir.builtin import squared_norm
 from stepgraph._ir.context import Context
-from stepgraph._ir.mesh import DATA, replica_axis
 from stepgraph._ir.op import op
+from stepgraph._ir.parallel import collectives
+from stepgraph._ir.parallel.mesh import DATA, replica_axis
+from stepgraph._ir.state.variables import flatten, unflatten
 from stepgraph._ir.types import TensorType, at_least_fp32
-from stepgraph._ir.variables import flatten, unflatten
 
 from .bucket import Bucket, scaled
 from .segments import FLOATS, table_for, why_no_kernel

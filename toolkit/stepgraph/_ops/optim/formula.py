@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from stepgraph._compat.tracing import make_fx
 from stepgraph._ir.context import Context
 from stepgraph._ir.op import op
-from stepgraph._ir.variables import ALIGNMENT, Variable, flatten, unflatten
+from stepgraph._ir.state.variables import ALIGNMENT, Variable, flatten, unflatten
 from stepgraph._ops.steps import Steps, check_steps, run_steps
 
 from .bucket import Bucket

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from stepgraph._ir import collectives
 from stepgraph._ir.builtin import is_overflow
 from stepgraph._ir.context import Context
-from stepgraph._ir.mesh import DATA
 from stepgraph._ir.op import op
+from stepgraph._ir.parallel import collectives
+from stepgraph._ir.parallel.mesh import DATA
 
 
 @op()

@@ -7,9 +7,9 @@ from torch.fx import Node
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
-from stepgraph._ir.mesh import DATA
 from stepgraph._ir.nodes import operand
 from stepgraph._ir.op import arguments, set_argument
+from stepgraph._ir.parallel.mesh import DATA
 from stepgraph._lowering.registry import MeshPass, mesh_pass
 
 from .flat import reduce_scatter

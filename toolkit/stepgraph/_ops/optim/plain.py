@@ -7,8 +7,8 @@ from torch import Tensor
 
 from stepgraph._ir import dispatch
 from stepgraph._ir.builtin import is_overflow, squared_norm
-from stepgraph._ir.collectives import all_reduce
-from stepgraph._ir.mesh import WORLD
+from stepgraph._ir.parallel.collectives import all_reduce
+from stepgraph._ir.parallel.mesh import WORLD
 
 from .bucket import scaled
 from .gradients import clip_factor

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stepgraph._ir.context import Context
-from stepgraph._ir.mesh import DATA, WORLD, replica_axis
+from stepgraph._ir.parallel.mesh import DATA, WORLD, replica_axis
 from stepgraph._ir.types import TensorType
 from stepgraph._lowering.previews import Collective, Preview, preview
 

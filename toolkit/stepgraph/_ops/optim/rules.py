@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from stepgraph._ir.builtin import squared_norm
-from stepgraph._ir.collectives import all_reduce
 from stepgraph._ir.context import Context
 from stepgraph._ir.op import Op, op
+from stepgraph._ir.parallel.collectives import all_reduce
 
 Number = Any  # a float, or a float64 scalar that can change between runs
 Direction = tuple[Tensor, list[Tensor]]  # what the learning rate multiplies, and the new moments

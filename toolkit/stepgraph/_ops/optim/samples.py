@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from stepgraph._ir.mesh import DATA
+from stepgraph._ir.parallel.mesh import DATA
 from stepgraph._ops.samples import Sample, randn, samples
 
 from .flat import from_first_rank

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from stepgraph._ir import collectives
 from stepgraph._ir.context import Context
-from stepgraph._ir.placement import Shard
+from stepgraph._ir.parallel import collectives
+from stepgraph._ir.parallel.placement import Shard
 
 from .bucket import Bucket, Span
 from .rules import Rule, arguments_by_group

@@ -11,13 +11,13 @@ import torch
 from torch.fx import Node
 
 from stepgraph._compat.tensors import copy_all
-from stepgraph._ir import collectives
 from stepgraph._ir.body import ASSIGNMENTS, Body, Table
 from stepgraph._ir.context import Context
-from stepgraph._ir.mesh import DATA, TENSOR
 from stepgraph._ir.nodes import Role, info, is_item, value_type
 from stepgraph._ir.op import Op, arguments, is_random
 from stepgraph._ir.ordering import reachable
+from stepgraph._ir.parallel import collectives
+from stepgraph._ir.parallel.mesh import DATA, TENSOR
 from stepgraph._ir.types import TensorType
 from stepgraph._lowering.previews import Collective, Preview, preview
 from stepgraph._lowering.registry import MeshPass, mesh_pass

@@ -22,13 +22,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stepgraph._ir import collectives
 from stepgraph._ir.context import Context
 from stepgraph._ir.dispatch import STAND_IN_FOR
-from stepgraph._ir.mesh import TENSOR, Mesh
 from stepgraph._ir.op import op
-from stepgraph._ir.placement import Shard
-from stepgraph._ir.streams import own_stream
+from stepgraph._ir.parallel import collectives
+from stepgraph._ir.parallel.mesh import TENSOR, Mesh
+from stepgraph._ir.parallel.placement import Shard
+from stepgraph._ir.parallel.streams import own_stream
 
 Map = Callable[[Tensor], Tensor]
 

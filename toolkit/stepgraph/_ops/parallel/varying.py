@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from torch.fx import Node
 
 from stepgraph._ir.body import ASSIGNMENTS, Body
-from stepgraph._ir.mesh import TENSOR, Mesh, data_axis
 from stepgraph._ir.op import is_random
 from stepgraph._ir.ordering import reachable
-from stepgraph._ir.placement import Partial, Placements, Varying
+from stepgraph._ir.parallel.mesh import TENSOR, Mesh, data_axis
+from stepgraph._ir.parallel.placement import Partial, Placements, Varying
 from stepgraph._ops.optim import flat, gradients
 
 

@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stepgraph._ir import collectives
 from stepgraph._ir.context import Context
-from stepgraph._ir.mesh import TENSOR, Mesh
 from stepgraph._ir.op import Indices, op
+from stepgraph._ir.parallel import collectives
+from stepgraph._ir.parallel.mesh import TENSOR, Mesh
 from stepgraph._ir.types import at_least_fp32
 
 from .tensor_parallel import leave_region, own_part

@@ -17,13 +17,13 @@ from stepgraph._ir.body import ASSIGNMENTS, Body, Table
 from stepgraph._ir.builtin import any_nonfinite, global_norm
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.mesh import EXPERT, TENSOR
 from stepgraph._ir.nodes import Role, describe, info, is_bind, tensor_type, value_type
 from stepgraph._ir.op import Op, arguments, is_random, op_name
 from stepgraph._ir.ordering import descendants, reachable
-from stepgraph._ir.placement import Shard
+from stepgraph._ir.parallel.mesh import EXPERT, TENSOR
+from stepgraph._ir.parallel.placement import Shard
+from stepgraph._ir.state.variables import Variable
 from stepgraph._ir.types import TensorType
-from stepgraph._ir.variables import Variable
 from stepgraph._lowering.registry import MeshPass, mesh_pass
 from stepgraph._ops.optim import flat
 

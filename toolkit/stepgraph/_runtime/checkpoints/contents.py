@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from stepgraph._ir.body import Body
-from stepgraph._ir.variables import Kind, Variable
+from stepgraph._ir.state.variables import Kind, Variable
 
 
 def kept(body: Body, *, mid_merge: bool) -> dict[str, Variable]:

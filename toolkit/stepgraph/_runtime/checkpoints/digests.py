@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from stepgraph._ir.variables import Variable
+from stepgraph._ir.state.variables import Variable
 
 from ..storage import Storage
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, listing
-from stepgraph._ir.mesh import DATA
-from stepgraph._ir.placement import Partial, Shard, Varying
-from stepgraph._ir.variables import Kind, Variable, flatten
+from stepgraph._ir.parallel.mesh import DATA
+from stepgraph._ir.parallel.placement import Partial, Shard, Varying
+from stepgraph._ir.state.variables import Kind, Variable, flatten
 from stepgraph._runtime.distributed.communicator import Communicator
 
 from ..randomness import restore_random_state

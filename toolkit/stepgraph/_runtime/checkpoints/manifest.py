@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.placement import Placements, Shard
+from stepgraph._ir.parallel.placement import Placements, Shard
+from stepgraph._ir.state.variables import Kind, Variable
 from stepgraph._ir.types import DTYPE_NAMES, TensorType, dtype_name
-from stepgraph._ir.variables import Kind, Variable
 
 FORMAT, VERSION = "stepgraph-checkpoint", 2
 MANIFEST = "manifest.json"

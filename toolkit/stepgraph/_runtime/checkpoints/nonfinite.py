@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, listing
-from stepgraph._ir.variables import Kind
+from stepgraph._ir.state.variables import Kind
 
 from ..storage import Storage
 from . import contents

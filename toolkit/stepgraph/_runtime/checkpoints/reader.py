@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.placement import Shard
-from stepgraph._ir.variables import unflatten
+from stepgraph._ir.parallel.placement import Shard
+from stepgraph._ir.state.variables import unflatten
 
 from .manifest import RANDOM_STATE, Chunk, Entry, damaged, read_manifest
 

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.mesh import DATA, WORLD
-from stepgraph._ir.placement import FlatShard, Partial, Placements, Shard, Varying
+from stepgraph._ir.parallel.mesh import DATA, WORLD
+from stepgraph._ir.parallel.placement import FlatShard, Partial, Placements, Shard, Varying
+from stepgraph._ir.state.variables import Kind, Variable
 from stepgraph._ir.types import TensorType
-from stepgraph._ir.variables import Kind, Variable
 from stepgraph._runtime.distributed.communicator import Communicator
 
 from ..randomness import random_state

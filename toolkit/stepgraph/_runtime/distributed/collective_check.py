@@ -18,8 +18,8 @@ from torch import Tensor
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.mesh import EXPERT, TENSOR, WORLD, Mesh
 from stepgraph._ir.nodes import tensor_type
+from stepgraph._ir.parallel.mesh import EXPERT, TENSOR, WORLD, Mesh
 from stepgraph._ir.sizes import Dims, Size
 from stepgraph._lowering.schedule import Blocks, Schedule
 from stepgraph._ops.moe.expert_parallel import send_tokens

@@ -23,9 +23,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stepgraph._compat.process_groups import end_before_the_groups, timeout_of
-from stepgraph._ir.collectives import GROUPS
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.mesh import DATA, NODE, TENSOR, Mesh
+from stepgraph._ir.parallel.collectives import GROUPS
+from stepgraph._ir.parallel.mesh import DATA, NODE, TENSOR, Mesh
 
 from . import nccl_settings
 from .store_barrier import SAME_CALLS, StoreBarrier

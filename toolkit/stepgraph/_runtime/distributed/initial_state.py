@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepgraph._ir import collectives
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.initializers import FromFile
-from stepgraph._ir.mesh import WORLD
-from stepgraph._ir.variables import Kind
+from stepgraph._ir.parallel import collectives
+from stepgraph._ir.parallel.mesh import WORLD
+from stepgraph._ir.state.initializers import FromFile
+from stepgraph._ir.state.variables import Kind
 from stepgraph._runtime.scope import Scope
 from stepgraph._runtime.storage import Storage
 

@@ -8,7 +8,7 @@ import json
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._ir.mesh import DATA, Mesh
+from stepgraph._ir.parallel.mesh import DATA, Mesh
 from stepgraph._ir.printer import program_text
 
 from .communicator import Communicator

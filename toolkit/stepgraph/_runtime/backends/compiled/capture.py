@@ -15,7 +15,7 @@ from torch.fx import Graph
 from stepgraph._compat.cuda import release_pool, unowned
 from stepgraph._compat.overloads import is_torch_op
 from stepgraph._ir.op import op_name
-from stepgraph._ir.streams import register_own_stream
+from stepgraph._ir.parallel.streams import register_own_stream
 from stepgraph._runtime.failures import shortage_behind
 
 Run = Callable[[Mapping[str, Tensor]], list[Tensor]]

@@ -12,7 +12,8 @@ import numpy
 import torch
 from torch import Tensor
 
-from .errors import StepgraphError
+from stepgraph._ir.errors import StepgraphError
+
 from .variables import LEARNING_RATE, LOSS_SCALE, UPDATE_COUNT
 
 # Options and settings meet fp32 tensors, where numbers beyond these would become zero or inf.

@@ -16,8 +16,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from .errors import StepgraphError
-from .sizes import Dim
+from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.sizes import Dim
 
 _TERM = r"(\.\.\.|\w+)( \w+)*"
 _RULE = re.compile(rf"\w+: {_TERM}(, \w+: {_TERM})* -> {_TERM}")

@@ -14,7 +14,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from .errors import StepgraphError
+from stepgraph._ir.errors import StepgraphError
+
 from .given_values import as_tensor, check_holds
 from .host_random import random_state, set_random_state
 

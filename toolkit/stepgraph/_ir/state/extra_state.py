@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .errors import StepgraphError
+from stepgraph._ir.errors import StepgraphError
 
 
 def is_key(key: object) -> bool:

@@ -11,9 +11,16 @@ from itertools import accumulate
 
 import torch
 
-from .mesh import data_axis
-from .placement import REPLICATED, FlatShard, OnRank, Partial, Placements, Shard
-from .types import TensorType
+from stepgraph._ir.parallel.mesh import data_axis
+from stepgraph._ir.parallel.placement import (
+    REPLICATED,
+    FlatShard,
+    OnRank,
+    Partial,
+    Placements,
+    Shard,
+)
+from stepgraph._ir.types import TensorType
 
 LEARNING_RATE, UPDATE_COUNT, LOSS_SCALE = "@lr", "@step", "@loss_scale"
 GRAD_NORM, SKIPPED = "@grad_norm", "@skipped"

@@ -1,0 +1,1 @@
+"""What a program keeps between runs, and where its first values come from."""
