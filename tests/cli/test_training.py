@@ -103,7 +103,10 @@ def validation_losses(output):
     return list(map(float, re.findall(r"validation (\S+),", output)))
 
 
-def test_an_interrupted_run_ends_where_a_whole_one_does(shell):
+def test_an_interrupted_run_ends_where_a_whole_one_does(shell, request):
+    # A job in a shell's background inherits an ignored SIGINT, which the command respects.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.3), nn.Linear(8, 4))
     forward = sg.export(model, tiny_batch(), fn=lambda m, x, label: F.cross_entropy(m(x), label))
     forward.apply(*P.training(P.Adam(0.1), precision="fp16", merge_steps=2)).save("drops.sgp")

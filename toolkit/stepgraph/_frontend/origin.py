@@ -54,8 +54,8 @@ class ModelOrigin:
         changes = self._guards.changes()
         if not changes:
             return
-        if tensors := [change for change in changes if change.subject is Subject.TENSOR]:
-            raise _stale(tensors)
+        if any(change.subject is Subject.TENSOR for change in changes):
+            raise _stale(changes)  # another of them may be the array whose memory it shares
         if (model := self._model()) is not None:
             with self._as_exported(model):
                 self._guards = self._excused(model, changes)
