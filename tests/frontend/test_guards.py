@@ -119,9 +119,11 @@ def test_what_users_do_to_a_language_model_between_runs():
     import transformers
 
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    sizes["num_key_value_heads"] = 1
     config = transformers.LlamaConfig(vocab_size=16, num_hidden_layers=1, **sizes)
     model, batch = transformers.LlamaForCausalLM(config), {"ids": torch.randint(16, (2, 5))}
-    program = sg.export(model, batch, fn=lambda m, ids: m(ids, labels=ids).loss, check=False)
+    options = {"dynamic": {"ids": ["batch", "seq"]}, "check": False}
+    program = sg.export(model, batch, fn=lambda m, ids: m(ids, labels=ids).loss, **options)
     exe = sg.Executor(program, device="cpu")
     model.eval().generate(batch["ids"], max_new_tokens=1)
     model.to(torch.bfloat16).gradient_checkpointing_enable()

@@ -35,6 +35,8 @@ _BROADCASTING = frozenset(
      "binary_cross_entropy_with_logits", "native_dropout", cast.name]
 )  # fmt: skip
 
+_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
+
 
 class Fingerprints:
     """A digest of each node's computation, with the symbols in its sizes replaced by `sizes`.
@@ -61,6 +63,9 @@ class Fingerprints:
                 what: object = (node in stale, identity(held) if held else node.target)
             elif values and node in values:
                 what = _digest_of(values[node])
+            elif values is not None and node.target is _ATTENTION:
+                draws += is_random(node)
+                what = (self._attention(node, values), is_random(node) and draws)
             elif source := self._only_reshapes(node):
                 self._digests[node] = self._digests[source]
                 continue
@@ -108,6 +113,28 @@ class Fingerprints:
         if not all(isinstance(number, int | None) for number in (size, *bounds)):
             return node.args
         return x, dim, *slice(*bounds).indices(size)
+
+    def _attention(self, node: Node, values: Mapping[Node, torch.Tensor]) -> object:
+        """The same whether a causal mask and shared key heads are spelled out or asked for."""
+        given = by_name(node.target, node.args, dict(node.kwargs))
+        mask = values.get(given["attn_mask"])
+        is_flags = mask is not None and mask.dtype == torch.bool and min(mask.shape[-2:]) > 1
+        if mask is not None and is_flags and mask.equal(torch.ones_like(mask).tril()):
+            given |= {"attn_mask": None, "is_causal": True}
+        del given["enable_gqa"]
+        heads = [self._unrepeated(given.pop(name)) for name in ("key", "value")]
+        flows = [n in self._differentiated for n in node.all_input_nodes if n not in values]
+        return heads, self._spelled(list(given.values()), False), flows
+
+    def _unrepeated(self, heads: Node) -> object:
+        """Looks through [b, h, 1, s, d], expanded and reshaped to [b, h * copies, s, d]."""
+        shape, source = self._shape(heads), self._only_reshapes(heads)
+        if source and op_name(source.target) == "expand" and len(self._shape(source)) == 5:
+            (single,) = source.all_input_nodes
+            few = self._shape(single)
+            if len(few) == 5 and few.pop(2) == 1 and [few[0], *few[2:]] == [shape[0], *shape[2:]]:
+                return self._digests[single], few
+        return self._digests[heads], shape
 
     def _only_reshapes(self, node: Node) -> Node | None:
         """The input whose elements it has, if that is all."""
