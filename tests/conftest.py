@@ -1,7 +1,9 @@
 import gc
+import hashlib
 import logging
 import os
 import tempfile
+from collections import defaultdict
 
 import pytest
 import torch
@@ -14,8 +16,6 @@ from tests.support.ranks import RankPools
 _cache = tempfile.TemporaryDirectory(prefix="stepgraph-test-cache-", ignore_cleanup_errors=True)
 os.environ["STEPGRAPH_CACHE"] = _cache.name
 torch.set_num_threads(1)
-# pytest gives a logger that does not propagate a handler, and torch then prints each graph for it.
-logging.getLogger("torch.__trace").propagate = True
 
 # pytest listens to every logger that does not propagate. Once this one has a listener, torch
 # writes down each symbol and graph with its stack, which triples the time of an export.
@@ -29,11 +29,20 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
+    cases = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            if not torch.cuda.is_available():
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        elif (quick := item.get_closest_marker("quick")) and not item.get_closest_marker("slow"):
+            cases[item.function, quick.args[0]].append(item)
+    for (_, count), found in cases.items():
+        # A fixed order that follows no parameter, so that the chosen cases vary in each.
+        found.sort(key=lambda item: hashlib.sha256(item.name.encode()).digest())
+        for item in found[count:]:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.hookimpl(tryfirst=True)
