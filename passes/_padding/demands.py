@@ -120,7 +120,7 @@ class Demands:
         # Losses, whose results are right as a whole all the same: other tokens' terms are zero.
         self.losses: set[Node] = set()
         # Ops that were asked for some tokens, and need all of their inputs for that.
-        self.obstacles: list[Node] = []
+        self.blockers: list[Node] = []
         self.picks: list[Node] = []
         for node in reversed([node for node in draft.step.nodes if node in self.needed]):
             if node.op != "placeholder" and not origins[node].given:
@@ -161,7 +161,7 @@ class Demands:
         if demand and (asked or node in self.tokenwise):
             self.of[node] = demand
         elif demand:
-            self.obstacles.append(node)
+            self.blockers.append(node)
         return asked
 
     def _of_loss(self, node: Node) -> Demand | None:

@@ -63,8 +63,8 @@ class Liveness:
         node, dims, result = source
         numbers = self._emit(_numbers, list(shape_of(operand(node))), list(dims))
         picked = self._emit(node.target, numbers, *node.args[1:], **node.kwargs)  # type: ignore[arg-type]
-        live = result and self.of(result.tokens)
-        return self._emit(_among, numbers, picked, live, list(dims))
+        wanted = result and self.of(result.tokens)
+        return self._emit(_among, numbers, picked, wanted, list(dims))
 
     def _closed(self, live: Node, attentions: list[Seen]) -> Node:
         """With all that these tokens see, and all that those see in turn, through any depth.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -95,7 +95,7 @@ class Packer:
             }
         node.args, node.kwargs = map_arg((node.args, node.kwargs), new.__getitem__)
         if (name := op_name(node.target)) in (*RESHAPES, "expand"):
-            sizes = [1 if dim in demand.dims else size for dim, size in enumerate(shape)]
+            sizes: list[Any] = [1 if dim in demand.dims else size for dim, size in enumerate(shape)]
             sizes[demand.dims[-1]] = self._slots[demand.tokens].capacity
             node.target = aten.expand.default if name == "expand" else aten.reshape.default
             node.args, node.kwargs = (node.args[0], sizes), {}

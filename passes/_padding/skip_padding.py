@@ -134,7 +134,7 @@ def _share_in_example(body: Body, live: Node) -> float:
 
 
 def _costly(demands: Demands) -> list[Node]:
-    """The obstacles that have a product of tokens before them."""
-    products = (n for n in ancestors(demands.obstacles) if _is_product(n) and n not in demands.of)
+    """The blockers that have a product of tokens before them."""
+    products = (n for n in ancestors(demands.blockers) if _is_product(n) and n not in demands.of)
     later = descendants(n for n in products if demands.origins[n].fed)
-    return [node for node in demands.obstacles if node in later]
+    return [node for node in demands.blockers if node in later]

@@ -14,7 +14,7 @@ from transformers.utils import is_torchdynamo_compiling
 
 import stepgraph as sg
 from stepgraph._frontend.check import sizes
-from stepgraph._frontend.check.lockstep import Lockstep
+from stepgraph._frontend.check.same_choices import SameChoices
 from stepgraph._frontend.check.sketches import Sketch
 from tests.frontend.toys import Toy, check, marked_line, refused, rows
 from tests.support.eager import assert_runs_like_eager
@@ -291,7 +291,9 @@ def test_an_eager_guard_that_the_example_does_not_trip(ask, read):
 
 
 def test_the_closer_look_keeps_no_copy_of_what_it_sketches(monkeypatch):
-    monkeypatch.setattr(Lockstep, "_snapped", lambda *_: pytest.fail("The model makes no choice."))
+    monkeypatch.setattr(
+        SameChoices, "_snapped", lambda *_: pytest.fail("The model makes no choice.")
+    )
     model = nn.Sequential(nn.Linear(4, 5000), TwoFaced(lambda x: 2 * x))
     with pytest.raises(sg.StepgraphError, match="first difference is in 1 "):
         sg.export(model, {"input": torch.randn(4, 4)})

@@ -20,7 +20,7 @@ from stepgraph._ir.nodes import describe, info, is_bind, passes_gradients
 from stepgraph._ir.op import is_foreign, op_name
 from stepgraph._ir.ordering import reachable
 
-from .lockstep import attention_without_draws
+from .same_choices import attention_without_draws
 
 aten = torch.ops.aten
 Values = dict[Node, Any]
@@ -46,7 +46,7 @@ class Forward:
         after: Callable[[Node, Any], Any] | None = None,
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The outputs and the writes. `after` may replace each node's value, and comes with
-        Lockstep."""
+        SameChoices."""
 
         def value_of(values: Values, node: Node) -> Any:
             return values[node] if node in values else read(info(node).name)

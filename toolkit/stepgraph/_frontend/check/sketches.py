@@ -29,7 +29,7 @@ class Sketch:
     numbers: Tensor  # if it is large: the sum of the finite elements, and of flags for the others
 
     @staticmethod
-    @without_modes()  # Lockstep would keep a copy of each tensor that is compared here
+    @without_modes()  # SameChoices would keep a copy of each tensor that is compared here
     def of(tensor: Tensor) -> Sketch:
         dtype, shape = tensor.dtype, tuple(tensor.shape)
         x = tensor.detach().to_dense()

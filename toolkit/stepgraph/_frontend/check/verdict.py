@@ -20,7 +20,7 @@ from stepgraph._ir.sizes import Size
 from ..tracer.conversion import Converted
 from ..tracer.generators import generator_states, set_generator_states
 from ..tracer.tracing import Tracer
-from .lockstep import Lockstep, attention_without_draws
+from .same_choices import SameChoices, attention_without_draws
 from .sides import BOUNDARY, GRADIENT, OUTPUT, STATE, Key, Results, Sides
 from .sizes import Sizes, calls, resized, spelled
 from .sketches import Sketch
@@ -102,7 +102,7 @@ class Check:
 
     def _call(self, sizes: Sizes, earlier: Sequence[Sizes], closely: bool) -> None:
         sides, rounding, feeds = self._sides, self._rounding, resized(self._body, sizes)
-        lockstep = Lockstep(self._device, near=max(0.01, 32 * rounding.negligible))
+        same_choices = SameChoices(self._device, near=max(0.01, 32 * rounding.negligible))
         for generator in generator_states() if closely else ():
             generator.manual_seed(0x5EED + len(earlier))
         state, drawn = sides.written_state(), generator_states()
@@ -111,7 +111,7 @@ class Check:
         def running(side: str) -> Iterator[None]:
             set_generator_states(drawn)
             try:
-                with lockstep if closely else nullcontext():
+                with same_choices if closely else nullcontext():
                     yield
             except torch.OutOfMemoryError as error:
                 raise StepgraphError(
@@ -121,7 +121,7 @@ class Check:
                 ) from error
             except Exception as error:
                 raise _CannotRun(side, len(earlier)) from error
-            lockstep.leads = False
+            same_choices.leads = False
 
         # The program goes first, since it checks its indices before a kernel can trip on them.
         try:

@@ -1,4 +1,4 @@
-"""Small savings that Inductor would leave in."""
+"""Small rewrites of needless work that Inductor would leave in."""
 
 from __future__ import annotations
 

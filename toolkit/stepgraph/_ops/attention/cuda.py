@@ -46,7 +46,7 @@ def _unsupported_by_triton(**arguments: Any) -> str:
     if gpu.major < 8 or not importlib.util.find_spec("triton"):
         return "the Triton kernel needs Triton, and an Ampere GPU or a later one"
     wide = max(x.shape[-1] for x in call.parts()) > 128
-    room = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    room = gpu.shared_memory_per_block_optin
     if wide and room < _SHARED_MEMORY_FOR_WIDE_HEADS:
         return "this GPU has too little shared memory for heads wider than 128"
     return _unsupported(call)

@@ -44,7 +44,7 @@ def attention_without_draws(
     return result * (1 - dropout_p) if dropout_p else result
 
 
-class Lockstep(TorchDispatchMode):
+class SameChoices(TorchDispatchMode):
     """The first run under it leads. Later ones choose as it did where they are `near` it."""
 
     def __init__(self, device: torch.device, near: float) -> None:
