@@ -171,5 +171,5 @@ def random_mask(chooser):
 
 def test_random_masks_keep_their_meaning():
     chooser = random.Random(0)
-    counts = folded(*(random_mask(chooser) for _ in range(60)), sizes=[(1, 1), (2, 3), (1, 130)])
-    assert counts["causal"] >= 8 and counts["all-true"] >= 2
+    counts = folded(*(random_mask(chooser) for _ in range(150)), sizes=[(1, 1), (2, 3), (1, 130)])
+    assert counts["causal"] >= 20 and counts["all-true"] >= 5
