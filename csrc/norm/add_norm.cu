@@ -11,7 +11,7 @@
 // Launch: a row belongs to blockDim.x threads, 8 elements each, which meet at a barrier of their
 // own, so the rows of a block do not wait for each other. Sums use a fixed order.
 //
-// Reference: add_norm in _ops/norm.py.
+// Reference: add_norm in _ops/norm.
 #include <algorithm>
 
 #include "common/columns.cuh"

@@ -7,7 +7,7 @@
 //
 // Launch: a thread takes 8 elements of each half of kHeads heads, which share its angles.
 //
-// Reference: rotary in _ops/rotary.py.
+// Reference: rotary in _ops/rotary.
 #include "common/common.cuh"
 #include "rotary/rotary.h"
 

@@ -269,3 +269,22 @@ def test_extra_state_goes_back_into_the_model(tmp_path, extra):
     for each, wanted in ((program, "later"), (sg.load(tmp_path / "model.sgp"), extra)):
         model.load_state_dict(sg.Executor(each, device="cpu").state_dict())
         assert repr(model[0].extra) == repr(wanted)
+
+
+@torch.library.custom_op("elsewhere::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+doubled.register_fake(torch.empty_like)
+
+
+def test_the_caches_of_a_custom_op_are_not_the_models():
+    ops, feed = {"doubled": doubled}, {"x": torch.randn(3, 4)}
+    program = sg.export(nn.Identity(), feed, fn=lambda _, x: ops["doubled"](x))
+    exe = sg.Executor(program, device="cpu", backend="lowered")
+    for _ in range(2):
+        assert torch.equal(exe.run(feed)["output"], 2 * feed["x"])
+        doubled._opoverload._dispatch_cache.clear()
+        doubled._opoverload._dispatch_cache[object()] = None
+    doubled._opoverload._dispatch_cache.clear()

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import queue
 import threading
 import warnings
@@ -28,6 +29,7 @@ def test_export_takes_a_snapshot_and_changes_nothing(device):
 
     def surroundings():
         on_gpu = device == "cuda"
+        gc.collect()  # or an earlier test's tensors may be freed in between
         gpu = (torch.cuda.memory_allocated(), torch.cuda.get_rng_state().tolist()) if on_gpu else ()
         tensors = [
             id(x) for x in (*model.parameters(), *model.buffers(), *model.cell._flat_weights)

@@ -277,8 +277,8 @@ def test_recompute_keeps_no_projection():
 
     def peak(*recompute):
         program = forward.apply(*FUSIONS, P.Backward(), *recompute)
-        exe = sg.Executor(program, device="cuda", backend="reference")
-        exe.run(feed)
+        exe = sg.Executor(program, device="cuda", backend="lowered")
+        exe.run(feed, ["layers.0.q.weight@GRAD"])
         torch.cuda.reset_peak_memory_stats()
         exe.run(feed, ["layers.0.q.weight@GRAD"])
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()

@@ -98,7 +98,7 @@ def test_an_op_that_is_tagged_unsafe_runs_its_python_every_time():
 
     count.register_fake(torch.empty_like)
     feed = {"x": torch.zeros(2)}
-    exe = sg.Executor(sg.export(nn.Identity(), feed, fn=lambda _, x: count(x)))
+    exe = sg.Executor(sg.export(nn.Identity(), feed, fn=lambda _, x: count(x), check=False))
     calls = iter(range(4))
     with pytest.warns(RuntimeWarning, match="cudagraph_unsafe"):
         assert [exe.run(feed)["output"][0].item() for _ in range(4)] == [0, 1, 2, 3]

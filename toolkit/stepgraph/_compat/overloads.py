@@ -9,6 +9,8 @@ import torch
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 
+# What a script calls an op through. Each holds caches, which torch fills as it goes.
+OP_HANDLES = (OpOverload, OpOverloadPacket, torch.library.CustomOpDef)
 # They are views, but tell autograd otherwise.
 _UNDECLARED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes")
 

@@ -25,6 +25,7 @@ import torch
 from torch import Tensor
 
 from stepgraph._compat.hooks import BUFFERS, CHILDREN, PARAMETERS
+from stepgraph._compat.overloads import OP_HANDLES
 from stepgraph._compat.patches import ABSENT, unpatched
 from stepgraph._compat.recording import without_modes
 from stepgraph._frontend.tracer.fakes import spelling
@@ -122,6 +123,8 @@ def of(value: Any, name: str) -> list[Place]:
         return [Place(value, access, lambda key: f"{owner}.{key}")]
 
     kind = type(value)
+    if is_a(value, OP_HANDLES):
+        return []
     if kind is types.FunctionType:
         own = attributes(ATTRIBUTES, value.__name__)
         if not is_users(value.__code__.co_filename):
