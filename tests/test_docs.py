@@ -62,6 +62,7 @@ def test_the_python_blocks_run_as_one_script(name, on_the_cpu):
         runpy.run_path(str(path), run_name="__main__")
 
 
+@pytest.mark.slow
 def test_the_command_lines_examples_run(on_the_cpu, monkeypatch):
     assert all(recipes.parse(recipe, COMMAND_LINE) for recipe in blocks(COMMAND_LINE, "python"))
     shutil.copytree(ROOT / "samples" / "shell", "samples/shell")

@@ -75,6 +75,7 @@ def memory_in_use(device):
     return held
 
 
+@pytest.mark.quick(0)
 @pytest.mark.parametrize(
     ("device", "steps"), [("cpu", 200), pytest.param("cuda", 5000, marks=pytest.mark.gpu)]
 )

@@ -33,6 +33,7 @@ def test_a_newer_torch_gets_a_warning_and_the_supported_ones_none():
             torch_release.check(version)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("line", ["import stepgraph; stepgraph.export", "import stepgraph.passes"])
 def test_the_check_comes_with_the_first_use(line):
     script = f"import torch; torch.__version__ = '2.4.1'; {line}"

@@ -10,6 +10,7 @@ from benchmarks.scaling import Encoder, TensorBytes
 from stepgraph import passes as P
 
 
+@pytest.mark.slow
 def test_export_copies_the_weights_once_and_passes_never():
     model = Encoder(2, 64)
     weights = sum(parameter.nbytes for parameter in model.parameters())

@@ -82,6 +82,7 @@ def command_on_a_rank(folder, line, terminated_at=None):
     return result.exit_code, result.output
 
 
+@pytest.mark.slow
 def test_two_ranks_go_on_from_one_and_stop_together(shell, mlp, on_ranks):
     line = "train mlp.sgp --data rows.npz --no-shuffle --checkpoint run --device cpu"
     shell(f"{line} --batch-size 8")

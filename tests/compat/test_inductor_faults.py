@@ -77,6 +77,7 @@ CASES = [shift_up, shift_down, swap, count, queue, pass_messages, publish_and_re
 CASES += [average_a_covariance]
 
 
+@pytest.mark.quick(1)
 def test_state_and_results_follow_eager(device):
     assert_follows_eager(Several(map(Stateful, CASES)), device)
 
@@ -123,6 +124,7 @@ class Several(nn.ModuleList):
         return torch.stack([model(x) for model in self])
 
 
+@pytest.mark.quick(0)
 @pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (20, 40))])
 def test_random_writes_follow_eager(first, device):
     assert_follows_eager(Several(map(random_writes, range(first, first + 20))), device)
@@ -148,6 +150,7 @@ def assert_follows_eager(model, device):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3, check_device=False)
 
 
+@pytest.mark.quick(1)
 def test_the_gradient_of_an_average_whose_last_window_overhangs(device):
     cases = list(itertools.product([F.avg_pool1d, F.avg_pool2d, F.avg_pool3d], [0, 1]))
 
@@ -163,6 +166,7 @@ def test_the_gradient_of_an_average_whose_last_window_overhangs(device):
     torch.testing.assert_close(tuple(found.values()), expected, check_device=False)
 
 
+@pytest.mark.quick(0)
 def test_a_second_start_does_not_get_code_that_was_compiled_for_other_sizes(
     device, monkeypatch, tmp_path
 ):

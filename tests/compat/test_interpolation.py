@@ -33,6 +33,7 @@ def assert_equals_eager(exe, model, function, x):
     torch.testing.assert_close(exe.run({"x": x}, list(expected)), expected, rtol=1e-4, atol=2e-3)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(("mode", "rank"), MODES)
 def test_values_and_gradients_equal_eager(mode, rank, device):
     shape = (1, 4, *(9, 5, 3)[:rank])

@@ -39,6 +39,7 @@ def assert_trains_like_eager(name, batches, device, backend, tolerance):
         assert_near(exe.state_dict(), model.state_dict(), tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in ZOO]
 )

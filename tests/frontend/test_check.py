@@ -166,6 +166,7 @@ class Draws(nn.Module):
         return F.scaled_dot_product_attention(x, x, x, mask, 0.2, mask is None)[0, 0]
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("inner", [Routed, Draws, lambda: TwoFaced(wobble)])
 def test_rounding_and_draws_raise_no_alarm(device, inner, dtype):
@@ -177,6 +178,7 @@ def test_draws_hide_no_fault():
         export(around(nn.Sequential(Draws(), TwoFaced(lambda x: x * 1.01, torch.clone))))
 
 
+@pytest.mark.quick(0)
 @pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=() if name == "mixtral" else pytest.mark.slow) for name in ZOO],
@@ -241,6 +243,7 @@ class Table(Toy):
         return (self.a(x) * self.table[: x.shape[1], None]).sum()
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("options", [{}, {"longest": 4}, {"step": 64}], ids=str)
 def test_a_cache_that_grows_with_the_longest_length(options):
     example = {"x": torch.randn(2, 5, 4)}
@@ -359,6 +362,7 @@ def test_the_check_needs_the_memory_of_an_eager_step(recomputes):
     assert peak(lambda: sg.export(model, {"x": x}, fn=fn)) < eager + 2 * 4096 * 2048 * 4
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("options", [{}, {"norm": nn.LayerNorm(8)}, {"mask_check": False}], ids=str)
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 def test_a_frozen_transformer_encoder_zeroes_its_padding(options):

@@ -41,6 +41,7 @@ def count(m, x):
     return m.a(x) if len(x[x < 0.5]) < 9 else m.b(x)  # here
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize(
     "fn", [plain_assert, tensor_check, asynchronous, branch, comparison, count]
 )
@@ -118,6 +119,7 @@ SELECTIONS = {
 }
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("name", SELECTIONS)
 def test_selections(name, device):
     def batch(*signs):
@@ -136,6 +138,7 @@ def test_nothing_selected():
     assert_runs_like_eager(sg.export(model, POSITIVE, fn=fn), model, [{"x": -POSITIVE["x"]}], fn)
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize(
     ("fn", "message"),
     [

@@ -49,6 +49,7 @@ def jacobian_product(m, x):
     return torch.autograd.functional.vjp(lambda x: m.a(x).softmax(1), x, x.sin(), True)[1]
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     "fn", [penalty, second_order, cut_paths, adversarial, by_weights, jacobian_product]
 )

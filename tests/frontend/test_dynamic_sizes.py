@@ -18,6 +18,7 @@ def rejects(program, batch, message):
         sg.Executor(program, device="cpu").run(batch)
 
 
+@pytest.mark.quick(4)
 @pytest.mark.parametrize("example", [1, 2, 4])
 @pytest.mark.parametrize(
     "fn",
@@ -141,6 +142,7 @@ def test_a_shifted_loss_takes_two_positions():
     assert_runs_like_eager(program, model, [batch(2, 2), batch(1, 2), batch(4, 3)], fn)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     ("fn", "shortest"),
     [

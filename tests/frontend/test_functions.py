@@ -119,6 +119,7 @@ CASES = {
 }
 
 
+@pytest.mark.quick(5)
 @pytest.mark.parametrize("case", CASES)
 def test_gradients_match_eager(case):
     check(CASES[case])

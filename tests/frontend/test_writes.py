@@ -214,6 +214,7 @@ def constants_read_into_python(m, x):
     return h
 
 
+@pytest.mark.quick(4)
 @pytest.mark.parametrize("fn", KEPT)
 def test_matches_eager(fn):
     check(fn)
@@ -232,6 +233,7 @@ VIEWS = [
 STEP = st.tuples(st.integers(0, 9), st.integers(0, len(VIEWS) + 2))
 
 
+@pytest.mark.slow
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(st.lists(STEP, min_size=3, max_size=8))
 def test_random_views_and_writes(steps):
@@ -248,6 +250,7 @@ def test_random_views_and_writes(steps):
     check(fn, sizes=(2, 4))
 
 
+@pytest.mark.quick(5)
 @pytest.mark.parametrize(
     "layer",
     [

@@ -42,6 +42,7 @@ def test_logs_weights_and_checkpoints_are_the_stock_trainers(tmp_path):
     assert_same_run(*resumed)
 
 
+@pytest.mark.slow
 def test_a_subclass_with_a_loss_that_follows_the_step_count(tmp_path):
     class Annealed(Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
@@ -53,6 +54,7 @@ def test_a_subclass_with_a_loss_that_follows_the_step_count(tmp_path):
     assert len(ours.stepgraph._traces) == 2
 
 
+@pytest.mark.slow
 def test_seq2seq_with_label_smoothing(tmp_path):
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(vocab_size=32, dropout_rate=0, decoder_start_token_id=0, **sizes)
@@ -70,6 +72,7 @@ def test_seq2seq_with_label_smoothing(tmp_path):
     train_both(make, transformers.T5ForConditionalGeneration(config), check=False)
 
 
+@pytest.mark.quick(0)
 @pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.gpu)])
 def test_mixed_precision(tmp_path, precision):
     arguments = {precision: True, "use_cpu": precision == "bf16", "learning_rate": 1e-3}
@@ -107,6 +110,7 @@ def test_what_cannot_work_is_refused_and_leaves_a_stock_trainer(tmp_path, given,
     assert vars(trainer) == before
 
 
+@pytest.mark.slow
 def test_stepgraph_needs_none_of_these_libraries():
     code = (
         "import sys, stepgraph as sg, stepgraph.integrations; sg.TrainStep; "

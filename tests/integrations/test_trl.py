@@ -32,6 +32,7 @@ def lora():
     return peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"], task_type="CAUSAL_LM")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "adapter"),
     [
@@ -61,6 +62,7 @@ def test_sft(tmp_path, arguments, adapter):
     assert len(ours.stepgraph._built) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "adapter", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["lora", "reference-model"]
 )

@@ -92,6 +92,7 @@ def test_with_state_refuses_another_models(program, state, message):
         program.with_state(state)
 
 
+@pytest.mark.slow
 def test_a_process_that_has_imported_no_pass_can_unpickle_it(program):
     script = "import pickle, sys; print(pickle.load(sys.stdin.buffer))"
     printed = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps(program))

@@ -84,6 +84,7 @@ class Halve(sg.Pass):
         draft.assign("layers.1.weight", draft.emit(aten.mul, draft.read("layers.1.weight"), 0.5))
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize(
     ("width", "precision", "merge", "edit", "fetch", "copies"),
     [

@@ -30,6 +30,7 @@ def forward():
     return sg.export(stack(3, 24), FEED, fn=lambda m, x: m(x).float().square().mean(), check=False)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     "passes",
     [

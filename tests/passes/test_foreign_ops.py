@@ -43,6 +43,7 @@ noisy = foreign("noisy", lambda x: x + torch.rand_like(x), torch.ones_like)
 opaque_copy = foreign("opaque_copy", torch.clone, torch.ones_like)
 
 
+@pytest.mark.quick(4)
 @pytest.mark.parametrize("name", NAMESAKES)
 def test_an_op_is_not_taken_for_its_namesake(name):
     def function(m, x):
@@ -69,6 +70,7 @@ def test_a_pattern_tells_an_op_from_its_namesake():
     assert found == [2, 2, 1, 1, 2, 1, 1]
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize(
     ("function", "change"),
     [
@@ -126,6 +128,7 @@ def test_amp_knows_it_by_its_short_name(deny, dtype):
     assert f"{dtype}[batch,8] = elsewhere.gelu(" in str(program)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("backend", ["reference", "compiled"])
 def test_the_cotangent_of_a_contiguous_result_is_contiguous(backend):
     layers = {"first": nn.Conv2d(5, 8, 3), "second": nn.Conv2d(8, 8, 3)}
@@ -147,6 +150,7 @@ def loss_on_a_tensor_rank():
     return exe.run(feed)["loss"].item()
 
 
+@pytest.mark.slow
 def test_tensor_ranks_draw_alike_in_it(on_ranks):
     first, second = on_ranks(2, loss_on_a_tensor_rank)
     assert first == second

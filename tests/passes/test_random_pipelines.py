@@ -61,6 +61,7 @@ def eager_update(model, optimizer, recipe, batches):
     return [loss.detach() for loss in losses]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("examples", EFFORTS)
 def test_training_follows_eager(examples):
     @settings(max_examples=examples, **SEEDED)
@@ -86,6 +87,7 @@ def test_training_follows_eager(examples):
     check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("examples", EFFORTS)
 def test_half_precision_gradients_are_near_eager(examples):
     @settings(max_examples=examples, **SEEDED)

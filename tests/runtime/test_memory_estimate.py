@@ -62,6 +62,7 @@ def test_a_gpus_kernels_are_counted_even_without_one():
     assert estimate.parts["activations"] < 4096 * 4096 / 2
 
 
+@pytest.mark.quick(9)
 @pytest.mark.parametrize("op", [op for op in SAMPLED if op.implementations], ids=str)
 def test_every_implementation_can_be_traced_for_a_gpu_that_is_not_there(op):
     """One that asks the GPU something new needs an answer in `_ImaginedGpu`."""

@@ -91,6 +91,7 @@ def claims_wherever_it_fails(exe, runs_before, failing, folder):
         assert_same_bits(state_of(exe), expected)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("last", [[], [P.FuseOptimizer()]], ids=["unfused", "fused"])
 @pytest.mark.parametrize("runs_before", [0, 1], ids=["merges", "updates"])
 def test_any_op_of_a_run_may_fail(last, runs_before, tmp_path):
@@ -120,6 +121,7 @@ def failing_call(monkeypatch):
     return failing
 
 
+@pytest.mark.quick(0)
 def test_any_call_of_a_compiled_run_may_fail(device, failing_call, tmp_path):
     """Its first segment assigns the statistics and the merge's count, which must be put back."""
     exe = sg.Executor(training(4, P.FuseOptimizer()), device=device, backend="compiled")

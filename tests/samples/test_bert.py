@@ -29,6 +29,7 @@ def in_this_process(out, monkeypatch, capsys):
     return capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_it_resumes_learns_and_writes_a_model_that_transformers_loads(
     tmp_path, monkeypatch, capsys
 ):

@@ -3,9 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 DEMO = Path(__file__).parents[2] / "samples" / "digits.py"
 
 
+@pytest.mark.slow
 def test_one_epoch_on_the_cpu_shows_everything_but_misses_the_accuracy(tmp_path):
     picture = tmp_path / "losses.png"
     done = subprocess.run(

@@ -7,6 +7,7 @@ import pytest
 SAMPLE = Path(__file__).parents[2] / "samples" / "finetune_gpt2.py"
 
 
+@pytest.mark.slow
 def test_the_pretrained_model_follows_eager_and_learns(monkeypatch, capsys):
     hub = pytest.importorskip("huggingface_hub")
     try:

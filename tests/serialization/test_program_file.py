@@ -89,6 +89,7 @@ def test_passes_go_on_where_the_file_left_off(path):
         loaded.apply(P.Backward())
 
 
+@pytest.mark.slow
 def test_the_bytes_do_not_depend_on_the_process_or_the_folder(path, tmp_path):
     (tmp_path / "program_files.py").write_bytes(
         (ROOT / "tests/support/program_files.py").read_bytes()

@@ -27,6 +27,7 @@ def check_round_trip(program, batch, path):
 SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("gpt2", "llama")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bert", *SLOW])
 def test_transformers(tmp_path, name):
     batch = zoo.make_batch(name)

@@ -103,6 +103,7 @@ RECURRENT = {
 }
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("name", RECURRENT)
 def test_a_recurrent_layer_is_written_for_any_length(tmp_path, name):
     def states(model, x):

@@ -92,6 +92,7 @@ DEEPER = {
 }
 
 
+@pytest.mark.quick(0)
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "name", [*MODELS, *(pytest.param(name, marks=pytest.mark.slow) for name in DEEPER)]

@@ -59,6 +59,7 @@ VALUES = {
 }
 
 
+@pytest.mark.quick(6)
 @pytest.mark.parametrize("name", VALUES)
 @pytest.mark.parametrize("device", DEVICES)
 def test_awkward_values_out_and_back_in(tmp_path, device, name):
@@ -151,6 +152,7 @@ def differentiated(tmp_path_factory, request):
     return pairs
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers_and_their_gradients_at_other_batch_sizes(differentiated, name):
     for found, expected in differentiated:

@@ -115,6 +115,7 @@ def node_cases():
     return {case.name: case for case in cases}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("expanded", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_node_cases_pass_or_are_refused_by_name(tmp_path, expanded):

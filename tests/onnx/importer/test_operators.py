@@ -119,6 +119,7 @@ CASES = [
 ]  # fmt: skip
 
 
+@pytest.mark.quick(22)
 @pytest.mark.parametrize(("operator", "inputs", "opset", "outputs", "attributes"), CASES)
 def test_awkward_forms(tmp_path, operator, inputs, opset, outputs, attributes):
     names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
@@ -131,6 +132,7 @@ def test_awkward_forms(tmp_path, operator, inputs, opset, outputs, attributes):
     assert_like_the_runtime(path, feed)
 
 
+@pytest.mark.quick(5)
 @pytest.mark.parametrize("operator", ["MaxPool", "AveragePool"])
 @pytest.mark.parametrize(("kernel", "stride", "pad"), [(2, 2, 1), (1, 2, 0), (3, 2, 1), (3, 3, 1)])
 def test_the_last_window_of_a_ceil_pool_follows_the_size(tmp_path, operator, kernel, stride, pad):

@@ -18,6 +18,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("options", [{}, {"merge_steps": 2, "precision": "fp16"}], ids=str)
 def test_a_head_runs_once_unless_its_cotangents_need_its_losses(name, options):

@@ -55,6 +55,7 @@ def check(tensors, passes, device, *, rounded_to=None, scales=(1.0, 0.01, 0.5, 0
     return exe, runs
 
 
+@pytest.mark.quick(5)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("rule", RULES)
 def test_odd_sizes(rule, dtype, device):
@@ -81,6 +82,7 @@ def test_mixed_dtypes_share_one_norm(device):
     check(tensors, [P.ClipByGlobalNorm(10.0), RULES["lamb"]], device)
 
 
+@pytest.mark.quick(8)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("offset", [1, 2, 4])
 @pytest.mark.parametrize("merge", [1, 2])

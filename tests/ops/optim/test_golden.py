@@ -16,6 +16,7 @@ FUSED_OPS = {
 }
 
 
+@pytest.mark.quick(4)
 @pytest.mark.parametrize("fuse", [[], [P.FuseOptimizer()]], ids=["unfused", "fused"])
 @pytest.mark.parametrize("case", FUSED_OPS)
 def test_the_update_gives_paddles_parameters(case, fuse, device):

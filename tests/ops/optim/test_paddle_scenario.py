@@ -94,6 +94,7 @@ def differences(size, device, precision, reduction, merge):
     return ranks, absolute.max().item(), relative.max().item()  # NaN if a tensor did not move
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("merge", [1, 2, 3], ids=["no-merge", "merge-2", "merge-3"])
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("precision", BOUNDS)

@@ -90,6 +90,7 @@ def test_two_ranks_skip_together_when_only_one_shard_overflows(clip_first, fuse,
     assert_same_bits(*({name: state[name] for name in expected} for _, state in results))
 
 
+@pytest.mark.quick(1)
 @both_forms
 def test_training_goes_on_after_100_batches_of_nan(fuse, device):
     model, good = Mlp(), mlp_batch()

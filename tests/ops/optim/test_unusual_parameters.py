@@ -39,6 +39,7 @@ def test_the_trust_ratio_is_one_when_either_norm_is_zero(fuse, device):
     assert all(value.isfinite().all() for value in scope.values())
 
 
+@pytest.mark.quick(1)
 @both_forms
 def test_a_hundred_tensors_with_empty_ones_among_them(fuse, device):
     shapes = [(0,), (), (3,), (33, 31), (1025,), (4, 0)]

@@ -62,6 +62,7 @@ def with_pass(forward, given, *, fused=False):
     return forward.apply(*passes)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize(
     ("given", "fused"),
     [
@@ -120,6 +121,7 @@ def start(program):
     return error_of(sg.Executor, program, device="cpu")
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("fused", [False, True], ids=["unfused", "fused"])
 def test_experts_may_be_treated_one_by_one_but_not_jointly(on_ranks, fused):
     dealt = export_fixed(mixture(experts=2), batch_of(6, 8)).apply(P.ExpertParallel(2))

@@ -95,6 +95,7 @@ LOOKALIKES = {
 }
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("name", CAUSAL)
 def test_a_causal_mask_becomes_a_flag(name):
     assert folded(CAUSAL[name]) == {"causal": 1}
@@ -105,11 +106,13 @@ def test_a_mask_that_allows_everything_goes():
     assert folded(*masks) == {"all-true": 2}
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("name", LOOKALIKES)
 def test_a_mask_that_differs_at_another_size_stays(name):
     assert not folded(LOOKALIKES[name])
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize(
     "mask_of",
     [CAUSAL["compared"], CAUSAL["additive"], lambda q, k, x: q + k >= 0, LOOKALIKES["window"]],
@@ -169,6 +172,7 @@ def random_mask(chooser):
     return lambda q, k, x: join(k <= q, compare(left(q, k, x), right(q, k, x)))
 
 
+@pytest.mark.slow
 def test_random_masks_keep_their_meaning():
     chooser = random.Random(0)
     counts = folded(*(random_mask(chooser) for _ in range(150)), sizes=[(1, 1), (2, 3), (1, 130)])

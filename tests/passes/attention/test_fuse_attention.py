@@ -125,6 +125,7 @@ CASES = {
 }
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("case", CASES)
 def test_what_is_fused_still_computes_what_the_model_does(case, device):
     expected, options = CASES[case]
@@ -154,6 +155,7 @@ def test_keys_that_are_also_kept_are_not_rotated_twice():
     assert kind(sg.export(model, {"x": torch.randn(3, 9, 32)}).apply(*FUSIONS)) == APART
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("case", ["repeated heads", "as in Llama", "apart"])
 def test_later_passes_still_find_a_module_that_it_took_in(case):
     class Change(nn.Module):
@@ -177,6 +179,7 @@ def test_trained_angles_get_their_gradient(device):
     assert_near_eager(model, sg.Executor(program, device=device, backend="reference"), batch())
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("mask_of", [padding, lambda x: padding(x) * 2.0], ids=["mask", "bias"])
 def test_a_mask_or_a_bias_is_taken(mask_of, device):
     model, forward = exported(Attention(), mask_of)
@@ -204,6 +207,7 @@ def test_tensor_parallel_must_come_first():
         fused.apply(P.TensorParallel(2))
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("case", ["plain", "rotated", "rotary", "repeated heads"])
 @pytest.mark.parametrize("recompute", [(), ("layer",)], ids=["kept", "recomputed"])
 def test_it_passes_the_comparison_with_its_dropout_on(case, recompute, device):
@@ -236,6 +240,7 @@ def test_version_1_still_computes_what_its_model_does():
     assert_near_eager(model, exe, batch())
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("case", ["plain", "rotary", "repeated heads"])
 def test_onnx_runtime_gives_the_same(case):
     pytest.importorskip("onnxruntime")

@@ -108,6 +108,7 @@ BIASES = {
 }
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("name", STRUCTURED)
 def test_no_matrix_is_built_for_a_mask_with_a_structure(name):
     (given,), nodes = fused(STRUCTURED[name])
@@ -115,12 +116,14 @@ def test_no_matrix_is_built_for_a_mask_with_a_structure(name):
     assert all(str(tensor_type(node).shape).count("seq") < 2 for node in nodes)
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("name", DENSE)
 def test_any_other_stays_a_matrix(name):
     (given,), _ = fused(DENSE[name])
     assert given["mask"] and not (given["ranges"] or given["bias"])
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("name", BIASES)
 def test_what_does_not_just_forbid_is_a_bias(name):
     (given,), _ = fused(BIASES[name])
@@ -166,6 +169,7 @@ def random_mask(chooser, depth=2):
     return lambda q, k, ids: compare(a * q - b * k + c * keys(ids), d * queries(ids) + shift)
 
 
+@pytest.mark.slow
 def test_random_formulas_keep_their_meaning():
     chooser = random.Random(0)
     found, _ = fused(*(random_mask(chooser) for _ in range(8)))

@@ -140,6 +140,7 @@ def attending(prepare, device="cpu"):
     return fused(function, device, q=nn.Linear(8, 64), k=nn.Linear(8, 32), v=nn.Linear(8, 32))
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("name", ROTATED | PREPARED | SCALED)
 def test_norms_and_rotations_in_any_spelling_keep_the_packed_form(name, device):
     counts = attending((ROTATED | PREPARED | SCALED)[name], device)
@@ -147,6 +148,7 @@ def test_norms_and_rotations_in_any_spelling_keep_the_packed_form(name, device):
     assert (counts["rotary"], counts["norm_rotary"]) == (name in ROTATED, name in PREPARED)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("name", LEFT_ALONE)
 def test_what_the_kernels_do_not_compute_is_left_alone(name):
     counts = attending(LEFT_ALONE[name])
@@ -164,6 +166,7 @@ ONE_LAYER = {
 }
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("name", ONE_LAYER)
 def test_a_models_own_merged_projection_stays_packed_if_its_parts_lie_in_order(name):
     def function(m, x):

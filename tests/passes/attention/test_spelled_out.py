@@ -149,6 +149,7 @@ def calls(program):
     return [node for node in program._body.graph.nodes if node.target in targets]
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("name", TAKEN)
 def test_it_is_fused_and_computes_the_same(name, device):
     attend, expected = TAKEN[name]
@@ -159,6 +160,7 @@ def test_it_is_fused_and_computes_the_same(name, device):
     sg.testing.assert_matches_baseline(program, [batch(4, 11)], device=device, backend="reference")
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("name", LEFT)
 def test_what_only_looks_like_it_is_left(name):
     assert not calls(exported(LEFT[name]).apply(*FUSIONS))
@@ -175,6 +177,7 @@ def test_its_dropout_is_taken_in_and_its_projection_packed():
     assert call.target is packed_attention and arguments(call)["dropout_p"] == 0.25
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("name", ["capped", "filled with little", "sinks"])
 def test_onnx_runtime_gives_the_same(name):
     pytest.importorskip("onnxruntime")

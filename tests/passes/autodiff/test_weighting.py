@@ -106,12 +106,14 @@ def one_batch(name, batches):
     return eager.state_dict()
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_merge(name):
     batches = [batch(7, 2), batch(30, 21), batch(4, 3 if name == "chunked" else 0)]
     torch.testing.assert_close(trained(name, [batches]), one_batch(name, batches))
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("runs", [1, 2])
 @pytest.mark.parametrize("name", ["ignore_index", "three"])
 def test_ranks(name, runs, on_ranks):
@@ -134,12 +136,14 @@ def with_experts(by_rank, dealt):
     return exe.state_dict()
 
 
+@pytest.mark.slow
 def test_experts_on_other_ranks(on_ranks):
     by_rank = [[batch(9, 0), batch(9, 3)], [batch(9, 8), batch(9, 1)]]
     expected = with_experts([[*by_rank[0], *by_rank[1]]], False)
     torch.testing.assert_close(on_ranks(2, with_experts, by_rank, True), [expected] * 2)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("runs", [1, 2])
 @pytest.mark.parametrize("name", ["ignore_index", "sum over count"])
 def test_a_window_that_counts_nothing_has_only_the_other_terms(name, runs):
@@ -157,6 +161,7 @@ def test_only_a_merge_of_different_counts_repeats_the_model(name):
         )
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("name", ["ignore_index", "mean", "two labels"])
 def test_one_rank_without_a_merge_runs_nothing_more(name, precision):

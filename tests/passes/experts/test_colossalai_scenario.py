@@ -82,6 +82,7 @@ def torch_step(name, device):
     return {name: t.detach().float() for name, t in (outputs | gradients | parameters).items()}
 
 
+@pytest.mark.quick(0)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_step_equals_autocast_with_gradscaler(name, device):
     assert "regions run again" in exported(name)[-1].history[-1]
@@ -121,6 +122,7 @@ def test_every_layer_gives_the_dtype_that_it_gives_in_the_eager_model(name):
     assert found == expected
 
 
+@pytest.mark.quick(0)
 @pytest.mark.parametrize("name", ["mlp", pytest.param("resnet18", marks=pytest.mark.slow)])
 def test_the_compiled_back_end_passes_the_comparison(name, device):
     report = sg.compare(training(name, True), device=device, backend="compiled")

@@ -32,6 +32,7 @@ def without_aux(function):
     return run
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("distinct", [False, True], ids=["identities", "distinct"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("width", [32, 144])
@@ -79,6 +80,7 @@ def exported():
     return layer, export_fixed(layer, batch_of(12, 8))
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     ("size", "optimizer", "fused"),
     [
@@ -117,6 +119,7 @@ def compare(program, batches):
     return report.ok, str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, pytest.param(RANKS, marks=pytest.mark.slow)])
 def test_compare_accepts_it_with_amp_dropout_and_a_merge(on_ranks, ranks):
     layer = sg.nn.MoE(8, [mlp(8, 8, nn.Dropout(0.2)) for _ in range(2)])

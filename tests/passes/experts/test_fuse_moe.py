@@ -51,6 +51,7 @@ def assert_equals_eager(layer, program, batches, device="cpu", backend="referenc
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, check_device=False)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("kind", EXPERTS)
 def test_experts_of_one_shape_are_batched(kind, device):
     experts, matmuls = EXPERTS[kind]
@@ -68,6 +69,7 @@ def test_experts_deeper_than_the_recursion_limit_allows():
     assert (fused.op_counts()["bmm"], fused.op_counts()["tanh"]) == (2, 350)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [1.25, pytest.param(None, marks=pytest.mark.slow)])
 def test_any_number_of_tokens_also_from_a_file(tmp_path, factor):
     layer = mixture(capacity_factor=factor)
@@ -88,6 +90,7 @@ def test_training_agrees_with_its_baseline(precision):
     assert report.ok, report
 
 
+@pytest.mark.slow
 def test_a_training_step_as_an_onnx_file(tmp_path):
     forward = sg.export(mixture(renormalize="after"), batch_of(3, 7, 8), fn=step, dynamic=DYNAMIC)
     program = forward.apply(P.FuseMoe(), P.Backward(), P.Sgd(0.1))

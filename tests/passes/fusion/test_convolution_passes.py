@@ -8,6 +8,7 @@ from stepgraph import passes as P
 from tests.support.fusions import Net, assert_equals_eager
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize(
     ("window", "padding", "size"),
     [(7, 3, (16, 16)), (3, 1, (9, 12)), (2, 0, (7, 8)), ((3, 4), (0, 2), (10, 9))],
@@ -66,6 +67,7 @@ def test_one_batch_norm_on_two_branches_that_are_added(device):
     assert (counts["fused_batch_norm"], counts["relu"]) == (2, 0)
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize(
     "norm",
     [

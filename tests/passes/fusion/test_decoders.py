@@ -42,6 +42,7 @@ def training(forward, precision):
     return forward.apply(*P.training(P.Sgd(0.1), precision=precision, weight=None))
 
 
+@pytest.mark.quick(0)
 def test_all_of_them_act_and_agree_with_the_baseline(forward, device):
     program = training(forward, "bf16")
     assert [name for name in FUSED if not program.op_counts()[name]] == []

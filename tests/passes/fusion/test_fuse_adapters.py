@@ -38,6 +38,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_a_layer_and_its_adapter_become_one(name, device):
     counts = fused(lambda m, x: SPELLINGS[name](m.fc, x), device).op_counts()

@@ -78,6 +78,7 @@ WITH_MORE = {
 }
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("name", PLAIN | WITH_MORE)
 def test_whatever_needs_only_a_chosen_logit_and_the_logsumexp_is_fused(name, device):
     counts = fused(lambda m, x, label: (PLAIN | WITH_MORE)[name](m.head(x), label), device)
@@ -112,6 +113,7 @@ LEFT_ALONE = {
 }
 
 
+@pytest.mark.quick(4)
 @pytest.mark.parametrize("name", LEFT_ALONE)
 def test_what_the_op_cannot_do_is_left_alone(name):
     counts = fused(lambda m, x, label: LEFT_ALONE[name](m.head(x), label))

@@ -159,6 +159,7 @@ def test_a_gate_between_two_layers_becomes_one_op_with_them(function, device):
     assert (counts["gated_mlp"], counts["linear"], counts["split_linear"]) == (1, 0, 0)
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize(
     "function",
     [

@@ -84,6 +84,7 @@ def test_a_width_that_the_kernel_cannot_take_is_still_right(device):
     assert fused(lambda m, x: m.norm(x + m.fc(x)), 6, device=device).op_counts()["add_norm"] == 1
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("level", ["O1", "O2"])
 @pytest.mark.parametrize("fuse_first", [False, True])
 def test_it_agrees_with_the_baseline_on_either_side_of_amp(level, fuse_first, device):

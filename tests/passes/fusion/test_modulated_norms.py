@@ -39,6 +39,7 @@ FUSED = {
 }
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("name", FUSED)
 def test_gates_and_modulations_join_the_norm(name, device):
     forward = assert_equals_eager(model_of(FUSED[name]), feed(), P.FuseNorm(), device=device)
@@ -68,6 +69,7 @@ LEFT_ALONE = {
 }
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("name", LEFT_ALONE)
 def test_what_the_op_does_not_compute_is_left_alone(name):
     counts = assert_equals_eager(model_of(LEFT_ALONE[name]), feed(), P.FuseNorm()).op_counts()

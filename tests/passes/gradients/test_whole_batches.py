@@ -77,6 +77,7 @@ def test_micro_batches_count_by_their_tokens(counts, fused, device):
     torch.testing.assert_close((3 * losses[-2] + 40 * losses[-1]) / 43, loss)
 
 
+@pytest.mark.quick(3)
 @fused_and_not
 @pytest.mark.parametrize(
     ("counts", "order"),
@@ -116,6 +117,7 @@ def test_the_clip_sees_the_unscaled_merged_reduced_gradient(scale, fused, device
         assert_has(scope, {**expected, "@grad_norm": norm})
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("optimizer", [P.Lamb(0.1), P.AdamW(0.1, eps=1e-3)], ids=["lamb", "adamw"])
 def test_tensors_across_shard_boundaries(optimizer, device, on_ranks):
     """The 203 elements of the first weight lie in two shards on 2 ranks, and on 3."""

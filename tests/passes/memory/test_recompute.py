@@ -81,6 +81,7 @@ def test_gradients_equal_eager(device):
     torch.testing.assert_close(tuple(found.values()), expected, check_device=False)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     "passes",
     [
@@ -107,6 +108,7 @@ def test_it_passes_the_comparison_with_the_fused_optimizer():
     assert report.ok, report
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpoint_regions_need_no_option(reentrant):
     program = exported(p=0.5, reentrant=reentrant)[1].apply(P.Backward(), P.Recompute())
@@ -196,6 +198,7 @@ def test_a_fused_attention_kernel_gives_up_its_inputs(monkeypatch):
     assert 8 * 2 * block_input <= saved < 8 * (block_input + qkv)  # the inputs and the results
 
 
+@pytest.mark.quick(0)
 def test_the_compiled_step_recomputes_from_the_masks_that_it_drew(device):
     """The loss is linear in `gain`, so it is the gradient times `gain`, whatever the masks."""
 

@@ -62,6 +62,7 @@ def _fed_state(program, runs_by_rank, device):
     return state_of(exe)
 
 
+@pytest.mark.quick(5)
 @every_order
 @pytest.mark.parametrize(("ranks", "shard"), [(1, True), (2, True), (2, False)])
 def test_every_order_means_the_same_fused_unfused_and_in_float64(

@@ -76,6 +76,7 @@ def assert_follows_torch(found, options):
         assert distance <= 2 * own[name] + 1e-3, name
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("fused", [False, True], ids=["unfused", "fused"])
 @pytest.mark.parametrize("options", [{}, {"nesterov": False, "adjust_lr": "match_rms_adamw"}])
 def test_it_follows_torch(options, fused, device):

@@ -103,6 +103,7 @@ def part_of_a_run(name, folder, runs):
     return state_of(exe), sum(held.values())
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("name", RULES)
 def test_sharded_on_two_ranks_and_resumed_on_three(name, on_ranks, tmp_path):
     everything = sum(tensor.numel() for tensor in example()[0].values()) * (name != "lars")

@@ -70,6 +70,7 @@ def test_gradients_are_those_of_eager(name, device):
     assert sizes[0]["tokens"] <= ROWS * LENGTH // 2
 
 
+@pytest.mark.quick(0)
 @pytest.mark.parametrize("name", cases(MODELS, "pooled bert"))
 def test_fused_forms_with_dropout_match_the_baseline(name, device):
     program = trained(built(name).train(), name, "bf16")

@@ -91,6 +91,7 @@ def tokens(sizes):
     return [max((n for name, n in each.items() if "tokens" in name), default=ALL) for each in sizes]
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("mask", cases(MASKS, "causal", "window", "finite fill"))
 def test_every_kind_of_padding_under_each_mask(mask):
     model = Model(MASKS[mask])
@@ -116,6 +117,7 @@ HEADS = [
 ]
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("fn", cases(HEADS, chosen_tokens, last_token, mean_of_tokens))
 def test_other_heads_and_losses(fn):
     model = Model(MASKS["both ways" if fn in (first_token, mean_of_tokens) else "causal"])
@@ -217,6 +219,7 @@ MIXING = {
 }
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("between", cases(MIXING, "a scrambling reshape", "a slice and a pad"))
 def test_ops_that_mix_tokens_get_them_all(between):
     model = Model(between=MIXING[between])

@@ -102,6 +102,7 @@ def assert_trains_as_eager(on_ranks, folder, layout, precision, device, backend)
     return kernels
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_training_equals_eager(on_ranks, tmp_path, layout):
     assert_trains_as_eager(on_ranks, tmp_path, layout, "fp32", "cpu", "reference")
@@ -157,6 +158,7 @@ def rounding_apart(program):
     return loads, {name: exe.scope[name] for name in exe.scope if name != "rounding"}
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("layout", ["tensor", "experts-tensor"])
 @pytest.mark.parametrize("fused", [False, True], ids=["unfused", "fused"])
 def test_tensor_ranks_that_round_apart_still_route_and_update_alike(on_ranks, layout, fused):
@@ -182,6 +184,7 @@ def mistakes(program):
     return [*errors, error_of(exe.run, batch(1, 5) if last else batch(1, exe.data_rank))]
 
 
+@pytest.mark.slow
 def test_ranks_that_are_asked_for_different_runs_all_say_so(on_ranks):
     passes = (*LAYOUTS["experts-tensor"][0], P.Backward(), P.AllReduce(), P.Sgd(0.1))
     errors, *others = on_ranks(4, mistakes, sg.export(model(), batch(0)).apply(*passes))

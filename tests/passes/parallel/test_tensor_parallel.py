@@ -36,6 +36,7 @@ def run_against_eager(on_ranks, name, *passes):
     return program, sharding.split_parameters(model, observed)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_transformer_is_sharded_and_equals_eager(on_ranks, name):
     program, split = run_against_eager(on_ranks, name, P.TensorParallel(2))
@@ -48,6 +49,7 @@ def test_a_transformer_is_sharded_and_equals_eager(on_ranks, name):
     assert counts == [ALL_REDUCES[name]] * 2
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("sharded", [False, True], ids=["whole", "sharded"])
 @pytest.mark.parametrize("fused", [False, True], ids=["plain-norm", "fused-norm"])
 @pytest.mark.parametrize("name", BLOOMS)
@@ -59,6 +61,7 @@ def test_shardformers_bloom_scenario(on_ranks, name, fused, sharded):
         assert any(key.endswith(ending) for key in split) == sharded
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_the_other_forward_passes_keep_the_result_and_the_sharding(on_ranks, name):
     _, alone = run_against_eager(on_ranks, name, P.TensorParallel(2))
@@ -110,6 +113,7 @@ def assert_sound(on_ranks, program, ranks=2, backend="gloo", device="cpu"):
         assert ok, text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "bloom-lm"])
 def test_dropout_drops_what_the_unsharded_program_drops_even_when_recomputed(on_ranks, name):
     passes = [P.TensorParallel(2), P.FuseNorm(), P.Backward(), P.Recompute(["*.h.*"])]
@@ -122,6 +126,7 @@ def test_dropout_drops_what_the_unsharded_program_drops_even_when_recomputed(on_
     assert first[0] != first[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("order", "level"),
     [
@@ -139,6 +144,7 @@ def test_it_composes_with_amp(on_ranks, order, level):
     assert_sound(on_ranks, program)
 
 
+@pytest.mark.slow
 def test_each_ranks_heads_get_the_fused_attention(on_ranks):
     batch = {name: x for name, x in make_batch("gpt2").items() if name != "attention_mask"}
     forward = sg.export(make_model("gpt2"), batch, fn=step)
@@ -148,12 +154,14 @@ def test_each_ranks_heads_get_the_fused_attention(on_ranks):
     assert_sound(on_ranks, program)
 
 
+@pytest.mark.slow
 def test_the_training_recipe_all_reduces_gradients_in_half_precision():
     recipe = P.training(P.Sgd(0.1), precision="bf16")
     program = exported("llama")[1].apply(P.TensorParallel(2), *recipe)
     assert re.findall(r"(\w+)\[\S*\] = enter_region", str(program)) == ["bf16"] * 3
 
 
+@pytest.mark.slow
 def test_two_by_two_ranks_train_as_one_does_and_it_resumes_their_checkpoint(on_ranks, tmp_path):
     forward = exported("gpt2")[1]
     # A large eps, or LAMB would turn the rounding of the key bias's zero gradient into a full step.

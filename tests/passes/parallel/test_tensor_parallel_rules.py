@@ -129,6 +129,7 @@ def check(on_ranks, model, program, ranks=2):
     return split_parameters(model, observed)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("name", CLOSING)
 def test_a_region_closes_and_equals_eager(on_ranks, name):
     model = Between(CLOSING[name])

@@ -147,6 +147,7 @@ def test_a_region_with_autocast_off_stays_fp32(level):
     assert dtypes_of(program, "linear") == [f16, f32, f16]
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("level", ["O1", "O2"])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("own", DTYPES)
@@ -196,6 +197,7 @@ def test_float64_is_left_alone():
     assert "nothing to do" in exported(torch.float64)[1].apply(P.Amp("fp16")).history[-1]
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_an_lstm_runs_in_half_precision(dtype, device):
     model, batch = nn.LSTM(4, 4, batch_first=True), {"x": torch.randn(2, 3, 4)}
@@ -230,6 +232,7 @@ def test_bad_options_are_refused(options, message):
         converted(**{"dtype": "fp16", **options})
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("fuse", [[], [P.FuseOptimizer()]], ids=["unfused", "fused"])
 @pytest.mark.parametrize(
     ("dtype", "amp"), [(torch.float32, [P.Amp("bf16", level="O2")]), (torch.bfloat16, [])]

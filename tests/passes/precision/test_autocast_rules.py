@@ -88,6 +88,7 @@ def exported_calls():
     return sg.export(Calls(), {"x": torch.rand(2, 4, 4)})
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_each_op_has_autocasts_dtype(dtype, device):
     forward = exported_calls()

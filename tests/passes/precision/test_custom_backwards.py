@@ -37,6 +37,7 @@ def step(name):
     return fn
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("name", BACKWARDS)
 def test_the_gradients_are_eagers(name):
     model = nn.ModuleDict({"router": nn.Linear(8, 4), "body": nn.Linear(8, 8)})

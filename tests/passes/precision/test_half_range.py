@@ -59,6 +59,7 @@ def exported(value):
     return model, batch, sg.export(model, batch | {"fed": torch.zeros(2, 4, 4)})
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("level", ["O1", "O2"])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("value", [-1e9, LOWEST])

@@ -24,6 +24,7 @@ class Model(nn.Module):
         self.layer = nn.Linear(8, 8)
 
 
+@pytest.mark.quick(6)
 @pytest.mark.parametrize("level", ["O1", "O2"])
 @pytest.mark.parametrize("name", ANGLES)
 def test_late_positions_stay_apart(name, level):

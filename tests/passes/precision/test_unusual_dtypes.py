@@ -48,6 +48,7 @@ def forward_of(case):
     return sg.export(model, feed), feed, model(**feed)["y"]
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("case", CASES)
 def test_the_result_is_that_of_eager(case):
     forward, feed, expected = forward_of(case)

@@ -63,6 +63,7 @@ def test_a_second_start_neither_traces_nor_compiles(program, device, traces, tmp
     assert len(traces) == 2 and "damaged" in caplog.text
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("fusion", [[P.FuseOptimizer()], []], ids=["fused", "unfused"])
 def test_a_product_with_one_is_no_view_of_the_weights(fusion, device):
     def function(m, x):
@@ -86,6 +87,7 @@ def test_a_changed_program_or_switch_does_not_get_the_cached_code(traces, monkey
     assert len(traces) == 3
 
 
+@pytest.mark.quick(0)
 def test_varying_sizes_share_one_compilation(program, device, traces):
     exe = sg.Executor(program, device=device)
     exe._backend = backend.CompiledBackend(program._body, exe._storage, generalize=True)

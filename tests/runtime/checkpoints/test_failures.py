@@ -76,6 +76,7 @@ def kill_saves(root, kills):
     return interrupted, sorted(path.name for path in folder.parent.rglob("*"))
 
 
+@pytest.mark.slow
 def test_fifty_kills_each_leave_a_whole_checkpoint(tmp_path):
     interrupted, left = in_warm_process(kill_saves, tmp_path, 50)
     print(f"FIGURE {interrupted} of 50 kills left an unfinished save behind")

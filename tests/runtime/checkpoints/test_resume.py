@@ -52,6 +52,7 @@ def resumed(folder, options):
     return train(exe, range(exe.load(folder)["step"], 10)), state(exe), torch.rand(3)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("stop", [4, 5], ids=["between-updates", "mid-merge"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_resume_in_another_process_is_bit_equal(on_ranks, tmp_path, precision, stop):
@@ -63,6 +64,7 @@ def test_a_resume_in_another_process_is_bit_equal(on_ranks, tmp_path, precision,
     assert {actual[1][f"first.weight{s}"].dtype for s in ("", "@m", "@v")} == {torch.float32}
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("stop", [4, 5], ids=["between-updates", "mid-merge"])
 def test_a_resume_on_the_same_ranks_is_bit_equal_on_each(on_ranks, tmp_path, stop):
     options = {"precision": "fp16", **EVERYTHING}
@@ -92,6 +94,7 @@ def load(folder, options):
     return state(exe), train(exe, [7])
 
 
+@pytest.mark.slow
 def test_any_ranks_merge_and_fusion_get_every_moment(on_ranks, tmp_path):
     same = {"precision": "bf16", "extra": (Average(),)}
     saved = lasting(on_ranks(2, train_and_save, tmp_path, {"merge": 2, **same})[0])
@@ -212,6 +215,7 @@ def with_tensor_ranks(size, folder, saving):
     return state(exe), exe.run({"ids": torch.arange(11)})["loss"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writers", [(4, 2), (1, 1)], ids=["split", "whole"])
 def test_any_tensor_parallel_size_reads_any_other(on_ranks, tmp_path, writers):
     ranks, size = writers

@@ -62,6 +62,7 @@ def with_adamw():
     return expected, results
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_ranks_equal_eager_on_the_whole_batch_and_distributed_data_parallel(on_ranks, ranks):
     whole, outcomes = with_torch(1), on_ranks(ranks, with_adamw)
@@ -82,6 +83,7 @@ def with_lamb(options):
     return lasting(state(exe))
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(("ranks", "group_size"), [(2, None), (3, None), (4, None), (4, 2)])
 def test_lamb_with_weighted_merge_and_flush_equals_one_unfused_rank(on_ranks, ranks, group_size):
     """In the later batches some ranks count no label at all."""
@@ -109,6 +111,7 @@ def in_every_order(group_size):
         torch.testing.assert_close(*map(state, executors), **CLOSE)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(("ranks", "group_size"), [(4, 2), (3, None)])
 def test_gradient_passes_in_any_order_equal_unfused(on_ranks, ranks, group_size):
     on_ranks(ranks, in_every_order, group_size)

@@ -224,6 +224,7 @@ def alone(exe, call, caller, folder):
     return error_of(calls[call]) if rank() == caller else ""
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize(
     ("call", "caller"),
     [

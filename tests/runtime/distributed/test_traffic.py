@@ -83,6 +83,7 @@ def against_ddp():
     return [total(each) / total(theirs) for each in ours]
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_bytes_sent_are_within_one_percent_of_ddps(on_ranks, ranks):
     fp32, bf16 = on_ranks(ranks, against_ddp)[0]
@@ -146,6 +147,7 @@ def kept_written_and_read(folder):
     return optimizer, written, read, sent
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_each_rank_keeps_writes_and_reads_only_its_share(on_ranks, tmp_path, ranks):
     share = 4 * 251 * 250 * 12 / ranks  # a master and two moments
