@@ -4,11 +4,14 @@ import re
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
+from stepgraph._ir.nodes import is_item, operand
 from stepgraph._lowering.passes import repeats
+from stepgraph._ops.kernels import imagining_a_gpu
 from stepgraph._runtime.backends.compiled.backend import CompiledBackend
 from tests.support.lowering import assert_runs_as_the_reference, notes, without_inductor
 
@@ -85,3 +88,17 @@ def test_shared_code_serves_varying_sizes(deep):
 def test_inductor_runs_shared_code_on_each_blocks_own_tensors(passes):
     report = sg.compare(stack([1.0] * 5, *passes), [batch(rows) for rows in [6] * 3])
     assert report.ok, report
+
+
+def test_no_cut_can_fall_between_a_call_and_its_results():
+    """FinishSumsTogether makes one call for all the norms, whose results many ops read."""
+    sizes = {"hidden_size": 64, "num_attention_heads": 1, "intermediate_size": 64}
+    config = transformers.BertConfig(num_hidden_layers=2, vocab_size=100, **sizes)
+    ids = torch.randint(100, (2, 8))
+    batch = {"input_ids": ids, "labels": ids}
+    forward = sg.export(transformers.BertForMaskedLM(config), batch, dynamic=False, check=False)
+    with imagining_a_gpu():
+        lowered = sg.lower(forward.apply(*P.training(P.Sgd(0.1), precision="bf16")), device="cpu")
+    assert "FinishSumsTogether" in notes(lowered)
+    for item in filter(is_item, lowered._graph.nodes):
+        assert operand(item) is (operand(item.prev) if is_item(item.prev) else item.prev)

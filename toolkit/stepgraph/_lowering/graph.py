@@ -12,7 +12,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from stepgraph._ir.context import Context
-from stepgraph._ir.nodes import Info, info, items
+from stepgraph._ir.nodes import Info, info, is_item, items, operand
 
 from .fakes import Fakes
 from .values import is_barrier, is_tensor, strided_type, written_by
@@ -91,6 +91,15 @@ class LoweredGraph:
             is_unread = not node.users and node.op not in ("placeholder", "output")
             if is_unread and not (is_barrier(node) or written_by(node)):
                 self.graph.erase_node(node)
+
+    def unpack_early(self) -> None:
+        """Put each item next to its call, since only tensors can pass between segments."""
+        for item in self.calls(operator.getitem):
+            call, earlier = operand(item), item.prev
+            while is_item(earlier) and operand(earlier) is call:
+                earlier = earlier.prev
+            if earlier is not call:
+                call.append(item)
 
 
 def typed(node: Node, type: Any) -> Node:

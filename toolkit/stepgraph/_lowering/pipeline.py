@@ -73,6 +73,7 @@ def run_passes(
         try:
             if note := each.rewrite(graph):
                 graph.prune()
+                graph.unpack_early()
                 verify(graph, expected)
         except StepgraphError as error:
             cause = f"The lowering pass {name} failed. {error.cause}"
