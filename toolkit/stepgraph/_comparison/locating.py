@@ -123,7 +123,7 @@ def _verdicts(
         identity = _identity(node)
         partners = [side[identity] for side in others if identity in side]
         comparable = len(partners) == len(others) and all(p.shape == found.shape for p in partners)
-        if comparable and all(map(is_shared, identity)):
+        if comparable and all(site and is_shared(site) for site in identity):
             own, reference = partners[0].bins, partners[-1].bins
             nodes.append(node)
             rows.append(torch.stack([found.bins - reference, own - reference, reference]))

@@ -76,6 +76,11 @@ class Side(Executor):
         return groups.join(self._axes, self._device)
 
     @property
+    def placed(self) -> Body:
+        """The body whose nodes run and are watched: `body` after the mesh passes."""
+        return self._body
+
+    @property
     def kernels(self) -> dict[str, str]:
         return dict(self._storage.context.kernels)
 

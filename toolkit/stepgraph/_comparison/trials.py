@@ -263,11 +263,8 @@ class Trial:
         rank = self._leader.mesh.world_rank
         findings = [dataclasses.replace(f, rank=rank) for f in self._test.judge(self._samples)]
         failures = [finding for finding in findings if not finding.ok]
-        first = (
-            first_divergence(failures, self._bodies, self._sketches, self._test)
-            if failures
-            else None
-        )
+        ran = [side.placed for side in self._sides]
+        first = first_divergence(failures, ran, self._sketches, self._test) if failures else None
         everyone = _from_all_ranks((findings, self._faults, first, self._unseen(), self._zeros()))
         findings_by_rank, faults, firsts, unseen, zeros = zip(*everyone, strict=True)
         outcome.findings += [finding for of_rank in findings_by_rank for finding in of_rank]
