@@ -39,6 +39,7 @@ def forked_ranks(ranks, function, timeout=60):
     with tempfile.TemporaryDirectory() as folder:
 
         def work(rank, pipe):
+            torch.set_num_threads(1)  # or autograd's thread races this one to remake torch's pool
             store, limit = f"file://{folder}/store", timedelta(seconds=timeout)
             dist.init_process_group("gloo", store, limit, ranks, rank)
             function(pipe)

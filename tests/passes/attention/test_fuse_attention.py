@@ -288,5 +288,6 @@ def test_recompute_keeps_no_projection():
         exe.run(feed, ["layers.0.q.weight@GRAD"])
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
-    projection = 3 * feed["x"].numel() * 2
-    assert peak() - peak(P.Recompute(modules=["layers.*"])) > 6 * projection
+    # A layer keeps its fp32 input and attention's bf16 result. The projection would double that.
+    kept, projection = feed["x"].numel() * (4 + 2), 3 * feed["x"].numel() * 2
+    assert peak(P.Recompute(modules=["layers.*"])) < min(peak(), 12 * kept + 6 * projection)
