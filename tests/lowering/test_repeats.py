@@ -96,7 +96,7 @@ def test_no_cut_can_fall_between_a_call_and_its_results():
     config = transformers.BertConfig(num_hidden_layers=2, vocab_size=100, **sizes)
     ids = torch.randint(100, (2, 8))
     batch = {"input_ids": ids, "labels": ids}
-    forward = sg.export(transformers.BertForMaskedLM(config), batch, dynamic=False, check=False)
+    forward = sg.export(transformers.BertForMaskedLM(config), batch, check=False)
     with imagining_a_gpu():
         lowered = sg.lower(forward.apply(*P.training(P.Sgd(0.1), precision="bf16")), device="cpu")
     assert "FinishSumsTogether" in notes(lowered)
