@@ -13,14 +13,20 @@ from torch import Tensor
 
 from stepgraph._ops.column_sums import column_sums
 from stepgraph._ops.dropout import draw_seed
-from stepgraph._ops.kernels import HOPPER_KERNEL, extension, gpu_properties, room, without_hopper
+from stepgraph._ops.kernels import (
+    HOPPER_KERNEL,
+    TRITON_KERNEL,
+    extension,
+    gpu_properties,
+    room,
+    without_hopper,
+)
 
 from . import fused_attention, hopper, packed_attention
 from .call import DROPOUT_LEVELS, MOST_MASK_TERMS, Call, unsupported_heads
 from .launch import Gradients, Operands, Settings
 from .tiles import TILE, map_of, tile_count
 
-TRITON_KERNEL = "Triton kernel"
 _SHARED_MEMORY_FOR_WIDE_HEADS = 160 << 10
 # Below so many blocks, the longest of them keeps the rest of the GPU waiting.
 _ENOUGH_BLOCKS, _LONG_BLOCK = 512, 32
