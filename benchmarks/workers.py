@@ -188,6 +188,7 @@ def _answer(worker: _Worker) -> Need | Figures | None:
 
 
 _stopped: Any = None
+_pipe: Any = None
 
 
 def clock() -> float:
@@ -195,9 +196,18 @@ def clock() -> float:
     return time.perf_counter() - (_stopped.value if _stopped else 0)
 
 
+def wait_for(need: Need) -> None:
+    """What yielding `need` does, for a contestant inside another library's loop."""
+    if torch := sys.modules.get("torch"):
+        gc.collect()
+        torch.cuda.empty_cache()
+    _pipe.send(need)
+    _pipe.recv()
+
+
 def _work(job: Job, pipe: Connection, log: Path, stopped: Any, most_seconds: float) -> None:
-    global _stopped
-    _stopped = stopped
+    global _stopped, _pipe
+    _stopped, _pipe = stopped, pipe
     os.setpgid(0, 0)
     with log.open("w") as file:
         os.dup2(file.fileno(), 1), os.dup2(file.fileno(), 2)
@@ -208,11 +218,7 @@ def _work(job: Job, pipe: Connection, log: Path, stopped: Any, most_seconds: flo
             faulthandler.dump_traceback_later(most_seconds, exit=True)
             need = next(contest)
             faulthandler.cancel_dump_traceback_later()
-            if torch := sys.modules.get("torch"):
-                gc.collect()
-                torch.cuda.empty_cache()
-            pipe.send(need)
-            pipe.recv()
+            wait_for(need)
     except StopIteration as end:
         pipe.send(end.value)
     except Exception:
