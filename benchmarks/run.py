@@ -6,15 +6,12 @@ python -m benchmarks.run llama-1b dit --only stepgraph --layers 2 --profile
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
 import importlib
 import json
 import os
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,7 +21,7 @@ import typer
 
 from .agreement import Sample, judge
 from .report import draw_chart, profiles, tables
-from .workers import Contest, Job, Pool
+from .workers import Contest, Job, Pool, locked
 from .workloads import STANDARD, WORKLOADS
 
 # In the order in which they start, each with its memory as a multiple of the workload's.
@@ -63,13 +60,6 @@ def _applies(name: str, contestant: str) -> bool:
     return contestant != "liger" or WORKLOADS[name].decoder
 
 
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    with path.open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
-
-
 def record(row: dict[str, Any], samples: dict[str, Sample], found: dict[str, Any]) -> None:
     """Add a job's figures to its workload's, and judge the samples once eager's is there."""
     for contestant, figures in found.items():
@@ -103,8 +93,7 @@ def main(
     samples, failed, start = defaultdict[str, dict[str, Sample]](dict), False, time.perf_counter()
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        timing = partial(_locked, lock) if lock else contextlib.nullcontext
-        pool = Pool(Path(scratch), together, memory, timing)
+        pool = Pool(Path(scratch), together, memory, partial(locked, lock))
         for phase in phases:
             jobs = [_job(n, c, layers, profile) for c in phase for n in names if _applies(n, c)]
             for job, found in pool.run(jobs):

@@ -1,23 +1,19 @@
 """Hugging Face's Trainer on batches of changing lengths: stock, compiled, with Liger and attached.
 
-python -m benchmarks.trainer                        each contestant in a process of its own
+python -m benchmarks.trainer                        the results go to out/trainer.md
 python -m benchmarks.trainer --only attached --layers 4
 """
 
 from __future__ import annotations
 
-import argparse
-import fcntl
-import json
 import random
-import subprocess
-import sys
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+import typer
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
@@ -25,60 +21,63 @@ import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph.integrations.transformers import attach
 
-from .workloads import MAX_NORM, WEIGHT_DECAY, WORKLOADS, own_loss
+from .workers import Contest, Figures, Job, Need, Pool, clock, locked, wait_for
+from .workloads import MAX_NORM, WEIGHT_DECAY, WORKLOADS, Batch, Workload, own_loss
 
-CONTESTANTS = ("attached", "executor", "stock", "torch_compile", "liger")
-RATE, ROWS, MULTIPLE, LONGEST = 1e-5, 8, 8, 2048
+# Each with its memory, as a multiple of the workload's. The longest set-up comes first.
+CONTESTANTS = {"torch_compile": 1.3, "attached": 1, "executor": 1, "stock": 1.8, "liger": 1.2}
+RATE, ROWS, WARM_UP = 1e-5, 8, 20
+MULTIPLE, LONGEST = 8, 1024  # as collators pad for tensor cores, and as TRL truncates
 
 
-def batches(count: int) -> list[dict[str, Tensor]]:
+def batches(count: int) -> list[Batch]:
     """Log-normal lengths with a median of 400 tokens, padded to the longest of each batch."""
     chooser, found = random.Random(0), []
     torch.manual_seed(0)
     for _ in range(count):
         lengths = [min(int(chooser.lognormvariate(6.0, 0.6)) + 2, LONGEST) for _ in range(ROWS)]
-        present = (
-            torch.arange(-(-max(lengths) // MULTIPLE) * MULTIPLE) < torch.tensor(lengths)[:, None]
-        )
+        padded = -(-max(lengths) // MULTIPLE) * MULTIPLE
+        present = torch.arange(padded) < torch.tensor(lengths)[:, None]
         tokens = torch.randint(32000, present.shape) * present
         labels = tokens.where(present, -100)
         found.append({"input_ids": tokens, "attention_mask": present.long(), "labels": labels})
     return found
 
 
-class Clock(TrainerCallback):
-    """Times the first step, and those after the warm-up."""
+class Stopwatch(TrainerCallback):
+    """Times the first step, the warm-up, and the rest with the GPU to itself."""
 
-    def __init__(self, options: argparse.Namespace) -> None:
-        self._options, self._steps, self._start = options, 0, time.perf_counter()
-        self._lock = open(options.lock, "w") if options.lock else None  # noqa: SIM115
+    def __init__(self, steps: int, gigabytes: float) -> None:
+        self._marks = {1: "first step", WARM_UP: "warm-up", steps: "timed"}
+        self._gigabytes, self._steps, self._start = gigabytes, 0, clock()
         self.seconds: dict[str, float] = {}
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self._steps += 1
-        warm, steps = self._options.warm_up, self._options.steps
-        if name := {1: "first_step", warm: "warm_up", warm + steps: "timed"}.get(self._steps):
+        if name := self._marks.get(self._steps):
             torch.cuda.synchronize()
-            self.seconds[name] = time.perf_counter() - self._start
-        if name in ("warm_up", "timed"):
-            if self._lock:
-                fcntl.flock(self._lock, fcntl.LOCK_EX if name == "warm_up" else fcntl.LOCK_UN)
-            self._start = time.perf_counter()
+            self.seconds[name] = clock() - self._start
+        if self._steps == WARM_UP:
+            wait_for(Need(self._gigabytes, alone=True))
+            self._start = clock()
 
 
-def _with_executor(model: nn.Module, data: list[dict[str, Tensor]], clock: Clock) -> sg.Executor:
+def _with_executor(model: nn.Module, data: list[Batch], watch: Stopwatch) -> tuple[Any, float]:
     dynamic = {name: ["batch", "seq"] for name in data[0]}
     forward = sg.export(model, data[0], fn=own_loss, dynamic=dynamic)
     model.cpu()
     optimizer = P.AdamW(RATE, weight_decay=WEIGHT_DECAY)
     exe = sg.Executor(forward.apply(*P.training(optimizer, precision="bf16", max_norm=MAX_NORM)))
+    losses: list[Tensor] = []
     for batch in data:
-        exe.run(batch)
-        clock.on_step_end()
-    return exe
+        losses.append(exe.run(batch)["loss"])
+        watch.on_step_end()
+    return exe, torch.stack(losses).mean().item()
 
 
-def _with_trainer(name: str, model: nn.Module, data: list[Any], clock: Clock) -> Any:
+def _with_trainer(
+    name: str, model: nn.Module, data: list[Batch], watch: Stopwatch
+) -> tuple[Any, float]:
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             folder,
@@ -86,6 +85,7 @@ def _with_trainer(name: str, model: nn.Module, data: list[Any], clock: Clock) ->
             train_sampling_strategy="sequential",
             num_train_epochs=1,
             learning_rate=RATE,
+            lr_scheduler_type="constant",
             weight_decay=WEIGHT_DECAY,
             max_grad_norm=MAX_NORM,
             bf16=True,
@@ -96,70 +96,75 @@ def _with_trainer(name: str, model: nn.Module, data: list[Any], clock: Clock) ->
             report_to=[],
             disable_tqdm=True,
         )
-        trainer: Any = Trainer(model, arguments, lambda rows: rows[0], data, callbacks=[clock])
-        (attach(trainer) if name == "attached" else trainer).train()
-    return trainer
+        trainer: Any = Trainer(model, arguments, lambda rows: rows[0], data, callbacks=[watch])
+        loss = (attach(trainer) if name == "attached" else trainer).train().training_loss
+    return trainer.stepgraph.executor if name == "attached" else None, loss
 
 
-def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
-    model = WORKLOADS[options.workload].with_layers(options.layers).build()[0]
-    data, clock = batches(options.warm_up + options.steps), Clock(options)
-    if name == "executor":
-        exe, loss = _with_executor(model, data, clock), None
-    else:
-        trainer = _with_trainer(name, model, data, clock)
-        exe = trainer.stepgraph.executor if name == "attached" else None
-        loss = trainer.state.log_history[-1]["train_loss"]
+def _contest(name: str, workload: str, layers: int, steps: int) -> Contest:
+    chosen = WORKLOADS[workload].with_layers(layers)
+    yield Need(gigabytes := _gigabytes(name, chosen))
+    model, data = chosen.build()[0], batches(WARM_UP + steps)
+    train = _with_executor if name == "executor" else partial(_with_trainer, name)
+    exe, loss = train(model, data, watch := Stopwatch(len(data), gigabytes))
     if exe:
-        compilations = sum(map(len, exe._backend.lowered.values()))  # type: ignore[attr-defined]
+        compilations = sum(map(len, exe._backend.lowered.values()))
     else:
         compilations = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    tokens = sum(int(batch["attention_mask"].sum()) for batch in data[options.warm_up :])
+    tokens = sum(int(batch["attention_mask"].sum()) for batch in data[WARM_UP:])
     return {
-        "tokens/s": round(tokens / clock.seconds["timed"]),
-        "first step, s": round(clock.seconds["first_step"], 1),
-        "warm-up, s": round(clock.seconds["warm_up"], 1),
-        "compilations": compilations,
-        "peak GiB": round(torch.cuda.max_memory_allocated() / 2**30, 1),
-        "mean loss": loss and round(loss, 4),
+        "Tokens/s": round(tokens / watch.seconds["timed"]),
+        "First step, s": round(watch.seconds["first step"]),
+        f"First {WARM_UP} steps, s": round(watch.seconds["warm-up"]),
+        "Compilations": compilations,
+        "Peak, GiB": round(torch.cuda.max_memory_allocated() / 2**30, 1),
+        "Mean loss": round(loss, 3),
     }
 
 
-def table(results: dict[str, dict[str, Any]]) -> str:
-    columns = [*next(iter(results.values())), "attached / this"]
-    lines = [["Trainer", *columns], ["---"] * (len(columns) + 1)]
+def _gigabytes(name: str, workload: Workload) -> float:
+    return CONTESTANTS[name] * workload.gigabytes[1]
+
+
+def table(results: dict[str, Figures]) -> str:
+    ours = results.get("attached", {}).get("Tokens/s")
+    columns = [*next(iter(results.values())), "Attached, against it"]
+    lines = [["", *columns], ["---"] * (len(columns) + 1)]
     for name, row in results.items():
-        ours = results.get("attached", {}).get("tokens/s")
-        ratio = f"{ours / row['tokens/s']:.2f}x" if ours else ""
-        lines.append([name, *("" if x is None else str(x) for x in row.values()), ratio])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        ratio = f"{ours / row['Tokens/s']:.2f}x" if ours else ""
+        lines.append([name, *map(str, row.values()), ratio])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    decoders = [name for name, workload in WORKLOADS.items() if workload.decoder]
-    parser.add_argument("--workload", choices=decoders, default="qwen3-0.6b")
-    parser.add_argument("--only", choices=CONTESTANTS)
-    parser.add_argument("--layers", type=int, default=sys.maxsize)
-    parser.add_argument("--warm-up", type=int, default=20, help="steps, at least 2")
-    parser.add_argument("--steps", type=int, default=100, help="timed steps")
-    parser.add_argument("--lock", help="a file to lock while timing, on a shared GPU")
-    parser.add_argument("--out", type=Path, default=Path("out/trainer"))
-    options = parser.parse_args()
-    options.out.mkdir(parents=True, exist_ok=True)
-    files = {name: options.out / f"{name}.json" for name in CONTESTANTS}
-    if options.only:
-        files[options.only].write_text(json.dumps(result := measure(options.only, options)))
-        print(table({options.only: result}))
-        return 0
-    command = [sys.executable, "-m", "benchmarks.trainer", *sys.argv[1:], "--only"]
-    done = [name for name in CONTESTANTS if not subprocess.run([*command, name]).returncode]
-    if done:
-        print(table({name: json.loads(files[name].read_text()) for name in done}))
-    return int(len(done) < len(CONTESTANTS))
+def main(
+    workload: Annotated[str, typer.Argument(help="One of the decoders.")] = "qwen3-0.6b",
+    only: Annotated[list[str] | None, typer.Option(help=", ".join(CONTESTANTS))] = None,
+    layers: Annotated[int | None, typer.Option(min=1, help="Build at most this many.")] = None,
+    steps: Annotated[int, typer.Option(min=1, help="Timed ones, after the warm-up.")] = 100,
+    memory: Annotated[float, typer.Option(min=1, help="The GiB that they may share.")] = 78,
+    lock: Annotated[Path | None, typer.Option(help="A file to lock while timing.")] = None,
+    out: Annotated[Path, typer.Option(help="The folder for the results.")] = Path("out"),
+) -> None:
+    """Train on the same batches in each way, and give the tokens per second."""
+    decoders = [name for name, each in WORKLOADS.items() if each.decoder]
+    for given, known in (([workload], decoders), (only, CONTESTANTS)):
+        if unknown := set(given or ()) - set(known):
+            raise typer.BadParameter(f"{sorted(unknown)} is not among {list(known)}")
+    chosen = WORKLOADS[workload].with_layers(layers or WORKLOADS[workload].layers)
+    jobs = [
+        Job(name, partial(_contest, name, workload, chosen.layers, steps), _gigabytes(name, chosen))
+        for name in only or CONTESTANTS
+    ]
+    results: dict[str, Figures] = {}
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        for job, found in Pool(Path(scratch), len(jobs), memory, partial(locked, lock)).run(jobs):
+            if found:
+                results[job.name] = found
+                (out / "trainer.md").write_text(table(results))
+                print(table(results))
+    raise typer.Exit(int(len(results) < len(jobs)))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    typer.run(main)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import fcntl
 import gc
 import multiprocessing
 import os
@@ -168,6 +169,14 @@ class Pool:
         worker.process.kill()
         worker.process.join()  # only now is its memory free
         self._workers.remove(worker)
+
+
+@contextlib.contextmanager
+def locked(path: Path | None) -> Iterator[None]:
+    """For a GPU that others time on too."""
+    with open(path or os.devnull, "a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX if path else fcntl.LOCK_SH)
+        yield
 
 
 def can_all_finish(claims: list[tuple[float, float]], room: float) -> bool:
