@@ -21,7 +21,7 @@ from .two_layers import Middle, two_layers
 # asking would cost a compilation for each answer.
 FEWEST_ACTIVATIONS = 2**22
 WIDEST_ENDS = 2048  # without a gate
-_PANEL = 64  # kSide in csrc/sm90/matmul.cuh
+_PANEL = 64  # kSide in csrc/sm90/tiles.cuh
 
 
 def _unsupported(
