@@ -46,7 +46,8 @@ class FuseAttention(Pass):
 
     def rewrite(self, draft: Draft) -> None:
         reader = ScoreReader(draft)
-        fused = draft.apply_rule([_SDPA, "softmax"], functools.partial(_fuse, reader=reader))
+        fuse = functools.partial(_fuse, reader=reader)
+        fused = draft.apply_rule([_SDPA, "softmax"], fuse, layer="attention")
         if fused.declined:
             draft.prune()
         packed = draft.apply_rule(fused_attention, functools.partial(_share_and_pack, angles={}))

@@ -52,6 +52,11 @@ class FuseMoe(Pass):
             return
         layers = [node for node in plain if node.target is moe_combine]
         matmuls = [batch_experts(draft, layer) for layer in layers]
+        for layer, count in zip(layers, matmuls, strict=True):
+            if count:
+                draft.fused(layer, "experts", fused_moe_combine)
+            else:
+                draft.declined(layer, "experts", "its experts have no linear layer in common")
         for node in plain:
             node.target = _FUSED[node.target]
         draft.prune()

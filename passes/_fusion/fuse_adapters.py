@@ -40,7 +40,7 @@ class FuseAdapters(Pass):
     phase: ClassVar[Phase] = Phase.FORWARD
 
     def rewrite(self, draft: Draft) -> None:
-        outcome = draft.apply_rule(aten.add.Tensor, _fuse)
+        outcome = draft.apply_rule(aten.add.Tensor, _fuse, layer="adapter")
         if outcome.rewritten:
             draft.note(f"{outcome.rewritten} adapters")
         for reason in sorted(set(outcome.declined.values())):

@@ -19,6 +19,7 @@ from stepgraph.ir import (
     ancestors,
     arguments,
     is_precision_cast,
+    op_name,
     tensor_type,
 )
 from stepgraph.ops import linear_cross_entropy, linear_token_losses, reduce_losses
@@ -46,7 +47,8 @@ class FuseCrossEntropy(Pass):
     phase: ClassVar[Phase] = Phase.FORWARD
 
     def rewrite(self, draft: Draft) -> None:
-        outcome = draft.apply_rule(("cross_entropy", "log_softmax", "logsumexp"), _fuse)
+        roots = "cross_entropy", "log_softmax", "logsumexp"
+        outcome = draft.apply_rule(roots, _fuse, layer="loss")
         if outcome.rewritten:
             draft.note(f"{outcome.rewritten} fused")
 
@@ -89,7 +91,8 @@ def _fuse(draft: Draft, root: Node) -> bool | str:
     while L.picks_rows(node) or L.changes_logits(node) or L.puts_classes_second(node):
         node = L.source(node)
     if not (layer := Dense.at(node)):
-        return "no linear layer makes its logits"
+        is_loss = op_name(root.target) != "logsumexp"  # which attention and routers use too
+        return is_loss and f"its logits come from {op_name(node.target)}, not a linear layer"
     trunk = _trunk(layer.node)
     readers = L.readers(trunk[-1])
     if readers == []:  # they were fused with an earlier one, or pass no gradient

@@ -28,6 +28,7 @@ from stepgraph.passes._calls import explaining_calls
 
 from .dense_layers import SPLITS, Dense, are_treated_alike, part_widths, with_rows
 from .elementwise import activation_name, only_reader
+from .unfused_mlps import explain_unfused_mlp
 
 aten = torch.ops.aten
 
@@ -209,12 +210,14 @@ def _absorb_split(draft: Draft, node: Node) -> bool:
 
 
 def _fuse_activation(draft: Draft, node: Node) -> bool:
-    if not (name := activation_name(node)):
-        return False
-    layer = Dense.feeding(operand(node))
-    if _fuse_mlp(draft, layer, node, name) if layer else _fuse_gated_mlp(draft, node, name):
+    name = activation_name(node)
+    layer = Dense.feeding(operand(node)) if name else None
+    if name and (
+        _fuse_mlp(draft, layer, node, name) if layer else _fuse_gated_mlp(draft, node, name)
+    ):
         return True
-    if not (layer and layer.bias):
+    explain_unfused_mlp(draft, node)
+    if not (name and layer and layer.bias):
         return False
     draft.replace(node, draft.emit(bias_activation, operand(node), layer.give_up_bias(), name))
     return True
@@ -250,5 +253,6 @@ def _fuse_layers(draft: Draft, op: Any, first: Dense, between: list[Node], *opti
         x = with_rows(draft, first.x, tensor_type(second.x).shape[:-1])
         layers = first.linear_weight(draft), first.bias, second.linear_weight(draft), second.bias
         fused = draft.emit(op, x, *layers, *options, **adapters)
+    draft.fused([*between, first.node, second.node], "MLP", op)
     draft.replace(second.node, absorbing(fused, [first.node, *between, second.node]))
     return True

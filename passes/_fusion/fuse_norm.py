@@ -51,17 +51,19 @@ class FuseNorm(Pass):
     def rewrite(self, draft: Draft) -> None:
         adds: list[bool] = []
 
-        def fuse(draft: Draft, node: Node) -> bool:
-            if norm := find_norm(node):
-                adds.append(_fuse(draft, norm))
-            return bool(norm)
+        def fuse(draft: Draft, node: Node) -> bool | str | None:
+            if not isinstance(norm := find_norm(node), Norm):
+                return norm
+            adds.append(_fuse(draft, norm))
+            return True
 
-        if norms := draft.apply_rule(None, fuse).rewritten:
+        if norms := draft.apply_rule(None, fuse, layer="norm").rewritten:
             draft.note(f"{norms} norms, {sum(adds)} of them with their residual add")
         if sums := draft.apply_rule(aten.add.Tensor, _fuse_norm_before_add).rewritten:
             draft.note(f"{sums} norms with the residual add after them")
-        if groups := draft.apply_rule(aten.group_norm.default, fuse_group_norm).rewritten:
-            draft.note(f"{groups} group norms")
+        groups = draft.apply_rule(aten.group_norm.default, fuse_group_norm, layer="norm")
+        if groups.rewritten:
+            draft.note(f"{groups.rewritten} group norms")
 
 
 def _fuse(draft: Draft, norm: Norm) -> bool:

@@ -25,7 +25,7 @@ class FusePatterns(Pass):
     def rewrite(self, draft: Draft) -> None:
         for op in OPS.values():
             for pattern, rule in op.patterns:
-                outcome = draft.apply_rule(pattern, _keeping_dtype(rule))
+                outcome = draft.apply_rule(pattern, _keeping_dtype(rule), layer=op.name)
                 if outcome.rewritten:
                     draft.note(f"{outcome.rewritten} {op.name}")
                 for reason in sorted(set(outcome.declined.values())):

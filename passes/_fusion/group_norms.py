@@ -22,10 +22,10 @@ from .elementwise import ADD, Affine, Vector, activation_name, combined, only_re
 aten = torch.ops.aten
 
 
-def fuse_group_norm(draft: Draft, norm: Node) -> bool:
+def fuse_group_norm(draft: Draft, norm: Node) -> bool | str:
     given = arguments(norm)
     if len(tensor_type(norm).shape) != 4 or not isinstance(tensor_type(norm).shape[1], int):
-        return False
+        return "its input is not a batch of images with a fixed number of channels"
     x, offset = unwidened(given["input"]), None
     if len(given["input"].users) == 1:
         x, offset = _without_offsets(draft, x)

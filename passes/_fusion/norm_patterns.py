@@ -53,14 +53,18 @@ _VARIANCE = (
     | Pattern("var", _X, [Pattern.any("dim")], correction=0, keepdim=True)
 )
 _LAYER, _RMS = _divided(_CENTERED, _VARIANCE), _divided(_X, _mean_square(_X))
+_NORM_LIKE = _divided(_X, Pattern("mean") | Pattern("var") | Pattern("sum"))
 
 
-def find_norm(node: Node) -> Norm | None:
-    """The norm that normalizes at `node`, with the scale and shift that follow it."""
+def find_norm(node: Node) -> Norm | str | None:
+    """The norm that normalizes at `node`, with the scale and shift that follow it; or why no
+    fused op can express it."""
     if node.target in (aten.layer_norm.default, aten.rms_norm.default):
         given = arguments(node)
-        if len(given["normalized_shape"]) != 1 or given["eps"] is None:
-            return None
+        if len(given["normalized_shape"]) != 1:
+            return "it normalizes over several dimensions"
+        if given["eps"] is None:
+            return "its eps is None, and so depends on the dtype"
         rms = node.target is aten.rms_norm.default
         own = given["weight"], given.get("bias"), given["eps"], rms
         return Norm(unwidened(given["input"]), *own, Affine.after(node, -1))
@@ -71,4 +75,7 @@ def find_norm(node: Node) -> Norm | None:
             if shape and parts["dim"] in (-1, len(shape) - 1):
                 affine = Affine.after(node, -1)
                 return Norm(parts["x"], None, None, parts["eps"], pattern is _RMS, affine)
+            return "it normalizes over another dimension than the last"
+    if _NORM_LIKE.match(node):
+        return "its formula is not a layer norm's or an RMS norm's over one dimension"
     return None

@@ -18,6 +18,7 @@ from .inference import Inference
 from .nodes import Role, info, is_bind, operand, tensor_type
 from .parallel.placement import OnRank
 from .records import from_records, to_records
+from .remarks import Remark
 from .sizes import Dim, Size
 from .state.initializers import Initializer
 from .state.variables import FlatBuffer, Kind, Variable
@@ -65,6 +66,7 @@ class Applied:
     phase: Phase
     provides: str = ""  # no two passes of a program provide the same thing
     note: str = ""
+    remarks: tuple[Remark, ...] = ()  # on the layers that it fused or left
 
     def __str__(self) -> str:
         return f"{self.text}: {self.note}" if self.note else self.text

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,8 +25,9 @@ from stepgraph._ir.nodes import (
     tensor_type,
     value_type,
 )
-from stepgraph._ir.op import is_op, op_name
+from stepgraph._ir.op import Op, is_op, op_name
 from stepgraph._ir.ordering import ancestors, inputs_first, reachable
+from stepgraph._ir.remarks import Remark
 from stepgraph._ir.state.variables import GRAD_NORM, LEARNING_RATE, UPDATE_COUNT, Kind, Variable
 from stepgraph._ir.types import TensorType, dtype_name
 
@@ -53,6 +54,8 @@ class Draft(Declarations):
         super().__init__(body.around(body.graph) if take_graph else body.copy())
         self._tables = {table: Entries(self.body, table) for table in Table}
         self.notes: list[str] = []
+        self.remarks: list[Remark] = []
+        self._emitted: list[Node] = []  # calls of our own ops, since the driver last looked
         self._template: Info | None = None
         self._unplaced: set[Node] = set()  # emitted with no word of where they belong
 
@@ -146,15 +149,20 @@ class Draft(Declarations):
         """The nodes that call `op`, in order."""
         return list(self.step.find_nodes(op="call_function", target=op))
 
-    def apply_rule(self, root: Any, rule: Rule, *, reverse: bool = False) -> Outcome:
+    def apply_rule(
+        self, root: Any, rule: Rule, *, reverse: bool = False, layer: str = ""
+    ) -> Outcome:
         """Call `rule(draft, node, **parts)` for each node that matches `root`, in order.
 
         `root` is a Pattern, whose named parts the rule gets; an op or its name; several of those;
         or None for every op. The rule emits just before the node. It returns the node's
         replacement; or True if it has edited the graph itself; or None to leave the node, or a
         string that says why it does. What the rewrites leave unused is removed at the end.
+
+        `program.explain()` shows those strings. If `layer` names the kind of layer that the rule
+        fuses, such as "attention", it also shows each rewrite.
         """
-        return drive(self, root, rule, reverse)
+        return drive(self, root, rule, reverse, layer)
 
     @contextmanager
     def emitting(self, about: Role | Info) -> Iterator[None]:
@@ -288,6 +296,14 @@ class Draft(Declarations):
         """Say in the program's history what the pass did."""
         self.notes.append(text)
 
+    def fused(self, nodes: Node | Sequence[Node], layer: str, op: Any) -> None:
+        """Have `program.explain()` say that these nodes, a layer of this kind, became `op`."""
+        self.remarks.append(Remark.on(nodes, layer, op=op if isinstance(op, str) else op_name(op)))
+
+    def declined(self, nodes: Node | Sequence[Node], layer: str, reason: str) -> None:
+        """Have `program.explain()` give the one condition that keeps this layer from fusing."""
+        self.remarks.append(Remark.on(nodes, layer, reason=reason))
+
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
         """`node` in `dtype`: the node itself if it has that already."""
         return node if self.type_of(node).dtype == dtype else self.emit(cast, node, dtype)
@@ -324,6 +340,8 @@ class Draft(Declarations):
         if not is_op(op):
             return trace(self, op, args, kwargs)
         node = self.step.call_function(op, *map_aggregate((args, kwargs), self._as_node))
+        if isinstance(op, Op) and op is not cast:
+            self._emitted.append(node)
         for argument in node.all_input_nodes:
             self.type_of(argument)
         role = Role.UPDATE if self.has_gradients else Role.FORWARD

@@ -178,7 +178,8 @@ def run_pass(body: Body, given: Pass, rest: Sequence[Pass] = (), *, spent: bool 
         raise failure from error.__cause__
     is_same = len(result.graph.nodes) == count and _structure(result) == before
     notes = [NOTHING_TO_DO, *draft.notes] if is_same else draft.notes
-    result.history = (*body.history, dataclasses.replace(applied, note="; ".join(notes)))
+    applied = dataclasses.replace(applied, note="; ".join(notes), remarks=tuple(draft.remarks))
+    result.history = (*body.history, applied)
     return result
 
 

@@ -19,6 +19,7 @@ from stepgraph._ir.errors import StepgraphError, a_kind
 from stepgraph._ir.nodes import is_computation, tensor_type
 from stepgraph._ir.op import short_name
 from stepgraph._ir.printer import program_text
+from stepgraph._ir.remarks import explanation
 from stepgraph._ir.state import extra_state
 from stepgraph._ir.state.host_random import random_state, set_random_state
 from stepgraph._ir.state.initializers import Initializer
@@ -26,6 +27,7 @@ from stepgraph._ir.state.variables import Kind
 from stepgraph._ir.types import TensorType
 
 from . import initial_state
+from .layers import layer_remarks
 from .passes import Pass, check_pipeline, run_pass
 
 
@@ -91,6 +93,11 @@ class Program:
     def op_counts(self) -> Counter[str]:
         nodes = filter(is_computation, self._body.graph.nodes)
         return Counter(short_name(node.target) for node in nodes)
+
+    def explain(self) -> str:
+        """Each attention, norm, MLP, loss and expert layer, with its module and source line, and
+        what fused it or why nothing did. Repeated blocks are listed once."""
+        return explanation(layer_remarks(self._body))
 
     def apply(self, *passes: Pass, show: Literal["program", "diff"] | None = None) -> Program:
         """A new, verified program: this one after each of the passes in turn.

@@ -29,7 +29,7 @@ class Outcome:
     declined: dict[Node, str] = field(default_factory=dict)
 
 
-def drive(draft: Draft, root: Any, rule: Rule, reverse: bool) -> Outcome:
+def drive(draft: Draft, root: Any, rule: Rule, reverse: bool, layer: str) -> Outcome:
     match, outcome, nodes = _matcher(root), Outcome(), list(draft.step.nodes)
     for node in reversed(nodes) if reverse else nodes:
         # Each is matched in its turn, since earlier rewrites may have changed or orphaned it.
@@ -37,6 +37,7 @@ def drive(draft: Draft, root: Any, rule: Rule, reverse: bool) -> Outcome:
             continue
         if (parts := match(node)) is None:
             continue
+        draft._emitted.clear()
         with draft.before(node):
             answer = rule(draft, node, **parts)
         if isinstance(answer, Node) and answer is not node:
@@ -48,8 +49,14 @@ def drive(draft: Draft, root: Any, rule: Rule, reverse: bool) -> Outcome:
             )
         if isinstance(answer, str):
             outcome.declined[node] = answer
+            draft.declined(node, layer or op_name(node.target), answer)
         elif answer:
             outcome.rewritten += 1
+            if layer:
+                made = draft._emitted or [answer if isinstance(answer, Node) else node]
+                # The others prepare its operands or reduce its results.
+                main = max(made, key=lambda call: len(call.all_input_nodes))
+                draft.fused(node, layer, main.target)
     if outcome.rewritten:
         draft.prune()
     return outcome

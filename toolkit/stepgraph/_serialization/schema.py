@@ -19,6 +19,7 @@ from stepgraph._ir.nodes import Info, Role
 from stepgraph._ir.op import Op
 from stepgraph._ir.parallel.placement import FlatShard, OnRank, Partial, Placements, Shard
 from stepgraph._ir.records import Record, Ref, TorchOp, from_records, to_records
+from stepgraph._ir.remarks import Remark
 from stepgraph._ir.state.variables import FlatBuffer, Kind, Variable
 from stepgraph._ir.types import TensorType
 
@@ -83,12 +84,13 @@ def _by_name(item: Codec) -> Codec:
     return Codec(lambda named: _many(item).write(list(named.values())), read)
 
 
+_SOURCE = _text_without(r"^.*[/\\]")  # the folder says nothing on another machine
 _INFO = record(
     Info,
     role=choice("role", {role.value: role for role in Role}),
     name=TEXT,
     module=TEXT,
-    source=_text_without(r"^.*[/\\]"),  # the folder says nothing on another machine
+    source=_SOURCE,
     site=TEXT,
     full_precision=FLAG,
     checkpoint=optional(integer()),
@@ -163,6 +165,7 @@ _APPLIED = record(
     phase=choice("phase", {phase.name.lower(): phase for phase in Phase}),
     provides=TEXT,
     note=TEXT,
+    remarks=_many(record(Remark, layer=TEXT, module=TEXT, source=_SOURCE, op=TEXT, reason=TEXT)),
 )
 
 

@@ -1,0 +1,111 @@
+"""Finds the MLP around an activation that FuseLinears has left, and what stood in the way."""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Node
+
+from stepgraph.ir import (
+    Draft,
+    OpOverload,
+    dtype_name,
+    is_float,
+    is_item,
+    is_view,
+    op_name,
+    tensor_type,
+    uncast,
+)
+from stepgraph.ops import ACTIVATIONS, cast, gated_mlp, mlp, split_linear
+
+from .dense_layers import SPLITS, Dense, are_treated_alike, reshapes_rows
+from .elementwise import MUL, activation_name
+
+_OTHER_ACTIVATIONS = {"celu", "elu", "glu", "hardswish", "hardtanh", "leaky_relu", "mish", "prelu"}
+_OTHER_ACTIVATIONS |= {"relu6", "selu", "sigmoid", "softplus", "tanh"}
+_ROW_WISE = {"cast", "dropout", "layer_norm", "rms_norm", "add_norm", *_OTHER_ACTIVATIONS}
+_MOST_STEPS = 12  # between two layers
+
+
+def explain_unfused_mlp(draft: Draft, activation: Node) -> None:
+    if not (activation_name(activation) or op_name(activation.target) in _OTHER_ACTIVATIONS):
+        return
+    if not (onward := _path_to_layer(activation)):
+        return
+    *_, last, second = onward
+    found = _since_layers(last, _MOST_STEPS) or []
+    firsts = [node for node in dict.fromkeys(found) if _is_layer(node)]
+    if firsts:
+        between = [node for node in dict.fromkeys(found) if node not in firsts]
+        reason = _why_not(activation, firsts, between, second)
+        draft.declined([activation, *firsts, second], "MLP", reason)
+
+
+def _is_layer(node: Node) -> bool:
+    return bool(Dense.at(node)) or node.target is split_linear
+
+
+def _is_row_wise(node: Node) -> bool:
+    if node.op != "call_function":
+        return False
+    is_pointwise = isinstance(node.target, OpOverload) and torch.Tag.pointwise in node.target.tags
+    return is_pointwise or is_view(node) or is_item(node) or op_name(node.target) in _ROW_WISE
+
+
+def _path_to_layer(node: Node) -> list[Node] | None:
+    path = [node]
+    while len(path) < _MOST_STEPS:
+        for user in path[-1].users:
+            if Dense.at(user) or user.target in (mlp, gated_mlp):
+                return [*path, user]
+        if not (step := next(filter(_is_row_wise, path[-1].users), None)):
+            break
+        path.append(step)
+    return None
+
+
+def _since_layers(node: Node, steps: int) -> list[Node] | None:
+    """The node and all before it back to linear layers; None if it is made of anything else."""
+    if _is_layer(node):
+        return [node]
+    if uncast(node).op == "placeholder":
+        return []
+    if not (steps and _is_row_wise(node)):
+        return None
+    found = [node]
+    for source in node.all_input_nodes:
+        if (earlier := _since_layers(source, steps - 1)) is None:
+            return None
+        found += earlier
+    return found
+
+
+def _why_not(activation: Node, firsts: list[Node], between: list[Node], second: Node) -> str:
+    if not activation_name(activation):
+        name = op_name(activation.target)
+        return f"its activation is made with {name}, and is none of {', '.join(ACTIVATIONS)}"
+    if not Dense.at(second):
+        return "its second layer is the first of another MLP"
+    gates = [
+        n
+        for n in activation.users
+        if n.target is MUL and {*n.all_input_nodes} < {*between, *firsts}
+    ]
+    for node in between:
+        is_plain = is_item(node) or reshapes_rows(node) or op_name(node.target) in SPLITS
+        if node.target is cast and is_float(node):
+            return f"it casts to {dtype_name(tensor_type(node).dtype)} between its layers"
+        if not (is_plain or node is activation or (node in gates and node.all_input_nodes[1:])):
+            return f"it has a {op_name(node.target)} between its layers"
+    if firsts[1:]:
+        if firsts[0].args[0] is not firsts[1].args[0]:
+            return "its gate and the layer that is gated read different inputs"
+        return "its gate and the layer that is gated cannot be merged: their weights are not alike"
+    inside = {*between, second}
+    if any(user not in inside for node in (*firsts, *between) for user in node.users):
+        return "a value between its layers is read elsewhere too"
+    if any(layer and layer.low for layer in map(Dense.at, (*firsts, second))):
+        return "one of its adapters has an input of its own, as with dropout"
+    if not are_treated_alike(*firsts, *between, second):
+        return "autocast or a checkpoint sets its layers apart"
+    return "its first layer's result is not split into a gate and a value of one width"
