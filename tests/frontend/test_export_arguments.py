@@ -37,7 +37,7 @@ X = torch.ones(3, 4)
         (lambda: print, {"x": X}, {}, "must be a torch.nn.Module"),
         (lambda: nn.DataParallel(Toy()), {"x": X}, {}, "export its .module"),
         (lambda: nn.LazyLinear(2), {"input": X}, {}, "no shape yet"),
-        (lambda: Toy().to("meta"), {"x": X}, {}, "meta device"),
+        (Toy, {"x": X.to("meta")}, {}, "meta device"),
         (shared_memory, {"x": X}, {}, "share memory"),
         (hooked_parameter, {"x": X}, {}, "'a.bias' has a hook"),
         (hooked_accumulator, {"x": X}, {}, "'a.bias' has a hook"),

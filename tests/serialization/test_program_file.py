@@ -256,6 +256,7 @@ FIELDS = {
     "TensorType": "dtype shape",
     "Variable": "name type kind trainable=False keys=() model_dtype=None source=None fill=0.0 "
     "placements={} order=None",
+    "Missing": "name in_state_dict",
 }
 
 
@@ -269,8 +270,7 @@ def test_the_fields_and_defaults_of_the_format():
     found = {c.__name__: " ".join(map(spelled, dataclasses.fields(c))) for c in codecs.RECORDS}
     assert found == FIELDS, "add the field to _formats/schema.py, docs/program-file.md and FIELDS"
     for cls, stored in codecs.RECORDS.items():
-        # A save turns initializers into values.
-        assert set(stored) == {field.name for field in dataclasses.fields(cls)} - {"initializers"}
+        assert set(stored) == {field.name for field in dataclasses.fields(cls)}
 
 
 def test_every_op_that_touches_raw_memory_has_a_check():

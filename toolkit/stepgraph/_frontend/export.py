@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from stepgraph._compat.hooks import has_gradient_hooks
+from stepgraph._compat.transformers_loading import recomputed_buffers
 from stepgraph._ir.errors import StepgraphError, a_kind, listing, suggest
 from stepgraph._ir.evaluation import plain_torch
 from stepgraph._ir.sizes import Size
@@ -59,9 +60,17 @@ def export(
     The program computes what eager PyTorch computes, gradients and buffer updates included, or
     this raises a StepgraphError that names the line. To make sure of that, `check` also runs the
     model and the program for real, where the model lies. The model is left as it was.
+
+    A model on the meta device gives a program without values, which cannot be checked. It takes
+    every pass, and `with_state` gives it values.
     """
     converted, guards, recipe = exported(model, inputs, fn, dynamic, check, follow=False)
-    return Program(converted.body, model=ModelOrigin(model, guards, recipe.digest, recipe.retrace))
+    origin = ModelOrigin(model, guards, recipe.digest, recipe.retrace)
+    program = Program(converted.body, model=origin)
+    unsaved = [name for name, x in converted.body.missing().items() if not x.in_state_dict]
+    with plain_torch(CPU):
+        computed = recomputed_buffers(model, unsaved)
+    return program.with_state(computed) if computed else program
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,7 +146,9 @@ def exported(
                 converted = convert(trace, tracer.state, dimensions)
                 body = converted.body
                 body.example, body.conditions, body.checked = example, conditions, _UNCHECKED
-                if check and _has_its_devices(trace):
+                if body.missing():
+                    body.checked += ", which was on the meta device"
+                elif check and _has_its_devices(trace):
                     with _explained(answers, trace):
                         checker = Check(tracer, converted, device, feed_devices)
                         body.checked = checker.run(*_sizes_to_check(trace, dimensions))
@@ -194,7 +205,9 @@ def _devices(
     """Where the model lies, and where each feed goes: there too, unless the user has put some."""
     given = {name: x.device if isinstance(x, Tensor) else CPU for name, x in inputs.items()}
     state = [held.tensor.device for held in tracer.state if held.kind is not Kind.CONSTANT]
-    device = next((each for each in state or given.values() if each != CPU), CPU)
+    device = next(
+        (each for each in state or given.values() if each.type not in ("cpu", "meta")), CPU
+    )
     return device, given if CPU != device in given.values() else dict.fromkeys(given, device)
 
 

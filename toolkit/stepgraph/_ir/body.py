@@ -20,7 +20,7 @@ from .parallel.placement import OnRank
 from .records import from_records, to_records
 from .remarks import Remark
 from .sizes import Dim, Size
-from .state.initializers import Initializer
+from .state.initializers import Initializer, Missing
 from .state.variables import FlatBuffer, Kind, Variable
 from .types import TensorType
 
@@ -146,10 +146,16 @@ class Body:
         return self.variables[name].type if name in self.variables else self.feeds.get(name)
 
     def initial_value(self, name: str) -> Tensor | None:
-        """Whole, and made anew by an initializer. None if a `source` or a `fill` gives it."""
-        if name not in self.initializers:
+        """Whole, and made anew by an initializer. None if the program holds or names none."""
+        initializer = self.initializers.get(name)
+        if initializer is None or isinstance(initializer, Missing):
             return self.values.get(name)
-        return self.initializers[name].read().to(self.variables[name].type.dtype)
+        return initializer.read().to(self.variables[name].type.dtype)
+
+    def missing(self) -> dict[str, Missing]:
+        """The variables that must be given values before a run."""
+        found = self.initializers.items()
+        return {name: x for name, x in found if isinstance(x, Missing) and name in self.variables}
 
     def parameters(self) -> dict[str, Variable]:
         """Those that the graph can read, by the names that it knows them by."""

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from .body import ASSIGNMENTS, Body, Table, in_update, table_of
 from .builtin import grad
+from .errors import listing
 from .nodes import grad_parts, info, is_computation, is_item, items, value_type
 from .op import op_name
 from .state.variables import SKIPPED, Kind, Variable
@@ -23,6 +24,8 @@ _WIDTH = 100
 def program_text(body: Body, *, comments: bool = True) -> str:
     printer = _Printer(body, comments)
     checked = [f"# {body.checked}"] if comments and body.checked else []
+    if comments and (missing := body.missing()):
+        checked.append(f"# without values: {listing(missing, 3)}")
     return "\n".join([*printer.declarations(), *printer.blocks(), *checked])
 
 

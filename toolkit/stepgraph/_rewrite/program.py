@@ -22,7 +22,7 @@ from stepgraph._ir.printer import program_text
 from stepgraph._ir.remarks import explanation
 from stepgraph._ir.state import extra_state
 from stepgraph._ir.state.host_random import random_state, set_random_state
-from stepgraph._ir.state.initializers import Initializer
+from stepgraph._ir.state.initializers import Initializer, lack_of_values
 from stepgraph._ir.state.variables import Kind
 from stepgraph._ir.types import TensorType
 
@@ -172,10 +172,13 @@ class Program:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the program, its baseline and its initial state to a file that `sg.load` reads."""
+        """Write the program, its baseline and its initial state to a file that `sg.load` reads.
+
+        What has no value is stored without one.
+        """
         from stepgraph._serialization.program_file import save_program
 
-        save_program(self._materialized(), path)
+        save_program(self._with_what_is_named(), path)
 
     def __str__(self) -> str:
         return program_text(self._body)
@@ -197,6 +200,12 @@ class Program:
 
     def _materialized(self) -> Program:
         """This program holding all its values, for what needs them all at once."""
+        if missing := self._baseline.missing():
+            raise lack_of_values(list(missing.values()))
+        return self._with_what_is_named()
+
+    def _with_what_is_named(self) -> Program:
+        """This program holding the values of its files and functions."""
         body = self._baseline
         found = {name: body.initial_value(name) for name in body.initializers}
         values = {name: value.clone() for name, value in found.items() if value is not None}

@@ -230,6 +230,9 @@ class Executor:
     def _start(self, backend: str) -> None:
         if self._world:
             startup.check_same_program(self._body, self._communicator)
+        self._communicator.agree(
+            "Executor()", lambda: initial_state.check_values(self._body, self._scope)
+        )
         self._mesh = mesh = self._join()
         startup.check_ranks(self._body, mesh)
         body, device = self._body, self._device

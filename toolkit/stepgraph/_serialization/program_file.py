@@ -75,7 +75,9 @@ def _in_use(body: Body) -> Body:
     """A pass that removes a variable or a feed may leave its tensor behind."""
     values = {name: x for name, x in body.values.items() if name in body.variables}
     example = {name: x for name, x in body.example.items() if name in body.feeds}
-    return dataclasses.replace(body, values=values, example=example)
+    return dataclasses.replace(
+        body, values=values, example=example, initializers={**body.missing()}
+    )
 
 
 def _mapped(body: Body, function: Callable[[str, Any], Any]) -> Body:

@@ -20,6 +20,7 @@ from stepgraph._ir.op import Op
 from stepgraph._ir.parallel.placement import FlatShard, OnRank, Partial, Placements, Shard
 from stepgraph._ir.records import Record, Ref, TorchOp, from_records, to_records
 from stepgraph._ir.remarks import Remark
+from stepgraph._ir.state.initializers import Missing
 from stepgraph._ir.state.variables import FlatBuffer, Kind, Variable
 from stepgraph._ir.types import TensorType
 
@@ -194,6 +195,7 @@ _BODY = record(
         )
     ),
     values=mapping(TEXT, TEXT),
+    initializers=_by_name(record(Missing, name=TEXT, in_state_dict=FLAG)),
     example=mapping(TEXT, TEXT),
     loss=optional(TEXT),
     every=integer(1),

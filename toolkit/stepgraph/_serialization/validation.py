@@ -44,6 +44,10 @@ def check_body(body: Body) -> None:
     for name, value in body.values.items():
         fits = name in body.variables and tuple(value.shape) == body.variables[name].whole_shape
         require(fits, f"the stored value of {name!r} does not fit its declaration")
+    for name in body.initializers:
+        kind = name in body.variables and body.variables[name].kind
+        may_lack = kind in (Kind.PARAMETER, Kind.BUFFER) and name not in body.values
+        require(may_lack, f"{name!r} cannot be without a value")
     members = Counter(name for buffer in body.buffers.values() for name in buffer.members)
     require(max(members.values(), default=1) == 1, "a variable lies in flat buffers twice")
     for buffer in body.buffers.values():
@@ -82,7 +86,8 @@ def _is_sound(body: Body, variable: Variable) -> bool:
         cut = shape, placements.only(Shard)
         return source is not None and (source.type.shape, source.placements.only(Shard)) == cut
     needs_value = variable.kind in (Kind.PARAMETER, Kind.BUFFER, Kind.CONSTANT)
-    return variable.kind is not Kind.COPY and (variable.name in body.values or not needs_value)
+    is_given = variable.name in body.values or variable.name in body.initializers
+    return variable.kind is not Kind.COPY and (is_given or not needs_value)
 
 
 def _is_placed(body: Body, variable: Variable, axis: str, placement: Placement) -> bool:

@@ -49,7 +49,7 @@ class Progress:
 
 def identity(program: Program) -> dict[str, str]:
     """What makes a run the same one. Its options, and the passes that optimize it, may change."""
-    body = program._baseline
+    body = program._materialized()._baseline
     weights = {name: body.values[name] for name in body.parameters()}
     passes = (applied.name for applied in body.history if applied.phase is Phase.OPTIMIZER)
     return {"initial weights": checksum(weights), "optimizer": ", ".join(passes)}

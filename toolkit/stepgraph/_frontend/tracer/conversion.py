@@ -15,6 +15,7 @@ from stepgraph._ir.body import Body, Table
 from stepgraph._ir.nodes import info, is_item, operand
 from stepgraph._ir.op import op_name
 from stepgraph._ir.ordering import ancestors
+from stepgraph._ir.state.initializers import Missing
 from stepgraph._ir.state.variables import Kind
 from stepgraph._ir.verifier import verified
 from stepgraph._rewrite.draft import Draft
@@ -80,7 +81,10 @@ def convert(trace: Trace, state: Sequence[Held], dimensions: Dimensions) -> Conv
 
 def _declare(body: Body, state: Sequence[Held], read: list[Held], trace: Trace) -> dict[Held, str]:
     """All parameters and buffers, and other tensors that the graph uses. Returns their names."""
-    registered = [held for held in state if held.kind is not Kind.CONSTANT]
+    # An unread buffer that has no value, and that no file could give one, is of no use.
+    registered = [
+        h for h in state if h.kind is not Kind.CONSTANT and (h.keys or not h.tensor.is_meta)
+    ]
     kept = dict.fromkeys([*registered, *read, *trace.writes])
     check_separate(kept, {held for held in kept if held.trainable or held in trace.writes})
     names: dict[Held, str] = {}
@@ -94,6 +98,9 @@ def _declare(body: Body, state: Sequence[Held], read: list[Held], trace: Trace) 
         if name in body.feeds:
             raise refusal(f"has state named {name!r}, like a feed", "rename the feed, with fn=", "")
         names[held] = name
-        if name not in body.variables:
-            body.variables[name], body.values[name] = held.variable(name, kind), held.snapshot()
+        body.variables.setdefault(name, held.variable(name, kind))
+        if held.tensor.is_meta:
+            body.initializers[name] = Missing(name, bool(held.keys))
+        elif name not in body.values:
+            body.values[name] = held.snapshot()
     return names

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from stepgraph._compat.hooks import BUFFERS, PARAMETERS, is_persistent
+from stepgraph._compat.recording import memory_of
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.state.extra_state import is_key
 from stepgraph._ir.state.variables import Kind, Variable
@@ -69,7 +70,7 @@ def held_by(model: nn.Module) -> list[Held]:
                 held.names.append(name)
                 held.places.append((table, key))
                 if kind is not Kind.CONSTANT:
-                    check_dense(tensor, f"The model's {name!r}")
+                    check_dense(tensor, f"The model's {name!r}", needs_values=False)
                     if is_persistent(module, key):
                         held.keys.append(name)
     _follow_renamed_keys(model, found)
@@ -99,11 +100,14 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     return torch.equal(*(x.as_strided(x.shape, (1,)).view(torch.uint8) for x in dense))
 
 
-def check_dense(tensor: Tensor, subject: str) -> None:
+def check_dense(tensor: Tensor, subject: str, *, needs_values: bool = True) -> None:
     if nn.parameter.is_lazy(tensor):
         raise StepgraphError(f"{subject} has no shape yet.", "call the model once before export")
-    if tensor.is_meta:
-        raise StepgraphError(f"{subject} is on the meta device.", "give it values before export")
+    if tensor.is_meta and needs_values:
+        raise StepgraphError(
+            f"{subject} is on the meta device, where only parameters and buffers may be.",
+            'make it with device="cpu"',
+        )
     is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     if is_wrapper or tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         raise StepgraphError(
@@ -116,17 +120,21 @@ def check_dense(tensor: Tensor, subject: str) -> None:
 def check_separate(tensors: Iterable[Held], changing: set[Held]) -> None:
     """Two variables cannot share memory, so that a change of one would show in the other."""
     spans = sorted(
-        ((str(h.tensor.device), h.tensor.data_ptr(), h) for h in tensors if h.tensor.numel()),
-        key=lambda span: span[:2],
+        ((*_address(h.tensor), h) for h in tensors if h.tensor.numel()), key=lambda s: s[:2]
     )
-    for (device, start, first), (other_device, other_start, second) in itertools.pairwise(spans):
-        overlaps = device == other_device and other_start < start + _dense_bytes(first.tensor)
+    for (space, start, first), (other_space, other_start, second) in itertools.pairwise(spans):
+        overlaps = space == other_space and other_start < start + _dense_bytes(first.tensor)
         if overlaps and not changing.isdisjoint((first, second)):
             raise StepgraphError(
                 f"{first.name!r} and {second.name!r} are two tensors that share memory, and a "
                 "program would let them drift apart.",
                 "tie them by assigning the same tensor to both, or clone one",
             )
+
+
+def _address(tensor: Tensor) -> tuple[str, int]:
+    """On the meta device, each storage has addresses of its own."""
+    return str(memory_of(tensor) if tensor.is_meta else tensor.device), tensor.data_ptr()
 
 
 def _dense_bytes(tensor: Tensor) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,37 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.errors import StepgraphError, listing
 
 from .given_values import as_tensor, check_holds
 from .host_random import random_state, set_random_state
+
+
+@dataclass(frozen=True)
+class Missing:
+    """No value at all: the model's tensor was on the meta device."""
+
+    name: str
+    in_state_dict: bool
+
+    def read(self) -> Tensor:
+        raise lack_of_values([self])
+
+
+def lack_of_values(missing: Sequence[Missing]) -> StepgraphError:
+    if saved := [each.name for each in missing if each.in_state_dict]:
+        return StepgraphError(
+            f"The program has no values for {listing(map(repr, saved))}, since they were on the "
+            "meta device when it was exported.",
+            "give them with program.with_state(path), or with_state(function)",
+        )
+    names = [each.name for each in missing]
+    return StepgraphError(
+        f"The program has no values for {listing(map(repr, names))}. They were on the meta device, "
+        "and are not in the model's state_dict, so neither files nor a function give them.",
+        f"add .with_state({{{names[0]!r}: tensor}}); or put only the parameters on the meta "
+        "device, as accelerate's init_empty_weights() does",
+    )
 
 
 @dataclass(frozen=True)
@@ -89,7 +116,7 @@ class FromFunction:
             set_random_state(outer)
 
 
-Initializer = FromFile | FromFunction
+Initializer = Missing | FromFile | FromFunction
 
 
 def file_stamp(path: Path) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.parallel import collectives
 from stepgraph._ir.parallel.mesh import WORLD
-from stepgraph._ir.state.initializers import FromFile
+from stepgraph._ir.state.initializers import FromFile, lack_of_values
 from stepgraph._ir.state.variables import Kind
 from stepgraph._runtime.scope import Scope
 from stepgraph._runtime.storage import Storage
@@ -21,6 +21,17 @@ from .communicator import Communicator
 
 _DOING = "Executor()"
 _SAMPLE = 64  # elements
+
+
+def check_values(body: Body, scope: Scope) -> None:
+    """Before any memory is taken."""
+    missing = [
+        each
+        for name, each in body.missing().items()
+        if not any(key in scope for key in (name, *body.variables[name].keys))
+    ]
+    if missing:
+        raise lack_of_values(missing)
 
 
 def fill(body: Body, storage: Storage, scope: Scope, communicator: Communicator) -> None:
