@@ -83,6 +83,26 @@ def test_mixed_precision(tmp_path, precision):
         assert ours.accelerator.scaler.state_dict() == stock.accelerator.scaler.state_dict()
 
 
+@pytest.mark.gpu
+def test_a_step_on_padded_batches_does_not_wait_for_the_one_before(tmp_path):
+    class KeepsTheGpuBusy(TrainerCallback):
+        busy, waited = None, ()
+
+        def on_step_end(self, *args, **kwargs):
+            self.waited += (self.busy and self.busy.query(),)
+            torch.cuda._sleep(10**9)
+            self.busy = torch.cuda.current_stream().record_event()
+
+    rows = [{"input_ids": (ids := tokens(n, n + 1)), "labels": ids} for n in (40, 4)] * 6
+    settings = {"gradient_accumulation_steps": 1, "logging_strategy": "no", "use_cpu": False}
+    settings |= {"train_sampling_strategy": "sequential"}
+    args = TrainingArguments(str(tmp_path), **ARGUMENTS | settings)
+    trainer = Trainer(llama(), args, pad, rows, callbacks=[probe := KeepsTheGpuBusy()])
+    attach(trainer, check=False).train()
+    assert trainer.stepgraph.program.op_counts()["token_slots"]
+    assert probe.waited[-3:] == (False,) * 3
+
+
 class OwnStep(Trainer):
     def training_step(self, *args, **kwargs):
         return super().training_step(*args, **kwargs)

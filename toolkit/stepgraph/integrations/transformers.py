@@ -10,6 +10,7 @@ import functools
 from typing import Any
 
 import torch
+from accelerate.data_loader import DataLoaderShard
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 
@@ -33,6 +34,7 @@ _REFUSED = {
     "auto_find_batch_size": "choose per_device_train_batch_size yourself",
     "debug": "turn it off: its hooks would read every module's values into Python",
 }
+_BATCH_METHODS = ("get_batch_samples", "_prepare_inputs", "_prepare_input")
 _ITEMS, _WINDOW = "items_in_window", "runs_in_window"
 _PRECISIONS = {"no": "fp32", "bf16": "bf16", "fp16": "fp16"}
 
@@ -71,6 +73,10 @@ class _Attachment(TrainerCallback):
             from ._trl import Trl
 
             self._trl = Trl(trainer)
+        # On the GPU, counting a batch's tokens would make each step wait for the one before it.
+        self._on_host = trainer.accelerator.num_processes == 1 and not any(
+            _own_method(trainer, name) for name in _BATCH_METHODS
+        )
 
     def make_step(self) -> None:
         trainer, trl = self._trainer, self._trl
@@ -116,11 +122,16 @@ class _Attachment(TrainerCallback):
         accelerator.clip_grad_norm_ = lambda *_: trainer.stepgraph.executor.scope[GRAD_NORM]
         # A blocking copy of the next batch would wait for the step before it.
         accelerator.dataloader_config.non_blocking |= trainer.args.dataloader_pin_memory
+        if self._on_host:
+            take = trainer.get_batch_samples
+            trainer.get_batch_samples = lambda batches, count, _: take(batches, count, "cpu")
         if self._trl:
             self._trl.install()
 
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, *args: Any, train_dataloader: Any = None, **kwargs: Any) -> None:
         self.make_step()
+        if self._on_host and isinstance(train_dataloader, DataLoaderShard):
+            train_dataloader.device = None
         wrapper = self._trainer.optimizer
         while hasattr(wrapper, "optimizer"):
             wrapper.scaler, wrapper = None, wrapper.optimizer
@@ -131,7 +142,8 @@ class _Attachment(TrainerCallback):
         trainer, step = self._trainer, self._trainer.stepgraph
         model.train()
         counts = {_ITEMS: num_items_in_batch, _WINDOW: trainer.current_gradient_accumulation_steps}
-        loss = step({**trainer._prepare_inputs(inputs), **counts})["loss"]
+        inputs = inputs if self._on_host and inputs else trainer._prepare_inputs(inputs)
+        loss = step({**inputs, **counts})["loss"]
         if trainer.accelerator.sync_gradients:
             step.flush()
             trainer.optimizer._is_overflow = step.update_scaler()
@@ -162,6 +174,12 @@ def _is_divided(trainer: Any, items: Any) -> bool:
     return counts or trainer.compute_loss_func is not None
 
 
+def _own_method(trainer: Any, name: str) -> type | None:
+    """The user's class that overrides the method, if one does."""
+    owner = next(cls for cls in type(trainer).__mro__ if name in vars(cls))
+    return None if owner.__module__.startswith(("transformers.", "trl.")) else owner
+
+
 def _check(trainer: Any) -> None:
     args, accelerator = trainer.args, trainer.accelerator
     for name, fix in _REFUSED.items():
@@ -176,8 +194,7 @@ def _check(trainer: Any) -> None:
     attention = getattr(getattr(trainer.model, "config", None), "_attn_implementation", None) or ""
     if "flash" in attention or "flex" in attention:
         refuse(f"attn_implementation={attention!r}", "use 'sdpa', which stepgraph fuses itself")
-    owners = (cls for cls in type(trainer).__mro__ if "training_step" in vars(cls))
-    if not (owner := next(owners)).__module__.startswith(("transformers.", "trl.")):
+    if owner := _own_method(trainer, "training_step"):
         fix = "move what it computes into compute_loss, and the rest into a callback"
         refuse(f"{owner.__name__}'s own training_step", fix)
     for callback in trainer.callback_handler.callbacks:
