@@ -43,7 +43,10 @@ sanitize: $(FOR_DEV)
 $(VENV)/bin/python:
 	python3 -m venv $(VENV)
 
-# Python sources are live in an editable install; the kernels are rebuilt when they change.
+# Python sources are live in an editable install; the kernels are rebuilt when they change. They
+# compile while the libraries are unpacked, which takes one core and as long.
 $(VENV)/.has-%: pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*) | $(VENV)/bin/python
-	$(PYTHON) -m pip install --editable '.[$*]'
+	$(PYTHON) -m pip install --quiet 'pip>=26.3'
+	$(PYTHON) -m pip install --no-deps --editable . & \
+	  $(PYTHON) -m pip install --only-deps '.[$*]'; status=$$?; wait $$! && exit $$status
 	touch $(sort $@ $(FOR_SAMPLES))
