@@ -71,7 +71,7 @@ def test_questions(patches):
     patches.as_if_compiled(lambda frame: frame)
     assert torch.compiler.is_compiling() is torch.compiler.is_exporting() is here and bound()
     torch.distributions.Normal(0.0, -1.0)
-    fake = recording.new_fake(recording.strict_fake_mode(print), torch.float32, [], [])
+    fake = recording.new_fake(recording.strict_fake_mode(print), torch.empty((), device="meta"))
     patches.device_of_fakes(lambda frame: torch.device("cuda" if frame is here else "cpu"))
     assert fake.device.type == "cuda" and (lambda: fake.device.type)() == "cpu"
 

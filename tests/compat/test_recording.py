@@ -44,7 +44,7 @@ def test_symbols_tell_when_they_are_fixed_or_found_equal():
 
 def test_fakes():
     mode = recording.strict_fake_mode(print)
-    x = recording.new_fake(mode, torch.float32, [2, 3], [1, 2])
+    x = recording.new_fake(mode, recording.new_meta(torch.float32, [2, 3], [1, 2]))
     recording.pass_for_parameter(x)
     assert recording.is_fake(x) and isinstance(x, nn.Parameter) and x.stride() == (1, 2)
     with fake_dispatch(mode):

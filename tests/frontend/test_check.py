@@ -310,10 +310,37 @@ def test_eager_code_is_left_out_only_for_a_kernel():
     check(lambda m, x: m(x) if is_compiling() or x.data_ptr() else None)
 
 
+def in_a_library(source):
+    return eval(compile(source, "/site-packages/library.py", "eval"), {"ask": is_compiling})
+
+
+@pytest.mark.parametrize("read", ["", ".item()"])
+def test_a_librarys_guard_that_the_example_does_not_trip(read):
+    fn = in_a_library(f"lambda m, x: m(x / 9 if not ask() and x.max(){read} > 100 else x)")
+    exe = sg.Executor(check(fn), device="cpu")
+    with pytest.raises(sg.StepgraphError, match="asks a question of its data"):
+        exe.run({"x": torch.full((3, 4), 1e3)})
+
+
+def test_a_librarys_guard_that_no_program_can_check():
+    fn = in_a_library("lambda m, x: m(x / 9 if not ask() and x.numpy().max() > 100 else x)")
+    with pytest.raises(sg.StepgraphError, match=r"(?s)library.py.*when it is compiled"):
+        sg.export(Toy(), rows(3), fn=fn)
+    sg.export(Toy(), rows(3), fn=fn, check=False)
+
+
+def test_a_librarys_shortcut_that_the_example_takes():
+    fn = in_a_library("lambda m, x: m(x if not ask() and (x < 100).all() else x * (x < 100))")
+    program = sg.export(model := Toy(), rows(3), fn=fn)
+    x = torch.tensor([[1.0, 2, 3, 1e3]])
+    torch.testing.assert_close(
+        sg.Executor(program, device="cpu").run({"x": x})["loss"], fn(model, x)
+    )
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_library_that_computes_something_else_when_compiled():
-    source = "lambda m, x: m.a(x) if torch.compiler.is_compiling() else m.b(x)"
-    check(eval(compile(source, "/site-packages/library.py", "eval"), {"torch": torch}))
+    check(in_a_library("lambda m, x: m.a(x) if ask() else m.b(x)"))
 
 
 @pytest.mark.gpu

@@ -148,6 +148,31 @@ def test_a_switch_that_changes_a_mask_or_other_data():
             exe.run(rows(3))
 
 
+def test_a_switch_whose_mask_differs_only_at_other_sizes():
+    model = Toy()
+    model.windowed = None
+
+    def fn(m, x):
+        mask = torch.ones(len(x), len(x)).tril()
+        return m((mask.triu(-4) if m.windowed else mask) @ x)
+
+    exe = sg.Executor(sg.export(model, rows(3), fn=fn), device="cpu")
+    model.windowed = True
+    torch.testing.assert_close(exe.run(batch := rows(5))["loss"], fn(model, **batch))
+    with pytest.raises(sg.StepgraphError, match="from None to True"):
+        exe.run(rows(6))
+    model.windowed = None
+    exe.run(rows(6))
+    model.windowed = True
+    exe.run(rows(2))
+    weight = weakref.ref(model.a.weight)
+    del model
+    gc.collect()
+    assert weight() is None
+    with pytest.raises(sg.StepgraphError, match="windowed"):
+        exe.run(rows(6))
+
+
 def test_the_run_goes_on_once_the_value_is_back(started):
     model, exe, batch = started
     model.temperature = 2.0

@@ -2,7 +2,10 @@
 
 import collections
 import dataclasses
+import datetime
 import itertools
+import logging
+import math
 import os
 import pickle
 import random
@@ -239,22 +242,54 @@ def test_a_rare_branch_on_a_torch_generator_of_the_models_own():
     assert model.thing.initial_seed() == 3
 
 
+def after_an_import():
+    from datetime import date
+
+    return date.today().year > 9000
+
+
 @pytest.mark.parametrize(
-    "is_late", [lambda: int(time.time()) % 9999 == 0, lambda: monotonic() - 5 > 1e12]
+    "is_late",
+    [
+        lambda: int(time.time()) % 9999 == 0,
+        lambda: monotonic() - 5 > 1e12,
+        lambda: math.exp(-time.time()) > 0.5,
+        lambda: datetime.datetime.now().hour == 25,
+        lambda: datetime.datetime.now() - datetime.timedelta(1) < datetime.datetime(1970, 1, 1),
+        lambda: time.localtime().tm_year > 9000 and time.gmtime()[1] > 12,
+        lambda: time.strftime("%A").startswith("Doomsday"),
+        after_an_import,
+    ],
 )
 def test_a_rare_branch_on_the_clock(is_late):
     with pytest.raises(sg.StepgraphError, match=r"(?s)by the clock.*test_hidden_state"):
         sg.export(Toy(), rows(3), fn=lambda m, x: m(x * 0 if is_late() else x))
+    assert type(time) is type(datetime) is type(os)
 
 
-def test_a_model_may_time_itself():
+def test_a_loop_that_waits_for_the_clock():
+    def fn(m, x):
+        start = time.time()
+        while time.time() - start > 1e9:  # here
+            pass
+        return m.a(x)
+
+    refused(fn, "by the clock")
+
+
+def test_a_model_may_time_itself_and_log_when_it_is_slow(capsys):
     def fn(m, x):
         start, y = time.perf_counter(), m.a(x)
         seconds = time.perf_counter() - start
-        f"{seconds:.3f} s, or {round(seconds * 1e3, 1)} ms"
+        f"{seconds:.3f} s, or {round(seconds * 1e3, 1)} ms" + "%d" % seconds  # noqa: UP031
+        if seconds > 50 or time.time() - m.thing > 1e12:
+            print(datetime.datetime.now(), datetime.timedelta(seconds=seconds))
+            logging.getLogger(__name__).debug("%f", seconds)
+            m.thing = time.time()
         return y
 
-    check(fn)
+    check(fn, model := holding(0.0))
+    assert model.thing == 0
 
 
 def test_a_counter_in_the_environment():

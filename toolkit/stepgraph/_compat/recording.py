@@ -61,9 +61,13 @@ def example_of(size: Any) -> Any:
     return size if type(size) is int else size.node.hint
 
 
-def new_fake(mode: Any, dtype: torch.dtype, shape: Sequence[Any], strides: Sequence[Any]) -> Tensor:
+def new_meta(dtype: torch.dtype, shape: Sequence[Any], strides: Sequence[Any]) -> Tensor:
     with without_modes():
-        meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+
+
+def new_fake(mode: Any, meta: Tensor) -> Tensor:
+    """It has the layout and the memory of `meta`."""
     fake = fake_tensor.FakeTensor(mode, meta, torch.device("cpu"))
     torch._C._set_throw_on_mutable_data_ptr(fake)  # an extension would write to address 0
     return fake

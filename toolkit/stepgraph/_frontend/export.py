@@ -18,7 +18,7 @@ from stepgraph._compat.hooks import has_gradient_hooks
 from stepgraph._compat.transformers_loading import recomputed_buffers
 from stepgraph._ir.errors import StepgraphError, a_kind, listing, suggest
 from stepgraph._ir.evaluation import plain_torch
-from stepgraph._ir.sizes import Size
+from stepgraph._ir.sizes import Size, evaluate
 from stepgraph._ir.state.extra_state import encoded
 from stepgraph._ir.state.variables import Kind
 from stepgraph._rewrite.program import Program
@@ -26,15 +26,16 @@ from stepgraph._rewrite.program import Program
 from .check.verdict import Check, ModelDiffers
 from .guards import Guards
 from .origin import ModelOrigin, Retraced
-from .tracer import needless_checks
+from .tracer import other_answers
 from .tracer.branches import made_of_sizes
 from .tracer.conversion import Converted, convert
 from .tracer.dimensions import Axis, Dimensions, attempts, is_dimension_name
 from .tracer.fakes import CPU
-from .tracer.fingerprints import Fingerprints
+from .tracer.fingerprints import Fingerprints, identity
+from .tracer.python.effects import without_collections
 from .tracer.python.questions import Answers, Question
 from .tracer.python.source import LeavesTorch
-from .tracer.small_sizes import conditions_down_to_one, satisfied
+from .tracer.small_sizes import conditions_down_to_one, satisfied, trace_at
 from .tracer.state import check_dense, extra_state
 from .tracer.tracing import ModelFailed, Trace, Tracer
 
@@ -95,14 +96,20 @@ class _Recipe:
     def retrace(self, model: nn.Module, ignored: Collection[str]) -> Retraced | None:
         with _tracing():
             try:
-                trace, _, digest = self.trace(tracer := Tracer(model, self.fn))
+                trace, dimensions, digest = self.trace(tracer := Tracer(model, self.fn))
             except StepgraphError:
                 return None
             guards = _guards(tracer, trace, False, ignored)
 
-        def folded() -> object:
+        for held in trace.state.values():  # the trace may outlive the model
+            held.digest, held.tensor, held.places = identity(held), torch.empty(0), []
+
+        def folded(sizes: Mapping[str, int]) -> object:
+            def number(size: Any) -> Any:
+                return evaluate(dimensions.frozen(size), {**dimensions.dims, **sizes})
+
             with _tracing():
-                values = made_of_sizes(trace.results().values())
+                values = made_of_sizes(trace.results().values(), number)
                 return Fingerprints(trace, values=values).summary(), digest[1:]
 
         return Retraced(guards, digest, folded)
@@ -149,6 +156,10 @@ def exported(
                 if body.missing():
                     body.checked += ", which was on the meta device"
                 elif check and _has_its_devices(trace):
+                    again = functools.partial(trace_at, dimensions.dims, tracer, dimensions)
+                    if other_answers.hides_questions(trace, answers, again):
+                        answers = answers.changing(Question.LIBRARY_COMPILING)
+                        continue
                     with _explained(answers, trace):
                         checker = Check(tracer, converted, device, feed_devices)
                         body.checked = checker.run(*_sizes_to_check(trace, dimensions))
@@ -167,6 +178,7 @@ def exported(
     raise next((error for error in errors if isinstance(error, ModelDiffers)), errors[-1])
 
 
+@without_collections()  # they would only walk the growing graphs, again and again
 def _trace(
     tracer: Tracer, example: dict[str, Tensor], named: dict[Axis, str], answers: Answers
 ) -> tuple[_Recipe, Trace, Dimensions, tuple[Size, ...]]:
@@ -183,7 +195,8 @@ def _trace(
         sizes = dimensions.example_sizes()
         if sizes is None:
             continue
-        needless_checks.waive(trace, answers, functools.partial(_retrace, tracer, recipe))
+        other_answers.waive(trace, answers, functools.partial(_retrace, tracer, recipe))
+        other_answers.refuse_clocks(trace, answers, functools.partial(_retrace, tracer, recipe))
         conditions = conditions_down_to_one(tracer, trace, dimensions, answers)
         if all(satisfied(condition, sizes) for condition in conditions):
             return dataclasses.replace(recipe, digest=digest), trace, dimensions, tuple(conditions)

@@ -9,9 +9,9 @@ from __future__ import annotations
 import copy
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from torch import nn
@@ -23,12 +23,32 @@ from .guards import Change, Guards, Subject
 from .tracer.python.places import CONTAINERS, PLAIN, is_a
 from .tracer.state import extra_state
 
+Sizes = Mapping[str, int]
+# A digest in which all that is made of sizes alone is known by its value.
+Folded = Callable[[Sizes], object]
+
 
 @dataclass(frozen=True)
 class Retraced:
     guards: Guards
     digest: object  # equal for traces of the same ops
-    folded: Callable[[], object]  # the same, with what is made of sizes alone known by its value
+    folded: Folded
+
+
+@dataclass(frozen=True)
+class _OtherWay:
+    """Switches have picked another way to a mask. It may be the same only at some sizes."""
+
+    before: Folded
+    now: Folded
+    error: StepgraphError
+    same_at: set[Hashable] = field(default_factory=set)
+
+    def check(self, sizes: Sizes) -> None:
+        if (key := frozenset(sizes.items())) not in self.same_at:
+            if self.before(sizes) != self.now(sizes):
+                raise StepgraphError(self.error.cause, self.error.fix)
+            self.same_at.add(key)
 
 
 # Traces the model, unless it is refused. The guards leave out the named entries.
@@ -40,6 +60,7 @@ class ModelOrigin:
     def __init__(self, model: nn.Module, guards: Guards, digest: object, retrace: Retrace) -> None:
         self._model, self._guards, self._retrace = weakref.ref(model), guards, retrace
         self._digests = [digest]  # of the traces that the program stands for
+        self._other_ways: list[_OtherWay] = []
         self._modes = {path: module.training for path, module in model.named_modules()}
         self._trained = {name: x.requires_grad for name, x in model.named_parameters()}
         self._extra_state = copy.deepcopy(extra_state(model))
@@ -50,22 +71,25 @@ class ModelOrigin:
         model = self._model() if self._extra_state else None
         return copy.deepcopy(self._extra_state if model is None else extra_state(model))
 
-    def check_unchanged(self) -> None:
-        changes = self._guards.changes()
-        if not changes:
-            return
+    def check_unchanged(self, sizes: Callable[[], Sizes]) -> None:
+        if changes := self._guards.changes():
+            self._excuse(changes)
+        for way in self._other_ways:
+            way.check(sizes())
+
+    def _excuse(self, changes: Sequence[Change]) -> None:
         if any(change.subject is Subject.TENSOR for change in changes):
             raise _stale(changes)  # another of them may be the array whose memory it shares
         if (model := self._model()) is not None:
             with self._as_exported(model):
-                self._guards = self._excused(model, changes)
+                self._guards = self._new_guards(model, changes)
         elif named := [change for change in changes if change.is_named]:
             raise _stale(named)
         else:
             for change in changes:
                 self._guards.accept(change)
 
-    def _excused(self, model: nn.Module, changes: Sequence[Change]) -> Guards:
+    def _new_guards(self, model: nn.Module, changes: Sequence[Change]) -> Guards:
         again = [c for c in changes if self._retraces[c.name] and not is_a(c.new, bool | None)]
         for change in again:
             if change.can_be_replaced():
@@ -75,10 +99,13 @@ class ModelOrigin:
             if self._retraces[change.name] >= _MOST_RETRACES and change.name not in self._unread:
                 raise _stale([change])
         now = self._retrace(model, self._unread)
-        if not (now and (now.digest in self._digests or self._are_idle(model, changes, now))):
+        if now and now.digest in self._digests:
+            self._other_ways = []
+        elif not (now and self._are_idle(model, changes, now)):
             raise _stale([c for c in changes if c.name not in self._unread] or changes)
         self._retraces.update(change.name for change in changes)
-        self._digests += [now.digest] if now.digest not in self._digests else []
+        if not self._other_ways and now.digest not in self._digests:
+            self._digests.append(now.digest)
         return now.guards
 
     def _are_idle(self, model: nn.Module, changes: Sequence[Change], now: Retraced) -> bool:
@@ -91,10 +118,13 @@ class ModelOrigin:
             before = self._retrace(model, ())
         if before is None or before.digest == now.digest:
             return before is not None
-        # A switch may pick another way to the same mask. A number might matter at other sizes.
         are_switches = all(is_a(c.new, bool | None) or callable(c.new) for c in changes)
         are_switches &= all(is_a(c.old, bool | None) or c.old is ABSENT for c in changes)
-        return are_switches and before.folded() == now.folded()
+        if are_switches:
+            way = _OtherWay(before.folded, now.folded, _stale(changes))
+            way.check({})  # at the example's sizes
+            self._other_ways.append(way)
+        return are_switches
 
     @contextmanager
     def _as_exported(self, model: nn.Module) -> Iterator[None]:

@@ -42,8 +42,8 @@ class Lineage:
 class ExportedModel(Protocol):
     """The model that a program was exported from in this process."""
 
-    def check_unchanged(self) -> None:
-        """Raise if a Python value or an outside tensor that the program has frozen has changed."""
+    def check_unchanged(self, sizes: Callable[[], Mapping[str, int]]) -> None:
+        """Raise if something that the program has frozen has changed, for a run of these sizes."""
 
     def extra_state(self) -> dict[str, Any]: ...
 

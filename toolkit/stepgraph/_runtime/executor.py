@@ -131,7 +131,7 @@ class Executor:
         """
         body, scope = self._body, self._scope
         if self._program._model:
-            self._program._model.check_unchanged()
+            self._program._model.check_unchanged(lambda: checked_feeds(body, feed)[1])
         names = self._default_fetch if fetch is None else _listed_names(fetch)
         sources = {name: self._source(name) for name in names}
         outputs = [source for source in sources.values() if source in self._outputs]

@@ -5,7 +5,7 @@ That serves an assertion as it serves a branch. The program holds only the side 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,12 +16,12 @@ from torch.fx.node import map_aggregate, map_arg
 from stepgraph._compat.recording import example_of
 from stepgraph._ir.context import Context
 from stepgraph._ir.evaluation import call_op
-from stepgraph._ir.nodes import literals
 from stepgraph._ir.op import is_random
 from stepgraph._ir.ordering import ancestors
 from stepgraph._ir.state.variables import Kind
+from stepgraph._ir.symbolic import SYMBOLIC
 
-from .fakes import CPU, symbolic_sizes_in
+from .fakes import CPU
 from .generators import keeping_generators
 from .python.source import current_line, current_place, refusal
 from .recording import facts, result_of
@@ -88,7 +88,7 @@ def on_example(recorder: Recorder, target: Node) -> Tensor:
             if node.op == "placeholder":
                 values[node] = _input(recorder, node).detach().to(context.device)
                 continue
-            values[node] = _evaluated(node, values, context)
+            values[node] = _evaluated(node, values, context, example_of)
             for used in node.all_input_nodes:
                 if last_use[used] is node:
                     del values[used]
@@ -96,26 +96,27 @@ def on_example(recorder: Recorder, target: Node) -> Tensor:
     return found
 
 
-def made_of_sizes(results: Iterable[Node]) -> dict[Node, Tensor]:
-    """The tensors that come from no input and no draw, such as a causal mask, on the example."""
+def made_of_sizes(results: Iterable[Node], number: Callable[[Any], Any]) -> dict[Node, Tensor]:
+    """The tensors that come from no input and no draw, such as a causal mask.
+
+    `number` gives each dynamic size its value.
+    """
     values: dict[Node, Any] = {}
     for node in sorted(ancestors(results), key=lambda node: facts(node).position):
         if node.op == "placeholder" or is_random(node):
             continue
-        is_known = all(example_of(size) is not None for size in symbolic_sizes_in(literals(node)))
-        if is_known and all(used in values for used in node.all_input_nodes):
-            values[node] = _evaluated(node, values, Context(CPU))
+        if all(used in values for used in node.all_input_nodes):
+            values[node] = _evaluated(node, values, Context(CPU), number)
     return {node: x for node, x in values.items() if isinstance(x, Tensor)}
 
 
-def _evaluated(node: Node, values: Mapping[Node, Any], context: Context) -> Any:
-    arguments = map_aggregate((node.args, node.kwargs), _at_example)
+def _evaluated(
+    node: Node, values: Mapping[Node, Any], context: Context, number: Callable[[Any], Any]
+) -> Any:
+    arguments = map_aggregate(
+        (node.args, node.kwargs), lambda x: number(x) if isinstance(x, SYMBOLIC) else x
+    )
     return call_op(node.target, *map_arg(arguments, values.__getitem__), context)
-
-
-def _at_example(argument: Any) -> Any:
-    is_symbolic = isinstance(argument, torch.SymInt | torch.SymFloat | torch.SymBool)
-    return example_of(argument) if is_symbolic else argument
 
 
 def _input(recorder: Recorder, node: Node) -> Tensor:

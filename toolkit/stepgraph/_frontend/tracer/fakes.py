@@ -5,6 +5,7 @@ All fakes are on the CPU, whatever the model is told: a program names no device.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,12 +16,20 @@ from torch import Tensor
 
 from stepgraph._compat.dispatch import takes
 from stepgraph._compat.fakes import expression_of, fake_dispatch, guards_of, new_symbol
-from stepgraph._compat.recording import memory_of, new_count, new_fake, strict_fake_mode, way_back
+from stepgraph._compat.recording import (
+    memory_of,
+    new_count,
+    new_fake,
+    new_meta,
+    strict_fake_mode,
+    way_back,
+)
 from stepgraph._ir.symbolic import SYMBOLIC, call_on_fakes
 
 from .python.source import current_line
 
 CPU = torch.device("cpu")
+_SEQUENCES, _CONTAINERS = (list, tuple), (list, tuple, dict)
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,10 @@ class Result:
     strides: tuple[Any, ...]
     shares: int | None = None  # the tensor argument whose memory it shares
     is_argument: bool = False  # it is that very argument
+
+    @functools.cached_property
+    def meta(self) -> Tensor:
+        return new_meta(self.dtype, self.shape, self.strides)
 
 
 class Fakes:
@@ -59,7 +72,13 @@ class Fakes:
     def tensor(
         self, dtype: torch.dtype, shape: Sequence[Any], strides: Sequence[Any] | None = None
     ) -> Tensor:
-        return new_fake(self.mode, dtype, shape, _dense(shape) if strides is None else strides)
+        return new_fake(
+            self.mode, new_meta(dtype, shape, _dense(shape) if strides is None else strides)
+        )
+
+    def standing_for(self, result: Result) -> Tensor:
+        """Those of one result share memory, since symbolic strides take long to lay out."""
+        return new_fake(self.mode, result.meta)
 
     def like(self, tensor: Tensor) -> Tensor:
         return self.tensor(tensor.dtype, tensor.shape, tensor.stride())
@@ -103,7 +122,7 @@ class Fakes:
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, Tensor):
         return function(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         items = [map_tensors(function, item) for item in value]
         return items if isinstance(value, list) else tuple(items)
     if isinstance(value, dict):
@@ -112,9 +131,13 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, value)
-    return found
+    found, pending = [], [value]
+    while pending:
+        if isinstance(item := pending.pop(), Tensor):
+            found.append(item)
+        elif isinstance(item, _CONTAINERS):
+            pending += item.values() if isinstance(item, dict) else item
+    return found[::-1]
 
 
 def symbolic_sizes_in(value: Any, depth: int = 3) -> list[Any]:
@@ -132,7 +155,7 @@ def symbolic_sizes_in(value: Any, depth: int = 3) -> list[Any]:
 
 def spelling(size: Any) -> Any:
     """A size in a form that can be hashed and compared without assuming anything of it."""
-    if not isinstance(size, SYMBOLIC):
+    if type(size) not in SYMBOLIC:
         return size
     expression = expression_of(size)
     return int(expression) if expression.is_Integer else expression
@@ -153,7 +176,7 @@ def _dense(shape: Sequence[Any]) -> list[Any]:
 def _key(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.dtype, tuple(map(spelling, value.shape)), tuple(map(spelling, value.stride()))
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return tuple(map(_key, value))
     return type(value), spelling(value)
 

@@ -118,8 +118,9 @@ class Fingerprints:
         """The same whether a causal mask and shared key heads are spelled out or asked for."""
         given = by_name(node.target, node.args, dict(node.kwargs))
         mask = values.get(given["attn_mask"])
-        is_flags = mask is not None and mask.dtype == torch.bool and min(mask.shape[-2:]) > 1
-        if mask is not None and is_flags and mask.equal(torch.ones_like(mask).tril()):
+        is_whole = mask is not None and 1 not in [1, *self._shape(given["attn_mask"])][-2:]
+        is_flags = mask is not None and mask.dtype == torch.bool
+        if mask is not None and is_whole and is_flags and mask.equal(torch.ones_like(mask).tril()):
             given |= {"attn_mask": None, "is_causal": True}
         del given["enable_gqa"]
         heads = [self._unrepeated(given.pop(name)) for name in ("key", "value")]

@@ -37,6 +37,7 @@ from .python.questions import DEVICE_QUESTIONS, is_autocast_enabled
 from .python.source import (
     LeavesTorch,
     current_line,
+    file_of,
     is_incidental,
     is_own,
     is_users,
@@ -51,8 +52,7 @@ _DRAWS_ENTROPY = (
     "draws from the operating system's randomness, as an unseeded generator does, and a program "
     "would repeat that one draw for ever"
 )
-_READS_CLOCK = "decides by the clock, and a program would keep what it showed during export"
-_CLOCK_FIX = "decide outside the model, and make the result a feed"
+_MOST_VISITS = 256  # to one question about the clock; a loop may be waiting for another answer
 _ENVIRON_METHODS = ("os", "collections.abc")  # the modules of `getenv`, and of `get`
 SEED_FIX = "seed outside the model, or keep fixed random numbers in a buffer"
 SETS_SEED = "sets the state of torch's random generator, which a program only draws from"
@@ -118,7 +118,7 @@ class _Patches(TorchPatches):
         self.shadow(namespace, "isinstance", _is_instance)
 
     def before_new_code(self, frame: FrameType) -> None:
-        if is_users(frame.f_code.co_filename):
+        if is_users(file_of(frame)):
             self.builtins(frame.f_globals)
         is_unseeded = frame.f_code in ENTROPY and frame.f_locals.get("a") is None  # as in seed(a)
         if is_unseeded and _draws_for_model(frame):
@@ -127,6 +127,13 @@ class _Patches(TorchPatches):
     def on_truth(self, asker: FrameType, question: Any, answer: bool) -> None:
         if is_users(asker.f_code.co_filename):
             self._recorder.selections.on_question(question, answer)
+
+    def on_reading(self, asker: FrameType, value: Any) -> bool:
+        """What has come of a clock's reading is about to become an ordinary value."""
+        recorder, question = self._recorder, (current_line(), asker.f_lasti)
+        if type(value) is not bool or recorder.next_check(str(question))[1] > _MOST_VISITS:
+            _refuse(recorder, clocks.READS_CLOCK, clocks.CLOCK_FIX)
+        return recorder.answers.timed.setdefault(question, value)
 
     def modules(self, model: nn.Module) -> None:
         paths = {id(module): path for path, module in model.named_modules()}
@@ -208,7 +215,7 @@ class _Patches(TorchPatches):
         self.saved_tensor_hooks(on_hooks)
         self.seeding(lambda *args, **kwargs: _refuse(self._recorder, SETS_SEED, SEED_FIX))
         self.wrap(os, "urandom", entropy)
-        clocks.watch(self, lambda: _refuse(self._recorder, _READS_CLOCK, _CLOCK_FIX))
+        clocks.watch(self, self.on_reading)
         self.unseeded_generators(lambda *_: _refuse(self._recorder, _DRAWS_ENTROPY, DRAW_FIX))
 
     def environment(self, around: Surroundings) -> None:

@@ -95,7 +95,7 @@ class Recorder(TorchDispatchMode):
 
     def fresh(self, result: Result, node: Node, requires_grad: bool = False) -> Tensor:
         """A tensor for the model, with memory of its own, that stands for `node`."""
-        tensor = self.fakes.tensor(result.dtype, result.shape, result.strides)
+        tensor = self.fakes.standing_for(result)
         tensor.requires_grad = requires_grad and has_gradients(result.dtype)
         return self.bind(tensor, Value(tensor, node))
 

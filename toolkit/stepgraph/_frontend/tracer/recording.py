@@ -63,7 +63,7 @@ def has_gradients(dtype: torch.dtype) -> bool:
 
 class Recording:
     def __init__(self, fakes: Fakes) -> None:
-        self.fakes, self.graph = fakes, Graph()
+        self.fakes, self._graph = fakes, Graph()  # it stays empty: `position` orders the nodes
         self.where = Info()  # the module and the regions that the model is in
         self._detached: dict[Node, Node] = {}
         self._count = 0
@@ -135,6 +135,6 @@ class Recording:
 
     def _node(self, kind: str, target: Any, args: Any, kwargs: Any, about: Facts) -> Node:
         about.position = self._count = self._count + 1
-        node = self.graph.create_node(kind, target, tuple(args), kwargs, name=f"n{self._count}")
+        node = Node(self._graph, f"n{self._count}", kind, target, tuple(args), kwargs)
         node.meta["facts"] = about
         return node

@@ -24,11 +24,17 @@ _LARGEST_SMALL = 16
 _MOST_TRACES = 3  # for each dimension beyond its size 1, and for their combinations
 
 
+def trace_at(sizes: Point, tracer: Tracer, dimensions: Dimensions, answers: Answers) -> Trace:
+    fakes, types = Fakes(), dimensions.feed_types()
+    feeds = {feed: fakes.tensor(t.dtype, t.shape_at(sizes)) for feed, t in types.items()}
+    return tracer.trace(fakes, feeds, answers)
+
+
 def conditions_down_to_one(
     tracer: Tracer, trace: Trace, dimensions: Dimensions, answers: Answers
 ) -> list[Size]:
     """What the sizes must satisfy for `trace` to be what the model does."""
-    dims, types = dimensions.dims, dimensions.feed_types()
+    dims = dimensions.dims
     # Each condition, with the points at which it need not hold.
     exempt: dict[Size, list[Point]] = {condition: [] for condition in dimensions.conditions}
 
@@ -36,10 +42,9 @@ def conditions_down_to_one(
         return [c for c in exempt if not _holds(c, exempt[c], {**dims, **point})]
 
     def admit(point: Point) -> bool:
-        sizes, fakes = {**dims, **point}, Fakes()
-        feeds = {feed: fakes.tensor(t.dtype, t.shape_at(sizes)) for feed, t in types.items()}
+        sizes = {**dims, **point}
         try:
-            again = Fingerprints(tracer.trace(fakes, feeds, answers))
+            again = Fingerprints(trace_at(sizes, tracer, dimensions, answers))
             if Fingerprints(trace, dimensions.values(sizes)).difference(again) is not None:
                 return False
         except (StepgraphError, ZeroDivisionError):  # the model itself cannot take that size

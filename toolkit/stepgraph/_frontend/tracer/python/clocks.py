@@ -1,57 +1,148 @@
-"""The user's code may time itself while it is traced, but may not decide anything by the time."""
+"""The user's code may time itself and log the time, but its program may not depend on the clock.
+
+A clock gives that code a reading, and so does all that is computed from one. Each truth value that
+comes of a reading is a question, and export tries both answers.
+"""
 
 from __future__ import annotations
 
+import datetime
+import dis
 import functools
+import inspect
+import math
+import operator
 import sys
 import time
+import timeit
 from collections.abc import Callable
 from contextvars import ContextVar
+from types import FrameType, ModuleType
 from typing import Any
+
+from torch import Tensor
 
 from stepgraph._compat.patches import Patches
 
-from .source import is_own
+from .places import is_a
+from .source import is_incidental, is_own
 
-_on_decision = ContextVar[Callable[[], object] | None]("on_decision", default=None)
+READS_CLOCK = "decides by the clock, and a program would keep what it showed during export"
+CLOCK_FIX = "decide outside the model, and make the result a feed; print a time as f'{t:.0f}'"
+# Gets the asking frame and what a reading has become there, and returns what that frame is told.
+Judge = Callable[[FrameType, Any], Any]
+_judge = ContextVar[Judge | None]("judge", default=None)
 
 
-def watch(patches: Patches, on_decision: Callable[[], object]) -> None:
-    """Calls `on_decision` when a time becomes a truth value or an integer."""
-    patches.callback(_on_decision.reset, _on_decision.set(on_decision))
-    for name, clock in _CLOCKS.items():
-        patches.set(time, name, STAND_INS[id(clock)])
+def watch(patches: Patches, judge: Judge) -> None:
+    patches.callback(_judge.reset, _judge.set(judge))
+    for module in (time, timeit, datetime):
+        patches.callback(setattr, module, "__class__", type(module))
+        module.__class__ = _WithClocks
 
 
 def _is_watched() -> bool:
     """Whether the caller's caller is the user's own code, in a trace."""
-    return _on_decision.get() is not None and is_own(sys._getframe(2).f_code.co_filename)
+    return _judge.get() is not None and is_own(sys._getframe(2).f_code.co_filename)
 
 
-def _read(clock: Callable[[], float]) -> float:
-    return _Reading(clock()) if _is_watched() else clock()
+class _WithClocks(ModuleType):
+    """Other code and other threads still find the originals, and so can pickle or subclass them."""
+
+    def __getattribute__(self, name: str) -> Any:
+        found = super().__getattribute__(name)
+        return STAND_INS.get(id(found), found) if _is_watched() else found
 
 
-class _Reading(float):
-    """A time, or a number that was computed from one."""
+class _Reading:
+    """It is no subclass of float, whose value C code would take without a word."""
 
-    def _computed(self, method: str, *others: Any) -> Any:
-        result = getattr(float, method)(self, *others)
-        if isinstance(result, int) and _is_watched() and (on_decision := _on_decision.get()):
-            on_decision()
-        return _Reading(result) if type(result) is float else result
+    __slots__ = ("_value",)
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _Reading(getattr(self._value, name))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _compute(self._value, *args, **kwargs)
+
+    def __iter__(self) -> Any:
+        return map(_Reading, self._value)
+
+    def __format__(self, form: str) -> str:
+        return format(self._value, form)
+
+    def __repr__(self) -> str:
+        return repr(self._value)
+
+    def __str__(self) -> str:
+        return str(self._value)
 
 
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
-_UNARY = ("neg", "abs", "round", "int", "floor", "ceil", "bool")
-_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-for _name in (*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), *_UNARY, *_COMPARISONS):
-    setattr(_Reading, f"__{_name}__", functools.partialmethod(_Reading._computed, f"__{_name}__"))
+def _plain(value: Any) -> Any:
+    return value._value if is_a(value, _Reading) else value
 
-_CLOCKS = {
-    name + unit: getattr(time, name + unit)
-    for name in ("time", "monotonic", "perf_counter", "process_time")
-    for unit in ("", "_ns")
+
+def _compute(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    result = function(*map(_plain, args), **{key: _plain(x) for key, x in kwargs.items()})
+    judge, asker = _judge.get(), sys._getframe(1)
+    while asker.f_globals is globals() and asker.f_back:
+        asker = asker.f_back
+    if judge and not is_incidental(asker):
+        is_text = asker.f_code.co_code[asker.f_lasti] == _BINARY_OP and function in _NUMBERS
+        if is_a(result, bool | Tensor) or (function in _NUMBERS and not is_text):
+            return judge(asker, result)
+        return result if is_text else _Reading(result)
+    return result
+
+
+def _define(name: str, function: Callable[..., Any]) -> None:
+    setattr(_Reading, f"__{name}__", lambda *args: _compute(function, *args))
+
+
+_NUMBERS = (int, float, operator.index, hash)  # Python takes no stand-in for their results
+_BINARY_OP = dis.opmap["BINARY_OP"]  # which asks for one only in `"%d" % reading`
+for _function in (*_NUMBERS, bool, abs, round, divmod, math.floor, math.ceil):
+    _define(_function.__name__, _function)
+for _name in ("neg", "getitem", "contains", "lt", "le", "gt", "ge", "eq", "ne"):
+    _define(_name, getattr(operator, _name))
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    _define(_name, _function := getattr(operator, _name))
+    _define(f"r{_name}", functools.partial(lambda f, a, b: f(b, a), _function))
+
+
+def _read(clock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return _compute(clock, *args, **kwargs) if _is_watched() else clock(*args, **kwargs)
+
+
+class _InPlaceOfBase(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, cls.__bases__)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if any(is_a(x, _Reading) for x in (*args, *kwargs.values())):
+            return _compute(cls.__bases__[0], *args, **kwargs)
+        return cls.__bases__[0](*args, **kwargs)
+
+
+def _with_clocks(kind: type) -> type:
+    clocks = (name for name in ("now", "utcnow", "today", "fromtimestamp") if hasattr(kind, name))
+    methods = {name: staticmethod(functools.partial(_read, getattr(kind, name))) for name in clocks}
+    return _InPlaceOfBase(kind.__name__, (kind,), methods)
+
+
+_CLOCK_WORDS = ("time", "monotonic", "perf_counter")
+_CLOCKS = [x for name, x in vars(time).items() if any(word in name for word in _CLOCK_WORDS)]
+# By the originals' ids, for code that has imported one.
+STAND_INS: dict[int, Any] = {
+    **{id(x): functools.partial(_read, x) for x in _CLOCKS if inspect.isbuiltin(x)},
+    **{id(x): _with_clocks(x) for x in (datetime.date, datetime.datetime, datetime.timedelta)},
 }
-# By the originals' ids, for code that has imported a clock.
-STAND_INS = {id(clock): functools.partial(_read, clock) for clock in _CLOCKS.values()}

@@ -30,7 +30,15 @@ from stepgraph._ir.symbolic import SYMBOLIC
 
 from . import places
 from .places import CONTAINERS, PLAIN, Entries, Place, is_a
-from .source import is_incidental, is_own, is_users, is_users_class, is_users_module, refusal
+from .source import (
+    file_of,
+    is_incidental,
+    is_own,
+    is_users,
+    is_users_class,
+    is_users_module,
+    refusal,
+)
 
 LARGEST_CONTAINER = 10_000  # a longer one is data: it is watched, but not entered
 _OPAQUE = (*PLAIN, *SYMBOLIC, enum.Enum, logging.Logger, random.SystemRandom)
@@ -65,6 +73,17 @@ def names_in(code: types.CodeType) -> Names:
 
     attributes = of("_ATTR", "_METHOD", "_CONST", "IMPORT_FROM")
     return Names(attributes, of("_GLOBAL"), of("STORE_ATTR"), of("IMPORT_NAME"))
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
 
 
 class Surroundings:
@@ -160,25 +179,19 @@ class Surroundings:
             on_new(frame)
             return code not in ENTROPY
 
-        collects = gc.isenabled()
-        gc.disable()  # finalizers are not the model's code
-        try:
-            with listening(on_call):
-                yield
-        finally:
-            if collects:
-                gc.enable()
+        with without_collections(), listening(on_call):  # finalizers are not the model's code
+            yield
 
     def _before_first_run(self, frame: types.FrameType) -> None:
-        code = frame.f_code
+        code, file = frame.f_code, file_of(frame)
         self._ran[id(code)] = code
         is_method = code.co_argcount and code.co_varnames[0] == "self"
-        if is_users(code.co_filename):
+        if is_users(file):
             self._note_globals(frame.f_globals, names_in(code))
         elif not (is_method and self._is_reached(frame.f_locals.get("self"))):
             return
         names = names_in(code)
-        if is_own(code.co_filename):
+        if is_own(file):
             self.computes_names |= bool(_COMPUTED_NAMES & (names.attributes | names.globals))
             self._assigned |= names.assigned
             if _FINDS_MODULES & (names.attributes | names.globals):

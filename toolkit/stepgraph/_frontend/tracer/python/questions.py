@@ -37,6 +37,7 @@ class Question(Enum):
     # Is this being compiled? The user's own code hears no, unless it then leaves torch's ops.
     COMPILING = "compiling"
     # Libraries hear yes at first: they then leave out their shortcuts that depend on data.
+    # They hear no if that leaves out a guard.
     LIBRARY_COMPILING = "library compiling"
 
 
@@ -48,6 +49,7 @@ class Answers:
     asked: dict[Question, str] = field(default_factory=dict)  # with the first line that did
     decided: dict[CheckKey, bool] = field(default_factory=dict)  # the questions about data
     waived: set[CheckKey] = field(default_factory=set)  # those whose answer does not matter
+    timed: dict[tuple[str, int], bool] = field(default_factory=dict)  # those about the clock
 
     def changing(self, *questions: Question) -> Answers | None:
         """With the second answer to the first of these that was asked, if there is one."""
@@ -56,7 +58,8 @@ class Answers:
         return Answers(self.device, self.example, changed, {**self.asked}) if found else None
 
     def was_told_eager(self) -> bool:
-        return Question.COMPILING in self.asked.keys() - self.changed
+        told_own = Question.COMPILING in self.asked.keys() - self.changed
+        return told_own or Question.LIBRARY_COMPILING in self.changed
 
     def is_first(self, question: Question) -> bool:
         """Whether the question gets its first answer."""

@@ -39,6 +39,12 @@ def is_own(file: str) -> bool:
     return is_users(file) and "-packages" + os.sep not in file
 
 
+def file_of(frame: FrameType) -> str:
+    """A method that `dataclass` has written belongs to its class's file."""
+    file = frame.f_code.co_filename
+    return frame.f_globals.get("__file__") or file if file == "<string>" else file
+
+
 def is_users_module(module: ModuleType) -> bool:
     file = vars(module).get("__file__")
     package = str(vars(module).get("__name__")).partition(".")[0]
