@@ -22,6 +22,7 @@ from ._optimizers.optimizers import Adam, AdamW, Lamb, Sgd
 from ._padding.skip_padding import SkipPadding
 from ._parallel.tensor_parallel import TensorParallel
 from ._precision.amp import Amp
+from ._precision.float8 import Float8
 from ._precision.loss_scale import LossScale
 from ._simplify.channels_last import ChannelsLast
 from ._simplify.simplify import Simplify
@@ -37,6 +38,7 @@ __all__ = [
     "ClipByGlobalNorm",
     "ExpertParallel",
     "FeedGradients",
+    "Float8",
     "FuseAdapters",
     "FuseAttention",
     "FuseBatchNorm",

@@ -20,6 +20,7 @@ from ._optimizers.fuse_optimizer import FuseOptimizer
 from ._options import Patterns, refuse
 from ._padding.skip_padding import SkipPadding
 from ._precision.amp import Amp
+from ._precision.float8 import Float8
 from ._precision.loss_scale import LossScale
 from ._simplify.channels_last import ChannelsLast
 from ._simplify.simplify import Simplify
@@ -38,17 +39,18 @@ def training(
 ) -> list[Pass]:
     """The passes that turn a forward program into a fast training step, in order.
 
-    `precision` is "fp32", "bf16" or "fp16", which brings a dynamic loss scale. `weight` and
-    `freeze` go to Backward, and the module patterns `recompute` to Recompute. With the default
-    weight, merged runs and ranks equal one large batch; None takes the mean of their means. The
-    result is a plain list, to apply as it is or to edit.
+    `precision` is "fp32", "bf16", "fp16", which brings a dynamic loss scale, or "fp8", which is
+    bf16 with Float8. `weight` and `freeze` go to Backward, and the module patterns `recompute` to
+    Recompute. With the default weight, merged runs and ranks equal one large batch; None takes the
+    mean of their means. The result is a plain list, to apply as it is or to edit.
     """
-    if precision not in ("fp32", "bf16", "fp16"):
-        refuse("training", "precision", precision, "'fp32', 'bf16' or 'fp16'")
+    if precision not in ("fp32", "bf16", "fp16", "fp8"):
+        refuse("training", "precision", precision, "'fp32', 'bf16', 'fp16' or 'fp8'")
     if not isinstance(optimizer, Pass) or optimizer.phase not in (Phase.OPTIMIZER, Phase.ANY):
         refuse("training", "optimizer", optimizer, "an optimizer pass, such as Lamb(1e-3)")
     passes: list[Pass | None] = [
-        Amp(precision) if precision != "fp32" else None,
+        Amp("bf16" if precision == "fp8" else precision) if precision != "fp32" else None,
+        Float8() if precision == "fp8" else None,
         Simplify(),
         FusePatterns() if any_op_has_a_pattern() else None,
         FuseMoe(),

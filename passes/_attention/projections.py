@@ -68,9 +68,9 @@ class Projection:
         """The first two operands of packed_attention. `known` has the angles of earlier layers."""
         layer, rotation, (*rows, queries, keys, width) = self.layer, self.rotation, self.sizes
         # Attention's backward can sum the gradient of a bias only if nothing lies between.
-        bias = None if self.norms or rotation.cos or layer.b else layer.bias
+        bias = None if self.norms or rotation.cos or not layer.is_plain else layer.bias
         packed = layer.node
-        if not layer.b:
+        if layer.is_plain:
             with draft.before(layer.node):
                 own = draft.emit(aten.detach.default, bias) if bias else layer.bias
                 x = with_rows(draft, layer.x, tuple(rows))

@@ -10,6 +10,7 @@ from torch.fx import Node
 from stepgraph.ir import (
     Dim,
     Draft,
+    Op,
     annotate,
     arguments,
     info,
@@ -21,7 +22,7 @@ from stepgraph.ir import (
     tensor_type,
     value_type,
 )
-from stepgraph.ops import adapted_linear, split_linear
+from stepgraph.ops import adapted_linear, float8_linear, split_linear
 
 aten = torch.ops.aten
 SPLITS = ("split", "split_with_sizes", "chunk")
@@ -45,7 +46,7 @@ class Dense:
 
     @staticmethod
     def at(node: Node) -> Dense | None:
-        if node.target is adapted_linear:
+        if node.target in (adapted_linear, float8_linear):
             return Dense(node, **arguments(node))
         if node.target not in _SPELLINGS or not is_float(node):
             return None
@@ -91,6 +92,20 @@ class Dense:
         along_last = arguments(node)["dim"] in (-1, len(tensor_type(operand(node)).shape) - 1)
         return Dense.feeding(operand(node)) if along_last else None
 
+    @property
+    def is_float8(self) -> bool:
+        return self.node.target is float8_linear
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `aten.linear` can stand in for it."""
+        return not (self.b or self.is_float8)
+
+    @property
+    def adapted_op(self) -> Op:
+        """What computes it with an adapter."""
+        return float8_linear if self.is_float8 else adapted_linear
+
     def linear_weight(self, draft: Draft) -> Node:
         """The weight as `aten.linear` takes it."""
         return draft.emit(aten.t.default, self.weight) if self.transposed else self.weight
@@ -99,7 +114,7 @@ class Dense:
         """Take the bias out of the layer, for the caller to add."""
         if not self.bias:
             return None
-        if self.b:
+        if not self.is_plain:
             set_argument(self.node, "bias", None)
         else:
             self.node.target = aten.mm.default if self.transposed else aten.linear.default

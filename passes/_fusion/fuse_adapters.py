@@ -17,7 +17,6 @@ from stepgraph.ir import (
     operand,
     tensor_type,
 )
-from stepgraph.ops import adapted_linear
 from stepgraph.passes._calls import explaining_calls
 
 from .dense_layers import Dense, are_treated_alike, reshapes_rows, with_rows
@@ -55,17 +54,17 @@ def _fuse(draft: Draft, total: Node) -> Node | str | None:
     ):
         return None
     for side in 0, 1:
-        base, plain = _scaled_layer(operand(total, side), alpha if side else 1)
-        up, scale = _scaled_layer(operand(total, 1 - side), 1 if side else alpha)
+        base, plain = scaled_layer(operand(total, side), alpha if side else 1)
+        up, scale = scaled_layer(operand(total, 1 - side), 1 if side else alpha)
         if not (base and up) or base == up or plain != 1 or up.bias:
             continue
-        down, scale = _scaled_layer(up.x, scale)
+        down, scale = scaled_layer(up.x, scale)
         if down and not down.bias and _width(up.x) < min(_width(base.x), _width(total)):
             return _adapted(draft, total, base, down, up, scale)
     return None
 
 
-def _scaled_layer(node: Node, scale: float) -> tuple[Dense | None, float]:
+def scaled_layer(node: Node, scale: float) -> tuple[Dense | None, float]:
     """The plain layer whose result reaches `node` alone, and `scale` times its factor there."""
     while len(node.users) == 1:
         if step := constant_factor(node):
@@ -84,15 +83,17 @@ def _adapted(
     nodes = base.node, down.node, up.node, total
     if len({tensor_type(node).dtype for node in nodes[:3]}) > 1:
         return "its dtype is not its layer's"
+    if not (down.is_plain and up.is_plain):
+        return "it has float8 operands itself"
     if not are_treated_alike(*nodes):
         return "autocast or a checkpoint sets it apart from its layer"
     rows, b = tensor_type(total).shape[:-1], up.linear_weight(draft)
     b = b if scale == 1 else draft.emit(aten.mul.Tensor, b, scale)
     layer = with_rows(draft, base.x, rows), base.linear_weight(draft), base.bias
     if _origin(base.x) is _origin(down.x):
-        fused = draft.emit(adapted_linear, *layer, down.linear_weight(draft), b)
+        fused = draft.emit(base.adapted_op, *layer, down.linear_weight(draft), b)
     else:
-        fused = draft.emit(adapted_linear, *layer, None, b, with_rows(draft, down.node, rows))
+        fused = draft.emit(base.adapted_op, *layer, None, b, with_rows(draft, down.node, rows))
     return draft.cast(absorbing(fused, nodes), tensor_type(total).dtype)
 
 

@@ -121,8 +121,8 @@ def _trunk(layer: Node) -> list[Node]:
 
 
 def _why_not(layer: Dense, trunk: list[Node], readers: list[L.Reader] | None) -> str:
-    if layer.b:
-        return "its layer has an adapter"
+    if not layer.is_plain:
+        return f"its layer has {'an adapter' if layer.b else 'float8 operands'}"
     if not readers:
         return "something needs whole rows of its logits, or class weights, or soft targets"
     choosers = [reader for reader in readers if reader.target]

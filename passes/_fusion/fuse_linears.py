@@ -22,7 +22,14 @@ from stepgraph.ir import (
     tensor_type,
     uncast,
 )
-from stepgraph.ops import MOST_PARTS, adapted_linear, bias_activation, gated_mlp, mlp, split_linear
+from stepgraph.ops import (
+    MOST_PARTS,
+    bias_activation,
+    gated_activation,
+    gated_mlp,
+    mlp,
+    split_linear,
+)
 from stepgraph.passes._autodiff.gradient_paths import gradient_paths, is_scalar, results
 from stepgraph.passes._calls import explaining_calls
 
@@ -66,7 +73,8 @@ def _siblings(draft: Draft) -> list[list[Dense]]:
             owner = variable and draft.body.variables[variable.source or variable.name]
             # Joined to a trained weight, a frozen one would have its gradient computed too.
             trained = owner and owner.trainable
-            key = (layer.x, layer.transposed, trained, about.full_precision, about.checkpoint)
+            treatment = about.full_precision, about.checkpoint, layer.is_float8
+            key = (layer.x, layer.transposed, trained, *treatment)
             groups.setdefault(key, []).append(layer)
     # Joined to a layer that gets a gradient, one that gets none would get zeros, and then decay.
     candidates = [(key, layer) for key, group in groups.items() for layer in group if group[1:]]
@@ -142,9 +150,9 @@ def _merge(draft: Draft, layers: list[Dense]) -> int:
             bias = draft.emit(aten.cat.default, biases)
         # An earlier merge may have replaced their inputs.
         layers = [Dense.at(layer.node) or layer for layer in layers]
-        if any(layer.b for layer in layers):
-            adapter = _joined_adapters(draft, layers, widths)
-            whole = draft.emit(adapted_linear, layers[0].x, weight, bias, *adapter)
+        if not all(layer.is_plain for layer in layers):
+            adapter = _joined_adapters(draft, layers, widths) if any(x.b for x in layers) else []
+            whole = draft.emit(first.adapted_op, layers[0].x, weight, bias, *adapter)
             absorbing(whole, [layer.node for layer in layers])
             results = draft.emit_many(aten.split_with_sizes.default, whole, widths, -1)
         else:
@@ -199,7 +207,7 @@ def _join_slices(draft: Draft, node: Node) -> bool:
 def _absorb_split(draft: Draft, node: Node) -> bool:
     """A layer that the model already merged, and splits along its last dimension."""
     layer = Dense.split_by(node)
-    if not layer or layer.b or len(widths := part_widths(node)) > MOST_PARTS:
+    if not (layer and layer.is_plain) or len(widths := part_widths(node)) > MOST_PARTS:
         return False
     with draft.before(layer.node):
         x = with_rows(draft, layer.x, tensor_type(operand(node)).shape[:-1])
@@ -239,12 +247,18 @@ def _fuse_gated_mlp(draft: Draft, activation: Node, name: str) -> bool:
         return False
     private = len(split.users) == 2 and len(gate.users) == len(other.users) == 1
     between = [activation, product]
+    if private and first.is_float8:  # lowering puts the next layer's casts into the gate's kernel
+        with draft.before(product):
+            fused = draft.emit(gated_activation, operand(split), name, item_index(gate))
+        draft.fused([*between, first.node], "MLP", gated_activation)
+        draft.replace(product, absorbing(fused, between))
+        return True
     return private and _fuse_layers(draft, gated_mlp, first, between, name, item_index(gate))
 
 
 def _fuse_layers(draft: Draft, op: Any, first: Dense, between: list[Node], *options: Any) -> bool:
     second = Dense.reading(between[-1])
-    if not second or first.low or second.low:
+    if not second or any(layer.low or layer.is_float8 for layer in (first, second)):
         return False
     if not are_treated_alike(first.node, *between, second.node):
         return False

@@ -106,6 +106,8 @@ def _why_not(activation: Node, firsts: list[Node], between: list[Node], second: 
         return "a value between its layers is read elsewhere too"
     if any(layer and layer.low for layer in map(Dense.at, (*firsts, second))):
         return "one of its adapters has an input of its own, as with dropout"
+    if any(layer and layer.is_float8 for layer in map(Dense.at, (*firsts, second))):
+        return "a layer of it has float8 operands, and so a matmul of its own"
     if not are_treated_alike(*firsts, *between, second):
         return "autocast or a checkpoint sets its layers apart"
     return "its first layer's result is not split into a gate and a value of one width"

@@ -52,6 +52,7 @@ class TensorParallel(Pass):
 
     phase: ClassVar[Phase] = Phase.FORWARD
     provides: ClassVar[str] = "a tensor axis"
+    precedes: ClassVar[tuple[str, ...]] = ("Float8",)
 
     def __post_init__(self) -> None:
         check_count(self, "size")

@@ -9,6 +9,8 @@ from stepgraph._ops.batch_norm import fused_batch_norm, pool_fits_kernel
 from stepgraph._ops.cross_entropy import linear_cross_entropy, linear_token_losses, reduce_losses
 from stepgraph._ops.custom_gradient import custom_gradient
 from stepgraph._ops.dropout import dropout_mask
+from stepgraph._ops.float8 import MULTIPLE as FLOAT8_MULTIPLE
+from stepgraph._ops.float8 import float8_linear
 from stepgraph._ops.group_norm import fused_group_norm
 from stepgraph._ops.linear import (
     ACTIVATIONS,
@@ -18,6 +20,7 @@ from stepgraph._ops.linear import (
     split_linear,
 )
 from stepgraph._ops.mlp import gated_mlp, mlp
+from stepgraph._ops.mlp.gate import gated_activation
 from stepgraph._ops.moe import moe_combine, moe_dispatch, moe_route
 from stepgraph._ops.moe.expert_parallel import return_tokens, send_tokens
 from stepgraph._ops.moe.fused_moe import (

@@ -69,6 +69,8 @@ class Op:
     dropout: str | None = None
     # What one rounding can flip: its gradient, as at a ReLU, or its value too, as in a top-k.
     discontinuous: Literal["gradient", "value"] | None = None
+    # Its result is large and cheap, so the backward computes it again and nothing keeps it.
+    transient: bool = False
     # Run as it is, between compiled segments, rather than traced: it launches a kernel on flat
     # buffers or talks to other ranks. Such an op needs `infer`, and has no gradient. It alone may
     # write into its arguments, and only into flat buffers, which it then returns.

@@ -10,6 +10,7 @@ import torch
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.nodes import is_float, tensor_type
+from stepgraph._ops.float8 import float8_linear
 
 
 def choose_device(device: torch.device | str | None) -> torch.device:
@@ -36,6 +37,17 @@ def choose_device(device: torch.device | str | None) -> torch.device:
     return torch.device(
         "cuda", int(local_rank) % count if local_rank else torch.cuda.current_device()
     )
+
+
+def check_float8(body: Body, device: torch.device) -> None:
+    if device.type != "cuda" or (capability := torch.cuda.get_device_capability(device)) >= (8, 9):
+        return
+    if body.graph.find_nodes(op="call_function", target=float8_linear):
+        raise StepgraphError(
+            "The program has Float8's matmuls, for which a GPU of compute capability {}.{} has no "
+            "instructions.".format(*capability),
+            "use precision='bf16', or a GPU of compute capability 8.9 or later, such as an H100",
+        )
 
 
 def usable_backend(name: str, body: Body, device: torch.device) -> str:

@@ -28,7 +28,7 @@ from . import failures
 from .backends import ReferenceBackend, check_backend, make_backend
 from .checkpoints import contents, loading, saving
 from .checkpoints.reader import as_folder
-from .devices import choose_device, usable_backend
+from .devices import check_float8, choose_device, usable_backend
 from .distributed import groups, initial_state, startup
 from .distributed.collective_check import CollectiveCheck
 from .distributed.communicator import Communicator, DistributedStorage
@@ -77,6 +77,7 @@ class Executor:
         check_backend(backend)
         self._program, self._body = program, program._body
         self._device = choose_device(device)
+        check_float8(self._body, self._device)
         backend = usable_backend(backend, self._body, self._device)
         self._scope = Scope() if scope is None else scope
         with failures.reading("Executor()"), self._running(), self._scope._admitting():

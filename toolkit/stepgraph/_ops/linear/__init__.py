@@ -49,7 +49,7 @@ def check_adapter(weight: Tensor, a: Tensor | None, b: Tensor | None) -> None:
         raise ValueError("its adapter does not fit its weight")
 
 
-def _check_adapted(
+def check_adapted(
     x: Tensor, weight: Tensor, a: Tensor | None, b: Tensor, low: Tensor | None
 ) -> None:
     if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:] or (a is None) == (low is None):
@@ -68,7 +68,7 @@ def adapter_flops(x: Tensor, *matrices: Tensor | None) -> int:
     precision="half",
     sharding="x: ... _, weight: n _, bias: n, b: n _, low: ... _ -> ... n",
     flops=lambda x, weight, a, b: adapter_flops(x, weight, a, b),
-    check=_check_adapted,
+    check=check_adapted,
 )
 def adapted_linear(
     x: Tensor,

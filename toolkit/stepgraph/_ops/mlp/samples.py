@@ -16,6 +16,7 @@ from stepgraph._ops.linear.samples import adapter
 from stepgraph._ops.samples import Sample, column_major, randn, samples
 
 from . import gated_mlp, mlp
+from .gate import gated_activation
 
 
 def _stock(
@@ -96,3 +97,9 @@ def _halves_that_end_inside_a_tile(dtype: torch.dtype, large: bool) -> Iterator[
         yield from _in_both_layouts(_operands(dtype, [3, 1111], (456, 264), 17 * 64, parts=2), gate)
     for rows in [0], [], [129]:
         yield from _with_frozen_or_absent(_operands(dtype, rows, (8, 16), 128, parts=2), "silu", 0)
+
+
+@samples(gated_activation)
+def _either_half(dtype: torch.dtype) -> Iterator[Sample]:
+    for index, activation in enumerate(ACTIVATIONS):
+        yield Sample(randn(dtype, 3, 7, 2 * 1100), activation, index % 2)

@@ -1,0 +1,96 @@
+"""The linear layers that can do with fewer bits, told from the others by their place in a graph."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter
+from collections.abc import Collection, Mapping
+
+import torch
+from torch.fx import Node
+
+from stepgraph.ir import (
+    Draft,
+    Kind,
+    Variable,
+    descendants,
+    info,
+    is_bind,
+    is_float,
+    is_precision_cast,
+    items,
+    op_name,
+    operand,
+    tensor_type,
+)
+from stepgraph.passes._fusion.dense_layers import Dense, permutation
+from stepgraph.passes._fusion.fuse_adapters import scaled_layer
+from stepgraph.passes._options import Patterns, select_modules
+
+aten = torch.ops.aten
+# What these have fused no longer shows the model's layers, as the baseline still does.
+FUSIONS = (
+    *("FuseMoe", "FuseAdapters", "FuseCrossEntropy", "FuseNorm", "FuseLinears", "FuseAttention"),
+    "SkipPadding",
+)
+_CHOICES = {"topk", "sort", "argsort", "argmax", "multinomial", "moe_route"}
+_OVER_CLASSES = {"softmax", "log_softmax", "logsumexp", "cross_entropy", "sharded_cross_entropy"}
+
+
+def linear_layers(draft: Draft, skip: Patterns) -> dict[Dense, str]:
+    """Each layer with learned weights, and the reason to leave it as it is, if there is one."""
+    body, skipped = draft.body, select_modules(draft.body, skip, "skip")
+    state = body.placeholders()
+    varying = descendants(node for name, node in state.items() if name in body.feeds)
+    learned = descendants(node for node in state.values() if parameter_of(draft, node))
+    found = filter(None, map(Dense.at, draft.step.nodes))
+    layers = {x.node: x for x in found if x.weight in learned and x.weight not in varying}
+    adapters = {node for up in layers.values() for node in _adapter_ending_in(up)}
+
+    def reason(layer: Dense) -> str:
+        if not skipped.isdisjoint(info(layer.node).modules):
+            return "named by skip"
+        return "part of an adapter" if layer.node in adapters else _role(layer, layers, varying)
+
+    return {layer: reason(layer) for layer in layers.values()}
+
+
+def note_left(draft: Draft, reasons: Collection[str]) -> None:
+    for reason, count in Counter(filter(None, reasons)).items():
+        draft.note(f"{count} left as {reason}")
+
+
+def parameter_of(draft: Draft, weight: Node) -> Variable | None:
+    """The parameter that a weight is, perhaps cast or transposed."""
+    while is_precision_cast(weight) or permutation(weight) or weight.target is aten.t.default:
+        weight = operand(weight)
+    found = draft.body.variables.get(info(weight).name) if weight.op == "placeholder" else None
+    found = draft.variable(str(found.source)) if found and found.kind is Kind.COPY else found
+    return found if found and found.kind is Kind.PARAMETER else None
+
+
+def _adapter_ending_in(up: Dense) -> list[Node]:
+    """Two layers with nothing between them, and a narrow middle."""
+    if not (down := scaled_layer(up.x, 1)[0]):
+        return []
+    rank, *ends = (tensor_type(node).shape[-1] for node in (up.x, down.x, up.node))
+    return [down.node, up.node] if all(rank < end for end in ends) else []  # type: ignore[operator]
+
+
+def _role(layer: Dense, layers: Mapping[Node, Dense], varying: Collection[Node]) -> str:
+    """It follows the layer's result until that meets another layer, or other activations."""
+    own, pending, is_last = {layer.node}, sorted(layer.node.users), True
+    while pending:
+        node = heapq.heappop(pending)
+        others = (n for n in node.all_input_nodes if n not in own and n in varying)
+        is_last &= node not in layers
+        if node not in own and node not in layers and not any(map(is_float, others)):
+            own.add(node)
+            for user in node.users:
+                heapq.heappush(pending, user)
+    names = {op_name(node.target) for node in own}
+    names |= {"argmax" for node in own if node.target is aten.max.dim and 1 in items(node)}
+    is_returned = any(is_bind(node) and tensor_type(operand(node)).shape for node in own)
+    if is_last and (is_returned or names & _OVER_CLASSES) and not names & _CHOICES - {"argmax"}:
+        return "a head"
+    return "a router" if names & _CHOICES else ""
