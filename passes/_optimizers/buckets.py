@@ -29,6 +29,7 @@ class Treatment:
     split_axis: str | None
     shard_axis: str | None
     form: Hashable  # their shape and memory order, if the update needs whole tensors
+    encodings: tuple[str | None, ...]  # of the master and of the moments, if the state is small
 
 
 @dataclass
@@ -39,14 +40,20 @@ class BucketPlan:
     count: int = 0
 
     def declare(
-        self, draft: Draft, suffix: str, *, sharded: bool, dtype: torch.dtype | None = None
+        self,
+        draft: Draft,
+        suffix: str,
+        *,
+        sharded: bool,
+        dtype: torch.dtype | None = None,
+        encoding: str | None = None,
     ) -> Node:
         """Declare the buffer that holds `MEMBER + suffix` of each member, and read it."""
         members = tuple(member + suffix for member in self.members)
         axis = self.treatment.shard_axis if sharded else None
         placements = Placements({axis: FlatShard()} if axis else {})
         dtype, whole = dtype or self.treatment.dtype, self.treatment.form is not None
-        buffer = FlatBuffer(self.name + suffix, dtype, members, placements, whole)
+        buffer = FlatBuffer(self.name + suffix, dtype, members, placements, whole, encoding)
         draft.body.buffers[buffer.name] = buffer
         return draft.placeholder(buffer.name)
 

@@ -16,6 +16,7 @@ from stepgraph.ir import (
     Pass,
     Phase,
     Role,
+    StepgraphError,
     Table,
     ancestors,
     arguments,
@@ -25,6 +26,7 @@ from stepgraph.ir import (
     operand,
 )
 from stepgraph.ops import (
+    FUSED,
     all_reduce,
     as_bucket,
     clip_factor,
@@ -36,6 +38,7 @@ from stepgraph.ops import (
     pack,
     reduce_scatter,
     scale,
+    state_encodings,
 )
 from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import check_count, check_flags, check_number, refuse
@@ -61,7 +64,7 @@ class FuseOptimizer(Pass):
     share of the moments and masters. With `group_size`, each run of that many data ranks, such as
     one machine's, shares out a copy of its own: gradients are reduced within the groups and then
     across them, and weights are gathered only within. Ops of other passes stay in effect; the
-    gradient work before them stays unfused.
+    gradient work before them stays unfused. This pass also packs an optimizer's small `state`.
     """
 
     shard: bool = True
@@ -82,6 +85,9 @@ class FuseOptimizer(Pass):
         try:
             updates = find_updates(draft)
         except UnfusableError as reason:
+            for node in (node for rule in FUSED for node in draft.calls(rule.op)):
+                if width := node.kwargs.get("state"):
+                    raise _small_state_error(str(width), str(reason)) from None
             draft.note(str(reason))
             return
         if not updates:
@@ -154,7 +160,13 @@ class _Fusion:
         split = variable.split_axis
         axis = data_axis(split)
         shard_axis = NODE if options.group_size and axis == DATA else axis
-        shard = options.shard and not self._others_touch_moments(update)
+        shared, encodings = self._others_touch_moments(update), tuple[str | None, ...]()
+        if update.width != "fp32":
+            if shared:
+                raise _small_state_error(update.width, f"another pass uses the moments of {name}")
+            half = copy.type.dtype if copy and not whole_master else None
+            encodings = state_encodings(update.width, half)
+        shard = options.shard and not shared
         # LAMB sums the norms of a cut tensor over all ranks, which hold different experts.
         shard &= not (variable.placements.find(OnRank) and update.rule and update.rule.adapts)
         needs_whole = isinstance(update.how, Formula) and not update.how.elementwise
@@ -167,6 +179,7 @@ class _Fusion:
             split,
             shard_axis if shard else None,
             (variable.type.shape, variable.order) if needs_whole else None,
+            encodings,
         )
 
     def _others_touch_moments(self, update: Update) -> bool:
@@ -220,6 +233,11 @@ class _Fusion:
                 with self._draft.before(node):
                     norm = self._draft.emit(flat_norm, list(self._values), self._factor)
                 self._draft.replace(node, norm)
+
+
+def _small_state_error(width: str, reason: str) -> StepgraphError:
+    cause = f"It cannot store the optimizer's state={width!r}, because {reason}."
+    return StepgraphError(cause, "leave out that pass, or keep state='fp32'")
 
 
 def _scales(stage: Stage) -> bool:

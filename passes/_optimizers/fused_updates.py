@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -90,8 +91,15 @@ def stores(node: Node, name: str) -> bool:
 
 def _declare(draft: Draft, plan: BucketPlan, gradients: Node, update: Update) -> _Operands:
     dtype = plan.treatment.copy_dtype
-    master = plan.declare(draft, "", sharded=not plan.treatment.whole_master)
-    moments = [plan.declare(draft, suffix, sharded=True) for suffix in update.suffixes[1:]]
+    master, *moments = (
+        plan.declare(
+            draft,
+            suffix,
+            sharded=bool(suffix) or not plan.treatment.whole_master,
+            encoding=encoding,
+        )
+        for suffix, encoding in zip_longest(update.suffixes, plan.treatment.encodings)
+    )
     copy = None
     if dtype is not None:
         copy = plan.declare(draft, f"@{dtype_name(dtype)}", sharded=False, dtype=dtype)
@@ -112,6 +120,7 @@ def _kernel(
     keys = [(_group(given), Settings.of(given)) for given in calls]
     groups = {key: index for index, key in enumerate(dict.fromkeys(keys))}
     options = {flag: calls[0][flag] for flag in rule.flags}
+    options |= {"state": own[0].width} if own[0].width != "fp32" else {}
     rows = [settings for _, settings in groups]
     shared = {row._replace(lr_scale=1, weight_decay=0) for row in rows}
     if len(shared) > 1 or any(isinstance(value, Node) for row in rows for value in row):

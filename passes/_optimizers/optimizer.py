@@ -75,6 +75,10 @@ class Optimizer(Pass):
         """With ("m",), each parameter NAME has `NAME@m`, shaped like it and at first zero."""
         return ()
 
+    def moment_names(self) -> Sequence[str]:
+        """`state`, unless a subclass has an option of that name."""
+        return self.state
+
     def __post_init__(self) -> None:
         check_number(self, "lr")
         check_number(self, "weight_decay")
@@ -176,7 +180,9 @@ def _add_update(draft: Draft, name: str, optimizer: Optimizer, settings: dict[st
     if optimizer.weight_decay and "weight_decay" not in wanted:
         cause = f"It has weight_decay={optimizer.weight_decay}, which {title} does not take."
         raise StepgraphError(cause, "name weight_decay among the arguments of update")
-    state = {key: draft.add_state(f"{name}@{key}", 0.0, like=name) for key in optimizer.state}
+    state = {
+        key: draft.add_state(f"{name}@{key}", 0.0, like=name) for key in optimizer.moment_names()
+    }
     offered = {
         "parameter": draft.read(name),
         "gradient": draft.gradients[name],

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from stepgraph.ir import Draft, Shard
-from stepgraph.ops import adam, lamb, sgd
+import torch
+
+from stepgraph.ir import HALF_DTYPES, Draft, Shard, StepgraphError, dtype_name, tensor_type
+from stepgraph.ops import STATE_WIDTHS, adam, cast, lamb, sgd
 from stepgraph.passes._calls import explaining_calls
-from stepgraph.passes._options import check_flags, check_number, number, refuse, store
+from stepgraph.passes._options import check_choice, check_flags, check_number, number, refuse, store
 
 from .optimizer import Optimizer
 
@@ -29,14 +31,40 @@ class _Momentum:
 
 @dataclass(frozen=True)
 class _TwoMoments(Optimizer, _Betas):
-    state = ("m", "v")
+    """`state` is the width, "fp32", "bf16" or "int8", of the moments, and of what a master holds
+    beyond its half-precision copy. Results are rounded to it stochastically."""
+
+    state: str = field(default="fp32", kw_only=True)
+
+    def moment_names(self) -> Sequence[str]:
+        return "m", "v"
+
+    def options_for(self, draft: Draft, name: str) -> Mapping[str, Any]:
+        if self.state == "fp32":
+            return {}
+        if (dtype := draft.variable(name).type.dtype) != torch.float32:
+            raise StepgraphError(
+                f"state={self.state!r} narrows fp32 state, but {name!r} is {dtype_name(dtype)}.",
+                "convert the model to fp32 or half precision, or give that parameter a group with "
+                "state='fp32'",
+            )
+        return {"half": _half_dtype(draft, name)}
 
     def __post_init__(self) -> None:
         if not isinstance(self.betas, Sequence) or len(self.betas) != 2:
             refuse(self, "betas", self.betas, "two numbers, such as (0.9, 0.999)")
         store(self, "betas", tuple(number(self, "betas", beta, below=1) for beta in self.betas))
         check_number(self, "eps", positive=True)
+        check_choice(self, "state", STATE_WIDTHS)
         super().__post_init__()
+
+
+def _half_dtype(draft: Draft, name: str) -> torch.dtype | None:
+    """That of the parameter's half-precision copy, or of the cast that FuseOptimizer makes one."""
+    if copy := draft.half_copy(name):
+        return copy.type.dtype
+    casts = (tensor_type(u).dtype for u in draft.placeholder(name).users if u.target is cast)
+    return next((dtype for dtype in casts if dtype in HALF_DTYPES), None)
 
 
 @explaining_calls
@@ -63,6 +91,7 @@ class Lamb(_TwoMoments):
     def options_for(self, draft: Draft, name: str) -> Mapping[str, Any]:
         copy = draft.half_copy(name)
         return {
+            **super().options_for(draft, name),
             "adapt": self.always_adapt or self.weight_decay > 0,
             "norm_dtype": copy.type.dtype if copy and not self.master_norm else None,
             "axis": draft.variable(name).placements.axis_of(Shard),
@@ -77,7 +106,7 @@ class Adam(_TwoMoments):
     update = adam
 
     def options_for(self, draft: Draft, name: str) -> Mapping[str, Any]:
-        return {"decoupled": False}
+        return {**super().options_for(draft, name), "decoupled": False}
 
 
 @explaining_calls
@@ -89,7 +118,7 @@ class AdamW(Adam):
     weight_decay: float = 0.01
 
     def options_for(self, draft: Draft, name: str) -> Mapping[str, Any]:
-        return {"decoupled": True}
+        return {**super().options_for(draft, name), "decoupled": True}
 
 
 @explaining_calls

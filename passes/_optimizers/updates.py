@@ -70,12 +70,17 @@ class Update:
         return tuple(info(n).name.removeprefix(info(self.state[0]).name) for n in self.state)
 
     @property
+    def width(self) -> str:
+        """The `state` that its results are rounded to."""
+        return str(self.how.kwargs.get("state", "fp32")) if isinstance(self.how, Node) else "fp32"
+
+    @property
     def kind(self) -> Hashable:
         """Equal for the updates that one fused op can do together."""
         if isinstance(how := self.how, Formula):
             return self.suffixes, how.scalars, repr((how.steps, how.results))
         shared = "lr", "step", *_RULES[how.target].flags
-        return self.suffixes, how.target, *(arguments(how)[name] for name in shared)
+        return self.suffixes, how.target, self.width, *(arguments(how)[name] for name in shared)
 
 
 def find_updates(draft: Draft) -> dict[str, Update]:

@@ -101,8 +101,9 @@ class _Printer:
             lines += wrapped(kind.value, [_declaration(variable) for variable in found])
         for buffer in body.buffers.values():
             sharded = f" {buffer.placements}" if buffer.placements else ""
+            encoded = f" as {buffer.encoding}" if buffer.encoding else ""
             first, *rest = buffer.members
-            head = f"{buffer.name}: {body.input_type(buffer.name)}{sharded} holds {first}"
+            head = f"{buffer.name}: {body.input_type(buffer.name)}{encoded}{sharded} holds {first}"
             lines += wrapped("flat", [head, *rest])
         return lines
 

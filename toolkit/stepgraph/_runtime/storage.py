@@ -12,8 +12,10 @@ from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
 from stepgraph._ir.parallel import collectives
 from stepgraph._ir.parallel.placement import REPLICATED, FlatShard, OnRank, Shard
-from stepgraph._ir.state.variables import FlatBuffer, Kind, Piece, flatten, unflatten
+from stepgraph._ir.state.encodings import ENCODINGS, Packed, unpacked
+from stepgraph._ir.state.variables import FlatBuffer, Kind, Piece, copy_name, flatten, unflatten
 from stepgraph._ir.types import at_least_fp32
+from stepgraph._ops.optim.shards import own_shard
 from stepgraph._ops.parallel.varying import bound_placements
 
 from .state_guard import StateGuard
@@ -23,7 +25,8 @@ class Storage:
     """Tensors here are never replaced, only written, so kernels and CUDA graphs can point at them.
 
     A logical tensor is *whole*. Under a Shard a rank has a *part* of it, and under a FlatShard a
-    *piece* of that part. Under OnRank one rank *holds* it, by the name that the graph knows.
+    *piece* of that part. Under OnRank one rank *holds* it, by the name that the graph knows. The
+    members of an encoded buffer have no tensors of their own, and their pieces are `Packed`.
     """
 
     def __init__(
@@ -57,23 +60,32 @@ class Storage:
 
     def is_sharded(self, name: str) -> bool:
         """Whether reading it needs other ranks."""
-        return name in self._pieces or self.context.mesh.size(self.variables[name].split_axis) > 1
+        axes = self.variables[name].split_axis, self.placements[name].axis_of(FlatShard)
+        return any(self.context.mesh.size(axis) > 1 for axis in axes)
 
     def holds(self, name: str) -> bool:
         placed, axis = self.placements[name].find(OnRank), self.variables[name].split_axis
         return not placed or placed.rank == self.context.mesh.rank(axis)
 
-    def piece(self, name: str) -> tuple[int, Tensor]:
+    def piece(self, name: str) -> tuple[int, Tensor | Packed]:
         """What this rank holds of its part, flat and in stored order: its start, and a view."""
         start, piece = self._stored(self.variables[name].graph_name)
         return (start, piece) if self.holds(name) else (0, piece[:0])
 
-    def _stored(self, name: str) -> tuple[int, Tensor]:
+    def _stored(self, name: str) -> tuple[int, Tensor | Packed]:
         if name not in self._pieces:
             return 0, flatten(self.tensors[name], self.variables[name].order)
         buffer, piece = self._pieces[name]
         piece = piece or Piece(0, 0, 0, 0)
-        return piece.start, self.tensors[buffer.name][piece.offset : piece.offset + piece.count]
+        flat = self._packed(buffer) if buffer.encoding else self.tensors[buffer.name]
+        return piece.start, flat[piece.offset : piece.offset + piece.count]
+
+    def _packed(self, buffer: FlatBuffer) -> Packed:
+        name, axis, encoding = buffer.name, buffer.shard_axis, str(buffer.encoding)
+        half, size = ENCODINGS[encoding].half, self.context.layout(name, axis).shard_size
+        whole = self.tensors[copy_name(name, half)] if half else None
+        copy = None if whole is None else own_shard(self.context, name, axis, whole)
+        return Packed.over(self.tensors[name], encoding, size, copy)
 
     def read(self, name: str) -> Tensor:
         """A copy of the whole tensor. Collective if it is sharded."""
@@ -81,8 +93,8 @@ class Storage:
         stored = variable.graph_name
         if stored in self._pieces:
             start, piece = self._stored(stored)
-            flat = self._zeros(variable.type.numel(), piece.dtype)
-            flat[start : start + len(piece)] = piece
+            flat = self._zeros(variable.type.numel(), variable.type.dtype)
+            flat[start : start + len(piece)] = unpacked(piece)
             axis = self.placements[name].axis_of(FlatShard)
             part = unflatten(collectives.all_reduce(flat, mesh, axis), variable)
         else:
@@ -136,14 +148,17 @@ class Storage:
 
     def _allocate_flat(self, buffer: FlatBuffer) -> None:
         layout = self.context.layout(buffer.name, buffer.shard_axis)
+        size, dtype = layout.shard_size, buffer.dtype
+        if buffer.encoding:
+            size, dtype = ENCODINGS[buffer.encoding].nbytes(size, beside_copy=True), torch.uint8
         if buffer.name not in self.tensors:
-            self.tensors[buffer.name] = self._zeros(layout.shard_size, buffer.dtype)
+            self.tensors[buffer.name] = self._zeros(size, dtype)
         flat = self.tensors[buffer.name]
         pieces = {
             piece.member: piece for piece in self.context.pieces(buffer.name, buffer.shard_axis)
         }
         for index, name in enumerate(buffer.members):
-            if layout.shards > 1:
+            if layout.shards > 1 or buffer.encoding:
                 self._pieces[name] = (buffer, pieces.get(index))
             else:
                 stored = flat[layout.offsets[index] :][: layout.counts[index]]

@@ -24,6 +24,7 @@ from stepgraph._ir.types import HALF_DTYPES, TensorType
 from stepgraph._ops.optim.fused import FUSED
 from stepgraph._ops.optim.rules import Rule, Settings, arguments_by_group
 from stepgraph._ops.optim.shards import state_of
+from stepgraph._ops.optim.small_state import state_encodings
 
 from .codecs import Invalid
 from .validation import is_shard_axis, require
@@ -40,6 +41,7 @@ class _Laid:
     counts: tuple[int, ...]
     whole: bool
     axis: str | None
+    encoding: str | None = None
 
     @property
     def layout(self) -> tuple[tuple[int, ...], bool]:
@@ -97,7 +99,7 @@ class Rules:
     def flat(self, name: str) -> _Flat:
         buffer = self._body.buffers[name]
         counts = tuple(self._body.variables[member].type.numel() for member in buffer.members)
-        return _Flat(name, buffer.dtype, counts, buffer.whole, buffer.shard_axis)
+        return _Flat(name, buffer.dtype, counts, buffer.whole, buffer.shard_axis, buffer.encoding)
 
     def _bucket(self, name: str, axis: str | None) -> _Bucket:
         flat = self.flat(name)
@@ -116,6 +118,7 @@ class Rules:
 
     def _op_as_bucket(self, flat: Any, buffer: str) -> _Bucket:
         require(flat == self.flat(buffer), f"it is not given {buffer!r}")
+        _laid(flat, _Flat)
         return self._bucket(buffer, flat.axis)
 
     def _op_reduce_scatter(
@@ -146,6 +149,7 @@ class Rules:
 
     def _op_member(self, flat: Any, buffer: str, index: int, shape: list[int]) -> None:
         require(flat == self.flat(buffer) and flat.axis is None, f"it is not given all {buffer!r}")
+        _laid(flat, _Flat)
         member = self._body.variables[self._body.buffers[buffer].members[index]]
         require(index >= 0 and tuple(shape) == member.type.shape, "the shape is not the member's")
 
@@ -197,7 +201,7 @@ class Rules:
         _factor(pending)
         for row in zip(buffers, shard, gradients, masters, moments, copies, strict=True):
             require(len(row[4]) in rule.moments, f"it needs {rule.moments[-1]} moments")
-            self._check_state(*row)
+            self._check_state(*row, state=options.get("state", "fp32"))
         unknown = options.keys() - rule.op.signature.parameters.keys()
         require(not unknown, f"it has no option {min(unknown, default='')!r}")
         _numbers(0 if max_norm is None else max_norm, *(options[flag] for flag in rule.flags))
@@ -213,14 +217,27 @@ class Rules:
         return None, None, *state_of(masters, moments, copies)
 
     def _check_state(
-        self, name: str, axis: str | None, gradient: Any, master: Any, moments: Any, copy: Any
+        self,
+        name: str,
+        axis: str | None,
+        gradient: Any,
+        master: Any,
+        moments: Any,
+        copy: Any,
+        *,
+        state: str = "fp32",
     ) -> None:
         layout = self._bucket(name, axis)
+        narrows = state != "fp32" and layout.dtype == torch.float32
+        split, *encodings = state_encodings(state if narrows else "fp32", copy and copy.dtype)
         _laid(gradient, _Bucket, None, axis, like=layout)
-        _laid(master, _Flat, None, axis, like=layout)
+        if master.encoding:
+            _laid(master, _Flat, axis, like=layout, encoding=split)
+        else:
+            _laid(master, _Flat, None, axis, like=layout)
         require(master.buffer == name, f"the masters are not {name!r}")
-        for moment in moments:
-            _laid(moment, _Flat, axis, like=layout)
+        for index, moment in enumerate(moments):
+            _laid(moment, _Flat, axis, like=layout, encoding=encodings[index] if narrows else None)
         if copy is not None:
             _laid(copy, _Flat, None)
             fits = copy.layout == layout.layout and copy.dtype in HALF_DTYPES
@@ -231,10 +248,17 @@ class Rules:
             self._updated.add(flat.buffer)
 
 
-def _laid(found: Any, kind: type[_Laid], *axes: str | None, like: _Laid | None = None) -> None:
+def _laid(
+    found: Any,
+    kind: type[_Laid],
+    *axes: str | None,
+    like: _Laid | None = None,
+    encoding: str | None = None,
+) -> None:
     """`found` is of that kind, cut along one of `axes` if any are given, and laid out as `like`."""
     require(isinstance(found, kind), f"one is no {'flat buffer' if kind is _Flat else 'bucket'}")
     require(not axes or found.axis in axes, f"{found.buffer!r} is sharded in another way")
+    require(found.encoding == encoding, f"{found.buffer!r} is encoded in another way")
     alike = like is None or (found.layout, found.dtype) == (like.layout, like.dtype)
     require(alike, f"{found.buffer!r} is laid out in another way")
 

@@ -20,6 +20,7 @@ from stepgraph._ir.op import Op
 from stepgraph._ir.parallel.placement import FlatShard, OnRank, Partial, Placements, Shard
 from stepgraph._ir.records import Record, Ref, TorchOp, from_records, to_records
 from stepgraph._ir.remarks import Remark
+from stepgraph._ir.state.encodings import ENCODINGS
 from stepgraph._ir.state.initializers import Missing
 from stepgraph._ir.state.variables import FlatBuffer, Kind, Variable
 from stepgraph._ir.types import TensorType
@@ -192,6 +193,7 @@ _BODY = record(
             members=_many(TEXT),
             placements=_PLACEMENTS,
             whole=FLAG,
+            encoding=optional(choice("encoding", {name: name for name in ENCODINGS})),
         )
     ),
     values=mapping(TEXT, TEXT),

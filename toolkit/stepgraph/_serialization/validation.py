@@ -16,7 +16,8 @@ from stepgraph._ir.op import arguments
 from stepgraph._ir.parallel.mesh import DATA, EXPERT, TENSOR, WORLD, Mesh, data_axis
 from stepgraph._ir.parallel.placement import OnRank, Partial, Placement, Shard
 from stepgraph._ir.sizes import RESERVED_NAMES, Size
-from stepgraph._ir.state.variables import FlatBuffer, Kind, Variable, round_up
+from stepgraph._ir.state.encodings import ENCODINGS
+from stepgraph._ir.state.variables import FlatBuffer, Kind, Variable, copy_name, round_up
 from stepgraph._ops.custom_gradient import custom_gradient
 
 from .codecs import Invalid, shown
@@ -117,10 +118,27 @@ def is_shard_axis(body: Body, axis: object) -> bool:
     return axis is None or (axis in Mesh(body.axes).axes and axis not in (TENSOR, WORLD))
 
 
+def _can_decode(body: Body, buffer: FlatBuffer) -> bool:
+    """The graph cannot read an encoded member, and a correction needs the copy that it corrects."""
+    read = {name for name, node in body.placeholders().items() if node.users}
+    if buffer.dtype != torch.float32 or not read.isdisjoint(buffer.members):
+        return False
+    if not (half := ENCODINGS[str(buffer.encoding)].half):
+        return True
+    copy = body.buffers.get(copy_name(buffer.name, half))
+    if not copy or (copy.dtype, copy.whole, copy.encoding) != (half, buffer.whole, None):
+        return False
+    is_alike = copy.members == tuple(copy_name(name, half) for name in buffer.members)
+    sources = tuple(getattr(body.variables.get(name), "source", None) for name in copy.members)
+    return is_alike and sources == buffer.members and copy.shard_axis in (None, buffer.shard_axis)
+
+
 def _holds(body: Body, buffer: FlatBuffer) -> bool:
     dtypes = {body.variables[n].type.dtype if n in body.variables else None for n in buffer.members}
     is_placed = len(buffer.placements) == bool(buffer.shard_axis)
     if not (dtypes == {buffer.dtype} and is_placed and is_shard_axis(body, buffer.shard_axis)):
+        return False
+    if buffer.encoding and not _can_decode(body, buffer):
         return False
     return not buffer.whole or len({body.variables[n].type for n in buffer.members}) == 1
 

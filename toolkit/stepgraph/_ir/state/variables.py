@@ -20,7 +20,7 @@ from stepgraph._ir.parallel.placement import (
     Placements,
     Shard,
 )
-from stepgraph._ir.types import TensorType
+from stepgraph._ir.types import TensorType, dtype_name
 
 LEARNING_RATE, UPDATE_COUNT, LOSS_SCALE = "@lr", "@step", "@loss_scale"
 GRAD_NORM, SKIPPED = "@grad_norm", "@skipped"
@@ -28,6 +28,11 @@ GRAD_NORM, SKIPPED = "@grad_norm", "@skipped"
 
 def gradient_name(name: str) -> str:
     return f"{name}@GRAD"
+
+
+def copy_name(name: str, dtype: torch.dtype) -> str:
+    """That of a variable's, or a flat buffer's, copy in another dtype."""
+    return f"{name}@{dtype_name(dtype)}"
 
 
 class Kind(Enum):
@@ -95,6 +100,7 @@ class FlatBuffer:
     members: tuple[str, ...]
     placements: Placements = REPLICATED
     whole: bool = False  # its members are of one size, and shards are cut only between them
+    encoding: str | None = None  # of ENCODINGS: its memory is then bytes, and only ops can read it
 
     @property
     def shard_axis(self) -> str | None:

@@ -21,8 +21,8 @@ from .shards import Update
 
 
 def _register(rule: Rule) -> None:
-    def unsupported(context: Context, buffers: Sequence[str]) -> str:
-        return why_no_kernel(context, *buffers)
+    def unsupported(context: Context, buffers: Sequence[str], options: Any) -> str:
+        return why_no_kernel(context, *buffers) or options.get("state", "")
 
     @FUSED[rule].implementation(unsupported=unsupported, dtypes=FLOATS)
     def run(
@@ -93,13 +93,13 @@ def _fields(update: Update, spanning: list[int]) -> Iterator[dict[str, Any]]:
     rows = {tensor: row for row, tensor in enumerate(spanning)}
     for segment in update.segments():
         group, copy = Group(*update.groups[segment.group]), segment.copy
-        m, v = [*(span.address for span in segment.moments), 0, 0][:2]
+        m, v = [*map(address, segment.moments), 0, 0][:2]
         yield {
-            "master": segment.master.address,
+            "master": address(segment.master),
             "m": m,
             "v": v,
-            "copy": copy.address if copy else 0,
-            "copy_type": DTYPE_CODES[copy.base.dtype] if copy else 0,
+            "copy": address(copy),
+            "copy_type": 0 if copy is None else DTYPE_CODES[copy.dtype],
             "norm_type": DTYPE_CODES[group.norm_dtype or torch.float32],
             "group": segment.group,
             "adapt": group.adapt and update.rule.adapts,

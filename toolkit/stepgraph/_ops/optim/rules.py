@@ -2,6 +2,7 @@
 
 Each takes `(gradient, parameter, moments, lr, step)` and returns the new parameter and moments.
 `step` counts the updates applied before this one. The fused kernels round as these lines do.
+With a `state` other than fp32, the results are rounded to what that can hold: see small_state.py.
 """
 
 from __future__ import annotations
@@ -17,6 +18,8 @@ from stepgraph._ir.builtin import squared_norm
 from stepgraph._ir.context import Context
 from stepgraph._ir.op import Op, op
 from stepgraph._ir.parallel.collectives import all_reduce
+
+from .small_state import as_stored, check_state
 
 Number = Any  # a float, or a float64 scalar that can change between runs
 Direction = tuple[Tensor, list[Tensor]]  # what the learning rate multiplies, and the new moments
@@ -74,7 +77,7 @@ def descend(parameter: Tensor, rate: Tensor, direction: Direction) -> tuple[Tens
     return tuple(result.to(parameter.dtype) for result in results)
 
 
-@op()
+@op(check=check_state)
 def lamb(
     context: Context,
     gradient: Tensor,
@@ -90,6 +93,8 @@ def lamb(
     adapt: bool = True,
     norm_dtype: torch.dtype | None = None,
     axis: str | None = None,
+    state: str = "fp32",
+    half: torch.dtype | None = None,
 ) -> tuple[Tensor, ...]:
     """You et al. 2019. `norm_dtype` rounds p for its norm; `axis` splits the tensor over ranks.
 
@@ -101,10 +106,10 @@ def lamb(
     if adapt:
         squares = squared_norms(parameter, direction[0], norm_dtype)
         rate = rate * trust_ratio(all_reduce(squares, context.mesh, axis))
-    return descend(parameter, rate, direction)
+    return as_stored(descend(parameter, rate, direction), step, state, half)
 
 
-@op()
+@op(check=check_state)
 def adam(
     gradient: Tensor,
     parameter: Tensor,
@@ -117,11 +122,13 @@ def adam(
     decoupled: bool,
     weight_decay: Number = 0.0,
     lr_scale: Number = 1.0,
+    state: str = "fp32",
+    half: torch.dtype | None = None,
 ) -> tuple[Tensor, ...]:
     """Kingma and Ba 2015, with the decay in the gradient, or `decoupled` from it as in AdamW."""
     settings = betas, eps, weight_decay, decoupled
     direction = adam_direction(gradient, parameter, moments, step, *settings)
-    return descend(parameter, lr * lr_scale, direction)
+    return as_stored(descend(parameter, lr * lr_scale, direction), step, state, half)
 
 
 @op()

@@ -7,14 +7,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stepgraph._ir.context import Context
 from stepgraph._ir.parallel import collectives
 from stepgraph._ir.parallel.placement import Shard
+from stepgraph._ir.state.encodings import Packed
 
 from .bucket import Bucket, Span
 from .rules import Rule, arguments_by_group
+from .small_state import state_encodings
 
 
 @dataclass(frozen=True)
@@ -23,9 +26,10 @@ class Segment:
 
     tensor: int  # the parameter's index among all the op's parameters
     group: int
-    master: Span
-    moments: Sequence[Span]
-    copy: Span | None
+    start: int  # its place in the parameter
+    master: Tensor | Packed
+    moments: Sequence[Tensor | Packed]
+    copy: Tensor | None
     counted: bool  # this rank adds it to sums over all ranks; others may hold it too
 
 
@@ -63,6 +67,15 @@ class Update:
         """What the gradients are multiplied by: all buckets have come the same way."""
         return self.gradients[0].times(self.pending)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the state's values, however they are encoded."""
+        return self.context.buffers[self.buffers[0]].dtype
+
+    @property
+    def width(self) -> str:
+        return self.options.get("state", "fp32") if self.dtype == torch.float32 else "fp32"
+
     def gradient_spans(self) -> list[Span]:
         """The gradient of each segment."""
         pairs = zip(self.gradients, self.shard, strict=True)
@@ -71,22 +84,36 @@ class Update:
     def segments(self) -> list[Segment]:
         context, found, first = self.context, [], 0
         for index, (buffer, axis) in enumerate(zip(self.buffers, self.shard, strict=True)):
-            members, copy = context.members(buffer), self.copies[index]
-            master = own_shard(context, buffer, axis, self.masters[index])
+            members, (master, *moments), copy = context.members(buffer), *self._shards(index)
             counted = context.mesh.is_first_holder((axis, members[0].split_axis))
             for piece in context.pieces(buffer, axis):
-                tensor, where = first + piece.member, (piece.offset, piece.count)
+                tensor, run = first + piece.member, slice(piece.offset, piece.offset + piece.count)
                 segment = Segment(
                     tensor,
                     self.group_of[tensor],
-                    Span(master, *where),
-                    [Span(moment, *where) for moment in self.moments[index]],
-                    None if copy is None else Span(own_shard(context, buffer, axis, copy), *where),
+                    piece.start,
+                    master[run],
+                    [moment[run] for moment in moments],
+                    None if copy is None else copy[run],
                     counted,
                 )
                 found.append(segment)
             first += len(members)
         return found
+
+    def _shards(self, index: int) -> tuple[list[Tensor | Packed], Tensor | None]:
+        """This rank's shard of one buffer's masters and moments, and that of their copy."""
+        context, buffer, axis = self.context, self.buffers[index], self.shard[index]
+        copy = self.copies[index]
+        copy = None if copy is None else own_shard(context, buffer, axis, copy)
+        encodings = context.buffers[buffer].encoding, *state_encodings(self.width, None)[1:]
+        size = context.layout(buffer, axis).shard_size
+        return [
+            Packed.over(flat, name, size, copy) if name else own_shard(context, buffer, axis, flat)
+            for flat, name in zip(
+                (self.masters[index], *self.moments[index]), encodings, strict=False
+            )
+        ], copy
 
     def spanning(self) -> set[int]:
         return spanning(self.context, self.buffers, self.shard)

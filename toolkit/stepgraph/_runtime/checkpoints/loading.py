@@ -13,6 +13,7 @@ from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, listing
 from stepgraph._ir.parallel.mesh import DATA
 from stepgraph._ir.parallel.placement import Partial, Shard, Varying
+from stepgraph._ir.state.encodings import Packed, copy_into, unpacked
 from stepgraph._ir.state.variables import Kind, Variable, flatten
 from stepgraph._runtime.distributed.communicator import Communicator
 
@@ -64,7 +65,7 @@ class _Staged:
     def __init__(self, body: Body, storage: Storage, scope: Scope) -> None:
         self._body, self._storage, self._scope = body, storage, scope
         self._mesh = storage.context.mesh
-        self._pieces: dict[str, Tensor] = {}
+        self._pieces: dict[str, Tensor | Packed] = {}
         self._random: dict[str, Tensor] = {}
         self._merged_runs = 0
         self.extra: Any = None
@@ -88,7 +89,7 @@ class _Staged:
     def assign(self) -> None:
         storage, variables = self._storage, self._body.variables
         for name, values in self._pieces.items():
-            storage.piece(name)[1].copy_(values)
+            copy_into(storage.piece(name)[1], values)
         changed = set(self._pieces)
         for name, variable in variables.items():
             fresh = contents.belongs_to_window(variable) or variable.kind is Kind.REPORT
@@ -97,7 +98,7 @@ class _Staged:
             if variable.source:
                 storage.write(name, storage.read(variable.source))
             else:
-                storage.piece(name)[1].fill_(variable.fill)
+                unpacked(storage.piece(name)[1]).fill_(variable.fill)  # these are never packed
             if fresh:
                 changed.add(name)
         scope = self._scope
@@ -159,7 +160,7 @@ class _Staged:
                 )
         return found
 
-    def _piece(self, reader: Reader, entry: Entry, variable: Variable) -> Tensor:
+    def _piece(self, reader: Reader, entry: Entry, variable: Variable) -> Tensor | Packed:
         saved, mesh, name = entry.variable, self._mesh, variable.name
         converts = saved.type.dtype.is_floating_point and variable.type.dtype.is_floating_point
         if saved.whole_shape != variable.whole_shape or not (

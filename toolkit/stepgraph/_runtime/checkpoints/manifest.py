@@ -13,6 +13,7 @@ import torch
 
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.parallel.placement import Placements, Shard
+from stepgraph._ir.state.encodings import ENCODINGS, GROUP
 from stepgraph._ir.state.variables import Kind, Variable
 from stepgraph._ir.types import DTYPE_NAMES, TensorType, dtype_name
 
@@ -49,6 +50,7 @@ class Entry:
     replicas: int
     optional: bool  # a program may lack it, or have it without the checkpoint having it
     chunks: list[Chunk]
+    encoding: str | None = None  # each chunk is then the bytes of a Packed; since version 2
 
     def replicas_differ(self) -> bool:
         pieces = {(chunk.part, chunk.start) for chunk in self.chunks}
@@ -152,6 +154,7 @@ def _entry_fields(entry: Entry) -> dict[str, Any]:
         "replicas": entry.replicas,
         "optional": entry.optional,
         "chunks": entry.chunks,
+        **({"encoding": entry.encoding} if entry.encoding else {}),
     }
 
 
@@ -168,4 +171,9 @@ def _entry(name: str, fields: dict[str, Any]) -> Entry:
         order=fields["order"] and tuple(fields["order"]),
     )
     chunks = [Chunk(*chunk) for chunk in fields["chunks"]]
-    return Entry(variable, fields["parts"], fields["replicas"], fields["optional"], chunks)
+    encoding = fields.get("encoding")
+    if encoding and (encoding not in ENCODINGS or any(chunk.start % GROUP for chunk in chunks)):
+        raise ValueError(f"{name!r} cannot be encoded as {encoding!r}")
+    return Entry(
+        variable, fields["parts"], fields["replicas"], fields["optional"], chunks, encoding
+    )

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, listing
+from stepgraph._ir.state.encodings import unpacked
 from stepgraph._ir.state.variables import Kind
 
 from ..storage import Storage
@@ -26,7 +27,7 @@ def find(body: Body, storage: Storage, names: Iterable[str]) -> list[Finding]:
     for name in names:
         variable = body.variables[name]
         if name not in optional and not contents.belongs_to_window(variable):
-            for kind in _kinds(storage.piece(name)[1]):
+            for kind in _kinds(unpacked(storage.piece(name)[1])):
                 may_be_mask = variable.kind is Kind.BUFFER and name not in assigned
                 if kind == "NaN" or not (may_be_mask or _starts_infinite(body, name)):
                     found.append((name, kind))

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.parallel.placement import Shard
+from stepgraph._ir.state.encodings import ENCODINGS, Packed, copy_into, unpacked
 from stepgraph._ir.state.variables import unflatten
 
 from .manifest import RANDOM_STATE, Chunk, Entry, damaged, read_manifest
@@ -34,14 +35,18 @@ class Reader:
                 what = f"{name} has {size} bytes instead of {self.manifest.files[name]}"
                 raise self._damaged(what)
 
-    def range(self, entry: Entry, replica: int, part: int, start: int, count: int) -> Tensor:
+    def range(
+        self, entry: Entry, replica: int, part: int, start: int, count: int
+    ) -> Tensor | Packed:
         """Elements of one part, flat and in stored order."""
-        result, filled = torch.empty(count, dtype=entry.variable.type.dtype, device="cpu"), start
+        memory = torch.empty(_nbytes(entry, count), dtype=torch.uint8, device="cpu")
+        result, filled = _elements(entry, memory, count), start
         for chunk in sorted(c for c in entry.chunks if (c.replica, c.part) == (replica, part)):
             end = min(start + count, chunk.start + chunk.count)
             if chunk.start <= filled < end:
                 values = self._chunk(entry, chunk)[filled - chunk.start : end - chunk.start]
-                result[filled - start : end - start], filled = values, end
+                copy_into(result[filled - start : end - start], values)
+                filled = end
         if filled != start + count:
             raise self._damaged(f"a part of {entry.variable.name!r} is missing")
         return result
@@ -49,29 +54,44 @@ class Reader:
     def whole(self, entry: Entry, replica: int = 0) -> Tensor:
         variable = entry.variable
         parts = [
-            unflatten(self.range(entry, replica, part, 0, variable.type.numel()), variable)
+            unflatten(
+                unpacked(self.range(entry, replica, part, 0, variable.type.numel())), variable
+            )
             for part in range(entry.parts)
         ]
         shard = variable.placements.find(Shard)
         return (shard.whole(torch.stack(parts)) if shard else parts[0]).contiguous()
 
-    def _chunk(self, entry: Entry, chunk: Chunk) -> Tensor:
-        name, dtype = entry.variable.name, entry.variable.type.dtype
+    def _chunk(self, entry: Entry, chunk: Chunk) -> Tensor | Packed:
+        name = entry.variable.name
         try:
             if chunk.file not in self._files:
                 self._files[chunk.file] = safe_open(self.folder / chunk.file, "pt")
             values = self._files[chunk.file].get_tensor(chunk.key(name))
         except (OSError, SafetensorError) as error:
             raise self._damaged(f"{chunk.file} cannot be read ({error})") from None
-        if values.nbytes != chunk.count * dtype.itemsize or checksum(values) != chunk.crc32:
+        if values.nbytes != _nbytes(entry, chunk.count) or checksum(values) != chunk.crc32:
             raise self._damaged(f"{name!r} in {chunk.file} does not match its checksum")
-        return values.view(-1).view(dtype)
+        return _elements(entry, values.view(-1).view(torch.uint8), chunk.count)
 
     def _damaged(self, what: str) -> StepgraphError:
         if read_manifest(self.folder).files == self.manifest.files:
             return damaged(self.folder, what)
         cause = f"A save replaced the checkpoint in {str(self.folder)!r} while it was being read."
         return StepgraphError(f"{cause} Nothing was loaded.", "load it again")
+
+
+def _nbytes(entry: Entry, count: int) -> int:
+    if entry.encoding:
+        return ENCODINGS[entry.encoding].nbytes(count)
+    return count * entry.variable.type.dtype.itemsize
+
+
+def _elements(entry: Entry, memory: Tensor, count: int) -> Tensor | Packed:
+    if entry.encoding:
+        return Packed.over(memory, entry.encoding, count)
+    dtype = entry.variable.type.dtype
+    return memory.view(dtype) if count else memory.to(dtype)
 
 
 def checksum(values: Tensor) -> int:

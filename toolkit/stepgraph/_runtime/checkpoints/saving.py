@@ -15,6 +15,7 @@ from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.parallel.mesh import DATA, WORLD
 from stepgraph._ir.parallel.placement import FlatShard, Partial, Placements, Shard, Varying
+from stepgraph._ir.state.encodings import Packed
 from stepgraph._ir.state.variables import Kind, Variable
 from stepgraph._ir.types import TensorType
 from stepgraph._runtime.distributed.communicator import Communicator
@@ -29,6 +30,8 @@ from .reader import checksum
 
 CHUNK_ELEMENTS = 2**20  # a reader checks whole chunks, so this bounds what it reads in vain
 FILE_BYTES = 2**28  # a file is built in memory, so this bounds what a save takes of it
+
+_Piece = tuple[str, int, int, int, Tensor | Packed]
 
 
 def save(
@@ -87,7 +90,7 @@ class _Share:
         self._mesh = storage.context.mesh
         self.entries: dict[str, Entry] = {}
         # By the axes that cut them: the name, replica, part, start and values of each piece.
-        self._pieces: dict[tuple[str | None, ...], list[tuple[str, int, int, int, Tensor]]] = {}
+        self._pieces: dict[tuple[str | None, ...], list[_Piece]] = {}
         optional = contents.optional(body)
         for name, variable in kept.items():
             self._add(variable, storage.piece(name), storage.placements[name], name in optional)
@@ -109,7 +112,7 @@ class _Share:
     def _add(
         self,
         variable: Variable,
-        piece: tuple[int, Tensor],
+        piece: tuple[int, Tensor | Packed],
         placements: Placements,
         optional: bool,
     ) -> None:
@@ -120,7 +123,8 @@ class _Share:
             placements.axis_of(Partial, Varying),
         )
         parts, replicas = mesh.size(part_axis), mesh.size(replica_axis)
-        self.entries[name] = Entry(variable, parts, replicas, optional, [])
+        encoding = piece[1].encoding if isinstance(piece[1], Packed) else None
+        self.entries[name] = Entry(variable, parts, replicas, optional, [], encoding)
         pieces = self._pieces.setdefault((shard_axis, split_axis, replica_axis), [])
         pieces.append((name, mesh.rank(replica_axis), mesh.rank(part_axis), *piece))
 
@@ -134,7 +138,8 @@ class _Share:
                     writer = min(loads, key=loads.__getitem__)
                     loads[writer] += view.nbytes
                     if writer == self._mesh.world_rank:
-                        values = view.to("cpu", copy=True)
+                        stored = view.to_bytes() if isinstance(view, Packed) else view
+                        values = stored.to("cpu", copy=True)
                         place = (replica, part, start + offset, len(view))
                         if values.is_complex():  # safetensors lacks these dtypes
                             values = torch.view_as_real(values)
