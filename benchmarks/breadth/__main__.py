@@ -1,0 +1,105 @@
+"""Runs the architectures side by side, and appends each result as it comes."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import multiprocessing
+import os
+import sys
+import threading
+from collections import deque
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import Any
+
+from stepgraph._ir.errors import suggest
+
+from . import __doc__ as summary
+from . import architectures, table, trial
+
+PRELOADED = ["benchmarks.breadth.trial", "torch._dynamo", "transformers.modeling_utils", "timm"]
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=summary.splitlines()[0])
+    add = parser.add_argument
+    add("names", nargs="*", help="such as transformers/llama, or timm for all of a library")
+    add("--backend", default="compiled", choices=("compiled", "lowered", "reference"))
+    add("--out", type=Path, default=Path("build/breadth"), help="a later run goes on from there")
+    add("--count", type=int, help="stop when so many have been tried")
+    add("--workers", type=int, default=os.cpu_count())
+    add("--seconds", type=int, default=600, help="the most for one architecture")
+    return parser.parse_args()
+
+
+def chosen(given: list[str]) -> list[str]:
+    known = architectures.names()
+    found = {each: [n for n in known if each in (n, n.split("/")[0])] for each in given}
+    for each, names in found.items():
+        if not names:
+            sys.exit(f"{each!r} is no architecture or library; {suggest(each, known)}")
+    return list(dict.fromkeys(name for names in found.values() for name in names)) or known
+
+
+def main() -> int:
+    options = parse()
+    options.out.mkdir(parents=True, exist_ok=True)
+    results = options.out / "results.jsonl"
+    results.touch()
+    rows = {row["name"]: row for row in map(json.loads, results.read_text().splitlines())}
+    done = {name for name, row in rows.items() if row["backend"] == options.backend}
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # after CUDA's own check, no fork can use it
+    context, lock = multiprocessing.get_context("forkserver"), threading.Lock()
+    context.set_forkserver_preload(PRELOADED)
+    waiting = deque(name for name in chosen(options.names) if name not in done)
+
+    def following() -> str | None:
+        with lock:
+            tried = sum(row["outcome"] in table.OUTCOMES for row in rows.values())
+            return waiting.popleft() if waiting and tried < (options.count or sys.maxsize) else None
+
+    def keep(row: dict[str, Any]) -> None:
+        with lock, results.open("a") as file:
+            rows[row["name"]] = row
+            print(json.dumps(row), file=file)
+            seconds, message = (
+                sum(row["seconds"].values()),
+                " ".join(row.get("message", "").split()),
+            )
+            print(
+                f"{row['name']:44}{row['outcome']:10}{seconds:4.0f} s  {message:.100}", flush=True
+            )
+
+    def work() -> None:
+        worker = ProcessPoolExecutor(1, context)
+        for name in iter(following, None):
+            try:
+                row = worker.submit(
+                    trial.run_limited, name, options.backend, options.seconds
+                ).result()
+            except BrokenProcessPool:
+                row = {"name": name, "backend": options.backend, "device": "", "seconds": {}}
+                row |= {"outcome": "failed", "message": "its process died"}
+            keep(row)
+            if row["outcome"] == "failed" or "CUDA error" in row.get("traceback", ""):
+                worker.shutdown()  # it may be past use
+                worker = ProcessPoolExecutor(1, context)
+        worker.shutdown()
+
+    with ThreadPoolExecutor(options.workers) as threads:
+        try:
+            for future in [threads.submit(work) for _ in range(options.workers)]:
+                future.result()
+        finally:
+            waiting.clear()
+    (options.out / "table.md").write_text(table.page(list(rows.values())))
+    print(table.totals(list(rows.values())))
+    return int(any(row["outcome"] in ("wrong", "failed") for row in rows.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,125 @@
+"""Takes one architecture through export, `P.training` and a back end."""
+
+from __future__ import annotations
+
+import dataclasses
+import faulthandler
+import gc
+import signal
+import time
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+import stepgraph as sg
+from stepgraph import passes as P
+from stepgraph._rewrite.layers import layer_remarks
+
+from . import gradients as G
+from .architectures import Batch, Case, NotBuilt, build
+
+_RATE = 2.0**20  # so that an update shows its gradient with all its bits
+
+Row = dict[str, Any]
+
+
+class _TooLong(BaseException):
+    """No Exception, which a model or a library might catch."""
+
+
+def run_limited(name: str, backend: str, seconds: int) -> Row:
+    """For a worker process, which it ends if native code hangs."""
+
+    def stop(*_: object) -> None:
+        raise _TooLong(f"it took more than {seconds} seconds")
+
+    warnings.simplefilter("ignore")
+    signal.signal(signal.SIGALRM, stop)
+    signal.alarm(seconds)
+    faulthandler.dump_traceback_later(seconds + 30, exit=True)
+    try:
+        return run(name, backend)
+    finally:
+        signal.alarm(0)
+        faulthandler.cancel_dump_traceback_later()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def run(name: str, backend: str) -> Row:
+    """Its `outcome` is "trains", "wrong", "refused", "failed" or "not built"."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    machine = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+    row: Row = {"name": name, "backend": backend, "device": machine, "seconds": {}}
+    try:
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            _train(row, device)
+    except (Exception, _TooLong) as error:
+        stage = list(row["seconds"])[-1]
+        is_refusal = isinstance(error, sg.StepgraphError) and stage == "export"
+        row["outcome"] = "not built" if stage == "build" else "refused" if is_refusal else "failed"
+        row["message"] = str(error) if is_refusal or stage == "build" else f"{stage}: {error!s}"
+        row["traceback"] = traceback.format_exc()
+    return row
+
+
+@contextmanager
+def _stage(row: Row, name: str) -> Iterator[None]:
+    start = time.perf_counter()
+    try:
+        yield
+    finally:
+        row["seconds"][name] = round(time.perf_counter() - start, 1)
+
+
+def _train(row: Row, device: torch.device) -> None:
+    with _stage(row, "build"):
+        case = build(row["name"], device)
+        example, batch = case.batch(), case.batch()
+        exact = G.eager(case, batch)
+        rounding = {p: G.rounding_errors(case, batch, exact, p) for p in ("bf16", "fp32")}
+        if not torch.allclose(G.eager(case, batch)[G.LOSS], exact[G.LOSS], rtol=1e-5):
+            raise NotBuilt("its loss is random even without dropout")
+    with _stage(row, "export"):
+        forward = sg.export(case.model, example, fn=case.loss)
+    for precision, backend in ("bf16", row["backend"]), ("fp32", "reference"):
+        with _stage(row, f"{precision} passes"):
+            program = forward.apply(*P.training(P.Sgd(_RATE), precision=precision))
+        if precision == "bf16":
+            remarks = (remark for _, remark in layer_remarks(program._body))
+            counts = Counter((remark.layer, remark.reason) for remark in remarks)
+            row["layers"] = [[*kind, count] for kind, count in counts.items()]
+        with _stage(row, f"{precision} run"):
+            found = _applied(program, case, batch, backend, device)
+        verdict = G.judge(found, exact, rounding[precision], precision)
+        row[precision] = dataclasses.asdict(verdict)
+        row["outcome"] = "trains" if verdict.ok else "wrong"
+        if not verdict.ok:
+            off = f"{verdict.error:.1%}, and may be by {verdict.tolerance:.1%}"
+            row["message"] = f"in {precision}, {verdict.worst} is off by {off}"
+        if not (verdict.ok and verdict.blunt):
+            break
+
+
+def _applied(
+    program: sg.Program, case: Case, batch: Batch, backend: str, device: torch.device
+) -> G.Gradients:
+    """The loss, and the gradients by which a whole step has moved the weights."""
+    exe = sg.Executor(program, backend=backend, device=device)
+    before = exe.state_dict()
+    # The third run is the first to replay a CUDA graph that an earlier one has used.
+    for _ in range(2 if backend == "compiled" and device.type == "cuda" else 0):
+        exe.run(batch)
+        for name, value in before.items():
+            if isinstance(value, torch.Tensor):
+                exe.scope[name] = value
+    loss, after = exe.run(batch)["loss"], exe.state_dict()
+    moved = {
+        name: (before[name] - after[name]) / _RATE for name, _ in case.model.named_parameters()
+    }
+    return {G.LOSS: loss.float(), **moved}
