@@ -14,6 +14,7 @@ import torch
 import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._cli import recipes, terminal
+from stepgraph._ir.progress import progress
 from stepgraph._serialization import container
 from tests.support.program_files import Forger, Tiny, node, tiny_forward, tiny_training
 
@@ -205,7 +206,7 @@ def test_a_terminal_gets_a_bar_and_colors(monkeypatch):
     with open(theirs, "w", encoding="utf-8") as tty, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", tty)
         patch.setattr(sys, "stdout", tty)
-        with terminal.progress("epoch [1]", 4) as update:
+        with progress("epoch [1]", 4, at_once=True) as update:
             update(completed=3)
         terminal.say("+added", terminal.DIFF)
         shown = ""

@@ -240,10 +240,11 @@ def test_a_field_that_the_schema_lacks_is_never_dropped():
 
 # A file leaves out what equals its default, so changing a default changes what old files mean.
 FIELDS = {
-    "Applied": "name text defining phase provides='' note=''",
+    "Applied": "name text defining phase provides='' note='' remarks=()",
+    "Remark": "layer module='' source='' op='' reason=''",
     "Body": "graph feeds={} variables={} buffers={} values={} example={} initializers={} "
     "dims={} conditions=() "
-    "axes={} loss=None every=1 reduced=False history=() checked='' extra_state={}",
+    "axes={} loss=None every=1 reduced=False history=() checked='' extra_state={} modules={}",
     "Document": "program baseline=None",
     "FlatBuffer": "name dtype members placements={} whole=False",
     "Info": "role='forward' name='' module='' source='' site='' full_precision=False "

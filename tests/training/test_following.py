@@ -17,7 +17,7 @@ from tests.support.loops import Net, Pair, adamw, assert_close, batch
 SETTINGS = {"weight": 0.5}
 
 
-def test_new_sizes_become_dynamic():
+def test_new_sizes_become_dynamic(caplog):
     def fn(model, x, y):
         return model(x.mean(1), y)
 
@@ -25,6 +25,9 @@ def test_new_sizes_become_dynamic():
     for rows, length in [(6, 5), (3, 5), (4, 7), (5, 2), (2, 9)]:
         pair.train(batch(rows) | {"x": torch.randn(rows, length, 4)})
     assert len(pair.executors) == 2
+    assert caplog.messages == [
+        "stepgraph builds the step again, after a change of a size of the batch."
+    ]
 
 
 def test_a_size_that_the_model_fixes_gets_a_program_each():

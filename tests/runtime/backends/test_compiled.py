@@ -87,6 +87,18 @@ def test_a_changed_program_or_switch_does_not_get_the_cached_code(traces, monkey
     assert len(traces) == 3
 
 
+def test_a_recompilation_says_what_caused_it(traces, caplog):
+    forward = sg.export(nn.Identity(), {"x": torch.ones(2)}, fn=lambda _, x: {"a": -x, "b": x + 1})
+    exe = sg.Executor(forward, device="cpu", backend="compiled")
+    with without_inductor(Storable):
+        for rows, fetch in (2, "a"), (2, "a"), (3, "a"), (2, "a"), (3, "b"):
+            exe.run({"x": torch.ones(rows)}, fetch)
+    assert [message.partition("because ")[2] for message in caplog.messages] == [
+        "batch is 3 and was 2, and its code holds only where batch == 2.",
+        "this run fetches b, and an earlier one fetched a.",
+    ]
+
+
 @pytest.mark.quick(0)
 def test_varying_sizes_share_one_compilation(program, device, traces):
     exe = sg.Executor(program, device=device)

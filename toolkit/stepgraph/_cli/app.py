@@ -11,7 +11,7 @@ from typer import Argument, Option
 import stepgraph as sg
 
 from . import terminal
-from .terminal import note, progress, reporting_errors, say
+from .terminal import note, reporting_errors, say
 
 app = typer.Typer(
     add_completion=False,
@@ -87,6 +87,7 @@ def stepgraph(
     Examples:
       stepgraph export model.py:build -o model.sgp
       stepgraph opt model.sgp --passes "training(Lamb(2e-3), precision='bf16')" -o train.sgp
+      stepgraph show train.sgp --explain
       stepgraph show train.sgp --diff model.sgp
       stepgraph compare train.sgp
       stepgraph train train.sgp --data data.npz --epochs 10 --checkpoint run
@@ -124,8 +125,7 @@ def export(
         from . import programs
 
         programs.check_destination(output)
-        with progress(f"exporting {source}"):
-            program = programs.export(source, trainable or None, tie, example)
+        program = programs.export(source, trainable or None, tie, example)
         programs.write(program, output)
 
 
@@ -178,6 +178,9 @@ def show(
     lowered: Annotated[
         bool, Option("--lowered", help="What will really run: the backward's ops, each kernel.")
     ] = False,
+    explain: Annotated[
+        bool, Option("--explain", help="Each layer, and what fused it or why nothing did.")
+    ] = False,
     memory: Annotated[
         bool, Option("--memory", help="What one rank's GPU memory consists of. It needs no GPU.")
     ] = False,
@@ -197,14 +200,16 @@ def show(
     with reporting_errors():
         from . import descriptions, programs
 
-        if bool(diff) + lowered + memory > 1:
-            cause = "--diff, --lowered and --memory exclude each other."
+        if bool(diff) + lowered + memory + explain > 1:
+            cause = "--diff, --explain, --lowered and --memory exclude each other."
             raise sg.StepgraphError(cause, "pass one of them")
         if (device and not lowered) or (ranks is not None and not (lowered or memory)):
             raise sg.StepgraphError("A program names no device or rank count.", "add --lowered")
         program = programs.read(file)
         if memory:
             say(str(sg.estimate_memory(program, ranks=ranks)))
+        elif explain:
+            say(program.explain(), terminal.EXPLANATION)
         elif lowered:
             say(descriptions.lowered(program, device, ranks, summary), terminal.PROGRAM)
         elif diff:
@@ -260,16 +265,15 @@ def compare(
         feeds = Data(data, program, batch_size).first_batches(batches) if data else None
         if other and rtol is None and (rtol := programs.precision_gap(program, other)):
             note(f"note: the two differ in precision, so they are compared with --rtol {rtol}")
-        with progress("comparing"):
-            report = sg.compare(
-                program,
-                feeds,
-                baseline=other,
-                device=device,
-                backend=backend,
-                ranks=ranks,
-                rtol=rtol,
-            )
+        report = sg.compare(
+            program,
+            feeds,
+            baseline=other,
+            device=device,
+            backend=backend,
+            ranks=ranks,
+            rtol=rtol,
+        )
         say(report.to_json()) if json else say(str(report), terminal.REPORT)
         if not report.ok:
             raise typer.Exit(terminal.FAILED_COMPARISON)

@@ -15,6 +15,7 @@ import torch
 import stepgraph as sg
 from stepgraph._ir.errors import StepgraphError, listing, suggest
 from stepgraph._ir.nodes import is_float, tensor_type
+from stepgraph._ir.progress import progress
 from stepgraph._ir.state.variables import Kind
 from stepgraph._rewrite.passes import Pass
 from stepgraph._rewrite.program import Program
@@ -26,7 +27,7 @@ from stepgraph._serialization.files import check_writable, first_bytes
 
 from . import terminal
 from .data import read_arrays
-from .terminal import progress, say
+from .terminal import say
 
 # How far a whole model drifts in each format: ten to twenty of its roundings.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -131,8 +132,7 @@ def _left_out(program: Program, folder: Path) -> dict[str, torch.Tensor]:
 
 
 def apply(program: Program, passes: Sequence[Pass], show_diffs: bool) -> Program:
-    with progress("applying passes"):
-        result = program.apply(*passes, show="diff" if show_diffs else None)
+    result = program.apply(*passes, show="diff" if show_diffs else None)
     if passes and not show_diffs:
         say("\n".join(result.history[len(program.history) :]))
     return result

@@ -7,7 +7,7 @@ import re
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,6 +26,7 @@ PROGRAM = {
     r"(?m)(^|  )#.*": "dim",
 }
 DIFF = {r"(?m)^\+.*": "green", r"(?m)^-.*": "red", r"(?m)^(@@|===).*": "cyan"}
+EXPLANATION = {r"(?m)^\w.*": "bold", r"(?m)^ +fused": "green", r"(?m)^ +not fused": "yellow"}
 REPORT = {r"\bOK\b|\bok\b": "green", r"\bFAILED\b": "bold red"}
 _LABELS = {r"^error:": "bold red", r"^warning:": "yellow", r"(?m)^  fix:": "bold"}
 
@@ -62,28 +63,6 @@ def say(text: str, styles: Mapping[str, str] | None = None) -> None:
 def note(text: str) -> None:
     if _is_first_rank():
         _write(text, _LABELS, sys.stderr)
-
-
-@contextmanager
-def progress(what: str, total: int | None = None) -> Iterator[Callable[..., None]]:
-    """A bar on a terminal, and nothing elsewhere. Yields `update(completed=, description=)`."""
-    if not (sys.stderr.isatty() and _is_first_rank()):
-        yield lambda **changes: None
-        return
-    from rich import progress as bars
-    from rich.console import Console
-
-    columns = [bars.TextColumn("{task.description}", markup=False), bars.BarColumn()]
-    counts = [bars.MofNCompleteColumn(), bars.TimeRemainingColumn()]
-    with bars.Progress(
-        *columns,
-        *(counts if total else [bars.TimeElapsedColumn()]),
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=sys.stdout.isatty(),
-    ) as bar:
-        task = bar.add_task(what, total=total)
-        yield lambda **changes: bar.update(task, **changes)
 
 
 @contextmanager

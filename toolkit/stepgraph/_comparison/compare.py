@@ -14,6 +14,7 @@ from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, a_kind, listing
 from stepgraph._ir.evaluation import plain_torch
 from stepgraph._ir.parallel.mesh import TENSOR
+from stepgraph._ir.progress import progress
 from stepgraph._rewrite.program import Program
 from stepgraph._runtime.backends import check_backend
 from stepgraph._runtime.devices import choose_device
@@ -55,7 +56,7 @@ def compare(
         raise StepgraphError(f"compare cannot take rtol={rtol!r}.", "pass a number such as 1e-2")
     if baseline is not None:
         _check_comparable(body, reference)
-    with plain_torch(choose_device(device)):
+    with progress("comparing") as update, plain_torch(choose_device(device)):
         feeds = [] if batches is None else collect(body, batches)
         place = None if device is None else str(device)
         job = Job(body, reference, feeds[:MOST_BATCHES], place, backend, rtol, baseline is None)
@@ -63,6 +64,7 @@ def compare(
         own = program if job.own_baseline else None
         culprit = outcome.culprit
         if outcome.diverged and not culprit:
+            update(description="comparing: looking for the pass at fault")
             culprit = find_culprit(own, job, outcome, ranks)
     if len(feeds) > MOST_BATCHES:
         outcome.notes.append(f"only the first {MOST_BATCHES} batches were used")

@@ -18,6 +18,7 @@ from stepgraph._compat.hooks import has_gradient_hooks
 from stepgraph._compat.transformers_loading import recomputed_buffers
 from stepgraph._ir.errors import StepgraphError, a_kind, listing, suggest
 from stepgraph._ir.evaluation import plain_torch
+from stepgraph._ir.progress import progress
 from stepgraph._ir.sizes import Size, evaluate
 from stepgraph._ir.state.extra_state import encoded
 from stepgraph._ir.state.variables import Kind
@@ -140,7 +141,7 @@ def exported(
     """Tries the answers to the model's questions until one set gives a program that is right."""
     if not isinstance(check, bool):
         raise StepgraphError(f"check is {a_kind(check)}.", "pass True or False")
-    with _tracing():
+    with progress("exporting") as update, _tracing():
         _check_model(model, fn)
         example = _example(inputs)
         named, tracer = _named_axes(example, dynamic), tracer_type(model, fn)
@@ -149,6 +150,7 @@ def exported(
         errors: list[StepgraphError] = []
         while answers:
             try:
+                update(description="exporting: tracing the model")
                 recipe, trace, dimensions, conditions = _trace(tracer, example, named, answers)
                 converted = convert(trace, tracer.state, dimensions)
                 body = converted.body
@@ -160,6 +162,7 @@ def exported(
                     if other_answers.hides_questions(trace, answers, again):
                         answers = answers.changing(Question.LIBRARY_COMPILING)
                         continue
+                    update(description="exporting: checking the program against the model")
                     with _explained(answers, trace):
                         checker = Check(tracer, converted, device, feed_devices)
                         body.checked = checker.run(*_sizes_to_check(trace, dimensions))

@@ -95,6 +95,8 @@ class Body:
     history: tuple[Applied, ...] = ()
     checked: str = ""  # a sentence on how export held it against the model
     extra_state: dict[str, str] = field(default_factory=dict)  # state_dict key -> JSON
+    # The site of what each module returns, or "" if nothing needs it. `act#2` is a second call.
+    modules: dict[str, str] = field(default_factory=dict)
 
     def copy(self, order: Iterable[Node] | None = None) -> Body:
         """A body that shares only the tensors with this one. `order` picks and orders the nodes."""

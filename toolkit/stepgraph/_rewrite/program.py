@@ -19,6 +19,7 @@ from stepgraph._ir.errors import StepgraphError, a_kind
 from stepgraph._ir.nodes import is_computation, tensor_type
 from stepgraph._ir.op import short_name
 from stepgraph._ir.printer import program_text
+from stepgraph._ir.progress import progress
 from stepgraph._ir.remarks import explanation
 from stepgraph._ir.state import extra_state
 from stepgraph._ir.state.host_random import random_state, set_random_state
@@ -108,21 +109,24 @@ class Program:
             raise StepgraphError(f"apply cannot show {show!r}.", "pass 'program' or 'diff'")
         check_pipeline(self._body.history, passes)
         body, baseline = self._body, self._baseline
-        for position, given in enumerate(passes):
-            rest = passes[position + 1 :]
-            drawn = torch.get_rng_state(), random_state()
-            still_needed = body is self._body or (body is baseline and not given.defining)
-            rewritten = run_pass(body, given, rest, spent=not (still_needed or show))
-            if show:
-                text = program_text(rewritten) if show == "program" else _diff(body, rewritten)
-                print(f"=== {rewritten.history[-1]}\n{text}".rstrip(), flush=True)
-            if given.defining and baseline is body:
-                baseline = rewritten
-            elif given.defining:
-                torch.set_rng_state(drawn[0])  # random initial state must be the same in both
-                set_random_state(drawn[1])
-                baseline = run_pass(baseline, given, rest, spent=baseline is not self._baseline)
-            body = rewritten
+        names = [f"applying {type(given).__name__}" for given in passes]
+        with progress("applying passes", len(passes), at_once=bool(show)) as update:
+            for position, given in enumerate(passes):
+                update(description=names[position], completed=position)
+                rest = passes[position + 1 :]
+                drawn = torch.get_rng_state(), random_state()
+                still_needed = body is self._body or (body is baseline and not given.defining)
+                rewritten = run_pass(body, given, rest, spent=not (still_needed or show))
+                if show:
+                    text = program_text(rewritten) if show == "program" else _diff(body, rewritten)
+                    print(f"=== {rewritten.history[-1]}\n{text}".rstrip(), flush=True)
+                if given.defining and baseline is body:
+                    baseline = rewritten
+                elif given.defining:
+                    torch.set_rng_state(drawn[0])  # random initial state must be the same in both
+                    set_random_state(drawn[1])
+                    baseline = run_pass(baseline, given, rest, spent=baseline is not self._baseline)
+                body = rewritten
         lineage = self._lineage or Lineage(self, ())
         as_applied = tuple(map(copy.copy, passes))  # the caller may go on to change their options
         lineage = Lineage(lineage.origin, lineage.passes + as_applied)

@@ -33,6 +33,7 @@ from .distributed import groups, initial_state, startup
 from .distributed.collective_check import CollectiveCheck
 from .distributed.communicator import Communicator, DistributedStorage
 from .feeds import checked_feeds, on_device
+from .module_outputs import fetch_modules, names_a_module
 from .monitor import Monitor
 from .nonfinite import Nonfinite, find_nonfinite
 from .randomness import generator_kept, rank_stream
@@ -127,14 +128,21 @@ class Executor:
     def run(self, feed: Mapping[str, Any], fetch: Sequence[str] | None = None) -> dict[str, Tensor]:
         """Run one step, and the update if it is due. The results belong to the caller.
 
-        `fetch` lists outputs, `NAME@GRAD`, `@grad_norm` and `@skipped`. By default it is the loss
-        of a training program, and all outputs of any other.
+        `fetch` lists outputs, `NAME@GRAD`, `@grad_norm` and `@skipped`; and modules, for what
+        they return, and `MODULE@GRAD`. By default it is the loss of a training program, and all
+        outputs of any other.
         """
         body, scope = self._body, self._scope
         if self._program._model:
             self._program._model.check_unchanged(lambda: checked_feeds(body, feed)[1])
         names = self._default_fetch if fetch is None else _listed_names(fetch)
-        sources = {name: self._source(name) for name in names}
+        baseline = self._program._baseline
+        modules = [n for n in names if n not in self._outputs and names_a_module(baseline, n)]
+        sources = {name: self._source(name) for name in names if name not in modules}
+        of_modules = {}
+        if modules:
+            with self._rehearsing("run()", feed) as (feeds, context):
+                of_modules = fetch_modules(baseline, modules, feeds, scope, context)
         outputs = [source for source in sources.values() if source in self._outputs]
         with self._changing("run()"), self._communicator.explained("run()"):
             tensors, dims = checked_feeds(body, feed)
@@ -143,7 +151,7 @@ class Executor:
             fetched = {name: self._fetched(source, results) for name, source in sources.items()}
             if self._device.type == "cpu":
                 self._collective_check.after_run()
-            return fetched
+            return fetched | of_modules
 
     def flush(self) -> None:
         """Apply the gradients merged since the last update, if there are any. Collective."""
@@ -159,14 +167,8 @@ class Executor:
         It runs the forward and the backward op by op, with the draws that the next run would make
         on the reference back end, and changes no state. Collective.
         """
-        body, doing = self._body, "find_nonfinite()"
-        with self._reading(doing), self._communicator.together(doing):
-            tensors, dims = checked_feeds(body, feed)
-            self._refresh()
-            feeds = {n: on_device(t, body.feeds[n].dtype, self._device) for n, t in tensors.items()}
-            context = dataclasses.replace(self._storage.context, dims=dims)
-            with generator_kept(self._device), self._drawing(), failures.computing_on_feeds():
-                return find_nonfinite(body, {**self._storage.tensors, **feeds}, context)
+        with self._rehearsing("find_nonfinite()", feed) as (feeds, context):
+            return find_nonfinite(self._body, {**self._storage.tensors, **feeds}, context)
 
     def state_dict(self, *, frozen: bool = True) -> dict[str, Tensor]:
         """A copy of the weights and buffers, as `model.load_state_dict` takes them. Collective.
@@ -287,6 +289,19 @@ class Executor:
             yield
 
     @contextmanager
+    def _rehearsing(
+        self, doing: str, feed: Mapping[str, Any]
+    ) -> Iterator[tuple[dict[str, Tensor], Context]]:
+        """For computing as the next run will, without a change to the state or the generator."""
+        body = self._body
+        with self._reading(doing), self._communicator.together(doing):
+            tensors, dims = checked_feeds(body, feed)
+            self._refresh()
+            feeds = {n: on_device(t, body.feeds[n].dtype, self._device) for n, t in tensors.items()}
+            with generator_kept(self._device), self._drawing(), failures.computing_on_feeds():
+                yield feeds, dataclasses.replace(self._storage.context, dims=dims)
+
+    @contextmanager
     def _changing(self, doing: str) -> Iterator[None]:
         communicates = bool(self._world) and (
             self._communicator.runs is not None or bool(self._body.axes)
@@ -372,7 +387,7 @@ class Executor:
         fix = (
             f"read exe.scope[{name!r}]"
             if name in variables
-            else suggest(name, [*self._outputs, *reports])
+            else suggest(name, [*self._outputs, *reports, *self._body.modules])
         )
         raise StepgraphError(f"{name!r} cannot be fetched.", fix)
 

@@ -204,6 +204,7 @@ _BODY = record(
     reduced=FLAG,
     checked=TEXT,
     extra_state=mapping(TEXT, TEXT),
+    modules=mapping(TEXT, TEXT),
     history=_many(Codec(_APPLIED.write, _read_applied)),
     graph=Codec(lambda graph: _NODES.write(list(map(_stored, to_records(graph)))), _read_graph),
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import logging
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -33,6 +34,7 @@ from .traces import Followed, Source
 
 MOST_TRACES = 8  # that are kept
 _TRACES_UNTIL_WARNING = 5  # for one reason
+_log = logging.getLogger("stepgraph")
 
 
 @dataclass(eq=False)
@@ -91,7 +93,7 @@ class TrainStep:
         self._backend, self._timeout = backend, timeout
         self._traces: list[Followed] = []  # the latest first
         self._sizes: defaultdict[Hashable, SizeHistory] = defaultdict(SizeHistory)
-        self._reasons = Counter[str]()
+        self._reasons, self._cause = Counter[str](), ""  # the latter is the latest trace's
         self._built: list[_Built] = []  # likewise
         self._dropped: list[Any] = []
         self._linked: Hashable = None  # what the first of those was last linked to
@@ -182,7 +184,8 @@ class TrainStep:
         else:
             for report in reports:
                 self._sizes[batch.structure].add(report["shapes"])
-            self._warn_if_restless(traces[0].reason if traces else "")
+            self._cause = traces[0].reason if traces else ""
+            self._warn_if_restless(self._cause)
             traces[:] = self._new_trace(batch, device), *traces[: MOST_TRACES - 1]
         return traces[0]
 
@@ -260,6 +263,13 @@ class TrainStep:
             raise StepgraphError(
                 "The loss depends on none of the optimizer's parameters that require a gradient.",
                 "give the optimizer this model's parameters, after any change of their device",
+            )
+        if previous:
+            is_retraced = trace.digest != self._built[0].key[0]
+            cause = self._cause if is_retraced else "the optimizer's groups, options or state"
+            _log.warning(
+                "stepgraph builds the step again, after a change of %s.",
+                cause or "another rank's batch",
             )
         cohorts = list(self._optimizer.cohorts(trained).values())
         update = self._optimizer.as_pass(members, cohorts)

@@ -18,6 +18,7 @@ from torch import Tensor
 from stepgraph._ir.errors import StepgraphError, suggest
 from stepgraph._ir.parallel.collectives import all_reduce
 from stepgraph._ir.parallel.mesh import DATA
+from stepgraph._ir.progress import progress
 from stepgraph._ir.state.variables import LEARNING_RATE, UPDATE_COUNT
 from stepgraph._rewrite.program import Program
 from stepgraph._runtime.executor import Executor
@@ -25,7 +26,7 @@ from stepgraph._runtime.randomness import derived_seed
 from stepgraph._serialization.files import check_writable
 
 from ..data import Data
-from ..terminal import note, progress, say
+from ..terminal import note, say
 from . import folder as folders
 from .folder import Progress
 from .ranks import Ranks
@@ -186,7 +187,7 @@ class _Run:
         total = torch.zeros((), dtype=torch.float64, device=exe.device)
         applied, began = int(exe.scope[UPDATE_COUNT]), time.monotonic()
         updates = self._updates_from(self._row)
-        with progress(title, updates) as show:
+        with progress(title, updates, at_once=True) as show:
             for done in range(1, updates + 1):
                 if self._schedule:
                     exe.scope[LEARNING_RATE] = self._schedule.rate(self._updates, self._total)

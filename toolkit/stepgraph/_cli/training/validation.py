@@ -16,13 +16,14 @@ from stepgraph._ir.op import dropout_argument, is_random, set_argument
 from stepgraph._ir.ordering import ancestors
 from stepgraph._ir.parallel.collectives import all_reduce
 from stepgraph._ir.parallel.mesh import DATA
+from stepgraph._ir.progress import progress
 from stepgraph._ir.state.variables import Kind
 from stepgraph._ir.verifier import verified
 from stepgraph._rewrite.program import Program
 from stepgraph._runtime.executor import Executor
 
 from ..data import Data
-from ..terminal import note, progress
+from ..terminal import note
 
 aten = torch.ops.aten
 

@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from stepgraph._ir.body import Body, Table
-from stepgraph._ir.nodes import info, is_item, operand
+from stepgraph._ir.nodes import Info, info, is_item, operand
 from stepgraph._ir.op import op_name
 from stepgraph._ir.ordering import ancestors
 from stepgraph._ir.state.initializers import Missing
@@ -72,8 +72,13 @@ def convert(trace: Trace, state: Sequence[Held], dimensions: Dimensions) -> Conv
         draft.check(nodes[flag], message)
     boundaries: dict[str, list[Boundary]] = {}
     calls = Counter[tuple[str, str]]()
+    totals = Counter((path, side) for path, side, _ in trace.boundaries)
     for path, side, at in trace.boundaries:
         calls[path, side] += 1
+        if path and side == "returned":
+            about = info(nodes[at]) if at in nodes else Info()
+            call = f"{path}#{calls[path, side]}" if totals[path, side] > 1 else path
+            draft.body.modules[call] = about.site or about.name
         if at in nodes and nodes[at].op != "placeholder":
             boundaries.setdefault(info(nodes[at]).site, []).append((path, side, calls[path, side]))
     return Converted(verified(draft.body), {n: held for held, n in names.items()}, boundaries)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import warnings
 from collections.abc import Mapping
 
@@ -11,8 +12,9 @@ from torch import Tensor
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
-from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.errors import StepgraphError, listing
 from stepgraph._ir.sizes import evaluate
+from stepgraph._lowering.passes.checks import PASSED
 from stepgraph._lowering.schedule import Schedule
 from stepgraph._runtime.backends import Backend, Peers
 from stepgraph._runtime.distributed.groups import can_be_captured
@@ -25,6 +27,8 @@ from .compiling import executable_for, fits
 from .cuda_graphs import GraphCache, drop_all_graphs
 from .executable import Executable
 
+_log = logging.getLogger("stepgraph")
+
 
 class CompiledBackend(Backend):
     """Compiles for exact sizes. With `generalize`, a size that has changed becomes a symbol."""
@@ -35,6 +39,7 @@ class CompiledBackend(Backend):
         self._body, self._storage, self._generalize = body, storage, generalize
         self.lowered: dict[Schedule, list[Executable]] = {}
         self._first_dims: Mapping[str, int] = {}
+        self._compiled_at: dict[Schedule, Mapping[str, int]] = {}  # the sizes, the latest time
         self._varying: set[str] = set()
         self._limits = body.size_limits()
         self._uncapturable: set[Schedule] = set()
@@ -115,8 +120,26 @@ class CompiledBackend(Backend):
         if self._varying or any(dims[name] < evaluate(limit, dims) for name, limit in limits):
             self._varying |= self._limits.keys()
         symbols = sorted(name for name in self._varying & dims.keys() if dims[name] > 1)
+        if cause := self._why_again(schedule, dims):
+            varying = f" The new code takes {listing(symbols)} as variable." if symbols else ""
+            _log.warning("stepgraph compiles the step again, because %s.%s", cause, varying)
         known.append(executable_for(self._body, schedule, self._storage.tensors, symbols, context))
+        self._compiled_at[schedule] = dims
         context.kernels.update(known[-1].kernels)
         if self.graphs and known[-1].uncapturable_reason and schedule not in self._uncapturable:
             self._give_up_graphs(schedule, known[-1].uncapturable_reason)
         return known[-1]
+
+    def _why_again(self, schedule: Schedule, dims: Mapping[str, int]) -> str:
+        """Empty for the first code of a step, of an update, and of both."""
+        if (before := self._compiled_at.get(schedule)) is not None:
+            unmet = (a for a in self.lowered[schedule][-1].assumptions if not a.evaluate(dims))
+            changed = [
+                f"{n} is {dims[n]} and was {size}" for n, size in before.items() if dims[n] != size
+            ]
+            return f"{listing(changed)}, and its code holds only where {next(unmet)}"
+        for other in reversed(self._compiled_at):
+            if other.blocks is schedule.blocks:
+                new, old = (listing(sorted(s.fetches.keys() - {PASSED})) for s in (schedule, other))
+                return f"this run fetches {new}, and an earlier one fetched {old}"
+        return ""

@@ -17,6 +17,7 @@ from stepgraph._ir.context import Context
 from stepgraph._ir.nodes import value_type
 from stepgraph._ir.op import Op, is_foreign
 from stepgraph._ir.printer import program_text
+from stepgraph._ir.progress import progress
 from stepgraph._ir.sizes import Size
 from stepgraph._ir.types import TensorType
 from stepgraph._lowering.pipeline import expand, run_passes
@@ -56,8 +57,9 @@ def executable_for(
             _log.warning("Cached code did not load (%s), and is being rebuilt.", error)
 
     inductor.start_workers(context.device)
-    lowered = run_passes(expand(body, schedule, state, context, symbols), skip)
-    executable = compile_lowered(lowered, settings)
+    with progress("compiling: lowering the step") as update:
+        lowered = run_passes(expand(body, schedule, state, context, symbols), skip)
+        executable = compile_lowered(lowered, settings, update)
     if key:
         with suppress(NotStorable):
             disk_cache.store(key, (executable.assumptions, pickle.dumps(executable)))

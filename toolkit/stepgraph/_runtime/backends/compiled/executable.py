@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import operator
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -107,14 +107,17 @@ def _loaded(records: Any, *rest: Any) -> Executable:
     return Executable(from_records(records), *rest)
 
 
-def compile_lowered(lowered: LoweredGraph, settings: Mapping[str, Any]) -> Executable:
-    """Equal segments are compiled once."""
+def compile_lowered(
+    lowered: LoweredGraph, settings: Mapping[str, Any], update: Callable[..., None]
+) -> Executable:
+    """Equal segments are compiled once. `update` is told of the progress."""
     kinds: dict[Hashable, list[Segment]] = {}
     for segment in segments_of(lowered):
         if segment.is_compiled:
             kinds.setdefault(segment.key, []).append(segment)
     compiled: dict[Node, tuple[Segment, Code]] = {}  # by the last of the segment's nodes
-    for alike in kinds.values():
+    for done, alike in enumerate(kinds.values()):
+        update(description="compiling segments", completed=done, total=len(kinds))
         code = _compiled(alike, lowered.fakes, settings)
         compiled |= {segment.nodes[-1]: (segment, code) for segment in alike}
     calls, reason = _outline(lowered, compiled), uncapturable_reason(lowered.graph)
