@@ -20,6 +20,7 @@ from ._optimizers.fuse_optimizer import FuseOptimizer
 from ._optimizers.muon import Muon
 from ._optimizers.optimizers import Adam, AdamW, Lamb, Sgd
 from ._padding.skip_padding import SkipPadding
+from ._parallel.shard_parameters import ShardParameters
 from ._parallel.tensor_parallel import TensorParallel
 from ._precision.amp import Amp
 from ._precision.float8 import Float8
@@ -55,6 +56,7 @@ __all__ = [
     "Muon",
     "Recompute",
     "Sgd",
+    "ShardParameters",
     "Simplify",
     "SkipPadding",
     "TensorParallel",

@@ -19,6 +19,7 @@ from ._memory.recompute import Recompute
 from ._optimizers.fuse_optimizer import FuseOptimizer
 from ._options import Patterns, refuse
 from ._padding.skip_padding import SkipPadding
+from ._parallel.shard_parameters import ShardParameters
 from ._precision.amp import Amp
 from ._precision.float8 import Float8
 from ._precision.loss_scale import LossScale
@@ -36,6 +37,7 @@ def training(
     weight: str | None = "auto",
     freeze: Patterns = (),
     recompute: Patterns = (),
+    shard_parameters: bool = False,
 ) -> list[Pass]:
     """The passes that turn a forward program into a fast training step, in order.
 
@@ -48,6 +50,8 @@ def training(
         refuse("training", "precision", precision, "'fp32', 'bf16', 'fp16' or 'fp8'")
     if not isinstance(optimizer, Pass) or optimizer.phase not in (Phase.OPTIMIZER, Phase.ANY):
         refuse("training", "optimizer", optimizer, "an optimizer pass, such as Lamb(1e-3)")
+    if not isinstance(shard_parameters, bool):
+        refuse("training", "shard_parameters", shard_parameters, "True or False")
     passes: list[Pass | None] = [
         Amp("bf16" if precision == "fp8" else precision) if precision != "fp32" else None,
         Float8() if precision == "fp8" else None,
@@ -70,5 +74,6 @@ def training(
         ClipByGlobalNorm(max_norm) if max_norm is not None else None,
         optimizer,
         FuseOptimizer(),
+        ShardParameters() if shard_parameters else None,
     ]
     return [chosen for chosen in passes if chosen]

@@ -15,6 +15,7 @@ from torch.fx import Node
 
 from stepgraph._ir.body import Body, Table
 from stepgraph._ir.errors import StepgraphError, listing
+from stepgraph._ir.parallel.placement import Partial
 from stepgraph._ir.state.variables import LEARNING_RATE, SKIPPED, Kind, gradient_name
 from stepgraph._lowering.schedule import Blocks, make_schedule
 from stepgraph._runtime.randomness import derived_seed, seeded
@@ -63,6 +64,7 @@ class Trial:
         } & dealt_out
         ours = set(public_state(bodies[0])) - sums
         self._state = [name for name in public_state(bodies[1]) if name in ours]
+        self._state = [name for name in self._state if _is_reduced_alike(name, bodies)]
         self._samples: list[Sample] = []
         self._faults: list[str] = []
         self._runs = self._updates = self._overflows = self._lone_overflows = 0
@@ -317,6 +319,11 @@ def _small_noise(name: str, shape: torch.Size) -> Tensor:
         shape, generator=torch.Generator().manual_seed(derived_seed(name)), device="cpu"
     )
     return 0.1 * noise if len(shape) < 2 else 0.2 * (noise - 0.5) / math.sqrt(shape[1:].numel())
+
+
+def _is_reduced_alike(name: str, bodies: Sequence[Body]) -> bool:
+    """One side may merge gradients after their reduction. The update then shows its sums."""
+    return len({bool(body.variables[name].placements.find(Partial)) for body in bodies[:2]}) == 1
 
 
 def _why_no_flush(body: Body) -> str:

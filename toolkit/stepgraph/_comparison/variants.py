@@ -91,7 +91,7 @@ def in_float64(body: Body) -> Body:
     for name, variable in wide.variables.items():
         draft.update_variable(name, type=retyped(variable.type), model_dtype=None)
     for name, buffer in wide.buffers.items():
-        wide.buffers[name] = dataclasses.replace(buffer, dtype=torch.float64, encoding=None)
+        wide.buffers[name] = dataclasses.replace(buffer, dtype=widened(buffer.dtype), encoding=None)
     for node in list(draft.step.nodes):
         if node.op == "placeholder":
             node.meta["type"] = wide.input_type(info(node).name)

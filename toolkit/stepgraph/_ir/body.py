@@ -152,7 +152,7 @@ class Body:
         initializer = self.initializers.get(name)
         if initializer is None or isinstance(initializer, Missing):
             return self.values.get(name)
-        return initializer.read().to(self.variables[name].type.dtype)
+        return initializer.read().to("cpu", self.variables[name].type.dtype)
 
     def missing(self) -> dict[str, Missing]:
         """The variables that must be given values before a run."""
@@ -178,6 +178,11 @@ class Body:
     def homes(self) -> dict[str, FlatBuffer]:
         """The flat buffer of each variable that lives in one."""
         return {name: buffer for buffer in self.buffers.values() for name in buffer.members}
+
+    def gathers_weights(self) -> bool:
+        """Whether runs read what each data rank holds only a shard of, and so are collective."""
+        sharded = (buffer for buffer in self.buffers.values() if buffer.shard_axis)
+        return not self.placeholders().keys().isdisjoint(n for b in sharded for n in b.members)
 
     def assigned(self, tables: Iterable[Table] = ASSIGNMENTS) -> set[str]:
         """The variables that runs assign, directly or through their flat buffer."""

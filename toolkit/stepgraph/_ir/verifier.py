@@ -33,6 +33,7 @@ from .nodes import (
 from .op import is_op, is_random
 from .ordering import ancestors, inputs_first
 from .sizes import Size
+from .state.variables import Kind
 from .types import TensorType
 
 _Types = Mapping[str, TensorType]
@@ -167,7 +168,8 @@ def _input_type(body: Body, node: Node, homes: dict[str, Any]) -> TensorType:
     if found is None:
         raise StepgraphError(f"The graph reads {name!r}, which is not declared.", "declare it")
     _check_in_graph(body, name)
-    if name in homes and homes[name].shard_axis:
+    is_gathered = name in homes and body.variables[name].kind in (Kind.PARAMETER, Kind.COPY)
+    if name in homes and homes[name].shard_axis and not is_gathered:
         raise StepgraphError(
             f"A pass reads {name!r}, but each rank holds only a shard of it.",
             "use FuseOptimizer(shard=False)",

@@ -11,6 +11,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
 
+import torch
 from torch import Tensor
 
 from stepgraph._ir.body import Body
@@ -20,6 +21,7 @@ from stepgraph._rewrite.passes import NOTHING_TO_DO, collecting_once
 
 from . import passes as passes  # importing them registers them
 from .fakes import Fakes
+from .gathers import Unit, member_views, sharded_members
 from .graph import LoweredGraph
 from .registry import LOWERED_PASSES, SWITCH, in_order
 from .schedule import Schedule
@@ -44,6 +46,14 @@ def expand(
     graph = LoweredGraph(dataclasses.replace(context, kernels={}), fakes, list(schedule.fetches))
     names = dict.fromkeys(schedule.input_names)
     holders = {name: flat for name, flat in body.buffers.items() if names.keys() & flat.members}
+    names |= dict.fromkeys(holders)
+    # Sharded weights lie in what is gathered, which is an input too until ReadGatheredWeights.
+    sharded, state = sharded_members(context, names), dict(state)
+    for unit in dict.fromkeys(place.unit for place in sharded.values()):
+        flat = holders.pop(unit.buffer, None)
+        if flat and unit.member is None:
+            holders[unit.name], state[unit.name] = flat, _room_for(unit, context)
+    state |= member_views(sharded, lambda unit: _room_for(unit, context), context)
     types = {
         name: fakes.contiguous(body.feeds[name])
         if name in body.feeds
@@ -61,13 +71,17 @@ def expand(
     return graph
 
 
+def _room_for(unit: Unit, context: Context) -> Tensor:
+    return torch.empty(unit.size, dtype=context.buffers[unit.buffer].dtype, device="meta")
+
+
 @collecting_once()
 def run_passes(
     graph: LoweredGraph, skip: Collection[str] = (), watcher: Watcher | None = None
 ) -> LoweredGraph:
     expected = interface(graph)
     for name, each in in_order(LOWERED_PASSES).items():
-        if name in skip:
+        if name in skip and each.optional:
             graph.history.append(f"{name}: skipped")
             continue
         try:
@@ -77,7 +91,8 @@ def run_passes(
                 verify(graph, expected)
         except StepgraphError as error:
             cause = f"The lowering pass {name} failed. {error.cause}"
-            raise StepgraphError(cause, f"{error.fix}; or set {SWITCH}={name}") from error
+            switch = f"; or set {SWITCH}={name}" if each.optional else ""
+            raise StepgraphError(cause, error.fix + switch) from error
         graph.history.append(f"{name}: {note or NOTHING_TO_DO}")
         if note and watcher:
             watcher(name, graph)

@@ -34,8 +34,9 @@ class Stage(IntEnum):
     OPS = 1  # which ops run
     MEMORY = 2  # which values are kept, and which are computed again
     ORDER = 3  # where ops stand, barriers among them
-    LAUNCHES = 4  # what shares a launch within a segment
-    SEGMENTS = 5  # which code is compiled together
+    TRANSFERS = 4  # where a rank waits for the collectives that it has started
+    LAUNCHES = 5  # what shares a launch within a segment
+    SEGMENTS = 6  # which code is compiled together
 
 
 class LoweredPass:
@@ -46,6 +47,7 @@ class LoweredPass:
 
     stage: ClassVar[Stage] = Stage.OPS
     after: ClassVar[tuple[str, ...]] = ()  # the names of passes of its stage that must run first
+    optional: ClassVar[bool] = True  # whether the graph can run without it
 
     def rewrite(self, graph: LoweredGraph) -> str:
         """Edit `graph`. Returns a note for the history; empty if nothing changed."""
@@ -81,10 +83,11 @@ def in_order(passes: Mapping[str, _P]) -> dict[str, _P]:
 def skipped_passes(given: Iterable[str] | None = None) -> frozenset[str]:
     """The `given` names, by default those that the environment lists."""
     names = os.environ.get(SWITCH, "").replace(",", " ").split() if given is None else list(given)
+    optional = [name for name, each in in_order(LOWERED_PASSES).items() if each.optional]
     for name in names:
-        if name not in LOWERED_PASSES:
+        if name not in optional:
             where = SWITCH if given is None else "skip"
             cause = f"{where} names {name!r}, which is not a pass that lowering can do without."
-            choices = f"choose from: {', '.join(in_order(LOWERED_PASSES))}"
-            raise StepgraphError(cause, suggest(name, LOWERED_PASSES, choices))
+            choices = f"choose from: {', '.join(optional)}"
+            raise StepgraphError(cause, suggest(name, optional, choices))
     return frozenset(names)

@@ -37,6 +37,7 @@ from stepgraph._ir.op import Op, op_name
 from stepgraph._ir.symbolic import SYMBOLIC
 from stepgraph._ir.tape import Tape
 
+from .gathers import plan_gathers, start_gather
 from .graph import LoweredGraph, Origin, typed
 from .schedule import Schedule
 from .values import StridedType, base, named_arguments, signature, strided_type, with_aliases
@@ -47,7 +48,7 @@ _IDENTITIES = (aten.detach.default, aten.alias.default)  # autograd's, wherever 
 _STRICT_VIEWS = (aten.view.default, aten._unsafe_view.default)
 # Split into their reductions and the elementwise rest, so that only the former need be saved.
 _SPLIT = (aten._softmax, aten._log_softmax, aten.native_layer_norm, aten.native_group_norm)
-_ASSIGNMENT = Origin("assign")
+_ASSIGNMENT, _GATHER = Origin("assign"), Origin("gather")
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,12 @@ class _Tracer:
         values.update({node: inputs[name] for node, name in schedule.inputs.items()})
         wanted = set(schedule.results)
         results = {node: self._owned(node) for node in schedule.inputs if node in wanted}
+        gathers = plan_gathers(schedule, self._lowered.context)
         for node in schedule.nodes:
+            for unit in gathers.get(node, ()):
+                about = dataclasses.replace(info(node), name="")
+                start = self._emit(about, start_gather, inputs[unit.buffer], *unit)
+                start.meta["origin"] = _GATHER
             values[node] = self._lower(node)
             if node in wanted:
                 results[node] = self._owned(node)

@@ -87,7 +87,7 @@ class Executor:
             with self._communicator.explained("Executor()"):
                 self._start(backend)
         body = self._body
-        self._communicator.runs = 0 if body.trains() else None
+        self._communicator.runs = 0 if body.trains() or body.gathers_weights() else None
         self._assigned = [n for n in body.assigned() if body.variables[n].kind is not Kind.COPY]
         self._window = frozenset(n for n, v in body.variables.items() if v.kind is Kind.WINDOW)
         self._sizer = Sizer(body, self._storage.tensors)

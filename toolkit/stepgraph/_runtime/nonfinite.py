@@ -18,6 +18,7 @@ from stepgraph._ir.nodes import grad_parts, info, is_item, literals, operand
 from stepgraph._ir.op import op_name
 from stepgraph._ir.ordering import ancestors, descendants, reachable
 from stepgraph._ir.state.variables import Kind
+from stepgraph._lowering.gathers import with_whole_members
 from stepgraph._lowering.schedule import Blocks, Schedule
 
 from .interpreter import Interpreter
@@ -66,6 +67,7 @@ def find_nonfinite(body: Body, inputs: Mapping[str, Tensor], context: Context) -
     read = {node: info(node).name for node in nodes if node.op == "placeholder"}
     calls = [node for node in nodes if node not in read]
     watching = _Watching(Schedule(Blocks.STEP, read, calls, {}, [], None, {}))
+    inputs = with_whole_members(inputs, read.values(), context)
     for node, name in read.items():
         watching.watch(node, inputs[name])
     watching.run({name: inputs[name] for name in read.values()}, context)

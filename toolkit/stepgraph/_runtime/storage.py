@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -96,7 +96,9 @@ class Storage:
             flat = self._zeros(variable.type.numel(), variable.type.dtype)
             flat[start : start + len(piece)] = unpacked(piece)
             axis = self.placements[name].axis_of(FlatShard)
-            part = unflatten(collectives.all_reduce(flat, mesh, axis), variable)
+            # As bytes, which keeps every bit of every dtype: -0.0 + 0.0 is 0.0.
+            flat = collectives.all_reduce(flat.view(torch.uint8), mesh, axis).view(flat.dtype)
+            part = unflatten(flat, variable)
         else:
             part = self.tensors[stored]
         return self.whole_of(name, part).clone(memory_format=torch.contiguous_format)
@@ -115,15 +117,16 @@ class Storage:
             # A copy would wait for the device, and a schedule assigns `@lr` before every step.
             whole = torch.full((), whole.to(dtype).item(), dtype=dtype, device=device)
         part = self.part_of(name, whole)
-        if name in self._copies:
+        targets = [name, *self._copies.get(name, ())]
+        if len(targets) > 1 and not self._pieces.keys() >= set(targets):
             part = part.to(device, dtype)
-        if name in self._pieces:
-            start, piece = self._stored(name)
-            piece.copy_(flatten(part, variable.order)[start : start + len(piece)])
-        else:
-            self.tensors[name].copy_(part)
-        for copy in self._copies.get(name, ()):
-            self.tensors[copy].copy_(part)
+        for target in targets:
+            if target in self._pieces:
+                start, piece = self._stored(target)
+                own = _stretch(part, self.variables[target].order, start, len(piece))
+                piece.copy_(own.to(device, dtype))
+            else:
+                self.tensors[target].copy_(part)
 
     def part_of(self, name: str, whole: Tensor) -> Tensor:
         """This rank's part of a tensor that is split as `name` is, such as its gradient."""
@@ -166,6 +169,13 @@ class Storage:
 
     def _zeros(self, count: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(count, dtype=dtype, device=self.context.device)
+
+
+def _stretch(part: Tensor, order: Sequence[int] | None, start: int, count: int) -> Tensor:
+    """Some of its elements, in stored order. It reads only the rows that they lie in."""
+    rows = torch.atleast_1d(part.permute(*order) if order else part)
+    width = rows.shape[1:].numel() or 1
+    return rows[start // width : -(-(start + count) // width)].flatten()[start % width :][:count]
 
 
 def state_layouts(body: Body, context: Context) -> dict[str, Tensor]:

@@ -116,9 +116,10 @@ class Rules:
             _tensor(gradient, count, *_WIDE, *HALF_DTYPES)
         return bucket
 
-    def _op_as_bucket(self, flat: Any, buffer: str) -> _Bucket:
+    def _op_as_bucket(self, flat: Any, buffer: str, factor: Any = None) -> _Bucket:
         require(flat == self.flat(buffer), f"it is not given {buffer!r}")
         _laid(flat, _Flat)
+        _factor(factor)
         return self._bucket(buffer, flat.axis)
 
     def _op_reduce_scatter(
@@ -239,7 +240,7 @@ class Rules:
         for index, moment in enumerate(moments):
             _laid(moment, _Flat, axis, like=layout, encoding=encodings[index] if narrows else None)
         if copy is not None:
-            _laid(copy, _Flat, None)
+            _laid(copy, _Flat, None, master.axis)
             fits = copy.layout == layout.layout and copy.dtype in HALF_DTYPES
             require(fits, f"{copy.buffer!r} is no half-precision copy of {name!r}")
         for flat in state_of([master], [moments], [copy]):

@@ -92,7 +92,7 @@ class FromFunction:
             cause = f"{what} has shape {list(value.shape)}, not {list(self.shape)}."
             raise StepgraphError(cause, "return a tensor of the shape that it is given")
         check_holds(self.name, self.dtype, value)
-        return value.to("cpu", self.dtype)
+        return value.to(self.dtype)
 
     def _call(self) -> Any:
         """The global generators are seeded by the name, so no other call has a say in the value."""

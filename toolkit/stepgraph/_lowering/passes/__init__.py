@@ -1,10 +1,20 @@
 """The passes that belong to no one op. Importing this registers them."""
 
-from . import assignments, checks, joins, peepholes, rematerialize, repeats, small_tables
+from . import (
+    assignments,
+    checks,
+    gathered_weights,
+    joins,
+    peepholes,
+    rematerialize,
+    repeats,
+    small_tables,
+)
 
 __all__ = [
     "assignments",
     "checks",
+    "gathered_weights",
     "joins",
     "peepholes",
     "rematerialize",

@@ -110,7 +110,7 @@ def _formula(
 UNFUSED: dict[Op, Callable[..., Any]] = {
     recompute.backward_reached: lambda context, x: recompute.backward_reached(x),
     flat.pack: _pack,
-    flat.as_bucket: lambda context, members, buffer: members,
+    flat.as_bucket: lambda context, members, buffer, factor=None: _scaled(members, factor),
     flat.reduce_scatter: lambda context, bucket, factor, *how: _scaled(bucket, factor),
     flat.flat_accumulate: _accumulate,
     flat.flat_clear: lambda context, total, after: [torch.zeros_like(member) for member in total],

@@ -44,9 +44,9 @@ def pack(context: Context, gradients: Sequence[Tensor], buffer: str) -> Bucket:
 
 
 @op(direct=True, infer=_first)
-def as_bucket(context: Context, flat: Tensor, buffer: str) -> Bucket:
-    """A flat buffer of merged gradients, as a bucket."""
-    return Bucket(buffer, flat, context.buffers[buffer].shard_axis)
+def as_bucket(context: Context, flat: Tensor, buffer: str, factor: Tensor | None = None) -> Bucket:
+    """A flat buffer of merged gradients, times `factor`, as a bucket."""
+    return Bucket(buffer, flat, context.buffers[buffer].shard_axis, factor)
 
 
 @op(direct=True, infer=_first, overlaps=True)
@@ -90,7 +90,7 @@ def _reduce_scatter(
     if shard is None or mesh.size(shard) == 1:
         work = dist.all_reduce(flat, group=collectives.process_group(mesh, axis), async_op=True)
         return Bucket(bucket.buffer, flat, shard, finish=work.wait)
-    own, group = flat[layout.shard(mesh.rank(shard))], collectives.process_group(mesh, shard)
+    own, group = flat.new_empty(layout.shard_size), collectives.process_group(mesh, shard)
     work = collectives.reduce_scatter_into(own, flat, group=group, async_op=True)
     if mesh.size(shard) == mesh.size(axis):
         return Bucket(bucket.buffer, own, shard, finish=work.wait)

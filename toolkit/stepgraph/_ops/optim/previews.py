@@ -7,6 +7,7 @@ from typing import Any
 
 from stepgraph._ir.context import Context
 from stepgraph._ir.parallel.mesh import DATA, WORLD, replica_axis
+from stepgraph._ir.state.variables import copy_name
 from stepgraph._ir.types import TensorType
 from stepgraph._lowering.previews import Collective, Preview, preview
 
@@ -34,12 +35,14 @@ def _reduce_scatter(context: Context, bucket: Bucket, axis: str, shard: str | No
     dtype = context.buffers[bucket.buffer].dtype
     whole, own = (str(TensorType(dtype, (size,))) for size in (layout.size, layout.shard_size))
     collectives = [Collective("all_reduce", whole, mesh.size(axis))]
+    count = layout.size
     if shard and mesh.size(shard) > 1 < mesh.size(axis):
+        count += layout.shard_size
         collectives = [Collective("reduce_scatter", whole, mesh.size(shard))]
         if mesh.size(shard) < mesh.size(axis):
             collectives.append(Collective("all_reduce", own, mesh.size(replica_axis(shard))))
     travels = mesh.size(DATA) > 1 or mesh.size(axis) > 1
-    nbytes = layout.size * dtype.itemsize if travels else 0
+    nbytes = count * dtype.itemsize if travels else 0
     return Preview(collectives, Bucket(bucket.buffer, [], shard), nbytes, keeps_inputs=not travels)
 
 
@@ -58,7 +61,7 @@ def _norm(context: Context, buckets: Sequence[Bucket]) -> Preview:
 
 @preview(flat_update)
 def _update(context: Context, buffer: str, shard: str | None, copy: Any) -> Preview:
-    return Preview([_gather(context, buffer, shard, copy)])
+    return Preview(_gathers(context, buffer, shard, copy))
 
 
 def _register(rule: Rule) -> None:
@@ -67,7 +70,8 @@ def _register(rule: Rule) -> None:
         sums = ["the norm"]
         if rule.adapts and spanning(context, buffers, shard):
             sums.append("the norms of tensors that span ranks")
-        gathers = (_gather(context, *each) for each in zip(buffers, shard, copies, strict=True))
+        rows = zip(buffers, shard, copies, strict=True)
+        gathers = (each for row in rows for each in _gathers(context, *row))
         return Preview(
             [*(Collective("all_reduce", s, context.mesh.size(WORLD)) for s in sums), *gathers]
         )
@@ -77,8 +81,11 @@ for _rule in FUSED:
     _register(_rule)
 
 
-def _gather(context: Context, buffer: str, axis: str | None, copy: TensorType | None) -> Collective:
+def _gathers(context: Context, buffer: str, axis: str | None, copy: Any) -> list[Collective]:
     masters = context.buffers[buffer]
+    read = context.buffers[copy_name(buffer, copy.dtype)] if copy else masters
+    if read.shard_axis:
+        return []
     dtype = copy.dtype if copy and masters.shard_axis else masters.dtype
     whole = TensorType(dtype, (context.layout(buffer, axis).size,))
-    return Collective("all_gather", str(whole), context.mesh.size(axis))
+    return [Collective("all_gather", str(whole), context.mesh.size(axis))]

@@ -158,6 +158,8 @@ def share_weights(
         only_copy = context.buffers[buffer].shard_axis is not None
         whole = copy if only_copy and copy is not None else master
         own, group = own_shard(context, buffer, axis, whole), collectives.process_group(mesh, axis)
+        if own is whole:  # it is sharded too, and the next run gathers it
+            continue
         works.append(collectives.all_gather_into(whole, own, group=group, async_op=True))
         if copy is not None and not only_copy:
             casts.append((copy, master))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, suggest
+from stepgraph._lowering.gathers import with_whole_members
 from stepgraph._lowering.schedule import Schedule
 from stepgraph._runtime.interpreter import Interpreter
 from stepgraph._runtime.storage import Storage
@@ -54,9 +55,8 @@ class ReferenceBackend(Backend):
         if schedule not in self._prepared:
             self._prepared[schedule] = self._interpreter(schedule), schedule.input_names
         interpreter, names = self._prepared[schedule]
-        inputs = {
-            name: feeds[name] if name in feeds else self._storage.tensors[name] for name in names
-        }
+        state = with_whole_members(self._storage.tensors, names, self._storage.context)
+        inputs = {name: feeds[name] if name in feeds else state[name] for name in names}
         with self._storage.guard.running(schedule):
             return interpreter.run(inputs, dataclasses.replace(self._storage.context, dims=dims))
 

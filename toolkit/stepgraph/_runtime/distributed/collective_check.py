@@ -62,6 +62,7 @@ class CollectiveCheck:
         self._body, self._mesh, self._world, self._scope = body, mesh, world, scope
         self._trains = bool(world) and body.trains()
         model_axes = [axis for axis in (TENSOR, EXPERT) if axis in body.axes]
+        model_axes = [WORLD] if body.gathers_weights() else model_axes
         self._everyone, self._model_ranks = mesh.peers(WORLD), mesh.peers(*model_axes)
         # For each rank, the first of those that it must share each of its digests with.
         places, tensor_axis = map(mesh.at, self._everyone), body.axes.keys() & {TENSOR}

@@ -1,0 +1,231 @@
+"""One rank of a Llama with sharded parameters, beside compiled FSDP2, without communication.
+
+python -m benchmarks.sharded [8b] [70b] [--tokens 4096] [--layers N]
+
+Both run as the first rank of torch's fake process group: of 8 for 8B, and of 64 for 70B, where both
+also recompute every block. A gather fills its result with the rank's own shard, and a reduction
+keeps the rank's own term. Both compute in bf16, and reduce, clip and run AdamW in fp32.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from . import timing
+from .workers import Contest, Job, Need, Pool, clock, locked
+from .workloads import LEARNING_RATE, MAX_NORM, WEIGHT_DECAY
+
+VOCABULARY = 128_256
+
+
+@dataclass(frozen=True)
+class Setting:
+    width: int
+    hidden: int
+    heads: int
+    layers: int
+    ranks: int
+    recompute: bool
+    tokens: int = 4096
+
+    def model(self, dtype: torch.dtype) -> Any:
+        import transformers
+
+        config = transformers.LlamaConfig(
+            hidden_size=self.width,
+            intermediate_size=self.hidden,
+            num_attention_heads=self.heads,
+            num_key_value_heads=8,
+            num_hidden_layers=self.layers,
+            vocab_size=VOCABULARY,
+            use_cache=False,
+        )
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).train()
+
+    def batch(self, device: str) -> dict[str, Tensor]:
+        ids = torch.randint(
+            VOCABULARY, (1, self.tokens), generator=torch.Generator().manual_seed(0)
+        )
+        return {"input_ids": ids.to(device), "labels": ids.to(device)}
+
+
+SETTINGS = {
+    "8b": Setting(4096, 14336, 32, layers=32, ranks=8, recompute=False),
+    "70b": Setting(8192, 28672, 64, layers=80, ranks=64, recompute=True),
+}
+Step = Callable[[], Tensor]  # gives the loss
+
+
+def join_fake_ranks(ranks: int) -> None:
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    from stepgraph._ir.parallel import collectives
+
+    dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+    stub = collectives.reduce_scatter_into
+
+    def reduce_scatter(output: Tensor, input: Tensor, *args: Any, **options: Any) -> Any:
+        """torch's stub leaves the result unwritten, and an update with NaN would be skipped."""
+        output.copy_(input.view(ranks, -1)[0])
+        return stub(output, input, *args, **options)
+
+    collectives.reduce_scatter_into = reduce_scatter
+    setattr(dist, stub.__name__, reduce_scatter)
+
+
+def initial(name: str, shape: torch.Size, dtype: torch.dtype, device: str = "cuda") -> Tensor:
+    value = torch.empty(shape, dtype=dtype, device=device)
+    return value.fill_(1) if "norm" in name else value.normal_(std=0.02)
+
+
+def program_of(setting: Setting) -> Any:
+    import stepgraph as sg
+    from stepgraph import passes as P
+
+    forward = sg.export(setting.model(torch.bfloat16), setting.batch("cpu"))
+    passes = P.training(
+        P.AdamW(LEARNING_RATE, weight_decay=WEIGHT_DECAY),
+        precision="bf16",
+        max_norm=MAX_NORM,
+        recompute=["model.layers.*"] if setting.recompute else [],
+        shard_parameters=True,
+    )
+    return forward.apply(*passes)
+
+
+def ours(setting: Setting, device: str = "cuda") -> Step:
+    import stepgraph as sg
+    from stepgraph._ir.parallel.collectives import GROUPS
+    from stepgraph._runtime.backends.compiled import backend
+    from stepgraph._runtime.distributed import collective_check, groups
+
+    program = program_of(setting).with_state(functools.partial(initial, device=device))
+    mesh = groups.imagined_mesh({}, setting.ranks)
+    GROUPS.update(dict.fromkeys(mesh.groups.values(), dist.group.WORLD))
+    # The hosts have no peers to agree with, and the stubs can be captured, as NCCL's calls can.
+    mock.patch.object(groups, "join_world", return_value=None).start()
+    mock.patch.object(groups, "join", return_value=mesh).start()
+    mock.patch.object(collective_check.CollectiveCheck, "_peers_of", return_value=[0]).start()
+    mock.patch.object(backend, "can_be_captured", return_value=True).start()
+    exe, batch = sg.Executor(program, device=device), setting.batch("cpu")
+
+    def step() -> Tensor:
+        found = exe.run(batch, ["loss", "@skipped"])
+        return found["loss"].masked_fill(found["@skipped"], torch.nan)
+
+    return step
+
+
+def fsdp2(setting: Setting, device: str = "cuda") -> Step:
+    """As torchtitan builds it: each block is checkpointed, then compiled, then sharded."""
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.nn.attention import sdpa_kernel
+
+    from . import peers
+
+    class Root(nn.Module):
+        """Its own parameters, the head's among them, stay gathered for the backward."""
+
+        def __init__(self, model: Any) -> None:
+            super().__init__()
+            self.decoder, self.head = model.model, model.lm_head
+
+        def forward(self, input_ids: Tensor, labels: Tensor) -> Tensor:
+            hidden = self.decoder(input_ids).last_hidden_state
+            return peers._head_and_loss(hidden, self.head.weight, labels)
+
+    model, batch = setting.model(torch.float32), setting.batch(device)
+    model.set_attn_implementation("maskless")
+    root, layers = Root(model), model.model.layers
+    policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
+    mesh = init_device_mesh(device, (setting.ranks,))
+    fully_shard(model.model.embed_tokens, mesh=mesh, mp_policy=policy)
+    for index, block in enumerate(layers):
+        block = checkpoint_wrapper(block, preserve_rng_state=False) if setting.recompute else block
+        layers[index] = torch.compile(block, dynamic=False)
+        fully_shard(layers[index], mesh=mesh, mp_policy=policy)
+    model.model.norm.compile(dynamic=False)
+    fully_shard(root, mesh=mesh, mp_policy=policy)
+    root.to_empty(device=device)
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
+    # Plain tensors spare the clip and the update the cost of DTensor.
+    shards = {p: p.detach().to_local() for p in root.parameters()}
+    for name, parameter in root.named_parameters():
+        shards[parameter].copy_(initial(name, shards[parameter].shape, torch.float32, device))
+    update = peers.fused_adamw(list(shards.values()))
+
+    def step() -> Tensor:
+        with sdpa_kernel(peers._CUDNN_FIRST, set_priority=True):
+            with torch.autocast(device, torch.bfloat16):
+                loss: Tensor = root(**batch)
+            loss.backward()
+        for parameter, shard in shards.items():
+            shard.grad, parameter.grad = parameter.grad.to_local(), None
+        update([shard.grad for shard in shards.values()])
+        for shard in shards.values():
+            shard.grad = None
+        return loss.detach()
+
+    return step
+
+
+def contest(make: Callable[[Setting], Step], setting: Setting, room: float, steps: int) -> Contest:
+    join_fake_ranks(setting.ranks)
+    yield Need(room)
+    start, step = clock(), make(setting)
+    step()
+    torch.cuda.synchronize()
+    seconds, megabytes = clock() - start, timing.peak_megabytes(step)
+    yield Need(room, alone=True)
+    step()
+    milliseconds = timing._median(step, steps)
+    assert step().isfinite(), "the training has diverged"
+    return {"ms": milliseconds, "GiB": megabytes / 1024, "seconds": seconds}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("models", nargs="*", default=list(SETTINGS), help="8b, 70b or both")
+    parser.add_argument("--tokens", type=int, default=Setting.tokens, help="of each rank's one row")
+    parser.add_argument("--layers", type=int, help="fewer than the model has")
+    parser.add_argument("--steps", type=int, default=5, help="how many are timed")
+    parser.add_argument("--gigabytes", type=float, default=55, help="that each contestant needs")
+    parser.add_argument("--lock", type=Path, help="a file that is locked while timing")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a CUDA device.")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, without communication\n")
+    print("| Model | Contestant | ms | Peak GiB | Set-up, s |\n|---|---|---:|---:|---:|")
+    jobs = []
+    for name in options.models:
+        layers = options.layers or SETTINGS[name].layers
+        setting = replace(SETTINGS[name], tokens=options.tokens, layers=layers)
+        for make in (ours, fsdp2):
+            run = functools.partial(contest, make, setting, options.gigabytes, options.steps)
+            jobs.append(Job(f"{name} | {make.__name__}", run, options.gigabytes))
+    with tempfile.TemporaryDirectory() as scratch:
+        total = torch.cuda.get_device_properties().total_memory / 2**30
+        lock = functools.partial(locked, options.lock) if options.lock else contextlib.nullcontext
+        for job, found in Pool(Path(scratch), 2, total, lock).run(jobs):
+            row = "{ms:.1f} | {GiB:.2f} | {seconds:.0f}".format(**found) if found else "failed | |"
+            print(f"| {job.name} | {row} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
