@@ -25,6 +25,7 @@ from ._parallel.tensor_parallel import TensorParallel
 from ._precision.amp import Amp
 from ._precision.float8 import Float8
 from ._precision.loss_scale import LossScale
+from ._precision.quantize_frozen import QuantizeFrozen
 from ._simplify.channels_last import ChannelsLast
 from ._simplify.simplify import Simplify
 from ._training import training
@@ -54,6 +55,7 @@ __all__ = [
     "Loss",
     "LossScale",
     "Muon",
+    "QuantizeFrozen",
     "Recompute",
     "Sgd",
     "ShardParameters",

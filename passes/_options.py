@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NoReturn
 
-from stepgraph.ir import Body, StepgraphError, info, is_computation, listing, suggest
+from stepgraph.ir import Body, Kind, StepgraphError, info, is_computation, listing, suggest
 
 Patterns = Sequence[str]
 
@@ -121,8 +121,17 @@ def check_no_experts(body: Body, what: str, fix: str) -> None:
         raise StepgraphError(cause, fix)
 
 
+def check_not_quantized(owner: str, body: Body) -> None:
+    """For the passes that give each rank other weights."""
+    if any(variable.quantization for variable in body.variables.values()):
+        raise StepgraphError(
+            f"QuantizeFrozen cannot be combined with {owner}.",
+            "to spread quantized weights over ranks, use ShardParameters",
+        )
+
+
 def _parameter_names(body: Body) -> dict[str, str]:
-    parameters = [body.variables[name] for name in body.logical_names(body.parameters())]
+    parameters = (v for v in body.variables.values() if v.kind is Kind.PARAMETER)
     return {key: v.name for v in parameters for key in (v.name, *v.keys)}
 
 

@@ -36,7 +36,7 @@ from stepgraph.ops import (
     send_tokens,
 )
 from stepgraph.passes._calls import explaining_calls
-from stepgraph.passes._options import check_count
+from stepgraph.passes._options import check_count, check_not_quantized
 
 from .expert_batches import Peers, form_of, operands_of
 
@@ -70,6 +70,7 @@ class ExpertParallel(Pass):
         layers = list(draft.calls(moe_combine))
         if not layers:
             return
+        check_not_quantized("ExpertParallel", draft.body)
         draft.body.axes[EXPERT] = self.size
         state = [
             names for layer in layers for names in _Layer(draft, layer, self.size).distribute()

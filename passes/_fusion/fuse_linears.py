@@ -25,6 +25,7 @@ from stepgraph.ir import (
 from stepgraph.ops import (
     MOST_PARTS,
     bias_activation,
+    dequantize_rows,
     gated_activation,
     gated_mlp,
     mlp,
@@ -35,6 +36,7 @@ from stepgraph.passes._calls import explaining_calls
 
 from .dense_layers import SPLITS, Dense, are_treated_alike, part_widths, with_rows
 from .elementwise import activation_name, only_reader
+from .quantized_weights import dequantize_last
 from .unfused_mlps import explain_unfused_mlp
 
 aten = torch.ops.aten
@@ -52,6 +54,7 @@ class FuseLinears(Pass):
 
     def rewrite(self, draft: Draft) -> None:
         merged = sum(_merge(draft, layers) for layers in _siblings(draft))
+        dequantize_last(draft)
         draft.apply_rule(aten.slice.Tensor, _join_slices)
         splits = draft.apply_rule(SPLITS, _absorb_split).rewritten
         # From the end, so that in a chain of layers no activation loses the layer before it.
@@ -103,7 +106,8 @@ def _meets_activation(node: Node) -> bool:
 
 def _is_independent(layer: Dense) -> bool:
     """Whether it needs no result of a layer that has the same input."""
-    is_stored = all(uncast(n).op == "placeholder" for n in (layer.weight, layer.bias) if n)
+    tensors = map(uncast, filter(None, (layer.weight, layer.bias)))
+    is_stored = all(n.op == "placeholder" or n.target is dequantize_rows for n in tensors)
     adapter = [layer.a, layer.b]
     if down := layer.low and Dense.at(layer.low):
         dropout = operand(x) if is_item(x := uncast(down.x)) else None

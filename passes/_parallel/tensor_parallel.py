@@ -25,7 +25,13 @@ from stepgraph.ir import (
 )
 from stepgraph.ops import return_tokens, send_tokens
 from stepgraph.passes._calls import explaining_calls
-from stepgraph.passes._options import Patterns, check_count, check_names, select_modules
+from stepgraph.passes._options import (
+    Patterns,
+    check_count,
+    check_names,
+    check_not_quantized,
+    select_modules,
+)
 
 from .sharding_plan import Indivisible, Plan
 from .sharding_rewrite import apply_plan
@@ -63,6 +69,7 @@ class TensorParallel(Pass):
         skipped = select_modules(body, self.skip, "skip")
         if self.size == 1:
             return
+        check_not_quantized("TensorParallel", body)
         for applied in body.history:
             if applied.name in _HIDING_PASSES and not applied.note.startswith("nothing to do"):
                 raise StepgraphError(

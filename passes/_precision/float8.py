@@ -9,7 +9,6 @@ from stepgraph.ir import (
     Draft,
     Pass,
     Phase,
-    StepgraphError,
     info,
     reachable,
     tensor_type,
@@ -19,7 +18,7 @@ from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._fusion.dense_layers import Dense
 from stepgraph.passes._options import Patterns, check_count, check_names
 
-from .hidden_layers import FUSIONS, linear_layers, note_left, parameter_of
+from .hidden_layers import FUSIONS, linear_layers, note_left, parameter_of, refuse_both
 
 
 @explaining_calls
@@ -69,14 +68,6 @@ class Float8(Pass):
 
         draft.note(f"{draft.apply_rule(None, convert).rewritten} layers take float8 operands")
         note_left(draft, layers.values())
-
-
-def refuse_both(draft: Draft, other: str) -> None:
-    if any(applied.name == other for applied in draft.body.history):
-        raise StepgraphError(
-            "Float8 and QuantizeFrozen cannot be combined: the weights would be rounded twice.",
-            "use QuantizeFrozen with precision='bf16' to save memory, or Float8 alone to save time",
-        )
 
 
 def _widths(draft: Draft, layer: Dense) -> tuple[int, ...]:

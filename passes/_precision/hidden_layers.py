@@ -12,6 +12,7 @@ from torch.fx import Node
 from stepgraph.ir import (
     Draft,
     Kind,
+    StepgraphError,
     Variable,
     descendants,
     info,
@@ -53,6 +54,14 @@ def linear_layers(draft: Draft, skip: Patterns) -> dict[Dense, str]:
         return "part of an adapter" if layer.node in adapters else _role(layer, layers, varying)
 
     return {layer: reason(layer) for layer in layers.values()}
+
+
+def refuse_both(draft: Draft, other: str) -> None:
+    if any(applied.name == other for applied in draft.body.history):
+        raise StepgraphError(
+            "Float8 and QuantizeFrozen cannot be combined: the weights would be rounded twice.",
+            "use QuantizeFrozen with precision='bf16' to save memory, or Float8 alone to save time",
+        )
 
 
 def note_left(draft: Draft, reasons: Collection[str]) -> None:

@@ -3,6 +3,8 @@
 import torch
 import transformers as hf
 
+from stepgraph import passes as P
+
 
 def llama(layers=1, **options):
     torch.manual_seed(0)
@@ -30,3 +32,12 @@ def tokens(rows=2, length=9):
 
 def own_loss(model, **batch):
     return model(**batch).loss
+
+
+def training(forward, *first, precision="bf16", **options):
+    return forward.apply(*first, *P.training(P.AdamW(1e-3), precision=precision, **options))
+
+
+def note(program, name):
+    """What the pass of that name says it did."""
+    return next(line for line in program.history if line.startswith(name)).partition(": ")[2]

@@ -19,6 +19,7 @@ from stepgraph._compat.overloads import OpOverload, OpOverloadPacket
 from stepgraph._ir.body import SEED, SKIP, WEIGHT, Body, Phase, Table, in_update, table_of
 from ._ir.parallel.mesh import DATA, EXPERT, NODE, TENSOR, data_axis
 from ._ir.parallel.placement import FlatShard, OnRank, Partial, Placements, Shard
+from ._ir.state.quantization import SCALE_DTYPES, Quantization
 from ._ir.state.variables import (
     GRAD_NORM,
     LEARNING_RATE,

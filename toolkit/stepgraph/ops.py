@@ -64,6 +64,7 @@ from stepgraph._ops.parallel.tensor_parallel import (
 )
 from stepgraph._ops.parallel.vocabulary import sharded_cross_entropy, sharded_embedding
 from stepgraph._ops.precision import safe_limit, saturating_cast
+from stepgraph._ops.quantized import dequantize_rows
 from stepgraph._ops.recompute import after, backward_reached, replay_dropout
 from stepgraph._ops.rotary import norm_rotary, rotary
 from stepgraph._ops.steps import step_name

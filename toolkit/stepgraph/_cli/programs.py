@@ -126,9 +126,11 @@ def with_weights(program: Program, path: Path) -> Program:
 def _left_out(program: Program, folder: Path) -> dict[str, torch.Tensor]:
     """The program's own values of what a checkpoint has only digests of, which they must match."""
     body, frozen = program._baseline, read_manifest(folder).frozen
-    saved = {name: entry.digest for name, entry in frozen.items() if name in body.values}
-    check_frozen(folder, saved, {n: digest(body.variables[n], body.values[n]) for n in saved})
-    return {name: body.values[name] for name in saved}
+    found = {name: body.initial_value(name) for name in frozen}
+    own = {name: value for name, value in found.items() if value is not None}
+    saved = {name: frozen[name].digest for name in own}
+    check_frozen(folder, saved, {n: digest(body.variables[n], x) for n, x in own.items()})
+    return own
 
 
 def apply(program: Program, passes: Sequence[Pass], show_diffs: bool) -> Program:

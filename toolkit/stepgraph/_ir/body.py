@@ -20,7 +20,7 @@ from .parallel.placement import OnRank
 from .records import from_records, to_records
 from .remarks import Remark
 from .sizes import Dim, Size
-from .state.initializers import Initializer, Missing
+from .state.initializers import FromCodes, Initializer, Missing
 from .state.variables import FlatBuffer, Kind, Variable
 from .types import TensorType
 
@@ -153,6 +153,14 @@ class Body:
         if initializer is None or isinstance(initializer, Missing):
             return self.values.get(name)
         return initializer.read().to("cpu", self.variables[name].type.dtype)
+
+    def initial_codes(self, name: str) -> FromCodes | None:
+        """The initial value of a quantized parameter, as it is stored."""
+        initializer, layout = self.initializers.get(name), self.variables[name].quantization
+        if isinstance(initializer, FromCodes):
+            return initializer
+        value = self.initial_value(name) if layout else None
+        return FromCodes(layout.quantize(value), layout) if layout and value is not None else None
 
     def missing(self) -> dict[str, Missing]:
         """The variables that must be given values before a run."""

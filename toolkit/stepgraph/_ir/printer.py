@@ -143,6 +143,8 @@ def _declaration(variable: Variable) -> str:
     words = [f"{variable.name}: {variable.type}"]
     if variable.kind is Kind.PARAMETER and not variable.trainable:
         words.append("frozen")
+    if variable.quantization:
+        words.append(f"held as {variable.graph_name}")
     if variable.placements:
         words.append(str(variable.placements))
     if variable.order:

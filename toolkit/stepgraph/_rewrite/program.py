@@ -7,7 +7,7 @@ import dataclasses
 import difflib
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal, Protocol
@@ -182,7 +182,9 @@ class Program:
         """
         from stepgraph._serialization.program_file import save_program
 
-        save_program(self._with_what_is_named(), path)
+        body = self._baseline
+        codes = {name: found for name in body.variables if (found := body.initial_codes(name))}
+        save_program(self._with_values(codes)._with_what_is_named(but=codes), path)
 
     def __str__(self) -> str:
         return program_text(self._body)
@@ -208,10 +210,10 @@ class Program:
             raise lack_of_values(list(missing.values()))
         return self._with_what_is_named()
 
-    def _with_what_is_named(self) -> Program:
+    def _with_what_is_named(self, but: Collection[str] = ()) -> Program:
         """This program holding the values of its files and functions."""
         body = self._baseline
-        found = {name: body.initial_value(name) for name in body.initializers}
+        found = {name: body.initial_value(name) for name in body.initializers if name not in but}
         values = {name: value.clone() for name, value in found.items() if value is not None}
         return self._with_values(values) if values else self
 

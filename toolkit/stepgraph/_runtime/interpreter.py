@@ -19,6 +19,8 @@ from stepgraph._ir.nodes import describe, grad_parts, value_inputs
 from stepgraph._ir.tape import Tape
 from stepgraph._lowering.schedule import Schedule
 
+from .transients import Recipe, recipe_for, saving_recipes, transient_values
+
 _Tapes = dict[Node, Tape]
 
 
@@ -28,7 +30,7 @@ class Interpreter:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         self._grads = {grad_parts(node)[0]: node for node in schedule.nodes if node.target is grad}
-        self._results = set(schedule.results)
+        self._results, self._transient = set(schedule.results), transient_values(schedule.nodes)
         last_use = {node: node for node in schedule.nodes}
         last_use |= {used: node for node in schedule.nodes for used in value_inputs(node)}
         self._dead_after: dict[Node, list[Node]] = {node: [] for node in schedule.nodes}
@@ -38,7 +40,7 @@ class Interpreter:
 
     def run(self, inputs: Mapping[str, Tensor], context: Context) -> dict[str, Tensor]:
         """Returns the fetches, and assigns to the state among `inputs` once all nodes have run."""
-        schedule, tapes = self.schedule, _Tapes()
+        schedule, tapes, recipes = self.schedule, _Tapes(), dict[Node, Recipe]()
         borrowed = {StorageWeakRef(tensor.untyped_storage()) for tensor in inputs.values()}
 
         def owned(value: Any) -> Any:
@@ -48,8 +50,11 @@ class Interpreter:
         values: dict[Node, Any] = {node: inputs[name] for node, name in schedule.inputs.items()}
         results = {node: owned(values[node]) for node in schedule.inputs if node in self._results}
         for node in schedule.nodes:
+            if node in self._transient:
+                recipes[node] = recipe_for(node, values, recipes, context)
             try:
-                values[node] = self.evaluate(node, values, tapes, context)
+                with saving_recipes(node, values, recipes):
+                    values[node] = self.evaluate(node, values, tapes, context)
             except (IndexError, ValueError, RuntimeError) as error:
                 if not _blames_the_data(node, error):
                     raise

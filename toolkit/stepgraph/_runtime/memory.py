@@ -85,6 +85,8 @@ def _state(graph: LoweredGraph) -> Counter[str]:
     context, parts = graph.context, Counter[str]()
 
     def name_of(variable: Variable) -> str:
+        if variable.source and context.variables[variable.source].quantization:
+            return "quantized parameters"
         return _STATE.get(variable.kind, "buffers and constants")
 
     for name, buffer in context.buffers.items():

@@ -91,6 +91,8 @@ class Storage:
         """A copy of the whole tensor. Collective if it is sharded."""
         variable, mesh = self.variables[name], self.context.mesh
         stored = variable.graph_name
+        if layout := variable.quantization:
+            return torch.cat([layout.dequantize(rows) for rows in layout.runs(self.read(stored))])
         if stored in self._pieces:
             start, piece = self._stored(stored)
             flat = self._zeros(variable.type.numel(), variable.type.dtype)
@@ -110,6 +112,8 @@ class Storage:
         """
         if not self.holds(name):
             return
+        if layout := self.variables[name].quantization:
+            whole = layout.quantize(whole.to(self.context.device))
         name = self.variables[name].graph_name
         variable = self.variables[name]
         device, dtype = self.context.device, variable.type.dtype

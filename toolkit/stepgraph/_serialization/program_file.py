@@ -7,10 +7,12 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.state.initializers import FromCodes
 from stepgraph._ir.verifier import verified
 from stepgraph._rewrite.passes import collecting_once
 from stepgraph._rewrite.program import Program
@@ -74,6 +76,9 @@ def _program(stored: Any, tensors: Mapping[str, Tensor]) -> Program:
 def _in_use(body: Body) -> Body:
     """A pass that removes a variable or a feed may leave its tensor behind."""
     values = {name: x for name, x in body.values.items() if name in body.variables}
+    for name, given in body.initializers.items():
+        if isinstance(given, FromCodes):
+            values[given.quantization.name_for(name)] = given.rows
     example = {name: x for name, x in body.example.items() if name in body.feeds}
     return dataclasses.replace(
         body, values=values, example=example, initializers={**body.missing()}
@@ -98,4 +103,8 @@ def _checked(body: Body) -> Body:
         raise Invalid(error.cause.rstrip(".")) from error
     except Exception as error:  # ops infer their types from whatever arguments the file gives them
         raise Invalid(f"its graph is malformed ({type(error).__name__}: {error})") from error
+    for name, variable in body.variables.items():
+        if variable.quantization and variable.graph_name in body.values:
+            codes = body.values.pop(variable.graph_name).to(torch.uint8)
+            body.initializers[name] = FromCodes(codes, variable.quantization)
     return body

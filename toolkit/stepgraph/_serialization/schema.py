@@ -22,6 +22,7 @@ from stepgraph._ir.records import Record, Ref, TorchOp, from_records, to_records
 from stepgraph._ir.remarks import Remark
 from stepgraph._ir.state.encodings import ENCODINGS
 from stepgraph._ir.state.initializers import Missing
+from stepgraph._ir.state.quantization import Quantization
 from stepgraph._ir.state.variables import FlatBuffer, Kind, Variable
 from stepgraph._ir.types import TensorType
 
@@ -158,6 +159,7 @@ _VARIABLE = record(
     fill=FLOAT,
     placements=_PLACEMENTS,
     order=optional(sequence(integer(), MAX_RANK)),
+    quantization=optional(record(Quantization, bits=integer(), width=integer(), scales=TEXT)),
 )
 _APPLIED = record(
     Applied,

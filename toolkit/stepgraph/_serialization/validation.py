@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from typing import Any
 
@@ -17,7 +18,9 @@ from stepgraph._ir.parallel.mesh import DATA, EXPERT, TENSOR, WORLD, Mesh, data_
 from stepgraph._ir.parallel.placement import OnRank, Partial, Placement, Shard
 from stepgraph._ir.sizes import RESERVED_NAMES, Size
 from stepgraph._ir.state.encodings import ENCODINGS
+from stepgraph._ir.state.quantization import SCALE_DTYPES, Quantization
 from stepgraph._ir.state.variables import FlatBuffer, Kind, Variable, copy_name, round_up
+from stepgraph._ir.types import TensorType
 from stepgraph._ops.custom_gradient import custom_gradient
 
 from .codecs import Invalid, shown
@@ -82,13 +85,29 @@ def _is_sound(body: Body, variable: Variable) -> bool:
         return False
     if not all(_is_placed(body, variable, *entry) for entry in placements.items()):
         return False
+    if variable.quantization:
+        return _has_codes(body, variable, variable.quantization)
     if variable.source is not None:
         source = body.variables.get(variable.source)
+        if source and source.quantization:
+            return variable.name == source.graph_name
         cut = shape, placements.only(Shard)
         return source is not None and (source.type.shape, source.placements.only(Shard)) == cut
     needs_value = variable.kind in (Kind.PARAMETER, Kind.BUFFER, Kind.CONSTANT)
     is_given = variable.name in body.values or variable.name in body.initializers
     return variable.kind is not Kind.COPY and (is_given or not needs_value)
+
+
+def _has_codes(body: Body, weight: Variable, layout: Quantization) -> bool:
+    shape = weight.type.shape_at({})
+    if not layout.exists or shape[1:] != (layout.width,):
+        return False
+    bare = Variable(weight.name, TensorType(SCALE_DTYPES[layout.scales], shape), Kind.PARAMETER)
+    codes = Variable(weight.graph_name, layout.type_for(shape[0]), Kind.COPY, source=weight.name)
+    is_plain = weight == dataclasses.replace(bare, keys=weight.keys, quantization=layout)
+    is_given = codes.name in body.values or weight.name in body.initializers
+    is_apart = weight.name not in body.placeholders() and weight.name not in body.homes()
+    return is_plain and is_given and is_apart and body.variables.get(codes.name) == codes
 
 
 def _is_placed(body: Body, variable: Variable, axis: str, placement: Placement) -> bool:

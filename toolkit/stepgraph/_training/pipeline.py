@@ -47,6 +47,11 @@ def pipeline(
         if not isinstance(given, Pass) or given.provides == optimizer.provides:
             cause = f"passes cannot have {given!r}."
             raise StepgraphError(cause, "list instances of passes, and no optimizer")
+        if isinstance(given, P.QuantizeFrozen):
+            raise StepgraphError(
+                "A TrainStep shares the model's tensors, so QuantizeFrozen would save nothing.",
+                "apply it to the program that sg.export gives, and train with sg.Executor",
+            )
         twins = [
             p for p in built_in if type(p) is type(given) or given.provides == (p.provides or 0)
         ]

@@ -18,6 +18,7 @@ from stepgraph._ir.errors import StepgraphError, listing
 
 from .given_values import as_tensor, check_holds
 from .host_random import random_state, set_random_state
+from .quantization import Quantization
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,18 @@ class FromFunction:
             set_random_state(outer)
 
 
-Initializer = Missing | FromFile | FromFunction
+@dataclass(frozen=True)
+class FromCodes:
+    """A matrix that a program file holds in 4 or 8 bits."""
+
+    rows: Tensor
+    quantization: Quantization
+
+    def read(self) -> Tensor:
+        return self.quantization.dequantize(self.rows)
+
+
+Initializer = Missing | FromFile | FromFunction | FromCodes
 
 
 def file_stamp(path: Path) -> tuple[int, int]:

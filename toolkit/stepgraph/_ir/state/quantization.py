@@ -7,13 +7,14 @@ row of bytes, so that matrices can be joined and cut by rows as they are.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stepgraph._ir.types import at_least_fp32
+from stepgraph._ir.types import TensorType, at_least_fp32
 
 BLOCK = 64  # kBlock in csrc/quantized/dequantize.cu
 SCALE_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -34,9 +35,9 @@ class Quantization:
     width: int
     scales: str  # the matrix's own dtype, which holds them exactly
 
-    def __post_init__(self) -> None:
-        if self.bits not in (4, 8) or self.width < 1 or self.scales not in SCALE_DTYPES:
-            raise ValueError(f"there is no {self}")
+    @property
+    def exists(self) -> bool:
+        return self.bits in (4, 8) and self.width > 0 and self.scales in SCALE_DTYPES
 
     @property
     def code_bytes(self) -> int:
@@ -51,9 +52,23 @@ class Quantization:
     def _blocks(self) -> int:
         return -(-self.width // BLOCK)
 
+    def name_for(self, name: str) -> str:
+        """Of the variable that holds the bytes of the matrix `name`."""
+        return f"{name}@{'nf4' if self.bits == 4 else 'int8'}"
+
+    def type_for(self, rows: int) -> TensorType:
+        return TensorType(torch.uint8, (rows, self.row_bytes))
+
+    def runs(self, matrix: Tensor) -> Sequence[Tensor]:
+        """Its rows, in runs that are short enough for their fp32 temporaries not to matter."""
+        return matrix.split(max(2**23 // self.width, 1))
+
     def quantize(self, matrix: Tensor) -> Tensor:
         """It gives the same bytes on every device, and the same again for what they stand for."""
-        matrix = matrix.to(SCALE_DTYPES[self.scales])
+        dtype = SCALE_DTYPES[self.scales]
+        return torch.cat([self._quantize(run.to(dtype)) for run in self.runs(matrix)])
+
+    def _quantize(self, matrix: Tensor) -> Tensor:
         blocks = F.pad(matrix, (0, -self.width % BLOCK)).unflatten(1, (-1, BLOCK))
         scales = blocks.abs().amax(2)
         shares = blocks.to(torch.float32, copy=True).div_(scales[..., None]).nan_to_num_(0)
@@ -67,7 +82,8 @@ class Quantization:
         rows = torch.cat([codes, scales.contiguous().view(torch.uint8)], 1)
         return F.pad(rows, (0, self.row_bytes - rows.shape[1]))
 
-    def dequantize(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    def dequantize(self, rows: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or SCALE_DTYPES[self.scales]
         codes, wide = rows[:, : self.code_bytes], at_least_fp32(dtype)
         if self.bits == 8:
             shares = codes.view(torch.int8).float() * (1 / 127)

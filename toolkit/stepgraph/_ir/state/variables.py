@@ -22,6 +22,8 @@ from stepgraph._ir.parallel.placement import (
 )
 from stepgraph._ir.types import TensorType, dtype_name
 
+from .quantization import Quantization
+
 LEARNING_RATE, UPDATE_COUNT, LOSS_SCALE = "@lr", "@step", "@loss_scale"
 GRAD_NORM, SKIPPED = "@grad_norm", "@skipped"
 
@@ -62,10 +64,13 @@ class Variable:
     fill: float = 0.0
     placements: Placements = REPLICATED
     order: tuple[int, ...] | None = None  # its dimensions from slowest to fastest in memory
+    quantization: Quantization | None = None  # of a parameter that is held only as such a copy
 
     @property
     def graph_name(self) -> str:
         """The name by which the graph knows it."""
+        if self.quantization:
+            return self.quantization.name_for(self.name)
         placed = self.placements.find(OnRank)
         return placed.names[0] if placed else self.name
 

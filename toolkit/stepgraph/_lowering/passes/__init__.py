@@ -9,6 +9,7 @@ from . import (
     rematerialize,
     repeats,
     small_tables,
+    transients,
 )
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "rematerialize",
     "repeats",
     "small_tables",
+    "transients",
 ]

@@ -42,7 +42,7 @@ class Rematerialize(LoweredPass):
         if not again:
             return ""
         before = saved_bytes(graph)
-        _recompute(graph, again)
+        recompute(graph, again)
         graph.prune()
         saving = byte_text(before - saved_bytes(graph))
         return f"{len(again)} elementwise ops run again, and the backward keeps {saving} less"
@@ -136,7 +136,7 @@ def _behind_minimum_cut(
     return again
 
 
-def _recompute(graph: LoweredGraph, again: Collection[Node]) -> None:
+def recompute(graph: LoweredGraph, again: Collection[Node]) -> None:
     """Each copy stands just before its first reader in the backward."""
     copies: dict[Node, Node] = {}
 

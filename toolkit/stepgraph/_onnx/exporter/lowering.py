@@ -56,6 +56,11 @@ def check_expressible(body: Body) -> None:
             f"ONNX has no collectives, but the program is split along its {listing(split)} axis.",
             "use program.baseline(), which is the same program for one device",
         )
+    if narrow := [p.name for p in body.history if p.name in ("Float8", "QuantizeFrozen")]:
+        raise StepgraphError(
+            f"ONNX has no ops for the formats that {narrow[0]} gives a layer's operands.",
+            f"write the program without {narrow[0]}; with_state gives it the trained weights",
+        )
     types = {**body.feeds, **{name: variable.type for name, variable in body.variables.items()}}
     if odd := [f"{name} ({type})" for name, type in types.items() if type.dtype not in ONNX_CODES]:
         cause = f"ONNX cannot compute with {listing(odd)}."

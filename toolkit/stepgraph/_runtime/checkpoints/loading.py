@@ -91,9 +91,11 @@ class _Staged:
         for name, values in self._pieces.items():
             copy_into(storage.piece(name)[1], values)
         changed = set(self._pieces)
+        codes = {variable.graph_name for variable in variables.values() if variable.quantization}
         for name, variable in variables.items():
             fresh = contents.belongs_to_window(variable) or variable.kind is Kind.REPORT
-            if name in self._pieces or not (fresh or variable.kind is Kind.COPY):
+            is_cast = variable.kind is Kind.COPY and name not in codes
+            if name in self._pieces or not (fresh or is_cast):
                 continue
             if variable.source:
                 storage.write(name, storage.read(variable.source))
@@ -176,12 +178,14 @@ class _Staged:
         axis = variable.placements.axis_of(Shard)
         parts, part = mesh.size(axis), mesh.rank(axis)
         is_cut_alike = saved.placements == variable.placements.only(Shard) and entry.parts == parts
-        if is_cut_alike and saved.order == variable.order:
+        is_held_alike = (saved.order, saved.quantization) == (variable.order, variable.quantization)
+        if is_cut_alike and is_held_alike:
             return reader.range(entry, replica, part, start, len(piece))
         if not len(piece):
             return torch.empty(0)
         # It was cut or ordered in another way: go through the whole tensor, one at a time.
         own = self._storage.part_of(name, reader.whole(entry, replica))
+        own = variable.quantization.quantize(own) if variable.quantization else own
         return flatten(own, variable.order)[start : start + len(piece)].clone()
 
     def _replica(self, entry: Entry, variable: Variable) -> int:

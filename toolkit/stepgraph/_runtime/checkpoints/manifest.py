@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import torch
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.parallel.placement import Placements, Shard
 from stepgraph._ir.state.encodings import ENCODINGS, GROUP
+from stepgraph._ir.state.quantization import Quantization
 from stepgraph._ir.state.variables import Kind, Variable
 from stepgraph._ir.types import DTYPE_NAMES, TensorType, dtype_name
 
@@ -51,6 +52,12 @@ class Entry:
     optional: bool  # a program may lack it, or have it without the checkpoint having it
     chunks: list[Chunk]
     encoding: str | None = None  # each chunk is then the bytes of a Packed; since version 2
+
+    @property
+    def stored_type(self) -> TensorType:
+        """Of one part, as its chunks count it: a quantized weight's are bytes."""
+        layout, type = self.variable.quantization, self.variable.type
+        return layout.type_for(type.shape_at({})[0]) if layout else type
 
     def replicas_differ(self) -> bool:
         pieces = {(chunk.part, chunk.start) for chunk in self.chunks}
@@ -155,6 +162,7 @@ def _entry_fields(entry: Entry) -> dict[str, Any]:
         "optional": entry.optional,
         "chunks": entry.chunks,
         **({"encoding": entry.encoding} if entry.encoding else {}),
+        **({"bits": variable.quantization.bits} if variable.quantization else {}),
     }
 
 
@@ -170,6 +178,11 @@ def _entry(name: str, fields: dict[str, Any]) -> Entry:
         placements=Placements({axis: Shard(**split)} if split else {}),
         order=fields["order"] and tuple(fields["order"]),
     )
+    if "bits" in fields:
+        layout = Quantization(fields["bits"], fields["part_shape"][1], fields["dtype"])
+        if not layout.exists or split or variable.order or len(variable.type.shape) != 2:
+            raise ValueError(f"{name!r} cannot have {layout}")
+        variable = replace(variable, quantization=layout)
     chunks = [Chunk(*chunk) for chunk in fields["chunks"]]
     encoding = fields.get("encoding")
     if encoding and (encoding not in ENCODINGS or any(chunk.start % GROUP for chunk in chunks)):

@@ -53,6 +53,9 @@ class Reader:
 
     def whole(self, entry: Entry, replica: int = 0) -> Tensor:
         variable = entry.variable
+        if layout := variable.quantization:
+            rows = unpacked(self.range(entry, replica, 0, 0, entry.stored_type.numel()))
+            return layout.dequantize(rows.view(-1, layout.row_bytes))
         parts = [
             unflatten(
                 unpacked(self.range(entry, replica, part, 0, variable.type.numel())), variable
@@ -84,13 +87,13 @@ class Reader:
 def _nbytes(entry: Entry, count: int) -> int:
     if entry.encoding:
         return ENCODINGS[entry.encoding].nbytes(count)
-    return count * entry.variable.type.dtype.itemsize
+    return count * entry.stored_type.dtype.itemsize
 
 
 def _elements(entry: Entry, memory: Tensor, count: int) -> Tensor | Packed:
     if entry.encoding:
         return Packed.over(memory, entry.encoding, count)
-    dtype = entry.variable.type.dtype
+    dtype = entry.stored_type.dtype
     return memory.view(dtype) if count else memory.to(dtype)
 
 

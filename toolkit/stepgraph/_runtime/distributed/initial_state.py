@@ -12,7 +12,7 @@ from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.parallel import collectives
 from stepgraph._ir.parallel.mesh import WORLD
-from stepgraph._ir.state.initializers import FromFile, lack_of_values
+from stepgraph._ir.state.initializers import FromCodes, FromFile, lack_of_values
 from stepgraph._ir.state.variables import Kind
 from stepgraph._runtime.scope import Scope
 from stepgraph._runtime.storage import Storage
@@ -52,6 +52,9 @@ def fill(body: Body, storage: Storage, scope: Scope, communicator: Communicator)
         variable, initializer = body.variables[name], body.initializers.get(name)
         if isinstance(initializer, FromFile):
             storage.write(name, initializer.read())
+        elif isinstance(initializer, FromCodes):
+            codes = collectives.broadcast(initializer.rows.to(device), mesh, WORLD)
+            storage.write(variable.graph_name, codes)
         elif initializer or name in body.values:
             value = _made_on_rank_0(body, name, communicator) if initializer else body.values[name]
             value = value.to(device, variable.type.dtype)
@@ -80,7 +83,7 @@ def _origin(body: Body, name: str) -> str | float:
             f"a file (its first values have the checksum {zlib.crc32(repr(sample).encode()):08x})"
         )
     if initializer:
-        return "a function"
+        return "a tensor" if isinstance(initializer, FromCodes) else "a function"
     return "a tensor" if name in body.values else body.variables[name].fill
 
 

@@ -1,0 +1,121 @@
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
+
+from torch.fx import Node
+
+from stepgraph.ir import (
+    SCALE_DTYPES,
+    Draft,
+    Kind,
+    Pass,
+    Phase,
+    Quantization,
+    StepgraphError,
+    Variable,
+    dtype_name,
+    listing,
+    tensor_type,
+)
+from stepgraph.ops import dequantize_rows
+from stepgraph.passes._calls import explaining_calls
+from stepgraph.passes._fusion.dense_layers import Dense
+from stepgraph.passes._options import (
+    Patterns,
+    check_count,
+    check_names,
+    check_not_quantized,
+    refuse,
+)
+
+from .hidden_layers import FUSIONS, linear_layers, note_left, parameter_of, refuse_both
+
+
+@explaining_calls
+@dataclass(frozen=True)
+class QuantizeFrozen(Pass):
+    """Store the frozen weights of linear layers in 4 bits (NF4, as in QLoRA) or in 8.
+
+        y = linear(x, W)      becomes      y = linear(x, dequantize_rows(W@nf4, ...))
+
+    A weight is frozen if it did not require a gradient at export. Heads, routers, adapters and
+    weights that anything else reads stay as they are, and so do the modules that match `skip`. The
+    scope and the state_dict still have the weights as floats, with the values that the codes have.
+    """
+
+    _: KW_ONLY
+    bits: int = 4
+    skip: Patterns = ()
+
+    defining: ClassVar[bool] = True
+    phase: ClassVar[Phase] = Phase.FORWARD
+    provides: ClassVar[str] = "quantized weights"
+    precedes: ClassVar[tuple[str, ...]] = FUSIONS
+
+    def __post_init__(self) -> None:
+        if self.bits not in (4, 8):
+            refuse(self, "bits", self.bits, "4 or 8")
+        check_count(self, "bits")
+        check_names(self, "skip")
+
+    def rewrite(self, draft: Draft) -> None:
+        refuse_both(draft, "Float8")
+        layers, reasons = linear_layers(draft, self.skip), dict[str, str]()
+        wanted = {layer.node: layer for layer, reason in layers.items() if not reason}
+        for layer, reason in layers.items():
+            if (weight := parameter_of(draft, layer.weight)) and not weight.trainable:
+                reason = reason or _unfit(draft, weight, wanted)
+                reasons[weight.name] = reasons.get(weight.name) or reason
+        chosen = [draft.variable(name) for name, reason in reasons.items() if not reason]
+        if not chosen:
+            left = f": all are left as {listing(sorted(set(reasons.values())))}" if reasons else ""
+            raise StepgraphError(
+                f"QuantizeFrozen finds no frozen linear layer to quantize{left}.",
+                "freeze the base with requires_grad_(False) before the export, as peft does",
+            )
+        before = sum(weight.type.numel() * weight.type.dtype.itemsize for weight in chosen)
+        after = sum(_quantize(draft, weight, self.bits) for weight in chosen)
+        for axis in draft.body.axes:
+            check_not_quantized(f"{axis.title()}Parallel", draft.body)
+        draft.note(f"{len(chosen)} weights take {after:,} bytes instead of {before:,}")
+        note_left(draft, reasons.values())
+
+
+def _forms(draft: Draft, name: str) -> list[Node]:
+    """A parameter, and the copies that Amp has made of it."""
+    return list(map(draft.placeholder, (name, *draft.copies(name))))
+
+
+def _unfit(draft: Draft, weight: Variable, layers: dict[Node, Dense]) -> str:
+    def are_layers(value: Node) -> Iterator[bool]:
+        for user in value.users:
+            if parameter_of(draft, user):
+                yield from are_layers(user)
+            else:
+                yield user in layers and layers[user].weight is value is not layers[user].x
+
+    if dtype_name(weight.type.dtype) not in SCALE_DTYPES or not weight.type.numel():
+        return "kept in a precision of its own"
+    is_private = all(all(are_layers(form)) for form in _forms(draft, weight.name))
+    return "" if is_private and weight.name not in draft.body.assigned() else "used elsewhere too"
+
+
+def _quantize(draft: Draft, weight: Variable, bits: int) -> int:
+    """Returns the bytes that it takes now."""
+    (count, width), dtype = weight.whole_shape, weight.type.dtype
+    layout, forms = Quantization(bits, width, dtype_name(dtype)), _forms(draft, weight.name)
+    draft.update_variable(weight.name, quantization=layout)
+    name, stored = layout.name_for(weight.name), layout.type_for(count)
+    draft.declare(Variable(name, stored, Kind.COPY, source=weight.name))
+    uses = [(form, reader) for form in forms for reader in form.users]
+    for form, reader in uses:  # a shared weight is not kept from one use to the next
+        with draft.before(reader):
+            rows = draft.placeholder(name)
+            matrix = draft.emit(dequantize_rows, rows, *dataclasses.astuple(layout), dtype)
+            reader.replace_input_with(form, draft.cast(matrix, tensor_type(form).dtype))
+    for copy in draft.copies(weight.name):
+        del draft.body.variables[copy]
+    return stored.numel()

@@ -1,0 +1,39 @@
+"""The kernels of float8's operands, bit for bit against torch's own casts."""
+
+import pytest
+import torch
+
+from stepgraph._ops.float8 import GRADIENTS, VALUES, largest_of, scale_for
+from stepgraph._ops.linear import ACTIVATIONS
+
+pytestmark = pytest.mark.gpu
+ours = torch.ops.stepgraph
+
+
+def assert_is_cast(source, expected, dtype, flips=0.0):
+    largest = ours.float8_largest(*source)
+    rows, columns, scale = ours.float8_cast(*source, largest, dtype, True, True)
+    torch.testing.assert_close(largest, largest_of(expected), rtol=flips * 10, atol=0)
+    assert (
+        scale == scale_for(largest, dtype) and 0.5 <= largest / scale / torch.finfo(dtype).max < 1
+    )
+    exact = (expected.float() / scale).to(dtype).float()
+    assert (rows.float() != exact).float().mean() <= flips
+    assert torch.equal(columns.float()[:, : len(rows)], rows.float().t())
+    assert not columns.float()[:, len(rows) :].any()
+
+
+@pytest.mark.parametrize("dtype", [VALUES, GRADIENTS])
+@pytest.mark.parametrize("wide", [torch.bfloat16, torch.float32])
+def test_a_matrix_whose_small_elements_underflow(dtype, wide):
+    x = torch.randn(333, 272, device="cuda") * torch.logspace(-14, 0, 272, device="cuda")
+    assert_is_cast((x.to(wide), None, "", 0), x.to(wide), dtype)
+
+
+@pytest.mark.parametrize(("activation", "gate"), zip(ACTIVATIONS, (0, 1, 0, 1), strict=True))
+def test_a_gate_in_both_directions(activation, gate):
+    z = torch.randn(333, 2 * 272, device="cuda").bfloat16()
+    cotangent = torch.randn(333, 272, device="cuda").bfloat16()
+    of_z, hidden = ours.gate(z, cotangent, activation, gate, True)
+    assert_is_cast((z, None, activation, gate), hidden, VALUES, flips=1e-3)
+    assert_is_cast((z, cotangent, activation, gate), of_z, GRADIENTS, flips=1e-3)
