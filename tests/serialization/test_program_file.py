@@ -256,7 +256,8 @@ FIELDS = {
     "StoredNode": "op args=() kwargs={} info",
     "TensorType": "dtype shape",
     "Variable": "name type kind trainable=False keys=() model_dtype=None source=None fill=0.0 "
-    "placements={} order=None",
+    "placements={} order=None quantization=None",
+    "Quantization": "bits width scales",
     "Missing": "name in_state_dict",
 }
 
