@@ -61,12 +61,22 @@ class SpelledOut(Attention):
 def recognize(draft: Draft, softmax: Node, reader: ScoreReader) -> SpelledOut | str | None:
     """None if it is no attention, and a reason if it is one that the op cannot express."""
     rank, dim = len(tensor_type(softmax).shape), arguments(softmax)["dim"]
-    before = (
-        _path_from_product(operand(softmax), reader) if rank > 2 and dim in (-1, rank - 1) else None
-    )
-    after = before and _path_to_product(softmax, reader)
-    if not (before and after):
+    if rank < 3:
         return None
+    before, after = _path_from_product(operand(softmax), reader), _path_to_product(softmax, reader)
+    if isinstance(before, Node):
+        # Four dimensions are hardly anything else than batch, heads, queries and keys.
+        stop = called(operand(before) if is_item(before) else before) or "an input"
+        is_shared = len(before.users) > 1
+        how = "are read elsewhere too" if is_shared else f"come from {stop}, not from a product"
+        return f"its scores {how}" if after or rank > 3 else None
+    if dim not in (-1, rank - 1):
+        return "its softmax is not over the last dimension" if after else None
+    if not after:
+        onward = softmax
+        while len(onward.users) == 1 and (onward is softmax or _passes_weights_on(onward)):
+            (onward,) = onward.users
+        return f"its weights go to {called(onward)}, not to a product" if rank > 3 else None
     *between, last = path = [*before, softmax, *after]
     own = {*path, *(x for node in path if _STABILIZED.match(node) for x in _maximum_of(node))}
     if any(user not in own and user.users for node in between for user in node.users):
@@ -82,7 +92,8 @@ def _maximum_of(stabilized: Node) -> list[Node]:
     return nodes[:-1]
 
 
-def _path_from_product(node: Node, reader: ScoreReader) -> list[Node] | None:
+def _path_from_product(node: Node, reader: ScoreReader) -> list[Node] | Node:
+    """If there is none, the node at which the search has ended."""
     name = called(node)
     if name in PRODUCTS:
         return [node]
@@ -93,7 +104,8 @@ def _path_from_product(node: Node, reader: ScoreReader) -> list[Node] | None:
     elif name in ("add", "mul", "sub", "div", "tanh") or (name and keeps_matrices(node)):
         sources = node.args[: 2 if name in ("add", "mul") else 1]
     else:
-        return None
+        return node
+    ends = []
     for source in filter(is_float, sources):
         whole = (
             keeps_matrices(node)
@@ -102,9 +114,16 @@ def _path_from_product(node: Node, reader: ScoreReader) -> list[Node] | None:
         )
         # A residual stream, whose values have several readers, would lead a long way back.
         private = len(source.users) == 1 or _STABILIZED.match(node) or name == "cast"
-        if whole and private and (path := _path_from_product(source, reader)):
+        path = _path_from_product(source, reader) if whole and private else source
+        if isinstance(path, list):
             return [*path, node]
-    return None
+        ends += [path] * whole
+    return ends[0] if ends else node
+
+
+def _passes_weights_on(node: Node) -> bool:
+    is_first_result = is_item(node) and item_index(node) == 0
+    return called(node) in ("dropout", "slice") or is_first_result or keeps_matrices(node)
 
 
 def _path_to_product(node: Node, reader: ScoreReader) -> list[Node] | None:
@@ -113,11 +132,8 @@ def _path_to_product(node: Node, reader: ScoreReader) -> list[Node] | None:
         if name in PRODUCTS and name != "baddbmm":
             return [user]
         chosen = reader.selection(user)
-        first_result = is_item(user) and item_index(user) == 0
-        onward = name in ("dropout", "slice") or first_result or keeps_matrices(user)
-        if (onward or (chosen and chosen.kept is node)) and (
-            path := _path_to_product(user, reader)
-        ):
+        onward = _passes_weights_on(user) or (chosen and chosen.kept is node)
+        if onward and (path := _path_to_product(user, reader)):
             return [user, *path]
     return None
 

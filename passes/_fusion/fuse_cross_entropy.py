@@ -97,9 +97,10 @@ def _fuse(draft: Draft, root: Node) -> bool | str:
     readers = L.readers(trunk[-1])
     if readers == []:  # they were fused with an earlier one, or pass no gradient
         return False
+    if isinstance(readers, str):
+        return readers
     if reason := _why_not(layer, trunk, readers):
         return reason
-    assert readers
     head = _Head(layer.x, layer.linear_weight(draft), layer.bias)
     head = functools.reduce(lambda head, node: head.then(draft, node), trunk[1:], head)
     _replace(draft, head, trunk, readers)
@@ -120,14 +121,14 @@ def _trunk(layer: Node) -> list[Node]:
     return trunk
 
 
-def _why_not(layer: Dense, trunk: list[Node], readers: list[L.Reader] | None) -> str:
+def _why_not(layer: Dense, trunk: list[Node], readers: list[L.Reader]) -> str:
     if not layer.is_plain:
         return f"its layer has {'an adapter' if layer.b else 'float8 operands'}"
-    if not readers:
-        return "something needs whole rows of its logits, or class weights, or soft targets"
     choosers = [reader for reader in readers if reader.target]
-    if len({(reader.ignore_index, reader.label_smoothing) for reader in choosers}) != 1:
-        return "it has no targets, or targets of several kinds"
+    if not choosers:
+        return "it has no targets"
+    if len({(reader.ignore_index, reader.label_smoothing) for reader in choosers}) > 1:
+        return "its losses differ in ignore_index or label_smoothing"
     if not _choose_once(trunk[-1], choosers):
         return "a row of its logits has several targets"
     targets = [reader.target for reader in choosers if reader.target]

@@ -28,6 +28,7 @@ from .elementwise import ADD, Vector, constant_factor
 aten = torch.ops.aten
 _LOSSES = ("cross_entropy", "nll_loss", "nll_loss_nd")
 _REDUCTIONS = ("none", "mean", "sum")
+_OTHER_DIM = "its classes are not the last dimension of its layer's result"
 NO_TARGET = -(2**62)  # the ignore_index of a gather, which ignores no index
 
 
@@ -130,23 +131,31 @@ class Reader:
     reduction: str | None = None  # of a loss
 
 
-def _reader(node: Node, logits: Node, normalized: bool) -> Reader | None:
+def _reader(node: Node, logits: Node, normalized: bool) -> Reader | str:
     name, rows = op_name(node.target), tensor_type(logits).shape[:-1]
     if name not in (*_LOSSES, "gather", "take_along_dim", "logsumexp"):
-        return None
+        return f"{name} needs whole rows of its logits"
     given = arguments(node)
     if name == "logsumexp":
         whole = len(given["dim"]) == 1 and _is_last(given["dim"][0], logits)
-        return Reader(node, logits, normalized) if whole and not normalized else None
+        return Reader(node, logits, normalized) if whole and not normalized else _OTHER_DIM
     if name not in _LOSSES:
         index = given.get("index") or given["indices"]
         fits = _is_last(given["dim"], logits) and tensor_type(index).shape == (*rows, 1)
-        return Reader(node, logits, normalized, index) if fits else None
+        return (
+            Reader(node, logits, normalized, index)
+            if fits
+            else f"{name} does not take one logit of each row"
+        )
     fits = len(rows) == 1 or (len(rows) > 1 and given["self"] is not logits)
-    if not fits or given["weight"] or is_float(given["target"]):
-        return None
+    if not fits:
+        return _OTHER_DIM
+    if given["weight"]:
+        return "it has class weights"
+    if is_float(given["target"]):
+        return "its targets are probabilities"
     if name != "cross_entropy" and not normalized:
-        return None
+        return f"{name} reads its logits without a log_softmax"
     options = given["ignore_index"], given.get("label_smoothing", 0.0)
     return Reader(
         node, logits, normalized, given["target"], *options, _REDUCTIONS[given["reduction"]]
@@ -168,19 +177,20 @@ def _is_only_fetched(node: Node) -> bool:
     return bool(passes_on) and not any(users(node))
 
 
-def readers(logits: Node, normalized: bool = False) -> list[Reader] | None:
-    """All that reads rows of the logits; None if anything that has a gradient needs more."""
+def readers(logits: Node, normalized: bool = False) -> list[Reader] | str:
+    """All that reads rows of the logits; or what has a gradient and needs more."""
     found: list[Reader] = []
     for user in users(logits):
         if picks_rows(user) or normalizes(user):
             further = readers(user, normalized or normalizes(user))
-            if further is None:
-                return None
+            if isinstance(further, str):
+                return further
             found += further
             continue
         for node in users(user) if puts_classes_second(user) else [user]:
             is_direct = node is user or op_name(node.target) in _LOSSES
-            if not (is_direct and (reader := _reader(node, logits, normalized))):
-                return None
+            reader = _reader(node, logits, normalized) if is_direct else _OTHER_DIM
+            if isinstance(reader, str):
+                return reader
             found.append(reader)
     return found

@@ -14,7 +14,6 @@ from stepgraph.ir import (
     is_view,
     op_name,
     tensor_type,
-    uncast,
 )
 from stepgraph.ops import ACTIVATIONS, cast, gated_mlp, mlp, split_linear
 
@@ -23,7 +22,16 @@ from .elementwise import MUL, activation_name
 
 _OTHER_ACTIVATIONS = {"celu", "elu", "glu", "hardswish", "hardtanh", "leaky_relu", "mish", "prelu"}
 _OTHER_ACTIVATIONS |= {"relu6", "selu", "sigmoid", "softplus", "tanh"}
-_ROW_WISE = {"cast", "dropout", "layer_norm", "rms_norm", "add_norm", *_OTHER_ACTIVATIONS}
+_ROW_WISE = {
+    "cast",
+    "custom_gradient",
+    "modulated_norm",
+    "dropout",
+    "layer_norm",
+    "rms_norm",
+    "add_norm",
+    *_OTHER_ACTIVATIONS,
+}
 _MOST_STEPS = 12  # between two layers
 
 
@@ -33,10 +41,10 @@ def explain_unfused_mlp(draft: Draft, activation: Node) -> None:
     if not (onward := _path_to_layer(activation)):
         return
     *_, last, second = onward
-    found = _since_layers(last, _MOST_STEPS) or []
-    firsts = [node for node in dict.fromkeys(found) if _is_layer(node)]
+    found = _since_layers(last)
+    firsts = [node for node in found if _is_layer(node)]
     if firsts:
-        between = [node for node in dict.fromkeys(found) if node not in firsts]
+        between = [node for node in reversed(found) if node not in firsts]
         reason = _why_not(activation, firsts, between, second)
         draft.declined([activation, *firsts, second], "MLP", reason)
 
@@ -64,23 +72,26 @@ def _path_to_layer(node: Node) -> list[Node] | None:
     return None
 
 
-def _since_layers(node: Node, steps: int) -> list[Node] | None:
-    """The node and all before it back to linear layers; None if it is made of anything else."""
-    if _is_layer(node):
-        return [node]
-    if uncast(node).op == "placeholder":
-        return []
-    if not (steps and _is_row_wise(node)):
-        return None
-    found = [node]
-    for source in node.all_input_nodes:
-        if (earlier := _since_layers(source, steps - 1)) is None:
-            return None
-        found += earlier
+def _since_layers(last: Node) -> list[Node]:
+    """The node and all before it back to linear layers; empty if it is made of anything else."""
+    found = [last]
+    for node in found:
+        if not (_is_layer(node) or _is_row_wise(node)) or len(found) > 2 * _MOST_STEPS:
+            return []
+        sources = () if _is_layer(node) else node.all_input_nodes
+        found += [x for x in sources if x not in found and not _is_of_state(x)]
     return found
 
 
+def _is_of_state(node: Node) -> bool:
+    while len(node.all_input_nodes) == 1:
+        (node,) = node.all_input_nodes
+    return node.op == "placeholder"
+
+
 def _why_not(activation: Node, firsts: list[Node], between: list[Node], second: Node) -> str:
+    if any(op_name(node.target) == "custom_gradient" for node in between):
+        return "its activation is an autograd.Function, with a backward of its own"
     if not activation_name(activation):
         name = op_name(activation.target)
         return f"its activation is made with {name}, and is none of {', '.join(ACTIVATIONS)}"
@@ -91,12 +102,12 @@ def _why_not(activation: Node, firsts: list[Node], between: list[Node], second: 
         for n in activation.users
         if n.target is MUL and {*n.all_input_nodes} < {*between, *firsts}
     ]
-    for node in between:
+    for node in sorted(between, key=lambda node: node.target is cast):  # Amp's follow the others
         is_plain = is_item(node) or reshapes_rows(node) or op_name(node.target) in SPLITS
         if node.target is cast and is_float(node):
             return f"it casts to {dtype_name(tensor_type(node).dtype)} between its layers"
         if not (is_plain or node is activation or (node in gates and node.all_input_nodes[1:])):
-            return f"it has a {op_name(node.target)} between its layers"
+            return f"{op_name(node.target)} lies between its layers"
     if firsts[1:]:
         if firsts[0].args[0] is not firsts[1].args[0]:
             return "its gate and the layer that is gated read different inputs"

@@ -192,8 +192,8 @@ def test_a_mask_or_a_bias_is_taken(mask_of, device):
     ("passes", "options", "reason"),
     [
         ([P.FuseAttention()], {}, "not in half precision"),
-        (FUSIONS, {"scale": -0.5}, "out of range"),
-        (FUSIONS, {"dropout_p": 0.99}, "out of range"),
+        (FUSIONS, {"scale": -0.5}, "scale is not positive"),
+        (FUSIONS, {"dropout_p": 0.99}, "dropout is above"),
     ],
 )
 def test_the_history_says_what_is_left_to_torch(passes, options, reason):

@@ -122,8 +122,10 @@ def unsupported_heads(heads: Sequence[Any], dropout_p: float, scale: float | Non
         return "the number or width of its heads varies"
     if key[:3] != value[:3] or query[::3] != key[::3] or query[1] % key[1]:
         return "query, key and value differ in shape"
-    if any(width % 8 or width > WIDEST for width in (query[3], value[3])):
-        return f"the heads' width is not a multiple of 8 up to {WIDEST}"
-    if not 0 <= dropout_p <= MOST_DROPOUT or not (scale is None or scale > 0):
-        return "its dropout or scale is out of range"
+    if odd := [width for width in (query[3], value[3]) if width % 8 or width > WIDEST]:
+        return f"the heads' width, {odd[0]}, is not a multiple of 8 up to {WIDEST}"
+    if not 0 <= dropout_p <= MOST_DROPOUT:
+        return f"its dropout is above {MOST_DROPOUT}"
+    if not (scale is None or scale > 0):
+        return "its scale is not positive"
     return ""
