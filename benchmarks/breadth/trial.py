@@ -39,6 +39,7 @@ def run_limited(name: str, backend: str, seconds: int) -> Row:
         raise _TooLong(f"it took more than {seconds} seconds")
 
     warnings.simplefilter("ignore")
+    gc.freeze()  # or each collection walks all that the libraries have imported
     signal.signal(signal.SIGALRM, stop)
     signal.alarm(seconds)
     faulthandler.dump_traceback_later(seconds + 30, exit=True)
