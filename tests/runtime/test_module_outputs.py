@@ -86,6 +86,25 @@ def test_what_cannot_be_fetched_is_refused_before_the_step(exported, name, messa
     torch.testing.assert_close(exe.state_dict(), exported[0].state_dict(), atol=0, rtol=0)
 
 
+def fetch_sharded(how):
+    torch.manual_seed(0)
+    model = Model()
+    first = [P.TensorParallel(2)] if how == "tensor" else []
+    passes = P.training(P.AdamW(0.1), precision="fp32", shard_parameters=how == "parameters")
+    exe = sg.Executor(sg.export(model, batch(3), check=False).apply(*first, *passes), device="cpu")
+    torch.manual_seed(exe.data_rank)
+    for feed in batch(4), batch(4):
+        model.load_state_dict(exe.state_dict())
+        expected = hooked(model, feed)
+        torch.testing.assert_close(exe.run(feed, fetch=list(expected)), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["tensor", "parameters"])
+def test_each_rank_gets_whole_values_of_its_own_batch(on_ranks, how):
+    on_ranks(2, fetch_sharded, how)
+
+
 @pytest.mark.gpu
 def test_the_compiled_step_is_not_compiled_again(exported, caplog):
     model, feed = exported[0], batch(4)
