@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +39,8 @@ def needs_of(node: Node, layout: Shard, partitioner: Partitioner) -> Needs:
     rule = _rule_for(node)
     if partitioner.is_padded(node, layout) and not _keeps_padding_finite(node):
         raise Blocked(node, "could turn the vocabulary's padding into NaN")
+    if layout.sections and rule not in (_elementwise, _declared, _transpose):
+        raise Blocked(node, "has no rule for a part in sections")
     found: Needs = {}
     for source, wanted in rule(_Call(node, arguments(node), layout, partitioner)):
         if found.setdefault(source, wanted) != wanted:
@@ -68,7 +71,7 @@ class _Call:
         return len(self.shape) - self.layout.dim
 
     def at(self, dim: int) -> Shard:
-        return Shard(dim, self.layout.block)
+        return dataclasses.replace(self.layout, dim=dim)
 
     def dims(self, name: str = "dim", of: Node | None = None) -> list[int]:
         """An argument that names dimensions, counted from the front. None names them all."""

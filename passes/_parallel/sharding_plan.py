@@ -2,7 +2,8 @@
 
 A *region* starts at a matmul with a weight, taken as row-parallel, or at a cross-entropy. It
 closes if every path back from there ends at a column-parallel matmul or at a value that is cheap
-to have whole, and no op outside reads a value inside.
+to have whole, and no op outside reads a value inside. It may have further, smaller ends: the first
+matrix of the last layer's adapter, and the sums of a norm that spans the ranks.
 """
 
 from __future__ import annotations
@@ -26,9 +27,12 @@ from stepgraph.ir import (
     is_item,
     items,
     op_name,
+    operand,
     reachable,
     round_up,
+    uncast,
 )
+from stepgraph.passes._fusion.dense_layers import SPLITS
 
 from .layout_rules import needs_of
 from .layouts import Blocked, Needs, Partitioner, shape_of
@@ -56,6 +60,7 @@ class Region:
     needs: dict[Node, Needs]  # of `end`, and of each op that computes a part
     layouts: dict[Node, Shard] = field(default_factory=dict)
     columns: list[Node] = field(default_factory=list)
+    adapters: list[Node] = field(default_factory=list)  # row-parallel, like `end`
 
 
 @dataclass(frozen=True)
@@ -164,7 +169,9 @@ class Plan:
         return any(name in tables for name in self.parameters_of(self.projections[node].weight))
 
     def _find_regions(self, tables: Collection[str]) -> None:
-        for node, projection in self.projections.items():
+        # An adapter's two matrices would make a region of their own, and so block their layer's.
+        ordered = sorted(self.projections.items(), key=lambda p: uncast(p[1].x) in self.projections)
+        for node, projection in ordered:
             if not self._is_free(node) or self._is_tied(node, tables):
                 continue
             try:
@@ -218,7 +225,7 @@ class Plan:
             if not self._is_free(node):
                 why = "is in another region" if node in self.needs else "is in a skipped module"
                 raise Blocked(node, why)
-            layout = region.layouts[node] = self._agreed(node, region, closed)
+            layout = region.layouts[node] = self._agreed(node, region, partitioner, closed)
             region.needs[node] = needs_of(node, layout, partitioner)
             if node in self.projections and layout.dim == len(shape_of(node)) - 1:
                 region.columns.append(node)
@@ -227,16 +234,53 @@ class Plan:
             raise Blocked(region.end, "is in no region that closes")
         return region
 
-    @staticmethod
-    def _agreed(node: Node, region: Region, closed: bool) -> Shard:
+    def _agreed(self, node: Node, region: Region, partitioner: Partitioner, closed: bool) -> Shard:
         wishes = {u: region.needs.get(u, {}).get(node) for u in node.users if not is_bind(u)}
         layouts = {layout for layout in wishes.values() if layout}
         if len(layouts) > 1:
             raise Blocked(node, "has readers that need it cut in different ways")
-        for user, layout in wishes.items():
-            if layout is None and (closed or isinstance(node.meta["type"], tuple)):
+        (layout,) = layouts
+        for user in (user for user, wish in wishes.items() if wish is None):
+            if closed and self._ends_beside(user, node, layout, region, partitioner):
+                continue
+            if closed or isinstance(node.meta["type"], tuple):
                 raise Blocked(user, f"needs the whole result of {describe(node)}")
-        return layouts.pop()
+        return layout
+
+    def _ends_beside(
+        self, node: Node, source: Node, layout: Shard, region: Region, partitioner: Partitioner
+    ) -> bool:
+        """Take in a reader of a part, if all its paths soon sum over the cut dimension."""
+        if node in region.needs or not self._is_free(node):
+            return region.needs.get(node, {}).get(source) == layout
+        rank = len(shape_of(source))
+        if projection := self.projections.get(node):
+            weight = Shard(projection.input_dim, layout.block)
+            region.needs[node] = {source: layout, projection.weight: weight}
+            region.adapters.append(node)
+            is_narrower = projection.outputs < self.projections[region.end].outputs
+            return is_narrower and projection.x is source and layout.dim == rank - 1
+        if op_name(node.target) in ("sum", "mean"):
+            region.needs[node] = {source: layout}
+            return layout.dim in [dim % rank for dim in arguments(node).get("dim") or ()]
+        if shape_of(node) != shape_of(source):
+            return False
+        try:
+            needs = region.needs[node] = needs_of(node, layout, partitioner)
+        except Blocked:
+            return False
+        region.layouts[node] = layout
+        parts = (other for other, cut in needs.items() if cut and other is not source)
+        readers = (user for user in node.users if not is_bind(user))
+        return (
+            needs[source] == layout
+            and self._costly.isdisjoint(parts)
+            and any(readers)
+            and all(
+                is_bind(u) or self._ends_beside(u, node, layout, region, partitioner)
+                for u in node.users
+            )
+        )
 
     def _claim(self, region: Region) -> None:
         self.layouts |= region.layouts
@@ -293,6 +337,8 @@ class Plan:
             results = list(items(node).values()) or [node]
             wishes = {self.needs.get(user, {}).get(r) for r in results for user in r.users}
             layout = wishes.pop() if len(wishes) == 1 else None
+            if node in self._learned and node not in self._fed and self._cut_in_sections(node):
+                continue
             if node in self._stored:
                 stored.setdefault(self._stored[node], {})[node] = layout
             elif layout and node.op != "placeholder" and self._is_free(node):
@@ -307,6 +353,23 @@ class Plan:
             cut = {node: layout for node, layout in readers.items() if layout}
             if len(set(readers.values())) == 1 and name not in assigned:
                 self.layouts |= cut
+
+    def _cut_in_sections(self, split: Node) -> bool:
+        """Each piece of a weight is cut by itself. One that is needed whole is gathered."""
+        if op_name(split.target) not in SPLITS or not self._is_free(split):
+            return False
+        dim, ranks = arguments(split)["dim"] % len(shape_of(split)), self.partitioner.ranks
+        sizes = [piece.shape[dim] for piece in split.meta["type"]]
+        cuts = {item: Shard(dim, sizes[i] // ranks) for i, item in items(split).items()}
+        wishes = [(self.needs.get(u, {}).get(n), cut) for n, cut in cuts.items() for u in n.users]
+        fit = all(wish in (None, cut) for wish, cut in wishes) and any(w for w, _ in wishes)
+        if not fit or len(set(sizes)) == 1 or any(size % ranks or not size for size in sizes):
+            return False
+        layout = Shard(dim, sum(sizes) // ranks, sections=tuple(size // ranks for size in sizes))
+        self.layouts |= {split: layout, **cuts}
+        self.needs[split] = {operand(split): layout}
+        self.needs |= {item: {split: layout} for item in cuts}
+        return True
 
     def differentiable(self) -> set[Node]:
         """The values that a gradient could pass through."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -116,7 +117,7 @@ class _Rewrite:
         parameter = draft.variable(name).source or name
         for each in (parameter, *draft.copies(parameter)):
             variable = draft.variable(each)
-            shard = Shard(layout.dim, layout.block, variable.whole_shape[layout.dim])
+            shard = dataclasses.replace(layout, length=variable.whole_shape[layout.dim])
             shape = tuple(self._local(variable.whole_shape, layout))
             part = TensorType(variable.type.dtype, shape)
             draft.update_variable(each, placements=variable.placements | {TENSOR: shard}, type=part)
@@ -135,9 +136,11 @@ class _Rewrite:
             return value
         if held:
             length = self._whole[source][held.dim]
-            value = self._border(reader, join_parts, value, held.dim, held.block, length)
+            cut = held.dim, held.block, length, *filter(None, [held.sections])
+            value = self._border(reader, join_parts, value, *cut)
         if wanted:
-            return self._border(reader, take_part, value, wanted.dim, wanted.block)
+            own = wanted.dim, wanted.block, *filter(None, [wanted.sections])
+            return self._border(reader, take_part, value, *own)
         if reader in plan.layouts and source in self._differentiable:
             return self._border(reader, enter_region, value)
         return value
@@ -163,6 +166,8 @@ class _Rewrite:
         if node in self._plan.lookups:
             lookup = (given[name] for name in ("weight", "indices", "padding_idx"))
             self._become(node, sharded_embedding, *lookup, self._whole[original["weight"]][0])
+        elif node not in self._plan.projections:  # a sum or a mean
+            self._draft.retype(node)
         elif node.target is aten.addmm.default:
             bias = given["self"]
             self._become(node, aten.mm.default, given["mat1"], given["mat2"])
@@ -171,6 +176,11 @@ class _Rewrite:
             self._become(node, node.target, *list(given.values())[:2])
         with self._draft.step.inserting_after(node), self._draft.emitting(info(node)):
             self._moved[node] = self._draft.emit(leave_region, node, *filter(None, [bias]))
+        if op_name(node.target) == "mean":  # of the ranks' means
+            total, ranks = self._moved[node], self._partitioner.ranks
+            with self._draft.step.inserting_after(total), self._draft.emitting(info(node)):
+                self._moved[node] = self._draft.emit(aten.div.Tensor, total, ranks)
+                annotate(total, name="", site="")
         annotate(node, name=f"{info(node).name}@term" if info(node).name else "", site="")
 
     def _draw_apart(self, node: Node, layout: Shard) -> None:
@@ -197,6 +207,7 @@ class _Rewrite:
             self._become(node, aten.slice.Tensor, operand(node), layout.dim, start, end)
         elif name in ("split", "split_with_sizes", "chunk") and _works_along(node, layout):
             pieces = [self._local(piece.shape, layout)[layout.dim] for piece in self._pieces[node]]
+            pieces = list(layout.sections or pieces)
             self._become(node, aten.split_with_sizes.default, operand(node), pieces, layout.dim)
 
 

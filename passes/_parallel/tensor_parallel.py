@@ -3,7 +3,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
@@ -33,6 +33,7 @@ from stepgraph.passes._options import (
     select_modules,
 )
 
+from .heads_apart import join_head_norms, part_projections
 from .sharding_plan import Indivisible, Plan
 from .sharding_rewrite import apply_plan
 
@@ -77,8 +78,9 @@ class TensorParallel(Pass):
                     f"move TensorParallel before {applied.name}",
                 )
         draft.prune()
-        excluded = dict.fromkeys(_on_expert_ranks(body), "ExpertParallel has dealt it out")
-        excluded |= {node: "skip asks" for node in body.graph.nodes if info(node).module in skipped}
+        part_projections(draft, _excluded(body, skipped))
+        join_head_norms(draft, _excluded(body, skipped))
+        excluded = _excluded(body, skipped)
         plan = Plan(body, self.size, excluded)
         if plan.indivisible:
             raise self._refusal(plan.indivisible)
@@ -100,6 +102,12 @@ class TensorParallel(Pass):
             f"{describe(first.why.node)} {first.why.reason}.",
             ", or ".join(fixes) or "change the model's sizes",
         )
+
+
+def _excluded(body: Body, skipped: Collection[str]) -> dict[Node, str]:
+    """The ops that stay as they are, and why."""
+    found = dict.fromkeys(_on_expert_ranks(body), "ExpertParallel has dealt it out")
+    return found | {node: "skip asks" for node in body.graph.nodes if info(node).module in skipped}
 
 
 def _on_expert_ranks(body: Body) -> set[Node]:
@@ -132,21 +140,24 @@ def _report(plan: Plan, excluded: Mapping[Node, str]) -> Iterator[str]:
         return _general(f"{'it' if why.node is node else describe(why.node)} {why.reason}")
 
     phrases = [
-        f"columns of {weights(reversed(region.columns))} with rows of {weights([region.end])}"
+        f"columns of {weights(reversed(region.columns))} with rows of "
+        + weights([region.end, *region.adapters])
         for region in plan.regions
     ]
     if plan.lookups or plan.heads:
         phrases.append(f"vocabulary of {weights([*plan.lookups, *plan.heads])}")
     phrases += [f"{op_name(loss.target)} on parts of the logits" for loss in plan.losses]
-    for node in plan.projections:
-        if node in excluded:
+    stored = {plan.parameters_of(n)[0] for n in plan.layouts if n.op == "placeholder"}
+    for node, projection in plan.projections.items():
+        if node not in plan.needs and projection.weight in plan.layouts:
+            phrases.append(f"gathered, since all heads read it: a piece of {weights([node])}")
+        elif node in excluded:
             phrases.append(f"whole: {weights([node])}, as {excluded[node]}")
         elif node in plan.blocked and node not in plan.needs:
             phrases.append(f"whole: {weights([node])}, as {cause(node)}")
     losses = (node for node in plan.blocked if node not in plan.projections)
     phrases += [f"whole: the logits of the loss, as {cause(node)}" for node in losses]
     cut = [*plan.lookups, *plan.heads, *(n for r in plan.regions for n in (*r.columns, r.end))]
-    stored = {plan.parameters_of(n)[0] for n in plan.layouts if n.op == "placeholder"}
     for node in cut:
         names = weights([node]).split(", ")
         if not any(_general(name) in names for name in stored):

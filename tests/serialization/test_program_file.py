@@ -252,7 +252,7 @@ FIELDS = {
     "FlatShard": "",
     "OnRank": "names rank",
     "Partial": "",
-    "Shard": "dim block length=None",
+    "Shard": "dim block length=None sections=()",
     "StoredNode": "op args=() kwargs={} info",
     "TensorType": "dtype shape",
     "Variable": "name type kind trainable=False keys=() model_dtype=None source=None fill=0.0 "

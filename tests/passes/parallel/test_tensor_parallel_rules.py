@@ -93,6 +93,10 @@ CLOSING = {
     ),
     "head-bias": lambda m, h: merged(heads(h) + m.table.softmax(-1).T[:, :, None]),
     "rotated-in-place": rotated_in_place,
+    "concatenated-groups": lambda m, h: attend(
+        *(heads(x, 3) for x in h.split([12, 6, 6], -1)), enable_gqa=True
+    ),
+    "spelled-out-norm": lambda m, h: (y := h - h.mean(-1, True)) / y.square().sum(-1, True).sqrt(),
     "one-head-each": lambda m, h: merged(
         heads(h, 12).mean(-1, keepdim=True).squeeze(-1)[..., None] * m.gain
     ),
@@ -105,10 +109,7 @@ BLOCKED = {
     "narrow": (lambda m, h: h.unflatten(-1, (2, 12)).sum(-1), "it has too few inputs"),
     "unknown": (lambda m, h: h.roll(1, -1), "roll .* has no rule"),
     "noise": (lambda m, h: h + 0 * torch.randn_like(h), "randn_like .* draws random numbers"),
-    "concatenated-groups": (
-        lambda m, h: attend(*(heads(x, 3) for x in h.split([12, 6, 6], -1)), enable_gqa=True),
-        "split.* cut in different ways",
-    ),
+    "norm-of-another": (lambda m, h: h * h.amax(-1, True), "amax .* needs the whole result"),
 }
 
 

@@ -168,6 +168,9 @@ def _input_type(body: Body, node: Node, homes: dict[str, Any]) -> TensorType:
     if found is None:
         raise StepgraphError(f"The graph reads {name!r}, which is not declared.", "declare it")
     _check_in_graph(body, name)
+    if name in homes and homes[name].encoding:
+        cause = f"A pass reads {name!r}, which FuseOptimizer has packed into fewer bits."
+        raise StepgraphError(cause, "move the pass before FuseOptimizer")
     is_gathered = name in homes and body.variables[name].kind in (Kind.PARAMETER, Kind.COPY)
     if name in homes and homes[name].shard_axis and not is_gathered:
         raise StepgraphError(

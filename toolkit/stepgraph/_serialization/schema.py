@@ -140,7 +140,12 @@ _TYPE = record(TensorType, dtype=DTYPE, shape=sequence(DIM, MAX_RANK))
 _BY_AXIS = mapping(
     IDENTIFIER,
     one_of(
-        shard=(Shard, record(Shard, dim=integer(), block=integer(1), length=integer())),
+        shard=(
+            Shard,
+            record(
+                Shard, dim=integer(), block=integer(1), length=integer(), sections=_many(integer(1))
+            ),
+        ),
         flat_shard=(FlatShard, record(FlatShard)),
         on_rank=(OnRank, record(OnRank, names=_many(TEXT), rank=integer())),
         partial=(Partial, record(Partial)),

@@ -115,6 +115,10 @@ def _is_placed(body: Body, variable: Variable, axis: str, placement: Placement) 
     if isinstance(placement, Shard):
         if not ranks or placement.length is None or placement.dim >= len(shape):
             return False
+        if placement.sections and not (
+            sum(placement.sections) == placement.block == placement.length / ranks
+        ):
+            return False
         return shape[placement.dim] * ranks == round_up(placement.length, placement.block * ranks)
     if isinstance(placement, OnRank):
         fits = axis == EXPERT and placement.rank < len(placement.names) == ranks

@@ -21,15 +21,23 @@ class Shard:
 
     With H heads of width d on T ranks, a QKV projection laid out [head, 3, d] has the block 3Hd/T,
     one laid out [3, head, d] has Hd/T, and a dimension [batch * head] has H/T.
+
+    With `sections`, the dimension is several runs, each of which the ranks share out evenly; these
+    are one rank's shares, and add up to its one block. All of Q, then G key and G value heads, has
+    the sections (Hd/T, Gd/T, Gd/T).
     """
 
     dim: int
     block: int
     length: int | None = None  # of the whole dimension, where only a part's type is known
+    sections: tuple[int, ...] = ()
 
     def part(self, whole: Tensor, rank: int, ranks: int) -> Tensor:
         """It reads no other rank's elements, which matters where `whole` is a mapped file."""
         dim, block, length = self.dim, self.block, whole.shape[self.dim]
+        if self.sections:
+            runs = whole.split([ranks * share for share in self.sections], dim)
+            return torch.cat([run.chunk(ranks, dim)[rank] for run in runs], dim)
         rounds, rest = length // (block * ranks), length % (block * ranks)
         even = whole.narrow(dim, 0, length - rest) if rest else whole
         own = (
@@ -44,6 +52,9 @@ class Shard:
     def whole(self, parts: Tensor) -> Tensor:
         """From every rank's part, stacked."""
         dim, block = self.dim, self.block
+        if self.sections:
+            runs = parts.split(list(self.sections), dim + 1)
+            return torch.cat([run.movedim(0, dim).flatten(dim, dim + 1) for run in runs], dim)
         blocks = parts.unflatten(dim + 1, (parts.shape[dim + 1] // block, block))
         joined = blocks.movedim(0, dim + 1).flatten(dim, dim + 2)
         return joined if self.length is None else joined.narrow(dim, 0, self.length)

@@ -15,7 +15,7 @@ Shoeybi et al., "Megatron-LM" (2019), call the first two f and g.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -53,13 +53,16 @@ def _summed(mesh: Mesh) -> Map:
     return lambda x: collectives.all_reduce(x, mesh, TENSOR)
 
 
-def own_part(whole: Tensor, mesh: Mesh, dim: int, block: int) -> Tensor:
-    return Shard(dim, block).part(whole, mesh.rank(TENSOR), mesh.size(TENSOR))
+def own_part(
+    whole: Tensor, mesh: Mesh, dim: int, block: int, sections: Sequence[int] = ()
+) -> Tensor:
+    return Shard(dim, block, None, tuple(sections)).part(
+        whole, mesh.rank(TENSOR), mesh.size(TENSOR)
+    )
 
 
-def _joined(part: Tensor, mesh: Mesh, dim: int, block: int, length: int) -> Tensor:
-    parts = collectives.all_gather(part, mesh, TENSOR)
-    return Shard(dim, block, length).whole(parts).contiguous()
+def _joined(part: Tensor, mesh: Mesh, shard: Shard) -> Tensor:
+    return shard.whole(collectives.all_gather(part, mesh, TENSOR)).contiguous()
 
 
 @op()
@@ -76,22 +79,28 @@ def leave_region(context: Context, term: Tensor, bias: Tensor | None = None) -> 
 
 
 @op()
-def take_part(context: Context, whole: Tensor, dim: int, block: int) -> Tensor:
-    mesh, length = context.mesh, whole.shape[dim]
+def take_part(
+    context: Context, whole: Tensor, dim: int, block: int, sections: Sequence[int] = ()
+) -> Tensor:
+    mesh, shard = context.mesh, Shard(dim, block, whole.shape[dim], tuple(sections))
     return _crossing(
         whole,
-        lambda x: own_part(x, mesh, dim, block).clone(memory_format=torch.contiguous_format),
-        lambda cotangent: _joined(cotangent, mesh, dim, block, length),
+        lambda x: own_part(x, mesh, dim, block, sections).clone(
+            memory_format=torch.contiguous_format
+        ),
+        lambda cotangent: _joined(cotangent, mesh, shard),
     )
 
 
 @op()
-def join_parts(context: Context, part: Tensor, dim: int, block: int, length: int) -> Tensor:
+def join_parts(
+    context: Context, part: Tensor, dim: int, block: int, length: int, sections: Sequence[int] = ()
+) -> Tensor:
     mesh = context.mesh
     return _crossing(
         part,
-        lambda x: _joined(x, mesh, dim, block, length),
-        lambda cotangent: own_part(cotangent, mesh, dim, block),
+        lambda x: _joined(x, mesh, Shard(dim, block, length, tuple(sections))),
+        lambda cotangent: own_part(cotangent, mesh, dim, block, sections),
     )
 
 

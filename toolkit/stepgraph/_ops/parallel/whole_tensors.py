@@ -106,7 +106,8 @@ class _Cuts:
             assert split and split.length is not None
             shape[split.dim] = split.length
             with self._graph.inserting_before(reader):
-                whole = self._emit(join_parts, part, split.dim, split.block, split.length)
+                cut = split.dim, split.block, split.length, split.sections
+                whole = self._emit(join_parts, part, *cut)
             whole.meta.update(reader.meta, type=TensorType(tensor_type(part).dtype, tuple(shape)))
             reader.replace_input_with(part, whole)
             self._joined += 1
@@ -116,7 +117,7 @@ class _Cuts:
         assert split
         self._join(draw, parts)
         with self._graph.inserting_after(draw):
-            part = self._emit(take_part, draw, split.dim, split.block)
+            part = self._emit(take_part, draw, split.dim, split.block, split.sections)
         part.meta.update(draw.meta)
         draw.replace_all_uses_with(part, lambda user: user is not part)
         draw.meta["type"] = value_type(draw.all_input_nodes[0])

@@ -156,7 +156,7 @@ def _entry_fields(entry: Entry) -> dict[str, Any]:
         "part_shape": variable.type.shape_at({}),
         "keys": variable.keys,
         "order": variable.order,
-        "split": shard and {"axis": variable.split_axis, **vars(shard)},
+        "split": shard and {"axis": variable.split_axis, **_given(shard)},
         "parts": entry.parts,
         "replicas": entry.replicas,
         "optional": entry.optional,
@@ -170,6 +170,7 @@ def _entry(name: str, fields: dict[str, Any]) -> Entry:
     dtype = _DTYPES.get(fields["dtype"]) or getattr(torch, fields["dtype"])
     split = dict(fields["split"] or {})
     axis = split.pop("axis", None)
+    split |= {"sections": tuple(split["sections"])} if "sections" in split else {}
     variable = Variable(
         name,
         TensorType(dtype, tuple(fields["part_shape"])),
@@ -190,3 +191,7 @@ def _entry(name: str, fields: dict[str, Any]) -> Entry:
     return Entry(
         variable, fields["parts"], fields["replicas"], fields["optional"], chunks, encoding
     )
+
+
+def _given(shard: Shard) -> dict[str, Any]:
+    return {key: value for key, value in vars(shard).items() if value != ()}

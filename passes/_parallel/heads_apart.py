@@ -1,0 +1,164 @@
+"""Respells the attention layers whose heads no layout can follow, before TensorParallel plans."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from stepgraph.ir import (
+    Draft,
+    arguments,
+    at_least_fp32,
+    descendants,
+    is_item,
+    item_index,
+    items,
+    op_name,
+    operand,
+    tensor_type,
+    uncast,
+)
+from stepgraph.passes._fusion.dense_layers import SPLITS, Dense
+
+from .layouts import shape_of
+
+aten = torch.ops.aten
+_RESHAPES = ("reshape", "view", "unflatten", "unsqueeze")
+_NORMS = {"layer_norm"}, {"rms_norm"}
+
+
+def part_projections(draft: Draft, excluded: Collection[Node]) -> None:
+    """Give Q, K and V a matmul each, where one gives all of Q and then fewer heads of K and V.
+
+    `split(linear(x, w), sizes)` becomes `[linear(x, piece) for piece in split(w, sizes)]`.
+    """
+    for node in list(draft.step.nodes):
+        if node in excluded or not (found := _unequal_pieces(node)):
+            continue
+        dim, pieces = found
+        widths = [math.prod(list[Any](shape_of(piece)[dim:])) for piece in pieces]
+        if _is_projected(node, sum(widths)):
+            for old, new in zip(pieces, _in_pieces(draft, node, widths), strict=True):
+                with draft.before(old):
+                    shaped = shape_of(new) == shape_of(old)
+                    new = new if shaped else draft.emit(aten.reshape.default, new, shape_of(old))
+                old.replace_all_uses_with(new)
+    draft.prune()
+
+
+def _unequal_pieces(node: Node) -> tuple[int, list[Node]] | None:
+    """The dimension along which its readers take it wholly apart, and the pieces in order."""
+    users, shape = list(node.users), shape_of(node)
+    names = {op_name(user.target) for user in users}
+    if (
+        len(users) == 1
+        and names <= {*SPLITS}
+        and len(items(users[0])) == len(users[0].meta["type"])
+    ):
+        pieces = sorted(items(users[0]).values(), key=item_index)
+    elif names == {"slice"} and all(isinstance(_start(user), int) for user in users):
+        pieces = sorted(users, key=lambda user: _start(user) or 0)
+    else:
+        return None
+    dim, *others = {arguments(user)["dim"] % len(shape) for user in users}
+    sizes: list[Any] = [shape_of(piece)[dim] for piece in pieces]
+    if others or not all(isinstance(size, int) for size in (*shape[dim:], *sizes)):
+        return None
+    *starts, end = itertools.accumulate(sizes, initial=0)
+    covers = end == shape[dim] and (names != {"slice"} or starts == list(map(_start, pieces)))
+    return (dim, pieces) if covers and len(set(sizes)) > 1 and all(sizes) else None
+
+
+def _start(piece: Node) -> int | None:
+    given, size = arguments(piece), shape_of(operand(piece))[arguments(piece)["dim"]]
+    start = given["start"] or 0
+    is_plain = given["step"] == 1 and isinstance(start, int) and isinstance(size, int)
+    return start % (size or 1) if is_plain else None
+
+
+def _sources(node: Node) -> list[Node]:
+    """Of a cast, a scaling, a sum or a reshape, as lie between a layer with an adapter and Q."""
+    name = op_name(node.target) if node.op == "call_function" else ""
+    if name in _RESHAPES:
+        return [operand(node)]
+    alike = all(shape_of(source) == shape_of(node) for source in node.all_input_nodes)
+    return node.all_input_nodes if alike and name in ("cast", "add", "mul") else []
+
+
+def _is_projected(node: Node, width: int) -> bool:
+    if layer := Dense.at(node):
+        return shape_of(node)[-1] == width and not layer.b and layer.x is not layer.weight
+    sources = _sources(node)
+    return bool(sources) and all(len(n.users) == 1 and _is_projected(n, width) for n in sources)
+
+
+def _in_pieces(draft: Draft, node: Node, widths: Sequence[int]) -> list[Node]:
+    """Values that hold runs of each row of the projection, in whatever shape."""
+    if layer := Dense.at(node):
+        cut = {layer.weight: int(layer.transposed)} | ({layer.bias: 0} if layer.bias else {})
+        with draft.before(node):
+            split = aten.split_with_sizes.default
+            pieces = {x: draft.emit_many(split, x, widths, dim) for x, dim in cut.items()}
+    else:
+        pieces = {source: _in_pieces(draft, source, widths) for source in _sources(node)}
+        if op_name(node.target) in _RESHAPES:
+            return pieces[operand(node)]
+    made = []
+    with draft.before(node):
+        for index, width in enumerate(widths):
+            own = {source: found[index] for source, found in pieces.items()}
+            if not layer and len({shape_of(each) for each in own.values()}) > 1:
+                own = {s: draft.emit(aten.reshape.default, x, [-1, width]) for s, x in own.items()}
+            args, kwargs = map_arg((node.args, node.kwargs), lambda n: own.get(n, n))  # noqa: B023
+            made.append(draft.emit(node.target, *args, **kwargs))  # type: ignore[arg-type]
+    return made
+
+
+def join_head_norms(draft: Draft, excluded: Collection[Node]) -> None:
+    """Make one norm of all heads where each has a module of its own.
+
+    `cat([layer_norm(head, w[i], b[i]) for i, head in enumerate(split(x, 1))])` becomes
+    `layer_norm(x) * stack(w) + stack(b)`.
+    """
+    for join in draft.calls(aten.cat.default):
+        results, dim = arguments(join)["tensors"], arguments(join)["dim"] % len(shape_of(join))
+        norms = list(map(uncast, results))
+        if join in excluded or {op_name(n.target) for n in norms} not in _NORMS:
+            continue
+        given, pieces = list(map(arguments, norms)), [uncast(operand(norm)) for norm in norms]
+        if (
+            not all(map(is_item, pieces))
+            or op_name((split := operand(pieces[0])).target) not in SPLITS
+        ):
+            continue
+        x, inner = operand(split), len(given[0]["normalized_shape"])
+        forms = {repr([g["normalized_shape"], g["eps"], *map(_type_of, g.values())]) for g in given}
+        in_order = pieces == sorted(items(split).values(), key=item_index)
+        spare = len(shape_of(x)) - inner - dim - 1
+        fits = shape_of(x) == shape_of(join) and shape_of(x)[dim] == len(pieces) and spare >= 0
+        affine = {key: [g[key] for g in given] for key in ("weight", "bias") if given[0].get(key)}
+        learned = descendants([x]).isdisjoint(each for own in affine.values() for each in own)
+        if not (in_order and fits and learned and len(forms) == 1):
+            continue
+        with draft.before(join):
+            wide = at_least_fp32(tensor_type(norms[0]).dtype)
+            plain = given[0] | dict.fromkeys(affine) | {"input": draft.cast(x, wide)}
+            y = draft.emit(norms[0].target, *plain.values())
+            for key, own in affine.items():
+                shape = [len(own), *[1] * spare, *shape_of(own[0])]
+                stacked = draft.emit(
+                    aten.reshape.default, draft.emit(aten.stack.default, own), shape
+                )
+                y = draft.emit(aten.mul.Tensor if key == "weight" else aten.add.Tensor, y, stacked)
+            join.replace_all_uses_with(draft.cast(y, tensor_type(join).dtype))
+    draft.prune()
+
+
+def _type_of(argument: Any) -> Any:
+    return tensor_type(argument) if isinstance(argument, Node) else None
