@@ -6,6 +6,7 @@ checking a whole graph again after a pass costs a dictionary lookup a node.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -39,6 +40,9 @@ class Inference:
         ranks = max([1, *(n for axis, n in axes.items() if axis != TENSOR)]) * axes.get(TENSOR, 1)
         mesh = Mesh(axes, ranks, groups={axis: axis for axis in Mesh(axes).axes})
         self._context = Context(_CPU, self._world.dims, mesh, definitions_only=True)
+        # Where gradients go does not depend on sizes, and numbers are several times faster.
+        self._example = FakeWorld(dims, symbols=())
+        self._example_context = dataclasses.replace(self._context, dims=dims)
         self._known: dict[Hashable, Any] = {}
 
     @staticmethod
@@ -59,7 +63,7 @@ class Inference:
             return inferred
         key = _key(node)
         if key not in self._known:
-            with self._faking(node):
+            with _faking(self._world, node):
                 found = self._world.freeze(call(node, self._fake, self._context))
                 parts = found if isinstance(found, tuple) else (found,)
                 if not all(isinstance(part, TensorType | None) for part in parts):
@@ -75,16 +79,15 @@ class Inference:
             _key_of((node.args, node.kwargs), lambda n: n in wrt and wrt.index(n) + 1),
         )
         if key not in self._known:
+            fakes = {n: self._example.tensor(tensor_type(n)) for n in node.all_input_nodes}
 
             def run(attached: list[torch.Tensor]) -> Any:
-                given = dict(zip(wrt, attached, strict=True))
-                return call(
-                    node, lambda n: given[n] if n in given else self._fake(n), self._context
-                )
+                given = fakes | dict(zip(wrt, attached, strict=True))
+                return call(node, given.__getitem__, self._example_context)
 
             tape = Tape()
-            with self._faking(node):
-                tape.record(run, [self._fake(n) for n in wrt])
+            with _faking(self._example, node):
+                tape.record(run, [fakes[n] for n in wrt])
             self._known[key] = tape.dependencies()
         known: tuple[frozenset[int], ...] = self._known[key]
         return known
@@ -98,15 +101,16 @@ class Inference:
     def _fake(self, node: Node) -> torch.Tensor:
         return self._world.tensor(tensor_type(node))
 
-    @contextmanager
-    def _faking(self, node: Node) -> Iterator[None]:
-        try:
-            with quiet_failures(), plain_torch(_CPU), self._world.assuming_nothing():
-                yield
-        except StepgraphError:
-            raise
-        except Exception as error:
-            raise _ill_typed(node, error) from error
+
+@contextmanager
+def _faking(world: FakeWorld, node: Node) -> Iterator[None]:
+    try:
+        with quiet_failures(), plain_torch(_CPU), world.assuming_nothing():
+            yield
+    except StepgraphError:
+        raise
+    except Exception as error:
+        raise _ill_typed(node, error) from error
 
 
 @functools.lru_cache(maxsize=8)
