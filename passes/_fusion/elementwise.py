@@ -58,6 +58,11 @@ def unwidened(node: Node) -> Node:
     return operand(node) if widens else node
 
 
+def unwidened_alone(node: Node) -> Node:
+    """Only where the wide value has one reader, so that the cast goes with it."""
+    return unwidened(node) if len(node.users) == 1 else node
+
+
 @dataclass(frozen=True)
 class Vector:
     """An operand with a value for each channel or for each channel of each sample, along `axis`."""

@@ -35,7 +35,7 @@ from stepgraph.passes._autodiff.gradient_paths import gradient_paths, is_scalar,
 from stepgraph.passes._calls import explaining_calls
 
 from .dense_layers import SPLITS, Dense, are_treated_alike, part_widths, with_rows
-from .elementwise import activation_name, only_reader
+from .elementwise import activation_name, only_reader, unwidened_alone
 from .quantized_weights import dequantize_last
 from .unfused_mlps import explain_unfused_mlp
 
@@ -223,13 +223,13 @@ def _absorb_split(draft: Draft, node: Node) -> bool:
 
 def _fuse_activation(draft: Draft, node: Node) -> bool:
     name = activation_name(node)
-    layer = Dense.feeding(operand(node)) if name else None
+    layer = Dense.feeding(unwidened_alone(operand(node))) if name else None
     if name and (
         _fuse_mlp(draft, layer, node, name) if layer else _fuse_gated_mlp(draft, node, name)
     ):
         return True
     explain_unfused_mlp(draft, node)
-    if not (name and layer and layer.bias):
+    if not (name and layer and layer.bias and Dense.feeding(operand(node))):
         return False
     draft.replace(node, draft.emit(bias_activation, operand(node), layer.give_up_bias(), name))
     return True
@@ -241,13 +241,15 @@ def _fuse_mlp(draft: Draft, first: Dense, activation: Node, name: str) -> bool:
 
 def _fuse_gated_mlp(draft: Draft, activation: Node, name: str) -> bool:
     """`second(activation(a) * b)`, where a and b are the halves of one layer's result."""
-    gate, (product, *others) = operand(activation), activation.users or [activation]
+    gate = unwidened_alone(operand(activation))
+    product, *others = activation.users or [activation]
     if others or product.target is not aten.mul.Tensor or not is_item(gate):
         return False
     if not (first := Dense.split_by(split := operand(gate))):
         return False
     widths, other = part_widths(split), items(split).get(1 - item_index(gate))
-    if widths != [widths[0]] * 2 or not other or set(product.args) != {activation, other}:
+    factors = set(map(unwidened_alone, product.all_input_nodes))
+    if widths != [widths[0]] * 2 or not other or factors != {activation, other}:
         return False
     private = len(split.users) == 2 and len(gate.users) == len(other.users) == 1
     between = [activation, product]
@@ -255,14 +257,17 @@ def _fuse_gated_mlp(draft: Draft, activation: Node, name: str) -> bool:
         with draft.before(product):
             fused = draft.emit(gated_activation, operand(split), name, item_index(gate))
         draft.fused([*between, first.node], "MLP", gated_activation)
-        draft.replace(product, absorbing(fused, between))
+        draft.replace(product, draft.cast(absorbing(fused, between), tensor_type(product).dtype))
         return True
     return private and _fuse_layers(draft, gated_mlp, first, between, name, item_index(gate))
 
 
 def _fuse_layers(draft: Draft, op: Any, first: Dense, between: list[Node], *options: Any) -> bool:
-    second = Dense.reading(between[-1])
+    """What lies between may be widened, since the kernels compute it in fp32 anyway."""
+    second = Dense.reading(only_reader(between[-1])[1])
     if not second or any(layer.low or layer.is_float8 for layer in (first, second)):
+        return False
+    if tensor_type(first.x).dtype != tensor_type(second.x).dtype:
         return False
     if not are_treated_alike(first.node, *between, second.node):
         return False

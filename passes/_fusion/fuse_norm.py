@@ -28,7 +28,7 @@ from stepgraph.ops import add_norm, cast, dropout_mask, modulated_norm
 from stepgraph.passes._calls import explaining_calls
 
 from .dense_layers import Dense
-from .elementwise import MUL, Vector, combined
+from .elementwise import MUL, Vector, combined, unwidened_alone
 from .group_norms import fuse_group_norm
 from .norm_patterns import Norm, find_norm
 
@@ -206,5 +206,7 @@ def _branch_operands(draft: Draft, residual: Node, x: Node) -> tuple[Any, ...]:
                 dropout_mask, list(found.shape), arguments(dropout)["p"], found.dtype
             )
         annotate(operand(mask[0]), site=info(dropout).site)
+    if tensor_type(residual).dtype == torch.float32:  # the sum widens the branch anyway
+        x = unwidened_alone(x)
     layer = Dense.feeding(x)
     return residual, x, layer.give_up_bias() if layer else None, *mask

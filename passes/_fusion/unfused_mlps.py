@@ -11,8 +11,10 @@ from stepgraph.ir import (
     dtype_name,
     is_float,
     is_item,
+    is_precision_cast,
     is_view,
     op_name,
+    operand,
     tensor_type,
 )
 from stepgraph.ops import ACTIVATIONS, cast, gated_mlp, mlp, split_linear
@@ -89,6 +91,10 @@ def _is_of_state(node: Node) -> bool:
     return node.op == "placeholder"
 
 
+def _dtype_of(layer: Node) -> torch.dtype:
+    return tensor_type(operand(layer)).dtype
+
+
 def _why_not(activation: Node, firsts: list[Node], between: list[Node], second: Node) -> str:
     if any(op_name(node.target) == "custom_gradient" for node in between):
         return "its activation is an autograd.Function, with a backward of its own"
@@ -104,6 +110,8 @@ def _why_not(activation: Node, firsts: list[Node], between: list[Node], second: 
     ]
     for node in sorted(between, key=lambda node: node.target is cast):  # Amp's follow the others
         is_plain = is_item(node) or reshapes_rows(node) or op_name(node.target) in SPLITS
+        if is_precision_cast(node) and _dtype_of(firsts[0]) == tensor_type(second).dtype:
+            continue
         if node.target is cast and is_float(node):
             return f"it casts to {dtype_name(tensor_type(node).dtype)} between its layers"
         if not (is_plain or node is activation or (node in gates and node.all_input_nodes[1:])):

@@ -7,6 +7,7 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
+from stepgraph._ops.kernels import imagining_a_gpu
 from tests.support.fusions import Net, assert_equals_eager
 from tests.support.lowering import notes
 
@@ -82,7 +83,11 @@ def test_an_mlp_takes_its_adapters_along(device):
 
 @pytest.mark.parametrize(
     ("dtype", "dropout"),
-    [(torch.bfloat16, 0.0), pytest.param(torch.float32, 0.1, marks=pytest.mark.slow)],
+    [
+        (torch.bfloat16, 0.0),
+        pytest.param(torch.float32, 0.0, marks=pytest.mark.slow),
+        pytest.param(torch.float32, 0.1, marks=pytest.mark.slow),
+    ],
 )
 def test_a_llama_with_lora_keeps_its_fusions_and_copies_no_frozen_weight(dtype, dropout, tmp_path):
     config = transformers.LlamaConfig(
@@ -101,6 +106,8 @@ def test_a_llama_with_lora_keeps_its_fusions_and_copies_no_frozen_weight(dtype, 
     assert (counts["gated_mlp"], counts["adapted_linear"]) == ((0, 4) if dropout else (1, 2))
     program.save(tmp_path / "lora.sgp")
     program = sg.load(tmp_path / "lora.sgp")
+    with imagining_a_gpu():
+        assert sg.lower(program, device="cpu").kernels["add_norm"] == "CUDA kernel"
     joins = notes(sg.lower(program, device="cpu"))["ReadJoinsInPlace"]
     assert joins.startswith("2 " if dropout else "4 ")
     sg.testing.assert_matches_baseline(program)

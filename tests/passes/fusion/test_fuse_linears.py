@@ -178,6 +178,17 @@ def test_what_is_read_twice_or_is_no_gate_stays(function):
     assert not fused(function, **gated_layers()).op_counts()["gated_mlp"]
 
 
+@pytest.mark.parametrize(("wide", "fuses"), [(torch.float32, 1), (torch.float64, 0)])
+def test_an_mlp_may_widen_what_lies_between_its_layers_to_fp32(wide, fuses):
+    def function(m, x):
+        return m.down((F.silu(m.a(x).to(wide)) * m.b(x).to(wide)).to(x.dtype))
+
+    model = Net(function, **gated_layers()).bfloat16()
+    forward = sg.export(model, {"x": torch.randn(3, 5, 8).bfloat16()}).apply(P.FuseLinears())
+    assert forward.op_counts()["gated_mlp"] == fuses
+    sg.testing.assert_matches_baseline(forward.apply(P.Backward()))
+
+
 @pytest.mark.parametrize("module", ["layers.0", "layers.1", "layers.2"])
 def test_later_passes_still_find_each_module_of_an_mlp(module, tmp_path):
     fused(lambda m, x: m.layers(x), layers=chain(8, 16, 8)).save(tmp_path / "mlp.sgp")
