@@ -32,6 +32,8 @@ aten = torch.ops.aten
 
 # These return their input whenever their result has its type.
 _SHAPE_OPS = (aten.reshape.default, aten.expand.default, aten.slice.Tensor, aten.alias.default)
+# The backward of enter_region sends half the bytes after a narrowing cast.
+_MOVES = (aten.reshape.default, aten.permute.default, aten.roll.default, enter_region)
 _NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
 _STRIDE_READERS = ("as_strided", "as_strided_scatter", "view", "view_as_complex")
 
@@ -96,6 +98,8 @@ class Identities:
                 if fixed or (open_ended and not given["start"] and given["step"] == 1)
                 else None
             )
+        if node.target is aten.pad.default:
+            return None if any(amount != 0 for amount in arguments(node)["pad"]) else source
         neutral = node.target in _NEUTRAL and node.args[1] == _NEUTRAL[node.target]
         same = (
             neutral or node.target in _SHAPE_OPS or (node.target is cast and self._casts_are_final)
@@ -122,14 +126,16 @@ class Identities:
         if source.target is cast and is_float(source) and _widens(source):
             return self._draft.cast(operand(source), dtype)
         # A narrowing cast moves up to the op that makes the value, which can then write it narrow.
-        passes_on = source.target in (aten.reshape.default, enter_region)
-        if passes_on and len(source.users) == 1 and not _widens(node):
-            inner = self._draft.emit(cast, operand(source), dtype)
-            inner = self._fewer_casts(inner) or inner
-            if source.target is enter_region:  # its backward then sends half the bytes
-                return self._draft.emit(enter_region, inner)
-            return self._draft.emit(aten.reshape.default, inner, list(tensor_type(node).shape))
-        return None
+        moves: list[Node] = []
+        while len(source.users) == 1 and _only_moves(source) and not _widens(node):
+            moves, source = [source, *moves], operand(source)
+        if not moves:
+            return None
+        moved = self._draft.emit(cast, source, dtype)
+        moved = self._fewer_casts(moved) or moved
+        for move in moves:
+            moved = self._draft.emit(move.target, moved, *move.args[1:], **move.kwargs)
+        return moved
 
     def _fewer_reshapes(self, node: Node) -> Node | None:
         if node.target is not aten.reshape.default or operand(node).target is not node.target:
@@ -164,6 +170,13 @@ class Identities:
                     self._draft.emit(op, parts["x"], **options), tensor_type(node).dtype
                 )
         return None
+
+
+def _only_moves(node: Node) -> bool:
+    """Whether a cast gives the same values and gradients before it as after it."""
+    if node.target is aten.pad.default:
+        return arguments(node)["mode"] == "constant" and not arguments(node)["value"]
+    return node.target in _MOVES
 
 
 def _is_read_raw(node: Node) -> bool:

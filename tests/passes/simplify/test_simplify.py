@@ -33,6 +33,19 @@ def test_a_slice_that_is_whole_only_for_the_example_stays():
     assert program.op_counts()["slice"] == 1
 
 
+@pytest.mark.parametrize(("fill", "pads_in"), [(0, "bf16"), (0.1, "f32")])
+def test_a_narrowing_cast_goes_before_the_ops_that_only_move_values(fill, pads_in):
+    def function(m, x):
+        padded = F.pad(F.pad(x.sin(), (0, 0)), (0, 0, 0, 2), value=fill)
+        return m.fc(padded.roll(1, 1).permute(1, 0, 2))
+
+    forward = sg.export(Net(function, fc=nn.Linear(8, 8)), {"x": torch.randn(3, 6, 8)})
+    program = forward.apply(P.Amp("bf16"), P.Simplify(), P.Backward())
+    (pad,) = (line for line in str(program).splitlines() if "= pad(" in line)
+    assert f": {pads_in}[" in pad
+    sg.testing.assert_matches_baseline(program)
+
+
 def test_common_ops_are_computed_once_but_random_ones_are_not():
     def function(m, x):
         return F.dropout(m.fc(x).tanh(), 0.5) + F.dropout(m.fc(x).tanh(), 0.5)
