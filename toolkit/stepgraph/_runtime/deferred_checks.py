@@ -5,8 +5,9 @@ from __future__ import annotations
 import warnings
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -24,10 +25,16 @@ class _Pending(NamedTuple):
     arrived: torch.cuda.Event
 
 
+def _warn_of(failure: BaseException | None) -> None:
+    if failure:
+        warnings.warn(f"No later call raised this: {failure}", RuntimeWarning, 1)
+
+
 class DeferredChecks:
     def __init__(self) -> None:
         self._pending: deque[_Pending] = deque()
         self._failure: StepgraphError | None = None
+        self.saves: deque[Future[None]] = deque()  # in the background, or failed and not yet raised
 
     def add(self, judge: Callable[..., None], *values: Tensor) -> None:
         """Call `judge` with the values as they are now, as numbers or lists. It may raise."""
@@ -43,16 +50,30 @@ class DeferredChecks:
         """The first error since the last one was taken. With `wait`, no check is left unmade."""
         self._receive(leaving=0 if wait else MOST_PENDING)
         failure, self._failure = self._failure, None
+        while not failure and self.saves and self.saves[0].done():
+            failure = cast(StepgraphError | None, self.saves.popleft().exception())
         return failure
+
+    def drop_failure(self) -> None:
+        """Another rank has raised it."""
+        self._receive(leaving=0)
+        self._failure = None
+
+    def finish_saves(self) -> None:
+        """Wait for them, and raise the first one's failure."""
+        while self.saves:
+            self.saves[0].exception()  # an interrupt leaves it there
+            self.saves.popleft().result()
 
     def close(self) -> None:
         """No call is left to raise an error, so it becomes a warning."""
+        for save in self.saves:
+            save.add_done_callback(lambda done: _warn_of(done.exception()))
         with suppress(RuntimeError):  # CUDA's own errors have been reported
             if self._pending and torch.cuda.is_current_stream_capturing():  # a wait would end that
                 return
             self._receive(leaving=0)
-        if self._failure:
-            warnings.warn(f"No later call raised this: {self._failure}", RuntimeWarning, 1)
+        _warn_of(self._failure)
 
     def _receive(self, leaving: int) -> None:
         pending = self._pending

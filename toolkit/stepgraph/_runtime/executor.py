@@ -6,6 +6,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent import futures
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
 
@@ -187,22 +188,31 @@ class Executor:
         return state | self._program._extra_state()
 
     def save(
-        self, folder: str | os.PathLike[str], extra: Any = None, *, frozen: bool = True
+        self,
+        folder: str | os.PathLike[str],
+        extra: Any = None,
+        *,
+        frozen: bool = True,
+        background: bool = False,
     ) -> None:
         """Write all state, with the random generators' and rank 0's `extra`, a JSON value.
 
         If this fails or is killed, or the state has turned to NaN, the folder's previous checkpoint
         stays whole. With `frozen=False`, what training does not change is left out, and `load`
         checks by a digest that its executor has the same values. Collective.
+
+        With `background`, it returns once the state is copied to the host. If the writing then
+        fails, a later `run`, `save`, `load` or `wait_for_save` raises.
         """
-        path = as_folder(folder)
+        path, saves = as_folder(folder), self._scope._checks.saves
         with self._reading("save()"):
+            futures.wait(saves)  # its failure is raised below, and does not stop this one
             self._join_window()
             self._refresh()
             with self._communicator.together(f"save({str(path)!r})"):
                 self._collective_check.between_runs(wait=False)
                 pending = self._scope._merged_runs if self._body.every > 1 else 0
-                saving.save(
+                writing = saving.save(
                     path,
                     extra,
                     self._body,
@@ -210,8 +220,15 @@ class Executor:
                     self._communicator,
                     pending,
                     frozen=frozen,
+                    background=background,
                 )
+                saves.extend([writing] if writing else [])
                 self._collective_check.between_runs(wait=True)  # only now: the work is safe
+
+    def wait_for_save(self) -> None:
+        """Return once a save in the background is on disk, or raise its failure. Collective."""
+        with self._running():
+            self._communicator.agree("wait_for_save()", self._scope._checks.finish_saves)
 
     def load(self, folder: str | os.PathLike[str]) -> Any:
         """Resume from what `save` wrote, on any number of ranks, and return its `extra`.

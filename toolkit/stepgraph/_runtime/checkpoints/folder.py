@@ -15,7 +15,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,11 +55,11 @@ class Replacement:
         """Where the files are written."""
         return self._partial_folder if self.first else self.folder
 
-    def write(self, suffix: str, data: bytes) -> str:
+    def write(self, suffix: str, data: Iterable[memoryview]) -> str:
         """Returns the file's name."""
         path = self.place / f"state-{self.token}-{suffix}"
         with self._writing():
-            _write(path, "xb", data)
+            _write(path, "xb", *data)
         return path.name
 
     def commit(self, manifest: Manifest) -> None:
@@ -143,9 +143,9 @@ class Replacement:
             ) from error
 
 
-def _write(path: Path, mode: str, data: bytes) -> None:
+def _write(path: Path, mode: str, *data: bytes | memoryview) -> None:
     with path.open(mode) as file:
-        file.write(data)
+        file.writelines(data)
         file.flush()
         os.fsync(file.fileno())
 

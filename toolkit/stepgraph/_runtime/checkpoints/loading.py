@@ -39,6 +39,7 @@ def load(
                 "load from a file system that all the machines share",
             )
 
+    communicator.agree(doing, scope._checks.finish_saves)
     communicator.agree(doing, lambda: staged.read(folder), check_same)
     if staged.frozen:
         with communicator.together(doing):

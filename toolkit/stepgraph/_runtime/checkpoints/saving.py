@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import json
+from collections import deque
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +36,7 @@ CHUNK_ELEMENTS = 2**20  # a reader checks whole chunks, so this bounds what it r
 FILE_BYTES = 2**28  # a file is built in memory, so this bounds what a save takes of it
 
 _Piece = tuple[str, int, int, int, Tensor | Packed]
+_Item = tuple[str, Chunk, Tensor]
 
 
 def save(
@@ -43,7 +48,9 @@ def save(
     merged_runs: int,
     *,
     frozen: bool,
-) -> None:
+    background: bool,
+) -> Future[None] | None:
+    """In the `background`, it returns once the state is on the host. Only rank 0's result fails."""
     doing, mesh = f"save({str(folder)!r})", storage.context.mesh
     kept, left_out = contents.kept(body, mid_merge=merged_runs > 0), dict[str, Frozen]()
     if not frozen:
@@ -75,19 +82,46 @@ def save(
             Manifest(share.entries, files, ranks, body.every, merged_runs, extra, left_out)
         )
 
-    try:
-        communicator.agree(doing, lambda: share.write(replacement), commit)
-    except StepgraphError:
-        if communicator.rank == 0:
-            replacement.abandon()
-        raise
+    def finish(ranks: Communicator) -> None:
+        try:
+            ranks.agree(doing, lambda: share.write(replacement), commit)
+        except StepgraphError:
+            if ranks.rank == 0:
+                replacement.abandon()
+            raise
+
+    def finish_later(ranks: Communicator) -> None:
+        try:
+            finish(ranks)
+        except Exception as error:
+            if ranks.rank == 0:  # which tells the others, in a call that they all make
+                raise _late_failure(error) from None
+
+    if not background:
+        finish(communicator)
+        return None
+    extra = copy.deepcopy(extra)
+    share.copy_to_host()
+    thread = ThreadPoolExecutor(1, "stepgraph-save")  # Python waits for it at exit
+    result = thread.submit(finish_later, communicator.apart(replacement.token))
+    thread.shutdown(wait=False)
+    return result
+
+
+def _late_failure(error: Exception) -> StepgraphError:
+    cause, fix = repr(error), "save again"
+    if isinstance(error, StepgraphError):
+        cause, fix = error.cause, error.fix
+    return StepgraphError(f"An earlier save failed in the background. {cause}", fix)
 
 
 class _Share:
     """What the checkpoint will hold, and the chunks of it that fall to this rank."""
 
     def __init__(self, body: Body, storage: Storage, kept: Mapping[str, Variable]) -> None:
-        self._mesh = storage.context.mesh
+        self._mesh, self._device = storage.context.mesh, storage.context.device
+        self._copied: deque[_Item] | None = None
+        self._arrived: torch.cuda.Event | None = None
         self.entries: dict[str, Entry] = {}
         # By the axes that cut them: the name, replica, part, start and values of each piece.
         self._pieces: dict[tuple[str | None, ...], list[_Piece]] = {}
@@ -98,15 +132,23 @@ class _Share:
             variable = Variable(RANDOM_STATE + device_type, TensorType.of(state), Kind.STATE)
             self._add(variable, (0, state), Placements({WORLD: Varying()}), True)
 
+    def copy_to_host(self) -> None:
+        """From then on the state may change. The GPU's next run queues behind the copies."""
+        self._copied = deque(self._own_chunks(non_blocking=True))
+        self._pieces.clear()
+        if self._device.type == "cuda":
+            self._arrived = torch.cuda.current_stream(self._device).record_event()
+
     def write(self, replacement: Replacement) -> dict[str, Any]:
         files: dict[str, int] = {}
         rows: list[tuple[Any, ...]] = []
+        if self._arrived:
+            self._arrived.synchronize()
         for index, batch in enumerate(self._batches()):
-            tensors = {chunk.key(name): values for name, chunk, values in batch}
-            data = safetensors.torch.save(tensors)
+            data = _as_safetensors({chunk.key(name): values for name, chunk, values in batch})
             file = replacement.write(f"rank{self._mesh.world_rank}-{index}.safetensors", data)
-            files[file] = len(data)
-            rows += [(name, *chunk._replace(file=file)) for name, chunk, _ in batch]
+            files[file] = sum(map(len, data))
+            rows += [(n, *chunk._replace(file=file, crc32=checksum(x))) for n, chunk, x in batch]
         return {"files": files, "chunks": rows}
 
     def _add(
@@ -128,7 +170,7 @@ class _Share:
         pieces = self._pieces.setdefault((shard_axis, split_axis, replica_axis), [])
         pieces.append((name, mesh.rank(replica_axis), mesh.rank(part_axis), *piece))
 
-    def _own_chunks(self) -> Iterator[tuple[str, Chunk, Tensor]]:
+    def _own_chunks(self, *, non_blocking: bool = False) -> Iterator[_Item]:
         """The ranks that hold the same pieces deal out their chunks alike, without talking."""
         for axes, pieces in self._pieces.items():
             loads = dict.fromkeys(self._mesh.holders(axes), 0)
@@ -139,15 +181,18 @@ class _Share:
                     loads[writer] += view.nbytes
                     if writer == self._mesh.world_rank:
                         stored = view.to_bytes() if isinstance(view, Packed) else view
-                        values = stored.to("cpu", copy=True)
+                        values = stored.to("cpu", copy=True, non_blocking=non_blocking)
                         place = (replica, part, start + offset, len(view))
                         if values.is_complex():  # safetensors lacks these dtypes
                             values = torch.view_as_real(values)
-                        yield name, Chunk(*place, "", checksum(values)), values
+                        yield name, Chunk(*place, "", 0), values
 
-    def _batches(self) -> Iterator[list[tuple[str, Chunk, Tensor]]]:
-        batch, size = [], 0
-        for item in self._own_chunks():
+    def _batches(self) -> Iterator[list[_Item]]:
+        batch, size, copied = [], 0, self._copied
+        # What is written is freed.
+        for item in (
+            (copied.popleft() for _ in range(len(copied))) if copied else self._own_chunks()
+        ):
             batch.append(item)
             size += item[2].nbytes
             if size >= FILE_BYTES:
@@ -155,6 +200,24 @@ class _Share:
                 batch, size = [], 0
         if batch:
             yield batch
+
+
+def _as_safetensors(tensors: Mapping[str, Tensor]) -> list[memoryview]:
+    """The parts of a file. The library would copy them, and hold up all threads meanwhile."""
+    header, parts, end = {}, [], 0
+    for key, x in sorted(tensors.items(), key=lambda item: -item[1].itemsize):  # for alignment
+        offsets = [end, end := end + x.nbytes]
+        header[key] = {"dtype": _dtype_name(x.dtype), "shape": x.shape, "data_offsets": offsets}
+        parts.append(x.view(-1).view(torch.uint8).numpy().data)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return [memoryview(len(text).to_bytes(8, "little") + text), *parts]
+
+
+@functools.cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    empty = safetensors.torch.save({"x": torch.empty(0, dtype=dtype, device="cpu")})
+    return str(json.loads(empty[8:])["x"]["dtype"])
 
 
 def _check_extra(extra: Any) -> None:

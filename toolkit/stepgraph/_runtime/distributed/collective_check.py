@@ -156,7 +156,7 @@ class CollectiveCheck:
 
     def _explain(self, requests: dict[int, _Request], firsts: dict[int, list[int]]) -> None:
         if failed := [request for request in requests.values() if request.failure]:
-            self._scope._checks.take_failure(wait=True)  # a slower rank would raise it again
+            self._scope._checks.drop_failure()  # a slower rank would raise it again
             cause, fix = failed[0].failure
             everywhere = len(failed) == len(requests)
             raise StepgraphError(cause if everywhere else f"On rank {failed[0].rank}: {cause}", fix)

@@ -14,7 +14,7 @@ from stepgraph._ir.errors import StepgraphError
 from stepgraph._runtime.storage import Storage
 
 from .groups import World, explained
-from .store_barrier import Decide
+from .store_barrier import Decide, StoreBarrier
 
 
 class Communicator:
@@ -25,6 +25,13 @@ class Communicator:
         self.runs: int | None = None  # counted where every rank must make the same number
         self.rank = world.barrier.rank if world else 0
         self._together = False
+        self._apart: StoreBarrier | None = None
+
+    def apart(self, name: str) -> Communicator:
+        """One for another thread, with meetings of its own. It outlives the process group."""
+        other = Communicator(self._world)
+        other._apart = self._world and self._world.barrier.apart(name)
+        return other
 
     def agree(
         self,
@@ -53,7 +60,8 @@ class Communicator:
             return decide([received["value"] for received in reports])
 
         with self.explained(doing):
-            return self._world.barrier.meet(self._place(doing), sent, judge, self._world.timeout)
+            barrier = self._apart or self._world.barrier
+            return barrier.meet(self._place(doing), sent, judge, self._world.timeout)
 
     @contextmanager
     def together(self, doing: str) -> Iterator[None]:
@@ -75,7 +83,7 @@ class Communicator:
         return explained(self._place(doing), self._world.barrier)
 
     def check_alive(self) -> None:
-        if self._world and self._world.ended:
+        if self._world and self._world.ended and not self._apart:
             raise StepgraphError(
                 "The process group that this executor ran on has been destroyed.",
                 "call destroy_process_group after the executor's last use",

@@ -33,6 +33,9 @@ class StoreBarrier:
         self._store, self.rank, self._ranks = store, rank, ranks
         self._number = 0
 
+    def apart(self, name: str) -> StoreBarrier:
+        return StoreBarrier(dist.PrefixStore(name, self._store), self.rank, self._ranks)
+
     def meet(self, doing: str, report: Any, decide: Decide, timeout: float) -> Any:
         """What `decide`, on rank 0, makes of all the ranks' reports. Both are JSON values.
 
