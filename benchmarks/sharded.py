@@ -1,6 +1,7 @@
 """One rank of a Llama with sharded parameters, beside compiled FSDP2, without communication.
 
 python -m benchmarks.sharded [8b] [70b] [--tokens 4096] [--layers N]
+python -m benchmarks.sharded 70b --estimate      # needs no GPU
 
 Both run as the first rank of torch's fake process group: of 8 for 8B, and of 64 for 70B, where both
 also recompute every block. A gather fills its result with the rank's own shard, and a reduction
@@ -12,6 +13,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+import resource
 import sys
 import tempfile
 from collections.abc import Callable
@@ -199,6 +201,15 @@ def contest(make: Callable[[Setting], Step], setting: Setting, room: float, step
     return {"ms": milliseconds, "GiB": megabytes / 1024, "seconds": seconds}
 
 
+def estimate(setting: Setting) -> None:
+    """Export, transform and estimate, and say what that took of this process."""
+    import stepgraph as sg
+
+    print(sg.estimate_memory(program_of(setting), ranks=setting.ranks))
+    used = resource.getrusage(resource.RUSAGE_SELF)
+    print(f"{used.ru_utime + used.ru_stime:.0f} s of CPU, and {used.ru_maxrss / 2**20:.2f} GiB")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", default=list(SETTINGS), help="8b, 70b or both")
@@ -207,15 +218,23 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help="how many are timed")
     parser.add_argument("--gigabytes", type=float, default=55, help="that each contestant needs")
     parser.add_argument("--lock", type=Path, help="a file that is locked while timing")
+    parser.add_argument("--estimate", action="store_true", help="only estimate the memory")
     options = parser.parse_args()
+    settings = {
+        name: replace(given, tokens=options.tokens, layers=options.layers or given.layers)
+        for name, given in SETTINGS.items()
+        if name in options.models
+    }
+    if options.estimate:
+        for setting in settings.values():
+            estimate(setting)
+        return
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA device.")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, without communication\n")
     print("| Model | Contestant | ms | Peak GiB | Set-up, s |\n|---|---|---:|---:|---:|")
     jobs = []
-    for name in options.models:
-        layers = options.layers or SETTINGS[name].layers
-        setting = replace(SETTINGS[name], tokens=options.tokens, layers=layers)
+    for name, setting in settings.items():
         for make in (ours, fsdp2):
             run = functools.partial(contest, make, setting, options.gigabytes, options.steps)
             jobs.append(Job(f"{name} | {make.__name__}", run, options.gigabytes))

@@ -163,9 +163,10 @@ def assert_train_as_eager(on_ranks, ranks, cases, device="cpu"):
         weights, expected = results[0][0], case.eagerly(ranks // case.tensor)
         assert_identical([own for own, _ in results], [weights] * ranks)
         assert weights["blocks.1.down.weight"][0, 0].signbit()
-        is_exact = case.precision == "fp32" and case.optimizer != "Muon"  # which works in bf16
+        # Muon works in bf16, and magnifies the smallest parts of a gradient.
+        tolerance = 0.2 if case.optimizer == "Muon" else 1e-3 if case.precision == "fp32" else 0.1
         for name, value in expected.items():
-            bound = (1e-3 if is_exact else 0.1) * (value - before[name]).norm()
+            bound = tolerance * (value - before[name]).norm()
             assert (weights[name] - value).norm() <= bound, (case, backend, name)
         for kind in results[0][1]:
             copies = sum(shares[kind] for _, shares in results) / case.tensor

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, listing, suggest
 from stepgraph._ir.state import extra_state
 from stepgraph._ir.state.given_values import as_tensor, check_holds
-from stepgraph._ir.state.initializers import FromFile, FromFunction, file_stamp
+from stepgraph._ir.state.initializers import FromFile, FromFiles, FromFunction
 from stepgraph._ir.state.variables import Kind, Variable
 
-_INDEX = ".index.json"
-_FORMS = "name a .safetensors file, or a folder that save_pretrained wrote"
+from .weight_files import stored_tensors
 
 
 def from_mapping(body: Body, state_dict: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -50,9 +47,11 @@ def from_function(body: Body, function: Callable[..., Any]) -> dict[str, FromFun
     }
 
 
-def from_files(body: Body, path: Path, *, strict: bool) -> dict[str, FromFile]:
+def from_files(body: Body, path: Path, *, strict: bool) -> dict[str, FromFile | FromFiles]:
     """Checks every name, shape and dtype, and reads hardly more than the files' headers."""
-    stored, tensors = _contents(path)
+    known = {key for variable in body.variables.values() for key in variable.keys}
+    stored = stored_tensors(path, known)
+    tensors = {key: each.tensor for key, each in stored.items()}
     found, missing = {}, []
     for name, variable in _of_the_model(body).items():
         if not (keys := [key for key in variable.keys if key in stored]):
@@ -68,8 +67,7 @@ def from_files(body: Body, path: Path, *, strict: bool) -> dict[str, FromFile]:
         for key in keys[1:]:
             _check_fits(variable, f"{key!r} in {path}", tensors[key])
             _check_tie(variable, first, tensors[key])
-        found[name] = stored[keys[0]]
-    known = {key for variable in body.variables.values() for key in variable.keys}
+        found[name] = stored[keys[0]].initializer
     unused = [key for key in stored if key not in known]
     if missing and (strict or not found):
         others = (
@@ -92,54 +90,6 @@ def _of_the_model(body: Body) -> dict[str, Variable]:
     return {name: v for name, v in body.variables.items() if v.keys and v.kind in kinds}
 
 
-def _contents(path: Path) -> tuple[dict[str, FromFile], dict[str, Tensor]]:
-    """Where each tensor lies, and a mapped view of it."""
-    file, stored, tensors = _entry_point(path.absolute()), {}, {}
-    try:
-        shards = [file]
-        if file.name.endswith(_INDEX):
-            names = json.loads(file.read_bytes())["weight_map"].values()
-            shards = [file.parent / name for name in sorted(set(names))]
-        for file in shards:
-            stamp = file_stamp(file)
-            with safe_open(file, "pt") as opened:
-                for key in opened.keys():  # noqa: SIM118
-                    stored[key], tensors[key] = FromFile(file, key, stamp), opened.get_tensor(key)
-    except OSError as error:
-        cause = f"{file} cannot be read: {error.strerror or error}."
-        raise StepgraphError(cause, "check the path, and that all its shards are there") from None
-    except (
-        SafetensorError,
-        AttributeError,
-        LookupError,
-        RecursionError,
-        TypeError,
-        ValueError,
-    ) as error:
-        cause = f"{file} is damaged, or is neither safetensors nor their index ({error!r})."
-        raise StepgraphError(cause, _FORMS) from None
-    return stored, tensors
-
-
-def _entry_point(path: Path) -> Path:
-    """The one file of weights, or the index of its shards. The order is transformers' own."""
-    if not path.is_dir():
-        return path
-    for name in ("model.safetensors", f"model.safetensors{_INDEX}"):
-        if (path / name).exists():
-            return path / name
-    found = sorted(path.glob(f"*.safetensors{_INDEX}")) or sorted(path.glob("*.safetensors"))
-    if (path / "manifest.json").exists():
-        cause = f"{path} holds a checkpoint, and no model.safetensors."
-        raise StepgraphError(cause, "load it into an executor, with exe.load")
-    if len(found) > 1:
-        cause = f"{path} holds several sets of weights: {listing(file.name for file in found)}."
-        raise StepgraphError(cause, "name one of these files")
-    if not found:
-        raise StepgraphError(f"{path} holds no .safetensors file.", _FORMS)
-    return found[0]
-
-
 def _is_quantized(value: Tensor, variable: Variable) -> bool:
     is_wide_float = value.is_floating_point() and value.itemsize > 1
     return not is_wide_float and value.dtype != variable.type.dtype
@@ -151,12 +101,19 @@ def _check_fits(variable: Variable, what: str, value: Tensor) -> None:
             f"{what} has shape {list(value.shape)}, not {list(variable.whole_shape)}.",
             "pass the state of the model that was exported",
         )
-    check_holds(variable.name, variable.type.dtype, value.cpu())
+    if not value.is_meta:
+        check_holds(variable.name, variable.type.dtype, value.cpu())
 
 
 def _check_tie(variable: Variable, a: Tensor, b: Tensor) -> None:
     b = b.to(a.dtype)
-    if not (a is b or torch.equal(a, b) or torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)):
+    if not (
+        a is b
+        or a.is_meta
+        or b.is_meta
+        or torch.equal(a, b)
+        or torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
+    ):
         raise StepgraphError(
             f"{listing(variable.keys)} are tied, but are given different values.",
             "give them one value, or export a model in which they are not tied",

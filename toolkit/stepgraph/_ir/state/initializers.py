@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -73,6 +73,18 @@ class FromFile:
 
 
 @dataclass(frozen=True)
+class FromFiles:
+    """A tensor that is made from several stored ones, such as the experts of a layer."""
+
+    sources: tuple[FromFile, ...]
+    convert: Callable[[Sequence[Tensor]], Mapping[str, Tensor]]
+    key: str
+
+    def read(self) -> Tensor:
+        return self.convert([source.read() for source in self.sources])[self.key]
+
+
+@dataclass(frozen=True)
 class FromFunction:
     """What a user's function returns, or else `previous` if it returns None."""
 
@@ -128,7 +140,7 @@ class FromCodes:
         return self.quantization.dequantize(self.rows)
 
 
-Initializer = Missing | FromFile | FromFunction | FromCodes
+Initializer = Missing | FromFile | FromFiles | FromFunction | FromCodes
 
 
 def file_stamp(path: Path) -> tuple[int, int]:

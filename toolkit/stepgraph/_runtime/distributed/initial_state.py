@@ -12,7 +12,7 @@ from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.parallel import collectives
 from stepgraph._ir.parallel.mesh import WORLD
-from stepgraph._ir.state.initializers import FromCodes, FromFile, lack_of_values
+from stepgraph._ir.state.initializers import FromCodes, FromFile, FromFiles, lack_of_values
 from stepgraph._ir.state.variables import Kind
 from stepgraph._runtime.scope import Scope
 from stepgraph._runtime.storage import Storage
@@ -50,7 +50,7 @@ def fill(body: Body, storage: Storage, scope: Scope, communicator: Communicator)
     origins = communicator.agree(_DOING, attach, _first_origins)
     for name in (*constants, *lacking):
         variable, initializer = body.variables[name], body.initializers.get(name)
-        if isinstance(initializer, FromFile):
+        if isinstance(initializer, FromFile | FromFiles):
             storage.write(name, initializer.read())
         elif isinstance(initializer, FromCodes):
             codes = collectives.broadcast(initializer.rows.to(device), mesh, WORLD)
@@ -76,6 +76,8 @@ def _made_on_rank_0(body: Body, name: str, communicator: Communicator) -> Tensor
 def _origin(body: Body, name: str) -> str | float:
     """Where the value comes from, which the ranks must agree on; or the number that fills it."""
     initializer = body.initializers.get(name)
+    if isinstance(initializer, FromFiles):
+        initializer = initializer.sources[0]
     if isinstance(initializer, FromFile):
         # Enough to tell two models apart, without reading what other ranks need.
         sample = initializer.read().flatten()[:_SAMPLE].tolist()
