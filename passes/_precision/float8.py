@@ -10,12 +10,14 @@ from stepgraph.ir import (
     Pass,
     Phase,
     info,
+    is_precision_cast,
+    operand,
     reachable,
     tensor_type,
 )
-from stepgraph.ops import FLOAT8_MULTIPLE, float8_linear, moe_combine, moe_dispatch
+from stepgraph.ops import FLOAT8_MULTIPLE, enter_region, float8_linear, moe_combine, moe_dispatch
 from stepgraph.passes._calls import explaining_calls
-from stepgraph.passes._fusion.dense_layers import Dense
+from stepgraph.passes._fusion.dense_layers import Dense, reshapes_rows
 from stepgraph.passes._options import Patterns, check_count, check_names
 
 from .hidden_layers import FUSIONS, linear_layers, note_left, parameter_of, refuse_both
@@ -57,9 +59,9 @@ class Float8(Pass):
         }
         fit = [layer for layer, reason in layers.items() if not reason]
         # A narrow layer goes with its wide siblings, so that they can still be merged.
-        inputs = {layer.x for layer in fit if min(_widths(draft, layer)) >= self.min_width}
-        layers |= {x: f"narrower than {self.min_width}" for x in fit if x.x not in inputs}
-        chosen = {layer.node for layer in fit if layer.x in inputs}
+        inputs = {_input(layer) for layer in fit if min(_widths(draft, layer)) >= self.min_width}
+        chosen = {layer.node for layer in fit if _input(layer) in inputs}
+        layers |= {x: f"narrower than {self.min_width}" for x in fit if x.node not in chosen}
 
         def convert(draft: Draft, node: Node) -> Node | None:
             if not (layer := Dense.at(node) if node in chosen else None):
@@ -68,6 +70,14 @@ class Float8(Pass):
 
         draft.note(f"{draft.apply_rule(None, convert).rewritten} layers take float8 operands")
         note_left(draft, layers.values())
+
+
+def _input(layer: Dense) -> Node:
+    """What it reads, before ops that a program and its baseline need not both have."""
+    x = layer.x
+    while is_precision_cast(x) or reshapes_rows(x) or x.target is enter_region:
+        x = operand(x)
+    return x
 
 
 def _widths(draft: Draft, layer: Dense) -> tuple[int, ...]:
