@@ -24,16 +24,17 @@ def assert_is_cast(source, expected, dtype, flips=0.0):
 
 
 @pytest.mark.parametrize("dtype", [VALUES, GRADIENTS])
-@pytest.mark.parametrize("wide", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("wide", [torch.bfloat16, torch.float16, torch.float32])
 def test_a_matrix_whose_small_elements_underflow(dtype, wide):
     x = torch.randn(333, 272, device="cuda") * torch.logspace(-14, 0, 272, device="cuda")
     assert_is_cast((x.to(wide), None, "", 0), x.to(wide), dtype)
 
 
-@pytest.mark.parametrize(("activation", "gate"), zip(ACTIVATIONS, (0, 1, 0, 1), strict=True))
-def test_a_gate_in_both_directions(activation, gate):
-    z = torch.randn(333, 2 * 272, device="cuda").bfloat16()
-    cotangent = torch.randn(333, 272, device="cuda").bfloat16()
+@pytest.mark.parametrize(("activation", "gate"), [(x, i % 2) for i, x in enumerate(ACTIVATIONS)])
+@pytest.mark.parametrize("wide", [torch.bfloat16, torch.float32])
+def test_a_gate_in_both_directions(activation, gate, wide):
+    z = torch.randn(333, 2 * 272, device="cuda").to(wide)
+    cotangent = torch.randn(333, 272, device="cuda").to(wide)
     of_z, hidden = ours.gate(z, cotangent, activation, gate, True)
     assert_is_cast((z, None, activation, gate), hidden, VALUES, flips=1e-3)
     assert_is_cast((z, cotangent, activation, gate), of_z, GRADIENTS, flips=1e-3)

@@ -26,7 +26,7 @@ from stepgraph._ir.nodes import is_bind, value_type
 from stepgraph._ir.op import Op
 from stepgraph._ir.parallel.mesh import EXPERT, Mesh
 from stepgraph._ir.parallel.sharding import ShardingRule
-from stepgraph._ir.types import TensorType
+from stepgraph._ir.types import TensorType, is_float8
 from stepgraph._ops.kernels import NO_HOPPER
 from stepgraph._ops.samples import Sample, SampleSet, sample_sets
 from stepgraph._rewrite.draft import Draft
@@ -212,7 +212,9 @@ def check_traceable(case: Case, implementation: Implementation) -> None:
     with LibraryCalls() as recorded:
         run(case, implementation.function)
     for target, (args, kwargs) in recorded.calls.items():
-        tests = "test_schema", "test_faketensor"
+        # The test of the schema compares the arguments, which torch cannot do in float8.
+        has_float8 = any(isinstance(x, Tensor) and is_float8(x.dtype) for x in args)
+        tests = ("test_schema", "test_faketensor")[has_float8:]
         outcomes = torch.library.opcheck(
             target, args, kwargs, test_utils=tests, raise_exception=False
         )

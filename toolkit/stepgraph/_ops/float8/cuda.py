@@ -156,7 +156,9 @@ def _matmul(
         return left.new_zeros((len(left), len(right)), dtype=dtype)
     inside = bias if dtype != torch.float32 else None  # cuBLAS adds only half-precision ones
     scales = left_scale, F.ScalingType.TensorWise, right_scale, F.ScalingType.TensorWise
-    y = F.scaled_mm(left, right.t(), *scales, bias=inside, output_dtype=dtype)
+    # Only the backward's long sums of small terms are worth moving to fp32 on the way.
+    options = {"bias": inside, "output_dtype": dtype, "use_fast_accum": left.dtype == right.dtype}
+    y = F.scaled_mm(left, right.t(), *scales, **options)  # type: ignore[arg-type]
     y = y if bias is inside or bias is None else y.add_(bias)
     return y if low is None or b is None else y.addmm_(low, b.t())
 

@@ -30,9 +30,9 @@ from . import MULTIPLE
 
 # A tile's rows and columns, and its warps; by whether it is transposed, and whether it is gated.
 _TILES = {
-    (False, False): (32, 256, 4),
-    (False, True): (16, 256, 4),
-    (True, False): (128, 128, 8),
+    (False, False): (32, 512, 8),
+    (False, True): (8, 512, 4),
+    (True, False): (128, 64, 4),
     (True, True): (64, 64, 4),
 }
 
@@ -99,18 +99,19 @@ def _pass(
         if dh is not None:
             bits = tl.maximum(bits, _magnitude(second))
         tl.atomic_max(largest, tl.max(bits), sem="relaxed")
-    else:  # as `scale_for`
-        least = tl.load(largest).to(tl.float32, bitcast=True) * (2 / TOP)
-        exponent = tl.maximum(least.to(tl.int32, bitcast=True) & 0x7F800000, 0x800000)
-        unit = exponent.to(tl.float32, bitcast=True)
+    else:
+        unit = _scale_for(largest, TOP)
         if tile == 0:
             tl.store(scale, unit)
+        # Before CUDA 13.3, ptxas corrupts the transposed bytes if one conversion serves both
+        # layouts. It cannot tell that these two factors are the same.
+        factors = 1 / unit, 1 / _scale_for(largest, TOP)
         place = row, column, count, padded
         if dh is None:
-            _put(first, 1 / unit, rows, columns, place, WIDTH, 0, 1)
+            _put(first, factors, rows, columns, place, WIDTH, 0, 1)
         else:
-            _put(first, 1 / unit, rows, columns, place, WIDTH, GATE, 2)
-            _put(second, 1 / unit, rows, columns, place, WIDTH, 1 - GATE, 2)
+            _put(first, factors, rows, columns, place, WIDTH, GATE, 2)
+            _put(second, factors, rows, columns, place, WIDTH, 1 - GATE, 2)
 
 
 @triton.jit
@@ -119,16 +120,23 @@ def _magnitude(x):
 
 
 @triton.jit
+def _scale_for(largest, TOP: tl.constexpr):
+    least = tl.load(largest, volatile=True).to(tl.float32, bitcast=True) * (2 / TOP)
+    exponent = tl.maximum(least.to(tl.int32, bitcast=True) & 0x7F800000, 0x800000)
+    return exponent.to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _put(
-    x, factor, rows, columns, place, WIDTH: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr
+    x, factors, rows, columns, place, WIDTH: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr
 ):
     row, column, count, padded = place
-    scaled, has, at = x.to(tl.float32) * factor, column < WIDTH, PART * WIDTH + column
+    has, at = column < WIDTH, PART * WIDTH + column
     if rows is not None:
         inside = (row < count)[:, None] & has[None, :]
-        codes = scaled.to(rows.dtype.element_ty)
+        codes = (x.to(tl.float32) * factors[0]).to(rows.dtype.element_ty)
         tl.store(rows + row[:, None] * (PARTS * WIDTH) + at[None, :], codes, inside)
     if columns is not None:
         inside = has[:, None] & (row < padded)[None, :]
-        codes = tl.trans(scaled.to(columns.dtype.element_ty))
+        codes = (tl.trans(x).to(tl.float32) * factors[1]).to(columns.dtype.element_ty)
         tl.store(columns + at[:, None].to(tl.int64) * padded + row[None, :], codes, inside)
