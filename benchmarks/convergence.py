@@ -3,8 +3,9 @@
 python -m benchmarks.convergence                  all runs; the results and the plot go to out/
 python -m benchmarks.convergence int8-state       one, and the run that it is held to
 
-The text is Python's own standard library, as bytes. A seed fixes the weights and the batches, so a
-run differs from its reference only in the option. Finished runs are kept, and not made again.
+The text is the Python source of the standard library and of torch, as bytes. A seed fixes the
+weights and the batches, so a run differs from its reference only in the option. Finished runs are
+kept, and not made again.
 """
 
 from __future__ import annotations
@@ -109,12 +110,14 @@ def decoder(width: int, layers: int) -> nn.Module:
     return transformers.LlamaForCausalLM(config)
 
 
-def standard_library() -> Tensor:
-    root = Path(sysconfig.get_path("stdlib"))
-    left_out = {"site-packages", "dist-packages", "test"}  # not every installation has these
-    files = (
-        p for p in sorted(root.rglob("*.py")) if left_out.isdisjoint(p.relative_to(root).parts)
+def source_code() -> Tensor:
+    """About 50 MB, so that a run hardly meets the same text twice."""
+    library, left_out = (
+        Path(sysconfig.get_path("stdlib")),
+        {"site-packages", "dist-packages", "test"},
     )
+    own = (p for p in library.rglob("*.py") if left_out.isdisjoint(p.relative_to(library).parts))
+    files = *sorted(own), *sorted(Path(torch.__file__).parent.rglob("*.py"))
     return torch.frombuffer(bytearray().join(map(Path.read_bytes, files)), dtype=torch.uint8)
 
 
@@ -172,19 +175,19 @@ def draw(results: Losses, path: Path) -> None:
                 options = {"color": f"C{index}", "linestyle": style, "linewidth": 1}
                 above.plot(steps, curve[seed], label=None if seed else name, **options)
                 below.plot(steps, 100 * (curve / curves[reference] - 1)[seed], **options)
-        above.set(ylim=(None, 2.5 * float(curves[reference].min())))
-        above.set_ylim(bottom=0.9 * float(curves[reference].min()))
+        least = float(curves[reference].min())
+        above.set(ylim=(0.9 * least, 2.5 * least))
         below.set(xlabel="step", ylim=(-4, 4))
         above.legend(frameon=False, fontsize=9)
     panels[0, 0].set(ylabel="loss, nats a byte")
     panels[1, 0].set(ylabel="% above the reference")
-    figure.suptitle("A small Llama on Python's standard library; the second seed is dashed")
+    figure.suptitle("A small Llama on Python source; the second seed is dashed")
     figure.savefig(path)
 
 
 def main(
     runs: Annotated[list[str] | None, typer.Argument(help=", ".join(RUNS))] = None,
-    steps: Annotated[int, typer.Option(min=1)] = 1500,
+    steps: Annotated[int, typer.Option(min=1)] = 3000,
     width: Annotated[int, typer.Option(min=8)] = 512,
     layers: Annotated[int, typer.Option(min=1)] = 4,
     out: Annotated[Path, typer.Option(help="The folder for the results.")] = Path("out"),
@@ -193,7 +196,7 @@ def main(
     if unknown := set(runs or ()) - set(RUNS):
         raise typer.BadParameter(f"{sorted(unknown)} is not among {list(RUNS)}")
     wanted = {each for name in runs or RUNS for each in (name, RUNS[name].reference)}
-    text = standard_library().to("cuda" if torch.cuda.is_available() else "cpu")
+    text = source_code().to("cuda" if torch.cuda.is_available() else "cpu")
     print(f"{len(text) / 1e6:.1f} MB of text; {steps * ROWS * LENGTH / 1e6:.1f} M bytes a run")
     folder, results = out / f"convergence-{layers}x{width}-{steps}", Losses()
     folder.mkdir(parents=True, exist_ok=True)
