@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from stepgraph._ops.float8 import GRADIENTS, VALUES, largest_of, scale_for
+from stepgraph._ops.float8.cuda import Source
 from stepgraph._ops.linear import ACTIVATIONS
 
 pytestmark = pytest.mark.gpu
@@ -27,7 +28,7 @@ def assert_is_cast(source, expected, dtype, flips=0.0):
 @pytest.mark.parametrize("wide", [torch.bfloat16, torch.float16, torch.float32])
 def test_a_matrix_whose_small_elements_underflow(dtype, wide):
     x = torch.randn(333, 272, device="cuda") * torch.logspace(-14, 0, 272, device="cuda")
-    assert_is_cast((x.to(wide), None, "", 0), x.to(wide), dtype)
+    assert_is_cast(Source(x.to(wide)), x.to(wide), dtype)
 
 
 @pytest.mark.parametrize(("activation", "gate"), [(x, i % 2) for i, x in enumerate(ACTIVATIONS)])
@@ -36,5 +37,13 @@ def test_a_gate_in_both_directions(activation, gate, wide):
     z = torch.randn(333, 2 * 272, device="cuda").to(wide)
     cotangent = torch.randn(333, 272, device="cuda").to(wide)
     of_z, hidden = ours.gate(z, cotangent, activation, gate, True)
-    assert_is_cast((z, None, activation, gate), hidden, VALUES, flips=1e-3)
-    assert_is_cast((z, cotangent, activation, gate), of_z, GRADIENTS, flips=1e-3)
+    assert_is_cast(Source(z, None, None, activation, gate), hidden, VALUES, flips=1e-3)
+    assert_is_cast(Source(z, None, None, activation, gate, cotangent), of_z, GRADIENTS, flips=1e-3)
+
+
+@pytest.mark.parametrize("activation", ["", "gelu"])
+def test_a_norms_last_step_and_an_activation(activation):
+    x = torch.randn(333, 272, device="cuda").bfloat16()
+    weight, shift = torch.randn(2, 272, device="cuda")
+    y = ACTIVATIONS.get(activation, torch.clone)(x * weight + shift).bfloat16()
+    assert_is_cast(Source(x, weight, shift, activation), y, VALUES, flips=1e-3)

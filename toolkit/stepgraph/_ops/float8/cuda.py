@@ -19,6 +19,18 @@ from stepgraph._ops.linear.layers import Layer, aligned
 from . import GRADIENTS, MULTIPLE, VALUES, float8_linear
 
 
+class Source(NamedTuple):
+    """A matrix that the casts compute as they read: `activation(x * weight + shift)`; or, with a
+    gate, what `stepgraph::gate` makes of x and the cotangent. lowering.py sets all but x."""
+
+    x: Tensor
+    weight: Tensor | None = None
+    shift: Tensor | None = None
+    activation: str = ""
+    gate: int | None = None
+    cotangent: Tensor | None = None
+
+
 class Operand(NamedTuple):
     """`codes * scale`, with its sum along the rows."""
 
@@ -83,7 +95,7 @@ def _apply(layer: Layer, largest: Tensor, x: Operand, low: Any, dtype: torch.dty
 
 
 def _measure(x: Tensor) -> Tensor:
-    largest: Tensor = _largest(x, None, "", 0)
+    largest: Tensor = _largest(*Source(x))
     return largest
 
 
@@ -91,52 +103,51 @@ def _operands(
     x: Tensor, largest: Tensor, dtype: torch.dtype, by_rows: bool, by_columns: bool
 ) -> tuple[Operand, Operand]:
     """x, and its transpose."""
-    rows, columns, scale = _cast(x, None, "", 0, largest, dtype, by_rows, by_columns)
+    rows, columns, scale = _cast(*Source(x), largest, dtype, by_rows, by_columns)
     return Operand(rows, scale), Operand(columns, scale)
 
 
-@torch.library.custom_op("stepgraph::float8_largest", mutates_args=())
-def _largest(x: Tensor, cotangent: Tensor | None, activation: str, gate: int) -> Tensor:
-    """Of x; or, with an activation, of what `stepgraph::gate` makes of these four arguments."""
+_SOURCE = "Tensor x, Tensor? weight, Tensor? shift, str activation, int? gate, Tensor? cotangent"
+_CAST = "Tensor largest, ScalarType dtype, bool by_rows, bool by_columns"
+
+
+@torch.library.custom_op(
+    "stepgraph::float8_largest", mutates_args=(), schema=f"({_SOURCE}) -> Tensor"
+)
+def _largest(*source: Any) -> Tensor:
     from .triton_casts import launch
 
-    largest = x.new_zeros((), dtype=torch.float32)
-    launch(x, cotangent, activation, gate, largest)
+    launch(Source(*source), largest := _scalar(*source).zero_())
     return largest
 
 
-_largest.register_fake(lambda x, *_: x.new_empty((), dtype=torch.float32))
+@_largest.register_fake
+def _scalar(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty((), dtype=torch.float32)
 
 
-@torch.library.custom_op("stepgraph::float8_cast", mutates_args=())
-def _cast(
-    x: Tensor,
-    cotangent: Tensor | None,
-    activation: str,
-    gate: int,
-    largest: Tensor,
-    dtype: torch.dtype,
-    by_rows: bool,
-    by_columns: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The same matrix in float8, its transpose with rows that zeros fill up, and their scale."""
+@torch.library.custom_op(
+    "stepgraph::float8_cast",
+    mutates_args=(),
+    schema=f"({_SOURCE}, {_CAST}) -> (Tensor, Tensor, Tensor)",
+)
+def _cast(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The matrix in float8, its transpose with rows that zeros fill up, and their scale."""
     from .triton_casts import launch
 
-    results = _cast_results(x, cotangent, activation, gate, largest, dtype, by_rows, by_columns)
-    launch(x, cotangent, activation, gate, largest, *results)
+    launch(Source(*arguments[:-4]), arguments[-4], *(results := _cast_results(*arguments)))
     return results
 
 
 @_cast.register_fake
-def _cast_results(
-    x: Tensor, cotangent: Tensor | None, activation: str, *rest: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    *_, dtype, by_rows, by_columns = rest
-    count, width = x.shape[0], x.shape[1] // (2 if activation and cotangent is None else 1)
+def _cast_results(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    source, (dtype, by_rows, by_columns) = Source(*arguments[:-4]), arguments[-3:]
+    x, halves = source.x, source.gate is not None and source.cotangent is None
+    count, width = x.shape[0], x.shape[1] // (2 if halves else 1)
     return (
         room(x, by_rows, (count, width), dtype),
         room(x, by_columns, (width, round_up(count, MULTIPLE)), dtype),
-        x.new_empty((), dtype=torch.float32),
+        _scalar(x),
     )
 
 

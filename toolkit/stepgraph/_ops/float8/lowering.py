@@ -2,78 +2,105 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Node
 
-from stepgraph._ir.nodes import operand
-from stepgraph._ir.op import arguments
+from stepgraph._ir.nodes import items
+from stepgraph._ir.op import set_argument
 from stepgraph._lowering.float64 import meaning
 from stepgraph._lowering.graph import LoweredGraph
 from stepgraph._lowering.registry import LoweredPass, lowered_pass
-from stepgraph._lowering.values import readers, strided_type
-from stepgraph._ops.mlp import gate as gating
+from stepgraph._lowering.values import readers, strided_type, with_aliases
+from stepgraph._ops.linear import ACTIVATIONS
+from stepgraph._ops.mlp.gate import gated_activation
 
 from . import MULTIPLE
-from . import cuda as cuda  # it defines the kernels' ops
+from .cuda import Source
 
-ours = torch.ops.stepgraph
-LARGEST, CAST, GATE = ours.float8_largest.default, ours.float8_cast.default, ours.gate.default
+aten, ours = torch.ops.aten, torch.ops.stepgraph
+LARGEST, CAST = ours.float8_largest.default, ours.float8_cast.default
+GATE, ACTIVATION = ours.gate.default, ours.bias_activation_forward.default
 
 
 @lowered_pass
-class CastInGates(LoweredPass):
-    """A gate whose result is read only in float8 writes it so, and never in 16 bits."""
+class CastInProducers(LoweredPass):
+    """What a gate, an activation or a norm gives only to float8 matmuls is computed inside their
+    casts, and never written in 16 bits."""
 
     def rewrite(self, graph: LoweredGraph) -> str:
         count = 0
-        for call in graph.calls(GATE):
-            result, *others = (item for item in call.users if item.users)
-            given, passes = arguments(call), readers(result)
-            if others or (given["cotangent"] and given["with_hidden"]):
-                continue
-            if all(
-                each.target in (LARGEST, CAST)
-                and not arguments(each)["activation"]
-                and strided_type(operand(each)) == strided_type(result)
-                for each in passes
-            ):
-                for each in passes:
-                    each.args = *call.args[:4], *each.args[4:]
+        for result, source in _producers(graph) if graph.calls(CAST) else ():
+            if _is_only_cast(result):
+                for each in readers(result):
+                    shape = [-1, strided_type(source["x"]).shape[-1]]
+                    x = graph.emit(each, aten.reshape.default, source["x"], shape)
+                    for name, value in (source | {"x": x}).items():
+                        set_argument(each, name, value)
                 count += 1
-        return f"{count} gates write float8" if count else ""
+        return f"{count} values are written only in float8" if count else ""
+
+
+def _producers(graph: LoweredGraph) -> Iterator[tuple[Node, dict[str, Any]]]:
+    """Values, each with the fields of the Source that computes it."""
+    for call in graph.calls(GATE):
+        z, cotangent, activation, gate, with_hidden = call.args
+        if (result := items(call).get(0 if cotangent else 1)) and not (cotangent and with_hidden):
+            yield result, {"x": z, "activation": activation, "gate": gate, "cotangent": cotangent}
+    for call in graph.calls(ACTIVATION):
+        yield call, dict(zip(("x", "shift", "activation"), call.args, strict=True))
+
+
+def _is_only_cast(result: Node) -> bool:
+    width = strided_type(result).shape[-1]
+    has_rows = all(
+        view.target is aten.reshape.default and strided_type(view).shape[-1] == width
+        for view in with_aliases(result) - {result}
+    )
+    return has_rows and {reader.target for reader in readers(result)} == {LARGEST, CAST}
+
+
+def _matrix(source: Source) -> Tensor:
+    x, weight, shift, activation, gate, cotangent = source
+    if gate is None:
+        y = x * (1 if weight is None else weight) + (0 if shift is None else shift)
+        return ACTIVATIONS[activation](y) if activation else y
+    hidden, backward = torch.func.vjp(lambda z: gated_activation(z, activation, gate), x)[:2]
+    return hidden if cotangent is None else backward(cotangent)[0]
+
+
+@meaning(ACTIVATION)
+def _activated(x: Tensor, bias: Tensor, activation: str) -> Tensor:
+    return _matrix(Source(x, None, bias, activation)).contiguous()
 
 
 @meaning(GATE)
 def _gate(
     z: Tensor, cotangent: Tensor | None, activation: str, gate: int, with_hidden: bool
 ) -> tuple[Tensor, Tensor]:
-    def wanted(is_wanted: bool, given: Tensor | None) -> Tensor:
-        return _operand(z, given, activation, gate) if is_wanted else z.new_empty(0)
+    def result(is_wanted: bool, given: Tensor | None) -> Tensor:
+        source = Source(z, None, None, activation, gate, given)
+        return _matrix(source).contiguous() if is_wanted else z.new_empty(0)
 
-    return wanted(cotangent is not None, cotangent), wanted(with_hidden, None)
-
-
-def _operand(x: Tensor, cotangent: Tensor | None, activation: str, gate: int) -> Tensor:
-    if not activation:
-        return x
-    hidden, backward = torch.func.vjp(lambda z: gating.gated_activation(z, activation, gate), x)[:2]
-    return hidden if cotangent is None else backward(cotangent)[0]
+    return result(cotangent is not None, cotangent), result(with_hidden, None)
 
 
 @meaning(LARGEST)
-def _largest(x: Tensor, cotangent: Tensor | None, activation: str, gate: int) -> Tensor:
-    return F.pad(_operand(x, cotangent, activation, gate).flatten(), (0, 1)).abs().amax()
+def _largest(**source: Any) -> Tensor:
+    return F.pad(_matrix(Source(**source)).flatten(), (0, 1)).abs().amax()
 
 
 @meaning(CAST)
-def _cast(largest: Tensor, by_rows: bool, by_columns: bool, **given: Any) -> tuple[Tensor, ...]:
+def _cast(
+    largest: Tensor, dtype: torch.dtype, by_rows: bool, by_columns: bool, **source: Any
+) -> tuple[Tensor, ...]:
     """Nothing is rounded. It saturates, so that a wrong maximum shows."""
-    x = _operand(*(given[name] for name in ("x", "cotangent", "activation", "gate")))
-    x, absent = x.clamp(-largest, largest).contiguous(), x.new_empty(0)
-    columns = F.pad(x.t(), (0, -len(x) % MULTIPLE)).contiguous()
+    x = _matrix(Source(**source)).clamp(-largest, largest).contiguous()
+    columns, absent = F.pad(x.t(), (0, -len(x) % MULTIPLE)).contiguous(), x.new_empty(0)
     return x if by_rows else absent, columns if by_columns else absent, x.new_ones(())
 
 

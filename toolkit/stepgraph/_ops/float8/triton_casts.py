@@ -1,7 +1,7 @@
 """The two passes over a float8 operand: one finds its largest magnitude, and one casts it.
 
-The operand is a matrix in memory, or it is computed in both passes from a gate's z, with the halves
-g and u, and so is never written in 16 bits:
+The operand is a matrix in memory. Or both passes compute it, and it is never written in 16 bits: a
+norm's or an activation's result, or that of a gate whose z has the halves g and u:
 
     hidden = activation(g) * u      dg = dh * activation'(g) * u      du = dh * activation(g)
 
@@ -27,6 +27,7 @@ from stepgraph._ops.kernels import dense
 from stepgraph._ops.triton_common import activate, present
 
 from . import MULTIPLE
+from .cuda import Source
 
 # A tile's rows and columns, and its warps; by whether it is transposed, and whether it is gated.
 _TILES = {
@@ -38,29 +39,30 @@ _TILES = {
 
 
 def launch(
-    x: Tensor,
-    dh: Tensor | None,
-    activation: str,
-    gate: int,
+    source: Source,
     largest: Tensor,
     rows: Tensor | None = None,
     columns: Tensor | None = None,
     scale: Tensor | None = None,
 ) -> None:
     """Without the last three it is the first pass, and `largest` starts as zero."""
-    x, dh = dense(x), dh if dh is None else dense(dh)
-    count, width = x.shape[0], x.shape[1] // (2 if activation else 1)
-    down, across, warps = _TILES[present(columns) is not None, bool(activation)]
-    tiles = max(triton.cdiv(count, down), 1) * triton.cdiv(width, across)
-    top = 0.0 if rows is None else torch.finfo(rows.dtype).max
-    results = largest.view(torch.int32), present(rows), present(columns), scale
-    sizes = count, round_up(count, MULTIPLE), width
-    _pass[(tiles,)](x, dh, *results, *sizes, activation, gate, top, down, across, num_warps=warps)
+    (x, weight, shift, kind, gate, dh), is_gated = source, source.gate is not None
+    count, width = x.shape[0], x.shape[1] // (2 if is_gated else 1)
+    down, across, warps = _TILES[present(columns) is not None, is_gated]
+    _pass[(max(triton.cdiv(count, down), 1) * triton.cdiv(width, across),)](
+        *(tensor if tensor is None else dense(tensor) for tensor in (x, weight, shift, dh)),
+        *(largest.view(torch.int32), present(rows), present(columns), scale),
+        *(count, round_up(count, MULTIPLE), width, kind, gate),
+        *(0.0 if rows is None else torch.finfo(rows.dtype).max, down, across),
+        num_warps=warps,
+    )
 
 
 @triton.jit
 def _pass(
     x,
+    weight,
+    shift,
     dh,
     largest,
     rows,
@@ -82,8 +84,15 @@ def _pass(
     row = (tile // TILES * DOWN + tl.arange(0, DOWN)).to(tl.int64)
     column = tile % TILES * ACROSS + tl.arange(0, ACROSS)
     inside = (row < count)[:, None] & (column < WIDTH)[None, :]
-    if KIND == "":
+    if GATE is None:
         first = tl.load(x + row[:, None] * WIDTH + column[None, :], inside, 0.0)
+        if KIND != "" or weight is not None or shift is not None:
+            y = first.to(tl.float32)
+            if weight is not None:
+                y *= tl.load(weight + column, column < WIDTH).to(tl.float32)[None, :]
+            if shift is not None:
+                y += tl.load(shift + column, column < WIDTH).to(tl.float32)[None, :]
+            first = tl.where(inside, activate(y, KIND)[0], 0.0).to(x.dtype.element_ty)
     else:
         z = x + row[:, None] * (2 * WIDTH) + column[None, :]
         value, slope = activate(tl.load(z + GATE * WIDTH, inside, 0.0).to(tl.float32), KIND)
