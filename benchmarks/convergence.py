@@ -15,7 +15,7 @@ import math
 import statistics
 import sysconfig
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -29,6 +29,7 @@ from torch import Tensor, nn
 import stepgraph as sg
 from stepgraph import passes as P
 
+from .fewer_bits import with_bitsandbytes
 from .workloads import Batch, own_loss
 
 ROWS, LENGTH, SEEDS, MAX_NORM, TOLERANCE = 32, 256, (0, 1), 1.0, 0.01
@@ -43,11 +44,14 @@ Losses = dict[str, list[list[float]]]  # by run, seed and step
 class Run:
     start: Callable[[nn.Module, Batch], Step]
     reference: str | None = None
+    adapts: bool = False  # it trains LoRA on a base that has learned the text backwards
 
 
-def with_stepgraph(optimizer: Any, model: nn.Module, batch: Batch, **options: Any) -> Step:
+def with_stepgraph(
+    optimizer: Any, model: nn.Module, batch: Batch, first: Sequence[sg.Pass] = (), **options: Any
+) -> Step:
     passes = P.training(optimizer, **{"precision": "bf16", "max_norm": MAX_NORM, **options})
-    exe = sg.Executor(sg.export(model, batch, fn=own_loss).apply(*passes))
+    exe = sg.Executor(sg.export(model, batch, fn=own_loss).apply(*first, *passes))
 
     def step(batch: Batch, factor: float) -> Tensor:
         exe.scope["@lr"] = optimizer.lr * factor
@@ -82,19 +86,33 @@ def _torch_muon(model: nn.Module, batch: Batch) -> Step:
     return with_torch(model, torch.optim.Muon(matrices, MUON_RATE), adamw)
 
 
-def _ours(optimizer: Any, reference: str | None = None, **options: Any) -> Run:
-    return Run(partial(with_stepgraph, optimizer, **options), reference)
+def _torch_adamw(model: nn.Module, batch: Batch) -> Step:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return with_torch(model, torch.optim.AdamW(trained, ADAM_RATE, fused=True, **ADAM))
+
+
+def _ours(
+    optimizer: Any, reference: str | None = None, adapts: bool = False, **options: Any
+) -> Run:
+    return Run(partial(with_stepgraph, optimizer, **options), reference, adapts)
 
 
 RUNS = {
     "adamw": _ours(P.AdamW(ADAM_RATE, **ADAM)),
     "bf16-state": _ours(P.AdamW(ADAM_RATE, **ADAM, state="bf16"), "adamw"),
     "int8-state": _ours(P.AdamW(ADAM_RATE, **ADAM, state="int8"), "adamw"),
+    "float8": _ours(P.AdamW(ADAM_RATE, **ADAM), "adamw", precision="fp8"),
     "lamb": _ours(P.Lamb(LAMB_RATE)),
     "lamb-bf16-state": _ours(P.Lamb(LAMB_RATE, state="bf16"), "lamb"),
     "lamb-int8-state": _ours(P.Lamb(LAMB_RATE, state="int8"), "lamb"),
     "torch-muon": Run(_torch_muon),
     "muon": _ours(P.Muon(MUON_RATE, rest=P.AdamW(ADAM_RATE, **ADAM)), "torch-muon"),
+    "peft-bitsandbytes": Run(
+        lambda m, batch: _torch_adamw(with_bitsandbytes(m), batch), adapts=True
+    ),
+    "qlora": _ours(
+        P.AdamW(ADAM_RATE, **ADAM), "peft-bitsandbytes", True, first=[P.QuantizeFrozen()]
+    ),
 }
 
 
@@ -134,6 +152,19 @@ def train(run: Run, model: nn.Module, text: Tensor, steps: int) -> list[float]:
         factor = min(20 * (index + 1) / steps, (1 + math.cos(math.pi * index / steps)) / 2)
         losses.append(step(batch(index), factor))
     return torch.stack(losses).tolist()
+
+
+def adapt(run: Run, model: nn.Module, text: Tensor, steps: int, base: Path) -> list[float]:
+    """For a quarter of the steps. Runs share their `base`, so that it adds no noise of its own."""
+    import peft
+
+    if not base.exists():
+        with torch.random.fork_rng():
+            train(Run(_torch_adamw), model, text.flip(0), -(-steps // 6))
+        torch.save(model.state_dict(), base)
+    model.cpu().load_state_dict(torch.load(base))
+    config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    return train(run, peft.get_peft_model(model.bfloat16(), config), text, -(-steps // 4))  # type: ignore[arg-type]
 
 
 def final(losses: list[float]) -> float:
@@ -205,7 +236,9 @@ def main(
             if not (file := folder / f"{name}-{seed}.json").exists():
                 torch.manual_seed(seed)
                 start = time.perf_counter()
-                losses = train(RUNS[name], decoder(width, layers), text, steps)
+                given = RUNS[name], decoder(width, layers), text, steps
+                base = folder / f"base-{seed}.pt"
+                losses = adapt(*given, base) if RUNS[name].adapts else train(*given)
                 file.write_text(json.dumps([round(loss, 5) for loss in losses]))
                 seconds = time.perf_counter() - start
                 print(f"{name}, seed {seed}: {final(losses):.4f} in {seconds:.0f} s", flush=True)

@@ -61,7 +61,8 @@ def _is_only_cast(result: Node) -> bool:
         view.target is aten.reshape.default and strided_type(view).shape[-1] == width
         for view in with_aliases(result) - {result}
     )
-    return has_rows and {reader.target for reader in readers(result)} == {LARGEST, CAST}
+    is_cast = {reader.target for reader in readers(result)} == {LARGEST, CAST}
+    return has_rows and is_cast and not any(any(each.args[1:4]) for each in readers(result))
 
 
 def _matrix(source: Source) -> Tensor:
