@@ -13,6 +13,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from stepgraph._compat.dispatch import takes
+from stepgraph._compat.pooling import AVERAGE_POOLS, pool_padded_apart
 
 from .context import Context
 from .op import Op, is_foreign, op_name
@@ -46,6 +47,8 @@ def call_op(target: Any, args: Any, kwargs: Any, context: Context) -> Any:
         return states, *(new.reshape(old.shape) for new, old in zip(last, args[1], strict=True))
     if _is_batch_norm(target) and _misleads_batch_norm(args[0]):
         return _in_standard_layout(target, args, kwargs)
+    if context.device.type == "cuda" and target in AVERAGE_POOLS:
+        return pool_padded_apart(target, *args, **kwargs)
     if takes(target, "device"):
         kwargs = {**kwargs, "device": context.device}
     results = target(*args, **kwargs)
