@@ -37,21 +37,21 @@ class FuseBatchNorm(Pass):
     phase: ClassVar[Phase] = Phase.FORWARD
 
     def rewrite(self, draft: Draft) -> None:
-        target = aten._native_batch_norm_legit_functional.default  # noqa: SLF001
-        if fused := draft.apply_rule(target, partial(_fuse, claimed=set()), layer="norm").rewritten:
+        fuse = partial(_fuse, claimed=set())
+        if fused := draft.apply_rule("batch_norm", fuse, layer="norm").rewritten:
             draft.note(f"{fused} fused")
 
 
 def _fuse(draft: Draft, norm: Node, claimed: set[Node]) -> bool | str:
     given, results = arguments(norm), items(norm)
     shape = tensor_type(given["input"]).shape
-    if not given["training"]:
+    if not given.get("training"):
         return "it is in eval mode"
     if len(shape) != 4:
         return f"its input has {len(shape)} dimensions, and a batch of images has 4"
     if not isinstance(shape[1], int) or shape[1] % 8:
         return f"its {shape[1]} channels are not a multiple of 8"
-    if missing := [name for name in _STATE if not given[name]]:
+    if missing := [name for name in _STATE if not given.get(name)]:
         return f"it has no {missing[0]}"
     if 0 not in results or not results.keys() <= {0, 3, 4}:
         return "its batch's statistics are read, or only they"
