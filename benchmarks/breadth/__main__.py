@@ -10,7 +10,6 @@ import sys
 import threading
 from collections import deque
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,6 @@ from stepgraph._ir.errors import suggest
 
 from . import __doc__ as summary
 from . import architectures, table, trial
-
-PRELOADED = ["benchmarks.breadth.trial", "torch._dynamo", "transformers.modeling_utils", "timm"]
 
 
 def parse() -> argparse.Namespace:
@@ -52,9 +49,8 @@ def main() -> int:
     done = {name for name, row in rows.items() if row["backend"] == options.backend}
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # after CUDA's own check, no fork can use it
-    context, lock = multiprocessing.get_context("forkserver"), threading.Lock()
-    context.set_forkserver_preload(PRELOADED)
+    # Importing the libraries touches CUDA, so workers cannot be forked. Each serves many models.
+    context, lock = multiprocessing.get_context("spawn"), threading.Lock()
     waiting = deque(name for name in chosen(options.names) if name not in done)
 
     def following() -> str | None:
@@ -81,9 +77,9 @@ def main() -> int:
                 row = worker.submit(
                     trial.run_limited, name, options.backend, options.seconds
                 ).result()
-            except BrokenProcessPool:
+            except Exception as error:
                 row = {"name": name, "backend": options.backend, "device": "", "seconds": {}}
-                row |= {"outcome": "failed", "message": "its process died"}
+                row |= {"outcome": "failed", "message": f"its process ended: {error}"}
             keep(row)
             if row["outcome"] == "failed" or "CUDA error" in row.get("traceback", ""):
                 worker.shutdown()  # it may be past use

@@ -25,7 +25,7 @@ from . import shrinking
 from .shrinking import CLASSES, COUNTS, SIDE, SPECIAL_TOKENS, VOCABULARY, WIDTH, WIDTHS, limited
 
 ROWS, LENGTH = 4, 32
-_MOST_PARAMETERS = 150e6
+_MOST_PARAMETERS = 200e6
 # A model type with several heads gets the first of these.
 _TASKS = {
     "CTC": "CTC",
@@ -213,12 +213,12 @@ def _one_layer_of_each_kind(config: Any) -> dict[str, Any]:
     if not lists or count <= 4:
         return {}
     kinds = [repr(kind) for kind in zip(*lists.values(), strict=True)]
-    kept = sorted({0, 1, *map(kinds.index, kinds)})[:4]
+    kept = sorted({*map(kinds.index, kinds)})[:4] if len({*kinds}) > 1 else [0, 1]
     return {depth: len(kept)} | {name: [x[i] for i in kept] for name, x in lists.items()}
 
 
-def _tokens(length: int = LENGTH) -> Batch:
-    ids = torch.randint(SPECIAL_TOKENS, VOCABULARY // 2, (ROWS, length))
+def _tokens(length: int, vocabulary: int) -> Batch:
+    ids = torch.randint(min(SPECIAL_TOKENS, vocabulary // 2), vocabulary, (ROWS, length))
     mask = (
         torch.arange(length) < torch.tensor([[length], [length - 3], [length // 2], [9]])
     ).long()
@@ -243,7 +243,8 @@ def _transformers(kind: str) -> Iterator[Proposal]:
     def inputs(model: Any) -> list[Callable[[], Batch]]:
         name, config = model.main_input_name, model.config
         if name == "input_ids":
-            return [_tokens, functools.partial(_tokens, 128)]
+            known = min(VOCABULARY // 2, getattr(config, "vocab_size", None) or VOCABULARY)
+            return [functools.partial(_tokens, length, known) for length in (LENGTH, 128)]
         side = getattr(getattr(config, "vision_config", config), "image_size", SIDE)
         shapes = [(3, n, n) for n in (SIDE, side if isinstance(side, int) else 224)]
         if name != "pixel_values":

@@ -39,6 +39,8 @@ def run_limited(name: str, backend: str, seconds: int) -> Row:
         raise _TooLong(f"it took more than {seconds} seconds")
 
     warnings.simplefilter("ignore")
+    gc.collect()
+    torch.cuda.empty_cache()
     gc.freeze()  # or each collection walks all that the libraries have imported
     signal.signal(signal.SIGALRM, stop)
     signal.alarm(seconds)
@@ -48,8 +50,6 @@ def run_limited(name: str, backend: str, seconds: int) -> Row:
     finally:
         signal.alarm(0)
         faulthandler.cancel_dump_traceback_later()
-        gc.collect()
-        torch.cuda.empty_cache()
 
 
 def run(name: str, backend: str) -> Row:
