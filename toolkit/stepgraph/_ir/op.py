@@ -80,6 +80,8 @@ class Op:
     # It starts a transfer and returns at once, so it should run as early as it can.
     overlaps: bool = False
 
+    # A direct op's work in plain torch, on one rank; see `on_members`.
+    unfused: Callable[..., Any] | None = field(init=False, default=None)
     signature: inspect.Signature = field(init=False)
     takes_context: bool = field(init=False)
     implementations: list[Implementation] = field(init=False, default_factory=list)
@@ -150,6 +152,14 @@ class Op:
             return rule
 
         return register
+
+    def on_members(self, function: _F) -> _F:
+        """Decorator: what a direct op computes if each flat buffer is the list of its members.
+
+        It is called with the Context and the op's arguments. ONNX export needs it.
+        """
+        object.__setattr__(self, "unfused", function)
+        return function
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the definition. In a model's code, an export records the op instead."""

@@ -29,7 +29,6 @@ from .decompositions import max_pool1d
 from .graph import Graph, Term
 from .pointwise import where
 from .tracer import Tracer
-from .unfused import UNFUSED
 
 aten = torch.ops.aten
 _CPU = torch.device("cpu")
@@ -156,10 +155,10 @@ class _Evaluator:
 
             return tape.record(run, [values[n] for n in wrt])
         if isinstance(target, Op) and target.direct:
-            if target not in UNFUSED:
+            if target.unfused is None:
                 raise NotImplementedError("it works on device memory or talks to other ranks")
             args, kwargs = resolve(node, values.__getitem__, context)
-            return UNFUSED[target](context, *args, **kwargs)
+            return target.unfused(context, *args, **kwargs)
         if target is aten.mul.Tensor and (found := _IMPORTED_GELU.match(node)):
             return aten.gelu(values[found["x"]].to(tensor_type(node).dtype))
         return self._call(node, values.__getitem__, whole=target in _WHOLE)

@@ -15,6 +15,9 @@ def backward_reached(cotangent: Tensor) -> Tensor:
     return cotangent.new_empty(0, dtype=torch.bool)
 
 
+backward_reached.on_members(lambda context, cotangent: backward_reached(cotangent))
+
+
 @op(infer=lambda value, token: value)
 def after(value: Tensor, token: Tensor) -> Tensor:
     """`value` itself. No pass can take an op on it for the same op in the forward."""

@@ -1,6 +1,7 @@
-"""The ops on flat buffers, as the same work on each member. ONNX has no memory to lay out.
+"""The ops on flat buffers, as the same work on each member. It serves ONNX, which has no layouts.
 
-Here a flat buffer or a bucket is the list of its members, so state keeps its logical names.
+Here a flat buffer or a bucket is the list of its members, so state keeps its logical names. There
+is one rank, and so nothing to exchange.
 """
 
 from __future__ import annotations
@@ -14,7 +15,6 @@ from torch import Tensor
 from stepgraph._ir.builtin import global_norm, is_overflow
 from stepgraph._ir.context import Context
 from stepgraph._ir.op import Op
-from stepgraph._ops import recompute
 from stepgraph._ops.optim import flat
 from stepgraph._ops.optim.formula import flat_update
 from stepgraph._ops.optim.fused import FUSED
@@ -30,14 +30,17 @@ def _scaled(members: Members, factor: Tensor | None) -> Members:
     return members if factor is None else [scale(member, factor) for member in members]
 
 
+@flat.pack.on_members
 def _pack(context: Context, gradients: Members, buffer: str) -> Members:
     return [gradient.to(context.buffers[buffer].dtype) for gradient in gradients]
 
 
+@flat.flat_accumulate.on_members
 def _accumulate(context: Context, total: Members, bucket: Members, factor: Any) -> Members:
     return [a + b for a, b in zip(total, _scaled(bucket, factor), strict=True)]
 
 
+@flat.flat_norm.on_members
 def _norm(context: Context, buckets: Sequence[Members], factor: Tensor | None) -> Tensor:
     return global_norm(context, [g for bucket in buckets for g in _scaled(bucket, factor)])
 
@@ -83,6 +86,7 @@ def _update(op: Op) -> Callable[..., Any]:
     return run
 
 
+@flat_update.on_members
 def _formula(
     context: Context,
     bucket: Members,
@@ -106,16 +110,9 @@ def _formula(
     return tuple(state_of([weights], [rest], [copy and [w.to(copy[0].dtype) for w in weights]]))
 
 
-# Each takes the context, and then the op's arguments. On one rank there is nothing to exchange.
-UNFUSED: dict[Op, Callable[..., Any]] = {
-    recompute.backward_reached: lambda context, x: recompute.backward_reached(x),
-    flat.pack: _pack,
-    flat.as_bucket: lambda context, members, buffer, factor=None: _scaled(members, factor),
-    flat.reduce_scatter: lambda context, bucket, factor, *how: _scaled(bucket, factor),
-    flat.flat_accumulate: _accumulate,
-    flat.flat_clear: lambda context, total, after: [torch.zeros_like(member) for member in total],
-    flat.flat_norm: _norm,
-    flat.member: lambda context, members, buffer, index, shape: members[index],
-    flat_update: _formula,
-    **{fused: _update(rule.op) for rule, fused in FUSED.items()},
-}
+flat.as_bucket.on_members(lambda context, members, buffer, factor=None: _scaled(members, factor))
+flat.reduce_scatter.on_members(lambda context, bucket, factor, *how: _scaled(bucket, factor))
+flat.flat_clear.on_members(lambda context, total, after: list(map(torch.zeros_like, total)))
+flat.member.on_members(lambda context, members, buffer, index, shape: members[index])
+for _rule, _fused in FUSED.items():
+    _fused.on_members(_update(_rule.op))
