@@ -202,6 +202,26 @@ def test_a_recurrent_layer_takes_any_length_and_trains(tmp_path):
     assert run_program(program.apply(P.Backward()), feeds[0], ["r@GRAD"])["r@GRAD"].any()
 
 
+def test_a_branch_on_data_takes_no_gradient_from_its_other_side(tmp_path):
+    def branch(operator):
+        result = [helper.make_empty_tensor_value_info("z")]
+        return helper.make_graph([make_node(operator, ["h"], ["z"])], operator, [], result)
+
+    nodes = [
+        make_node("Mul", ["x", "w"], ["h"]),
+        make_node("ReduceMin", ["h"], ["least"], keepdims=0),
+        make_node("Greater", ["least", "zero"], ["positive"]),
+        make_node("If", ["positive"], ["v"], then_branch=branch("Sqrt"), else_branch=branch("Neg")),
+        make_node("ReduceSum", ["v"], ["y"], keepdims=0),
+    ]
+    stored = {"w": np.ones(2, "f"), "zero": np.zeros((), "f")}
+    path = write_model(tmp_path / "m.onnx", nodes, {"x": ["n", 2]}, stored=stored)
+    feeds = [{"x": np.array([[4, last]], "f")} for last in (16, -1)]
+    program = assert_like_the_runtime(path, *feeds).apply(P.Backward(loss="y"))
+    found = [run_program(program, feed, ["w@GRAD"])["w@GRAD"].tolist() for feed in feeds]
+    assert found == [[1, 2], [-4, 1]]
+
+
 def test_a_branch_on_sizes_is_kept_as_a_condition_both_ways(tmp_path):
     def branch(operator):
         result = [helper.make_empty_tensor_value_info("z")]

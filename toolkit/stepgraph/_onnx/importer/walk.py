@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -35,6 +36,24 @@ class _Frame:
     within: tuple[str, ...] = ()  # the nodes whose bodies enclose this one
 
 
+class _Gated(dict[str, Value]):
+    """What one side of an `If` reads from outside. The program computes both sides, and the one
+    that is not `taken` may give NaN, so it passes no gradient on."""
+
+    def __init__(self, outer: Mapping[str, Value], taken: Value) -> None:
+        self._outer, self._taken = outer, taken
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._outer
+
+    def __missing__(self, name: str) -> Value:
+        x = self[name] = self._outer[name]
+        if x and x.known is None and x.dtype.is_floating_point:
+            gated = x.g(aten.where.self, self._taken, x, x.g(aten.detach.default, x))
+            self[name] = replace(gated, initial=x.initial)
+        return self[name]
+
+
 def opset_of(holder: Any, otherwise: int = 0) -> int:
     found = (entry.version for entry in holder.opset_import if entry.domain in ("", "ai.onnx"))
     return int(next(found, otherwise))
@@ -57,9 +76,9 @@ def _has_definition(schema: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _schema(operator: str, opset: int) -> Any:
+def _schema(name: str, opset: int) -> Any:
     try:
-        return onnx.defs.get_schema(operator, opset)
+        return onnx.defs.get_schema(name, opset)
     except onnx.defs.SchemaError:
         return None
 
@@ -152,7 +171,17 @@ class Walker:
         return [_lookup(inner, output.name) for output in graph.output]
 
     def _if(self, frame: _Frame, condition: Value, *, then_branch: Any, else_branch: Any) -> Any:
-        return self._subgraph(then_branch if _is_true(condition) else else_branch, [], frame)
+        if condition.known is not None:
+            return self._subgraph(then_branch if _is_true(condition) else else_branch, [], frame)
+        g, flag, results = self._g, condition.reshape(), []
+        flags = flag, g(aten.logical_not.default, flag)
+        frames = [replace(frame, values=_Gated(frame.values, taken)) for taken in flags]
+        sides = map(self._subgraph, (then_branch, else_branch), ([], []), frames)
+        for a, b in zip(*sides, strict=True):
+            if a.rank != b.rank or not all(map(g.holds, map(operator.eq, a.shape, b.shape))):
+                raise NotImplementedError("the shape of its result depends on data")
+            results.append(g(aten.where.self, flag, a, b))
+        return results
 
     def _loop(self, frame: _Frame, trips: Any, going: Any, *state: Value, body: Any) -> Any:
         g, rows = self._g, list[list[Value]]()
@@ -207,7 +236,9 @@ def _check_length(steps: int) -> None:
 
 def _is_true(condition: Value) -> bool:
     if condition.known is None:
-        raise NotImplementedError("its condition depends on data, and a program has no branches")
+        raise NotImplementedError(
+            "its condition depends on data, and a program's loops are unrolled"
+        )
     return bool(condition.number())
 
 
