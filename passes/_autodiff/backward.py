@@ -153,12 +153,7 @@ def trained_readers(draft: Draft) -> dict[str, list[Node]]:
     readers = {}
     for name, variable in draft.body.parameters().items():
         parameter, dtype = draft.placeholder(name), variable.type.dtype
-        if variable.trainable and dtype.is_complex:
-            raise StepgraphError(
-                f"The parameter {name!r} is complex, and only real parameters can be trained.",
-                "freeze it, or hold it as real pairs and call torch.view_as_complex in the model",
-            )
-        if not (variable.trainable and dtype.is_floating_point):
+        if not (variable.trainable and (dtype.is_floating_point or dtype.is_complex)):
             continue
         if dtype in HALF_DTYPES:
             draft.update_variable(

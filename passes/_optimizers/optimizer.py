@@ -24,6 +24,7 @@ from stepgraph.ir import (
     annotate,
     listing,
     suggest,
+    tensor_type,
 )
 from stepgraph.passes._options import (
     Patterns,
@@ -183,9 +184,14 @@ def _add_update(draft: Draft, name: str, optimizer: Optimizer, settings: dict[st
     state = {
         key: draft.add_state(f"{name}@{key}", 0.0, like=name) for key in optimizer.moment_names()
     }
+    own, gradient = draft.read(name), draft.gradients[name]
+    is_complex = tensor_type(own).dtype.is_complex
+    if is_complex:  # as in torch, a rule gets pairs of real numbers
+        own, gradient = (draft.emit(_as_pairs, x) for x in (own, gradient))
+        state = {key: draft.emit(_as_pairs, x) for key, x in state.items()}
     offered = {
-        "parameter": draft.read(name),
-        "gradient": draft.gradients[name],
+        "parameter": own,
+        "gradient": gradient,
         "moments": list(state.values()),
         "lr": draft.read(LEARNING_RATE),
         "step": draft.updates_applied,
@@ -212,8 +218,17 @@ def _add_update(draft: Draft, name: str, optimizer: Optimizer, settings: dict[st
     taken = {value for value in offered.values() if isinstance(value, Node)}
     for target, value in zip((name, *(f"{name}@{key}" for key in state)), new, strict=True):
         own = draft.emit(aten.clone.default, value) if value in taken else value
+        own = draft.emit(_from_pairs, own) if is_complex else own
         taken.add(own)
         draft.assign(target, annotate(own, name=target))
+
+
+def _as_pairs(x: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(x.clone())  # a gradient may only be marked as a conjugate
+
+
+def _from_pairs(pairs: torch.Tensor) -> torch.Tensor:
+    return torch.complex(*pairs.unbind(-1))
 
 
 def _results(draft: Draft, rule: Any, args: list[Any], kwargs: dict[str, Any]) -> list[Node]:

@@ -88,7 +88,9 @@ def find_updates(draft: Draft) -> dict[str, Update]:
     calls = {info(items(node)[0]).name: node for op in _RULES for node in draft.calls(op)}
     if not (calls or any(applied.provides == AN_OPTIMIZER for applied in draft.body.history)):
         return {}
-    trained = (name for name in draft.body.parameters() if name in draft.table(Table.GRADIENTS))
+    trained = [name for name in draft.body.parameters() if name in draft.table(Table.GRADIENTS)]
+    if complex_ones := [name for name in trained if draft.variable(name).type.dtype.is_complex]:
+        raise UnfusableError(f"{complex_ones[0]} is complex")
     return {n: _from_op(n, calls[n]) if n in calls else _from_graph(draft, n) for n in trained}
 
 

@@ -105,13 +105,33 @@ def test_updates_below_half_precision_add_up_in_the_master():
     assert losses[1] == 1 and losses[16] == 1 - 2.0**-7
 
 
-def test_a_complex_parameter_is_not_silently_left_untrained():
-    model, batch = nn.Linear(2, 2), {"x": torch.randn(3, 2)}
-    model.phase = nn.Parameter(torch.randn(2, dtype=torch.complex64))
-    forward = sg.export(model, batch, fn=lambda model, x: (model(x) * model.phase).abs().sum())
-    with pytest.raises(sg.StepgraphError, match="'phase' is complex"):
-        forward.apply(P.Backward())
-    assert "2 parameters" in forward.apply(P.Backward(freeze="phase")).history[-1]
+@pytest.mark.quick(1)
+@pytest.mark.parametrize(
+    ("backend", "precision"),
+    [("lowered", "fp32"), ("reference", "bf16"), ("reference", "fp16"), ("compiled", "fp32")],
+)
+@pytest.mark.filterwarnings("ignore:Torchinductor does not support code generation for complex")
+def test_complex_parameters_train_as_in_eager(backend, precision):
+    def fn(model, x):
+        spectrum = torch.einsum("bif,iof->bof", torch.fft.rfft(model(x)), model.mix)
+        return (torch.fft.irfft(spectrum * model.shift.conj()) - x).square().mean()
+
+    model, batch = nn.Linear(4, 4), {"x": torch.randn(3, 2, 4)}
+    model.mix, model.shift = (
+        nn.Parameter(torch.randn(n, 2, 3, dtype=torch.cfloat)) for n in (2, 1)
+    )
+    options = {"precision": precision, "max_norm": 0.1, "merge_steps": 2}
+    program = sg.export(model, batch, fn=fn).apply(*P.training(P.AdamW(0.1, eps=1e-2), **options))
+    exe = sg.Executor(program, device="cpu", backend=backend)
+    if precision == "fp16":
+        exe.scope["@loss_scale"] = 16
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1, eps=1e-2)
+    for _ in range(2):
+        exe.run(batch), exe.run(batch), optimizer.zero_grad(), fn(model, **batch).backward()
+        model.shift.grad = model.shift.grad.resolve_conj()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1), optimizer.step()
+    tolerance = 1e-5 if precision == "fp32" else 5e-3
+    torch.testing.assert_close(exe.state_dict(), model.state_dict(), atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,8 @@ def keep_finite(new: Tensor, old: Tensor, loss: Tensor) -> Tensor:
 
 def squared_norm(x: Tensor) -> Tensor:
     """In float64, so that the order of the sum, and so the sharding, does not show in fp32."""
-    return x.to(torch.float64).square().sum()
+    parts = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+    return parts.to(torch.float64).square().sum()
 
 
 def is_overflow(norm: Tensor) -> Tensor:
@@ -60,7 +61,7 @@ def is_overflow(norm: Tensor) -> Tensor:
 
 
 def _scalar_type(tensors: Sequence[TensorType], axes: Any = ()) -> TensorType:
-    return TensorType(at_least_fp32(tensors[0].dtype), ())
+    return TensorType(at_least_fp32(tensors[0].dtype.to_real()), ())
 
 
 @op(infer=_scalar_type)
@@ -70,7 +71,7 @@ def global_norm(context: Context, tensors: Sequence[Tensor], axes: Sequence[Any]
     for tensor, axis in zip(tensors, axes or [None] * len(tensors), strict=True):
         by_axis.setdefault(axis, []).append(squared_norm(tensor))
     sums = [all_reduce(torch.stack(s).sum(), context.mesh, axis) for axis, s in by_axis.items()]
-    return torch.stack(sums).sum().sqrt().to(at_least_fp32(tensors[0].dtype))
+    return torch.stack(sums).sum().sqrt().to(at_least_fp32(tensors[0].dtype.to_real()))
 
 
 @op(infer=lambda tensors, axes=(): TensorType(torch.bool, ()))
