@@ -21,7 +21,7 @@ from stepgraph.ir import (
     describe,
     listing,
 )
-from stepgraph.ops import all_reduce, scale, zero_if_weightless
+from stepgraph.ops import all_reduce, scale, sum_over_ranks, zero_if_weightless
 
 from .counts import Counts
 from .gradient_paths import gradient_paths, results
@@ -52,8 +52,10 @@ def differentiate_means(
         terms = find_terms(draft, counts, loss, active | starts)
         means = terms.means if any(counts.key(mean.count) for mean in terms.means) else []
         weights = [annotate(counts.emit(mean.count), name="@count") for mean in means]
-        # An expert's gradient is summed over ranks within the backward: too soon to weight later.
-        if len(means) == 1 and not draft.body.on_one_rank():
+        # An expert's gradient is summed over ranks within the backward, as a shared statistic's
+        # is: too soon to weight later.
+        is_summed = draft.body.on_one_rank() or any(n.target is sum_over_ranks for n in paths)
+        if len(means) == 1 and not is_summed:
             draft.table(Table.SIGNALS)[WEIGHT] = weights.pop()
         for index, weight in enumerate(weights):
             average = draft.emit(all_reduce, weight, DATA, True)

@@ -214,6 +214,10 @@ def test_feeds_that_are_invalid_once_cut_are_left_out(device):
 def test_a_large_example_is_cut(monkeypatch):
     monkeypatch.setattr(sizes, "_MOST_BYTES", 1000)
     assert "(batch=8; batch=5)" in str(sg.export(Toy(), rows(64)))
+    with monkeypatch.context() as smaller:
+        smaller.setattr(sizes, "_MOST_BYTES", 100)
+        smaller.setattr(sizes, "_MOST_FOR_TWO_ROWS", 100)
+        assert "(batch=1; batch=1)" in str(sg.export(Toy(), rows(64)))
 
 
 @pytest.mark.parametrize("shape", [(7,), (300, 400)])
@@ -387,6 +391,20 @@ def test_the_check_needs_the_memory_of_an_eager_step(recomputes):
     eager = peak(lambda: fn(model, x).backward())
     model.zero_grad()
     assert peak(lambda: sg.export(model, {"x": x}, fn=fn)) < eager + 2 * 4096 * 2048 * 4
+
+
+@pytest.mark.gpu
+def test_a_model_whose_own_step_does_not_fit_is_checked_all_the_same():
+    model = nn.Sequential(nn.Linear(8, 4096), *(nn.Tanh() for _ in range(40))).cuda()
+    x = torch.randn(1, 4096, 8)  # each layer saves 64 MiB
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + 2**30
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        program = sg.export(model, {"x": x}, fn=lambda m, x: m(x).sum())
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "checked outputs, gradients" in str(program)
 
 
 @pytest.mark.quick(1)

@@ -20,12 +20,12 @@ def refusing(message):
 
 @refusing("reads a value into Python: it comes from 'x'")
 def number_from_data(m, x):
-    return m.a(x) * x.sum().item()  # here
+    return m.a(x) * float(x.sum())  # here
 
 
 @refusing("reads a value into Python: it comes from 'total'")
 def buffer_as_number(m, x):
-    return m.a(x) * m.total.tolist()[0]  # here
+    return m.a(x) * m.total.numpy()[0]  # here
 
 
 @refusing("reads a value into Python")
@@ -36,11 +36,6 @@ def swallowed_refusal(m, x):
         return m.a(x)
 
 
-@refusing("random draw")
-def layer_drop(m, x):
-    return x if torch.rand(()) < 0.1 else m.a(x)  # here
-
-
 @refusing("size depends on data")
 def selection(m, x):
     return m.a(x)[x.argmax(1).unique()]  # here
@@ -49,7 +44,7 @@ def selection(m, x):
 @refusing("Python's or NumPy's random")
 def python_random(m, x):
     h = m.a(x)
-    rate = random.random()  # here
+    rate = random.gauss(0, 1)  # here
     return h * rate
 
 
@@ -105,9 +100,32 @@ def set_up_on_first_call(m, x):
 @refusing("hook on a gradient")
 def gradient_hook(m, x):
     h = m.a(x)
-    if h.requires_grad:
-        h.register_hook(torch.neg)  # here
+    y = h.tanh()
+    h.register_hook(torch.neg)  # here
+    return y
+
+
+@refusing("only looks at a gradient")
+def observing_hook(m, x):
+    h = m.a(x)
+    h.register_hook(print)  # here
     return h
+
+
+@refusing("changes model.total_loss on every call")
+def number_that_adds_up(m, x):
+    m.total_loss = getattr(m, "total_loss", 0) + m(x).item()  # here
+    return m.a(x)
+
+
+@refusing("reads a value into Python: it comes from 'x'")
+def number_as_a_size(m, x):
+    return m.a(x)[:, : x.argmax().item()]  # here
+
+
+@refusing("a program has no loops")
+def loop_on_data(m, x):
+    return torch.while_loop(lambda h: h.norm() > 1, lambda h: (h / 2,), (m.a(x),))[0]  # here
 
 
 @refusing("backward hook on a")
@@ -139,11 +157,6 @@ def own_autocast(m, x):
         return m.a(x)
 
 
-@refusing("SyncBatchNorm")
-def synchronised(m, x):
-    return m.synced(x)  # here
-
-
 @refusing("nothing would train it")
 def parameter_outside(m, x):
     return m.a(x) * OUTSIDE  # here
@@ -160,7 +173,6 @@ def hook_on_a_node(m, x):
 @pytest.mark.parametrize("case", REFUSED)
 def test_refusal_names_the_line_and_changes_nothing(case):
     model = Toy()
-    model.synced = nn.SyncBatchNorm(4)
     before = set(vars(model)), set(vars(model.a)), random.getstate(), calls
     refused(*REFUSED[case], model)
     assert before == (set(vars(model)), set(vars(model.a)), random.getstate(), calls)

@@ -365,9 +365,9 @@ def test_refuses_writes_into_aliases_that_it_cannot_follow():
     refused(view_by_einsum, "einsum has returned a view")
 
 
-def test_refuses_as_strided():
+def test_refuses_as_strided_of_a_slice():
     def fn(m, x):
-        return m.a(x).as_strided((2, 2), (1, 2))  # here
+        return m.a(x)[:, :2].as_strided((2, 2), (1, 2))  # here
 
     refused(fn, "as_strided")
 

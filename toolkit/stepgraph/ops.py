@@ -54,6 +54,7 @@ from stepgraph._ops.optim.shards import state_of
 from stepgraph._ops.optim.small_state import STATE_WIDTHS, state_encodings
 from stepgraph._ops.padding import every_token, pack_tokens, token_slots, unpack_tokens
 from stepgraph._ops.padding.seen_keys import seen_keys
+from stepgraph._ops.parallel.statistics import sum_over_ranks
 from stepgraph._ops.parallel.tensor_parallel import (
     enter_region,
     join_parts,

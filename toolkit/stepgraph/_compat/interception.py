@@ -51,6 +51,15 @@ class TorchPatches(Patches):
     def transformer_encoder(self, wrapper: Callable[..., Any]) -> None:
         self.wrap(nn.TransformerEncoder, "forward", wrapper)
 
+    def conditionals(self, cond: Callable[..., Any]) -> None:
+        """Models bind `torch.cond` by name. Told that it is compiled, it only calls its op."""
+
+        def is_compiled(original: Any) -> bool:
+            return _asker().f_code is torch.cond.__code__ or original()
+
+        self.wrap(torch.compiler, "is_dynamo_compiling", is_compiled)
+        self.wrap(sys.modules["torch._higher_order_ops.cond"], "cond_op", lambda _, *x: cond(*x))
+
     def attention(self, wrapper: Callable[..., Any]) -> dict[int, Any]:
         """Returns the patch by the original's id, for code that has imported the function."""
         original = F.scaled_dot_product_attention

@@ -160,7 +160,7 @@ def exported(
                 elif check and _has_its_devices(trace):
                     again = functools.partial(trace_at, dimensions.dims, tracer, dimensions)
                     if other_answers.hides_questions(trace, answers, again):
-                        answers = answers.changing(Question.LIBRARY_COMPILING)
+                        answers = answers.changing(Question.LIBRARY_COMPILING) or answers
                         continue
                     update(description="exporting: checking the program against the model")
                     with _explained(answers, trace):

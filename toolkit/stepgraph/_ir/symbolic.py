@@ -86,6 +86,8 @@ _RECURRENT = {
 
 def call_on_fakes(op: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
     """Results of the right types. torch would unroll a recurrent op, and so fix its length."""
+    if op is torch.ops.aten.max_pool1d.default:  # so would this op
+        return torch.ops.aten.max_pool1d_with_indices(*args, **kwargs)[0]
     if op not in _RECURRENT:
         return op(*args, **kwargs)
     x, time = args[0], int(args[8])  # the last argument is batch_first

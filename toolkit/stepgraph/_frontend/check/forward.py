@@ -20,7 +20,7 @@ from stepgraph._ir.nodes import describe, info, is_bind, passes_gradients
 from stepgraph._ir.op import is_foreign, op_name
 from stepgraph._ir.ordering import reachable
 
-from .same_choices import attention_without_draws
+from .same_choices import checked_attention
 
 aten = torch.ops.aten
 Values = dict[Node, Any]
@@ -57,8 +57,8 @@ class Forward:
                 if context.device.type != "cpu":
                     _check_indices(node, args, kwargs)
                 with torch.set_grad_enabled(node in self._differentiated):
-                    if after and node.target is _ATTENTION:
-                        value = attention_without_draws(_ATTENTION, *args, **kwargs)
+                    if node.target is _ATTENTION:
+                        value = checked_attention(_ATTENTION, *args, draws=not after, **kwargs)
                     else:
                         value = call_op(node.target, args, kwargs, context)
                     values[node] = after(node, value) if after else value

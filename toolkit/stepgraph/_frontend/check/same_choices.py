@@ -29,7 +29,7 @@ _CHOICES = frozenset(
 _SAMPLES = 4096
 
 
-def attention_without_draws(
+def checked_attention(
     attention: Callable[..., Tensor],
     query: Tensor,
     key: Tensor,
@@ -37,11 +37,16 @@ def attention_without_draws(
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     *args: Any,
+    draws: bool,
     **kwargs: Any,
 ) -> Tensor:
-    """Each kernel draws in its own way, so a factor stands in for the dropout."""
-    result = attention(query, key, value, attn_mask, 0.0, *args, **kwargs)
-    return result * (1 - dropout_p) if dropout_p else result
+    """Each kernel draws in its own way, so without `draws` a factor stands in for the dropout."""
+    # In fp32, torch's only kernel for shared heads on a GPU keeps all scores for the backward.
+    if kwargs.get("enable_gqa") and query.dtype == torch.float32 and query.dim() > 2:
+        heads, kwargs["enable_gqa"] = query.shape[-3], False
+        key, value = (x.repeat_interleave(heads // x.shape[-3], -3) for x in (key, value))
+    result = attention(query, key, value, attn_mask, dropout_p * draws, *args, **kwargs)
+    return result if draws or not dropout_p else result * (1 - dropout_p)
 
 
 class SameChoices(TorchDispatchMode):

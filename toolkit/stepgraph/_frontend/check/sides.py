@@ -62,20 +62,22 @@ class Sides:
         feeds: Mapping[str, Tensor],
         sizes: Mapping[str, int],
         state: Mapping[str, Tensor],
-        perturb: Callable[[Node, Any], Any] | None = None,
+        perturb: Callable[[Node, Any], Any] | None,
+        *,
+        boundaries: bool,
     ) -> Results:
-        """With `perturb`, it also sketches what the modules are given and return."""
+        """With `perturb` and `boundaries`, it sketches what modules are given and return too."""
         results, given = Results(), {**self._values, **self._as_exported, **state, **feeds}
         trained = self._trained if self.differentiates else ()
         leaves = {n: given[n].to(self._device).detach().requires_grad_() for n in trained}
-        boundaries = dict(self._converted.boundaries)
+        sites = dict(self._converted.boundaries) if boundaries else {}
 
         def read(name: str) -> Tensor:
             return leaves[name] if name in leaves else given[name].to(self._device)
 
         def after(node: Node, value: Any) -> Any:
             value = perturb(node, value) if perturb else value
-            for boundary in boundaries.pop(info(node).site, ()):
+            for boundary in sites.pop(info(node).site, ()):
                 results.sketches[BOUNDARY, boundary] = Sketch.of(value)
             return value
 

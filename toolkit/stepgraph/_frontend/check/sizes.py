@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
@@ -18,6 +19,7 @@ from ..tracer.small_sizes import satisfied
 Sizes = dict[str, int]
 _MOST_BYTES = 2**30  # of all values in one call; a larger example is cut
 _FEWEST_ROWS, _SHORTEST = 2, 128  # but not below these
+_MOST_FOR_TWO_ROWS = 2**33  # above this, one row must do
 _MOST_GROWTH = 2**13
 
 
@@ -27,8 +29,17 @@ def calls(body: Body, example: Sizes, kept: Sequence[Size]) -> list[list[Sizes]]
     def allowed(candidates: Sequence[Sizes]) -> list[Sizes]:
         return [c for c in candidates if all(satisfied(each, c) for each in body.conditions)]
 
-    first = allowed([example, *_cuts(body, example)])[-1]
-    others = [c for c in allowed([*{str(c): c for c in _neighbours(first)}.values()]) if c != first]
+    results = (value_type(n) for n in body.graph.nodes if n.op != "placeholder" and not is_view(n))
+    types = Counter(result for result in results if isinstance(result, TensorType))
+
+    def size_of(sizes: Sizes) -> float:
+        if not allowed([sizes]):
+            return math.inf
+        return sum(n * math.prod(t.shape_at(sizes)) * t.dtype.itemsize for t, n in types.items())
+
+    first = allowed([example, *_cuts(body, example, size_of)])[-1]
+    most, near = max(size_of(first), _MOST_FOR_TWO_ROWS), {str(c): c for c in _neighbours(first)}
+    others = [c for c in near.values() if c != first and size_of(c) <= most]
     others.sort(key=lambda other: -sum(other[name] != first[name] for name in first))
     plan = [[first, example], [*others[:4], first]]
     if kept:  # they may grow for a longer batch, and stay so for a shorter one
@@ -61,18 +72,16 @@ def _values(expressions: Sequence[Size], sizes: Sizes) -> list[object]:
     return [expression.evaluate(sizes) for expression in expressions]
 
 
-def _cuts(body: Body, example: Sizes) -> Iterator[Sizes]:
+def _cuts(body: Body, example: Sizes, size_of: Callable[[Sizes], float]) -> Iterator[Sizes]:
     """Ever smaller sizes while a call is large: first fewer rows, then shorter ones."""
-    results = (value_type(n) for n in body.graph.nodes if n.op != "placeholder" and not is_view(n))
-    types = [result for result in results if isinstance(result, TensorType)]
     rows = {str(feed.shape[0]) for feed in body.feeds.values() if feed.shape}
     sizes = example
-    for names, least in ((rows, _FEWEST_ROWS), (example.keys() - rows, _SHORTEST)):
-        while any(sizes.get(name, 0) > least for name in names):
-            if all(satisfied(condition, sizes) for condition in body.conditions) and (
-                sum(math.prod(t.shape_at(sizes)) * t.dtype.itemsize for t in types) <= _MOST_BYTES
-            ):
-                return
+    for names, least, most in (
+        (rows, _FEWEST_ROWS, _MOST_BYTES),
+        (example.keys() - rows, _SHORTEST, _MOST_BYTES),
+        (rows, 1, _MOST_FOR_TWO_ROWS),
+    ):
+        while any(sizes.get(name, 0) > least for name in names) and size_of(sizes) > most:
             sizes = {n: max(x // 2, min(x, least)) if n in names else x for n, x in sizes.items()}
             yield sizes
 

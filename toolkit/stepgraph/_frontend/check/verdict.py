@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import enum
+import functools
+import gc
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,10 +20,11 @@ from stepgraph._ir.evaluation import plain_torch
 from stepgraph._ir.nodes import info
 from stepgraph._ir.sizes import Size
 
+from ..tracer import layers
 from ..tracer.conversion import Converted
 from ..tracer.generators import generator_states, set_generator_states
 from ..tracer.tracing import Tracer
-from .same_choices import SameChoices, attention_without_draws
+from .same_choices import SameChoices, checked_attention
 from .sides import BOUNDARY, GRADIENT, OUTPUT, STATE, Key, Results, Sides
 from .sizes import Sizes, calls, resized, spelled
 from .sketches import Sketch
@@ -29,6 +33,18 @@ from .tolerance import TRIALS, Differences, Rounding
 
 class ModelDiffers(StepgraphError):
     """The model, run for real, computes something else than its program."""
+
+
+class _OutOfMemory(StepgraphError):
+    pass
+
+
+class _Look(enum.Enum):
+    """Each costs more than the one before, and is taken only if that finds a difference."""
+
+    BITS = enum.auto()
+    RESULTS = enum.auto()  # with the same draws and ties, and measured rounding errors
+    MODULES = enum.auto()  # at what each is given and returns too, to name the first that differs
 
 
 class _LookCloser(Exception):
@@ -72,17 +88,26 @@ class Check:
         )
 
     def _compare(self, plan: list[list[Sizes]]) -> list[Sizes]:
-        with suppress(_LookCloser):
-            return self._all_calls(plan, closely=False)
-        return self._all_calls(plan, closely=True)
+        def compare() -> list[Sizes]:
+            for look in (_Look.BITS, _Look.RESULTS):
+                with suppress(_LookCloser):
+                    return self._all_calls(plan, look)
+            return self._all_calls(plan, _Look.MODULES)
 
-    def _all_calls(self, plan: list[list[Sizes]], *, closely: bool) -> list[Sizes]:
+        with suppress(_OutOfMemory):
+            return compare()
+        gc.collect()  # the failed call's frames hold its tensors
+        # The model's own step may be larger than the program's, which is in half precision.
+        with torch.autograd.graph.save_on_cpu():
+            return compare()
+
+    def _all_calls(self, plan: list[list[Sizes]], look: _Look) -> list[Sizes]:
         done: list[Sizes] = []
-        with self._borrowing_model(closely):
+        with self._borrowing_model(look is not _Look.BITS):
             for candidates in plan:
                 for sizes in candidates:
                     try:
-                        self._call(sizes, done, closely)
+                        self._call(sizes, done, look)
                     except _CannotRun:
                         # Feeds that we made up may be invalid; the example must not be.
                         if sizes is candidates[-1] and (not done or sizes in done):
@@ -96,16 +121,19 @@ class Check:
     def _borrowing_model(self, closely: bool) -> Iterator[None]:
         with TorchPatches() as patches:
             patches.callback(self._sides.restore_tensors)
-            stand_ins = patches.attention(attention_without_draws) if closely else {}
+            stand_ins = patches.attention(functools.partial(checked_attention, draws=not closely))
+            layers.replace(patches, self._tracer.model, None)
             with self._tracer.undoing(stand_ins):
                 yield
 
-    def _call(self, sizes: Sizes, earlier: Sequence[Sizes], closely: bool) -> None:
+    def _call(self, sizes: Sizes, earlier: Sequence[Sizes], look: _Look) -> None:
+        closely, boundaries = look is not _Look.BITS, look is _Look.MODULES
         sides, rounding, feeds = self._sides, self._rounding, resized(self._body, sizes)
         same_choices = SameChoices(self._device, near=max(0.01, 32 * rounding.negligible))
         for generator in generator_states() if closely else ():
             generator.manual_seed(0x5EED + len(earlier))
         state, drawn = sides.written_state(), generator_states()
+        program = functools.partial(sides.program, feeds, sizes, state, boundaries=boundaries)
 
         @contextmanager
         def running(side: str) -> Iterator[None]:
@@ -114,7 +142,7 @@ class Check:
                 with same_choices if closely else nullcontext():
                     yield
             except torch.OutOfMemoryError as error:
-                raise StepgraphError(
+                raise _OutOfMemory(
                     f"Checking the program against the model ran out of memory on {self._device}"
                     f"{f', at {spelled(sizes)}' if sizes else ''}.",
                     "export with a smaller example and dynamic sizes, or pass check=False",
@@ -126,22 +154,22 @@ class Check:
         # The program goes first, since it checks its indices before a kernel can trip on them.
         try:
             with running("program"):
-                ours = sides.program(feeds, sizes, state, (lambda _, x: x) if closely else None)
+                ours = program((lambda _, x: x) if closely else None)
         except _CannotRun:
             if self._device.type == "cpu" and not earlier:  # the model's own error names its line
                 with running("model"):
                     sides.model(self._placed(feeds), boundaries=False)
             raise
         with running("model"):
-            theirs = sides.model(self._placed(feeds), boundaries=closely)
+            theirs = sides.model(self._placed(feeds), boundaries=boundaries)
         differences = self._differences(theirs, ours)
         for _ in range(TRIALS if closely else 0):
             if differences.keys(_is_result):
                 with running("program"):
-                    noisy = sides.program(feeds, sizes, state, rounding.perturb)
+                    noisy = program(rounding.perturb)
                 differences.allow_for(noisy.sketches)
         if differences.keys(_is_result):
-            raise self._refusal(differences, [*earlier, sizes]) if closely else _LookCloser()
+            raise self._refusal(differences, [*earlier, sizes]) if boundaries else _LookCloser()
 
     def _placed(self, feeds: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {name: x.to(self._feed_devices[name], copy=True) for name, x in feeds.items()}

@@ -6,6 +6,7 @@ That serves an assertion as it serves a branch. The program holds only the side 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,8 +22,9 @@ from stepgraph._ir.ordering import ancestors
 from stepgraph._ir.state.variables import Kind
 from stepgraph._ir.symbolic import SYMBOLIC
 
-from .fakes import CPU
+from .fakes import CPU, map_tensors
 from .generators import keeping_generators
+from .python.questions import CheckKey
 from .python.source import current_line, current_place, refusal
 from .recording import facts, result_of
 
@@ -30,7 +32,7 @@ if TYPE_CHECKING:
     from .recorder import Recorder
 
 aten = torch.ops.aten
-TENSORS_FIX = "stay with tensors of fixed sizes: torch.where to branch, a mask to select"
+TENSORS_FIX = "stay with tensors of fixed sizes: torch.cond to branch, a mask to select"
 
 
 def truth_asked(op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -43,10 +45,32 @@ def truth_asked(op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     return torch.isclose(*args, **kwargs).all() if op is aten.allclose.default else None
 
 
+@dataclass(frozen=True)
+class Drawn:
+    """A question whose answer is drawn, and comes from no feed."""
+
+    flag: Node
+    answer: bool  # the likelier one
+    start: int  # the number of ops that the call has recorded so far
+    line: str
+
+
+def require(recorder: Recorder, flag: Tensor, message: str = "") -> None:
+    place = current_place()
+    said = f"An assertion at {place} fails{f': {message}' if message else '.'}"
+    recorder.checks[recorder.next_check(place)] = recorder.read(flag), said
+
+
 def decide(recorder: Recorder, flag: Tensor) -> bool:
     answers, node, place = recorder.answers, recorder.read(flag), current_place()
-    _check_decidable(recorder, node)
-    key = recorder.next_check(place)
+    key, sources = recorder.next_check(place), ancestors([node])
+    inputs = [n for n in sources if n.op == "placeholder"]
+    if all(n in recorder.inputs for n in inputs):  # so it changes with a draw, or with the state
+        if any(n.op != "placeholder" and is_random(n) for n in sources):
+            return _draw(recorder, flag, key)
+        for held in map(recorder.inputs.__getitem__, inputs):
+            if held.kind is not Kind.PARAMETER:
+                recorder.asked_at.setdefault(held, current_line())
     if key not in answers.decided:
         answers.decided[key] = bool(on_example(recorder, node))
     answer = answers.decided[key]
@@ -55,31 +79,22 @@ def decide(recorder: Recorder, flag: Tensor) -> bool:
             holds = flag if answer else ~flag
         message = (
             f"The model asks a question of its data at {place}. The example's answer was {answer}, "
-            "and the program holds only that case."
+            "and the program holds only that case. With torch.cond it would hold both."
         )
         recorder.checks[key] = recorder.read(holds), message
     return answer
 
 
-def _check_decidable(recorder: Recorder, node: Node) -> None:
-    """Without a feed in it, the answer changes with a draw, or with the state."""
-    sources = ancestors([node])
-    inputs = [n for n in sources if n.op == "placeholder"]
-    if any(n not in recorder.inputs for n in inputs):
-        return
-    if any(n.op != "placeholder" and is_random(n) for n in sources):
-        raise refusal(
-            "reads a value into Python: it comes from a random draw, and a static program would "
-            "keep what it was during export",
-            TENSORS_FIX,
-        )
-    for held in map(recorder.inputs.__getitem__, inputs):
-        if held.kind is not Kind.PARAMETER:
-            recorder.asked_at.setdefault(held, current_line())
+def _draw(recorder: Recorder, flag: Tensor, key: CheckKey) -> bool:
+    with recorder:
+        node = recorder.read(flag.reshape(()))
+    start = len(recorder.recording.nodes) - recorder.first
+    drawn = Drawn(node, bool(on_example(recorder, node, draws=False)), start, current_line())
+    return recorder.draws.setdefault(key, drawn).answer != (key in recorder.flipped)
 
 
-def on_example(recorder: Recorder, target: Node) -> Tensor:
-    """Its value, with the real weights and on their device."""
+def on_example(recorder: Recorder, target: Node, *, draws: bool = True) -> Tensor:
+    """Its value, with the real weights and on their device. Without `draws`, each gives a half."""
     nodes = sorted(ancestors([target]), key=lambda node: facts(node).position)
     last_use = {used: node for node in nodes for used in node.all_input_nodes}
     context, values = Context(recorder.answers.device), dict[Node, Any]()
@@ -89,6 +104,8 @@ def on_example(recorder: Recorder, target: Node) -> Tensor:
                 values[node] = _input(recorder, node).detach().to(context.device)
                 continue
             values[node] = _evaluated(node, values, context, example_of)
+            if not draws and is_random(node):
+                values[node] = map_tensors(lambda x: torch.full_like(x, 0.5), values[node])
             for used in node.all_input_nodes:
                 if last_use[used] is node:
                     del values[used]

@@ -17,7 +17,7 @@ from stepgraph._ir.op import is_random, op_name
 from stepgraph._ir.ordering import ancestors, inputs_first
 from stepgraph._ir.state.variables import Kind
 
-from .branches import TENSORS_FIX, decide, truth_asked
+from .branches import decide, truth_asked
 from .fakes import CPU, map_tensors, symbolic_sizes_in, tensors_in
 from .python.source import current_line, refusal
 from .recording import result_of
@@ -26,6 +26,11 @@ if TYPE_CHECKING:
     from .recorder import Recorder
 
 aten = torch.ops.aten
+_NUMBERS_FIX = "compute with the tensor or its item(); in place of a slice by it, use a mask"
+_SIZES_FIX = (
+    "give the op its size (num_classes=, output_size=), or mark the entries with a mask, as "
+    "`x.sort().values.diff() != 0` does for unique"
+)
 
 
 def known_answer(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -86,7 +91,7 @@ def contents(recorder: Recorder, tensor: Tensor, question: str = "") -> Tensor:
             raise refusal(
                 f"{question or 'reads a value into Python'}: it comes from {source}, and a "
                 "static program would keep what it was during export",
-                TENSORS_FIX,
+                _SIZES_FIX if question else _NUMBERS_FIX,
             )
     values: dict[Node, Any] = {}
     with recorder.fakes.for_real():

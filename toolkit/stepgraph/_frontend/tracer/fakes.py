@@ -130,6 +130,16 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
+def as_number(tensor: Tensor) -> Tensor:
+    """Marks a scalar that stands for a Python number of the model's."""
+    vars(tensor)["stands_for_number"] = True
+    return tensor
+
+
+def is_number(tensor: Tensor) -> bool:
+    return "stands_for_number" in vars(tensor)
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     found, pending = [], [value]
     while pending:

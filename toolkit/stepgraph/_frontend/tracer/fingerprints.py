@@ -35,6 +35,7 @@ _BROADCASTING = frozenset(
      "binary_cross_entropy_with_logits", "native_dropout", cast.name]
 )  # fmt: skip
 
+_OF_ALL = (torch.ops.aten.mean.default, torch.ops.aten.sum.default)
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 
 
@@ -77,6 +78,8 @@ class Fingerprints:
                     self._spelled(argument, _aligns(node, position))
                     for position, argument in enumerate((*self._arguments(node), *options))
                 ]
+                if node.target in _OF_ALL:
+                    arguments[0] = arguments[0][0]  # the shape does not matter
                 given = gradient_targets(node) if node in self._differentiated else []
                 gradients = list(dict.fromkeys(self._digests[n] for n in given))
                 what = (str(node.target), arguments, gradients, is_random(node) and draws)
@@ -183,10 +186,7 @@ def _aligns(node: Node, position: int) -> bool:
         return position == 2
     if not isinstance(op, OpOverload):
         return op is cast
-    reduces_all = op in (torch.ops.aten.mean.default, torch.ops.aten.sum.default)
-    return (
-        reduces_all or torch.Tag.pointwise in op.tags or op.__name__.split(".")[0] in _BROADCASTING
-    )
+    return torch.Tag.pointwise in op.tags or op.__name__.split(".")[0] in _BROADCASTING
 
 
 def identity(held: Held) -> Hashable:

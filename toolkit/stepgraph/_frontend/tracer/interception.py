@@ -25,11 +25,12 @@ from stepgraph._compat.hooks import has_backward_hooks
 from stepgraph._compat.interception import TorchPatches
 from stepgraph._compat.recording import DATA, GRAD_FN, IS_LEAF, is_fake, whole_ops
 from stepgraph._ir.op import call_whole
+from stepgraph._ir.types import at_least_fp32
 
-from . import torch_layers
 from .constants import contents, depends_on_data
-from .fakes import CPU, same_shape
-from .ops import derivatives, functions
+from .fakes import CPU, as_number, is_number, same_shape, tensors_in
+from .ops import derivatives, functions, sequences
+from .ops.functions import HOOK_FIX
 from .python import clocks
 from .python.effects import ENTROPY, Surroundings
 from .python.places import DRAW_FIX
@@ -45,9 +46,11 @@ from .python.source import (
     refusal,
 )
 from .recorder import Recorder
+from .recording import has_gradients
 
 _OWN_GRADIENTS = "a program has one backward: take the derivative with torch.autograd.grad"
-_HOOK_FIX = "change the gradient in an autograd Function, which is kept, or in a pass"
+_SAVING_FIX = "take them out, and save memory with torch.utils.checkpoint or Recompute"
+_LOOP_FIX = "write a Python loop of a fixed length, and keep what is finished with torch.where"
 _DRAWS_ENTROPY = (
     "draws from the operating system's randomness, as an unseeded generator does, and a program "
     "would repeat that one draw for ever"
@@ -69,7 +72,6 @@ def intercepting(
         patches.refusals()
         patches.environment(around)
         patches.einsum_plans()
-        patches.transformer_encoder(torch_layers.transformer_encoder)
         flex_attention.spell_out(patches)
         flex_attention.leave_out_blocks(patches)
         patches.as_if_compiled(recorder.answers.is_compiling)
@@ -161,13 +163,7 @@ class _Patches(TorchPatches):
 
     def _check(self, module: nn.Module, path: str) -> None:
         if has_backward_hooks(module) and torch.is_grad_enabled():
-            _refuse(self._recorder, f"has a backward hook on {path}", _HOOK_FIX)
-        if isinstance(module, nn.SyncBatchNorm) and module.training:
-            _refuse(
-                self._recorder,
-                f"has a SyncBatchNorm, {path}, but a program's statistics are each rank's own",
-                "use BatchNorm or GroupNorm there, or put it in eval mode",
-            )
+            _refuse(self._recorder, f"has a backward hook on {path}", HOOK_FIX)
 
     def regions(self) -> None:
         recorder, numbers = self._recorder, itertools.count()
@@ -205,7 +201,9 @@ class _Patches(TorchPatches):
     def refusals(self) -> None:
         def on_hooks(hooks: Any) -> None:
             if type(hooks) is not torch.autograd.graph.save_on_cpu:  # which changes no value
-                _refuse(self._recorder, "sets hooks on the tensors that autograd saves", _HOOK_FIX)
+                _refuse(
+                    self._recorder, "sets hooks on the tensors that autograd saves", _SAVING_FIX
+                )
 
         def entropy(original: Any, count: int) -> Any:
             if _draws_for_model(sys._getframe(2)):
@@ -250,7 +248,7 @@ class _Methods(TorchFunctionMode):
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._recorder, self._has_numbers = recorder, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs, name = self._recorder, kwargs or {}, getattr(func, "__name__", "")
@@ -284,13 +282,19 @@ class _Methods(TorchFunctionMode):
                     "register that kernel with torch.library.custom_op, or use torch's ops",
                     kind=LeavesTorch,
                 )
-        # What a model keeps from the compiler is often a number that it only tests or prints.
-        if name in ("item", "__format__") and recorder.answers.was_told_eager():
-            is_single = is_fake(args[0]) and (name == "item" or not args[0].dim())
-            if is_single and depends_on_data(recorder, args[0]):
-                return args[0].detach().reshape(()) if name == "item" else "?"
-        if name in ("register_hook", "register_post_accumulate_grad_hook"):
-            _refuse(recorder, "registers a hook on a gradient", _HOOK_FIX)
+        is_single = name == "item" or (name == "__format__" and not args[0].dim())
+        is_numeric = is_single and is_fake(args[0]) and args[0].dtype != torch.bool
+        if is_numeric and depends_on_data(recorder, args[0]):
+            return self._number(args[0]) if name == "item" else "?"
+        if name == "register_hook":
+            with self:
+                return functions.register_hook(recorder, *args, **kwargs)
+        if name == "register_post_accumulate_grad_hook":
+            _refuse(recorder, "registers a hook on a gradient", HOOK_FIX)
+        if name == "_pad_packed_sequence":
+            return sequences.unpack(recorder, *args)
+        if getattr(func, "namespace", "") == "higher_order":
+            _refuse(recorder, f"calls {name}, but a program has no loops", _LOOP_FIX)
         if func is torch.autograd.grad:
             return derivatives.grad(recorder, *args, **kwargs)
         if func in (torch.autograd.backward, Tensor.backward):
@@ -299,7 +303,16 @@ class _Methods(TorchFunctionMode):
             return torch.scalar_tensor(args[0], dtype=kwargs.get("dtype") or torch.int64)
         if func is Tensor.detach_:
             return torch.ops.aten.detach_(args[0])
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if self._has_numbers and is_fake(result) and getattr(Tensor, name, None) is func:
+            return as_number(result) if all(map(is_number, tensors_in(args))) else result
+        return result
+
+    def _number(self, x: Tensor) -> Tensor:
+        """What `item` gives: a scalar tensor serves in arithmetic, and can be tested."""
+        self._has_numbers = True
+        wide = at_least_fp32(x.dtype) if has_gradients(x.dtype) else torch.int64
+        return as_number(x.detach().reshape(()).to(wide, copy=True))
 
     def _data(self, tensor: Tensor) -> Tensor:
         return self._recorder.alias(tensor, tracked=False, unchecked=True)
@@ -329,7 +342,7 @@ class _GradFn:
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):
             raise AttributeError(name)
-        _refuse(self._recorder, f"reaches into autograd's graph (grad_fn.{name})", _HOOK_FIX)
+        _refuse(self._recorder, f"reaches into autograd's graph (grad_fn.{name})", HOOK_FIX)
 
 
 def _is_one_integer(args: Any, kwargs: dict[str, Any]) -> bool:

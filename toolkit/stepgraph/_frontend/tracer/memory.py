@@ -69,7 +69,7 @@ class Memory:
 
     @contextmanager
     def writing_only_new_tensors(self, function: str) -> Iterator[None]:
-        """Around a custom backward, which a program runs apart from its other nodes."""
+        """Around a custom backward or a side of a branch, which cannot be allowed an effect."""
         outer, self._barrier = self._barrier, (self._recording.mark(), function)
         try:
             yield
@@ -106,8 +106,8 @@ class Memory:
             raise refusal(f"writes into a tensor {base.locked}", "write into a clone of it")
         if self._barrier and facts(base.node).position < self._barrier[0]:
             raise refusal(
-                f"uses {self._barrier[1]}, whose backward writes into state or a saved tensor",
-                "have the backward only compute gradients",
+                f"uses {self._barrier[1]} writes into state or a tensor from outside it",
+                "have it only compute its results",
             )
         sizes = zip(value.tensor.shape, value.tensor.stride(), strict=True)
         if any(spelling(stride) == 0 and spelling(size) not in (0, 1) for size, stride in sizes):

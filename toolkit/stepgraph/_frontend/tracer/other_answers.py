@@ -82,7 +82,7 @@ def hides_questions(trace: Trace, answers: Answers, retrace: Callable[[Answers],
             "other batches than the example.",
             f"{error.fix}; or pass check=False, to take the library's compiled branch",
         ) from None
-    if len(other.checks) <= len(trace.checks) + len(answers.waived):
+    if len(other.checks) <= len((trace.likeliest or trace).checks) + len(answers.waived):
         return False
     flipped = {key: answer == (key in answers.decided) for key, answer in eager.decided.items()}
     with contextlib.suppress(StepgraphError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,6 +27,7 @@ from stepgraph._ir.nodes import reads_only_type
 from stepgraph._ir.op import is_foreign, op_name
 from stepgraph._ir.state.variables import Kind
 
+from .branches import Drawn
 from .constants import known_answer
 from .fakes import CPU, Fakes, Result, map_tensors, tensors_in
 from .memory import Memory, Value, View
@@ -55,6 +56,9 @@ class Recorder(TorchDispatchMode):
         # What each module was given and what it returned, in order.
         self.boundaries: list[tuple[str, str, Node | None]] = []
         self.checks: dict[CheckKey, tuple[Node, str]] = {}  # flags that must hold, and what to say
+        self.draws: dict[CheckKey, Drawn] = {}  # the questions that only chance answers
+        self.flipped: Collection[CheckKey] = ()  # those that get their less likely answer
+        self.first = 0  # of the current call's nodes
         self.selections = Selections(self)
         self._visits = Counter[str]()
         self.named_devices: set[torch.device] = set()
@@ -80,7 +84,8 @@ class Recorder(TorchDispatchMode):
             raise
 
     def start_call(self) -> None:
-        self.boundaries, self.checks = [], {}
+        self.boundaries, self.checks, self.draws = [], {}, {}
+        self.first = len(self.recording.nodes)
         self._visits.clear()
         self.selections.forget()
 

@@ -65,6 +65,7 @@ class Recording:
     def __init__(self, fakes: Fakes) -> None:
         self.fakes, self._graph = fakes, Graph()  # it stays empty: `position` orders the nodes
         self.where = Info()  # the module and the regions that the model is in
+        self.nodes: list[Node] = []  # all but the inputs, as they came
         self._detached: dict[Node, Node] = {}
         self._count = 0
 
@@ -137,4 +138,6 @@ class Recording:
         about.position = self._count = self._count + 1
         node = Node(self._graph, f"n{self._count}", kind, target, tuple(args), kwargs)
         node.meta["facts"] = about
+        if kind != "placeholder":
+            self.nodes.append(node)
         return node

@@ -45,7 +45,7 @@ def conditions_down_to_one(
         sizes = {**dims, **point}
         try:
             again = Fingerprints(trace_at(sizes, tracer, dimensions, answers))
-            if Fingerprints(trace, dimensions.values(sizes)).difference(again) is not None:
+            if Fingerprints(trace.likeliest or trace, dimensions.values(sizes)).difference(again):
                 return False
         except (StepgraphError, ZeroDivisionError):  # the model itself cannot take that size
             return False

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,8 +24,9 @@ from stepgraph._ir.ordering import ancestors, reachable
 from stepgraph._ir.state.host_random import random_state, set_random_state
 from stepgraph._ir.state.variables import Kind
 
-from . import unchecked_writes
-from .fakes import Fakes, same_shape, symbolic_sizes_in
+from . import layers, unchecked_writes
+from .branches import Drawn
+from .fakes import Fakes, is_number, same_shape, symbolic_sizes_in
 from .fingerprints import Fingerprints
 from .generators import generator_states, keeping_generators, set_generator_states
 from .interception import SEED_FIX, SETS_SEED, intercepting
@@ -33,6 +35,7 @@ from .python.effects import Surroundings
 from .python.places import DRAW_FIX
 from .python.questions import Answers, CheckKey
 from .python.source import line_of, line_that_causes, refusal
+from .random_branches import Merge
 from .recorder import Recorder
 from .recording import facts, gradient_targets, has_gradients
 from .state import Held, held_by
@@ -50,9 +53,12 @@ class Trace:
     bounds: dict[Any, Any] = field(default_factory=dict)  # of the sizes that depend on data
     boundaries: list[tuple[str, str, Node | None]] = field(default_factory=list)
     named_devices: set[torch.device] = field(default_factory=set)
+    nodes: list[Node] = field(default_factory=list)
+    draws: dict[CheckKey, Drawn] = field(default_factory=dict)
     # These come from calling the model twice.
     digest: dict[object, str] = field(default_factory=dict)  # equal if they compute the same
     kept_sizes: dict[str, list[Any]] = field(default_factory=dict)  # in what the first call left
+    likeliest: Trace | None = None  # where it has both sides of random branches, the call with one
 
     def results(self) -> dict[object, Node]:
         checks = {key: flag for key, (flag, _) in self.checks.items()}
@@ -87,19 +93,18 @@ class Tracer:
             with intercepting(recorder, self.model, self.around, follow=follow):
                 return self._call(recorder, feeds)
 
-        with _quiet():
+        with _quiet(), TorchPatches() as patches:
             registered = (held for held in self.state if held.kind is not Kind.CONSTANT)
             stand_ins = {id(held.tensor): recorder.hold(held).tensor for held in registered}
-            stand_ins |= TorchPatches().am_i_compiled(answers.is_compiling)
+            stand_ins |= patches.am_i_compiled(answers.is_compiling)
+            layers.replace(patches, self.model, recorder)
             with self.undoing(stand_ins | clocks.STAND_INS):
                 first = _without_draws(call)
                 if writes := recorder.memory.unchecked_writes:
                     differentiated = first.differentiated()
                     for write in writes:
                         unchecked_writes.check(write, differentiated, fakes)
-                if twice:
-                    self._check_repeats(first, call, recorder.recording.mark())
-        return first
+                return self._repeated(first, call, recorder) if twice else first
 
     @contextmanager
     def undoing(self, stand_ins: Mapping[int, Any]) -> Iterator[None]:
@@ -142,7 +147,8 @@ class Tracer:
                     raise recorder.selections.refusal(f"returns {name!r}, whose size", "")
                 trace.outputs[name] = recorder.recording.outside_no_grad(recorder.read(tensor))
             trace.writes = self._writes(recorder)
-        trace.state = dict(recorder.inputs)
+        trace.state, trace.draws = dict(recorder.inputs), recorder.draws
+        trace.nodes = recorder.recording.nodes[recorder.first :]
         return trace
 
     def _check_feed_names(self, inputs: Mapping[str, Tensor]) -> None:
@@ -173,7 +179,7 @@ class Tracer:
                 raise refusal(
                     f"reads {held.name} into Python and also changes it, and a static program "
                     "would keep what it was during export",
-                    "stay with tensors: torch.where to branch",
+                    "stay with tensors: torch.cond or torch.where to branch",
                     recorder.asked_at[held],
                 )
             if held.kind is Kind.PARAMETER and value.tensor.requires_grad != held.trainable:
@@ -185,21 +191,29 @@ class Tracer:
                 recorder.hold(held)
         return writes
 
-    def _check_repeats(self, first: Trace, call: Callable[..., Trace], start: int) -> None:
+    def _repeated(self, first: Trace, call: Callable[..., Trace], recorder: Recorder) -> Trace:
         """A cache that the first call fills is harmless; a counter or a carried tensor is not."""
+        start = recorder.recording.mark()
         self.around.enter_new_objects()
         between = self.around.snapshot()
         left = [(p.label(key), between[p].get(key, ABSENT)) for p, key in self.around.changes()]
         first.kept_sizes = {name: sizes for name, x in left if (sizes := symbolic_sizes_in(x))}
-        second = _without_draws(call)
-        if change := next(self.around.changes(between), None):
-            place, key = change
-            entries = place.read()
-            raise refusal(
-                f"changes {place.label(key)} on every call, and a program runs no Python",
-                place.access.fix,
-                line_that_causes(lambda: bool(place.changed_keys(entries)), call),
-            )
+
+        def again(flipped: Collection[CheckKey] = ()) -> Trace:
+            recorder.flipped = flipped
+            trace = _without_draws(call)
+            if change := next(self.around.changes(between), None):
+                place, key = change
+                entries = place.read()
+                raise refusal(
+                    f"changes {place.label(key)} on {'some calls' if flipped else 'every call'}, "
+                    "and a program runs no Python",
+                    place.access.fix,
+                    line_that_causes(lambda: bool(place.changed_keys(entries)), call),
+                )
+            return trace
+
+        second = again()
         names = listing(dict.fromkeys(name for name, _ in left))
         for node in ancestors(second.results().values()):
             if facts(node).position < start and node.op != "placeholder" and is_random(node):
@@ -224,6 +238,11 @@ class Tracer:
                 "the model once before export if it only sets itself up",
                 facts(difference).info.source or None,
             )
+        if not second.draws:
+            return first
+        Merge(recorder, second).run(again)
+        second.digest = Fingerprints(second).summary()
+        return dataclasses.replace(second, kept_sizes=first.kept_sizes, likeliest=first)
 
 
 def _without_draws(call: Callable[..., Trace]) -> Trace:
@@ -283,6 +302,7 @@ def named_outputs(result: Any) -> dict[str, Tensor]:
         result = result._asdict()
     entries = result.items() if isinstance(result, Mapping) else ()
     outputs = {name: value for name, value in entries if isinstance(value, Tensor)}
+    outputs = {name: x for name, x in outputs.items() if not is_number(x)}
     if not outputs:
         raise StepgraphError(
             f"The model returns {a_kind(result)}, which is neither a tensor nor a "

@@ -1,4 +1,4 @@
-"""Sample inputs of the ops of tensor parallelism, as they work on one rank."""
+"""Sample inputs of the ops that cross ranks, as they work on one rank."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from torch import Tensor
 from stepgraph._ops.samples import Sample, randn, samples
 
 from . import tensor_parallel as borders
+from .statistics import sum_over_ranks
 from .vocabulary import sharded_cross_entropy, sharded_embedding
 
 
+@samples(sum_over_ranks, reference=lambda x: x)
 @samples(borders.enter_region, reference=lambda x: x)
 def _entering(dtype: torch.dtype) -> Iterator[Sample]:
     yield Sample(randn(dtype, 3, 8))

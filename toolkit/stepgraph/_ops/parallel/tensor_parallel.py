@@ -44,7 +44,7 @@ class _Border(torch.autograd.Function):
         return ctx.backward_map(cotangent), None, None
 
 
-def _crossing(x: Tensor, forward: Map, backward: Map) -> Tensor:
+def crossing(x: Tensor, forward: Map, backward: Map) -> Tensor:
     result: Tensor = _Border.apply(x, forward, backward)
     return result
 
@@ -68,13 +68,13 @@ def _joined(part: Tensor, mesh: Mesh, shard: Shard) -> Tensor:
 @op()
 def enter_region(context: Context, x: Tensor) -> Tensor:
     """`x` itself. Each rank's use of it gives only a term of its gradient."""
-    return _crossing(x, Tensor.detach, _summed(context.mesh))
+    return crossing(x, Tensor.detach, _summed(context.mesh))
 
 
 @op()
 def leave_region(context: Context, term: Tensor, bias: Tensor | None = None) -> Tensor:
     """The sum of the ranks' terms, plus `bias` once."""
-    total = _crossing(term, _summed(context.mesh), Tensor.detach)
+    total = crossing(term, _summed(context.mesh), Tensor.detach)
     return total if bias is None else total + bias.to(total.dtype)
 
 
@@ -83,7 +83,7 @@ def take_part(
     context: Context, whole: Tensor, dim: int, block: int, sections: Sequence[int] = ()
 ) -> Tensor:
     mesh, shard = context.mesh, Shard(dim, block, whole.shape[dim], tuple(sections))
-    return _crossing(
+    return crossing(
         whole,
         lambda x: own_part(x, mesh, dim, block, sections).clone(
             memory_format=torch.contiguous_format
@@ -97,7 +97,7 @@ def join_parts(
     context: Context, part: Tensor, dim: int, block: int, length: int, sections: Sequence[int] = ()
 ) -> Tensor:
     mesh = context.mesh
-    return _crossing(
+    return crossing(
         part,
         lambda x: _joined(x, mesh, Shard(dim, block, length, tuple(sections))),
         lambda cotangent: own_part(cotangent, mesh, dim, block, sections),

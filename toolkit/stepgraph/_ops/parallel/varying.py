@@ -13,12 +13,14 @@ from stepgraph._ir.parallel.mesh import TENSOR, Mesh, data_axis
 from stepgraph._ir.parallel.placement import Partial, Placements, Varying
 from stepgraph._ops.optim import flat, gradients
 
+from .statistics import sum_over_ranks
+
 
 def joins_data_ranks(node: Node) -> bool:
     """Whether it is a collective whose result is the same on all data ranks."""
     if node.target is flat.from_first_rank:
         return str(node.args[1]) != TENSOR
-    return node.target in (gradients.all_reduce, flat.reduce_scatter)
+    return node.target in (gradients.all_reduce, flat.reduce_scatter, sum_over_ranks)
 
 
 def bound_placements(body: Body, mesh: Mesh) -> dict[str, Placements]:

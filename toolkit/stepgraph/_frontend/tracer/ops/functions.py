@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,10 +14,10 @@ from torch.fx.node import map_arg
 
 from stepgraph._compat.custom_gradients import Function
 from stepgraph._frontend.tracer.fakes import Result
-from stepgraph._frontend.tracer.python.source import refusal
-from stepgraph._frontend.tracer.recording import facts, has_gradients, result_of
+from stepgraph._frontend.tracer.python.source import current_line, refusal
+from stepgraph._frontend.tracer.recording import carries_gradient, facts, has_gradients, result_of
 from stepgraph._ir.builtin import cast
-from stepgraph._ir.nodes import Info
+from stepgraph._ir.nodes import Info, is_item, operand
 from stepgraph._ir.op import op_name
 from stepgraph._ir.ordering import inputs_first
 from stepgraph._ops.custom_gradient import custom_gradient
@@ -24,6 +25,9 @@ from stepgraph._ops.steps import step_name
 
 if TYPE_CHECKING:
     from stepgraph._frontend.tracer.recorder import Recorder
+
+
+HOOK_FIX = "change the gradient in an autograd Function, which is kept, or in a pass"
 
 
 class _Context:
@@ -78,6 +82,30 @@ def apply(recorder: Recorder, function: Function, *args: Any, **kwargs: Any) -> 
     return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
 
+def register_hook(recorder: Recorder, tensor: Tensor, hook: Callable[[Tensor], Any]) -> Any:
+    """The hook becomes the backward of a Function, through which all later ops read the tensor."""
+
+    def refuse(what: str, fix: str = HOOK_FIX) -> NoReturn:
+        with recorder.working():
+            raise refusal(what, fix, line)
+
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        if (changed := hook(gradient)) is None:
+            fix = "take it out, and fetch a module's gradient by its name"
+            refuse("has a hook that only looks at a gradient, and a program runs no Python", fix)
+        return changed
+
+    with recorder.working():
+        node, value, line = recorder.read(tensor), recorder.value(tensor), current_line()
+    is_hooked = is_item(node) and operand(node).target is custom_gradient
+    if node.op == "placeholder" or is_hooked or any(map(carries_gradient, node.users)):
+        refuse("registers a hook on a gradient of a parameter, or of a tensor that is in use")
+    hooked = apply(recorder, Function("a hook", lambda _, x: x, None, backward), tensor)
+    with recorder.working():
+        value.node = recorder.read(hooked)
+    return SimpleNamespace(remove=lambda: refuse("removes a hook on a gradient"))
+
+
 def _differentiable(value: Any) -> bool:
     return isinstance(value, Tensor) and has_gradients(value.dtype)
 
@@ -109,7 +137,7 @@ def _attach(
     if not live:
         return attached
     start = recording.mark()
-    with recorder.memory.writing_only_new_tensors(function.name):
+    with recorder.memory.writing_only_new_tensors(f"{function.name}, whose backward"):
         cotangents, gradients = _trace_backward(recorder, function, ctx, args, outputs, live)
     gradients = {i: node for i, node in gradients.items() if i in inputs}
     if not gradients:

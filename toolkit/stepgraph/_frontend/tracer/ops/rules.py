@@ -18,14 +18,15 @@ from stepgraph._compat.dispatch import by_name, is_composite
 from stepgraph._compat.fakes import without_guards
 from stepgraph._compat.overloads import OpOverload, is_mutable, parameters, qualified_name, results
 from stepgraph._compat.recording import example_of
+from stepgraph._frontend.tracer.branches import require
 from stepgraph._frontend.tracer.fakes import same_shape, spelling
 from stepgraph._frontend.tracer.python.questions import Question
-from stepgraph._frontend.tracer.python.source import current_place, refusal
+from stepgraph._frontend.tracer.python.source import refusal
 from stepgraph._frontend.tracer.recording import facts
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.op import op_name
 
-from . import functions
+from . import functions, sequences
 from .mutation import run_functionally
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 Rule = Callable[..., Any]
-_RULES: dict[str, Rule] = {}
+_RULES: dict[str, Rule] = {f"aten::{name}": rule for name, rule in sequences.RULES.items()}
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:
@@ -115,9 +116,7 @@ def _ignored(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> N
 
 @_rule("_assert_async")
 def _assertion(recorder: Recorder, op: OpOverload, flag: Tensor, message: str = "") -> None:
-    place = current_place()
-    said = f"An assertion at {place} fails{f': {message}' if message else '.'}"
-    recorder.checks[recorder.next_check(place)] = recorder.read(flag != 0), said
+    require(recorder, flag != 0, message)
 
 
 @_rule("_is_all_true", "_is_any_true")
@@ -142,7 +141,23 @@ def _masked_scatter(
     return torch.where(flags.unsqueeze(1), taken, x.reshape(-1, width)).reshape(x.shape)
 
 
-@_rule("as_strided", "as_strided_", "resize_", "resize_as_", "set_")
+@_rule("as_strided")
+def _as_strided(recorder: Recorder, op: OpOverload, x: Tensor, shape: Any, *layout: Any) -> Any:
+    """As a gather from the elements in eager's order, which passes may change."""
+    order = sorted(range(x.dim()), key=lambda dim: -example_of(x.stride(dim)))
+    strides, offset, stored = layout[0], (*layout, None)[1], x.permute(order)
+    if not stored.is_contiguous() or (offset is not None and recorder.value(x).parent):
+        return _raw_memory(recorder, op)
+    index = torch.full((), offset or 0)
+    for size, stride in zip(shape, strides, strict=True):
+        index = index.unsqueeze(-1) + torch.arange(size) * stride
+    gathered = stored.flatten()[index]
+    for tensor in (x, gathered):
+        recorder.value(tensor).base.locked = "that as_strided has made a view of"
+    return gathered
+
+
+@_rule("as_strided_", "resize_", "resize_as_", "set_")
 def _raw_memory(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     raise refusal(
         f"calls {op_name(op)}, which depends on how a tensor lies in memory; passes change that",
@@ -272,10 +287,10 @@ def _overwrite(recorder: Recorder, op: OpOverload, x: Tensor, new: Any = 0, *_: 
 def _index_put(
     recorder: Recorder, op: OpOverload, x: Tensor, indices: Any, new: Tensor, add: bool = False
 ) -> Any:
-    """`x[mask] = number` as a `where`, which never waits for the mask to reach the host."""
+    """`x[mask] = number`, or `= row`, as a `where`, which never waits for the host."""
     *skipped, mask = indices
     is_mask = mask is not None and mask.dtype == torch.bool and all(i is None for i in skipped)
-    if add or new.dim() or not is_mask:
+    if add or not is_mask or new.dim() > x.dim() - len(skipped) - mask.dim():
         return NotImplemented
     for _ in range(x.dim() - len(skipped) - mask.dim()):
         mask = mask.unsqueeze(-1)

@@ -19,6 +19,7 @@ from torch.fx import Node
 
 from stepgraph._compat.dispatch import by_name
 from stepgraph._compat.fakes import expression_of, guards_of
+from stepgraph._compat.recording import unified
 from stepgraph._frontend.tracer.branches import on_example
 from stepgraph._frontend.tracer.fakes import spelling
 from stepgraph._frontend.tracer.python.source import current_line, current_place, refusal
@@ -115,7 +116,9 @@ class Selections:
 
     def finish(self) -> None:
         """At the end of a call: what ops have taken for equal must be so in every run."""
-        for guard in guards_of(self._recorder.fakes.mode) if self._made else ():
+        fakes = self._recorder.fakes
+        fakes.bounds.update({s: unified(fakes.mode, bound) for s, bound in fakes.bounds.items()})
+        for guard in guards_of(fakes.mode) if self._made else ():
             symbols = sorted(guard.free_symbols & self._made.keys(), key=str)
             if symbols and isinstance(guard, sympy.Eq) and (guard.lhs - guard.rhs).is_polynomial():
                 self._require(guard, True, self._made[symbols[0]].place)

@@ -28,7 +28,7 @@ from stepgraph._compat.hooks import BUFFERS, CHILDREN, PARAMETERS
 from stepgraph._compat.overloads import OP_HANDLES
 from stepgraph._compat.patches import ABSENT, unpatched
 from stepgraph._compat.recording import without_modes
-from stepgraph._frontend.tracer.fakes import spelling
+from stepgraph._frontend.tracer.fakes import is_number, spelling
 from stepgraph._frontend.tracer.generators import generator_states
 from stepgraph._ir.symbolic import SYMBOLIC
 
@@ -350,8 +350,10 @@ def _same(a: Any, b: Any) -> bool:
 
 def _alike(old: Any, new: Any, depth: int = 8) -> bool:
     """Equal, if any tensor counts as equal to any other: the graph shows what tensors hold."""
-    if old is new or not depth or (is_a(old, Tensor) and is_a(new, Tensor)):
+    if old is new or not depth:
         return True
+    if is_a(old, Tensor) and is_a(new, Tensor):
+        return not is_number(new)
     if is_a(old, (*PLAIN, *SYMBOLIC)) and is_a(new, (*PLAIN, *SYMBOLIC)):
         return bool(spelling(old) == spelling(new))
     if type(old) is not type(new):

@@ -57,10 +57,6 @@ class Answers:
         changed = self.changed.union(found)
         return Answers(self.device, self.example, changed, {**self.asked}) if found else None
 
-    def was_told_eager(self) -> bool:
-        told_own = Question.COMPILING in self.asked.keys() - self.changed
-        return told_own or Question.LIBRARY_COMPILING in self.changed
-
     def is_first(self, question: Question) -> bool:
         """Whether the question gets its first answer."""
         if question not in self.asked:
