@@ -110,6 +110,16 @@ def test_training_equals_eager(on_ranks, tmp_path, layout):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["experts", "experts-tensor"])
+def test_sharded_parameters_on_four_ranks_equal_eager(on_ranks, tmp_path, layout):
+    program = training(layout).apply(P.ShardParameters())
+    assert "whole" not in program.history[-1]
+    weights, _ = on_ranks(4, trained, program, "cpu", "lowered", tmp_path)[-1]
+    expected = trained_eagerly(8 // ranks_of(layout))
+    torch.testing.assert_close(weights, dict(expected), atol=2e-5, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["experts", "experts-tensor"])
 def test_compiled_gloo_ranks_equal_eager(on_ranks, tmp_path, layout):
     assert_trains_as_eager(on_ranks, tmp_path, layout, "fp32", "cpu", "compiled")
 

@@ -290,3 +290,52 @@ def test_it_fuses_the_optimizer_itself_and_says_what_stays_whole():
     for fused, words in (({"shard": False}, "shard=False"), ({"group_size": 4}, "only one")):
         passes = P.FuseOptimizer(**fused), P.ShardParameters(group_size=2)
         assert words in error_of(plain.apply, *passes)
+
+
+def decoder_steps(name):
+    """A recipe without the pass and with it, on a Llama that is exported without values."""
+    hf, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_key_value_heads": 2}
+    config = hf.LlamaConfig(
+        **sizes, vocab_size=WORDS, num_attention_heads=4, num_hidden_layers=2, use_cache=False
+    )
+    with torch.device("meta"):
+        llama = hf.LlamaForCausalLM(config)
+    llama = peft.get_peft_model(llama, peft.LoraConfig(r=4)) if name == "quantized" else llama
+    first = [P.QuantizeFrozen()] * (name == "quantized")
+    narrow = [P.Float8(min_width=16)] * (name == "float8")
+    optimizer = P.AdamW(0.01, eps=1e-3, state="int8" if name == "small state" else "fp32")
+    passes = P.training(optimizer, precision="bf16", max_norm=1.0)
+    forward = sg.export(llama, padded(0, 0)).with_state(drawn)
+    whole = forward.apply(
+        *first, passes[0], *narrow, *passes[1:-1], P.FuseOptimizer(bucket_mb=2**-6)
+    )
+    return whole, whole.apply(P.ShardParameters())
+
+
+def drawn(name, shape, dtype):
+    return 0.1 * torch.randn(shape) + ("norm" in name)
+
+
+def padded(run, share):
+    ids = torch.randint(WORDS, (2 + share, 8), generator=torch.Generator().manual_seed(run))
+    mask = (torch.arange(8) < 4 + 2 * torch.arange(len(ids))[:, None]).long()
+    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+
+
+def states_after_training(programs):
+    executors = [sg.Executor(program, device="cpu", backend="lowered") for program in programs]
+    for exe in executors:
+        for run in range(2):
+            exe.run(padded(run, rank()))
+    return [state(exe) for exe in executors]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["small state", "quantized", "float8"])
+def test_fewer_bits_train_to_the_same_bits_as_without_the_pass(on_ranks, name):
+    programs = decoder_steps(name)
+    assert programs[1].op_counts()["float8_linear"] or name != "float8"
+    whole, sharded = on_ranks(2, states_after_training, programs)[0]
+    assert whole["@step"] == 2
+    assert_identical(sharded, whole)

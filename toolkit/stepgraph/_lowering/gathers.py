@@ -134,8 +134,8 @@ def member_views(
     return views
 
 
-def plan_gathers(schedule: Schedule, context: Context) -> dict[Node, list[Unit]]:
-    """The gathers that start just before each node."""
+def plan_gathers(schedule: Schedule, context: Context) -> dict[Node, list[tuple[Unit, Node]]]:
+    """The gathers that start just before each node, each with the first node that it is for."""
     places, nodes = sharded_members(context, schedule.inputs.values()), schedule.nodes
     weights = {node: places[n].unit for node, n in schedule.inputs.items() if n in places}
     forms = forms_of(weights, nodes)
@@ -152,10 +152,10 @@ def plan_gathers(schedule: Schedule, context: Context) -> dict[Node, list[Unit]]
             last_read[unit] = position
         updated |= dict.fromkeys(schedule.overwritten.get(node, ()), position)
     needs.sort(key=lambda need: need[0])
-    starts: dict[Node, list[Unit]] = {}
-    for index, (_, earliest, unit) in enumerate(needs):
+    starts: dict[Node, list[tuple[Unit, Node]]] = {}
+    for index, (needed, earliest, unit) in enumerate(needs):
         position = max(earliest, needs[max(index - _AHEAD, 0)][0])
-        starts.setdefault(nodes[position], []).append(unit)
+        starts.setdefault(nodes[position], []).append((unit, nodes[needed]))
     return starts
 
 

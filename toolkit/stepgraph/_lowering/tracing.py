@@ -87,8 +87,8 @@ class _Tracer:
         results = {node: self._owned(node) for node in schedule.inputs if node in wanted}
         gathers = plan_gathers(schedule, self._lowered.context)
         for node in schedule.nodes:
-            for unit in gathers.get(node, ()):
-                about = dataclasses.replace(info(node), name="")
+            for unit, reader in gathers.get(node, ()):
+                about = dataclasses.replace(info(reader), name="")
                 start = self._emit(about, start_gather, inputs[unit.buffer], *unit)
                 start.meta["origin"] = _GATHER
             values[node] = self._lower(node)

@@ -174,16 +174,17 @@ class Executor:
     def state_dict(self, *, frozen: bool = True) -> dict[str, Tensor]:
         """A copy of the weights and buffers, as `model.load_state_dict` takes them. Collective.
 
-        `frozen=False` leaves out those that training does not change. Quantized weights come as
-        floats on the CPU, since together they may not fit the GPU.
+        `frozen=False` leaves out those that training does not change. After ShardParameters all
+        come on the CPU, since together they may not fit the GPU; so do quantized ones, as floats.
         """
         state, left_out = {}, set() if frozen else contents.frozen(self._body)
+        is_large = self._body.gathers_weights()
         with self._reading("state_dict()"), self._communicator.together("state_dict()"):
             self._collective_check.between_runs(wait=True)
             for name, variable in self._body.variables.items():
                 if variable.keys and name not in left_out:
                     value = self._scope[name].to(variable.model_dtype or variable.type.dtype)
-                    value = value.cpu() if variable.quantization else value
+                    value = value.cpu() if is_large or variable.quantization else value
                     state.update(dict.fromkeys(variable.keys, value))
         return state | self._program._extra_state()
 
