@@ -152,3 +152,15 @@ def test_nothing_selected():
 def test_what_a_selection_cannot_do(fn, message):
     with pytest.raises(sg.StepgraphError, match=f"{message}.* selection at test_data_dependence"):
         sg.export(Toy(), rows(3), fn=fn)
+
+
+def test_equal_masks_on_several_lines_give_the_same_checks_in_each_call():
+    def loss(model, x, y, mask):
+        logits = model(x)[mask != 0]
+        labels = y[mask != 0]
+        return F.cross_entropy(logits, labels)
+
+    model, y = torch.nn.Linear(4, 5), torch.randint(5, (2, 6))
+    feed = {"x": torch.randn(2, 6, 4), "y": y, "mask": torch.arange(12).reshape(2, 6) % 3}
+    found = sg.Executor(sg.export(model, feed, fn=loss), device="cpu").run(feed)
+    torch.testing.assert_close(found["loss"], loss(model, **feed))

@@ -119,7 +119,7 @@ class Selections:
         fakes = self._recorder.fakes
         fakes.bounds.update({s: unified(fakes.mode, bound) for s, bound in fakes.bounds.items()})
         for guard in guards_of(fakes.mode) if self._made else ():
-            symbols = sorted(guard.free_symbols & self._made.keys(), key=str)
+            symbols = [symbol for symbol in self._made if symbol in guard.free_symbols]
             if symbols and isinstance(guard, sympy.Eq) and (guard.lhs - guard.rhs).is_polynomial():
                 self._require(guard, True, self._made[symbols[0]].place)
 
