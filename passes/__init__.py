@@ -15,6 +15,7 @@ from ._fusion.fuse_patterns import FusePatterns
 from ._gradients.all_reduce import AllReduce
 from ._gradients.clip import ClipByGlobalNorm
 from ._gradients.gradient_merge import GradientMerge
+from ._memory.fit_memory import FitMemory
 from ._memory.recompute import Recompute
 from ._optimizers.fuse_optimizer import FuseOptimizer
 from ._optimizers.muon import Muon
@@ -40,6 +41,7 @@ __all__ = [
     "ClipByGlobalNorm",
     "ExpertParallel",
     "FeedGradients",
+    "FitMemory",
     "Float8",
     "FuseAdapters",
     "FuseAttention",

@@ -1,5 +1,9 @@
 from __future__ import annotations
 
+import os
+
+import torch.distributed as dist
+
 from stepgraph.ir import Pass, Phase
 from stepgraph.passes._calls import explaining_calls
 
@@ -15,6 +19,7 @@ from ._fusion.fuse_patterns import FusePatterns, any_op_has_a_pattern
 from ._gradients.all_reduce import AllReduce
 from ._gradients.clip import ClipByGlobalNorm
 from ._gradients.gradient_merge import GradientMerge
+from ._memory.fit_memory import FitMemory
 from ._memory.recompute import Recompute
 from ._optimizers.fuse_optimizer import FuseOptimizer
 from ._options import Patterns, refuse
@@ -38,13 +43,15 @@ def training(
     freeze: Patterns = (),
     recompute: Patterns = (),
     shard_parameters: bool = False,
+    memory: float | None = None,
 ) -> list[Pass]:
     """The passes that turn a forward program into a fast training step, in order.
 
     `precision` is "fp32", "bf16", "fp16", which brings a dynamic loss scale, or "fp8", which is
     bf16 with Float8. `weight` and `freeze` go to Backward, and the module patterns `recompute` to
     Recompute. With the default weight, merged runs and ranks equal one large batch; None takes the
-    mean of their means. The result is a plain list, to apply as it is or to edit.
+    mean of their means. `memory` is FitMemory's budget in GiB.
+    The result is a plain list, to apply as it is or to edit.
     """
     if precision not in ("fp32", "bf16", "fp16", "fp8"):
         refuse("training", "precision", precision, "'fp32', 'bf16', 'fp16' or 'fp8'")
@@ -75,5 +82,10 @@ def training(
         optimizer,
         FuseOptimizer(),
         ShardParameters() if shard_parameters else None,
+        FitMemory(memory, ranks=_launched_ranks()) if memory is not None else None,
     ]
     return [chosen for chosen in passes if chosen]
+
+
+def _launched_ranks() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))

@@ -244,7 +244,9 @@ FIELDS = {
     "Remark": "layer module='' source='' op='' reason=''",
     "Body": "graph feeds={} variables={} buffers={} values={} example={} initializers={} "
     "dims={} conditions=() "
-    "axes={} loss=None every=1 reduced=False history=() checked='' extra_state={} modules={}",
+    "axes={} loss=None every=1 reduced=False budget=None "
+    "history=() checked='' extra_state={} modules={}",
+    "Budget": "nbytes binding=True",
     "Document": "program baseline=None",
     "FlatBuffer": "name dtype members placements={} whole=False",
     "Info": "role='forward' name='' module='' source='' site='' full_precision=False "

@@ -16,7 +16,7 @@ from stepgraph._rewrite.rules import Outcome
 from stepgraph._compat.overloads import OpOverload, OpOverloadPacket
 
 # A program's data
-from stepgraph._ir.body import SEED, SKIP, WEIGHT, Body, Phase, Table, in_update, table_of
+from stepgraph._ir.body import SEED, SKIP, WEIGHT, Body, Budget, Phase, Table, in_update, table_of
 from ._ir.parallel.mesh import DATA, EXPERT, NODE, TENSOR, data_axis
 from ._ir.parallel.placement import FlatShard, OnRank, Partial, Placements, Shard
 from ._ir.state.quantization import SCALE_DTYPES, Quantization

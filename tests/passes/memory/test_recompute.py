@@ -7,15 +7,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph.passes._memory import recompute
 from tests.support.lowering import assert_runs_as_the_reference
+from tests.support.memory import PeakBytes
 
 
 class Block(nn.Module):
@@ -146,24 +144,6 @@ def test_buffers_are_written_once_and_read_as_the_forward_read_them():
         model(batch["x"]).square().mean().backward()
         optimizer.step()
     torch.testing.assert_close(exe.state_dict(), model.state_dict())
-
-
-class PeakBytes(TorchDispatchMode):
-    """The most memory that the results of ops held at once."""
-
-    peak = 0
-
-    def __enter__(self):
-        self._live = {}
-        return super().__enter__()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        self._live = {ref: size for ref, size in self._live.items() if not ref.expired()}
-        for storage in (t.untyped_storage() for t in tree_leaves(result) if torch.is_tensor(t)):
-            self._live[StorageWeakRef(storage)] = storage.nbytes()
-        self.peak = max(self.peak, sum(self._live.values()))
-        return result
 
 
 def peak_bytes(program):

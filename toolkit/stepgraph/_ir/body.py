@@ -72,6 +72,14 @@ class Applied:
         return f"{self.text}: {self.note}" if self.note else self.text
 
 
+@dataclass(frozen=True)
+class Budget:
+    """The GPU memory that one rank may take. Lowering meets it, for the sizes of each run."""
+
+    nbytes: int
+    binding: bool = True  # whether a run that cannot meet it is refused
+
+
 @dataclass
 class Body:
     """Placeholders read feeds and state as they are when a run starts; the graph is functional.
@@ -92,6 +100,7 @@ class Body:
     loss: str | None = None  # the output that Backward differentiates
     every: int = 1
     reduced: bool = False  # the current gradients are the same on all data ranks
+    budget: Budget | None = None
     history: tuple[Applied, ...] = ()
     checked: str = ""  # a sentence on how export held it against the model
     extra_state: dict[str, str] = field(default_factory=dict)  # state_dict key -> JSON

@@ -96,6 +96,7 @@ class _Printer:
         lines = wrapped("feed", [f"{name}: {type}" for name, type in body.feeds.items()])
         lines += wrapped("where", [str(condition) for condition in body.conditions])
         lines += wrapped("mesh", [f"{axis}={size}" for axis, size in body.axes.items()])
+        lines += wrapped("memory", [f"{body.budget.nbytes:,} bytes"] if body.budget else [])
         for kind in Kind:
             found = [variable for variable in body.variables.values() if variable.kind is kind]
             lines += wrapped(kind.value, [_declaration(variable) for variable in found])

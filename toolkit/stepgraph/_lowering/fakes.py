@@ -32,13 +32,15 @@ class Fakes:
         self.symbols = {
             n: size for n, size in self.world.dims.items() if isinstance(size, SYMBOLIC)
         }
+        self.limits: list[Size] = []  # what passes take for granted about the symbols
         self._literals: dict[Any, Any] = {}
         self._inferred: dict[Hashable, Any] = {}
 
     def assumptions(self) -> list[Size]:
         """What all that has been traced or compiled so far takes for granted about the sizes."""
         fixed = ((n, size) for n, size in self.world.dims.items() if n not in self.symbols)
-        return [Size(f"{name} == {size}") for name, size in fixed] + self.world.assumptions()
+        equal = [Size(f"{name} == {size}") for name, size in fixed]
+        return equal + self.limits + self.world.assumptions()
 
     def tensor(self, type: StridedType) -> Tensor:
         shape, strides = ([self.size(n) for n in sizes] for sizes in (type.shape, type.strides))

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import operator
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
+from stepgraph._ir.body import Budget
 from stepgraph._ir.context import Context
 from stepgraph._ir.nodes import Info, info, is_item, items, operand
 
@@ -24,6 +27,7 @@ class Origin:
 
     op: str
     kernel: str = ""  # the implementation that serves it, and why others do not
+    node: Node | None = None  # for an op of the forward, its node in the program
 
 
 class LoweredGraph:
@@ -39,6 +43,23 @@ class LoweredGraph:
         # For each input that is a plain stretch of a flat buffer: that buffer, and the offset.
         self.places: Mapping[Node, tuple[Node, int]] = {}
         self.history: list[str] = []
+        self.budget: Budget | None = None
+        self.feeds: Collection[str] = ()
+        self.state_bytes: Mapping[str, int] = {}  # of all that the rank holds, read or not
+
+    def copy(self) -> tuple[LoweredGraph, dict[Node, Node]]:
+        """One to try an edit on, and its node for each of ours."""
+        other, copies = copy.copy(self), dict[Node, Node]()
+        other.graph, other.history = Graph(), list(self.history)
+        for node in self.graph.nodes:
+            args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+            made = copies[node] = other.graph.create_node(
+                node.op, node.target, args, kwargs, "copy"
+            )
+            made.meta.update(node.meta)
+            typed(made, node.meta["type"])
+        other.places = {copies[n]: (copies[flat], at) for n, (flat, at) in self.places.items()}
+        return other, copies
 
     @property
     def nodes(self) -> list[Node]:

@@ -17,12 +17,14 @@ from torch import Tensor
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.state.variables import sizes_of
 from stepgraph._rewrite.passes import NOTHING_TO_DO, collecting_once
 
 from . import passes as passes  # importing them registers them
 from .fakes import Fakes
 from .gathers import Unit, member_views, sharded_members
 from .graph import LoweredGraph
+from .memory import budget as budget
 from .registry import LOWERED_PASSES, SWITCH, in_order
 from .schedule import Schedule
 from .tracing import trace
@@ -44,6 +46,8 @@ def expand(
     where it can be. Of the `state` it reads only the layouts."""
     fakes = Fakes(context.device, context.dims, symbols)
     graph = LoweredGraph(dataclasses.replace(context, kernels={}), fakes, list(schedule.fetches))
+    graph.budget, graph.feeds = body.budget, body.feeds.keys()
+    graph.state_bytes = sizes_of(state, body.buffers)
     names = dict.fromkeys(schedule.input_names)
     holders = {name: flat for name, flat in body.buffers.items() if names.keys() & flat.members}
     names |= dict.fromkeys(holders)

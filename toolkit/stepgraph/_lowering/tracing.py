@@ -150,7 +150,7 @@ class _Tracer:
         copies = {i: self._values[source] for i, source in zip(found.inputs, sources, strict=True)}
         if wrt:
             self._pending[node] = found, copies
-        return self._copy(found, copies, node, Origin(op_name(node.target), found.kernel))
+        return self._copy(found, copies, node, Origin(op_name(node.target), found.kernel, node))
 
     def _trace_forward(self, node: Node, wrt: Sequence[Node]) -> _Trace:
         whole = self._lowered.context

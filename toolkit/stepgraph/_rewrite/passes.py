@@ -187,4 +187,5 @@ def _structure(body: Body) -> list[Any]:
     index = {node: position for position, node in enumerate(body.graph.nodes)}
     nodes = [(n.target, map_arg((n.args, n.kwargs), lambda a: (index[a],))) for n in index]
     values = {name: id(value) for name, value in body.values.items()}
-    return [values, body.variables, body.buffers, body.every, body.axes, body.reduced, nodes]
+    settings = body.every, body.axes, body.reduced, body.budget
+    return [values, body.variables, body.buffers, settings, nodes]

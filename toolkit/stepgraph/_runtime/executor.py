@@ -37,6 +37,7 @@ from .feeds import checked_feeds, on_device
 from .module_outputs import fetch_modules, names_a_module
 from .monitor import Monitor
 from .nonfinite import Nonfinite, find_nonfinite
+from .out_of_memory import advice, room_on
 from .randomness import generator_kept, rank_stream
 from .scope import Scope
 from .sizing import Sizer
@@ -82,7 +83,13 @@ class Executor:
         check_float8(self._body, self._device)
         backend = usable_backend(backend, self._body, self._device)
         self._scope = Scope() if scope is None else scope
-        with failures.reading("Executor()"), self._running(), self._scope._admitting():
+        self._advice: dict[str, str] = {}
+        with (
+            failures.advising(lambda: self._advise(None)),
+            failures.reading("Executor()"),
+            self._running(),
+            self._scope._admitting(),
+        ):
             self._world = groups.join_world(self._device, timeout)
             self._communicator = Communicator(self._world)
             with self._communicator.explained("Executor()"):
@@ -145,7 +152,11 @@ class Executor:
             with self._rehearsing("run()", feed) as (feeds, context):
                 of_modules = fetch_modules(baseline, modules, feeds, scope, context)
         outputs = [source for source in sources.values() if source in self._outputs]
-        with self._changing("run()"), self._communicator.explained("run()"):
+        with (
+            failures.advising(lambda: self._advise(feed)),
+            self._changing("run()"),
+            self._communicator.explained("run()"),
+        ):
             tensors, dims = checked_feeds(body, feed)
             due = body.every == 1 or scope._merged_runs + 1 >= body.every
             results = self._execute(Blocks.BOTH if due else Blocks.STEP, outputs, tensors, dims)
@@ -274,6 +285,15 @@ class Executor:
 
     def _allocate(self, body: Body, context: Context) -> DistributedStorage:
         return DistributedStorage(body, context, self._communicator)
+
+    def _advise(self, feed: Mapping[str, Any] | None) -> str:
+        """It takes seconds, and a caller may try one size many times."""
+        body, storage = self._program._body, vars(self).get("_storage")
+        key = repr(feed and checked_feeds(body, feed)[1])
+        if key not in self._advice:
+            room = room_on(self._device, storage.nbytes if storage else 0)
+            self._advice[key] = advice(body, feed, self._mesh.world_size, room)
+        return self._advice[key]
 
     def _release(self) -> None:
         """The process group is about to end."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -19,7 +19,8 @@ from .storage import Storage
 # CUDA itself, cuBLAS, cuDNN and the CPU's allocator raise plain RuntimeErrors.
 _SYMPTOMS = ("out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED", "can't allocate memory")
 _OF_DTYPES = re.compile(r"dtype|scalar type|Input type|not implemented for '")
-_NEED_LESS = "feed smaller batches and merge their gradients, or apply Recompute"
+_NEED_LESS = "feed smaller batches and merge their gradients, or apply FitMemory"
+_MAKE_ROOM = "free what else is on the device, or shard the state"
 _RECOVER = (
     "load() a checkpoint; or, to go on with the weights as they are, make a new executor of "
     "program.with_state(exe.state_dict())"
@@ -56,7 +57,7 @@ def reading(doing: str) -> Iterator[None]:
         if (shortage := shortage_behind(error)) is None:
             raise
         cause = f"{doing} ran out of memory. The state is as it was. {shortage}"
-        raise OutOfMemory(cause, "free what else is on the device, or shard the state") from error
+        raise OutOfMemory(cause, _MAKE_ROOM) from error
 
 
 @contextmanager
@@ -75,6 +76,22 @@ def changing(doing: str, storage: Storage, scope: Scope, *, communicates: bool) 
             raise
         finally:
             guard.progress = Progress.UNTOUCHED
+
+
+@contextmanager
+def advising(advice: Callable[[], str]) -> Iterator[None]:
+    """Around `reading` or `changing`. If a GPU's memory has run out, `advice` says what to do."""
+    try:
+        yield
+    except StepgraphError as error:
+        vague = next((fix for fix in (_NEED_LESS, _MAKE_ROOM) if error.fix.endswith(fix)), None)
+        if vague and any(
+            isinstance(link, torch.OutOfMemoryError) for link in _causes(error.__cause__)
+        ):
+            with suppress(Exception):  # the shortage matters more than why it cannot be estimated
+                error.fix = error.fix.removesuffix(vague) + advice()
+                error.args = error.cause, error.fix
+        raise
 
 
 @contextmanager

@@ -99,6 +99,8 @@ def lower(
     if show not in (None, "program", "diff"):
         raise StepgraphError(f"lower cannot show {show!r}.", "pass 'program' or 'diff'")
     skipped, body = skipped_passes(None if skip is None else _names(skip)), program._body
+    if feed is None and body.example.keys() == body.feeds.keys():
+        feed = body.example  # `body.dims` has 2 for a size of 1
     dims = body.dims if feed is None else checked_feeds(body, feed)[1]
     mesh = imagined_mesh(body.axes, ranks)
     context = Context(

@@ -13,7 +13,15 @@ from stepgraph._ir.context import Context
 from stepgraph._ir.parallel import collectives
 from stepgraph._ir.parallel.placement import REPLICATED, FlatShard, OnRank, Shard
 from stepgraph._ir.state.encodings import ENCODINGS, Packed, unpacked
-from stepgraph._ir.state.variables import FlatBuffer, Kind, Piece, copy_name, flatten, unflatten
+from stepgraph._ir.state.variables import (
+    FlatBuffer,
+    Kind,
+    Piece,
+    copy_name,
+    flatten,
+    sizes_of,
+    unflatten,
+)
 from stepgraph._ir.types import at_least_fp32
 from stepgraph._ops.optim.shards import own_shard
 from stepgraph._ops.parallel.varying import bound_placements
@@ -50,6 +58,10 @@ class Storage:
                 )
             if variable.kind is Kind.COPY and variable.source:
                 self._copies.setdefault(variable.source, []).append(name)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(sizes_of(self.tensors, self.context.buffers).values())
 
     def follow_stream(self) -> None:
         """Make the current CUDA stream wait for the one that last used the tensors."""

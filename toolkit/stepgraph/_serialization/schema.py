@@ -14,7 +14,7 @@ from typing import Any
 from torch.fx import Graph
 from torch.fx.node import map_aggregate
 
-from stepgraph._ir.body import Applied, Body, Phase
+from stepgraph._ir.body import Applied, Body, Budget, Phase
 from stepgraph._ir.nodes import Info, Role
 from stepgraph._ir.op import Op
 from stepgraph._ir.parallel.placement import FlatShard, OnRank, Partial, Placements, Shard
@@ -209,6 +209,7 @@ _BODY = record(
     loss=optional(TEXT),
     every=integer(1),
     reduced=FLAG,
+    budget=optional(record(Budget, nbytes=integer(), binding=FLAG)),
     checked=TEXT,
     extra_state=mapping(TEXT, TEXT),
     modules=mapping(TEXT, TEXT),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -167,6 +167,14 @@ class FlatLayout:
             if begin < end:
                 found.append(Piece(member, begin - offset, begin - shard.start, end - begin))
         return found
+
+
+def sizes_of(
+    state: Mapping[str, torch.Tensor], buffers: Mapping[str, FlatBuffer]
+) -> dict[str, int]:
+    """The bytes of each tensor that has memory of its own, which a buffer's member has not."""
+    members = {member for buffer in buffers.values() for member in buffer.members}
+    return {name: x.nbytes for name, x in state.items() if name not in members}
 
 
 def flatten(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:

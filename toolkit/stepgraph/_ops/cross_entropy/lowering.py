@@ -13,12 +13,14 @@ from stepgraph._ir.op import arguments, is_repeatable
 from stepgraph._ir.ordering import reachable
 from stepgraph._lowering.float64 import meaning
 from stepgraph._lowering.graph import LoweredGraph
+from stepgraph._lowering.memory import scratch
 from stepgraph._lowering.registry import LoweredPass, lowered_pass
 from stepgraph._lowering.values import base, is_barrier, written_by
 
 from . import cuda as cuda  # these two define the kernels' ops
 from . import hopper as hopper
 from . import linear_token_losses
+from .chunks import chunks
 
 _HEADS = torch.ops.stepgraph.cross_entropy_head.default, torch.ops.stepgraph.classifier.default
 
@@ -93,3 +95,20 @@ def _head(
     gradients = backward(tuple(cotangents)) if cotangents else [nothing] * 3
     wanted = (g if need else nothing for g, need in zip(gradients, needs, strict=True))
     return found[0], found[1] if normalizers else nothing, *wanted
+
+
+@scratch(_HEADS[0])
+def _logits(x: Tensor, weight: Tensor, needs: Sequence[bool]) -> int:
+    """Those of one chunk. In fp16 the gradients are summed in fp32."""
+    sums = needs[0] * x.numel() + needs[1] * weight.numel() if x.dtype == torch.float16 else 0
+    return chunks(x, weight)[0].stop * len(weight) * x.element_size() + 4 * sums
+
+
+@scratch(_HEADS[1])
+def _logits_and_parts(x: Tensor, weight: Tensor, cotangents: Sequence[Tensor]) -> int:
+    """As classifier_scratch in csrc/gemm/classifier.cu has it, where dx's parts take the most."""
+    if not cotangents:
+        return x.nbytes + len(x) * len(weight) // 32
+    rows = chunks(x, weight)[0].stop
+    parts = max(rows, 2 * min(max(rows, 2048), 8192))
+    return rows * len(weight) * x.element_size() + 4 * parts * x.shape[1]

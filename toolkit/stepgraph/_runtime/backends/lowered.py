@@ -10,6 +10,7 @@ from torch import Tensor
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
 from stepgraph._lowering.interpreter import GraphInterpreter
+from stepgraph._lowering.memory.budget import check_budget
 from stepgraph._lowering.pipeline import expand, run_passes
 from stepgraph._lowering.registry import skipped_passes
 from stepgraph._lowering.schedule import Schedule
@@ -43,4 +44,5 @@ class LoweredBackend(Backend):
     def prepare(self, schedule: Schedule, context: Context) -> GraphInterpreter:
         lowered = expand(self._body, schedule, self._storage.tensors, context)
         context.kernels.update(lowered.context.kernels)
-        return GraphInterpreter(run_passes(lowered, skipped_passes()).graph)
+        check_budget(run_passes(lowered, skipped_passes()))
+        return GraphInterpreter(lowered.graph)

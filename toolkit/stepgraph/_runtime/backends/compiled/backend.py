@@ -14,6 +14,7 @@ from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError, listing
 from stepgraph._ir.sizes import evaluate
+from stepgraph._lowering.memory.budget import OverBudget
 from stepgraph._lowering.passes.checks import PASSED
 from stepgraph._lowering.schedule import Schedule
 from stepgraph._runtime.backends import Backend, Peers
@@ -69,7 +70,8 @@ class CompiledBackend(Backend):
             # Graphs keep their memory between replays, so a new shape may not fit beside them.
             alone = self._storage.context.mesh.world_size == 1
             untouched = self._storage.guard.progress is Progress.UNTOUCHED
-            if not (alone and untouched and shortage_behind(error) and drop_all_graphs()):
+            is_crowded = not isinstance(error, OverBudget) and shortage_behind(error)
+            if not (alone and untouched and is_crowded and drop_all_graphs()):
                 raise
         message = "The GPU's memory ran out, so the CUDA graphs were dropped, to be captured again."
         warnings.warn(message, RuntimeWarning, stacklevel=4)

@@ -20,6 +20,7 @@ from stepgraph._ir.printer import program_text
 from stepgraph._ir.progress import progress
 from stepgraph._ir.sizes import Size
 from stepgraph._ir.types import TensorType
+from stepgraph._lowering.memory.budget import check_budget
 from stepgraph._lowering.pipeline import expand, run_passes
 from stepgraph._lowering.registry import LOWERED_PASSES, skipped_passes
 from stepgraph._lowering.schedule import Schedule
@@ -59,7 +60,8 @@ def executable_for(
     inductor.start_workers(context.device)
     with progress("compiling: lowering the step") as update:
         lowered = run_passes(expand(body, schedule, state, context, symbols), skip)
-        executable = compile_lowered(lowered, settings, update)
+        check_budget(lowered)
+    executable = compile_lowered(lowered, settings, update)
     if key:
         with suppress(NotStorable):
             disk_cache.store(key, (executable.assumptions, pickle.dumps(executable)))
