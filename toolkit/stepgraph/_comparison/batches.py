@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +17,8 @@ from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError, a_kind
 from stepgraph._ir.evaluation import call
-from stepgraph._ir.nodes import tensor_type
-from stepgraph._ir.sizes import Size
+from stepgraph._ir.nodes import Role, info, is_computation, is_view, tensor_type, value_type
+from stepgraph._ir.sizes import Size, evaluate
 from stepgraph._runtime.feeds import checked_feeds
 from stepgraph._runtime.randomness import derived_seed, seeded
 
@@ -49,12 +51,18 @@ class Batches:
 
     body: Body
     given: Sequence[Batch]
+    most_rows: int | None = None  # if batches are cut, successive runs take successive rows
 
     def batch(self, index: int) -> Batch:
-        if not self.given:
-            return _varied(self.body.example, index) | self._invented(index)
-        turn, place = divmod(index, len(self.given))
-        return _varied(self.given[place], turn)
+        turn, place = divmod(index, len(self.given) or 1)
+        if self.given:
+            batch = _varied(self.given[place], turn)
+        else:
+            batch = _varied(self.body.example, index) | self._invented(index)
+        if not self.most_rows or (rows := self.dims(batch)[_rows(self.body)]) <= self.most_rows:
+            return batch
+        start = min(turn % -(-rows // self.most_rows) * self.most_rows, rows - self.most_rows)
+        return self._cut(batch, _rows(self.body), self.most_rows, start)
 
     def enlarged(self, batch: Batch, baseline: Body) -> Batch:
         """One more row, if both programs allow it: a pass may have taken a size for granted."""
@@ -77,10 +85,11 @@ class Batches:
             batch = next((cut for cut in smaller if self._both_take(cut, baseline)), batch)
         return batch
 
-    def _cut(self, batch: Batch, dimension: str, size: int) -> Batch:
+    def _cut(self, batch: Batch, dimension: str, size: int, start: int = 0) -> Batch:
+        part = slice(start, start + size)
         return {
             name: batch[name][
-                tuple(slice(size if str(d) == dimension else None) for d in type.shape)
+                tuple(part if str(d) == dimension else slice(None) for d in type.shape)
             ]
             for name, type in self.body.feeds.items()
         }
@@ -118,6 +127,42 @@ class Batches:
             return {
                 n: torch.randn(t.shape_at(self.body.dims)).to(t.dtype) for n, t in lacking.items()
             }
+
+
+def most_rows(
+    body: Body, given: Sequence[Batch], total: Callable[[Iterable[int]], int], limit: int
+) -> int | None:
+    """How many rows keep the `total` of the bytes of the forward's values, were they in float64,
+    within `limit`. None if all do, or if the program takes no other number."""
+    if not (name := _rows(body)):
+        return None
+    sizes = [checked_feeds(body, batch)[1] for batch in given] or [body.dims]
+    dims = {name: max(found[name] for found in sizes) for name in body.dims}
+    forward = (n for n in body.graph.nodes if is_computation(n) and info(n).role is Role.FORWARD)
+    types = (value_type(node) for node in forward if not is_view(node))
+    tensors = [t for found in types for t in (found if isinstance(found, tuple) else [found]) if t]
+    shapes = Counter(t.shape for t in tensors if any(isinstance(d, Size) for d in t.shape))
+
+    def fits(rows: int) -> bool:
+        at = dims | {name: rows}
+        if counted := body.size_limits():
+            at |= {size: evaluate(most, at) for size, most in counted.items()}
+        nbytes = {shape: 8 * math.prod(evaluate(d, at) for d in shape) for shape in shapes}
+        return not shapes or total(map(nbytes.__getitem__, shapes.elements())) <= limit
+
+    batch, batches = given[0] if given else Batches(body, ()).batch(0), Batches(body, given)
+    rows = dims[name]
+    while rows > 1 and not fits(rows):
+        if not batches._both_take(batches._cut(batch, name, rows // 2), body):
+            break
+        rows //= 2
+    return rows if rows < dims[name] else None
+
+
+def _rows(body: Body) -> str:
+    """The dynamic size that the feeds begin with, if there is one."""
+    leading = (str(type.shape[0]) for type in body.feeds.values() if type.shape)
+    return next((name for name in leading if name in body.dims), "")
 
 
 def _varied(batch: Batch, turn: int) -> Batch:

@@ -1,34 +1,39 @@
 """Tests the passes of the lowering: the graph after them against the graph before, in float64.
 
 Both are lowered in the program's own precision, so they have the kernels that will really run.
+Their state stays in it too: from the same gradients, their updates must give the same bits.
 """
 
 from __future__ import annotations
 
 import bisect
 import dataclasses
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from stepgraph._ir.body import Body
+from stepgraph._ir.body import Body, Budget
 from stepgraph._ir.context import Context
-from stepgraph._ir.parallel.mesh import DATA
 from stepgraph._ir.state.variables import LOSS_SCALE
 from stepgraph._lowering.float64 import Float64Interpreter
 from stepgraph._lowering.pipeline import expand, run_passes
-from stepgraph._lowering.placing import place
 from stepgraph._lowering.registry import LOWERED_PASSES, in_order, skipped_passes
-from stepgraph._lowering.schedule import Schedule, make_schedule
+from stepgraph._lowering.schedule import Schedule
+from stepgraph._runtime.backends import Peers
 from stepgraph._runtime.backends.lowered import LoweredBackend
-from stepgraph._runtime.storage import Storage, state_layouts
 
 from . import variants
+from .batches import most_rows
+from .blocks import Watcher
 from .jobs import Job, Outcome
 from .measures import Stage
+from .sides import Setting, Side
 from .tolerances import Logic
 from .trials import Trial
+
+_MOST_FORWARD_BYTES = 2**33  # a lowered graph cannot run block by block
 
 
 class Lowering(Logic):
@@ -37,15 +42,18 @@ class Lowering(Logic):
 
 def examine_lowering(job: Job, device: torch.device, outcome: Outcome) -> None:
     """If the graphs differ, the first pass after which they do is the culprit. Collective."""
-    own = [variants.leading(job.candidate, None), variants.following(job.candidate, ())]
-    wide = list(map(variants.in_float64, own))
+    job = dataclasses.replace(job, baseline=job.candidate)
+    bodies = (
+        variants.leading(job.candidate, None),
+        variants.following(job.candidate, (), widening=False),
+    )
     skipped = skipped_passes()
     passes = [name for name in in_order(LOWERED_PASSES) if name not in skipped]
     outcomes: dict[int, Outcome] = {}
 
     def diverges(count: int) -> bool:
-        trial = _LoweringTrial(job, Lowering(), wide, device, "reference", {})
-        outcomes[count] = trial.run_with(own, passes[:count])
+        trial = _LoweringTrial(job, Lowering(), bodies, device, "lowered", {})
+        outcomes[count] = trial.run_with(passes[:count])
         return outcomes[count].diverged
 
     count = len(passes)
@@ -55,38 +63,53 @@ def examine_lowering(job: Job, device: torch.device, outcome: Outcome) -> None:
         outcome.test, outcome.divergence = Lowering.name, outcomes[count].divergence
     outcome.findings += outcomes[count].findings
     outcome.faults += outcomes[count].faults
+    outcome.notes += outcomes[count].notes
 
 
 class _LoweringTrial(Trial):
-    def run_with(self, own: list[Body], passes: Collection[str]) -> Outcome:
+    def run_with(self, passes: Collection[str]) -> Outcome:
         """One merge window, in which only the leader has the `passes`."""
         calls: dict[Hashable, Any] = {}
-        for side, body, wanted in zip(self._sides, own, (passes, ()), strict=True):
-            side._backend = _Float64Backend(body, side._storage, wanted, calls)
-            if LOSS_SCALE in body.variables:  # an overflow in a kernel would hide the gradients
+        for side, wanted in zip(self._sides, (passes, ()), strict=True):
+            side._backend = _Float64Backend(side, wanted, calls)
+            if LOSS_SCALE in side.scope:  # an overflow in a kernel would hide the gradients
                 side.scope[LOSS_SCALE] = 1.0
         self._disturb_state()
-        for _ in range(own[0].every):
+        for _ in range(self._bodies[0].every):
             if not self._failed:
                 self._run_once(self._next_batch(), Stage.STATE)
             calls.clear()
         self._conclude(outcome := Outcome())
         return outcome
 
+    def _side(self, body: Body, setting: Setting, backend: str, watcher: Watcher | None) -> Side:
+        if body.budget and self._batches.most_rows:  # or fewer rows would need no plan
+            body = dataclasses.replace(body, budget=Budget(0, binding=False))
+        return Side(body, setting, backend, watcher, self._sides)
+
+    def _most_rows(self) -> int | None:
+        return most_rows(self._job.candidate, self._job.batches, sum, _MOST_FORWARD_BYTES)
+
+    def _report_gaps(self, outcome: Outcome, unseen: set[str], zeros: set[str]) -> None:
+        """The other tests do."""
+
 
 class _Float64Backend(LoweredBackend):
-    """Lowers `body`, and runs that on the storage of its float64 form."""
+    def __init__(self, side: Side, passes: Collection[str], calls: dict[Hashable, Any]) -> None:
+        super().__init__(side.placed, side._storage)
+        self._skip, self._calls, self._manner = LOWERED_PASSES.keys() - passes, calls, side.manner
 
-    def __init__(
-        self, body: Body, storage: Storage, passes: Collection[str], calls: dict[Hashable, Any]
-    ) -> None:
-        super().__init__(body, storage)
-        self._skip, self._calls = LOWERED_PASSES.keys() - passes, calls
+    def run(
+        self,
+        schedule: Schedule,
+        feeds: Mapping[str, Tensor],
+        dims: Mapping[str, int],
+        peers: Peers = (),
+    ) -> dict[str, Tensor]:
+        given = {name: x.contiguous() for name, x in self._manner.given.items()}
+        self._manner.given.clear()
+        return super().run(schedule, {**feeds, **given}, dims)
 
     def prepare(self, schedule: Schedule, context: Context) -> Float64Interpreter:
-        tables = {"variables": self._body.variables, "buffers": self._body.buffers, "scratch": {}}
-        context = dataclasses.replace(context, **tables)  # type: ignore[arg-type]
-        body, overlap = place(self._body, context)[0], context.mesh.size(DATA) > 1
-        own = make_schedule(body, schedule.blocks, list(schedule.fetches), overlap=overlap)
-        lowered = run_passes(expand(body, own, state_layouts(body, context), context), self._skip)
-        return Float64Interpreter(lowered.graph, self._calls)
+        lowered = expand(self._body, schedule, self._storage.tensors, context)
+        return Float64Interpreter(run_passes(lowered, self._skip).graph, self._calls)

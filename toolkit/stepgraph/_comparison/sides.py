@@ -1,172 +1,274 @@
-"""One side of a comparison: an executor that shows all that it computes."""
+"""One side of a comparison: an executor that shows all that it computes.
+
+Only the leader needs its trained state in float64. That is rounded to fp32 between runs, so the
+others can hold it in fp32, and they share it where they can. What never changes stays in the
+program's own dtypes, and is held once.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
 
 from stepgraph._ir.body import Body, Table
 from stepgraph._ir.context import Context
-from stepgraph._ir.nodes import Role, info, is_computation, tensor_type
-from stepgraph._ir.op import is_random
 from stepgraph._ir.parallel.collectives import all_reduce
 from stepgraph._ir.parallel.mesh import EXPERT, Mesh
-from stepgraph._ir.state.variables import LOSS_SCALE, Kind, gradient_name
+from stepgraph._ir.parallel.placement import Partial
+from stepgraph._ir.state.variables import LOSS_SCALE, Kind, gradient_name, unflatten
 from stepgraph._ir.types import at_least_fp32
-from stepgraph._lowering.schedule import Schedule
+from stepgraph._lowering.schedule import Write
 from stepgraph._rewrite.program import Program
 from stepgraph._runtime.backends import ReferenceBackend
 from stepgraph._runtime.distributed import groups
+from stepgraph._runtime.distributed.communicator import DistributedStorage
 from stepgraph._runtime.executor import Executor
-from stepgraph._runtime.interpreter import Interpreter
-from stepgraph._runtime.randomness import derived_seed, generator_of, seeded
 
+from .blocks import BlockBackend, Manner, Watcher
+from .measures import Stage
 from .variants import GIVEN, RAW
 
-Watcher = Callable[[Node, Any], None]
+# It is given a run's outputs, its whole gradients with the loss scale in them, and the new state.
+Show = Callable[[Stage, str, Tensor], None]
+_CHUNK = 2**25
 
 
-@dataclass(frozen=True)
-class Observation:
-    """What one run gave. Gradients are whole, and still carry the loss scale."""
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """What all sides have in common."""
 
-    outputs: dict[str, Tensor]
-    gradients: dict[str, Tensor]
-    loss_scale: float
+    device: torch.device
+    axes: Mapping[str, int]  # the candidate's, so that each rank has the same data on every side
+    dealt_out: Collection[str]  # experts' tensors, whose gradients are means over the expert axis
+    compared: Sequence[str]  # the state that followers take over from the leader after each run
+    frozen: Collection[str]
+    stored: Mapping[str, torch.dtype]  # for each variable, a dtype that holds it between runs
+
+    @staticmethod
+    def of(candidate: Body, baseline: Body, device: torch.device) -> Setting:
+        """From the programs in their own precision."""
+        assigned = candidate.assigned() | baseline.assigned()
+        variables = [*candidate.variables.values(), *baseline.variables.values()]
+        frozen = {v.name for v in variables if v.kind in (Kind.PARAMETER, Kind.BUFFER)} - assigned
+        stored: dict[str, torch.dtype] = {}
+        for variable in (v for v in variables if v.kind not in (Kind.CONSTANT, Kind.COPY)):
+            name, dtype = variable.name, variable.type.dtype
+            if dtype.is_floating_point:
+                dtype = dtype if name in frozen else at_least_fp32(dtype)
+                same = stored.setdefault(name, dtype) == dtype
+                stored[name] = dtype if same else torch.promote_types(dtype, stored[name])
+        for copy in (v for v in variables if v.kind is Kind.COPY and v.source in stored):
+            stored[copy.name] = stored[copy.source or ""]
+            frozen |= {copy.name} - assigned if copy.source in frozen else set()
+        dealt_out = candidate.on_one_rank() | baseline.on_one_rank()
+
+        def is_comparable(name: str) -> bool:
+            """An expert's sum of gradients covers its whole group on one side, and one side may
+            merge gradients after their reduction. The update then shows those sums."""
+            pair = candidate.variables[name], baseline.variables[name]
+            is_reduced_alike = len({bool(v.placements.find(Partial)) for v in pair}) == 1
+            return is_reduced_alike and not (name in dealt_out and pair[0].kind is Kind.WINDOW)
+
+        ours = set(_public_state(candidate))
+        compared = [
+            name for name in _public_state(baseline) if name in ours and is_comparable(name)
+        ]
+        return Setting(device, candidate.axes, dealt_out, compared, frozen, stored)
 
 
 class Side(Executor):
-    """`axes` are the candidate's, so that every side gives each rank the same share of the data.
-
-    On the reference back end, `watcher` is shown every value. `dealt_out` are the experts' tensors
-    that some side deals out: their gradients are compared as means over the expert axis.
-    """
+    """`earlier` are the other sides, the leader first. On the reference back end, `watcher` is
+    shown every value."""
 
     _monitored = False  # a comparison forces skips, and reports them itself
 
     def __init__(
         self,
         body: Body,
-        axes: Mapping[str, int],
-        device: torch.device,
+        setting: Setting,
         backend: str,
         watcher: Watcher | None,
-        dealt_out: Collection[str] = (),
+        earlier: Sequence[Side],
     ) -> None:
-        self._averaged = set(dealt_out) - body.on_one_rank()
-        self._axes = {**axes, **body.axes}
-        super().__init__(Program(body), device=device, backend=backend)
-        self._manner = _Manner(watcher)
+        self.body, self._setting = body, setting
+        self._averaged = set(setting.dealt_out) - body.on_one_rank()
+        # Such a follower can show its new state without taking it on.
+        laid_out = body.buffers or body.axes or any(v.order for v in body.variables.values())
+        has_its_own = body.assigned().intersection(_public_state(body)) - set(setting.compared)
+        is_plain = backend == "reference" and not (laid_out or has_its_own)
+        self.assigns: bool = not (earlier and is_plain)
+        self.borrowed: dict[str, Tensor] = {}
+        for lender in earlier:
+            self.borrowed |= self._loans(lender)
+        values = {name: x for name, x in body.values.items() if name not in self.borrowed}
+        unfilled = Program(dataclasses.replace(body, values=values))
+        super().__init__(unfilled, device=setting.device, backend=backend)
+        self.manner = Manner(watcher, self.assigns)
+        self.placed = self._body  # after the mesh passes: its nodes are those that are watched
         if isinstance(self._backend, ReferenceBackend):
-            interpreter: Any = functools.partial(_SeededInterpreter, manner=self._manner)
-            self._backend = ReferenceBackend(self._storage, interpreter)
-        self.body, self.mesh, self.backend_name = body, self._mesh, self._backend.name
+            self._backend = BlockBackend(self._storage, self.manner)
+        # The leader's gradients go straight to the back end, without a copy in another dtype.
+        feeds = {name: type for name, type in body.feeds.items() if not name.endswith(GIVEN)}
+        self._body = dataclasses.replace(self._body, feeds=feeds)
+        self.mesh, self.backend_name = self._mesh, self._backend.name
         self._gradient_names = list(body.table(Table.RAW))
         self._fetch = list(body.model_outputs())
-
-    def _join(self) -> Mesh:
-        return groups.join(self._axes, self._device)
-
-    @property
-    def placed(self) -> Body:
-        """The body whose nodes run and are watched: `body` after the mesh passes."""
-        return self._body
 
     @property
     def kernels(self) -> dict[str, str]:
         return dict(self._storage.context.kernels)
 
+    @property
+    def loss_scale(self) -> float:
+        scaled = LOSS_SCALE in self.scope and self.body.loss is not None
+        return float(self.peek(LOSS_SCALE)) if scaled else 1.0
+
     def doubt_indices(self) -> None:
         """From now on, feeds may be invalid: an index out of range is to raise, even on a GPU."""
-        self._manner.doubts_indices = self._device.type != "cpu"
+        self.manner.doubts_indices = self._device.type != "cpu"
 
     def reading_state(self) -> AbstractContextManager[object]:
         """Ranks then meet once, and not for each sharded tensor."""
         return self._communicator.together("a comparison")
 
-    def observe(
-        self, feeds: Mapping[str, Tensor], leader: Observation | None, also: Sequence[str] = ()
-    ) -> Observation:
-        """Run once. A follower updates from its `leader`'s gradients."""
-        scaled = LOSS_SCALE in self.scope and self.body.loss is not None
-        loss_scale = float(self.scope[LOSS_SCALE]) if scaled else 1.0
-        available = dict(feeds)
-        for name in self._gradient_names if leader else ():
-            assert leader is not None
-            names, ratio = self.body.logical_names([name]), loss_scale / leader.loss_scale
+    def peek(self, name: str) -> Tensor:
+        """The whole tensor, without a copy where that can be."""
+        storage = self._storage
+        held = None if storage.is_sharded(name) else storage.tensors.get(name)
+        is_whole = held is not None and held.shape == storage.variables[name].whole_shape
+        return held if held is not None and is_whole else storage.read(name)
+
+    def put(self, name: str, value: Tensor) -> None:
+        """Even what a wrong pass has put out of range."""
+        self._storage.write(name, value)
+
+    def round_state(self) -> None:
+        """In place, so that a copy which has fallen behind its source stays behind."""
+        packed, stored = self.body.homes(), self._setting.stored
+        for name, held in self._storage.tensors.items():
+            owner = self.body.buffers[name].members[0] if name in self.body.buffers else name
+            if held.dtype == torch.float64 != stored.get(owner, held.dtype) and name not in packed:
+                flat = held.as_strided([held.numel()], [1])
+                for chunk in flat.split(_CHUNK):
+                    chunk.copy_(chunk.to(stored[owner]))
+
+    def follow(self, gradients: Mapping[str, Tensor], ratio: float) -> None:
+        """The next run updates from these gradients, times `ratio`."""
+        self.manner.given.clear()
+        for name in self._gradient_names:
+            names = self.body.logical_names([name])
             if len(names) > 1:
-                part, ratio = leader.gradients[names[self.mesh.rank(EXPERT)]], ratio * len(names)
+                part, factor = gradients[names[self.mesh.rank(EXPERT)]], ratio * len(names)
             else:
-                part = self._storage.part_of(name, leader.gradients[name])
-            available[name + GIVEN] = part if ratio == 1 else part.double() * ratio
-        results = self.run({n: available[n] for n in self.body.feeds}, [*self._fetch, *also])
-        gradients = {}
-        for graph_name in self._gradient_names:
-            raw = results.pop(graph_name + RAW)
-            for name in self.body.logical_names([graph_name]):
-                gradients[name] = self._storage.whole_gradient(name, raw)
-            for found, key in ((gradients, graph_name), (results, gradient_name(graph_name))):
-                if graph_name in self._averaged and key in found:
-                    share = found[key].to(at_least_fp32(raw.dtype)) / self.mesh.size(EXPERT)
-                    found[key] = all_reduce(share, self.mesh, EXPERT)
-        return Observation(results, gradients, loss_scale)
+                part, factor = self._storage.part_of(name, gradients[name]), ratio
+            self.manner.given[name + GIVEN] = part if factor == 1 else part.double() * factor
+
+    def observe(
+        self, feeds: Mapping[str, Tensor] | None, show: Show, state: Sequence[str], *, fetched: bool
+    ) -> None:
+        """Run once, or without `feeds` flush. Of the state, `show` is given those names.
+
+        With `fetched`, the outputs include what users fetch as `NAME@GRAD`.
+        """
+        unshown = dict.fromkeys(state)
+
+        def found(what: str | Write, value: Tensor) -> None:
+            if isinstance(what, str):
+                self._show_output(what, value, show)
+            elif what.name in unshown:
+                del unshown[what.name]
+                show(Stage.STATE, what.name, value)
+
+        self.manner.show = found
+        try:
+            if feeds is None:
+                self.flush()
+            else:
+                also = map(gradient_name, self._gradient_names if fetched else ())
+                self.run({name: feeds[name] for name in self._body.feeds}, [*self._fetch, *also])
+            with self.reading_state():
+                for name in unshown:
+                    show(Stage.STATE, name, self.peek(name))
+        finally:
+            self.manner.show = None  # a cycle would keep the memory until the collector comes
+
+    def _join(self) -> Mesh:
+        return groups.join({**self._setting.axes, **self.body.axes}, self._device)
+
+    def _loans(self, lender: Side) -> dict[str, Tensor]:
+        """The tensors of `lender` that can be ours too."""
+        ours, theirs, held = self.body, lender.body, lender._storage.tensors
+        wanted = self._setting.frozen if self.assigns or lender.assigns else ours.variables
+        both = [v for n, v in ours.variables.items() if n in wanted and n in theirs.variables]
+        both = [variable for variable in both if variable.graph_name in held]
+        names = {v.name for v in both if _starts_alike(v.name, ours, theirs)}
+        copies = (v for v in both if v.kind is Kind.COPY and v == theirs.variables[v.name])
+        names |= {copy.name for copy in copies if copy.source in names}
+        for name, buffer in ours.buffers.items():
+            is_lent = buffer == theirs.buffers.get(name) and names.issuperset(buffer.members)
+            names = names | {name} if is_lent else names.difference(buffer.members)
+        return {n: held[ours.variables[n].graph_name if n in ours.variables else n] for n in names}
+
+    def _allocate(self, body: Body, context: Context) -> DistributedStorage:
+        stored, homes = self._setting.stored, body.homes()
+        known = (*body.buffers, *(name for name, v in body.variables.items() if v.in_graph))
+        given = {name: self.borrowed[name] for name in known if name in self.borrowed}
+
+        def is_narrowed(name: str) -> bool:
+            is_wide = body.variables[name].type.dtype == torch.float64 and name in stored
+            return is_wide and (name in self._setting.frozen or not self.assigns)
+
+        for name, buffer in body.buffers.items():
+            dtypes = {stored.get(member) for member in buffer.members}
+            if name not in given and len(dtypes) == 1 and all(map(is_narrowed, buffer.members)):
+                size = context.layout(name, buffer.shard_axis).shard_size
+                given[name] = torch.zeros(size, dtype=dtypes.pop(), device=context.device)
+        for name, variable in body.variables.items():
+            if name in given or name in homes or not (variable.in_graph and is_narrowed(name)):
+                continue
+            source = body.variables.get(variable.source or "")
+            same = variable.kind is Kind.COPY and source and source.order == variable.order
+            if same and variable.source in given and variable.source not in homes:
+                given[name] = given[variable.source]
+            else:
+                flat = torch.zeros(variable.type.numel(), dtype=stored[name], device=context.device)
+                given[name] = unflatten(flat, variable)
+        return DistributedStorage(body, context, self._communicator, given)
+
+    def _fetched(self, source: str, results: Mapping[str, Tensor]) -> Tensor:
+        if source in results and self.manner.show:
+            self.manner.show(source, results[source])
+        return torch.empty(0)
+
+    def _show_output(self, output: str, value: Tensor, show: Show) -> None:
+        is_raw, parameter = output.endswith(RAW), output.rpartition("@")[0]
+        if not (is_raw or output.endswith(gradient_name(""))):
+            show(Stage.OUTPUT, output, value)
+            return
+        for name in self.body.logical_names([parameter]):
+            whole = self._storage.whole_gradient(name, value)
+            if name in self._averaged:
+                share = whole.to(at_least_fp32(whole.dtype)) / self.mesh.size(EXPERT)
+                whole = all_reduce(share, self.mesh, EXPERT)
+            show(Stage.GRADIENT, name if is_raw else gradient_name(name), whole)
 
 
-def public_state(body: Body) -> list[str]:
+def _starts_alike(name: str, one: Body, other: Body) -> bool:
+    """Whether a variable has one layout and one initial value in both, whatever its dtypes."""
+    variables = one.variables[name], other.variables[name]
+    forms = {
+        (v.type.shape, v.order, v.placements, v.quantization, v.source, v.fill) for v in variables
+    }
+    if len(forms) > 1 or any(v.kind in (Kind.COPY, Kind.CONSTANT) for v in variables):
+        return False
+    a, b = one.values.get(name), other.values.get(name)
+    return a is b or (a is not None and b is not None and a.dtype == b.dtype and torch.equal(a, b))
+
+
+def _public_state(body: Body) -> list[str]:
     """All state but copies and constants, assigned or not: a pass may have lost an assignment."""
     return [n for n, v in body.variables.items() if v.kind not in (Kind.COPY, Kind.CONSTANT)]
-
-
-@dataclass
-class _Manner:
-    watcher: Watcher | None
-    doubts_indices: bool = False
-
-
-class _SeededInterpreter(Interpreter):
-    """Seeds each random op by its site, so that two forms of a program draw the same numbers."""
-
-    def __init__(self, schedule: Schedule, manner: _Manner) -> None:
-        super().__init__(schedule)
-        self._manner = manner
-
-    def evaluate(
-        self, node: Node, values: dict[Node, Any], tapes: dict[Node, Any], context: Context
-    ) -> Any:
-        value = super().evaluate(node, values, tapes, context)
-        if self._manner.watcher:
-            self._manner.watcher(node, value)
-        return value
-
-    def call(self, node: Node, value_of: Callable[[Node], Any], context: Context) -> Any:
-        if self._manner.doubts_indices and _may_index(node):
-            # On a GPU, a failed check of an index would end all of this process's work there.
-            on_host = dataclasses.replace(
-                context, device=torch.device("cpu"), kernels={}, scratch={}
-            )
-            super().call(node, lambda n: value_of(n).detach().cpu(), on_host)
-        if not is_random(node):
-            return super().call(node, value_of, context)
-
-        def afresh(argument: Node) -> Tensor:
-            # Draws follow the input's strides and alignment, which a harmless pass may change.
-            value: Tensor = value_of(argument)
-            return value.clone(memory_format=torch.contiguous_format)
-
-        seed = derived_seed(generator_of(context.device).initial_seed(), info(node).site)
-        with seeded(context.device, seed):
-            return super().call(node, afresh, context)
-
-
-def _may_index(node: Node) -> bool:
-    if not is_computation(node) or info(node).role is not Role.FORWARD:
-        return False
-    return any(tensor_type(n).dtype in (torch.int32, torch.int64) for n in node.all_input_nodes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -15,23 +16,27 @@ from torch.fx import Node
 
 from stepgraph._ir.body import Body, Table
 from stepgraph._ir.errors import StepgraphError, listing
-from stepgraph._ir.parallel.placement import Partial
 from stepgraph._ir.state.variables import LEARNING_RATE, SKIPPED, Kind, gradient_name
 from stepgraph._lowering.schedule import Blocks, make_schedule
+from stepgraph._runtime.distributed.checksums import checksum
 from stepgraph._runtime.randomness import derived_seed, seeded
 
-from .batches import Batch, Batches
+from .batches import Batch, Batches, most_rows
+from .blocks import Watcher
 from .jobs import Job, Outcome
 from .locating import Sketches, first_divergence
 from .measures import Meter, Sample, Stage
-from .sides import Observation, Side, public_state
+from .sides import Setting, Show, Side
 from .tolerances import Logic, Test
-from .variants import GIVEN, POISON
+from .variants import POISON
 
 # The first update hides wrong betas and bias corrections; a CUDA graph starts at the second run.
 UPDATES = 3
 _MOST_OVERFLOWS = 40  # windows, for a loss scale to fall far enough
 _MOST_LONE_OVERFLOWS = 5  # windows in which the candidate overflows and the baseline does not
+_MOST_VALUE_BYTES = 2**32  # in float64; a head and its loss hold four of that size
+
+_Results = dict[tuple[Stage, str], Tensor]
 
 
 class Trial:
@@ -50,33 +55,39 @@ class Trial:
         draws: Mapping[str, Node],
     ) -> None:
         self._job, self._test, self._bodies, self._draws = job, test, bodies, draws
-        self._device, self._batches = device, Batches(job.candidate, job.batches)
+        self._device, self._batches = device, Batches(job.candidate, job.batches, self._most_rows())
         self._sketches = [Sketches() for _ in bodies] if job.locate else []
-        dealt_out = bodies[0].on_one_rank() | bodies[1].on_one_rank()
-        self._sides = [
-            Side(body, bodies[0].axes, device, "reference" if i else backend, watcher, dealt_out)
-            for i, (body, watcher) in enumerate(itertools.zip_longest(bodies, self._sketches))
-        ]
+        setting, self._sides = Setting.of(job.candidate, job.baseline, device), list[Side]()
+        for body, watcher in itertools.zip_longest(bodies, self._sketches):
+            self._sides.append(self._side(body, setting, backend, watcher))
         self._leader = self._sides[0]
-        # An expert's partial sum covers its whole group on one side; the update then shows it.
-        sums = {
-            name for name, v in bodies[0].variables.items() if v.kind is Kind.WINDOW
-        } & dealt_out
-        ours = set(public_state(bodies[0])) - sums
-        self._state = [name for name in public_state(bodies[1]) if name in ours]
-        self._state = [name for name in self._state if _is_reduced_alike(name, bodies)]
+        self._names = setting.compared
+        # A write to what all sides read in one place would not show as a difference.
+        self._shared = {
+            name: checksum(self._sides[1].borrowed[name])
+            for name in self._names
+            if all(name in side.borrowed for side in self._sides[1:])
+        }
+        self._state = [name for name in self._names if name not in self._shared]
+        self._round_state()
         self._samples: list[Sample] = []
         self._faults: list[str] = []
         self._runs = self._updates = self._overflows = self._lone_overflows = 0
         self._failed = self._saw_gradients = False
 
     def run(self, outcome: Outcome) -> None:
-        self._compare_state(Stage.START)
+        self._compare_start()
         self._run_windows()
         if not self._failed and self._is_exercised():
             self._run_last()
             self._run_smallest()
         self._conclude(outcome)
+
+    def _side(self, body: Body, setting: Setting, backend: str, watcher: Watcher | None) -> Side:
+        return Side(body, setting, "reference" if self._sides else backend, watcher, self._sides)
+
+    def _most_rows(self) -> int | None:
+        return most_rows(self._job.baseline, self._job.batches, max, _MOST_VALUE_BYTES)
 
     def _run_windows(self) -> None:
         """Whole merge windows, until enough updates have applied. The second is made to skip."""
@@ -111,7 +122,10 @@ class Trial:
         if reason := _why_no_flush(self._bodies[0]):
             self._faults.append(f"the baseline can flush, but the program cannot: {reason}")
         else:
-            self._compare_state(Stage.FLUSH)
+            meter = Meter(self._runs)
+            self._observe(self._leader, None, _ignore)
+            self._follow(None, {}, meter, Stage.FLUSH, scales=())
+            self._take(self._level(meter), scaled=False)
 
     def _run_smallest(self) -> None:
         """Last of all, since one row may well leave NaN in the state, on both sides."""
@@ -149,43 +163,87 @@ class Trial:
         feeds = batch | draws | {POISON: torch.tensor(poison)}
         for sketches in self._sketches:
             sketches.run = self._runs + 1
+        ours: _Results = {}
+        scales = [side.loss_scale for side in self._sides]
+
         try:
-            seen = [self._observe(leader, feeds, None)]
+            self._observe(leader, feeds, functools.partial(_keep, ours))
         except (RuntimeError, StepgraphError) as error:
             if not self._recovers or isinstance(error, torch.OutOfMemoryError):
                 raise
             self._blame_error(error, feeds, optional)
             return
-        self._measure_changes(meter)
-        seen += [self._observe(side, feeds, seen[0]) for side in self._sides[1:]]
+        gradients = {name: x for (kind, name), x in ours.items() if kind is Stage.GRADIENT}
+        for side, scale in zip(self._sides[1:], scales[1:], strict=True):
+            side.follow(gradients, scale / scales[0])
+        del gradients
+        self._follow(feeds, ours, meter, stage, () if poisoned else scales)
         self._runs += 1
-        for name in seen[1].outputs:
-            kind = Stage.GRADIENT if name.endswith(gradient_name("")) else Stage.OUTPUT
-            meter.add(kind, name, [side.outputs[name] for side in seen])
-        scales = [side.loss_scale for side in seen]
-        for name in seen[1].gradients if not poisoned else ():
-            meter.add(Stage.GRADIENT, name, [side.gradients[name] for side in seen], scales)
-        del seen
-        self._measure_state(meter, stage)
-        self._take(meter.read(), scaled=max(scales) > 1)
+        self._take(self._level(meter), scaled=max(scales) > 1)
 
-    def _observe(self, side: Side, feeds: Batch, leader: Observation | None) -> Observation:
+    def _observe(
+        self, side: Side, feeds: Batch | None, show: Show, state: Sequence[str] = ()
+    ) -> None:
         # What users fetch as `NAME@GRAD` lies a step beyond the raw gradient, so look at it once.
-        first = isinstance(self._test, Logic) and not self._runs
-        trained = side.body.logical_names(side.body.table(Table.RAW))
-        also = [gradient_name(name) for name in trained] if first else []
+        first = type(self._test) is Logic and not self._runs
         with seeded(self._device, derived_seed("compare", self._runs)):
-            return side.observe(feeds, leader, also)
+            side.observe(feeds, show, state, fetched=first)
+
+    def _follow(
+        self,
+        feeds: Batch | None,
+        ours: _Results,
+        meter: Meter,
+        stage: Stage,
+        scales: Sequence[float],
+    ) -> None:
+        """The others do what the leader has done. The last one's results are measured as they
+        come, and none is kept. Without `scales`, raw gradients are not measured."""
+        leader, *between, last = self._sides
+        others: list[_Results] = [{} for _ in between]
+
+        def measure(kind: Stage, name: str, value: Tensor) -> None:
+            first = leader.peek(name) if kind is Stage.STATE else ours.pop((kind, name))
+            values = [first, *(results.pop((kind, name)) for results in others), value]
+            if kind is not Stage.GRADIENT or name.endswith(gradient_name("")):
+                meter.add(stage if kind is Stage.STATE else kind, name, values)
+            elif scales:
+                meter.add(kind, name, values, scales)
+
+        with leader.reading_state():
+            for name in self._state:  # the baseline still holds the state that the run began with
+                meter.add_change(name, leader.peek(name), self._sides[1].peek(name))
+            meter.settle()
+            for side, results in zip(between, others, strict=True):
+                self._observe(side, feeds, functools.partial(_keep, results), self._state)
+            self._observe(last, feeds, measure, self._state)
+
+    def _round_state(self) -> None:
+        if not all(side.assigns for side in self._sides):
+            self._leader.round_state()
+
+    def _level(self, meter: Meter) -> list[Sample]:
+        """Read the meter, and then give all sides the leader's state."""
+        samples = meter.read()
+        self._round_state()
+        with self._leader.reading_state():
+            for name in self._state:
+                value = self._leader.peek(name)
+                for side in (side for side in self._sides[1:] if name not in side.borrowed):
+                    side.put(name, value)
+        return sorted(samples, key=lambda sample: list(Stage).index(sample.stage))
 
     def _blame_error(self, error: Exception, feeds: Batch, optional: bool) -> None:
         """The candidate raised `error`. That is a difference if the baseline runs."""
-        body = self._bodies[1]
+        baseline, variables = self._sides[1], self._bodies[1].variables
         dims = self._batches.dims({name: feeds[name] for name in self._job.candidate.feeds})
-        given = {
-            n: torch.zeros(t.shape_at(dims)) for n, t in body.feeds.items() if n.endswith(GIVEN)
+        zero, trained = torch.zeros((), device=self._device), self._bodies[1].table(Table.RAW)
+        shapes = {
+            n: variables[n].whole_shape if n in variables else feeds[n].shape for n in trained
         }
+        baseline.follow({name: zero.expand(shape) for name, shape in shapes.items()}, 1)
         try:
-            self._observe(self._sides[1], feeds | given, None)
+            self._observe(baseline, feeds, _ignore)
         except (RuntimeError, StepgraphError):
             if optional:
                 return
@@ -195,31 +253,12 @@ class Trial:
         self._faults.append(f"the baseline runs, but the program fails{sizes}: {reason}")
         self._failed = True
 
-    def _compare_state(self, stage: Stage) -> None:
+    def _compare_start(self) -> None:
         meter = Meter(self._runs)
-        if stage is Stage.FLUSH:
-            for side in self._sides:
-                with seeded(self._device, derived_seed("compare", self._runs)):
-                    side.flush()
-                if side is self._leader:
-                    self._measure_changes(meter)
-        self._measure_state(meter, stage)
-        self._take(meter.read(), scaled=False)
-
-    def _measure_changes(self, meter: Meter) -> None:
-        """Only the leader has run, so the baseline still holds the state that it began with."""
         with self._leader.reading_state():
             for name in self._state:
-                meter.add_change(name, self._leader.scope[name], self._sides[1].scope[name])
-
-    def _measure_state(self, meter: Meter, stage: Stage) -> None:
-        """One tensor at a time, so that no side's state is ever copied whole."""
-        with self._leader.reading_state():
-            for name in self._state:
-                values = [side.scope[name] for side in self._sides]
-                meter.add(stage, name, values)
-                for side in self._sides[1:]:
-                    side.scope._assign(name, values[0])  # even what a wrong pass put out of range
+                meter.add(Stage.START, name, [side.peek(name) for side in self._sides])
+        self._take(self._level(meter), scaled=False)
 
     def _take(self, samples: list[Sample], *, scaled: bool) -> None:
         gradients = [sample for sample in samples if sample.stage is Stage.GRADIENT]
@@ -249,7 +288,7 @@ class Trial:
         if LEARNING_RATE in self._state:
             rate = scope[LEARNING_RATE]
             values[LEARNING_RATE] = torch.where(rate == 0, 1e-3, rate * 0.75)
-        for name in self._state if self._job.rtol is None else ():
+        for name in self._names if self._job.rtol is None else ():
             variable, initial = baseline.variables[name], baseline.values.get(name)
             of_model = variable.kind is Kind.PARAMETER or variable.keys
             if of_model and initial is not None and _is_blank(initial):
@@ -257,12 +296,17 @@ class Trial:
                 noise = _small_noise(name, value.shape).to(value)
                 # Towards zero, so that a probability of 1 stays a probability.
                 values[name] = value * (1 - noise.abs()) if initial.any() else value + noise
-        for side in self._sides:
-            for name, value in values.items():
-                side.scope[name] = value
+        for name, value in values.items():
+            for side in self._sides:
+                side.put(name, value)
+            if name in self._shared:
+                self._shared[name] = checksum(self._sides[1].borrowed[name])
+        self._round_state()
 
     def _conclude(self, outcome: Outcome) -> None:
-        rank = self._leader.mesh.world_rank
+        rank, held = self._leader.mesh.world_rank, self._sides[1].borrowed
+        if changed := [name for name, sum in self._shared.items() if checksum(held[name]) != sum]:
+            self._faults.append(f"the program writes to {listing(changed)}, which nothing assigns")
         findings = [dataclasses.replace(f, rank=rank) for f in self._test.judge(self._samples)]
         failures = [finding for finding in findings if not finding.ok]
         ran = [side.placed for side in self._sides]
@@ -275,6 +319,9 @@ class Trial:
         outcome.test, outcome.backend = self._test.name, self._leader.backend_name
         outcome.runs, outcome.updates = max(outcome.runs, self._runs), self._updates
         outcome.kernels, outcome.ranks = self._leader.kernels, self._leader.mesh.world_size
+        if rows := self._batches.most_rows:
+            cut = f"the {self._test.name} test took {rows} of a batch's rows at a time, to fit"
+            outcome.notes.append(cut)
         if not outcome.diverged:
             self._report_gaps(outcome, set.intersection(*unseen), set.intersection(*zeros))
 
@@ -307,10 +354,19 @@ class Trial:
         outcome.gaps += gaps
 
 
+def _keep(results: _Results, kind: Stage, name: str, value: Tensor) -> None:
+    results[kind, name] = value
+
+
+def _ignore(kind: Stage, name: str, value: Tensor) -> None:
+    pass
+
+
 def _is_blank(initial: Tensor) -> bool:
-    return (
-        initial.is_floating_point() and initial.numel() > 0 and bool(initial.min() == initial.max())
-    )
+    if not (initial.is_floating_point() and initial.numel()):
+        return False
+    ends_agree = initial[(0,) * initial.dim()] == initial[(-1,) * initial.dim()]
+    return bool(ends_agree and initial.min() == initial.max())
 
 
 def _small_noise(name: str, shape: torch.Size) -> Tensor:
@@ -319,11 +375,6 @@ def _small_noise(name: str, shape: torch.Size) -> Tensor:
         shape, generator=torch.Generator().manual_seed(derived_seed(name)), device="cpu"
     )
     return 0.1 * noise if len(shape) < 2 else 0.2 * (noise - 0.5) / math.sqrt(shape[1:].numel())
-
-
-def _is_reduced_alike(name: str, bodies: Sequence[Body]) -> bool:
-    """One side may merge gradients after their reduction. The update then shows its sums."""
-    return len({bool(body.variables[name].placements.find(Partial)) for body in bodies[:2]}) == 1
 
 
 def _why_no_flush(body: Body) -> str:

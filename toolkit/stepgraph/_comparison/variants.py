@@ -37,18 +37,20 @@ def leading(body: Body, victim: str | None) -> Body:
     return _showing_gradients(draft)
 
 
-def following(body: Body, unshown: Collection[str]) -> Body:
+def following(body: Body, unshown: Collection[str], *, widening: bool = True) -> Body:
     """Likewise shows its gradients, but all later work reads the feeds `NAME@given` instead.
 
     Adaptive optimizers blow the rounding noise of a near-zero gradient up to a full-size update,
-    so updates can only be compared when they start from the very same gradients.
+    so updates can only be compared when they start from the very same gradients. With
+    `widening`, those are at least fp32, so that they can be another program's.
     """
     draft = Draft(body)
     for name in unshown:
         draft.table(Table.RAW).pop(name, None)
     for name, node in draft.table(Table.RAW).items():
         found = tensor_type(node)
-        given = draft.add_feed(name + GIVEN, found.with_dtype(at_least_fp32(found.dtype)))
+        dtype = at_least_fp32(found.dtype) if widening else found.dtype
+        given = draft.add_feed(name + GIVEN, found.with_dtype(dtype))
         _reroute(node, given, Table.GRADIENTS)
     return _showing_gradients(draft)
 
@@ -72,6 +74,8 @@ def _reroute(old: Node, new: Node, *tables: Table) -> None:
 
 
 def _showing_gradients(draft: Draft) -> Body:
+    if budget := draft.body.budget:  # that takes memory which the program itself does not
+        draft.body.budget = dataclasses.replace(budget, binding=False)
     for name, node in draft.table(Table.RAW).items():
         draft.outputs[name + RAW] = node
     return verified(draft.body)

@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_aggregate
 
 from stepgraph._compat.inductor import is_generated
 from stepgraph._ir.context import Context
 from stepgraph._ir.dispatch import apply
 from stepgraph._ir.nodes import is_item
+from stepgraph._ir.op import Op
 from stepgraph._ir.types import widened
 
 from .interpreter import GraphInterpreter
@@ -22,8 +23,8 @@ from .values import (
     draws,
     is_alias,
     is_barrier,
-    is_tensor,
     named_arguments,
+    producer,
     strided_type,
     written_by,
 )
@@ -46,14 +47,18 @@ def meaning(kernel: Any) -> Callable[[_F], _F]:
 class Float64Interpreter(GraphInterpreter):
     """A kernel without a meaning runs as it is, on its inputs rounded to its own dtypes.
 
-    Its results are kept in `calls`, by those inputs. Two graphs that share `calls` thus get the
-    very same results from it, even if it sums in no fixed order.
+    Its results wait in `calls`, on the host, under those inputs. Two graphs that share `calls` thus
+    get the very same results from it, even if it sums in no fixed order.
+
+    State and the results of such kernels stay in their own dtypes until they are read, which
+    loses nothing.
     """
 
     def __init__(self, graph: Graph, calls: dict[Hashable, Any]) -> None:
         super().__init__(graph)
         self._calls = calls
         self._streams: dict[Hashable, torch.Generator] = {}
+        self._written = {producer(owner) for node in graph.nodes for owner in written_by(node)}
 
     def run(self, inputs: Mapping[str, Tensor], context: Context) -> list[Tensor]:
         self._streams.clear()
@@ -63,13 +68,14 @@ class Float64Interpreter(GraphInterpreter):
         target = node.target
         if target is aten.randint.default:
             return self._integers(*args, **kwargs)
-        if is_item(node) or is_barrier(node):
+        if is_item(node) or (is_alias(node) and target is not aten.view.dtype):
             return super().call(node, args, kwargs, context)
         if target in _MEANINGS:
-            return apply(_MEANINGS[target], named_arguments(node, *_wide((args, kwargs))))
+            return apply(_MEANINGS[target], named_arguments(node, *_widened(node, args, kwargs)))
         if _has_float64_form(node):
-            return _wide(super().call(node, _wide(args), _wide(kwargs), context))
-        return _wide(self._in_own_precision(node, args, kwargs, context))
+            return _wide(super().call(node, *_widened(node, args, kwargs), context))
+        results = self._in_own_precision(node, args, kwargs, context)
+        return _wide(results) if node in self._written else results
 
     def _integers(self, high: int, size: list[int], **options: Any) -> Tensor:
         """On the host, one draw of many equals as many draws of one."""
@@ -78,39 +84,62 @@ class Float64Interpreter(GraphInterpreter):
         return drawn.to(options.get("device"), options.get("dtype"))
 
     def _in_own_precision(self, node: Node, args: Any, kwargs: Any, context: Context) -> Any:
-        sources: list[Node] = []
-        map_arg((node.args, node.kwargs), sources.append)
-        sources = list(filter(is_tensor, sources))
-        dtypes = (strided_type(source).dtype for source in sources)
-        pairs: list[tuple[Tensor, Tensor]] = []
+        written, copies = written_by(node), list[tuple[Tensor, Tensor]]()
 
-        def rounded(x: Any) -> Any:
-            if isinstance(x, Tensor):
-                pairs.append((x, _retyped(x, next(dtypes))))
-            return pairs[-1][1] if isinstance(x, Tensor) else x
+        def rounded(source: Node, x: Tensor) -> Tensor:
+            own = _retyped(x, strided_type(source).dtype) if x.dtype == widened(x.dtype) else x
+            if own is not x and base(source) in written:
+                copies.append((x, own))
+            return own
 
-        args, kwargs = map_aggregate((args, kwargs), rounded)
+        args, kwargs = _with_tensors(node, args, kwargs, rounded)
         results = super().call(node, args, kwargs, context)
-        if written := written_by(node):
-            for source, (wide, own) in zip(sources, pairs, strict=True):
-                if base(source) in written:
-                    wide.copy_(own)
-        elif not draws(node):
+        for wide, own in copies:
+            wide.copy_(own)
+        if not (written or draws(node) or is_alias(node) or isinstance(node.target, Op)):
             key = node.target, repr(map_aggregate((args, kwargs), _fingerprint))
-            results = self._calls.setdefault(key, results)
-        return map_aggregate(results, _unshared)
+            listed = results if isinstance(results, list | tuple) else [results]
+            found = [x for x in listed if isinstance(x, Tensor)]
+            if key not in self._calls:
+                self._calls[key] = [x.to("cpu", copy=True) for x in found]
+            else:
+                for x, earlier in zip(found, self._calls[key], strict=True):
+                    x.copy_(earlier)
+        return results
 
 
 def _has_float64_form(node: Node) -> bool:
     target = node.target
+    if is_barrier(node):
+        return not isinstance(target, Op)
     if node.op == "get_attr" or target in _MATMULS or is_alias(node):
         return target is not aten.view.dtype
     return is_generated(target) or (bool(written_by(node)) and target.namespace == "aten")  # type: ignore[union-attr]
 
 
-def _unshared(x: Any) -> Any:
-    """A later op may write it in place. Widening copies the other tensors."""
-    return x.clone() if isinstance(x, Tensor) and widened(x.dtype) == x.dtype else x
+def _widened(node: Node, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """What it writes stays as it is: that is state, or wide already."""
+    written = written_by(node)
+    return _with_tensors(
+        node,
+        *map_aggregate((args, kwargs), widened),
+        lambda source, x: x if base(source) in written else _wide(x),
+    )
+
+
+def _with_tensors(
+    node: Node, args: Any, kwargs: Any, function: Callable[[Node, Tensor], Tensor]
+) -> tuple[Any, Any]:
+    """The values of its arguments, with `function` applied to each tensor and its node."""
+    given: list[Any] = []
+    map_aggregate((node.args, node.kwargs), given.append)
+    sources = iter(given)
+
+    def replaced(x: Any) -> Any:
+        source = next(sources)
+        return function(source, x) if isinstance(x, Tensor) else x
+
+    return map_aggregate((args, kwargs), replaced)
 
 
 def _wide(values: Any) -> Any:

@@ -56,10 +56,8 @@ class Interpreter:
                 with saving_recipes(node, values, recipes):
                     values[node] = self.evaluate(node, values, tapes, context)
             except (IndexError, ValueError, RuntimeError) as error:
-                if not _blames_the_data(node, error):
-                    raise
-                cause = f"{describe(node)} failed: {error}"
-                raise StepgraphError(cause, "check the values in the feeds") from error
+                blame_the_data(node, error)
+                raise
             if node in self._results:
                 results[node] = owned(values[node])
             for dead in self._dead_after[node]:
@@ -86,10 +84,12 @@ class Interpreter:
         return call(node, value_of, context)
 
 
-def _blames_the_data(node: Node, error: Exception) -> bool:
+def blame_the_data(node: Node, error: Exception) -> None:
     """ATen refuses bad values with a bare RuntimeError too; its subclasses mean other trouble."""
     from_aten = type(error) is RuntimeError and is_torch_op(node.target)
-    return from_aten or not isinstance(error, RuntimeError)
+    if from_aten or not isinstance(error, RuntimeError):
+        cause = f"{describe(node)} failed: {error}"
+        raise StepgraphError(cause, "check the values in the feeds") from error
 
 
 def _commit(

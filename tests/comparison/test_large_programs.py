@@ -1,0 +1,109 @@
+"""What a comparison does to fit a large program, tried on small ones under lowered limits."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import stepgraph as sg
+from stepgraph import passes as P
+from stepgraph._comparison import blocks, lowering, trials
+from stepgraph._runtime.backends.lowered import LoweredBackend
+from tests.comparison.test_compare import Edit, compare
+from tests.support.memory import PeakBytes
+from tests.support.planted import BUGS, NEED_RANKS, find, with_bug
+
+aten = torch.ops.aten
+WIDTH, DEPTH = 96, 20
+
+
+class Residual(nn.Linear):
+    def forward(self, x):
+        return x + super().forward(x).tanh().sin()
+
+
+def stack(rows, frozen=False, depth=DEPTH):
+    model = nn.Sequential(*(Residual(WIDTH, WIDTH, False) for _ in range(depth)))
+    model[1:].requires_grad_(not frozen)
+    feed = {"x": torch.randn(rows, WIDTH)}
+    return sg.export(model, feed, fn=lambda m, x: m(x).square().mean(), check=False)
+
+
+def peak_bytes(program, **options):
+    with PeakBytes() as counter:
+        sg.testing.assert_matches_baseline(program, device="cpu", **options)
+    return counter.peak
+
+
+@pytest.fixture
+def in_blocks(monkeypatch):
+    monkeypatch.setattr(blocks, "MOST_BLOCK_BYTES", 64)
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("name", [None, *(name for name in BUGS if name not in NEED_RANKS)])
+def test_block_by_block_the_same_bugs_are_blamed(name, in_blocks):
+    report = compare(with_bug(name, "bf16"))
+    assert (report.ok, report.culprit) == (name is None, name), report
+
+
+def test_frozen_weights_are_held_once_and_in_their_own_dtype(in_blocks):
+    program = stack(1, frozen=True).apply(P.Backward())
+    assert peak_bytes(program) < 2 * DEPTH * WIDTH**2 * 4  # one float64 copy would take that
+
+
+@pytest.mark.slow
+def test_activations_are_held_for_a_block_at_a_time(in_blocks):
+    program, value = stack(512, frozen=True, depth=36).apply(P.Backward()), 512 * WIDTH * 8
+    assert peak_bytes(program) < 36 * value  # each layer's backward reads two
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["reference", "lowered"])
+def test_a_trained_parameter_takes_under_64_bytes(backend, monkeypatch, in_blocks):
+    monkeypatch.setattr("stepgraph._comparison.measures._CHUNK", WIDTH**2)
+    program = stack(1).apply(*P.training(P.AdamW(1e-3), precision="bf16", max_norm=1.0))
+    assert peak_bytes(program, backend=backend) < 64 * DEPTH * WIDTH**2
+
+
+def test_a_write_to_a_frozen_weight_is_noticed_though_the_sides_share_it(monkeypatch):
+    run = LoweredBackend.run
+
+    def scribbling(self, *args):
+        self._storage.tensors["1.weight"][0, 0] = 0
+        return run(self, *args)
+
+    monkeypatch.setattr(LoweredBackend, "run", scribbling)
+    report = compare(stack(2, frozen=True, depth=2).apply(P.Backward()), backend="lowered")
+    assert not report.ok and "writes to 1.weight" in str(report)
+
+
+def test_rows_that_do_not_fit_at_once_take_turns_and_the_report_says_so(monkeypatch):
+    monkeypatch.setattr(trials, "_MOST_VALUE_BYTES", 2 * 4 * 8)
+    monkeypatch.setattr(lowering, "_MOST_FORWARD_BYTES", 1)
+    x = torch.rand(4, 4) + torch.tensor([0, 0, 0, 9])[:, None]
+    forward = sg.export(nn.Linear(4, 4), {"x": x}, fn=lambda m, x: m(x * 1).sum(), check=False)
+    report = compare(forward.apply(P.Backward()), backend="lowered")
+    assert report.ok and "the logic test took 2 of a batch's rows" in str(report)
+    assert "the lowering test took 1 of a batch's rows" in str(report)
+
+    def clamp(draft):  # only the last row shows it
+        draft.replace(node := find(draft, "mul"), draft.emit(torch.clamp, node, max=2.0))
+
+    assert compare(forward.apply(Edit(clamp))).culprit == "Edit"
+
+
+@pytest.mark.parametrize("mask", [None, (2, 1, 5, 5), (4, 5, 5)])
+def test_attention_a_head_at_a_time_is_torchs(mask, monkeypatch):
+    monkeypatch.setattr(blocks, "MOST_SCORES", 3 * 2 * 5 * 5)
+    heads = [torch.randn(2, n, 5, 3, dtype=torch.float64, requires_grad=True) for n in (4, 2, 2)]
+    given = *heads, mask and torch.randn(mask, dtype=torch.float64)
+
+    def results():
+        y = F.scaled_dot_product_attention(*given, is_causal=not mask, enable_gqa=True)
+        return y, torch.autograd.grad(y.square().sum(), heads)
+
+    with blocks._HeadsInTurn():
+        found = results()
+    assert found[0].grad_fn.name() == "CatBackward0"
+    torch.testing.assert_close(found, results())
