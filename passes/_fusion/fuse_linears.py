@@ -90,7 +90,13 @@ def _siblings(draft: Draft) -> list[list[Dense]]:
 
 
 def _by_purpose(layers: list[Dense]) -> list[list[Dense]]:
-    """Where attention and an MLP read the same input, each gains more from its own fusions."""
+    """An MLP gains more from its own fusion than from joining a router or attention's layers."""
+    for gate in layers:
+        activation, _ = only_reader(gate.node)
+        if activation and activation_name(activation) and (product := only_reader(activation)[0]):
+            pair = [x for x in layers if x is gate or only_reader(x.node)[0] is product]
+            if len(pair) == 2 and product.target is aten.mul.Tensor:
+                return [pair, *_by_purpose([x for x in layers if x not in pair])]
     others = [layer for layer in layers if not _meets_activation(layer.node)]
     return [others, [x for x in layers if x not in others]] if len(others) == 3 else [layers]
 

@@ -121,6 +121,8 @@ def _why_not(activation: Node, firsts: list[Node], between: list[Node], second: 
             return "its gate and the layer that is gated read different inputs"
         return "its gate and the layer that is gated cannot be merged: their weights are not alike"
     inside = {*between, second}
+    if any(user not in inside for user in firsts[0].users if is_item(user)):
+        return "its first layer is one matmul with others that read the same input"
     if any(user not in inside for node in (*firsts, *between) for user in node.users):
         return "a value between its layers is read elsewhere too"
     if any(layer and layer.low for layer in map(Dense.at, (*firsts, second))):

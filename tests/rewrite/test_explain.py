@@ -19,7 +19,7 @@ FUSIONS = P.FuseCrossEntropy(), P.FuseNorm(), P.FuseLinears(), P.FuseAttention()
 class Layers(nn.Module):
     def __init__(self):
         super().__init__()
-        self.a, self.b, self.c = (nn.Linear(16, 16) for _ in range(3))
+        self.a, self.b, self.c, self.d = (nn.Linear(16, 16) for _ in range(4))
         self.frozen, self.batch_norm = nn.Linear(16, 16).requires_grad_(False), nn.BatchNorm2d(2)
 
 
@@ -52,6 +52,8 @@ class OwnTanh(torch.autograd.Function):
 CASES = {
     "fused into mlp by FuseLinears": lambda m, x, y: m.b(F.gelu(m.a(x))),
     "fused into gated_mlp": lambda m, x, y: m.c(F.silu(m.a(x)) * m.b(x)),
+    "fused into gated_mlp by": lambda m, x, y: m.c(F.silu(m.a(x)) * m.b(x)) * m.d(x).sigmoid(),
+    "one matmul with others": lambda m, x, y: m.c(F.silu(m.a(x))) + m.b(x),
     "made with mish": lambda m, x, y: m.b(F.mish(m.a(x))),
     "dropout lies between": lambda m, x, y: m.b(F.dropout(F.gelu(m.a(x)))),
     "pow lies between": lambda m, x, y: m.b(F.relu(m.a(x)) ** 2),

@@ -159,6 +159,11 @@ def test_a_gate_between_two_layers_becomes_one_op_with_them(function, device):
     assert (counts["gated_mlp"], counts["linear"], counts["split_linear"]) == (1, 0, 0)
 
 
+def test_a_router_that_reads_the_same_input_leaves_the_gate_its_op():
+    counts = fused(lambda m, x: swiglu(m, x) + m.both(x)[..., :8], **gated_layers()).op_counts()
+    assert (counts["gated_mlp"], counts["linear"]) == (1, 1)
+
+
 @pytest.mark.quick(3)
 @pytest.mark.parametrize(
     "function",
@@ -170,9 +175,8 @@ def test_a_gate_between_two_layers_becomes_one_op_with_them(function, device):
         lambda m, x: m.down(F.silu(h := m.a(x)) * h) + m.b(x)[..., :8],
         lambda m, x: m.down(F.silu(m.a(x)) * m.b(x.sin())),
         lambda m, x: m.down(F.silu(m.a(x)) + m.b(x)),
-        lambda m, x: swiglu(m, x) + m.both(x)[..., :8],
     ],
-    ids=["gate", "other", "activation", "product", "itself", "two-inputs", "sum", "third-layer"],
+    ids=["gate", "other", "activation", "product", "itself", "two-inputs", "sum"],
 )
 def test_what_is_read_twice_or_is_no_gate_stays(function):
     assert not fused(function, **gated_layers()).op_counts()["gated_mlp"]
