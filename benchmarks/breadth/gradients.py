@@ -87,6 +87,6 @@ def judge(
         errors[name] /= scale
         tolerances[name] = _MULTIPLE * rounding[name] / scale + _SLACK[precision]
     worst = max(exact, key=lambda name: errors[name] / tolerances[name])
-    median = statistics.median(tolerances.values())
+    median = statistics.median(tolerances[name] for name in exact if norms[name] or name == LOSS)
     blunt = sum(not tolerance <= BLUNT for tolerance in tolerances.values())
     return Verdict(worst, errors[worst], tolerances[worst], median, blunt)
