@@ -3,7 +3,7 @@
 python -m benchmarks.float8_recipes
 
 The time is that of the twelve matmuls of one block of an 8B Llama on 8,192 tokens, without any
-cast. The error is that of a forward matmul whose input has a few columns 100 times the others.
+cast. The error is that of its longest forward sum, with seven inputs 100 times the others.
 """
 
 from __future__ import annotations
@@ -63,8 +63,8 @@ def block_of(recipe: Callable[[Tensor, Tensor], Product]) -> Step:
 
 def error_of(recipe: Callable[[Tensor, Tensor], Product]) -> float:
     torch.manual_seed(0)
-    x, weight = torch.randn(2, 4096, 4096, device="cuda", dtype=torch.bfloat16)
-    x[:, ::512] *= 100
+    x, weight = torch.randn(2, 2048, 14336, device="cuda", dtype=torch.bfloat16)
+    x[:, ::2048] *= 100
     exact = F.linear(x.double(), weight.double())
     return float((recipe(x, weight)() - exact).norm() / exact.norm())
 
