@@ -8,36 +8,12 @@
 #include "gemm/linear.cuh"
 
 namespace stepgraph {
-namespace {
-
-using namespace matmul;
-
-using P = WidePlan;
-
-template <typename T>
-struct AddBias {
-  const T* bias;
-  int width;
-
-  STEPGRAPH_INLINE Nothing start(P::Tile& tile, Place place) const {
-    start_from_bias<P>(tile, bias, place.column, width);
-    return {};
-  }
-
-  template <typename Writer>
-  STEPGRAPH_INLINE void finish(P::Tile& tile, Place place, Nothing, Writer& writer) const {
-    for_panels(tile, [&](Accumulator& panel, int i, int j) {
-      writer.put(rounded<T>(panel), place.row + i * kSide, place.column + j * kSide);
-    });
-  }
-};
-
-}  // namespace
 
 void linear(Linear op, Address bias, Address y, Address stream) {
+  using namespace matmul;
   dispatch_half(op.dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch_linear<T, P>(op, y, op.width, AddBias<T>{as<const T>(bias), op.width}, stream);
+    launch_linear<T, WidePlan>(op, y, op.width, Store<T>{{}, as<const T>(bias), op.width}, stream);
   });
 }
 

@@ -16,44 +16,6 @@ namespace stepgraph {
 namespace {
 
 using namespace matmul;
-using P = TurnsPlan;
-
-// Both epilogues loop over a tile's panels, moving the next to the front. Unrolled, their code
-// would not fit the instruction cache.
-
-// A tile's two panels across are those of g and of u.
-template <typename T>
-struct Gate {
-  Activation kind;
-  const T* bias;
-  int half;
-  Runs runs;
-  Kept z;
-
-  STEPGRAPH_INLINE Nothing start(P::Tile& tile, Place place) const {
-    start_from_bias<P>(tile, bias, place.column, 2 * half, runs);
-    return {};
-  }
-
-  template <typename Writer>
-  STEPGRAPH_INLINE void finish(P::Tile& tile, Place place, Nothing, Writer& writer) const {
-    static_assert(P::kDown == 2 && P::kAcross == 2);
-    Accumulator &g = tile[0][0], &u = tile[0][1];
-#pragma unroll 1
-    for (int down = 0; down < P::kDown; ++down) {
-      const int row = place.row + down * kSide, column = place.column / 2;
-      z.put(rounded<T>(g), row, column + runs.first);
-      z.put(rounded<T>(u), row, column + runs.second);
-      with_activation(kind, [&](auto function) {
-#pragma unroll
-        for (int k = 0; k < 32; ++k)
-          u.at[k] *= activate<decltype(function)::value, false>(g.at[k]).value;
-      });
-      writer.put(rounded<T>(u), row, column);
-      g = tile[1][0], u = tile[1][1];
-    }
-  }
-};
 
 template <typename T>
 STEPGRAPH_INLINE unsigned packed(float low, float high) {
@@ -61,8 +23,47 @@ STEPGRAPH_INLINE unsigned packed(float low, float high) {
   return rounded<T>(two).at[0];
 }
 
+// The first half of a tile's strips are g's, and the others u's.
+template <typename T>
+struct Gate : Trailing {
+  static constexpr int kSlices = Held::kStrips / 2;
+  Activation kind;
+  const T* bias;
+  int half;
+  Runs runs;
+  Kept z;
+
+  STEPGRAPH_INLINE void start(WidePlan::Tile& tile, Place place) const {
+    start_from_bias<WidePlan>(tile, bias, place.column, 2 * half, runs);
+  }
+
+  template <typename Writer>
+  STEPGRAPH_INLINE void slice(int index, Held& held, Place place, Writer& writer) const {
+    const int column = place.column / 2 + index * kStripWidth;
+    if (column >= half) return;  // or it would reach into the other half
+    const auto both = held.get<2, kSlices>(index);
+    const Strip g = both.at[0], u = both.at[1];
+    Strip hidden;
+    with_activation(kind, [&](auto function) {
+      constexpr Activation kKind = decltype(function)::value;
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        const float2 x = unpacked<T>(g.at[k]), by = unpacked<T>(u.at[k]);
+        hidden.at[k] = packed<T>(activate<kKind, false>(x.x).value * by.x,
+                                 activate<kKind, false>(x.y).value * by.y);
+      }
+    });
+    writer.put(hidden, place.row, column);
+    z.put(g, place.row, column + runs.first, index % kPanelStrips);
+    z.put(u, place.row, column + runs.second, index % kPanelStrips);
+  }
+};
+
+// Its loads and three results are too much to trail, so here the groups take turns. It loops over a
+// tile's panels, moving the next to the front: unrolled, it would not fit the instruction cache.
 template <typename T>
 struct GateBackward {
+  using P = TurnsPlan;
   static constexpr int kPanels = P::kDown * P::kAcross;
   Activation kind;
   int rows, half;
@@ -159,8 +160,8 @@ void linear_gate(Linear op, Activation kind, int gate, Address bias, Address hid
   const Runs runs = runs_of(gate, half);
   dispatch_half(op.dtype, [&](auto zero) {
     using T = decltype(zero);
-    const Gate<T> epilogue{kind, as<const T>(bias), half, runs, {z, op.rows, op.width}};
-    launch_linear<T, P>(op, hidden, half, epilogue, stream, runs);
+    const Gate<T> epilogue{{}, kind, as<const T>(bias), half, runs, {z, op.rows, op.width}};
+    launch_linear<T, WidePlan>(op, hidden, half, epilogue, stream, runs);
   });
 }
 
@@ -173,7 +174,7 @@ void linear_gate_backward(Linear op, Activation kind, int gate, Address z, Addre
     const Kept kept{z, op.rows, 2 * half};
     const GateBackward<T> epilogue{
         kind, op.rows, half, runs, kept, hidden != 0, as<float>(partials)};
-    launch_linear<T, P>(op, dz, 2 * half, epilogue, stream, {}, hidden);
+    launch_linear<T, TurnsPlan>(op, dz, 2 * half, epilogue, stream, {}, hidden);
   });
 }
 

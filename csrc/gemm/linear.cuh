@@ -13,12 +13,16 @@ class Kept {
 
   // They are used once, much later, so they should not push anything out of the cache.
   STEPGRAPH_INLINE void put(const Operand& x, int row, int column) const {
-    if (!has(row, column)) return;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      __stcs(own(row, column) + i * kGroupThreads,
-             uint4{x.at[4 * i], x.at[4 * i + 1], x.at[4 * i + 2], x.at[4 * i + 3]});
+    for (int i = 0; i < kPanelStrips; ++i) {
+      put(Strip{x.at[4 * i], x.at[4 * i + 1], x.at[4 * i + 2], x.at[4 * i + 3]}, row, column, i);
     }
+  }
+
+  // Strip number `index` of the panel that `column` lies in.
+  STEPGRAPH_INLINE void put(Strip x, int row, int column, int index) const {
+    if (!has(row, column)) return;
+    __stcs(own(row, column) + index * kGroupThreads, uint4{x.at[0], x.at[1], x.at[2], x.at[3]});
   }
 
   STEPGRAPH_INLINE Operand get(int row, int column) const {

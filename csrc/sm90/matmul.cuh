@@ -11,8 +11,8 @@
 //   - No cluster waits for another.
 #pragma once
 
+#include "sm90/epilogues.cuh"
 #include "sm90/products.cuh"
-#include "sm90/writer.cuh"
 
 #if !STEPGRAPH_HOPPER
 #pragma nv_diag_suppress declared_but_not_referenced  // the kernel is empty
@@ -65,6 +65,7 @@ STEPGRAPH_INLINE void feed(Shared<P>& shared, const Maps& maps, const Schedule<P
   const int half = blockIdx.x % kCluster;
   unsigned position = 0;
   schedule.for_each([&](Place place, int first, int steps) {
+#pragma unroll 1
     for (int step = first; step < first + steps; ++step, ++position) {
       const bool tail = step >= schedule.main_steps();
       const CUtensorMap &a = tail ? maps.tail_a : maps.a, &b = tail ? maps.tail_b : maps.b;
@@ -98,57 +99,109 @@ STEPGRAPH_INLINE void feed(Shared<P>& shared, const Maps& maps, const Schedule<P
   });
 }
 
-template <typename T, typename P, bool kTransposedA, bool kTransposedB, typename Epilogue>
-STEPGRAPH_INLINE void multiply(Shared<P>& shared, const Maps& maps, const Schedule<P>& schedule,
-                               const Epilogue& epilogue, int group) {
-  const int lane = threadIdx.x % 32, first_panel = P::kTurns ? 0 : group * P::kDown;
-  Writer<P::kBuffers> writer(shared.results[group], maps);
-  unsigned position = 0, tiles = 0;
-  auto release = [&](unsigned used) {
-    if (lane < kCluster) arrive_in_block(shared.emptied[used % P::kStages], lane);
-  };
-  schedule.for_each([&](Place place, int, int steps) {
-    const unsigned tile = tiles++;
-    if (P::kTurns && tile % kGroups != group) {
-      position += steps;
-      return;
-    }
-    place.row += first_panel * kSide;
-    typename P::Tile d;
-    const auto fetched = epilogue.start(d, place);
-    // Without this wait, a stage's phase could be mistaken for one two rounds later.
-    if (P::kTurns && tile > 0) shared.turn[group].wait((tile - 1) / kGroups);
+// A group's way through the ring.
+template <typename T, typename P, bool kTransposedA, bool kTransposedB>
+struct Multiplier {
+  Shared<P>& shared;
+  int first_panel;
+  int last_parts;  // how many 16s of the depth a tile's last step has
+  unsigned position = 0;
+
+  // Starts a tile's products, and calls meanwhile(step) while each step's run.
+  template <typename Meanwhile>
+  STEPGRAPH_INLINE void start(typename P::Tile& d, int steps, Meanwhile meanwhile) {
     pin(d);
     int step = 0;
 #pragma unroll 1
     do {
-      const auto& stage = shared.stages[position % P::kStages];
       shared.filled[position % P::kStages].wait(position / P::kStages);
-      begin_products(d);
-#pragma unroll
-      for (int part = 0; part < kSide / 16; ++part) {
-#pragma unroll
-        for (int i = 0; i < P::kDown; ++i) {
-          multiply_row<T, kTransposedA, kTransposedB>(
-              d[i], part_of<kTransposedA>(stage.a[first_panel + i], part),
-              part_of<kTransposedB>(stage.b[0], part));
-        }
+      if (step + 1 == steps && last_parts <= 2) {
+        issue<2>(d);
+      } else {
+        issue<kSide / 16>(d);
       }
-      end_products();
       await_products<1>();
-      if (step > 0) release(position - 1);
+      if (step > 0) release();
       ++position;
+      meanwhile(step);
     } while (++step < steps);
-    if (P::kTurns && lane == 0) shared.turn[1 - group].arrive();
+  }
+
+  STEPGRAPH_INLINE void finish(typename P::Tile& d) {
     await_products(d);
-    release(position - 1);
+    release();
+  }
+
+ private:
+  template <int kParts>
+  STEPGRAPH_INLINE void issue(typename P::Tile& d) {
+    const auto& stage = shared.stages[position % P::kStages];
+    begin_products(d);
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+#pragma unroll
+      for (int i = 0; i < P::kDown; ++i) {
+        multiply_row<T, kTransposedA, kTransposedB>(
+            d[i], part_of<kTransposedA>(stage.a[first_panel + i], part),
+            part_of<kTransposedB>(stage.b[0], part));
+      }
+    }
+    end_products();
+  }
+
+  STEPGRAPH_INLINE void release() {
+    const int lane = threadIdx.x % 32;
+    if (lane < kCluster) arrive_in_block(shared.emptied[(position - 1) % P::kStages], lane);
+  }
+};
+
+template <typename P, typename Multiplier, typename Epilogue>
+STEPGRAPH_INLINE void multiply(Multiplier products, Writer<P::kBuffers>& writer,
+                               const Schedule<P>& schedule, const Epilogue& epilogue, int group) {
+  auto& turn = products.shared.turn;
+  unsigned tiles = 0;
+  schedule.for_each([&](Place place, int, int steps) {
+    const unsigned tile = tiles++;
+    if (P::kTurns && tile % kGroups != group) {
+      products.position += steps;
+      return;
+    }
+    place.row += products.first_panel * kSide;
+    typename P::Tile d;
+    const auto fetched = epilogue.start(d, place);
+    // Without this wait, a stage's phase could be mistaken for one two rounds later.
+    if (P::kTurns && tile > 0) turn[group].wait((tile - 1) / kGroups);
+    products.start(d, steps, [](int) {});
+    if (P::kTurns && threadIdx.x % 32 == 0) turn[1 - group].arrive();
+    products.finish(d);
     epilogue.finish(d, place, fetched, writer);
   });
-  writer.close();
 }
 
-// An epilogue has `start(tile, place)`, which gives the sums their first values and may fetch
-// something, and `finish(tile, place, fetched, writer)`.
+// For a Trailing epilogue.
+template <typename T, typename Multiplier, typename Epilogue>
+STEPGRAPH_INLINE void multiply_ahead(Multiplier products, Writer<WidePlan::kBuffers>& writer,
+                                     const Schedule<WidePlan>& schedule, const Epilogue& epilogue) {
+  Held held;
+  Place last{};
+  int done = Epilogue::kSlices;
+  schedule.for_each([&](Place place, int, int steps) {
+    place.row += products.first_panel * kSide;
+    WidePlan::Tile d;
+    epilogue.start(d, place);
+    // Evenly spread, so that the memory is never busier than it has to be.
+    products.start(d, steps, [&](int step) {
+#pragma unroll 1
+      while (done * steps < (step + 1) * Epilogue::kSlices)
+        epilogue.slice(done++, held, last, writer);
+    });
+    products.finish(d);
+    held.take<T>(d), last = place, done = 0;
+  });
+#pragma unroll 1
+  while (done < Epilogue::kSlices) epilogue.slice(done++, held, last, writer);
+}
+
 template <typename T, typename P, bool kTransposedA, bool kTransposedB, typename Epilogue>
 __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
     matmul_kernel(const __grid_constant__ Maps maps, const Shape shape,
@@ -176,7 +229,16 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
     __syncwarp();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    multiply<T, P, kTransposedA, kTransposedB>(shared, maps, schedule, epilogue, group);
+    const int last_parts = shape.tail_depth ? (shape.tail_depth - 1) % kSide / 16 + 1 : kSide / 16;
+    const Multiplier<T, P, kTransposedA, kTransposedB> products{
+        shared, P::kTurns ? 0 : group * P::kDown, last_parts};
+    Writer<P::kBuffers> writer(shared.results[group], maps);
+    if constexpr (std::is_base_of_v<Trailing, Epilogue>) {
+      multiply_ahead<T>(products, writer, schedule, epilogue);
+    } else {
+      multiply(products, writer, schedule, epilogue, group);
+    }
+    writer.close();
   }
   sync_cluster();  // the other block may still arrive at this one's barriers
 #endif
@@ -218,43 +280,5 @@ void launch(const Matrices& m, Shape shape, Epilogue epilogue, Address stream) {
                                   1};
   check(cudaLaunchKernelEx(&config, kernel, maps, shape, epilogue), "matmul");
 }
-
-// Calls body(panel, i, j) for the panel that is i down and j across.
-template <int kDown, int kAcross, typename Body>
-STEPGRAPH_INLINE void for_panels(Accumulator (&tile)[kDown][kAcross], Body body) {
-#pragma unroll
-  for (int j = 0; j < kAcross; ++j) {
-#pragma unroll
-    for (int i = 0; i < kDown; ++i) body(tile[i][j], i, j);
-  }
-}
-
-template <typename T>
-STEPGRAPH_INLINE float2 unpacked(unsigned pair) {
-  if constexpr (std::is_same_v<T, __half>) {
-    return __half22float2(reinterpret_cast<const __half2&>(pair));
-  } else {
-    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
-  }
-}
-
-// `width` is even. An absent bias is zero.
-template <typename P, typename T>
-STEPGRAPH_INLINE void start_from_bias(typename P::Tile& tile, const T* bias, int first_column,
-                                      int width, Runs runs = {}) {
-#pragma unroll
-  for (int eighth = 0; eighth < 8 * P::kAcross; ++eighth) {
-    const int column = runs.column_of<P>(first_column, eighth * 8) + own_column();
-    const float2 pair = unpacked<T>(
-        bias && column < width ? __ldg(reinterpret_cast<const unsigned*>(bias + column)) : 0);
-#pragma unroll
-    for (int i = 0; i < P::kDown; ++i) {
-      float* at = tile[i][eighth / 8].at + eighth % 8 * 4;
-      at[0] = at[2] = pair.x, at[1] = at[3] = pair.y;
-    }
-  }
-}
-
-struct Nothing {};
 
 }  // namespace stepgraph::matmul

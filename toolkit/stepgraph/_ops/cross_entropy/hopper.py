@@ -69,7 +69,7 @@ def classifier(
     needs: Sequence[bool],
     ignore_index: int,
 ) -> Results:
-    """A head, as `chunks.py` describes it. csrc/gemm/classifier.cu has the method."""
+    """A head, as `chunks.py` describes it. csrc/gemm/classifier.cuh has the method."""
     results, native, on = results_of(x, weight, needs), extension(), stream(x.device)
     losses, _, of_x, of_weight, of_bias = results
     x, weight, target = dense(x), dense(weight), dense(target)
