@@ -32,7 +32,7 @@ def test_a_head_runs_once_unless_its_cotangents_need_its_losses(name, options):
         assert not examined(program).diverged
 
 
-@pytest.mark.parametrize(("rows", "count"), [(0, 1), (2048, 1), (2049, 2), (8192, 4), (9000, 5)])
+@pytest.mark.parametrize(("rows", "count"), [(0, 1), (4096, 1), (4097, 2), (8192, 2), (9000, 3)])
 def test_chunks_share_out_the_rows(rows, count):
     x, weight = (torch.empty(n, 8, device="meta", dtype=torch.bfloat16) for n in (rows, 150_000))
     parts = [range(rows)[part] for part in chunks.chunks(x, weight)]

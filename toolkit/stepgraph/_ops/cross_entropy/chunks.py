@@ -22,8 +22,9 @@ from stepgraph._ops.kernels import room
 Results = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 CHUNK_BYTES = 2**29
-# Each chunk reads and writes the weight's gradient, which this many rows' products hide.
-FEWEST_ROWS = 2048
+# Each chunk reads the weight twice, and reads and writes its gradient. Beside the products of this
+# many rows that costs little.
+FEWEST_ROWS = 4096
 _TILE_ROWS = 256
 
 
