@@ -4,8 +4,8 @@
 //   y = (sum - mean) * rstd * weight + shift          RMS norm has mean = 0
 //
 // Bytes per element (half x, fp32 residual, half y)
-//   forward:   reads x and residual (6), writes sum and y (6)
-//   backward:  reads sum, its gradient and y's (10), writes those of residual and x (6)
+//   forward:   reads x and residual (6), writes sum, y and the normalized sum in half (8)
+//   backward:  reads the last, sum's gradient and y's (8), writes those of residual and x (6)
 //   The gradients of weight, shift and bias are column sums, kept in registers on the way.
 //
 // Launch: a row belongs to blockDim.x threads, 8 elements each, which meet at a barrier of their
@@ -84,7 +84,7 @@ class Affine {
   }
 
  private:
-  Octet weight_ = {1, 1, 1, 1, 1, 1, 1, 1}, shift_;
+  Octet weight_ = {1, 1, 1, 1, 1, 1, 1, 1}, shift_{};
 };
 
 // Chained, it has twice the weights to wait for, and spends registers on fetching them early.
@@ -133,17 +133,20 @@ __global__ void __maxnreg__(kChained ? 56 : 40)
   if (!inside) return;
   if (threadIdx.x == 0) as<float2>(op.statistics)[row] = {mean, rstd};
   if (!kChained) own.fetch(op.weight, op.shift, column, inside);
+  store_if<Narrow>(op.normal, index, Affine().normalize(sum, mean, rstd));
   sum = own.normalize(sum, mean, rstd);
   store_if<float>(op.y_wide, index, sum);
   store_if<Narrow>(op.y_narrow, index, sum);
 }
 
-template <typename Narrow, typename Carried>
+// Kept is the type of the sum, or of the normalized sum.
+template <typename Narrow, typename Carried, typename Kept>
 __global__ void __launch_bounds__(kMostThreads, 1)
     backward_kernel(AddNorm op, AddNorm d, Matrix shape) {
   __shared__ Octet scratch[kMostThreads];
   const int column = threadIdx.x * 8;
   const float keep_scale = op.mask ? *as<const float>(op.keep_scale) : 1;
+  const Address kept_at = op.normal ? op.normal : op.sum;
   Octet dweight{}, dshift{}, dbias{};
   RowSums row_sums;
   // All rows of a block pass the same number of barriers, which racecheck needs to follow them.
@@ -152,18 +155,19 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     const std::int64_t row = first + threadIdx.y;
     const bool inside = column < shape.width && row < shape.rows;
     const std::int64_t index = row * shape.width + column;
-    const auto sum = load_once_if<Carried>(op.sum, index, inside),
-               dsum = load_once_if<Carried>(d.sum, index, inside);
+    const auto sum = load_once_if<Kept>(kept_at, index, inside);
+    const auto dsum = load_once_if<Carried>(d.sum, index, inside);
     const auto dy_narrow = load_once_if<Narrow>(d.y_narrow, index, inside);
     Octet g = load_once_if<float>(d.y_wide, index, inside);
     const unsigned kept = inside && op.mask ? as<const std::uint8_t>(op.mask)[index / 8] : 0xff;
     const float2 statistics = inside ? as<const float2>(op.statistics)[row] : float2{};
     const Octet weight = load_if<float>(op.weight, column, inside);
+    const float2 normalizing = op.normal ? float2{0, 1} : statistics;
     Octet normal;
     float along_ones = 0, along_normal = 0;
 #pragma unroll
     for (int k = 0; k < 8; ++k) {
-      normal.at[k] = (static_cast<float>(sum.at[k]) - statistics.x) * statistics.y;
+      normal.at[k] = (static_cast<float>(sum.at[k]) - normalizing.x) * normalizing.y;
       g.at[k] += static_cast<float>(dy_narrow.at[k]);
       dweight.at[k] += g.at[k] * normal.at[k], dshift.at[k] += g.at[k];
       g.at[k] *= op.weight ? weight.at[k] : 1;
@@ -222,8 +226,11 @@ void add_norm_forward(AddNorm op, NormNeighbours neighbours, Matrix shape, float
 void add_norm_backward(AddNorm op, AddNorm d, Matrix shape, Address stream) {
   const dim3 block = block_for(shape.width, kMostThreads);
   dispatch_pair(op, [&](auto narrow, auto carried) {
-    backward_kernel<decltype(narrow), decltype(carried)>
-        <<<most_partial_rows(), block, 0, as_stream(stream)>>>(op, d, shape);
+    using Narrow = decltype(narrow);
+    using Carried = decltype(carried);
+    const auto kernel = op.normal ? backward_kernel<Narrow, Carried, Narrow>
+                                  : backward_kernel<Narrow, Carried, Carried>;
+    kernel<<<most_partial_rows(), block, 0, as_stream(stream)>>>(op, d, shape);
   });
   check_launch("add_norm_backward");
 }

@@ -14,6 +14,7 @@ struct AddNorm {
   Address residual, sum;              // `carried`
   Address weight, shift, statistics;  // fp32; statistics holds each row's mean and 1/deviation
   Address y_wide, y_narrow;           // fp32 and `narrow`
+  Address normal;                     // `narrow`: norm(sum). If present, the backward reads no sum
   Dtype narrow, carried;              // carried is fp32 or narrow
   bool rms;
 };

@@ -121,7 +121,10 @@ def lowered_from(function):
 def test_a_mask_that_is_read_before_its_norm_is_drawn_by_itself():
     def function(x):
         mask = ours.draw_mask(x.sum().long(), (2, 4, 2), 100)
-        earlier, options = mask.sum(), (1e-5, False, x.dtype, True, False, None, 0, *[None] * 3)
+        earlier, options = (
+            mask.sum(),
+            (1e-5, False, x.dtype, True, False, False, None, 0, *[None] * 3),
+        )
         return earlier * ours.add_norm_forward(x, x, None, mask, None, None, None, *options)[1]
 
     assert len(calls(sg.lower(lowered_from(function), device="cpu"), "draw_mask")) == 1
@@ -162,7 +165,7 @@ def test_a_meaning_is_what_its_kernel_computes(kernel):
     x, y, weight, shift = (torch.randn(shape).cuda() for shape in [(2, 4, 32)] * 2 + [(32,)] * 2)
     mask, scale = torch.randint(256, (2, 4, 4)).byte().cuda(), torch.tensor(1.5).cuda()
     earlier = torch.rand(2, 4, 2).cuda(), shift, weight
-    options = 1e-5, False, torch.float32, True, False, None, 0, *earlier
+    options = 1e-5, False, torch.float32, True, False, True, None, 0, *earlier
     args = {
         "add_norm_forward": (x, y, shift, mask, scale, weight, shift, *options),
         "rotary": (x, y[..., :16], y[..., 16:], 1, True),

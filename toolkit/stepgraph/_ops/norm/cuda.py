@@ -77,30 +77,42 @@ def _check_shapes(residual: Tensor, *others: Tensor | None) -> None:
         raise ValueError("its operands do not fit together")
 
 
+def keeps_normal(carried: torch.dtype, narrow: torch.dtype) -> bool:
+    """Whether the backward reads the normalized sum in the result's precision, and not the sum.
+
+    That moves as many bytes, and keeps half as many. It rounds as the cotangent beside it does.
+    """
+    return narrow.itemsize < carried.itemsize
+
+
 class _AddNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        residual, x, _, mask, keep_scale, weight, _, _, ctx.rms, ctx.narrow, *ctx.wanted = arguments
-        total, wide, half, statistics, _ = _forward(*arguments, None, 0, None, None, None)
-        ctx.has_branch = x is not None
-        ctx.save_for_backward(
-            total if ctx.has_branch else residual, statistics, mask, keep_scale, weight
-        )
+        residual, x, _, mask, keep_scale, weight, _, _, ctx.rms, ctx.narrow, wide, _ = arguments
+        keeps = any(ctx.needs_input_grad) and not wide and keeps_normal(residual.dtype, ctx.narrow)
+        results = _forward(*arguments, keeps, None, 0, None, None, None)
+        (total, y_wide, y_half, statistics, _, normal), ctx.carried = results, residual.dtype
+        ctx.drops = mask is not None
+        kept = normal if keeps else residual if x is None else total
+        ctx.save_for_backward(kept, statistics, mask, keep_scale, weight)
         ctx.set_materialize_grads(False)
-        return total, wide, half
+        return total, y_wide, y_half
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         needs = [ctx.needs_input_grad[i] for i in (0, 1, 2, 5, 6)]
-        found = _backward(*ctx.saved_tensors, *cotangents, ctx.rms, ctx.narrow, needs)
-        residual, x, *partials = (g if n else None for g, n in zip(found, needs, strict=True))
+        saved = ctx.saved_tensors
+        alike = needs[0] and needs[1] and not ctx.drops and ctx.carried == ctx.narrow
+        written = [needs[0], needs[1] and not alike, *needs[2:]]
+        found = _backward(*saved, *cotangents, ctx.rms, ctx.carried, ctx.narrow, written)
+        residual, x, *partials = (g if n else None for g, n in zip(found, written, strict=True))
         bias, weight, shift = (
             None if rows is None else column_sums(rows, rows.shape[1], dtype)
             for rows, dtype in zip(
                 partials, (ctx.narrow, torch.float32, torch.float32), strict=True
             )
         )
-        return residual, x, bias, None, None, weight, shift, *[None] * 5
+        return residual, residual if alike else x, bias, None, None, weight, shift, *[None] * 5
 
 
 def _dense(*tensors: Tensor | None) -> list[Any]:
@@ -121,15 +133,16 @@ def _forward(
     narrow: torch.dtype,
     wide: bool,
     half: bool,
+    keeps: bool,
     seed: Tensor | None,
     threshold: int,
     earlier_statistics: Tensor | None,
     earlier_weight: Tensor | None,
     earlier_shift: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """lowering.py sets the last five arguments: NormNeighbours of csrc/norm/norm.h."""
-    results = _rooms(residual, x, narrow, wide, half, seed)
-    total, y_wide, y_narrow, statistics, drawn = results
+    results = _rooms(residual, x, narrow, wide, half, keeps, seed)
+    total, y_wide, y_narrow, statistics, drawn, normal = results
     residual, x, bias, mask, weight, shift = _dense(
         residual, x, bias, mask if seed is None else drawn, weight, shift
     )
@@ -138,7 +151,7 @@ def _forward(
     operands = extension().AddNorm(
         **addresses(x=x, bias=bias, mask=mask, keep_scale=keep_scale, residual=residual),
         **addresses(weight=weight, shift=shift, statistics=statistics),
-        **addresses(sum=total, y_wide=y_wide, y_narrow=y_narrow),
+        **addresses(sum=total, y_wide=y_wide, y_narrow=y_narrow, normal=normal),
         narrow=DTYPE_CODES[narrow],
         carried=DTYPE_CODES[residual.dtype],
         rms=rms,
@@ -151,13 +164,19 @@ def _forward(
 
 @_forward.register_fake
 def _forward_results(residual: Tensor, x: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    *_, narrow, wide, half, seed, _threshold, _statistics, _weight, _shift = rest
-    return _rooms(residual, x, narrow, wide, half, seed)
+    *_, narrow, wide, half, keeps, seed, _threshold, _statistics, _weight, _shift = rest
+    return _rooms(residual, x, narrow, wide, half, keeps, seed)
 
 
 def _rooms(
-    residual: Tensor, x: Tensor | None, narrow: torch.dtype, wide: bool, half: bool, seed: Any
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    residual: Tensor,
+    x: Tensor | None,
+    narrow: torch.dtype,
+    wide: bool,
+    half: bool,
+    keeps: bool,
+    seed: Any,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     *rows, width = residual.shape
     return (
         room(residual, x is not None, residual.shape, residual.dtype),
@@ -165,12 +184,13 @@ def _rooms(
         room(residual, half, residual.shape, narrow),
         room(residual, True, (*rows, 2), torch.float32),
         room(residual, seed is not None, (*rows, width // 8), torch.uint8),
+        room(residual, keeps, residual.shape, narrow),
     )
 
 
 @torch.library.custom_op("stepgraph::add_norm_backward", mutates_args=())
 def _backward(
-    total: Tensor,
+    kept: Tensor,
     statistics: Tensor,
     mask: Tensor | None,
     keep_scale: Tensor | None,
@@ -179,20 +199,21 @@ def _backward(
     d_wide: Tensor | None,
     d_half: Tensor | None,
     rms: bool,
+    carried: torch.dtype,
     narrow: torch.dtype,
     needs: list[bool],
 ) -> list[Tensor]:
-    results = _backward_results(total, narrow, needs)
-    total, mask, weight, d_total, d_wide, d_half = _dense(
-        total, mask, weight, d_total, d_wide, d_half
+    """`kept` is the sum if it has the `carried` dtype, and otherwise the normalized sum."""
+    results = _backward_results(kept, carried, narrow, needs)
+    kept, mask, weight, d_total, d_wide, d_half = _dense(
+        kept, mask, weight, d_total, d_wide, d_half
     )
     native = extension()
     operands = native.AddNorm(
-        **addresses(
-            sum=total, statistics=statistics, mask=mask, keep_scale=keep_scale, weight=weight
-        ),
+        **{"sum" if kept.dtype == carried else "normal": address(kept)},
+        **addresses(statistics=statistics, mask=mask, keep_scale=keep_scale, weight=weight),
         narrow=DTYPE_CODES[narrow],
-        carried=DTYPE_CODES[total.dtype],
+        carried=DTYPE_CODES[carried],
         rms=rms,
     )
     gradients = native.AddNorm(
@@ -201,14 +222,14 @@ def _backward(
             **dict(zip(("residual", "x", "bias", "weight", "shift"), results, strict=True))
         ),
     )
-    native.add_norm_backward(operands, gradients, matrix_of(total), stream(total.device))
+    native.add_norm_backward(operands, gradients, matrix_of(kept), stream(kept.device))
     return results
 
 
 @_backward.register_fake
-def _backward_results(total: Tensor, *rest: Any) -> list[Tensor]:
-    *_, narrow, needs = rest
-    partials = extension().most_partial_rows(), total.shape[-1]
-    shapes = total.shape, total.shape, partials, partials, partials
-    dtypes = total.dtype, narrow, *[torch.float32] * 3
-    return [room(total, *wanted) for wanted in zip(needs, shapes, dtypes, strict=True)]
+def _backward_results(kept: Tensor, *rest: Any) -> list[Tensor]:
+    *_, carried, narrow, needs = rest
+    partials = extension().most_partial_rows(), kept.shape[-1]
+    shapes = kept.shape, kept.shape, partials, partials, partials
+    dtypes = carried, narrow, *[torch.float32] * 3
+    return [room(kept, *wanted) for wanted in zip(needs, shapes, dtypes, strict=True)]

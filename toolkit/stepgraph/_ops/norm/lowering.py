@@ -85,6 +85,7 @@ def _add_norm(
     rms: bool,
     wide: bool,
     half: bool,
+    keeps: bool,
     seed: Tensor | None,
     threshold: int,
     earlier_statistics: Tensor | None,
@@ -105,8 +106,9 @@ def _add_norm(
     variance = (total - mean).square().mean(-1, keepdim=True)
     statistics = torch.cat([mean, torch.rsqrt(variance + eps)], -1)
     y = _normalized(total, statistics, weight, shift).contiguous()
-    results = total.contiguous(), y, y.clone(), statistics, mask
-    wanted = x is not None, wide, half, True, seed is not None
+    normal = _normalized(total, statistics, None, None).contiguous()
+    results = total.contiguous(), y, y.clone(), statistics, mask, normal
+    wanted = x is not None, wide, half, True, seed is not None, keeps
     return tuple(r if w else absent for r, w in zip(results, wanted, strict=True))  # type: ignore[misc]
 
 

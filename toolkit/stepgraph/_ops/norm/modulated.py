@@ -13,6 +13,7 @@ from stepgraph._ops.column_sums import column_sums
 from stepgraph._ops.kernels import TRITON_KERNEL, blocks_to_fill, dense, room
 
 from . import modulated_norm
+from .cuda import keeps_normal
 
 _WIDEST = 8192  # a block holds a row, and its share of four gradients, in its registers
 
@@ -46,10 +47,12 @@ class _ModulatedNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, residual: Tensor, x: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
         *vectors, ctx.options, dtype = rest
-        total, y, statistics = _forward(residual, x, vectors, *ctx.options, dtype)
         (branch_eps, eps, _), needs = ctx.options, ctx.needs_input_grad
+        keeps = any(needs) and eps is not None and keeps_normal(residual.dtype, dtype)
+        total, y, statistics, normal = _forward(residual, x, vectors, *ctx.options, dtype, keeps)
+        kept = normal if keeps else residual if x is None else total
         ctx.save_for_backward(
-            (residual if x is None else total) if eps is not None or needs[4] else None,
+            kept if eps is not None or needs[4] else None,
             x if branch_eps is not None or needs[3] else None,
             statistics,
             *vectors,
@@ -100,11 +103,12 @@ def _forward(
     eps: float | None,
     rms: bool,
     dtype: torch.dtype,
-) -> tuple[Tensor, Tensor, Tensor]:
+    keeps: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The `vectors` are the bias, the gate, the weight and the shift."""
     from .triton_modulated import forward
 
-    results, samples = _forward_results(residual, x, dtype), _samples(residual, vectors)
+    results, samples = _forward_results(residual, x, dtype, keeps), _samples(residual, vectors)
     forward(*_dense(residual, x), _readable(vectors), results, samples, branch_eps, eps, rms)
     return results
 
@@ -112,11 +116,13 @@ def _forward(
 @_forward.register_fake
 def _forward_results(
     residual: Tensor, x: Tensor | None, *rest: Any
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    *_, dtype, keeps = rest
     return (
         room(residual, x is not None, residual.shape, residual.dtype),
-        room(residual, True, residual.shape, rest[-1]),
+        room(residual, True, residual.shape, dtype),
         room(residual, True, (math.prod(residual.shape[:-1]), 3), torch.float32),
+        room(residual, keeps, residual.shape, dtype),
     )
 
 
@@ -135,14 +141,18 @@ def _backward(
     eps: float | None,
     rms: bool,
 ) -> list[Tensor]:
-    """The gradients of the residual and of x, and partial sums of those of the vectors."""
+    """The gradients of the residual and of x, and partial sums of those of the vectors.
+
+    `total` is normalized already, unless it has the `carried` dtype.
+    """
     from .triton_modulated import backward
 
     results = _backward_results(
         of_y, of_total, total, x, statistics, vectors, needs, carried, narrow
     )
     tensors, grid = _dense(of_y, of_total, total, x, statistics), _grid(of_y, vectors)
-    backward(tensors, _readable(vectors), results, grid, branch_eps, eps, rms)
+    normalized = total is not None and total.dtype != carried
+    backward(tensors, _readable(vectors), results, grid, branch_eps, eps, rms, normalized)
     return results
 
 

@@ -5,8 +5,8 @@
     y = (total - mean) * rstd * weight + shift
 
 Bytes per element (half x, fp32 residual, half y)
-    forward:   reads x and residual (6), writes total and y (6)
-    backward:  reads total, its gradient, y's and x (12), writes those of residual and x (6)
+    forward:   reads x and residual (6), writes total, y and the normalized total in half (8)
+    backward:  reads the last, total's gradient, y's and x (10), writes those of residual and x (6)
 
 Launch: a block for each row. In the backward a block works through many rows of one sample, and
 leaves its share of the four vectors' gradients. Sums use a fixed order.
@@ -47,15 +47,17 @@ def backward(
     vectors: Sequence[Any],
     results: Sequence[Tensor],
     grid: tuple[int, int],
-    branch_eps: float | None,
-    eps: float | None,
-    rms: bool,
+    *options: Any,
 ) -> None:
     if grid[0]:
         operands = *tensors, *vectors[:3], *map(present, results), *_steps(vectors[1:3])
-        options = tensors[0].shape[:-1].numel() // grid[0], branch_eps, eps, rms
+        options = tensors[0].shape[:-1].numel() // grid[0], *options
         few_sums = sum(partials.numel() > 0 for partials in results[2:]) <= 2
-        _backward[grid](*operands, *options, **_launch(tensors[0], 1024 if few_sums else 256))
+        # Narrow rows are too short to keep the memory busy, so they are loaded ahead.
+        stages, columns = (
+            (3, 512) if tensors[0].shape[-1] <= 1024 else (1, 1024 if few_sums else 256)
+        )
+        _backward[grid](*operands, *options, stages, **_launch(tensors[0], columns))
 
 
 def _steps(vectors: Sequence[Any]) -> list[int]:
@@ -85,6 +87,7 @@ def _forward(
     total,
     y,
     statistics,
+    normal,
     gate_step,
     weight_step,
     shift_step,
@@ -127,6 +130,8 @@ def _forward(
         value *= rstd
     tl.store(statistics + 3 * row, mean)
     tl.store(statistics + 3 * row + 1, rstd)
+    if normal is not None:
+        tl.store(normal + at, value, inside)
     if weight is not None:
         value *= _load(weight + sample * weight_step + column, inside)
     if shift is not None:
@@ -156,19 +161,23 @@ def _backward(
     BRANCH_EPS: tl.constexpr,
     EPS: tl.constexpr,
     RMS: tl.constexpr,
+    NORMALIZED: tl.constexpr,
+    STAGES: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     sample, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside, zeros = column < WIDTH, tl.zeros([BLOCK], tl.float32)
     bias_sums, gate_sums, weight_sums, shift_sums = zeros, zeros, zeros, zeros
-    row = sample * rows + tl.program_id(1)
-    while row < (sample + 1) * rows:
+    for within in tl.range(tl.program_id(1), rows, tl.num_programs(1), num_stages=STAGES):
+        row = sample * rows + within
         at = row * WIDTH + column
         g = _load(dy + at, inside)
         if total is not None:
             mean, rstd = tl.load(statistics + 3 * row), tl.load(statistics + 3 * row + 1)
-            normal = (_load(total + at, inside) - mean) * rstd
+            normal = _load(total + at, inside)
+            if not NORMALIZED:
+                normal = (normal - mean) * rstd
         if dtotal is not None:
             passed = _load(dtotal + at, inside)
         if x is not None:
@@ -199,7 +208,6 @@ def _backward(
         bias_sums += g
         if dx is not None:
             tl.store(dx + at, g, inside)
-        row += tl.num_programs(1)
     own = (sample * tl.num_programs(1) + tl.program_id(1)) * WIDTH + column
     if of_bias is not None:
         tl.store(of_bias + own, bias_sums, inside)
