@@ -75,15 +75,16 @@ class _Float8Linear(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         (x, low, largest, *saved), needs = ctx.saved_tensors, ctx.needs_input_grad
         given, layer, dtype = Operand(*saved[:2]), Layer(*saved[2:]), cotangent.dtype
-        of_low = (back := layer.transposed()).low(cotangent)
+        back = layer.transposed()
+        of_low, of_b = layer.adapter_gradients(cotangent, low, needs[5], False)
         rows, columns = _operands(cotangent, _measure(cotangent), GRADIENTS, needs[0], needs[2])
         of_x, of_weight = _apply(back, largest, rows, of_low, dtype) if needs[0] else None, None
         if needs[2] and layer.weight.stride(1) == 1:
             of_weight = _matmul(*columns, *given, None, None, None, dtype)
         elif needs[2]:  # laid out like the weight, so that it needs no copy
             of_weight = _matmul(*given, *columns, None, None, None, dtype).t()
-        others = layer.gradients((False, *needs[3:]), x, low, cotangent, of_low)[1:]
-        return of_x, of_low if needs[1] else None, of_weight, *others
+        others = layer.gradients((False, *needs[3:]), x, cotangent, of_low)[1:]
+        return of_x, of_low if needs[1] else None, of_weight, *others, of_b
 
 
 def _apply(layer: Layer, largest: Tensor, x: Operand, low: Any, dtype: torch.dtype) -> Tensor:

@@ -29,6 +29,8 @@ from stepgraph._ops.kernels import (
 from . import adapted_linear
 from .cuda import weight_gradient
 
+_MOST_RANK_IN_ONE_PASS = 64  # its sums must fit the registers
+
 
 class Layer(NamedTuple):
     weight: Tensor
@@ -50,15 +52,25 @@ class Layer(NamedTuple):
         y: Tensor = _with_adapter(x, self.weight, self.bias, low, self.b, on_hopper)
         return y
 
+    def adapter_gradients(
+        self, cotangent: Tensor, low: Any, needs_b: bool, on_hopper: bool
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Those of `low` and, if it is needed, of b."""
+        if self.b is None:
+            return None, None
+        if needs_b and on_hopper and self.b.shape[1] <= _MOST_RANK_IN_ONE_PASS:
+            both: tuple[Tensor, Tensor] = _adapter_backward(cotangent, low, self.b)
+            return both
+        return cotangent @ self.b, cotangent.t() @ low if needs_b else None
+
     def gradients(
-        self, needs: Sequence[bool], x: Any, low: Any, cotangent: Tensor, of_low: Any
+        self, needs: Sequence[bool], x: Any, cotangent: Tensor, of_low: Any
     ) -> list[Tensor | None]:
-        """Those of its four tensors that are needed. Only the weight's and a's read x."""
+        """Those of the weight, the bias and a that are needed. The bias's does not read x."""
         return [
             weight_gradient(self.weight, x, cotangent) if needs[0] else None,
             cotangent.sum(0) if needs[1] else None,
             of_low.t() @ x if needs[2] else None,
-            cotangent.t() @ low if needs[3] else None,
         ]
 
 
@@ -123,11 +135,12 @@ class _AdaptedLinear(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
         (x, low, *tensors), needs = ctx.saved_tensors, ctx.needs_input_grad
         layer = Layer(*tensors)
-        of_low = (back := layer.transposed()).low(cotangent)
+        of_low, of_b = layer.adapter_gradients(cotangent, low, needs[5], ctx.on_hopper)
         return (
-            back.apply(cotangent, of_low, ctx.on_hopper) if needs[0] else None,
+            layer.transposed().apply(cotangent, of_low, ctx.on_hopper) if needs[0] else None,
             of_low if needs[1] else None,
-            *layer.gradients(needs[2:6], x, low, cotangent, of_low),
+            *layer.gradients(needs[2:], x, cotangent, of_low),
+            of_b,
             None,
         )
 
@@ -159,3 +172,20 @@ def _with_adapter(
 
 
 _with_adapter.register_fake(lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[0]))
+
+
+@torch.library.custom_op("stepgraph::adapter_backward", mutates_args=())
+def _adapter_backward(cotangent: Tensor, low: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """`cotangent @ b` and `cotangent.T @ low`."""
+    from .triton_adapter import launch
+
+    of_low, of_b = _adapter_results(cotangent, low, b)
+    if not len(cotangent):
+        return of_low, of_b.zero_()
+    launch(dense(cotangent), dense(low), dense(b), of_low, of_b)
+    return of_low, of_b
+
+
+@_adapter_backward.register_fake
+def _adapter_results(cotangent: Tensor, low: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    return low.new_empty(low.shape), b.new_empty(b.shape)

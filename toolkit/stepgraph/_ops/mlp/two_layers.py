@@ -69,19 +69,18 @@ class _TwoLayers(torch.autograd.Function):
             ctx.needs_input_grad,
         )
         up, down, middle = Layer(*tensors[:4]), Layer(*tensors[4:]), ctx.middle
-        of_low = (back := down.transposed()).low(cotangent)
-        if (
-            not ctx.again
-        ):  # first, so that `inner` is still in the cache for the matmuls that read it
-            of_down = down.gradients(needs[5:], hidden, down_low, cotangent, of_low)
+        of_low, of_down_b = down.adapter_gradients(cotangent, down_low, needs[8], middle.on_hopper)
+        # First if it can be, so that `inner` is still in the cache for the matmuls that read it.
+        if not ctx.again:
+            of_down = down.gradients(needs[5:], hidden, cotangent, of_low)
         if kept is None:
-            return *[None] * 5, *of_down, None
-        inner, hidden, sums = middle.backward(cotangent, of_low, back, kept, ctx.again, needs[2])
-        if ctx.again:
-            of_down = down.gradients(needs[5:], hidden, down_low, cotangent, of_low)
-        of_low = (back := up.transposed()).low(inner)
-        of_x = back.apply(inner, of_low, middle.on_hopper) if needs[0] else None
-        of_up, _, *of_adapter = up.gradients(
-            (needs[1], False, *needs[3:]), x, up_low, inner, of_low
+            return *[None] * 5, *of_down, of_down_b, None
+        inner, hidden, sums = middle.backward(
+            cotangent, of_low, down.transposed(), kept, ctx.again, needs[2]
         )
-        return of_x, of_up, sums, *of_adapter, *of_down, None
+        if ctx.again:
+            of_down = down.gradients(needs[5:], hidden, cotangent, of_low)
+        of_low, of_b = up.adapter_gradients(inner, up_low, needs[4], middle.on_hopper)
+        of_x = up.transposed().apply(inner, of_low, middle.on_hopper) if needs[0] else None
+        of_up, _, of_a = up.gradients((needs[1], False, needs[3]), x, inner, of_low)
+        return of_x, of_up, sums, of_a, of_b, *of_down, of_down_b, None
