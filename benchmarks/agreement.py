@@ -1,7 +1,10 @@
 """Checks a timed program at its full size, where `sg.compare`'s float64 copies would not fit.
 
 Each contestant leaves its first loss and a sample of each clipped gradient, and so does eager
-PyTorch. That needs a model without dropout.
+PyTorch, in fp32 and in the workload's precision. That needs a model without dropout.
+
+The truth is fp32's. A deep model with random weights magnifies rounding errors, in some gradients
+far more than in others, so each has its own bound, from the error that eager PyTorch makes in it.
 """
 
 from __future__ import annotations
@@ -13,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# Two correct steps in bf16 lie about a third of these apart.
-LOSS_TOLERANCE, GRADIENT_TOLERANCE = 2e-3, 0.1
+LOSS_TOLERANCE = 2e-3
+_FLOOR, _CEILING, _HOPELESS = 0.01, 0.1, 0.3
 _SAMPLED = 4096
 
 
@@ -36,23 +39,43 @@ class Sample:
         return Sample(loss.item(), {name: some(gradient) for name, gradient in gradients})
 
 
-def judge(found: Sample, eager: Sample) -> dict[str, object]:
-    """`ok`, and a `report` of the largest errors."""
-    if unshared := found.gradients.keys() ^ eager.gradients.keys():
+@dataclass(frozen=True)
+class Reference:
+    exact: Sample
+    rounded: Sample
+
+
+def judge(found: Sample, reference: Reference) -> dict[str, object]:
+    """`ok`, and a `report` of the gradient that comes closest to its bound."""
+    exact = reference.exact
+    if unshared := found.gradients.keys() ^ exact.gradients.keys():
         return {"ok": False, "report": f"only one side has a gradient for {min(unshared)}"}
-    errors = {name: _error(found.gradients[name], g) for name, g in eager.gradients.items()}
-    worst, of_loss = max(errors, key=errors.__getitem__), abs(found.loss / eager.loss - 1)
+    findings = []
+    for name, truth in exact.gradients.items():
+        of_eager = _errors(reference.rounded.gradients[name], truth).max()
+        errors, bounds = _errors(found.gradients[name], truth), _bounds(of_eager)
+        part = np.argmax(errors / bounds)
+        findings.append((errors[part] / bounds[part], name, errors[part], of_eager, bounds[part]))
+    share, name, error, of_eager, bound = max(findings)
+    of_loss = abs(found.loss / exact.loss - 1)
     return {
-        "ok": bool(of_loss <= LOSS_TOLERANCE and errors[worst] <= GRADIENT_TOLERANCE),
-        "report": f"against eager PyTorch: loss {of_loss:.1e}, {worst} {errors[worst]:.1e}",
+        "ok": bool(of_loss <= LOSS_TOLERANCE and share <= 1),
+        "report": f"against eager PyTorch in fp32: loss {of_loss:.1e}, {name} {error:.1%} "
+        f"(eager's own {of_eager:.1%}, allowed {bound:.1%})",
     }
 
 
-def _error(found: np.ndarray, expected: np.ndarray) -> float:
-    """Of the elements or of the norm, whichever is larger, relative to the expected one."""
-    parts = slice(-1), slice(-1, None)
+def _bounds(of_eager: float) -> np.ndarray:
+    """Twice eager's error, up to the ceiling. The elements may pass that only where eager's own
+    do, or nearly. The norm never may, since rounding errors hardly change it."""
+    usual = min(2 * of_eager + _FLOOR, _CEILING)
+    return np.array([max(usual, min(1.25 * of_eager, _HOPELESS)), usual])
+
+
+def _errors(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Of the elements and of the norm, relative to the expected ones."""
     errors = [
         np.linalg.norm(found[part] - expected[part]) / max(np.linalg.norm(expected[part]), 1e-30)
-        for part in parts
+        for part in (slice(-1), slice(-1, None))
     ]
-    return float(np.nan_to_num(errors, nan=np.inf).max())
+    return np.nan_to_num(errors, nan=np.inf)

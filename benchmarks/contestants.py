@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Generator
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 
 import torch
@@ -13,12 +14,12 @@ import stepgraph as sg
 from stepgraph import passes as P
 
 from . import peers
-from .agreement import Sample
+from .agreement import Reference, Sample
+from .exact import exact_sample
 from .timing import Step, captured, kernel_times, milliseconds, peak_megabytes
 from .workers import Contest, Figures, Need, clock
 from .workloads import LEARNING_RATE, MAX_NORM, WEIGHT_DECAY, Batch, Workload
 
-_COMPILING = 2  # GB that a compiler may take
 _BETA1, _RUNS_TO_REPLAY = 0.9, 3
 
 
@@ -33,60 +34,40 @@ def seconds_since(start: float) -> float:
     return clock() - start
 
 
-class _Stopwatch(contextlib.AbstractContextManager["_Stopwatch"]):
+class _Stopwatch:
     """Adds up the parts of a set-up, between which a contestant waits for memory."""
 
-    seconds = 0.0
+    def __init__(self) -> None:
+        self.parts = defaultdict[str, float](float)
 
-    def __enter__(self) -> _Stopwatch:
-        self._start = clock()
-        return self
+    @contextlib.contextmanager
+    def __call__(self, part: str) -> Iterator[None]:
+        start = clock()
+        yield
+        self.parts[part] += seconds_since(start)
 
-    def __exit__(self, *error: object) -> None:
-        self.seconds += seconds_since(self._start)
-
-
-def _gigabytes_of_state(workload: Workload) -> tuple[float, float]:
-    """The model's weights, and an executor's: a master, two moments and a half copy if trained."""
-    with torch.device("meta"):
-        parameters = list(workload.model(workload.layers).parameters())
-    held = sum(14 * p.numel() if p.requires_grad else p.nbytes for p in parameters)
-    return sum(p.nbytes for p in parameters) / 2**30, held / 2**30
+    def figures(self) -> Figures:
+        return {"setup_s": sum(self.parts.values()), "setup_parts_s": dict(self.parts)}
 
 
 def _started(
     workload: Workload, setup: _Stopwatch
 ) -> Generator[Need, None, tuple[sg.Executor, Batch, list[str]]]:
     """An executor with a rate of zero, its batch, and the names of the trained parameters."""
-    (least, most), (weights, state) = workload.gigabytes, _gigabytes_of_state(workload)
-    yield Need(weights + least)
+    yield Need(workload.gigabytes[1])
     model, batch = workload.build()
     trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
-    with setup:
+    with setup("export"):
         forward = sg.export(model, batch, fn=workload.loss)
     del model
     yield Need(0)
-    with setup:
+    with setup("passes"):
         program = training(workload, forward)
-    # A decoder's activations would crowd the others out for as long as it compiles.
-    yield Need(state + _COMPILING if workload.decoder else most)
-    with setup:
+    yield Need(workload.gigabytes[1])
+    with setup("executor"):
         executor = sg.Executor(program)
         executor.scope["@lr"] = 0.0
-        if workload.decoder:
-            _compile_only(executor, batch)
-    yield Need(most)
     return executor, batch, trained
-
-
-def _compile_only(executor: sg.Executor, batch: Batch) -> None:
-    """A first run compiles. If it then finds no memory for its forward, it changes no state."""
-    torch.cuda.empty_cache()
-    allowed = torch.cuda.memory_reserved() + _COMPILING * 2**30
-    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
-    with contextlib.suppress(torch.OutOfMemoryError):
-        executor.run(batch)
-    torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def _timed(step: Step, profile: bool) -> Figures:
@@ -98,9 +79,9 @@ def stepgraph(workload: Workload, profile: bool = False) -> Contest:
     scope, run = executor.scope, partial(executor.run, batch)
     # At a rate of zero every run has the same gradients, and the first moments add them up. So they
     # show what the CUDA graph computes, with no fetch that would make it another program.
-    with setup:
-        if not scope["@step"]:  # a small model's first run has fitted beside its compilation
-            run()
+    with setup("first run"):
+        run()
+    with setup("capture"):
         torch.cuda.empty_cache()
         figures: Figures = {"peak_mb": peak_megabytes(run)}
     loss, share = run()["loss"], 1 - _BETA1**_RUNS_TO_REPLAY
@@ -113,25 +94,26 @@ def stepgraph(workload: Workload, profile: bool = False) -> Contest:
     before = int(scope["@step"])
     figures |= _timed(run, profile)
     figures["updates_while_timed"] = int(scope["@step"]) - before
-    return {"stepgraph": figures | {"setup_s": setup.seconds}}
+    return {"stepgraph": figures | setup.figures()}
 
 
 def cached(workload: Workload) -> Contest:
     """A second start, from the disk cache."""
     executor, batch, _ = yield from _started(workload, setup := _Stopwatch())
-    with setup:
+    with setup("runs"):
         executor.run(batch), executor.run(batch)
-    return {"stepgraph": {"cached_setup_s": setup.seconds}}
+    return {"stepgraph": {"cached_setup_s": setup.figures()["setup_s"]}}
 
 
 def check(workload: Workload) -> Contest:
-    """A decoder's sample from eager PyTorch; else `sg.compare`, on rows few enough for float64."""
+    """A decoder's samples from eager PyTorch; else `sg.compare`, on rows few enough for float64."""
     yield Need(workload.gigabytes[1] * (1 if workload.decoder else 2))
     model, batch = workload.build()
     if workload.decoder:
         model.gradient_checkpointing_enable({"use_reentrant": False})  # type: ignore[operator]
-        trainer = peers.Trainer(workload, model, partial(workload.loss, model))
-        return {"eager": {"sample": trainer.sample(batch)}}
+        rounded = peers.Trainer(workload, model, partial(workload.loss, model)).sample(batch)
+        exact = exact_sample(workload, model, batch)
+        return {"eager": {"sample": Reference(exact, rounded)}}
     program = training(workload, sg.export(model, batch, fn=workload.loss))
     del model
     rows = max(2, min(8, 1024 // next(iter(batch.values())).shape[-1]))
@@ -154,26 +136,26 @@ def _rival(
         # The code that one block leaves in this process serves the others.
         yield Need(workload.gigabytes[0])
         trainer, batch = built(workload.with_layers(1))
-        with setup:
+        with setup("one block"):
             trainer.backward(batch)
         del trainer
         yield Need(0)
     yield Need(most)
     trainer, batch = built(workload)
     step = partial(trainer.step(workload.optimizer), batch)
-    with setup, torch.cuda.stream(side := torch.cuda.Stream()):
+    with setup("first runs"), torch.cuda.stream(side := torch.cuda.Stream()):
         side.wait_stream(torch.cuda.default_stream())
         if workload.decoder:
             figures["sample"] = trainer.sample(batch)
         step(), step()
     torch.cuda.empty_cache()
     replays: list[Step] = []
-    with setup:
+    with setup("capture"):
         figures["peak_mb"] = peak_megabytes(
             lambda: replays.append(captured(step)) if graphed else step()
         )
     yield Need(most, alone=True)
-    return figures | _timed(replays[0] if graphed else step, profile) | {"setup_s": setup.seconds}
+    return figures | _timed(replays[0] if graphed else step, profile) | setup.figures()
 
 
 def peer(workload: Workload, profile: bool = False) -> Contest:

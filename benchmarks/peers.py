@@ -165,7 +165,7 @@ class Trainer:
         """Leaves the gradients, and returns the loss."""
         self._model.zero_grad()
         with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
-            with torch.autocast("cuda", self._dtype):
+            with torch.autocast("cuda", self._dtype, enabled=self._dtype != torch.float32):
                 loss = self._loss(**batch)
             loss.backward(self._scale)
         return loss.detach()

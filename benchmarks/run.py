@@ -6,9 +6,12 @@ python -m benchmarks.run llama-1b dit --only stepgraph --layers 2 --profile
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import json
 import os
+import signal
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -19,17 +22,18 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from .agreement import Sample, judge
+from .agreement import judge
 from .report import draw_chart, profiles, tables
 from .workers import Contest, Job, Pool, locked
 from .workloads import STANDARD, WORKLOADS
 
-# In the order in which they start, each with its memory as a multiple of the workload's.
+# Each with its memory as a multiple of the workload's.
 _STANDARD = {"stepgraph": 1, "peer": 1, "check": 2, "liger": 1}
 _STEPS = _STANDARD | {"unfused": 4, "cached": 1}
 _UPDATES = {"update": 2, "check_update": 5}
 _LENGTHS = {"lengths_stepgraph": 2, "lengths_compiled": 2, "lengths_eager": 2, "check_lengths": 5}
 _CONTESTANTS = _STEPS | _UPDATES | _LENGTHS
+_PRELOAD = ["benchmarks.preload"]
 _PROFILED = ("stepgraph", "peer", "liger")
 
 
@@ -54,13 +58,19 @@ def _job(name: str, contestant: str, layers: int | None, profile: bool) -> Job:
     )
 
 
+def _rank(name: str, contestant: str) -> int:
+    """A whole model under torch.compile takes longest, so it begins first. Liger matters least."""
+    slow = contestant == "peer" and not WORKLOADS[name].decoder
+    return 0 if slow else {"stepgraph": 1, "liger": 3}.get(contestant, 2)
+
+
 def _applies(name: str, contestant: str) -> bool:
     if contestant in _LENGTHS:
         return name == "bert"
     return contestant != "liger" or WORKLOADS[name].decoder
 
 
-def record(row: dict[str, Any], samples: dict[str, Sample], found: dict[str, Any]) -> None:
+def record(row: dict[str, Any], samples: dict[str, Any], found: dict[str, Any]) -> None:
     """Add a job's figures to its workload's, and judge the samples once eager's is there."""
     for contestant, figures in found.items():
         if "sample" in figures:
@@ -88,27 +98,30 @@ def main(
     chosen = [contestant for contestant in _CONTESTANTS if contestant in (only or _STANDARD)]
     # A start from the cache waits for the one that fills it.
     phases = [[c for c in chosen if (c == "cached") == late] for late in (False, True)]
-    results: dict[str, Any] = {"together": together, "layers": layers}
     rows: dict[str, Any] = {name: {} for name in names}
-    samples, failed, start = defaultdict[str, dict[str, Sample]](dict), False, time.perf_counter()
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        pool = Pool(Path(scratch), together, memory, partial(locked, lock))
+    results: dict[str, Any] = {"together": together, "layers": layers, "workloads": rows}
+    samples, failed, start = defaultdict[str, dict[str, Any]](dict), False, time.perf_counter()
+    (logs := out / "logs").mkdir(parents=True, exist_ok=True)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("The benchmark was ended early."))
+    with contextlib.ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        stack.callback(draw_chart, results, out / "chart.png")
+        stack.callback(lambda: print(f"\n{profiles(results)}{tables(results)}"))
+        pool = Pool(Path(scratch), together, memory, partial(locked, lock), _PRELOAD, logs)
         for phase in phases:
-            jobs = [_job(n, c, layers, profile) for c in phase for n in names if _applies(n, c)]
-            for job, found in pool.run(jobs):
+            pairs = [(n, c) for n in names for c in phase if _applies(n, c)]
+            jobs = [_job(*pair, layers, profile) for pair in sorted(pairs, key=lambda p: _rank(*p))]
+            for job, found in stack.enter_context(contextlib.closing(pool.run(jobs))):
                 if found is None:
                     failed = True
                     continue
                 name = job.name.partition("+")[0]
-                results |= found.pop("machine") | {"workloads": rows}
+                results |= found.pop("machine")
                 record(rows[name], samples[name], found)
                 (out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
                 (out / "results.md").write_text(tables(results) + profiles(results))
-                print(f"[{time.perf_counter() - start:.0f} s] {job.name}: {_summary(found)}")
-    results["workloads"] = rows
-    print(f"\n{profiles(results)}{tables(results)}")
-    draw_chart(results, out / "chart.png")
+                seconds = time.perf_counter() - start
+                print(f"[{seconds:.0f} s] {job.name}: {_summary(found)}", flush=True)
     failed |= any(figures.get("ok") is False for row in rows.values() for figures in row.values())
     raise typer.Exit(int(failed))
 

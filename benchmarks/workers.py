@@ -12,13 +12,14 @@ import fcntl
 import gc
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import sys
 import time
 import traceback
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -27,6 +28,8 @@ from typing import Any
 
 _CONTEXT_GIGABYTES = 0.7  # what CUDA takes in each process
 _MOST_SECONDS = 1800  # between two needs
+_SHORTAGE = re.compile("out of memory|_ALLOC_FAILED")
+_MORE_ROOM = 1, 1.5, 1000  # for each attempt of a job that runs out of memory: in the end, all
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,9 @@ class _Worker:
     job: Job
     process: BaseProcess
     pipe: Connection
+    factor: float  # on what it asks for
     most: float
-    held: float = 0
+    held: float = 0  # more than 0 once it has begun, for its context
     wanted: Need | None = None
 
     def send_signal(self, number: signal.Signals) -> None:
@@ -68,61 +72,73 @@ class _Worker:
 @dataclass
 class Pool:
     scratch: Path
-    together: int
+    together: int  # a job begins only while fewer are at work
     gigabytes: float
     timing: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    preload: Sequence[str] = ()  # modules that are imported once for all; none may touch the GPU
+    logs: Path | None = None  # a folder for each job's output, which otherwise is not kept
     _workers: list[_Worker] = field(default_factory=list)
-    _spawn: Any = field(default_factory=lambda: multiprocessing.get_context("spawn"))
+    _server: Any = field(default_factory=lambda: multiprocessing.get_context("forkserver"))
 
     def __post_init__(self) -> None:
-        self._stopped_seconds = self._spawn.RawValue("d")
+        self._stopped_seconds = self._server.RawValue("d")
+        self._server.set_forkserver_preload(list(self.preload))
+        threads = (os.cpu_count() or 1) // self.together
+        os.environ.update(  # torch reads these as it is imported
+            TORCHINDUCTOR_COMPILE_THREADS=str(max(4, threads)),
+            OMP_NUM_THREADS=str(max(2, threads)),
+            PYTORCH_NVML_BASED_CUDA_CHECK="1",  # so that asking for a GPU does not forbid a fork
+        )
 
-    def run(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, Figures | None]]:
-        """Each job's figures as they come, or None if it fails.
-
-        One that runs out of memory beside the others starts again, alone, when they have ended.
-        """
-        waiting, crowded_out = deque(jobs), []
-        crowd = min(self.together, len(waiting))
-        room = self.gigabytes - crowd * _CONTEXT_GIGABYTES
+    def run(self, jobs: Iterable[Job]) -> Generator[tuple[Job, Figures | None], None, None]:
+        """Each job's figures as they come, or None if it fails. They begin in the given order, as
+        far as the memory allows. One that runs out of memory starts again with more."""
+        attempts = Counter[str]()
         try:
-            while waiting or self._workers:
-                while waiting and len(self._workers) < crowd:
-                    self._start(waiting.popleft(), crowd, room)
-                worker, answer = self._next_answer(room)
+            for job in jobs:
+                self._start(job, _MORE_ROOM[0])
+            while self._workers:
+                worker, answer = self._next_answer()
                 if isinstance(answer, Need):
-                    worker.wanted = Need(min(answer.gigabytes, worker.most), answer.alone)
+                    needed = min(worker.factor * answer.gigabytes + _CONTEXT_GIGABYTES, worker.most)
+                    worker.wanted = Need(needed, answer.alone)
                     continue
                 self._end(worker)
-                log = self._log(worker.job).read_text() if answer is None else ""
-                if crowd > 1 and "out of memory" in log:
-                    print(
-                        f"{worker.job.name} ran out of memory, and will run alone", file=sys.stderr
-                    )
-                    crowded_out.append(worker.job)
+                job = worker.job
+                log = self._log(job).read_text(errors="replace") if answer is None else ""
+                attempts[job.name] += 1
+                if _SHORTAGE.search(log) and attempts[job.name] < len(_MORE_ROOM):
+                    print(f"{job.name} ran out of memory, and starts again", file=sys.stderr)
+                    shutil.rmtree(self.scratch / job.name, ignore_errors=True)  # it stays cold
+                    self._log(job).rename(self._log(job).with_suffix(".short.log"))
+                    self._start(job, _MORE_ROOM[attempts[job.name]])
                     continue
                 if answer is None:
-                    print(f"{worker.job.name} failed:\n{log[-3000:]}", file=sys.stderr)
-                yield worker.job, answer
+                    print(f"{job.name} failed:\n{log[-3000:]}", file=sys.stderr)
+                yield job, answer
         finally:
             for worker in list(self._workers):
                 self._end(worker)
-        for job in crowded_out:
-            shutil.rmtree(self.scratch / job.name, ignore_errors=True)  # a cold start stays cold
-            yield from self.run([job])
 
-    def _next_answer(self, room: float) -> tuple[_Worker, Need | Figures | None]:
+    def _next_answer(self) -> tuple[_Worker, Need | Figures | None]:
         """Resume whoever can go on, and wait until one of them has something to say."""
-        # Whoever gives memory back goes first, and then whoever is about to finish.
+
+        def urgency(pair: tuple[_Worker, Need]) -> tuple[bool, bool]:
+            """Whoever gives memory back goes first, and then whoever has begun."""
+            return pair[1].gigabytes > pair[0].held, not pair[0].held
+
         asking = [(worker, worker.wanted) for worker in self._workers if worker.wanted]
-        asking.sort(key=lambda pair: (pair[1].gigabytes > pair[0].held, -pair[1].gigabytes))
-        for worker, need in asking:
+        for worker, need in sorted(asking, key=urgency):
+            earlier = self._workers[: self._workers.index(worker)]
+            at_work = [w for w in self._workers if not w.wanted and (w.held or w in earlier)]
             claims = [(need.gigabytes if w is worker else w.held, w.most) for w in self._workers]
-            if not can_all_finish(claims, room):
+            has_turn = worker.held or len(at_work) < self.together
+            if not (has_turn and can_all_finish(claims, self.gigabytes)):
                 continue
             worker.held, worker.wanted = need.gigabytes, None
             with self._others_stopped(worker) if need.alone else contextlib.nullcontext():
-                worker.pipe.send(None)
+                with contextlib.suppress(BrokenPipeError):  # its answer will say that it has died
+                    worker.pipe.send(None)
                 if need.alone:
                     return worker, _answer(worker)
         ready = wait([worker.pipe for worker in self._workers])
@@ -144,25 +160,23 @@ class Pool:
                     worker.send_signal(signal.SIGCONT)
 
     def _log(self, job: Job) -> Path:
-        return self.scratch / f"{job.name}.log"
+        return (self.logs or self.scratch) / f"{job.name}.log"
 
-    def _start(self, job: Job, crowd: int, room: float) -> None:
-        cache, threads = self.scratch / (job.cache or job.name), (os.cpu_count() or 1) // crowd
-        # In this process too, since the new one imports torch before it runs anything of ours.
-        os.environ.update(
-            STEPGRAPH_CACHE=str(cache / "stepgraph"),
-            TORCHINDUCTOR_CACHE_DIR=str(cache / "inductor"),
-            TRITON_CACHE_DIR=str(cache / "triton"),
-            TORCHINDUCTOR_COMPILE_THREADS=str(max(4, threads)),
-            OMP_NUM_THREADS=str(max(2, threads)),
-        )
-        ours, theirs = self._spawn.Pipe()
+    def _start(self, job: Job, factor: float) -> None:
+        cache = self.scratch / (job.cache or job.name)
+        caches = {
+            "STEPGRAPH_CACHE": str(cache / "stepgraph"),
+            "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
+            "TRITON_CACHE_DIR": str(cache / "triton"),
+        }
+        ours, theirs = self._server.Pipe()
         self._log(job).write_text("")
-        arguments = job, theirs, self._log(job), self._stopped_seconds, _MOST_SECONDS
-        process = self._spawn.Process(target=_work, args=arguments)
+        arguments = job, caches, theirs, self._log(job), self._stopped_seconds, _MOST_SECONDS
+        process = self._server.Process(target=_work, args=arguments)
         process.start()
         theirs.close()
-        self._workers.append(_Worker(job, process, ours, min(job.gigabytes, room)))
+        most = min(factor * job.gigabytes + _CONTEXT_GIGABYTES, self.gigabytes)
+        self._workers.append(_Worker(job, process, ours, factor, most))
 
     def _end(self, worker: _Worker) -> None:
         worker.send_signal(signal.SIGKILL)
@@ -192,7 +206,7 @@ def can_all_finish(claims: list[tuple[float, float]], room: float) -> bool:
 def _answer(worker: _Worker) -> Need | Figures | None:
     try:
         return worker.pipe.recv()
-    except EOFError:
+    except (EOFError, ConnectionError):
         return None
 
 
@@ -207,17 +221,39 @@ def clock() -> float:
 
 def wait_for(need: Need) -> None:
     """What yielding `need` does, for a contestant inside another library's loop."""
-    if torch := sys.modules.get("torch"):
-        gc.collect()
-        torch.cuda.empty_cache()
+    _give_back()
+    _note(f"asks for {need.gigabytes:.1f} GiB")
     _pipe.send(need)
     _pipe.recv()
+    _note("goes on")
 
 
-def _work(job: Job, pipe: Connection, log: Path, stopped: Any, most_seconds: float) -> None:
+def _give_back() -> None:
+    """The log shows the memory that was taken, to check the estimates by."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
+        now, most = torch.cuda.memory_reserved() / 2**30, torch.cuda.max_memory_reserved() / 2**30
+        _note(f"holds {now:.1f} GiB, after at most {most:.1f}")
+        torch.cuda.reset_peak_memory_stats()
+
+
+def _note(text: str) -> None:
+    print(time.strftime("%X"), text, flush=True)
+
+
+def _work(
+    job: Job,
+    caches: Mapping[str, str],
+    pipe: Connection,
+    log: Path,
+    stopped: Any,
+    most_seconds: float,
+) -> None:
     global _stopped, _pipe
     _stopped, _pipe = stopped, pipe
     os.setpgid(0, 0)
+    os.environ.update(caches)
     with log.open("w") as file:
         os.dup2(file.fileno(), 1), os.dup2(file.fileno(), 2)
     try:

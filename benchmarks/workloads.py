@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 Batch = dict[str, Tensor]
 LEARNING_RATE, WEIGHT_DECAY, MAX_NORM = 1e-3, 0.01, 1.0
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 def own_loss(model: nn.Module, **batch: Tensor) -> Tensor:
@@ -89,6 +89,15 @@ def _t5(layers: int) -> nn.Module:
     return transformers.T5ForConditionalGeneration(config)
 
 
+def _whisper(layers: int) -> nn.Module:
+    import transformers
+
+    sizes = {"layers": layers, "attention_heads": 8, "ffn_dim": 2048}
+    both = {f"{side}_{name}": x for side in ("encoder", "decoder") for name, x in sizes.items()}
+    config = transformers.WhisperConfig(d_model=512, use_cache=False, **both)
+    return transformers.WhisperForConditionalGeneration(config)
+
+
 def _dit(layers: int) -> nn.Module:
     import diffusers
 
@@ -154,6 +163,10 @@ def masked_tokens(length: int = 128) -> Batch:
 
 def translations() -> Batch:
     return {"input_ids": torch.randint(32000, (32, 512)), "labels": torch.randint(32000, (32, 128))}
+
+
+def transcripts() -> Batch:
+    return {"input_features": torch.randn(16, 80, 3000), "labels": torch.randint(32000, (16, 128))}
 
 
 def next_tokens(rows: int, length: int) -> Batch:
@@ -233,6 +246,8 @@ WORKLOADS = STANDARD | {
     "efficientnet": Workload(
         partial(_vision, "efficientnet_b0"), images, 1, (8, 8), classifier_loss
     ),
+    "swin": Workload(partial(_vision, "swin_t"), images, 1, (9, 9), classifier_loss),
+    "whisper": Workload(_whisper, transcripts, 6, (4, 8)),
     "unet": Workload(_unet, latents, 2, (4, 6), denoising_loss),
     "vit": _with_lamb(_VIT, images, 12, (2, 9), image_loss),
 }

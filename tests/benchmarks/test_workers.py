@@ -6,8 +6,11 @@ from functools import partial
 import pytest
 
 from benchmarks import workers
-from benchmarks.workers import Job, Pool, can_all_finish
+from benchmarks.workers import Job, can_all_finish
 from tests.support import contests
+
+# A process has one fork server, which the tests of several ranks share.
+Pool = partial(workers.Pool, preload=["tests.support.preload"])
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +31,12 @@ def test_jobs_that_do_not_fit_together_take_turns(tmp_path):
     assert first["until"] <= second["from"]
 
 
+def test_jobs_begin_in_their_order_and_only_so_many_at_once(tmp_path):
+    jobs = [Job(name, partial(contests.holding, 1), 1) for name in "abc"]
+    found = {job.name: figures for job, figures in Pool(tmp_path, 1, 10).run(jobs)}
+    assert list(found) == ["a", "b", "c"] and found["b"]["until"] <= found["c"]["from"]
+
+
 def test_the_others_are_stopped_while_one_is_timed_and_their_clocks_too(tmp_path):
     mark = tmp_path / "started"
     jobs = [Job(f.__name__, partial(f, mark), 1) for f in (contests.ticking, contests.timed)]
@@ -46,9 +55,9 @@ def test_a_set_up_that_hangs_ends_and_shows_where(monkeypatch, tmp_path, capsys)
     assert "in hanging" in capsys.readouterr().err and time.perf_counter() - start < 50
 
 
-def test_a_job_that_others_crowd_out_runs_again_alone_and_cold(tmp_path, capsys):
-    failures = {"large": 1, "huge": 2, "small": 0}
+def test_a_job_that_others_crowd_out_starts_again_cold_and_with_more_room(tmp_path, capsys):
+    failures = {"large": 1, "huge": 3, "small": 0}
     jobs = [Job(n, partial(contests.greedy, tmp_path / n, k), 1) for n, k in failures.items()]
     found = {job.name: figures for job, figures in Pool(tmp_path, 3, 10).run(jobs)}
     assert found == {"small": {"attempts": 1}, "large": {"attempts": 2}, "huge": None}
-    assert capsys.readouterr().err.count("will run alone") == 2
+    assert capsys.readouterr().err.count("starts again") == 3

@@ -1,4 +1,4 @@
-"""Contests for the benchmark's pool of workers. They do not import torch, so they start at once."""
+"""Contests for the benchmark's pool of workers."""
 
 import time
 
