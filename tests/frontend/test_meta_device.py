@@ -47,10 +47,23 @@ def test_it_is_transformed_and_stored_without_values_and_says_what_it_lacks(tmp_
     assert sg.Executor(program, device="cpu", scope=exe.scope).run(X)
 
 
+def test_a_selection_by_data_needs_no_values_nor_do_passes_under_the_meta_device():
+    def loss(model, x):
+        return (y := model(x))[y > 0].mean()
+
+    with torch.device("meta"):
+        forward = sg.export(nn.Linear(4, 4), X, fn=loss)
+        program = forward.apply(P.Backward(), P.LossScale(), P.Sgd(0.1))
+    real = nn.Linear(4, 4)
+    exe = sg.Executor(program.with_state(real.state_dict()), device="cpu")
+    torch.testing.assert_close(exe.run(X)["loss"], loss(real, **X))
+
+
 def test_what_cannot_do_without_values_says_so():
     model = on_meta(Scaled)
     step = sg.TrainStep
-    assert "meta" in error_of(lambda: step(model, torch.optim.SGD(model.parameters()))(X))
+    assert "with_state" in error_of(lambda: step(model, torch.optim.SGD(model.parameters()))(X))
+    assert "branches on data" in error_of(sg.export, model, X, fn=lambda m, x: m(x) or x.sum())
     model.table = torch.ones(4, device="meta")
     assert 'device="cpu"' in error_of(sg.export, model, X, fn=lambda m, x: m(x * m.table))
     model.first.bias = nn.Parameter(model.second.bias.detach())

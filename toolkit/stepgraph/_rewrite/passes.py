@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import gc
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
+import torch
 from torch.fx.node import map_arg
 
 from stepgraph._ir.body import Applied, Body, Phase, Table
@@ -155,7 +156,9 @@ def run_pass(body: Body, given: Pass, rest: Sequence[Pass] = (), *, spent: bool 
     draft.body.history = (*body.history, applied)
     gradients = dict(draft.table(Table.GRADIENTS))
     try:
-        given.rewrite(draft)
+        # The model may have been made, and exported, inside `with torch.device("meta")`.
+        with torch.device("cpu") if torch.get_default_device().type == "meta" else nullcontext():
+            given.rewrite(draft)
         if given.defining and trained and gradients != dict(draft.table(Table.GRADIENTS)):
             raise StepgraphError(
                 "It changes the gradients after the optimizer has used them.",

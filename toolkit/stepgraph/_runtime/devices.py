@@ -22,7 +22,10 @@ def choose_device(device: torch.device | str | None) -> torch.device:
     except (RuntimeError, TypeError):
         chosen = torch.device("meta")
     if chosen.type not in ("cpu", "cuda"):
-        raise StepgraphError(f"stepgraph does not run on {device!r}.", "pass 'cpu' or 'cuda'")
+        fix = "pass 'cpu' or 'cuda'"
+        if str(device) == "meta":
+            fix += "; to train a model without values, use sg.export, with_state and sg.Executor"
+        raise StepgraphError(f"stepgraph does not run on {device!r}.", fix)
     if chosen.type == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():

@@ -93,8 +93,20 @@ def _draw(recorder: Recorder, flag: Tensor, key: CheckKey) -> bool:
     return recorder.draws.setdefault(key, drawn).answer != (key in recorder.flipped)
 
 
+def without_value(recorder: Recorder, target: Node) -> str | None:
+    """A tensor on the meta device that it is computed from."""
+    held = (recorder.inputs[n] for n in ancestors([target]) if n in recorder.inputs)
+    return min((each.name for each in held if each.tensor.is_meta), default=None)
+
+
 def on_example(recorder: Recorder, target: Node, *, draws: bool = True) -> Tensor:
     """Its value, with the real weights and on their device. Without `draws`, each gives a half."""
+    if name := without_value(recorder, target):
+        raise refusal(
+            f"branches on data that comes from {name}, which is on the meta device, so the "
+            "example cannot tell which side to hold",
+            "write the branch with torch.cond or torch.where, or export the model with values",
+        )
     nodes = sorted(ancestors([target]), key=lambda node: facts(node).position)
     last_use = {used: node for node in nodes for used in node.all_input_nodes}
     context, values = Context(recorder.answers.device), dict[Node, Any]()

@@ -56,7 +56,11 @@ def fill(body: Body, storage: Storage, scope: Scope, communicator: Communicator)
             codes = collectives.broadcast(initializer.rows.to(device), mesh, WORLD)
             storage.write(variable.graph_name, codes)
         elif initializer or name in body.values:
-            value = _made_on_rank_0(body, name, communicator) if initializer else body.values[name]
+            value = (
+                _made_on_rank_0(body, name, communicator, device)
+                if initializer
+                else body.values[name]
+            )
             value = value.to(device, variable.type.dtype)
             storage.write(name, collectives.broadcast(value, mesh, WORLD))
         elif variable.source:
@@ -66,11 +70,14 @@ def fill(body: Body, storage: Storage, scope: Scope, communicator: Communicator)
             storage.write(name, value.expand(variable.whole_shape))
 
 
-def _made_on_rank_0(body: Body, name: str, communicator: Communicator) -> Tensor:
+def _made_on_rank_0(
+    body: Body, name: str, communicator: Communicator, device: torch.device
+) -> Tensor:
     """The other ranks get room for it, or the function's error."""
     variable, made = body.variables[name], list[Tensor]()
     communicator.agree(_DOING, decide=lambda _: made.append(body.initializers[name].read()))
-    return made[0] if made else torch.empty(variable.whole_shape, dtype=variable.type.dtype)
+    shape, dtype = variable.whole_shape, variable.type.dtype
+    return made[0] if made else torch.empty(shape, dtype=dtype, device=device)
 
 
 def _origin(body: Body, name: str) -> str | float:

@@ -20,7 +20,7 @@ from torch.fx import Node
 from stepgraph._compat.dispatch import by_name
 from stepgraph._compat.fakes import expression_of, guards_of
 from stepgraph._compat.recording import unified
-from stepgraph._frontend.tracer.branches import on_example
+from stepgraph._frontend.tracer.branches import on_example, without_value
 from stepgraph._frontend.tracer.fakes import spelling
 from stepgraph._frontend.tracer.python.source import current_line, current_place, refusal
 from stepgraph._ir.errors import StepgraphError
@@ -157,7 +157,9 @@ class Selections:
             flags = (mask if mask.dtype == torch.bool else mask != 0) & self.chosen(mask)
             count, bound = flags.sum(), flags.numel()
             # torch takes a size of 0 or 1 for a constant.
-            size = recorder.fakes.count(max(int(on_example(recorder, recorder.read(count))), 2))
+            counted = recorder.read(count)
+            example = 0 if without_value(recorder, counted) else int(on_example(recorder, counted))
+            size = recorder.fakes.count(max(example, 2))
             rows = torch.arange(size)
             order = torch.argsort((~flags).flatten().to(torch.uint8), stable=True)
             positions = order[torch.where(rows < count, rows, 0)]
