@@ -38,6 +38,7 @@ def test_symbols_tell_when_they_are_fixed_or_found_equal():
     mode = recording.strict_fake_mode(fixed.append)
     a, b, c = (new_symbol(mode, name, 5) for name in "abc")
     symbols = [expression_of(size) for size in (a, b, c)]
+    assert list(map(str, symbols)) == ["s100000", "s100001", "s100002"]
     assert recording.example_of(a * 2) == 10 and a == b and int(c) == 5
     assert set(fixed) == {symbols[2]} and recording.unified(mode, symbols[0] - symbols[1]) == 0
 

@@ -7,6 +7,7 @@ import numpy
 import pytest
 import torch
 from torch import cond, nn
+from torch.utils.checkpoint import checkpoint
 
 import stepgraph as sg
 from stepgraph import passes as P
@@ -113,6 +114,18 @@ def test_a_uniform_number_of_pythons_or_numpys_is_drawn_in_every_run(draw):
     assert 30 < sum(exe.run(rows(2))["loss"] for _ in range(200)) < 70
 
 
+@pytest.mark.slow
+def test_a_program_with_checkpointed_layers_that_are_dropped_is_saved(tmp_path):
+    def fn(m, x):
+        for layer, rate in zip((m.a, m.b) * 3, (0.1, 0.9, 0.1) * 2, strict=True):
+            x = checkpoint(layer, x, use_reentrant=False) if random.random() > rate else x
+        return m(x)
+
+    program = sg.export(Toy(), rows(3), fn=fn).apply(*P.training(P.Sgd(0.1), precision="fp32"))
+    program.save(tmp_path / "step.sgp")
+    assert sg.compare(sg.load(tmp_path / "step.sgp"), backend="lowered").ok
+
+
 def test_branches_that_depend_on_each_other_are_refused():
     def counted(m, x):
         kept = 1
@@ -128,8 +141,8 @@ def test_branches_that_depend_on_each_other_are_refused():
             m.skips = getattr(m, "skips", 0) + 1  # here
         return m.a(x)
 
-    refused(counted, "depends on other such branches")
-    refused(nested, "has another such branch")
+    refused(counted, "whose effect depends on another")
+    refused(nested, "holds another such branch")
     refused(with_an_effect, "changes model.skips on some calls")
 
 

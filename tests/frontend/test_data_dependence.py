@@ -106,6 +106,7 @@ def experts(m, x):
 SELECTIONS = {
     "loss": lambda m, x: F.cross_entropy(m.a(x[mask := chosen(x)]), x.argmax(1)[mask]),
     "two-masks": lambda m, x: F.mse_loss(m.a(x)[chosen(x)], x[chosen(x)]),
+    "four-masks": lambda m, x: sum(F.mse_loss(f(x)[chosen(x)], x[chosen(x)]) for f in (m.a, m.b)),
     "elements": lambda m, x: (m.a(x).exp() * x)[x > 0].log().mean(),
     "masked_select": lambda m, x: m.a(x).masked_select(chosen(x)[:, None]).logsumexp(0),
     "nonzero": lambda m, x: m.a(x)[chosen(x).nonzero().squeeze(1)].amax(0),

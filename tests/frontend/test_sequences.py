@@ -92,16 +92,17 @@ def test_ctc_loss(fn):
         sg.Executor(program, device="cpu").run(batches[0])
 
 
-@pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("fn", [through_a_layer, padded, end_to_end])
-def test_lengths_change_between_the_replays_of_a_graph(fn, monkeypatch):
+def test_lengths_change_between_the_runs_of_one_graph(fn, device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    model = (LAYERS["lstm"]() if fn is through_a_layer else nn.Linear(4, 4)).cuda()
+    model = (LAYERS["lstm"]() if fn is through_a_layer else nn.Linear(4, 4)).to(device)
     batches = [texts(9, [9, 5 + n, 8], [4, n, 2]) for n in range(4)]
     for batch in batches if fn is through_a_layer else ():
         del batch["text"]
     forward = sg.export(model, batches[0], fn=fn)
-    exe = sg.Executor(forward.apply(*P.training(P.Sgd(0.0), precision="fp32")), device="cuda")
+    program = forward.apply(*P.training(P.Sgd(0.0), precision="fp32"))
+    exe = sg.Executor(program, device=device, backend="lowered" if device == "cpu" else "compiled")
     for batch in batches:
         wanted = eager_step(model.cpu(), batch, fn)
         found = exe.run(batch, list(wanted))

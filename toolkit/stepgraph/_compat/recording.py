@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -26,12 +27,17 @@ without_function_modes = torch._C.DisableTorchFunction
 
 def strict_fake_mode(on_fixed: Callable[[Any], object]) -> fake_tensor.FakeTensorMode:
     """Its ops raise NEEDS_DATA. `on_fixed` hears of each symbol that must be one number."""
+    numbers = itertools.count(100_000)
 
     class Shapes(ShapeEnv):
         def _set_replacement(self, a: Any, tgt: Any, msg: str) -> None:
             if tgt.is_number:
                 on_fixed(a)
             super()._set_replacement(a, tgt, msg)
+
+        def _generate_unique_id(self, source_name: str) -> int:
+            """In order. Of two equal symbols torch keeps one by name, and two calls must agree."""
+            return next(numbers)
 
     shapes = Shapes(
         duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False

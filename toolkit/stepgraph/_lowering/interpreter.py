@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
@@ -49,4 +50,7 @@ class GraphInterpreter:
             return node.meta["constant"]
         if isinstance(node.target, Op):
             return call_op(node.target, args, kwargs, context)
+        if node.target is torch.ops.aten.mkldnn_rnn_layer.default:
+            with torch.enable_grad():  # or it leaves out the workspace that its backward reads
+                return node.target(*args, **kwargs)
         return node.target(*args, **kwargs)  # type: ignore[operator]

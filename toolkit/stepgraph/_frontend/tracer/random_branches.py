@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import random
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +32,8 @@ if TYPE_CHECKING:
     from .recorder import Recorder
     from .tracing import Trace
 
-_COMBINATIONS = 4  # that are tried, beside that of all other answers
+_ENTANGLED = "that holds another such branch, or whose effect depends on another"
+_MOST_FOR_ALL = 4  # questions, for all their combinations to be tried
 Slot = tuple[object, int]  # an op and which of its tensors; or a result's name, and 0
 
 
@@ -73,15 +73,13 @@ class Merge:
         branches = [self._compared(key, other, names) for key, other in others.items()]
         for branch in sorted(branches, key=lambda branch: (branch.end, len(branch.within))):
             self._join(branch)
-        chooser = random.Random(0)
-        some = (chooser.sample(keys, chooser.randint(2, len(keys))) for _ in range(_COMBINATIONS))
-        for flipped in dict.fromkeys(map(frozenset, [keys, *some] if keys[1:] else [])):
+        for flipped in _combinations(keys):
             other = call(flipped)
             names |= dict.fromkeys(other.writes)
             if other.outputs.keys() != trace.outputs.keys() or (
                 self._digests(trace, names, flipped) != self._digests(other, names, ())
             ):
-                raise self._refusal(min(flipped), "that depends on other such branches")
+                raise self._refusal(min(flipped), _ENTANGLED)
         nodes = sorted(self._recorder.recording.nodes, key=lambda node: facts(node).position)
         for node in inputs_first(nodes):
             facts(node).position = self._recorder.recording.mark()
@@ -100,7 +98,7 @@ class Merge:
         head = alike(ours, theirs)
         ours, side = ours[len(head) :], theirs[len(head) :]
         if any(k not in trace.draws or drawn.flag in side for k, drawn in other.draws.items()):
-            raise self._refusal(key, "whose less likely side has another such branch")
+            raise self._refusal(key, _ENTANGLED)
         reads: dict[Slot, tuple[Node, Node]] = {
             (a, slot): pair
             for a, b in (*head, *reversed(tail))
@@ -128,7 +126,9 @@ class Merge:
             about = facts(node)
             about.position = after
             if about.info.checkpoint is not None:  # each call numbers its regions anew
-                about.info = dataclasses.replace(about.info, checkpoint=-drawn.start)
+                about.info = dataclasses.replace(
+                    about.info, checkpoint=len(trace.nodes) + drawn.start
+                )
         for key, (flag, message) in branch.other.checks.items():
             if flag in side:
                 trace.checks[key[0], -len(trace.checks) - 1] = flag, message
@@ -191,7 +191,7 @@ class Merge:
         if node not in self._tags:
             about, arguments = facts(node), map_aggregate((node.args, node.kwargs), self._type)
             place = about.info.source, about.info.module, about.info.full_precision
-            self._tags[node] = repr((node.target, arguments, place, about.tracked, about.flows))
+            self._tags[node] = repr((node.target, arguments, place, about.tracked))
         return self._tags[node]
 
     def _type(self, argument: Any) -> Any:
@@ -208,6 +208,14 @@ class Merge:
             "write it with torch.cond, or compute both sides and choose with torch.where",
             self._trace.draws[key].line,
         )
+
+
+def _combinations(keys: Sequence[CheckKey]) -> list[Sequence[CheckKey]]:
+    """Of many questions, enough that any two get each pair of answers."""
+    if len(keys) <= _MOST_FOR_ALL:
+        return [c for n in range(2, len(keys) + 1) for c in itertools.combinations(keys, n)]
+    halves = itertools.product(range((len(keys) - 1).bit_length()), (0, 1))
+    return [keys, *([k for i, k in enumerate(keys) if i >> bit & 1 == on] for bit, on in halves)]
 
 
 def _read_by(node: Node) -> list[Node]:
