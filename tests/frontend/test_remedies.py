@@ -12,8 +12,13 @@ from tests.frontend.toys import Toy, check, rows
 
 def number_in_arithmetic(m, x):
     largest, count = m.a(x).abs().max().item(), (x > 0).sum().item()
-    count += 1
-    return m.b(x) / (largest + 1) * count
+    total = count
+    total += 1
+    total /= 2
+    total //= 1
+    total **= 2
+    total *= m.b(x)
+    return total / (largest + 1) * count
 
 
 def hook_on_a_new_tensor(m, x):

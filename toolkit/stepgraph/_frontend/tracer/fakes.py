@@ -136,8 +136,8 @@ def as_number(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def is_number(tensor: Tensor) -> bool:
-    return "stands_for_number" in vars(tensor)
+def is_number(value: object) -> bool:
+    return isinstance(value, Tensor) and "stands_for_number" in vars(value)
 
 
 def tensors_in(value: Any) -> list[Tensor]:

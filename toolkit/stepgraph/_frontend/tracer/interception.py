@@ -56,6 +56,11 @@ _DRAWS_ENTROPY = (
     "would repeat that one draw for ever"
 )
 _MOST_VISITS = 256  # to one question about the clock; a loop may be waiting for another answer
+_IN_PLACE = (
+    {f"{name}_": name for name in ("add", "sub", "mul", "div", "pow", "remainder")}
+    | {f"__i{name}__": f"__{name}__" for name in ("add", "sub", "mul", "pow", "mod", "floordiv")}
+    | {"__idiv__": "div"}
+)
 _ENVIRON_METHODS = ("os", "collections.abc")  # the modules of `getenv`, and of `get`
 SEED_FIX = "seed outside the model, or keep fixed random numbers in a buffer"
 SETS_SEED = "sets the state of torch's random generator, which a program only draws from"
@@ -303,10 +308,12 @@ class _Methods(TorchFunctionMode):
             return torch.scalar_tensor(args[0], dtype=kwargs.get("dtype") or torch.int64)
         if func is Tensor.detach_:
             return torch.ops.aten.detach_(args[0])
-        result = func(*args, **kwargs)
-        if self._has_numbers and is_fake(result) and getattr(Tensor, name, None) is func:
-            return as_number(result) if all(map(is_number, tensors_in(args))) else result
-        return result
+        if not (self._has_numbers and getattr(Tensor, name, None) is func and is_number(args[0])):
+            return func(*args, **kwargs)
+        # A number's `+=` makes a new one, and what comes of numbers alone is a number.
+        result = getattr(Tensor, _IN_PLACE.get(name, name))(*args, **kwargs)
+        is_plain = is_fake(result) and all(map(is_number, tensors_in(args)))
+        return as_number(result) if is_plain else result
 
     def _number(self, x: Tensor) -> Tensor:
         """What `item` gives: a scalar tensor serves in arithmetic, and can be tested."""
