@@ -1,5 +1,7 @@
 """What a comparison does to fit a large program, tried on small ones under lowered limits."""
 
+import json
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,13 +9,13 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
-from stepgraph._comparison import blocks, lowering, trials
+from stepgraph._comparison import blocks, lowering, sides, trials
+from stepgraph._ops.optim import plain
 from stepgraph._runtime.backends.lowered import LoweredBackend
 from tests.comparison.test_compare import Edit, compare
 from tests.support.memory import PeakBytes
 from tests.support.planted import BUGS, NEED_RANKS, find, with_bug
 
-aten = torch.ops.aten
 WIDTH, DEPTH = 96, 20
 
 
@@ -36,34 +38,53 @@ def peak_bytes(program, **options):
 
 
 @pytest.fixture
-def in_blocks(monkeypatch):
+def as_if_large(monkeypatch):
     monkeypatch.setattr(blocks, "MOST_BLOCK_BYTES", 64)
+    monkeypatch.setattr(sides, "LARGE_STATE", 0)
 
 
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("name", [None, *(name for name in BUGS if name not in NEED_RANKS)])
-def test_block_by_block_the_same_bugs_are_blamed(name, in_blocks):
+def test_block_by_block_the_same_bugs_are_blamed(name, as_if_large):
     report = compare(with_bug(name, "bf16"))
     assert (report.ok, report.culprit) == (name is None, name), report
 
 
-def test_frozen_weights_are_held_once_and_in_their_own_dtype(in_blocks):
+def test_frozen_weights_are_held_once_and_in_their_own_dtype(as_if_large):
     program = stack(1, frozen=True).apply(P.Backward())
     assert peak_bytes(program) < 2 * DEPTH * WIDTH**2 * 4  # one float64 copy would take that
 
 
 @pytest.mark.slow
-def test_activations_are_held_for_a_block_at_a_time(in_blocks):
+def test_activations_are_held_for_a_block_at_a_time(as_if_large):
     program, value = stack(512, frozen=True, depth=36).apply(P.Backward()), 512 * WIDTH * 8
     assert peak_bytes(program) < 36 * value  # each layer's backward reads two
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["reference", "lowered"])
-def test_a_trained_parameter_takes_under_64_bytes(backend, monkeypatch, in_blocks):
+def test_a_trained_parameter_takes_under_56_bytes(monkeypatch, as_if_large):
     monkeypatch.setattr("stepgraph._comparison.measures._CHUNK", WIDTH**2)
     program = stack(1).apply(*P.training(P.AdamW(1e-3), precision="bf16", max_norm=1.0))
-    assert peak_bytes(program, backend=backend) < 64 * DEPTH * WIDTH**2
+    assert peak_bytes(program, backend="lowered") < 56 * DEPTH * WIDTH**2
+
+
+def test_state_in_fp32_still_shows_a_lost_decay_of_less_than_a_rounding(monkeypatch, as_if_large):
+    monkeypatch.setattr(plain, "CHUNK", 4096)
+    step = stack(2, depth=1).apply(P.Backward())
+    right, wrong = (
+        step.apply(P.AdamW(1e-5, weight_decay=decay), P.FuseOptimizer()) for decay in (1e-3, 0)
+    )
+    assert "stored in fp32" in str(report := compare(right)) and report.ok
+    failed = json.loads(compare(wrong, baseline=right.baseline()).to_json())["tensors"]
+    assert [(row["test"], row["name"]) for row in failed if not row["ok"]] == [
+        ("logic", "0.weight")
+    ]
+
+
+@pytest.mark.slow
+def test_lamb_in_chunks_has_the_norms_of_whole_tensors(monkeypatch):
+    monkeypatch.setattr(plain, "CHUNK", 4096)
+    assert compare(stack(2, depth=1).apply(P.Backward(), P.Lamb(1e-2), P.FuseOptimizer()))
 
 
 def test_a_write_to_a_frozen_weight_is_noticed_though_the_sides_share_it(monkeypatch):

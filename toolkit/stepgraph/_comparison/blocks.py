@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +24,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from stepgraph._ir.context import Context
+from stepgraph._ir.evaluation import call
 from stepgraph._ir.nodes import (
     Role,
     info,
@@ -42,6 +43,8 @@ from stepgraph._ir.types import TensorType
 from stepgraph._lowering.gathers import with_whole_members
 from stepgraph._lowering.memory.chains import Chain
 from stepgraph._lowering.schedule import Schedule, Write
+from stepgraph._ops.optim import plain
+from stepgraph._ops.optim.rules import RULES
 from stepgraph._runtime.backends import Backend, Peers
 from stepgraph._runtime.interpreter import Interpreter, blame_the_data
 from stepgraph._runtime.randomness import derived_seed, generator_of, seeded
@@ -49,6 +52,7 @@ from stepgraph._runtime.storage import Storage
 
 MOST_BLOCK_BYTES = 2**30  # a forward whose values take no more is one block
 MOST_SCORES = 2**26  # that attention holds at once, in float64
+_ELEMENTWISE_UPDATES = [rule.op for rule in RULES if not rule.adapts]
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 
 Watcher = Callable[[Node, Any], None]
@@ -90,12 +94,13 @@ class BlockBackend(Backend):
 
 
 class _Values(dict[Node, Any]):
-    def __init__(self, stored: dict[Node, Tensor]) -> None:
-        self.stored = stored
+    def __init__(self, stored: dict[Node, Tensor], buffers: Collection[str]) -> None:
+        self.stored, self._buffers = stored, buffers  # those are written in place
 
     def __missing__(self, node: Node) -> Tensor:
         stored = self.stored[node]
-        return stored.to(tensor_type(node).dtype) if stored.is_floating_point() else stored
+        is_widened = stored.is_floating_point() and info(node).name not in self._buffers
+        return stored.to(tensor_type(node).dtype) if is_widened else stored
 
 
 class _BlockInterpreter(Interpreter):
@@ -136,7 +141,8 @@ class _BlockInterpreter(Interpreter):
         schedule, manner, tapes = self.schedule, self._manner, dict[Node, Any]()
         borrowed = {StorageWeakRef(tensor.untyped_storage()) for tensor in inputs.values()}
         stored = schedule.inputs.items()
-        values = _Values({n: inputs[k] if k in inputs else manner.given.pop(k) for n, k in stored})
+        given = {n: inputs[k] if k in inputs else manner.given.pop(k) for n, k in stored}
+        values = _Values(given, context.buffers)
         assigned: list[tuple[Write, Tensor]] = []
         self._seeds.clear()
         assert manner.show
@@ -186,6 +192,8 @@ class _BlockInterpreter(Interpreter):
         try:
             if not taped:
                 return self.call(node, values.__getitem__, context)
+            if node.target in _ELEMENTWISE_UPDATES and _is_large(operand(node, 1)):
+                return _updated_in_chunks(node, values, context)
             value = self.evaluate(node, values, tapes, context)
         except (IndexError, ValueError, RuntimeError) as error:
             blame_the_data(node, error)
@@ -252,6 +260,31 @@ class _BlockInterpreter(Interpreter):
                 start = min((self._grads[node] for node in taped), key=position.__getitem__)
                 replays[start] = sorted(again, key=position.__getitem__)
         return [each for node in nodes for each in (*replays.get(node, ()), node)]
+
+
+def _is_large(node: Node) -> bool:
+    found = tensor_type(node)
+    return found.dtype == torch.float64 and found.numel() > plain.CHUNK
+
+
+def _updated_in_chunks(node: Node, values: _Values, context: Context) -> list[Tensor]:
+    """A whole embedding's update would hold a dozen temporaries of its size."""
+    parameter, count = tensor_type(operand(node, 1)), len(list(value_type(node)))  # type: ignore[arg-type]
+    shape = parameter.shape_at({})
+    results = [
+        torch.empty(shape, dtype=parameter.dtype, device=context.device) for _ in range(count)
+    ]
+    step = max(1, plain.CHUNK * shape[0] // parameter.numel())
+    for rows in (slice(start, start + step) for start in range(0, shape[0], step)):
+
+        def part(source: Node, rows: slice = rows) -> Tensor:
+            if tensor_type(source).shape != parameter.shape:
+                return values[source]
+            return (values if source in values else values.stored)[source][rows].double()
+
+        for result, found in zip(results, call(node, part, context), strict=True):
+            result[rows] = found
+    return results
 
 
 def _inputs_among(nodes: set[Node], node: Node) -> set[Node]:

@@ -72,9 +72,16 @@ class Meter:
             self._queue((None, name), (after, before), _changes)
 
     def add(
-        self, stage: Stage, name: str, tensors: Sequence[Tensor], scales: Sequence[float] = ()
+        self,
+        stage: Stage,
+        name: str,
+        tensors: Sequence[Tensor],
+        scales: Sequence[float] = (),
+        *,
+        rounded: bool = False,
     ) -> None:
-        """Each tensor is first divided by its scale."""
+        """Each tensor is first divided by its scale. If the first was `rounded` to fp32, its error
+        is only what goes beyond the nearest fp32 number's."""
         reference, is_output = tensors[-1], stage is Stage.OUTPUT
         whole_numbers = not (reference.is_floating_point() or reference.is_complex())
         # Masked logits of -1e9 would drown any error in the others.
@@ -85,7 +92,7 @@ class Meter:
             if any(tensor.shape != reference.shape for tensor in tensors):
                 self._totals[key][0] = math.inf
             else:
-                sums = _Sums(tuple(scales), whole_numbers, is_output, bool(suffix))
+                sums = _Sums(tuple(scales), whole_numbers, is_output, bool(suffix), rounded)
                 self._queue(key, tensors, sums)
 
     def settle(self) -> None:
@@ -146,6 +153,7 @@ class _Sums:
     whole_numbers: bool
     exact_infinities: bool
     unmasked: bool
+    rounded: bool
 
     def __call__(self, sides: Sequence[Tensor]) -> Tensor:
         if self.scales:
@@ -162,7 +170,8 @@ class _Sums:
             # An overflow is inf or NaN by the order of a sum, but an output's -inf means something.
             exact = self.exact_infinities
             alike = (a == b) | (a.isnan() & b.isnan()) if exact else bad[i] & bad[j]
-            return _squares((a - b).masked_fill_(alike, 0))
+            distances = (a - b).abs_() - (b.float() - b).abs_() if self.rounded else a - b
+            return _squares(distances.masked_fill_(alike, 0))
 
         error, last = apart(0, -1), sides[-1]
         others = (apart(1, -1), apart(0, 1)) if len(sides) > 2 else (torch.zeros_like(error), error)

@@ -1,7 +1,7 @@
 """One side of a comparison: an executor that shows all that it computes.
 
-Only the leader needs its trained state in float64. That is rounded to fp32 between runs, so the
-others can hold it in fp32, and they share it where they can. What never changes stays in the
+The leader's trained state is rounded to fp32 between runs, so the others can hold it in fp32, and
+they share it where they can. What never changes stays in the
 program's own dtypes, and is held once.
 """
 
@@ -16,12 +16,14 @@ from torch import Tensor
 
 from stepgraph._ir.body import Body, Table
 from stepgraph._ir.context import Context
+from stepgraph._ir.nodes import info, is_bind, items
 from stepgraph._ir.parallel.collectives import all_reduce
 from stepgraph._ir.parallel.mesh import EXPERT, Mesh
 from stepgraph._ir.parallel.placement import Partial
 from stepgraph._ir.state.variables import LOSS_SCALE, Kind, gradient_name, unflatten
 from stepgraph._ir.types import at_least_fp32
 from stepgraph._lowering.schedule import Write
+from stepgraph._ops.optim.fused import FUSED
 from stepgraph._rewrite.program import Program
 from stepgraph._runtime.backends import ReferenceBackend
 from stepgraph._runtime.distributed import groups
@@ -35,6 +37,7 @@ from .variants import GIVEN, RAW
 # It is given a run's outputs, its whole gradients with the loss scale in them, and the new state.
 Show = Callable[[Stage, str, Tensor], None]
 _CHUNK = 2**25
+LARGE_STATE = 2**28  # elements
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +104,7 @@ class Side(Executor):
         has_its_own = body.assigned().intersection(_public_state(body)) - set(setting.compared)
         is_plain = backend == "reference" and not (laid_out or has_its_own)
         self.assigns: bool = not (earlier and is_plain)
+        self.rounded = set() if earlier else _rounded_as_written(body, setting)
         self.borrowed: dict[str, Tensor] = {}
         for lender in earlier:
             self.borrowed |= self._loans(lender)
@@ -220,7 +224,9 @@ class Side(Executor):
 
         def is_narrowed(name: str) -> bool:
             is_wide = body.variables[name].type.dtype == torch.float64 and name in stored
-            return is_wide and (name in self._setting.frozen or not self.assigns)
+            return is_wide and (
+                name in self._setting.frozen or name in self.rounded or not self.assigns
+            )
 
         for name, buffer in body.buffers.items():
             dtypes = {stored.get(member) for member in buffer.members}
@@ -255,6 +261,24 @@ class Side(Executor):
                 share = whole.to(at_least_fp32(whole.dtype)) / self.mesh.size(EXPERT)
                 whole = all_reduce(share, self.mesh, EXPERT)
             show(Stage.GRADIENT, name if is_raw else gradient_name(name), whole)
+
+
+def _rounded_as_written(body: Body, setting: Setting) -> set[str]:
+    """Large state that a fused update computes in float64 and can store in fp32 at once, since
+    nothing else of the same run reads the new values."""
+    found = set[str]()
+    for update in (node for node in body.graph.nodes if node.target in FUSED.values()):
+        buffers = [n for n in update.all_input_nodes if info(n).name in body.buffers]
+        buffers = [node for node in buffers if node.op == "placeholder"]
+        new_values = (item for index, item in items(update).items() if index > 1)
+        is_private = all(len(node.users) == 1 for node in buffers)
+        if is_private and all(is_bind(user) for item in new_values for user in item.users):
+            found.update(*(body.buffers[info(node).name].members for node in buffers))
+    types = {name: body.variables[name].type for name in found}
+    narrowed = {
+        n for n in found if types[n].dtype == torch.float64 != setting.stored.get(n, torch.float64)
+    }
+    return narrowed if sum(types[name].numel() for name in narrowed) > LARGE_STATE else set()
 
 
 def _starts_alike(name: str, one: Body, other: Body) -> bool:

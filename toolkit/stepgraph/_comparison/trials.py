@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,11 +16,13 @@ from torch.fx import Node
 
 from stepgraph._ir.body import Body, Table
 from stepgraph._ir.errors import StepgraphError, listing
+from stepgraph._ir.progress import progress
 from stepgraph._ir.state.variables import LEARNING_RATE, SKIPPED, Kind, gradient_name
 from stepgraph._lowering.schedule import Blocks, make_schedule
 from stepgraph._runtime.distributed.checksums import checksum
 from stepgraph._runtime.randomness import derived_seed, seeded
 
+from . import sides
 from .batches import Batch, Batches, most_rows
 from .blocks import Watcher
 from .jobs import Job, Outcome
@@ -69,18 +71,23 @@ class Trial:
             if all(name in side.borrowed for side in self._sides[1:])
         }
         self._state = [name for name in self._names if name not in self._shared]
+        elements = sum(bodies[1].variables[name].type.numel() for name in self._state)
+        # Where the baseline's results wait for those of its float64 form.
+        self._waiting_room = torch.device("cpu") if elements > sides.LARGE_STATE else device
         self._round_state()
+        self._advance: Callable[..., None] = lambda **changes: None
         self._samples: list[Sample] = []
         self._faults: list[str] = []
         self._runs = self._updates = self._overflows = self._lone_overflows = 0
         self._failed = self._saw_gradients = False
 
     def run(self, outcome: Outcome) -> None:
-        self._compare_start()
-        self._run_windows()
-        if not self._failed and self._is_exercised():
-            self._run_last()
-            self._run_smallest()
+        with progress(f"Comparing: the {self._test.name} test") as self._advance:
+            self._compare_start()
+            self._run_windows()
+            if not self._failed and self._is_exercised():
+                self._run_last()
+                self._run_smallest()
         self._conclude(outcome)
 
     def _side(self, body: Body, setting: Setting, backend: str, watcher: Watcher | None) -> Side:
@@ -167,7 +174,7 @@ class Trial:
         scales = [side.loss_scale for side in self._sides]
 
         try:
-            self._observe(leader, feeds, functools.partial(_keep, ours))
+            self._observe(leader, feeds, functools.partial(_keep, ours, self._device))
         except (RuntimeError, StepgraphError) as error:
             if not self._recovers or isinstance(error, torch.OutOfMemoryError):
                 raise
@@ -179,6 +186,7 @@ class Trial:
         del gradients
         self._follow(feeds, ours, meter, stage, () if poisoned else scales)
         self._runs += 1
+        self._advance(advance=1)
         self._take(self._level(meter), scaled=max(scales) > 1)
 
     def _observe(
@@ -204,9 +212,11 @@ class Trial:
 
         def measure(kind: Stage, name: str, value: Tensor) -> None:
             first = leader.peek(name) if kind is Stage.STATE else ours.pop((kind, name))
-            values = [first, *(results.pop((kind, name)) for results in others), value]
-            if kind is not Stage.GRADIENT or name.endswith(gradient_name("")):
-                meter.add(stage if kind is Stage.STATE else kind, name, values)
+            values = [first, *(kept.pop((kind, name)).to(value.device) for kept in others), value]
+            if kind is Stage.STATE:
+                meter.add(stage, name, values, rounded=name in leader.rounded)
+            elif kind is Stage.OUTPUT or name.endswith(gradient_name("")):
+                meter.add(kind, name, values)
             elif scales:
                 meter.add(kind, name, values, scales)
 
@@ -215,7 +225,8 @@ class Trial:
                 meter.add_change(name, leader.peek(name), self._sides[1].peek(name))
             meter.settle()
             for side, results in zip(between, others, strict=True):
-                self._observe(side, feeds, functools.partial(_keep, results), self._state)
+                keep = functools.partial(_keep, results, self._waiting_room)
+                self._observe(side, feeds, keep, self._state)
             self._observe(last, feeds, measure, self._state)
 
     def _round_state(self) -> None:
@@ -322,6 +333,11 @@ class Trial:
         if rows := self._batches.most_rows:
             cut = f"the {self._test.name} test took {rows} of a batch's rows at a time, to fit"
             outcome.notes.append(cut)
+        if self._leader.rounded:
+            outcome.notes.append(
+                "the state was stored in fp32, so an error in an update of less than a rounding "
+                "shows only in tensors of many elements"
+            )
         if not outcome.diverged:
             self._report_gaps(outcome, set.intersection(*unseen), set.intersection(*zeros))
 
@@ -354,8 +370,8 @@ class Trial:
         outcome.gaps += gaps
 
 
-def _keep(results: _Results, kind: Stage, name: str, value: Tensor) -> None:
-    results[kind, name] = value
+def _keep(results: _Results, device: torch.device, kind: Stage, name: str, value: Tensor) -> None:
+    results[kind, name] = value.to(device)
 
 
 def _ignore(kind: Stage, name: str, value: Tensor) -> None:

@@ -13,7 +13,7 @@ from torch.fx.node import map_aggregate
 from stepgraph._compat.inductor import is_generated
 from stepgraph._ir.context import Context
 from stepgraph._ir.dispatch import apply
-from stepgraph._ir.nodes import is_item
+from stepgraph._ir.nodes import Role, info, is_item
 from stepgraph._ir.op import Op
 from stepgraph._ir.types import widened
 
@@ -25,6 +25,7 @@ from .values import (
     is_barrier,
     named_arguments,
     producer,
+    readers,
     strided_type,
     written_by,
 )
@@ -51,7 +52,7 @@ class Float64Interpreter(GraphInterpreter):
     get the very same results from it, even if it sums in no fixed order.
 
     State and the results of such kernels stay in their own dtypes until they are read, which
-    loses nothing.
+    loses nothing. Fetched gradients are kept in fp32.
     """
 
     def __init__(self, graph: Graph, calls: dict[Hashable, Any]) -> None:
@@ -59,12 +60,23 @@ class Float64Interpreter(GraphInterpreter):
         self._calls = calls
         self._streams: dict[Hashable, torch.Generator] = {}
         self._written = {producer(owner) for node in graph.nodes for owner in written_by(node)}
+        fetched = map(base, graph.output_node().all_input_nodes)
+        self._gradients = {
+            n for n in fetched if _is_finished_gradient(n) and producer(n) not in self._written
+        }
 
     def run(self, inputs: Mapping[str, Tensor], context: Context) -> list[Tensor]:
         self._streams.clear()
         return super().run(inputs, context)
 
     def call(self, node: Node, args: list[Any], kwargs: Any, context: Context) -> Any:
+        value = self._computed(node, args, kwargs, context)
+        is_final = (
+            node in self._gradients and value.dtype == torch.float64 != strided_type(node).dtype
+        )
+        return value.float() if is_final else value
+
+    def _computed(self, node: Node, args: list[Any], kwargs: Any, context: Context) -> Any:
         target = node.target
         if target is aten.randint.default:
             return self._integers(*args, **kwargs)
@@ -87,7 +99,8 @@ class Float64Interpreter(GraphInterpreter):
         written, copies = written_by(node), list[tuple[Tensor, Tensor]]()
 
         def rounded(source: Node, x: Tensor) -> Tensor:
-            own = _retyped(x, strided_type(source).dtype) if x.dtype == widened(x.dtype) else x
+            is_float = x.is_floating_point() or x.is_complex()
+            own = _retyped(x, strided_type(source).dtype) if is_float else x
             if own is not x and base(source) in written:
                 copies.append((x, own))
             return own
@@ -106,6 +119,11 @@ class Float64Interpreter(GraphInterpreter):
                 for x, earlier in zip(found, self._calls[key], strict=True):
                     x.copy_(earlier)
         return results
+
+
+def _is_finished_gradient(node: Node) -> bool:
+    roles = {info(reader).role for reader in readers(node)}
+    return info(node).role is Role.BACKWARD and roles <= {Role.GRADIENT, Role.UPDATE}
 
 
 def _has_float64_form(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -13,20 +14,24 @@ from stepgraph._ir.parallel.collectives import all_reduce
 from stepgraph._ir.parallel.mesh import WORLD
 from stepgraph._ir.state.encodings import Packed, unpacked
 
-from .bucket import scaled
+from .bucket import Span, scaled
 from .gradients import clip_factor
 from .rules import Direction, descend, squared_norms, trust_ratio
 from .shards import Segment, Update
 from .small_state import draws
 
+CHUNK = 2**24  # elements; a multiple of any encoding's group
+
 
 def apply(update: Update) -> tuple[Tensor, Tensor]:
     """Update this rank's shards. Returns the gradient norm, and whether the update was skipped.
 
-    It holds the temporaries of one tensor at a time, so LAMB computes each direction twice.
+    It holds the temporaries of one chunk at a time, so LAMB computes each direction twice. It
+    computes in the buffers' declared dtype, even where a comparison stores them narrower.
     """
     mesh, dtype = update.context.mesh, update.dtype
-    work = list(zip(update.segments(), update.gradient_spans(), strict=True))
+    pairs = zip(update.segments(), update.gradient_spans(), strict=True)
+    work = [chunk for pair in pairs for chunk in _chunks(*pair)]
     counted = (scaled(span, update.factor, dtype) for segment, span in work if segment.counted)
     squares = sum(map(squared_norm, counted), update.lr.new_zeros(()))
     norm = all_reduce(squares, mesh, WORLD).sqrt().to(dtype)
@@ -35,7 +40,7 @@ def apply(update: Update) -> tuple[Tensor, Tensor]:
 
     def advanced() -> Iterator[tuple[Segment, list[Tensor], Direction]]:
         for segment, span in work:
-            old = [unpacked(stored) for stored in (segment.master, *segment.moments)]
+            old = [unpacked(stored).to(dtype) for stored in (segment.master, *segment.moments)]
             gradient = scaled(span, update.factor, dtype)
             operands = {
                 "gradient": gradient if clip is None else gradient * clip,
@@ -56,6 +61,19 @@ def apply(update: Update) -> tuple[Tensor, Tensor]:
     return norm, skipped
 
 
+def _chunks(segment: Segment, span: Span) -> Iterator[tuple[Segment, Span]]:
+    for start in range(0, span.count, CHUNK):
+        run = slice(start, min(start + CHUNK, span.count))
+        part = dataclasses.replace(
+            segment,
+            start=segment.start + start,
+            master=segment.master[run],
+            moments=[moment[run] for moment in segment.moments],
+            copy=None if segment.copy is None else segment.copy[run],
+        )
+        yield part, Span(span.base, span.start + start, run.stop - start)
+
+
 def _store(update: Update, segment: Segment, values: list[Tensor]) -> None:
     bits = None if update.width == "fp32" else draws(update.step, segment.start, len(values[0]))
     for target, value in zip((segment.master, *segment.moments), values, strict=True):
@@ -68,11 +86,12 @@ def _trust_ratios(
     update: Update, advanced: Iterable[tuple[Segment, list[Tensor], Direction]]
 ) -> dict[int, Tensor]:
     """|p| / |u| over whole tensors, by parameter. Those that span ranks share one all-reduce."""
-    squares, counted = {}, set()
+    squares, counted = dict[int, Tensor](), set[int]()
     for segment, (master, *_), (direction, _) in advanced:
         given = update.arguments[segment.group]
         if given["adapt"]:
-            squares[segment.tensor] = squared_norms(master, direction, given["norm_dtype"])
+            found = squared_norms(master, direction, given["norm_dtype"])
+            squares[segment.tensor] = squares.get(segment.tensor, 0) + found
             counted |= {segment.tensor} if segment.counted else set()
     if spanning := sorted(update.spanning()):
         nothing = update.lr.new_zeros(2)
