@@ -84,6 +84,7 @@ def stepgraph(workload: Workload, profile: bool = False) -> Contest:
     with setup("capture"):
         torch.cuda.empty_cache()
         figures: Figures = {"peak_mb": peak_megabytes(run)}
+    figures["estimate_mb"] = sg.estimate_memory(executor.program, batch).peak_bytes / 2**20
     loss, share = run()["loss"], 1 - _BETA1**_RUNS_TO_REPLAY
     if workload.decoder:
         figures["sample"] = Sample.of(loss, ((n, scope[f"{n}@m"] / share) for n in trained))

@@ -40,6 +40,7 @@ _TABLES: dict[str, list[Column]] = {
     "Peak memory, MiB": [
         *((name, _figure(name, "peak_mb", 0)) for name in _STEPS),
         ("share of peer's", _ratio(("stepgraph", "peak_mb"), ("peer", "peak_mb"))),
+        ("estimate / measured", _ratio(("stepgraph", "estimate_mb"), ("stepgraph", "peak_mb"))),
     ],
     "Set-up, s": [
         ("cold", _figure("stepgraph", "setup_s", 0)),
