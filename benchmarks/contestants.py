@@ -122,7 +122,7 @@ def check(workload: Workload) -> Contest:
     return {"stepgraph": {"ok": report.ok, "report": str(report)}}
 
 
-def _rival(
+def rival(
     workload: Workload,
     prepare: Callable[[Workload, nn.Module, Batch], peers.Loss],
     graphed: bool,
@@ -160,12 +160,12 @@ def _rival(
 
 
 def peer(workload: Workload, profile: bool = False) -> Contest:
-    return {"peer": (yield from _rival(workload, peers.compiled, True, profile))}
+    return {"peer": (yield from rival(workload, peers.compiled, True, profile))}
 
 
 def liger(workload: Workload, profile: bool = False) -> Contest:
     """Its loss reads a count on the host, so no CUDA graph can hold it."""
-    return {"liger": (yield from _rival(workload, peers.liger, False, profile))}
+    return {"liger": (yield from rival(workload, peers.liger, False, profile))}
 
 
 def unfused(workload: Workload) -> Contest:

@@ -1,0 +1,144 @@
+"""What a memory budget costs in time, and what `sg.compare` takes of a large model.
+
+python -m benchmarks.memory fit llama-1b qwen3-0.6b     # beside checkpointing and Inductor's budget
+python -m benchmarks.memory fit llama-8b-lora --gib 12 --bits 4
+python -m benchmarks.memory compare llama-8b-lora
+"""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import torch._functorch.config
+import typer
+from torch.utils.checkpoint import checkpoint
+
+import stepgraph as sg
+from stepgraph import passes as P
+
+from . import peers
+from .contestants import rival, seconds_since, training
+from .timing import milliseconds, peak_megabytes
+from .workers import Contest, Figures, Job, Need, Pool, clock, locked
+from .workloads import WORKLOADS, Batch, Workload
+
+app = typer.Typer(help=__doc__, add_completion=False, rich_markup_mode=None)
+Layers = Annotated[int | None, typer.Option(min=1, help="Build at most this many.")]
+Memory = Annotated[float, typer.Option(min=1, help="The GiB that the processes may share.")]
+Together = Annotated[int, typer.Option(min=1, help="Processes at once.")]
+Lock = Annotated[Path | None, typer.Option(help="A file to lock while timing.")]
+_PEERS = {"checkpoint": None, "inductor-0.5": 0.5, "inductor-0.2": 0.2}
+
+
+def _program(workload: Workload, bits: int | None = None) -> tuple[sg.Program, Batch]:
+    model, batch = workload.build()
+    forward = sg.export(model, batch, fn=workload.loss, check=False)
+    return training(workload, forward.apply(P.QuantizeFrozen(bits)) if bits else forward), batch
+
+
+def _ours(workload: Workload, share: float, gib: float | None, bits: int | None) -> Contest:
+    """Within `gib`, or else with this share of the activations."""
+    yield Need(workload.gigabytes[1])
+    program, batch = _program(workload, bits)
+    if gib is None and share < 1:
+        whole = sg.estimate_memory(program)
+        gib = (whole.peak_bytes - (1 - share) * whole.parts["activations"]) / 2**30
+    program = program.apply(P.FitMemory(gib)) if gib else program
+    run = partial(sg.Executor(program).run, batch)
+    run()
+    torch.cuda.empty_cache()
+    figures = {"peak_mb": peak_megabytes(run), "budget_mb": gib and 1024 * gib}
+    figures |= {"estimate_mb": sg.estimate_memory(program).peak_bytes / 2**20}
+    figures |= {"loss": run()["loss"].item()}  # after two updates, so it shows the gradients too
+    yield Need(workload.gigabytes[1], alone=True)
+    return figures | {"ms": milliseconds(run)}
+
+
+def _peer(workload: Workload, budget: float | None) -> Contest:
+    """With Inductor's activation memory budget, or else a checkpoint in each compiled block."""
+
+    def prepare(size: Workload, model: Any, batch: Batch) -> peers.Loss:
+        loss = peers.compiled(size, model, batch)
+        decoder = model.get_base_model() if hasattr(model, "peft_config") else model
+        for block in decoder.model.layers if budget is None else ():
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        return loss
+
+    torch._functorch.config.activation_memory_budget = budget or 1.0
+    return (yield from rival(workload, prepare, graphed=True, profile=False))
+
+
+def _compare(workload: Workload, gigabytes: float) -> Contest:
+    yield Need(gigabytes)
+    program, _ = _program(workload)
+    reports, start = list[sg.Report](), clock()
+    peak = peak_megabytes(lambda: reports.append(sg.compare(program)))
+    return {"seconds": seconds_since(start), "peak_mb": peak, "report": str(reports[0])}
+
+
+@contextlib.contextmanager
+def _pool(together: int, memory: float, lock: Path | None) -> Iterator[Pool]:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        yield Pool(Path(scratch), together, memory, partial(locked, lock), ["benchmarks.preload"])
+
+
+def _run(
+    pool: Pool, contests: Mapping[str, Callable[[], Contest]], gigabytes: float
+) -> dict[str, Figures]:
+    found = {}
+    for job, figures in pool.run(Job(name, c, gigabytes) for name, c in contests.items()):
+        numbers = (f"{k} {x:.5g}" for k, x in (figures or {}).items() if isinstance(x, float))
+        print(f"{job.name}: {', '.join(numbers) or 'failed'}", flush=True)
+        found |= {job.name: figures} if figures else {}
+    return found
+
+
+def _workloads(names: list[str], layers: int | None) -> dict[str, Workload]:
+    if unknown := set(names) - set(WORKLOADS):
+        raise typer.BadParameter(f"{sorted(unknown)} is not among {list(WORKLOADS)}")
+    return {name: WORKLOADS[name].with_layers(layers or WORKLOADS[name].layers) for name in names}
+
+
+@app.command()
+def fit(
+    workloads: list[str],
+    gib: Annotated[float | None, typer.Option(help="Only this budget, and no peers.")] = None,
+    bits: Annotated[int | None, typer.Option(help="Quantize the frozen weights.")] = None,
+    rivals: Annotated[
+        bool, typer.Option(help="Also the peers, and their peaks as budgets.")
+    ] = True,
+    layers: Layers = None,
+    together: Together = 4,
+    memory: Memory = 78,
+    lock: Lock = None,
+) -> None:
+    """A decoder's step with all and with half of its activations, and at each peer's peak."""
+    with _pool(together, memory, lock) as pool:
+        for name, workload in _workloads(workloads, layers).items():
+            ours, most = partial(_ours, workload, bits=bits), workload.gigabytes[1]
+            shares = {"budget": 1.0} if gib else {"whole": 1.0, "half": 0.5}
+            own = {f"{name}+{k}": partial(ours, share, gib) for k, share in shares.items()}
+            chosen = _PEERS.items() if rivals and not gib else ()
+            others = {f"{name}+{k}": partial(_peer, workload, budget) for k, budget in chosen}
+            found = _run(pool, own | others, most)
+            peaks = {job: found[job]["peak_mb"] / 1024 for job in others if job in found}
+            _run(pool, {f"{job}+ours": partial(ours, 1, at) for job, at in peaks.items()}, most)
+
+
+@app.command()
+def compare(workloads: list[str], layers: Layers = None, memory: Memory = 78) -> None:
+    """`sg.compare` of the timed program on its own batch, from a cold start."""
+    chosen = _workloads(workloads, layers).items()
+    with _pool(1, memory, None) as pool:
+        found = _run(pool, {name: partial(_compare, w, memory - 1) for name, w in chosen}, memory)
+    print(*(f"{name}: {figures['report']}" for name, figures in found.items()), sep="\n")
+
+
+if __name__ == "__main__":
+    app()
