@@ -43,10 +43,10 @@ def chosen(given: list[str]) -> list[str]:
 def main() -> int:
     options = parse()
     options.out.mkdir(parents=True, exist_ok=True)
-    results = options.out / "results.jsonl"
+    backend, results = options.backend, options.out / "results.jsonl"
     results.touch()
     rows = {row["name"]: row for row in map(json.loads, results.read_text().splitlines())}
-    done = {name for name, row in rows.items() if row["backend"] == options.backend}
+    done = {name for name, row in rows.items() if row["backend"] == backend}
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     # Importing the libraries touches CUDA, so workers cannot be forked. Each serves many models.
@@ -55,30 +55,24 @@ def main() -> int:
 
     def following() -> str | None:
         with lock:
-            tried = sum(row["outcome"] in table.OUTCOMES for row in rows.values())
+            outcomes = [row["outcome"] for row in rows.values() if row["backend"] == backend]
+            tried = sum(outcome in table.OUTCOMES for outcome in outcomes)
             return waiting.popleft() if waiting and tried < (options.count or sys.maxsize) else None
 
     def keep(row: dict[str, Any]) -> None:
         with lock, results.open("a") as file:
             rows[row["name"]] = row
             print(json.dumps(row), file=file)
-            seconds, message = (
-                sum(row["seconds"].values()),
-                " ".join(row.get("message", "").split()),
-            )
-            print(
-                f"{row['name']:44}{row['outcome']:10}{seconds:4.0f} s  {message:.100}", flush=True
-            )
+            message = " ".join(row.get("message", "").split())
+            print(f"{row['name']:44}{row['outcome']:10}{message:.100}", flush=True)
 
     def work() -> None:
         worker = ProcessPoolExecutor(1, context)
         for name in iter(following, None):
             try:
-                row = worker.submit(
-                    trial.run_limited, name, options.backend, options.seconds
-                ).result()
+                row = worker.submit(trial.run_limited, name, backend, options.seconds).result()
             except Exception as error:
-                row = {"name": name, "backend": options.backend, "device": "", "seconds": {}}
+                row = {"name": name, "backend": backend, "device": "", "seconds": {}}
                 row |= {"outcome": "failed", "message": f"its process ended: {error}"}
             keep(row)
             if row["outcome"] == "failed" or "CUDA error" in row.get("traceback", ""):

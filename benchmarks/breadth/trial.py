@@ -88,7 +88,7 @@ def _train(row: Row, device: torch.device) -> None:
             raise NotBuilt("its loss is random even without dropout")
     with _stage(row, "export"):
         forward = sg.export(case.model, example, fn=case.loss)
-    for precision, backend in ("bf16", row["backend"]), ("fp32", "reference"):
+    for precision in "bf16", "fp32":
         with _stage(row, f"{precision} passes"):
             program = forward.apply(*P.training(P.Sgd(_RATE), precision=precision))
         if precision == "bf16":
@@ -96,7 +96,7 @@ def _train(row: Row, device: torch.device) -> None:
             counts = Counter((remark.layer, remark.reason) for remark in remarks)
             row["layers"] = [[*kind, count] for kind, count in counts.items()]
         with _stage(row, f"{precision} run"):
-            found = _applied(program, case, batch, backend, device)
+            found = _applied(program, case, batch, row["backend"], device)
         verdict = G.judge(found, exact, rounding[precision], precision)
         row[precision] = dataclasses.asdict(verdict)
         row["outcome"] = "trains" if verdict.ok else "wrong"
