@@ -11,9 +11,13 @@ from torch.utils.checkpoint import checkpoint
 
 import stepgraph as sg
 from stepgraph import passes as P
+from stepgraph._runtime import interpreter
+from stepgraph.ir import Role, info
 from stepgraph.passes._memory import recompute
 from tests.support.lowering import assert_runs_as_the_reference
 from tests.support.memory import PeakBytes
+
+aten = torch.ops.aten
 
 
 class Block(nn.Module):
@@ -166,16 +170,44 @@ def test_attention_with_dropout_is_handed_its_inputs_again():
 
 def test_a_fused_attention_kernel_gives_up_its_inputs(monkeypatch):
     """The CPU has such a kernel only without dropout, so that one is passed off as random."""
-    attention = torch.ops.aten.scaled_dot_product_attention.default
+    attention = aten.scaled_dot_product_attention.default
     monkeypatch.setattr(recompute, "is_repeatable", lambda node: node.target is not attention)
     forward = exported(calls=(0,) * 8)[1]
     program = forward.apply(P.Backward(), P.Recompute("blocks.0"), P.Sgd(0.1))
     assert program.op_counts()["scaled_dot_product_attention"] == 8
     assert_same_training(program, "cpu")
     assert_runs_as_the_reference(program, [make_batch(64)] * 2)
+    lending = peak_bytes(program)
+    with monkeypatch.context() as patch:
+        patch.setattr(interpreter, "recomputed_inputs", lambda *_: {})
+        assert lending <= peak_bytes(program) - 6 * 64 * 8 * 48 * 4
     saved = sg.lower(program, make_batch(64), device="cpu").saved_bytes
     block_input, qkv = 64 * 8 * 16 * 4, 64 * 8 * 48 * 4
     assert 8 * 2 * block_input <= saved < 8 * (block_input + qkv)  # the inputs and the results
+
+
+def test_an_input_that_comes_back_with_other_strides_is_read_as_it_was(monkeypatch):
+    def attend(model, x):
+        q, k = model(x)[:, None].chunk(2, -1)
+        return F.scaled_dot_product_attention(q, k, q).square().sum()
+
+    def transposing(self, node, *rest):
+        y = call(self, node, *rest)
+        is_again = node.target is aten.linear.default and info(node).role is Role.BACKWARD
+        return y.mT.contiguous().mT if is_again else y
+
+    call = interpreter.Interpreter.call
+    monkeypatch.setattr(interpreter.Interpreter, "call", transposing)
+    attention = aten.scaled_dot_product_attention.default
+    monkeypatch.setattr(recompute, "is_repeatable", lambda node: node.target is not attention)
+    forward = sg.export(
+        nn.Linear(16, 8),
+        make_batch(),
+        fn=lambda m, x: checkpoint(attend, m, x, use_reentrant=False),
+    )
+    program = forward.apply(P.Backward(), P.Recompute(), P.Sgd(0.1))
+    assert "again=" in str(program)
+    torch.testing.assert_close(train(program, "cpu"), train(program.baseline(), "cpu"))
 
 
 @pytest.mark.quick(0)

@@ -19,7 +19,7 @@ from stepgraph._ir.nodes import describe, grad_parts, value_inputs
 from stepgraph._ir.tape import Tape
 from stepgraph._lowering.schedule import Schedule
 
-from .transients import Recipe, recipe_for, saving_recipes, transient_values
+from .transients import Recipe, recipe_for, recomputed_inputs, saving_recipes, transient_values
 
 _Tapes = dict[Node, Tape]
 
@@ -52,8 +52,9 @@ class Interpreter:
         for node in schedule.nodes:
             if node in self._transient:
                 recipes[node] = recipe_for(node, values, recipes, context)
+            lent = recomputed_inputs(self._grads[node], values) if node in self._grads else {}
             try:
-                with saving_recipes(node, values, recipes):
+                with saving_recipes(node, values, recipes | lent if lent else recipes):
                     values[node] = self.evaluate(node, values, tapes, context)
             except (IndexError, ValueError, RuntimeError) as error:
                 blame_the_data(node, error)

@@ -1,7 +1,9 @@
-"""Keeps transient values off autograd's tapes, as ForgetTransients does in a lowered graph."""
+"""Keeps values off autograd's tapes that can be had again: transient ones, as ForgetTransients does
+in a lowered graph, and those that Recompute hands to an op which cannot itself run again."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -12,6 +14,7 @@ from torch.fx import Node
 
 from stepgraph._ir.context import Context
 from stepgraph._ir.evaluation import call
+from stepgraph._ir.nodes import given_again, grad_parts
 from stepgraph._ir.op import Op, is_repeatable
 
 Recipe = Callable[[], Tensor]
@@ -35,6 +38,40 @@ def recipe_for(
     return lambda: call(node, lambda n: kept[n] if n in kept else recipes[n](), context)
 
 
+def recomputed_inputs(backward: Node, values: Mapping[Node, Any]) -> dict[Node, Recipe]:
+    """For the inputs that this `grad` is given again: memory that is laid out as theirs is now."""
+    if not (again := given_again(backward)):
+        return {}
+    forward, _, wrt = grad_parts(backward)
+    lent = {wrt[position]: node for position, node in again.items()}
+    sharing: dict[int, list[Node]] = {}
+    for source in forward.all_input_nodes:
+        sharing.setdefault(values[source].untyped_storage().data_ptr(), []).append(source)
+    recipes: dict[Node, Recipe] = {}
+    for sources in (group for group in sharing.values() if lent.keys() >= set(group)):
+        first = values[sources[0]]
+        layouts = {lent[source]: _layout(values[source]) for source in sources}
+        size = first.untyped_storage().nbytes() // first.element_size()
+        recipes |= dict.fromkeys(sources, functools.partial(_laid_out, values, layouts, size))
+    return recipes
+
+
+def _laid_out(values: Mapping[Node, Any], layouts: Mapping[Node, Any], size: int) -> Tensor:
+    first: Tensor = values[next(iter(layouts))]
+    memories = {values[node].untyped_storage().data_ptr() for node in layouts}
+    if len(memories) == 1 and all(_layout(values[node]) == was for node, was in layouts.items()):
+        return first
+    memory = first.new_empty(size)
+    for node, (shape, strides, offset) in layouts.items():
+        once = tuple(slice(None if stride else 1) for stride in strides)  # it may be broadcast
+        memory.as_strided(shape, strides, offset)[once].copy_(values[node][once])
+    return memory
+
+
+def _layout(x: Tensor) -> tuple[Any, ...]:
+    return x.shape, x.stride(), x.storage_offset()
+
+
 def saving_recipes(
     node: Node, values: Mapping[Node, Any], recipes: Mapping[Node, Recipe]
 ) -> AbstractContextManager[None]:
@@ -45,7 +82,7 @@ def saving_recipes(
     def pack(x: Tensor) -> Recipe:
         if not (recipe := by_address.get(x.untyped_storage().data_ptr())):
             return x.detach().detach
-        layout = x.shape, x.stride(), x.storage_offset()
+        layout = _layout(x)
         return lambda: recipe().as_strided(*layout)
 
     return saved_tensors_hooks(pack, lambda recipe: recipe()) if by_address else nullcontext()
