@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._lowering.memory import WORKSPACES, choices
 from stepgraph._runtime.backends.lowered import LoweredBackend
+from stepgraph.ir import Budget
 from tests.passes.memory.test_recompute import Stack, make_batch
 from tests.support.lowering import without_inductor
 from tests.support.memory import PeakBytes
@@ -172,11 +174,16 @@ def test_running_out_of_memory_quotes_the_estimate_and_a_budget_that_fits(monkey
     assert str(sg.estimate_memory(plain)) in str(error.value)
 
 
-def decoder(family):
-    sizes = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 64, "vocab_size": 16384}
+def decoder(family, rows=16, vocabulary=16384):
+    sizes = {
+        "hidden_size": 512,
+        "intermediate_size": 2048,
+        "head_dim": 64,
+        "vocab_size": vocabulary,
+    }
     heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers": 6}
     config = hf.AutoConfig.for_model(family, **sizes, **heads, use_cache=False)
-    batch = {"ids": torch.randint(16384, (16, 1024), device="cuda")}
+    batch = {"ids": torch.randint(vocabulary, (rows, 1024), device="cuda")}
     model = hf.AutoModelForCausalLM.from_config(config).cuda()
     forward = sg.export(model, batch, fn=lambda m, ids: m(ids, labels=ids).loss, check=False)
     return forward.apply(*P.training(P.AdamW(1e-3), precision="bf16")), batch
@@ -199,3 +206,14 @@ def test_on_a_gpu_the_budget_holds_and_the_losses_are_the_same(family):
     assert results[0] == pytest.approx(results[1], rel=1e-4)
     with pytest.raises(torch.OutOfMemoryError, match="the least that a step can take"):
         exe.run({"ids": batch["ids"].repeat(16, 1)})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "share"), [("llama", 0.3), ("gemma3_text", 0.6)])
+def test_on_a_gpu_a_plan_passes_the_comparison(family, share):
+    plain, _ = decoder(family, rows=2, vocabulary=1024)
+    estimate = sg.estimate_memory(plain)
+    budget = Budget(int(keeping(plain, share) * GIB), binding=False)
+    program = sg.Program(replace(plain._body, budget=budget), plain._baseline)
+    assert sg.estimate_memory(program).peak_bytes < estimate.peak_bytes
+    sg.testing.assert_matches_baseline(program, backend="lowered")

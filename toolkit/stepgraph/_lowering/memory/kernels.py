@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch.fx import Node
 
-from stepgraph._ir.nodes import items
+from stepgraph._ir.nodes import info, items, value_type
 from stepgraph._ir.op import arguments, set_argument
 from stepgraph._lowering.graph import LoweredGraph
 
+aten = torch.ops.aten
 # Given a call of its kernel, it emits other ways to some of the results, by their indices.
 Shortcut = Callable[[LoweredGraph, Node], Mapping[int, Node]]
 _S = TypeVar("_S", bound=Shortcut)
@@ -34,6 +36,23 @@ def shortcut(kernel: Any) -> Callable[[_S], _S]:
 def optional_results(kernel: Any, flags: Mapping[int, str]) -> None:
     """The kernel writes each of these results only if the argument of that name is true."""
     _OPTIONAL[kernel] = flags
+
+
+@shortcut(aten.native_dropout.default)
+def _from_its_mask(graph: LoweredGraph, call: Node) -> dict[int, Node]:
+    (x, p, train), results = arguments(call).values(), items(call)
+    if len(results) < 2 or train is False:
+        return {}
+    scale = 1 / (1 - p) if p < 1 else 0.0
+    masked = emit_after(graph, call, aten.native_dropout_backward.default, x, results[1], scale)
+    return {0: masked} if value_type(masked) == value_type(results[0]) else {}
+
+
+def emit_after(graph: LoweredGraph, last: Node, *args: Any, **kwargs: Any) -> Node:
+    """A call that follows `last` and its results, and belongs to the same op of the program."""
+    node = graph.emit(max([last, *items(last).values()]).next, *args, **kwargs)
+    node.meta.update(info=info(last), origin=last.meta["origin"])
+    return node
 
 
 def take_shortcuts(graph: LoweredGraph) -> dict[Node, Node]:

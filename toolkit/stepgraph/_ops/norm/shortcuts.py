@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from stepgraph._ir.nodes import info, items
+from stepgraph._ir.nodes import items
 from stepgraph._ir.op import arguments
 from stepgraph._lowering.graph import LoweredGraph
-from stepgraph._lowering.memory.kernels import optional_results, shortcut
+from stepgraph._lowering.memory.kernels import emit_after, optional_results, shortcut
 from stepgraph._lowering.values import strided_type
 
 from . import cuda as cuda  # these two define the kernels' ops
@@ -53,7 +53,7 @@ def _from_the_sum(
     if given["x"] is None or 0 not in results:
         return {}
     given |= changes | {"residual": results[0]}
-    again = _emit(graph, call, max(results.values()).next, call.target, *given.values())
+    again = emit_after(graph, call, call.target, *given.values())
     return {index: graph.result(again, index) for index in indices if index in results}
 
 
@@ -64,14 +64,8 @@ def _from_the_normal(
     results = items(call)
     if not all(index in results and results[index].users for index in (result, normal)):
         return {}
-    place, dtype = max(results.values()).next, strided_type(results[result]).dtype
-    y = _emit(graph, call, place, aten._to_copy.default, results[normal], dtype=torch.float32)
+    dtype = strided_type(results[result]).dtype
+    y = emit_after(graph, call, aten._to_copy.default, results[normal], dtype=torch.float32)
     for op, vector in ((aten.mul.Tensor, weight), (aten.add.Tensor, shift)):
-        y = y if vector is None else _emit(graph, call, place, op, y, vector)
-    return {result: _emit(graph, call, place, aten._to_copy.default, y, dtype=dtype)}
-
-
-def _emit(graph: LoweredGraph, call: Node, before: Node, *args: Any, **kwargs: Any) -> Node:
-    node = graph.emit(before, *args, **kwargs)
-    node.meta.update(info=info(call), origin=call.meta["origin"])
-    return node
+        y = y if vector is None else emit_after(graph, y, op, y, vector)
+    return {result: emit_after(graph, y, aten._to_copy.default, y, dtype=dtype)}
