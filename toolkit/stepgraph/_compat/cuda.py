@@ -8,6 +8,11 @@ import torch
 from torch import Tensor
 
 
+def raw_stream(device: torch.device) -> int:
+    """`current_stream(device).cuda_stream`, which takes longer than a kernel's launch."""
+    return torch._C._cuda_getCurrentRawStream(-1 if device.index is None else device.index)
+
+
 def release_pool(pool: Any) -> None:
     """After a failed capture, torch 2.11 goes on allocating from its pool. Otherwise it raises."""
     torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)

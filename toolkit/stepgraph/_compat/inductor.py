@@ -82,7 +82,8 @@ class Compiled:
         self._artifact, self._boxed = artifact, _boxed(artifact._compiled_fn)
 
     def __call__(self, arguments: list[Any]) -> Sequence[Any]:
-        return self._boxed(arguments)
+        with torch._C._AutoDispatchBelowAutograd():  # or each custom op would enter Python twice
+            return self._boxed(arguments)
 
     def serialize(self) -> bytes | None:
         """None if Inductor cannot store this code, as when its own caches are switched off."""

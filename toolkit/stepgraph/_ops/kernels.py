@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepgraph._compat.cuda import raw_stream
 from stepgraph._ir.dispatch import KERNEL as KERNEL
 from stepgraph._ir.dispatch import STAND_IN_FOR
 from stepgraph._ir.errors import StepgraphError
@@ -100,7 +101,7 @@ def _remedy(problem: str, capability: tuple[int, int]) -> str:
 
 
 def stream(device: torch.device) -> int:
-    return torch.cuda.current_stream(device).cuda_stream
+    return raw_stream(device)
 
 
 def address(tensor: Tensor | None) -> int:

@@ -86,14 +86,14 @@ def quick_test(
             counts, keys = [len(b.keys) for b in branches], [key for _, key, _ in inner]
             steps.append((view, _picker(indices), counts, _picker([i for i, *_ in inner]), keys))
             entries += (entry for _, _, entry in inner)
-    by_probe = collections.defaultdict(list)
+    by_probe = collections.defaultdict[Callable[[Any], Any], dict[int, Any]](dict)
     for index, entry in enumerate(entries):
-        if not (entry.branches and entry.probe is type and issubclass(entry.seen, dict)):
-            by_probe[entry.probe].append(index)  # a dict has been tested as a holder
-    probes = [
-        (probe, _picker(indices), tuple(entries[index].seen for index in indices))
-        for probe, indices in by_probe.items()
-    ]
+        if entry.probe is state_of:  # its parts are builtins, and so faster
+            for probe, seen in zip((id, _REQUIRES_GRAD), entry.seen, strict=True):
+                by_probe[probe][index] = seen
+        elif not (entry.branches and entry.probe is type and issubclass(entry.seen, dict)):
+            by_probe[entry.probe][index] = entry.seen  # a dict has been tested as a holder
+    probes = [(p, _picker(list(seen)), tuple(seen.values())) for p, seen in by_probe.items()]
     getters = [get for get, _ in roots]
 
     def holds() -> bool:
@@ -122,6 +122,9 @@ def _picker(keys: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
     if len(keys) > 1:
         return operator.itemgetter(*keys)
     return (lambda found, key=keys[0]: (found[key],)) if keys else lambda found: ()  # type: ignore[misc]
+
+
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 def state_of(tensor: Tensor) -> tuple[int, bool]:

@@ -85,18 +85,22 @@ def describe_mask(
 ) -> Any:
     """An AttentionMask. `terms` are contiguous ranges and labels, or nothing."""
     ranges, labels = terms or (None, None)
-    arrays: dict[str, Any] = dict.fromkeys(_sizes(0, 0, False))
-    if tiles is not None:
-        arrays = arrays_of(tiles, queries, keys, not terms)
+    batches, heads = (1, 1) if tiles is None else tiles.shape[:2]
+    arrays, start = {}, address(tiles)
+    for name, words in _sizes(queries, keys, not terms).items():
+        arrays[name] = start
+        start = start and start + batches * heads * words * torch.int64.itemsize
     return extension().AttentionMask(
-        *((1, 1) if tiles is None else tiles.shape[:2]),
+        batches,
+        heads,
         queries,
         keys,
         causal=is_causal,
         alternatives=0 if labels is None else labels.shape[0],
         terms=0 if labels is None else labels.shape[1],
         slots=slot_count(keys, not terms),
-        **addresses(ranges=ranges, labels=labels, **arrays),
+        **addresses(ranges=ranges, labels=labels),
+        **arrays,
     )
 
 

@@ -43,12 +43,15 @@ class Code:
     strides: list[tuple[Dim, ...]]
 
     __name__ = "segment"
+    _dims = None  # of the latest call
 
     def __call__(self, arguments: list[Any], dims: Mapping[str, int]) -> Sequence[Tensor]:
-        for place, strides in enumerate(self.strides, len(arguments) - len(self.strides)):
+        if dims != self._dims:  # a run calls it once for each repetition of a block
+            self._wanted = [tuple(evaluate(n, dims) for n in strides) for strides in self.strides]
+            self._dims = dict(dims)
+        for place, strides in enumerate(self._wanted, len(arguments) - len(self.strides)):
             if arguments[place].stride() != strides:
-                wanted = [evaluate(stride, dims) for stride in strides]
-                arguments[place] = _with_strides(arguments[place], wanted)
+                arguments[place] = _with_strides(arguments[place], strides)
         return self.compiled(arguments)
 
     def __getstate__(self) -> tuple[bytes, Any]:
