@@ -24,7 +24,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("names", nargs="*", help="such as transformers/llama, or timm for all of a library")
     add("--backend", default="compiled", choices=("compiled", "lowered", "reference"))
-    add("--out", type=Path, default=Path("build/breadth"), help="a later run goes on from there")
+    add("--out", type=Path, default=Path("build/breadth"), help="to go on from there")
     add("--count", type=int, help="stop when so many have been tried")
     add("--workers", type=int, default=os.cpu_count())
     add("--seconds", type=int, default=600, help="the most for one architecture")
@@ -47,6 +47,7 @@ def main() -> int:
     results.touch()
     rows = {row["name"]: row for row in map(json.loads, results.read_text().splitlines())}
     done = {name for name, row in rows.items() if row["backend"] == backend}
+    done -= {name for name in done if rows[name]["outcome"] == "failed"}
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     # Importing the libraries touches CUDA, so workers cannot be forked. Each serves many models.
@@ -64,7 +65,7 @@ def main() -> int:
             rows[row["name"]] = row
             print(json.dumps(row), file=file)
             message = " ".join(row.get("message", "").split())
-            print(f"{row['name']:44}{row['outcome']:10}{message:.100}", flush=True)
+            print(f"{row['name']:44} {row['outcome']:10}{message:.100}", flush=True)
 
     def work() -> None:
         worker = ProcessPoolExecutor(1, context)

@@ -68,6 +68,8 @@ def build(name: str, device: torch.device) -> Case:
     def attempt(make: Callable[[], Any]) -> Any:
         try:
             return make()
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
             errors.append(error)
 

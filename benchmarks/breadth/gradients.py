@@ -74,15 +74,16 @@ def rounding_errors(case: Case, batch: Batch, exact: Gradients, precision: str) 
 
 
 def judge(
-    found: Gradients, exact: Gradients, rounding: dict[str, float], precision: str
+    found: Gradients, exact: Gradients, roundings: dict[str, dict[str, float]], precision: str
 ) -> Verdict:
+    rounding, coarse = roundings[precision], roundings["bf16"]
     norms = {name: x.norm().item() for name, x in exact.items()}
     sizes = {name: math.sqrt(x.numel()) for name, x in exact.items()}
     typical = statistics.median([norms[n] / sizes[n] for n in exact if norms[n]] or [1.0])
     errors, tolerances = distances(found, exact), {}
     for name in exact:
         # Some are zero but for rounding, as that of a bias before a batch norm is.
-        vanishes = norms[name] < 1e-3 * typical * sizes[name] and rounding[name] > norms[name] / 2
+        vanishes = norms[name] < 1e-3 * typical * sizes[name] and coarse[name] > norms[name] / 2
         scale = typical * sizes[name] if vanishes else norms[name] or typical
         errors[name] /= scale
         tolerances[name] = _MULTIPLE * rounding[name] / scale + _SLACK[precision]

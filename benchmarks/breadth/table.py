@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import re
 import statistics
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 OUTCOMES = "trains", "refused", "failed", "wrong"
+_HEAD = """# Architectures
+
+`python -m benchmarks.breadth` wrote this page. [Exporting](exporting.md#architectures) describes
+the method. A layer's column says how many of its kind were fused."""
 _LAYERS = "attention", "norm", "MLP", "loss", "experts"
 
 
 def page(rows: Sequence[dict[str, Any]]) -> str:
     tried = sorted((row for row in rows if row["outcome"] in OUTCOMES), key=lambda row: row["name"])
     unbuilt = sorted(row["name"] for row in rows if row["outcome"] not in OUTCOMES)
-    parts = ["## Totals", totals(tried), "## Why layers did not fuse", _reasons(tried)]
+    parts = [_HEAD, "## Totals", totals(tried), "## Why layers did not fuse", _reasons(tried)]
     if problems := [(r["name"], r["outcome"], r["message"]) for r in tried if "message" in r]:
         parts += ["## What did not train", _table(("Architecture", "Outcome", "Why"), problems)]
     head = "Architecture", "Outcome", "Back end", "Median tolerance", *_LAYERS
@@ -59,7 +64,8 @@ def _cells(row: dict[str, Any]) -> list[str]:
 
 def _table(head: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     def line(cells: Sequence[object]) -> str:
-        texts = (" ".join(str(cell).replace("|", "/").split())[:400] for cell in cells)
+        texts = (re.sub(r"at: +\S*/", "at: ", str(cell)) for cell in cells)  # without the folder
+        texts = (" ".join(text.replace("|", "/").split())[:400] for text in texts)
         return f"| {' | '.join(texts)} |"
 
     return "\n".join([line(head), "|---" * len(head) + "|", *map(line, rows)])

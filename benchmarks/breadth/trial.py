@@ -63,8 +63,9 @@ def run(name: str, backend: str) -> Row:
     except (Exception, _TooLong) as error:
         stage = list(row["seconds"])[-1]
         is_refusal = isinstance(error, sg.StepgraphError) and stage == "export"
-        row["outcome"] = "not built" if stage == "build" else "refused" if is_refusal else "failed"
-        row["message"] = str(error) if is_refusal or stage == "build" else f"{stage}: {error!s}"
+        is_eagers = stage == "build" and not isinstance(error, _TooLong | torch.OutOfMemoryError)
+        row["outcome"] = "not built" if is_eagers else "refused" if is_refusal else "failed"
+        row["message"] = str(error) if is_refusal or is_eagers else f"{stage}: {error}"
         row["traceback"] = traceback.format_exc()
     return row
 
@@ -97,7 +98,7 @@ def _train(row: Row, device: torch.device) -> None:
             row["layers"] = [[*kind, count] for kind, count in counts.items()]
         with _stage(row, f"{precision} run"):
             found = _applied(program, case, batch, row["backend"], device)
-        verdict = G.judge(found, exact, rounding[precision], precision)
+        verdict = G.judge(found, exact, rounding, precision)
         row[precision] = dataclasses.asdict(verdict)
         row["outcome"] = "trains" if verdict.ok else "wrong"
         if not verdict.ok:
