@@ -53,7 +53,10 @@ _VARIANCE = (
     | Pattern("var", _X, [Pattern.any("dim")], correction=0, keepdim=True)
 )
 _LAYER, _RMS = _divided(_CENTERED, _VARIANCE), _divided(_X, _mean_square(_X))
-_NORM_LIKE = _divided(_X, Pattern("mean") | Pattern("var") | Pattern("sum"))
+_LENGTH = Pattern("clamp_min", Pattern("linalg_vector_norm"))  # as in F.normalize
+_NORM_LIKE = _divided(_X, Pattern("mean") | Pattern("var") | Pattern("sum")) | _X / (
+    Pattern("expand", _LENGTH) | Pattern("std") + Pattern.any("eps")
+)
 
 
 def find_norm(node: Node) -> Norm | str | None:

@@ -52,7 +52,12 @@ def explain_unfused_mlp(draft: Draft, activation: Node) -> None:
 
 
 def _is_layer(node: Node) -> bool:
-    return bool(Dense.at(node)) or node.target is split_linear
+    return bool(Dense.at(node)) or node.target is split_linear or _is_pointwise_convolution(node)
+
+
+def _is_pointwise_convolution(node: Node) -> bool:
+    is_convolution = op_name(node.target) in ("conv1d", "conv2d")
+    return is_convolution and set(tensor_type(operand(node, 1)).shape[2:]) == {1}
 
 
 def _is_row_wise(node: Node) -> bool:
@@ -66,7 +71,7 @@ def _path_to_layer(node: Node) -> list[Node] | None:
     path = [node]
     while len(path) < _MOST_STEPS:
         for user in path[-1].users:
-            if Dense.at(user) or user.target in (mlp, gated_mlp):
+            if _is_layer(user) or user.target in (mlp, gated_mlp):
                 return [*path, user]
         if not (step := next(filter(_is_row_wise, path[-1].users), None)):
             break
@@ -96,13 +101,15 @@ def _dtype_of(layer: Node) -> torch.dtype:
 
 
 def _why_not(activation: Node, firsts: list[Node], between: list[Node], second: Node) -> str:
+    if any(map(_is_pointwise_convolution, (*firsts, second))):
+        return "its layers are convolutions"
     if any(op_name(node.target) == "custom_gradient" for node in between):
         return "its activation is an autograd.Function, with a backward of its own"
     if not activation_name(activation):
         name = op_name(activation.target)
         return f"its activation is made with {name}, and is none of {', '.join(ACTIVATIONS)}"
     if not Dense.at(second):
-        return "its second layer is the first of another MLP"
+        return "its second layer is part of another fused op"
     gates = [
         n
         for n in activation.users

@@ -20,6 +20,7 @@ class Layers(nn.Module):
     def __init__(self):
         super().__init__()
         self.a, self.b, self.c, self.d = (nn.Linear(16, 16) for _ in range(4))
+        self.mix = nn.Conv2d(2, 2, 1)
         self.frozen, self.batch_norm = nn.Linear(16, 16).requires_grad_(False), nn.BatchNorm2d(2)
 
 
@@ -54,6 +55,7 @@ CASES = {
     "fused into gated_mlp": lambda m, x, y: m.c(F.silu(m.a(x)) * m.b(x)),
     "fused into gated_mlp by": lambda m, x, y: m.c(F.silu(m.a(x)) * m.b(x)) * m.d(x).sigmoid(),
     "one matmul with others": lambda m, x, y: m.c(F.silu(m.a(x))) + m.b(x),
+    "layers are convolutions": lambda m, x, y: m.mix(F.gelu(m.mix(x))),
     "made with mish": lambda m, x, y: m.b(F.mish(m.a(x))),
     "dropout lies between": lambda m, x, y: m.b(F.dropout(F.gelu(m.a(x)))),
     "pow lies between": lambda m, x, y: m.b(F.relu(m.a(x)) ** 2),
@@ -72,6 +74,7 @@ CASES = {
     "passes fuses mse_loss": lambda m, x, y: F.mse_loss(m.a(x), x),
     "fused into add_norm": lambda m, x, y: x * (x.square().mean(-1, True) + 1e-6).rsqrt(),
     "another dimension": lambda m, x, y: x * (x.square().mean(1, True) + 1e-6).rsqrt(),
+    "its formula is not": lambda m, x, y: F.normalize(x, dim=-1),
     "several dimensions": lambda m, x, y: F.layer_norm(x, (4, 16)),
     "2 channels are not a multiple of 8": lambda m, x, y: m.batch_norm(x),
 }
