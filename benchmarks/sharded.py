@@ -27,7 +27,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from . import timing
-from .workers import Contest, Job, Need, Pool, clock, locked
+from .workers import Contest, Job, Need, Pool, locked
 from .workloads import LEARNING_RATE, MAX_NORM, WEIGHT_DECAY
 
 VOCABULARY = 128_256
@@ -41,6 +41,7 @@ class Setting:
     layers: int
     ranks: int
     recompute: bool
+    gigabytes: float  # the most that a contestant needs
     tokens: int = 4096
 
     def model(self, dtype: torch.dtype) -> Any:
@@ -66,8 +67,8 @@ class Setting:
 
 
 SETTINGS = {
-    "8b": Setting(4096, 14336, 32, layers=32, ranks=8, recompute=False),
-    "70b": Setting(8192, 28672, 64, layers=80, ranks=64, recompute=True),
+    "8b": Setting(4096, 14336, 32, layers=32, ranks=8, recompute=False, gigabytes=48),
+    "70b": Setting(8192, 28672, 64, layers=80, ranks=64, recompute=True, gigabytes=42),
 }
 Step = Callable[[], Tensor]  # gives the loss
 
@@ -187,25 +188,24 @@ def fsdp2(setting: Setting, device: str = "cuda") -> Step:
     return step
 
 
-def contest(make: Callable[[Setting], Step], setting: Setting, room: float, steps: int) -> Contest:
+def contest(make: Callable[[Setting], Step], setting: Setting, steps: int) -> Contest:
     join_fake_ranks(setting.ranks)
-    yield Need(room)
-    start, step = clock(), make(setting)
+    yield Need(setting.gigabytes)
+    step = make(setting)
     step()
+    megabytes, losses = timing.peak_megabytes(step), []
     torch.cuda.synchronize()
-    seconds, megabytes = clock() - start, timing.peak_megabytes(step)
-    yield Need(room, alone=True)
-    step()
-    milliseconds = timing._median(step, steps)
-    assert step().isfinite(), "the training has diverged"
-    return {"ms": milliseconds, "GiB": megabytes / 1024, "seconds": seconds}
+    yield Need(setting.gigabytes, alone=True)
+    milliseconds = timing._median(lambda: losses.append(step()), steps)
+    assert torch.stack(losses).isfinite().all(), "the training has diverged"
+    return {"ms": milliseconds, "GiB": megabytes / 1024}
 
 
 def estimate(setting: Setting) -> None:
     """Export, transform and estimate, and say what that took of this process."""
     import stepgraph as sg
 
-    print(sg.estimate_memory(program_of(setting), ranks=setting.ranks))
+    print(sg.estimate_memory(program_of(setting), setting.batch("cpu"), ranks=setting.ranks))
     used = resource.getrusage(resource.RUSAGE_SELF)
     print(f"{used.ru_utime + used.ru_stime:.0f} s of CPU, and {used.ru_maxrss / 2**20:.2f} GiB")
 
@@ -216,7 +216,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=Setting.tokens, help="of each rank's one row")
     parser.add_argument("--layers", type=int, help="fewer than the model has")
     parser.add_argument("--steps", type=int, default=5, help="how many are timed")
-    parser.add_argument("--gigabytes", type=float, default=55, help="that each contestant needs")
+    parser.add_argument("--memory", type=float, help="the GB of the GPU to use; by default all")
     parser.add_argument("--lock", type=Path, help="a file that is locked while timing")
     parser.add_argument("--estimate", action="store_true", help="only estimate the memory")
     options = parser.parse_args()
@@ -232,17 +232,17 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA device.")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, without communication\n")
-    print("| Model | Contestant | ms | Peak GiB | Set-up, s |\n|---|---|---:|---:|---:|")
+    print("| Model | Contestant | ms | Peak GiB |\n|---|---|---:|---:|")
     jobs = []
     for name, setting in settings.items():
         for make in (ours, fsdp2):
-            run = functools.partial(contest, make, setting, options.gigabytes, options.steps)
-            jobs.append(Job(f"{name} | {make.__name__}", run, options.gigabytes))
+            run = functools.partial(contest, make, setting, options.steps)
+            jobs.append(Job(f"{name} | {make.__name__}", run, setting.gigabytes))
     with tempfile.TemporaryDirectory() as scratch:
-        total = torch.cuda.get_device_properties().total_memory / 2**30
+        total = options.memory or torch.cuda.get_device_properties().total_memory / 2**30
         lock = functools.partial(locked, options.lock) if options.lock else contextlib.nullcontext
         for job, found in Pool(Path(scratch), 2, total, lock).run(jobs):
-            row = "{ms:.1f} | {GiB:.2f} | {seconds:.0f}".format(**found) if found else "failed | |"
+            row = "{ms:.1f} | {GiB:.2f}".format(**found) if found else "failed |"
             print(f"| {job.name} | {row} |", flush=True)
 
 

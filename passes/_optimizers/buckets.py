@@ -15,6 +15,7 @@ from stepgraph.ops import grad
 # A bucket of whole tensors has this many, whatever their size, so that most counts of ranks
 # share it out evenly.
 _WHOLE_TENSORS = 16
+_FEW = 4  # a bucket that is less full, as with a norm's weights, goes on filling past large tensors
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ def plan_buckets(
         room = capacity if treatment.form is None else _WHOLE_TENSORS * count
         # A tensor that fills a bucket by itself would hold back the gradients before it.
         if bucket is None or (count >= room and bucket.count):
+            if bucket and bucket.count * _FEW < room:
+                filling[treatment] = bucket
             bucket = BucketPlan("", treatment)
             buckets.append(bucket)
         bucket.members += members

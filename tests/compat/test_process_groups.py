@@ -4,7 +4,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from stepgraph._compat.process_groups import end_before_the_groups, timeout_of
+from stepgraph._compat.process_groups import end_before_the_groups, scaled_sum, timeout_of
 
 
 def test_a_group_tells_its_timeout_and_ends_after_its_dependent(monkeypatch):
@@ -19,3 +19,7 @@ def test_a_group_tells_its_timeout_and_ends_after_its_dependent(monkeypatch):
     finally:
         dist.destroy_process_group()
     assert ended == ["dependent", "group"]
+
+
+def test_a_reduction_takes_a_tensor_as_its_factor():
+    assert scaled_sum(torch.tensor(0.5)) == dist.ReduceOp.PREMUL_SUM

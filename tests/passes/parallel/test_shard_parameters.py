@@ -1,5 +1,6 @@
 """ShardParameters against eager PyTorch, on a model whose sizes no count of ranks divides."""
 
+import copy
 import functools
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from stepgraph import passes as P
 from stepgraph._ir.state.variables import Kind
 from stepgraph._lowering.gathers import start_gather
 from stepgraph._lowering.memory import allocations
+from stepgraph._ops.kernels import imagining_a_gpu
 from stepgraph._ops.parallel import buckets
 from stepgraph.passes._parallel import shard_parameters
 from tests.support.distributed import Average, assert_identical, error_of, lasting, rank, state
@@ -223,6 +225,46 @@ def test_a_gathered_weight_is_freed_after_its_use_and_so_is_a_whole_gradient(cas
     finishes = {next(iter(start.users)): start for start in starts}
     waits = [[n for n in starts if start < n < finish] for finish, start in finishes.items()]
     assert sum(map(bool, waits)) > 0.8 * len(starts)  # later gathers are under way by then
+
+
+def wide_step():
+    """Its matrices fill buckets without padding, and the ranks' shares of the mean differ."""
+    torch.manual_seed(0)
+    mlp = nn.Sequential(*(nn.Linear(64, 64, bias=False) if i % 2 else nn.Tanh() for i in range(8)))
+    forward = sg.export(mlp, wide_batch(0), fn=lambda m, x: m(x).float().square().mean())
+    passes = P.training(P.Sgd(1.0), precision="bf16")
+    return mlp, forward.apply(*passes[:-1], P.FuseOptimizer(bucket_mb=2**-6), P.ShardParameters())
+
+
+def wide_batch(share):
+    return {"x": torch.randn(8 + 24 * share, 64, generator=torch.Generator().manual_seed(share))}
+
+
+def test_on_a_gpu_a_matmul_writes_its_bucket():
+    with imagining_a_gpu():
+        lowered = sg.lower(wide_step()[1], device="cpu", ranks=2)
+    assert "MultiplyIntoBuckets: 4 buckets are not copied" in lowered.history
+
+
+def after_wide_steps(program):
+    exe = sg.Executor(program, device="cuda", backend="compiled")
+    for _ in range(4):
+        exe.run(wide_batch(rank()))
+    return exe.state_dict(), sg.lower(program, ranks=2).history
+
+
+@pytest.mark.gpu
+def test_nccl_scales_the_buckets_that_matmuls_write(on_ranks):
+    mlp, program = wide_step()
+    found, history = on_ranks(2, after_wide_steps, program, backend="nccl")[0]
+    assert "MultiplyIntoBuckets: 4 buckets are not copied" in history
+    before, optimizer = copy.deepcopy(mlp.state_dict()), torch.optim.SGD(mlp.parameters(), 1.0)
+    for _ in range(4):
+        optimizer.zero_grad()
+        mlp(torch.cat([wide_batch(share)["x"] for share in range(2)])).square().mean().backward()
+        optimizer.step()
+    for name, value in mlp.state_dict().items():
+        assert (found[name] - value).norm() < 0.03 * (value - before[name]).norm()
 
 
 def handed_on(programs, folder):

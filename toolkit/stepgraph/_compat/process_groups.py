@@ -26,3 +26,8 @@ def end_before_the_groups(dependent: Dependent) -> None:
     """
     names: dict[Any, Any] = dist.distributed_c10d._world.pg_names
     names[dependent] = "~stepgraph"
+
+
+def scaled_sum(factor: torch.Tensor) -> Any:
+    """NCCL's reduction in which each rank first multiplies by its own scalar, on the device."""
+    return dist._make_nccl_premul_sum(factor)  # type: ignore[attr-defined]

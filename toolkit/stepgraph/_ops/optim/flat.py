@@ -11,8 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stepgraph._compat.process_groups import scaled_sum
 from stepgraph._ir.builtin import squared_norm
 from stepgraph._ir.context import Context
+from stepgraph._ir.dispatch import STAND_IN_FOR
 from stepgraph._ir.op import op
 from stepgraph._ir.parallel import collectives
 from stepgraph._ir.parallel.mesh import DATA, replica_axis
@@ -83,19 +85,38 @@ def _reduce_scatter(
     if mesh.size(DATA) == 1 and mesh.size(axis) == 1:
         return dataclasses.replace(bucket, factor=factor)
     layout = context.layout(bucket.buffer, shard)
-    flat = torch.empty(layout.size, dtype=dtype, device=context.device)
-    gather(context, flat, bucket, bucket.axis, factor, False)
+    late = scales_in_transfer(context, bucket.buffer, shard)
+    if late and isinstance(bucket.data, Tensor):
+        flat = bucket.data
+    else:
+        flat = torch.empty(layout.size, dtype=dtype, device=context.device)
+        gather(context, flat, bucket, bucket.axis, None if late else factor, False)
     if mesh.size(axis) == 1:  # it stays here, but all buckets must owe the update one factor
         return Bucket(bucket.buffer, flat, shard)
     if shard is None or mesh.size(shard) == 1:
         work = dist.all_reduce(flat, group=collectives.process_group(mesh, axis), async_op=True)
         return Bucket(bucket.buffer, flat, shard, finish=work.wait)
     own, group = flat.new_empty(layout.shard_size), collectives.process_group(mesh, shard)
-    work = collectives.reduce_scatter_into(own, flat, group=group, async_op=True)
-    if mesh.size(shard) == mesh.size(axis):
-        return Bucket(bucket.buffer, own, shard, finish=work.wait)
-    across = collectives.process_group(mesh, replica_axis(shard))
-    return Bucket(bucket.buffer, own, shard, finish=_then_all_reduce(work, own, across))
+    total = scaled_sum(factor.to(dtype)) if late and factor is not None else dist.ReduceOp.SUM
+    work = collectives.reduce_scatter_into(own, flat, total, group=group, async_op=True)
+    wait = work.wait
+    if mesh.size(shard) < mesh.size(axis):
+        wait = _then_all_reduce(work, own, collectives.process_group(mesh, replica_axis(shard)))
+    # Another stream reads the gradients and the factor, so they must last until the wait.
+    return Bucket(bucket.buffer, own, shard, finish=lambda: (wait(), flat, total))
+
+
+def scales_in_transfer(context: Context, buffer: str, shard: str | None) -> bool:
+    """Whether NCCL applies the factor, so that gradients which lie as a bucket need no copy.
+
+    All ranks must ask for the same reduction, so this does not depend on how theirs lie.
+    """
+    mesh, layout = context.mesh, context.layout(buffer, shard)
+    on_gpu = (STAND_IN_FOR.get() or context.device.type) == "cuda"
+    if not on_gpu or mesh.size(shard) == 1 or sum(layout.counts) < layout.size:
+        return False
+    group = collectives.GROUPS.get(mesh.groups[str(shard)])  # imagined ranks have none
+    return group is None or "cuda:gloo" not in dist.get_backend_config(group)
 
 
 def _then_all_reduce(first: Any, own: Tensor, group: dist.ProcessGroup) -> Callable[[], object]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from stepgraph._ir.context import Context
 from stepgraph._ir.parallel.mesh import DATA, WORLD, replica_axis
 from stepgraph._ir.state.variables import copy_name
@@ -18,6 +20,8 @@ from .fused import FUSED
 from .rules import Rule
 from .shards import spanning
 
+ONE_TENSOR = torch.empty(0, device="meta")  # stands for the data of a bucket that is flat already
+
 
 @preview(flat.pack)
 def _pack(buffer: str) -> Preview:
@@ -26,7 +30,7 @@ def _pack(buffer: str) -> Preview:
 
 @preview(flat.as_bucket)
 def _as_bucket(context: Context, buffer: str) -> Preview:
-    return Preview(result=Bucket(buffer, [], context.buffers[buffer].shard_axis))
+    return Preview(result=Bucket(buffer, ONE_TENSOR, context.buffers[buffer].shard_axis))
 
 
 @preview(flat.reduce_scatter)
@@ -41,6 +45,9 @@ def _reduce_scatter(context: Context, bucket: Bucket, axis: str, shard: str | No
         collectives = [Collective("reduce_scatter", whole, mesh.size(shard))]
         if mesh.size(shard) < mesh.size(axis):
             collectives.append(Collective("all_reduce", own, mesh.size(replica_axis(shard))))
+    if bucket.data is ONE_TENSOR and flat.scales_in_transfer(context, bucket.buffer, shard):
+        nbytes = layout.shard_size * dtype.itemsize
+        return Preview(collectives, Bucket(bucket.buffer, [], shard), nbytes, keeps_inputs=True)
     travels = mesh.size(DATA) > 1 or mesh.size(axis) > 1
     nbytes = count * dtype.itemsize if travels else 0
     return Preview(collectives, Bucket(bucket.buffer, [], shard), nbytes, keeps_inputs=not travels)

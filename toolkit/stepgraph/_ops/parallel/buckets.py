@@ -1,22 +1,80 @@
-"""A bucket of gradients is whole until its reduce-scatter ends, and then only a shard."""
+"""Passes of the lowering on the buckets of gradients that are reduce-scattered."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections import deque
 
+import torch
+from torch import Tensor
 from torch.fx import Node
 
 from stepgraph._ir.context import Context
 from stepgraph._ir.op import Op, arguments
+from stepgraph._ir.types import HALF_DTYPES, TensorType
 from stepgraph._lowering.graph import LoweredGraph
-from stepgraph._lowering.previews import Preview, preview, previews
+from stepgraph._lowering.previews import Preview, preview
 from stepgraph._lowering.registry import LoweredPass, Stage, lowered_pass
+from stepgraph._lowering.values import base, readers, strided_type
 from stepgraph._ops.optim.bucket import Bucket
-from stepgraph._ops.optim.flat import flat_accumulate, reduce_scatter
+from stepgraph._ops.optim.flat import flat_accumulate, pack, reduce_scatter, scales_in_transfer
+from stepgraph._ops.optim.previews import ONE_TENSOR
 
+aten = torch.ops.aten
 # The backward waits for the oldest transfer when the next would go beyond both of these.
 _MOST_UNDER_WAY, _MOST_BYTES = 2, 2**28
+
+
+@lowered_pass
+class MultiplyIntoBuckets(LoweredPass):
+    """Let the matmul that gives all of a bucket's gradients write them in fp32, as they travel.
+
+    That saves writing them in half precision, and a pass that reads and widens them.
+    """
+
+    stage = Stage.TRANSFERS
+
+    def rewrite(self, graph: LoweredGraph) -> str:
+        count = 0
+        for bucket in graph.calls(pack):
+            if product := _sole_product(graph, bucket):
+                operands = *product.args, torch.float32
+                wide = graph.emit(product, aten.mm.dtype, *operands)
+                bucket.target, bucket.args = as_one_bucket, (wide, bucket.args[1])
+                count += 1
+        return f"{count} buckets are not copied" if count else ""
+
+
+def _sole_product(graph: LoweredGraph, bucket: Node) -> Node | None:
+    context, (gradients, buffer) = graph.context, arguments(bucket).values()
+    product, (transfer, *others) = base(gradients[0]), bucket.users or [bucket]
+    if others or transfer.target is not reduce_scatter or product.target is not aten.mm.default:
+        return None
+    shard, found = arguments(transfer)["shard"], strided_type(product)
+    layout, members = context.layout(buffer, shard), context.members(buffer)
+    lies_so = all(
+        base(gradient) is product
+        and strided_type(gradient).offset == offset
+        and strided_type(gradient).is_contiguous(context.dims)
+        and not member.order
+        for gradient, member, offset in zip(gradients, members, layout.offsets, strict=False)
+    )
+    fills = found.dtype in HALF_DTYPES and math.prod(found.shape_at(context.dims)) == layout.size
+    is_alone = readers(product) == {bucket} and context.buffers[buffer].dtype == torch.float32
+    fits = lies_so and fills and is_alone and scales_in_transfer(context, buffer, shard)
+    return product if fits else None
+
+
+# No program or file holds the ops below, so they are not registered.
+@functools.partial(Op, direct=True, infer=lambda x, buffer: TensorType(x.dtype, (x.numel(),)))
+def as_one_bucket(gradients: Tensor, buffer: str) -> Bucket:
+    return Bucket(buffer, gradients.view(-1))
+
+
+@preview(as_one_bucket)
+def _as_one_bucket(buffer: str) -> Preview:
+    return Preview(result=Bucket(buffer, ONE_TENSOR), keeps_inputs=True)
 
 
 @lowered_pass
@@ -29,31 +87,29 @@ class ReleaseBuckets(LoweredPass):
         size = graph.context.mesh.size
         transfers = [n for n in graph.nodes if n.target is reduce_scatter]
         transfers = [n for n in transfers if size(arguments(n)["shard"]) > 1]
-        told, count = previews(graph) if transfers else {}, 0
-        under_way = deque[Node]()
+        under_way, count = deque[Node](), 0
         for transfer in transfers:
             under_way.append(transfer)
             while len(under_way) > _MOST_UNDER_WAY and (
-                sum(told[each].nbytes for each in under_way) > _MOST_BYTES
+                sum(map(graph.nbytes, under_way)) > _MOST_BYTES
             ):
                 count += _release(graph, under_way.popleft(), transfer)
         return f"{count} of {len(transfers)} buckets are freed during the backward" if count else ""
 
 
 def _release(graph: LoweredGraph, transfer: Node, place: Node) -> bool:
-    readers = sorted(transfer.users)
-    if not readers or readers[0] < place:
+    users = sorted(transfer.users)
+    if not users or users[0] < place:
         return False
-    if len(readers) == 1 and readers[0].target is flat_accumulate and readers[0].args[2] is None:
-        place.prepend(readers[0])  # then not even the shard is kept
+    if len(users) == 1 and users[0].target is flat_accumulate and users[0].args[2] is None:
+        place.prepend(users[0])  # then not even the shard is kept
         return True
     finished = graph.emit(place, finish_reduction, transfer)
-    for reader in readers:
-        reader.replace_input_with(transfer, finished)
+    for user in users:
+        user.replace_input_with(transfer, finished)
     return True
 
 
-# Not registered, since no program or file holds it.
 @functools.partial(Op, direct=True, infer=lambda bucket: bucket)
 def finish_reduction(context: Context, bucket: Bucket) -> Bucket:
     bucket.spans(context, bucket.axis)
@@ -61,6 +117,6 @@ def finish_reduction(context: Context, bucket: Bucket) -> Bucket:
 
 
 @preview(finish_reduction)
-def _preview(context: Context, bucket: Bucket) -> Preview:
+def _finish_reduction(context: Context, bucket: Bucket) -> Preview:
     size = context.layout(bucket.buffer, bucket.axis).shard_size
     return Preview(result=bucket, nbytes=size * context.buffers[bucket.buffer].dtype.itemsize)
