@@ -12,10 +12,10 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from stepgraph.ir import (
+    HALF_DTYPES,
     Draft,
     arguments,
     at_least_fp32,
-    descendants,
     is_item,
     item_index,
     items,
@@ -127,38 +127,41 @@ def join_head_norms(draft: Draft, excluded: Collection[Node]) -> None:
     `layer_norm(x) * stack(w) + stack(b)`.
     """
     for join in draft.calls(aten.cat.default):
-        results, dim = arguments(join)["tensors"], arguments(join)["dim"] % len(shape_of(join))
-        norms = list(map(uncast, results))
-        if join in excluded or {op_name(n.target) for n in norms} not in _NORMS:
+        norms = list(map(uncast, arguments(join)["tensors"]))
+        if join in excluded or not (x := _normalized_by_heads(join, norms)):
             continue
-        given, pieces = list(map(arguments, norms)), [uncast(operand(norm)) for norm in norms]
-        if (
-            not all(map(is_item, pieces))
-            or op_name((split := operand(pieces[0])).target) not in SPLITS
-        ):
-            continue
-        x, inner = operand(split), len(given[0]["normalized_shape"])
-        forms = {repr([g["normalized_shape"], g["eps"], *map(_type_of, g.values())]) for g in given}
-        in_order = pieces == sorted(items(split).values(), key=item_index)
-        spare = len(shape_of(x)) - inner - dim - 1
-        fits = shape_of(x) == shape_of(join) and shape_of(x)[dim] == len(pieces) and spare >= 0
-        affine = {key: [g[key] for g in given] for key in ("weight", "bias") if given[0].get(key)}
-        learned = descendants([x]).isdisjoint(each for own in affine.values() for each in own)
-        if not (in_order and fits and learned and len(forms) == 1):
-            continue
+        given = list(map(arguments, norms))
+        affine = [key for key in ("weight", "bias") if given[0].get(key)]
+        inner = given[0]["normalized_shape"]
+        shape = [len(norms), *[1] * (len(shape_of(x)) - _dim(join) - 1 - len(inner)), *inner]
         with draft.before(join):
-            wide = at_least_fp32(tensor_type(norms[0]).dtype)
-            plain = given[0] | dict.fromkeys(affine) | {"input": draft.cast(x, wide)}
+            wide = draft.cast(x, at_least_fp32(tensor_type(norms[0]).dtype))
+            plain = given[0] | dict.fromkeys(affine) | {"input": wide}
             y = draft.emit(norms[0].target, *plain.values())
-            for key, own in affine.items():
-                shape = [len(own), *[1] * spare, *shape_of(own[0])]
-                stacked = draft.emit(
-                    aten.reshape.default, draft.emit(aten.stack.default, own), shape
-                )
+            for key in affine:
+                stacked = draft.emit(aten.stack.default, [each[key] for each in given])
+                stacked = draft.emit(aten.reshape.default, stacked, shape)
                 y = draft.emit(aten.mul.Tensor if key == "weight" else aten.add.Tensor, y, stacked)
             join.replace_all_uses_with(draft.cast(y, tensor_type(join).dtype))
     draft.prune()
 
 
-def _type_of(argument: Any) -> Any:
-    return tensor_type(argument) if isinstance(argument, Node) else None
+def _normalized_by_heads(join: Node, norms: list[Node]) -> Node | None:
+    """The value whose heads these norms take one each, in order, differing only in weights."""
+    if {op_name(norm.target) for norm in norms} not in _NORMS:
+        return None
+    heads = [uncast(operand(norm)) for norm in norms]
+    if not is_item(heads[0]) or op_name((split := operand(heads[0])).target) not in SPLITS:
+        return None
+    x, dim, given = operand(split), _dim(join), arguments(norms[0])
+    forms = {repr(map_arg((norm.args, norm.kwargs), tensor_type)) for norm in norms}
+    is_whole = heads == sorted(items(split).values(), key=item_index)
+    is_whole &= shape_of(x) == shape_of(join) and shape_of(x)[dim] == len(heads)
+    is_within = dim + len(given["normalized_shape"]) < len(shape_of(x))
+    # The default of eps depends on the dtype.
+    keeps_eps = given["eps"] is not None or tensor_type(norms[0]).dtype not in HALF_DTYPES
+    return x if is_whole and is_within and keeps_eps and len(forms) == 1 else None
+
+
+def _dim(join: Node) -> int:
+    return int(arguments(join)["dim"]) % len(shape_of(join))

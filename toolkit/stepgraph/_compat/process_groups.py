@@ -30,4 +30,4 @@ def end_before_the_groups(dependent: Dependent) -> None:
 
 def scaled_sum(factor: torch.Tensor) -> Any:
     """NCCL's reduction in which each rank first multiplies by its own scalar, on the device."""
-    return dist._make_nccl_premul_sum(factor)  # type: ignore[attr-defined]
+    return dist._make_nccl_premul_sum(factor)

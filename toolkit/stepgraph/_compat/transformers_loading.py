@@ -110,7 +110,7 @@ def conversions(folder: Path, keys: Collection[str]) -> tuple[list[Conversion], 
         target, pattern = loading.rename_source_key(key, renamings, converters, prefix, own)
         if target not in own:
             target, pattern = loading.rename_source_key(key, [], [], prefix, own)
-        converter = by_pattern.get(pattern)
+        converter = by_pattern[pattern] if pattern else None
         found.setdefault(target, Conversion({}, target, converter, converter and model))
         found[target].sources[key] = pattern
     return list(found.values()), prefix

@@ -30,7 +30,7 @@ class Communicator:
     def apart(self, name: str) -> Communicator:
         """One for another thread, with meetings of its own. It outlives the process group."""
         other = Communicator(self._world)
-        other._apart = self._world and self._world.barrier.apart(name)
+        other._apart = self._world.barrier.apart(name) if self._world else None
         return other
 
     def agree(
