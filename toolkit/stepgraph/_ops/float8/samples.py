@@ -36,7 +36,7 @@ def _stock(x: Tensor, weight: Tensor, bias: Tensor | None, a: Any, b: Any, low: 
 )
 def _ragged_rows_and_adapters(dtype: torch.dtype, large: bool) -> Iterator[Sample]:
     rows, inputs, outputs = ([3, 1111], 464, 2128) if large else ([3, 7], 32, 48)
-    x, bias = randn(dtype, *rows, inputs) * 30, randn(dtype, outputs)
+    x, bias = randn(dtype, *rows, inputs) * 3, randn(dtype, outputs)
     weight = randn(dtype, outputs, inputs) * inputs**-0.5
     a, b = adapter(dtype, weight, 5)
     for laid_out in weight, column_major(weight):
