@@ -13,7 +13,7 @@ from torch import nn
 import stepgraph as sg
 from stepgraph import passes as P
 
-from . import peers
+from . import fewer_bits, peers
 from .agreement import Reference, Sample
 from .exact import exact_sample
 from .timing import Step, captured, kernel_times, milliseconds, peak_megabytes
@@ -26,7 +26,9 @@ _BETA1, _RUNS_TO_REPLAY = 0.9, 3
 def training(workload: Workload, forward: sg.Program) -> sg.Program:
     kind = {"lamb": P.Lamb, "adamw": P.AdamW}[workload.optimizer]
     optimizer = kind(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
-    return forward.apply(*P.training(optimizer, precision=workload.precision, max_norm=MAX_NORM))
+    precision, memory = workload.precision, workload.nf4_within
+    passes = P.training(optimizer, precision=precision, max_norm=MAX_NORM, memory=memory)
+    return forward.apply(*([P.QuantizeFrozen()] if memory else []), *passes)
 
 
 def seconds_since(start: float) -> float:
@@ -112,7 +114,8 @@ def check(workload: Workload) -> Contest:
     model, batch = workload.build()
     if workload.decoder:
         model.gradient_checkpointing_enable({"use_reentrant": False})  # type: ignore[operator]
-        rounded = peers.Trainer(workload, model, partial(workload.loss, model)).sample(batch)
+        eager = fewer_bits.for_reference(workload, model)
+        rounded = peers.Trainer(workload, eager, partial(workload.loss, eager)).sample(batch)
         exact = exact_sample(workload, model, batch)
         return {"eager": {"sample": Reference(exact, rounded)}}
     program = training(workload, sg.export(model, batch, fn=workload.loss))
@@ -130,6 +133,7 @@ def rival(
 ) -> Contest:
     def built(size: Workload) -> tuple[peers.Trainer, Batch]:
         model, batch = size.build()
+        model = fewer_bits.for_peer(size, model)
         return peers.Trainer(size, model, prepare(size, model, batch)), peers.channels_last(batch)
 
     most, setup, figures = workload.gigabytes[1], _Stopwatch(), Figures()

@@ -9,16 +9,37 @@ from typing import Any
 import torch
 from torch import nn
 
+from .workloads import Workload
 
-def with_torchao(decoder: nn.Module) -> nn.Module:
-    """A copy that shares the parameters. As torchao advises, narrow layers and the head stay."""
+
+def for_peer(workload: Workload, model: Any) -> nn.Module:
+    """A quantized base fits its memory only if every block is computed twice."""
+    if workload.nf4_within:
+        model.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
+        return with_bitsandbytes(model)
+    return _with_torchao(model) if workload.precision == "fp8" else model
+
+
+def for_reference(workload: Workload, model: nn.Module) -> nn.Module:
+    """Gives `model` the weights that a quantized base stands for, and returns it in the workload's
+    precision."""
+    if workload.nf4_within:
+        from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+        for weight in (layer.base_layer.weight.data for layer in _adapted(model)):
+            weight.copy_(dequantize_4bit(*quantize_4bit(weight, blocksize=64, quant_type="nf4")))
+    return _with_torchao(model, narrow_too=True) if workload.precision == "fp8" else model
+
+
+def _with_torchao(decoder: nn.Module, narrow_too: bool = False) -> nn.Module:
+    """A copy that shares the parameters. torchao is faster if it leaves the narrow layers."""
     from torchao.float8 import _auto_filter_for_recipe, convert_to_float8_training
 
-    shared = copy.deepcopy(
-        decoder, {id(parameter): parameter for parameter in decoder.parameters()}
+    pays = _auto_filter_for_recipe("tensorwise", filter_fqns=[])
+    return convert_to_float8_training(
+        copy.deepcopy(decoder, {id(parameter): parameter for parameter in decoder.parameters()}),
+        module_filter_fn=lambda x, name: name != "lm_head" and (narrow_too or pays(x, name)),
     )
-    chooses = _auto_filter_for_recipe("tensorwise", filter_fqns=["lm_head"])
-    return convert_to_float8_training(shared, module_filter_fn=chooses)
 
 
 def _adapted(model: nn.Module) -> Iterator[Any]:
@@ -46,11 +67,3 @@ def with_bitsandbytes(model: nn.Module) -> nn.Module:
         narrow.bias = base.bias
         layer.base_layer = narrow.to(base.weight.device)
     return model
-
-
-def round_to_nf4(model: nn.Module) -> None:
-    """Those weights keep their dtype, and take the values that bitsandbytes would give them."""
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-
-    for weight in (layer.base_layer.weight.data for layer in _adapted(model)):
-        weight.copy_(dequantize_4bit(*quantize_4bit(weight, blocksize=64, quant_type="nf4")))

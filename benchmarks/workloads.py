@@ -15,6 +15,7 @@ from torch import Tensor, nn
 Batch = dict[str, Tensor]
 LEARNING_RATE, WEIGHT_DECAY, MAX_NORM = 1e-3, 0.01, 1.0
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DTYPES["fp8"] = torch.bfloat16  # around the matmuls
 
 
 def own_loss(model: nn.Module, **batch: Tensor) -> Tensor:
@@ -47,6 +48,7 @@ class Workload:
     optimizer: str = "adamw"
     precision: str = "bf16"
     decoder: bool = False  # a causal language model of transformers, without dropout
+    nf4_within: float | None = None  # its frozen base is in 4 bits, and it trains in so many GiB
 
     def build(self) -> tuple[nn.Module, Batch]:
         """On the GPU, with the same random weights and data every time."""
@@ -240,6 +242,8 @@ STANDARD = {
 WORKLOADS = STANDARD | {
     "bert-fp16": replace(STANDARD["bert"], precision="fp16"),
     "bert-padded": replace(STANDARD["bert"], batch=lambda: _padded(masked_tokens(), 64)),
+    "llama-8b-slice-fp8": replace(STANDARD["llama-8b-slice"], precision="fp8"),
+    "llama-8b-qlora": replace(STANDARD["llama-8b-lora"], gigabytes=(7, 30), nf4_within=12),
     "bert-large": _with_lamb(_BERT_LARGE, masked_tokens, 24, (3, 14)),
     "llama": _with_lamb(_SMALL_LLAMA, _8_BY_1024, 12, (3, 7), decoder=True),
     "resnet50": _with_lamb(partial(_vision, "resnet50"), images, 1, (6, 6), classifier_loss),
