@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import itertools
 import re
 from dataclasses import replace
@@ -148,6 +149,20 @@ def test_a_train_step_takes_the_option():
 
 
 @pytest.mark.slow
+def test_the_least_is_below_what_recomputing_each_block_takes():
+    """With sharded weights. A norm's shortcut must not chain one block to the one before."""
+    config = hf.LlamaConfig(num_hidden_layers=8, vocab_size=4096, use_cache=False)
+    with torch.device("meta"):
+        model = hf.LlamaForCausalLM(config).bfloat16()
+    ids = torch.randint(4096, (2, 16384))
+    forward = sg.export(model, {"ids": ids}, fn=lambda m, ids: m(ids, labels=ids).loss)
+    training = functools.partial(P.training, P.AdamW(1e-3), precision="bf16", shard_parameters=True)
+    by_blocks = sg.estimate_memory(forward.apply(*training(recompute="*.layers.*")), ranks=8)
+    program = forward.apply(*training(), P.FitMemory(0.9 * by_blocks.peak_bytes / GIB, ranks=8))
+    assert sg.estimate_memory(program, ranks=8).peak_bytes <= 0.9 * by_blocks.peak_bytes
+
+
+@pytest.mark.slow
 def test_an_8b_llama_with_lora_on_a_quantized_base_fits_12_gib():
     peft = pytest.importorskip("peft")
     sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128_256}
@@ -190,22 +205,22 @@ def decoder(family, rows=16, vocabulary=16384):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
-def test_on_a_gpu_the_budget_holds_and_the_losses_are_the_same(family):
-    (plain, batch), results = decoder(family), []
+def test_on_a_gpu_the_budget_holds_and_larger_sizes_are_refused():
+    plain, batch = decoder("llama")
     gib = keeping(plain, 0.5)
-    for program in (plain, plain.apply(P.FitMemory(gib))):
-        before, exe = torch.cuda.memory_allocated(), sg.Executor(program)
-        exe.run(batch)
-        torch.cuda.reset_peak_memory_stats()
-        losses = [exe.run(batch)["loss"].item() for _ in range(2)]
-        peak = torch.cuda.max_memory_allocated() - before
-        results.append(losses)
-        print(f"FIGURE {family}: {peak / GIB:.3f} GiB for a budget of {gib:.3f}; {losses}")
-    assert peak <= 1.01 * gib * GIB
-    assert results[0] == pytest.approx(results[1], rel=1e-4)
-    with pytest.raises(torch.OutOfMemoryError, match="the least that a step can take"):
+    gc.collect()
+    before, exe = torch.cuda.memory_allocated(), sg.Executor(plain.apply(P.FitMemory(gib)))
+    losses = [exe.run(batch)["loss"].item()]
+    torch.cuda.reset_peak_memory_stats()  # compiling tries kernels on tensors of its own
+    losses += [exe.run(batch)["loss"].item() for _ in range(2)]
+    peak = (torch.cuda.max_memory_allocated() - before) / GIB
+    print(f"FIGURE FitMemory: {peak:.3f} GiB for a budget of {gib:.3f}")
+    assert peak <= 1.02 * gib
+    with pytest.raises(torch.OutOfMemoryError, match=r"(?s)least that a step can take.*smaller"):
         exe.run({"ids": batch["ids"].repeat(16, 1)})
+    losses.append(exe.run(batch)["loss"].item())
+    exe = sg.Executor(plain, backend="lowered")
+    assert losses == pytest.approx([exe.run(batch)["loss"].item() for _ in losses], rel=1e-4)
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 import torch
 from torch.fx import Node
 
-from stepgraph._ir.nodes import is_item
+from stepgraph._ir.nodes import is_item, operand
 from stepgraph._ir.sizes import Size
 from stepgraph._lowering.graph import LoweredGraph
 from stepgraph._lowering.passes.rematerialize import recompute
@@ -23,11 +23,12 @@ from stepgraph._lowering.registry import (
 from stepgraph._lowering.values import byte_text, producer
 from stepgraph._lowering.verifier import interface, verify
 
-from . import profile_of
+from . import WORKSPACES, profile_of
 from .choices import Plan, Planner
 from .kernels import drop_unread_results, take_shortcuts
 
 _ATTEMPTS, _MOST_DOUBLINGS = 4, 8
+_MARGIN = 0.005  # a measured peak lies a little above the estimate
 
 
 class OverBudget(torch.OutOfMemoryError):
@@ -48,6 +49,7 @@ class MeetBudget(LoweredPass):
         if not graph.budget:
             return ""
         budget, exact = graph.budget.nbytes, graph.context
+        budget -= int(_MARGIN * max(budget - WORKSPACES, 0))
         finished, copies = graph.copy()
         _finish(finished)
         if _has_room(graph, finished, budget):
@@ -67,7 +69,7 @@ class MeetBudget(LoweredPass):
         _apply(graph, plan.again, twins)
         count = sum(not is_item(node) for node in plan.again)
         peaks = f"{byte_text(int(profile_of(finished).max()))} to {byte_text(peak)}"
-        return f"{count} ops run again in about {1e3 * plan.seconds:.2g} ms; peak from {peaks}"
+        return f"{count} ops run again in about {1e3 * plan.seconds:.1f} ms; peak from {peaks}"
 
 
 def check_budget(graph: LoweredGraph) -> None:
@@ -151,10 +153,10 @@ def _best_plan(
 
 
 def _apply(graph: LoweredGraph, again: Collection[Node], twins: Mapping[Node, Node]) -> None:
-    """A shortcut serves only the backward, and only if its kernel does not run there anyway."""
+    """A shortcut serves only the backward, and only where it starts from a value that is kept."""
     again = set(again)
     for twin, result in reversed(list(twins.items())):
-        if producer(result) in again:
+        if producer(result) in again and _start_of(twin, producer(result)) in again:
             twin.replace_all_uses_with(result)
             again |= {result} if twin in again else set()
     recompute(graph, again)
@@ -164,3 +166,10 @@ def _apply(graph: LoweredGraph, again: Collection[Node], twins: Mapping[Node, No
     drop_unread_results(graph)
     graph.unpack_early()
     verify(graph, interface(graph))
+
+
+def _start_of(twin: Node, call: Node) -> Node:
+    """The result of `call` that a shortcut is computed from."""
+    while producer(twin) is not call:
+        twin = operand(twin)
+    return twin

@@ -42,6 +42,7 @@ from .costs import seconds
 
 _MOST_OPS, _FEWEST_OPS = 512, 4  # in a block, on average
 _FINEST_STEP = 0.02  # between a block's choices, as a share of what it keeps
+_NEGLIGIBLE = 1 / 512  # of a block's largest value; such a one is not worth an op
 
 Profile = NDArray[np.int64]  # the bytes in use during each op of the finished graph
 
@@ -106,14 +107,15 @@ class Planner:
         values = dict.fromkeys(
             v for op in block for v in (*sorted(self._inputs[op]), *self._results[op])
         )
-        described = {}
+        described, least = {}, _NEGLIGIBLE * max(map(self._graph.nbytes, values), default=0)
         for value in values:
             roles = {info(reader).role for reader in self._readers[value]}
             outside = [r for r in self._readers[value] if r not in index]
             stays = producer(value) not in index or any(
                 info(reader).role is not Role.BACKWARD for reader in outside
             )
-            if not (stays and roles - {Role.FORWARD}):  # that one is kept anyway
+            is_kept_anyway = stays and roles - {Role.FORWARD}
+            if not (is_kept_anyway or self._graph.nbytes(value) < least):
                 can_come_back = not stays and producer(value) in self._repeatable
                 described[value] = _Value(
                     self._graph.nbytes(value),

@@ -23,7 +23,8 @@ _OPTIONAL: dict[Any, Mapping[int, str]] = {}
 def shortcut(kernel: Any) -> Callable[[_S], _S]:
     """Decorator: a way from some of a kernel's results to others, within one rounding.
 
-    A later shortcut is also offered the calls that an earlier one has emitted.
+    Its calls start from their first arguments. A later shortcut is also offered the calls that an
+    earlier one has emitted.
     """
 
     def register(function: _S) -> _S:
