@@ -24,7 +24,7 @@ from .dimensions import Dimensions
 from .fingerprints import identity
 from .python.source import refusal
 from .recording import facts, is_leaf
-from .state import Held, check_separate
+from .state import Held, check_separate, take_snapshots
 from .tracing import Trace
 
 Boundary = tuple[str, str, int]  # a module, "given" or "returned", and which of its calls
@@ -92,6 +92,7 @@ def _declare(body: Body, state: Sequence[Held], read: list[Held], trace: Trace) 
     ]
     kept = dict.fromkeys([*registered, *read, *trace.writes])
     check_separate(kept, {held for held in kept if held.trainable or held in trace.writes})
+    take_snapshots(kept)
     names: dict[Held, str] = {}
     constants: dict[Hashable, str] = {}
     for held in kept:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,13 +46,24 @@ class Held:
     def snapshot(self) -> Tensor:
         """Its contents when this was first called. Nothing may write into them."""
         if self._copy is None:
-            layout = torch.contiguous_format
-            self._copy = self.tensor.detach().to("cpu", copy=True, memory_format=layout)
+            x = self.tensor.detach()
+            # The driver copies for one thread at a time, and is slow on pages that are new.
+            blank = torch.empty if x.is_cpu else torch.zeros
+            self._copy = blank(x.shape, dtype=x.dtype, device="cpu").copy_(x)
         return self._copy
 
     def current(self) -> Tensor | None:
         """The tensor that lies in its place now."""
         return self.places[0][0].get(self.places[0][1]) if self.places else self.tensor
+
+
+def take_snapshots(tensors: Iterable[Held]) -> None:
+    """Of those on a GPU, several at once."""
+    on_gpus = [held for held in tensors if held.tensor.is_cuda]
+    for device in {held.tensor.device for held in on_gpus}:
+        torch.cuda.current_stream(device).synchronize()  # the threads have another
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(Held.snapshot, on_gpus))
 
 
 def held_by(model: nn.Module) -> list[Held]:

@@ -60,7 +60,7 @@ def by_paths(paths: Callable[..., Tensor], log_probs: Tensor, targets: Tensor, *
     times = torch.arange(x.shape[1], device=x.device)
     is_frame = (times < frames[:, None])[..., None]
     counted, index = is_frame & is_state[:, None], labels[:, None].expand(-1, x.shape[1], -1)
-    emitted = x.gather(2, index)
+    emitted = x.gather(2, index).double()  # sums over hundreds of frames cancel in the gradient
 
     def backwards(y: Tensor) -> Tensor:
         return _reversed(_reversed(y, 1, frames), 2, counts)
@@ -73,10 +73,10 @@ def by_paths(paths: Callable[..., Tensor], log_probs: Tensor, targets: Tensor, *
     exact = -beta[:, 0].where(states < 2, -math.inf).logsumexp(1)
     exact = exact.where((frames > 0) | (lengths > 0), 0)
     is_dropped = (exact == math.inf) & zero_infinity
-    losses = exact.where(~is_dropped, 0)
+    losses = exact.where(~is_dropped, 0).to(x.dtype)
     if log_probs.requires_grad:
         visits = (alpha + beta - emitted + exact[:, None, None]).exp()
-        visits = visits.where(counted & (emitted > -math.inf), 0)
+        visits = visits.where(counted & (emitted > -math.inf), 0).to(x.dtype)
         rows, times = torch.arange(x.shape[0], device=x.device)[:, None, None], times[:, None]
         gradient = x.exp().index_put((rows, times, index), -visits, accumulate=True)
         gradient = gradient.where(is_frame & ~is_dropped[:, None, None], 0)
