@@ -33,7 +33,7 @@ def through_a_layer(m, x, lengths):
     return {"loss": loss, "y": y, "last": last, "lengths": lengths}
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_recurrent_layer_on_a_packed_sequence(layer):
@@ -44,7 +44,7 @@ def test_a_recurrent_layer_on_a_packed_sequence(layer):
         sg.Executor(program, device="cpu").run(sequences(4, 4, 0))
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("longest", [4, 6])
 def test_unpacking_to_the_longest_row(longest):
     def fn(m, x, lengths):
@@ -80,7 +80,18 @@ def one_row(m, x, lengths, text):
     return F.ctc_loss(m(x[0, :1]).log_softmax(1), text[0, :1], (1,), (1,), reduction="none")
 
 
-@pytest.mark.quick(2)
+def test_ctc_loss_after_a_packed_lstm():
+    def fn(m, x, lengths, text):
+        packed, (_, cell) = m(pack_padded_sequence(x, lengths, True))
+        y, _ = pad_packed_sequence(packed, True, total_length=5)
+        return padded(nn.Identity(), y, lengths, text) + cell.sum()
+
+    model, batches = nn.LSTM(4, 3), [texts(5, [5, 3], [2, 1]), texts(5, [4, 4, 1], [1, 2, 2])]
+    program = sg.export(model, batches[0], fn=fn, check=False)
+    assert_runs_like_eager(program, model, batches, fn)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("fn", [padded, end_to_end, one_row])
 def test_ctc_loss(fn):
     model = nn.Linear(4, 4)
