@@ -181,7 +181,8 @@ STEPGRAPH_INLINE void multiply(Multiplier products, Writer<P::kBuffers>& writer,
 // For a Trailing epilogue.
 template <typename T, typename Multiplier, typename Epilogue>
 STEPGRAPH_INLINE void multiply_ahead(Multiplier products, Writer<WidePlan::kBuffers>& writer,
-                                     const Schedule<WidePlan>& schedule, const Epilogue& epilogue) {
+                                     const Schedule<WidePlan>& schedule, const Epilogue& epilogue,
+                                     int group) {
   Held held;
   Place last{};
   int done = Epilogue::kSlices;
@@ -189,10 +190,10 @@ STEPGRAPH_INLINE void multiply_ahead(Multiplier products, Writer<WidePlan::kBuff
     place.row += products.first_panel * kSide;
     WidePlan::Tile d;
     epilogue.start(d, place);
-    // Evenly spread, so that the memory is never busier than it has to be.
+    // Evenly spread. The second group's slices fall between the first's, so that one multiplies.
     products.start(d, steps, [&](int step) {
 #pragma unroll 1
-      while (done * steps < (step + 1) * Epilogue::kSlices)
+      while ((2 * done + group) * steps < 2 * (step + 1) * Epilogue::kSlices)
         epilogue.slice(done++, held, last, writer);
     });
     products.finish(d);
@@ -234,7 +235,7 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
         shared, P::kTurns ? 0 : group * P::kDown, last_parts};
     Writer<P::kBuffers> writer(shared.results[group], maps);
     if constexpr (std::is_base_of_v<Trailing, Epilogue>) {
-      multiply_ahead<T>(products, writer, schedule, epilogue);
+      multiply_ahead<T>(products, writer, schedule, epilogue, group);
     } else {
       multiply(products, writer, schedule, epilogue, group);
     }
