@@ -21,14 +21,14 @@
 namespace stepgraph {
 namespace {
 
-constexpr int kMostThreads = kWidestNorm / 8;
+constexpr int kMostThreads = kWidestNorm / 8, kMostPlainThreads = 1024;
 constexpr int kMostRowsAtOnce = 15;  // a block has 16 barriers, and __syncthreads takes one
 
 // Sums over the threads of one row. Calls alternate between two slots, so one barrier is enough.
 class RowSums {
  public:
   __device__ __forceinline__ float2 operator()(float a, float b) {
-    __shared__ float2 of_warp[2][kMostThreads / 32];
+    __shared__ float2 of_warp[2][kMostPlainThreads / 32];
     a = warp_sum(a), b = warp_sum(b);
     const int warps = blockDim.x / 32;
     if (warps == 1) return {a, b};
@@ -36,6 +36,7 @@ class RowSums {
     if (threadIdx.x % 32 == 0) slots[threadIdx.x / 32] = {a, b};
     asm volatile("bar.sync %0, %1;" ::"r"(threadIdx.y + 1), "r"(blockDim.x) : "memory");
     float2 total{0, 0};
+#pragma unroll 4
     for (int warp = 0; warp < warps; ++warp) total.x += slots[warp].x, total.y += slots[warp].y;
     return total;
   }
@@ -87,10 +88,23 @@ class Affine {
   Octet weight_ = {1, 1, 1, 1, 1, 1, 1, 1}, shift_{};
 };
 
+// A plain norm is a decoder's: an RMS norm with no bias, dropout or shift, and no y in fp32. Its
+// kernels are compiled without those, since otherwise their instructions bound them, not memory.
+bool is_plain(const AddNorm& op) {
+  return op.rms && !(op.bias || op.mask || op.shift || op.y_wide);
+}
+
+template <bool kPlain>
+__device__ __forceinline__ AddNorm known(AddNorm op) {
+  if (kPlain) op.rms = true, op.bias = op.mask = op.shift = op.y_wide = 0;
+  return op;
+}
+
 // Chained, it has twice the weights to wait for, and spends registers on fetching them early.
-template <typename Narrow, typename Carried, bool kChained>
+template <typename Narrow, typename Carried, bool kChained, bool kPlain = false>
 __global__ void __maxnreg__(kChained ? 56 : 40)
-    forward_kernel(AddNorm op, NormNeighbours neighbours, Matrix shape, float eps) {
+    forward_kernel(AddNorm given, NormNeighbours neighbours, Matrix shape, float eps) {
+  const AddNorm op = known<kPlain>(given);
   const std::int64_t row = static_cast<std::int64_t>(blockIdx.x) * blockDim.y + threadIdx.y;
   if (row >= shape.rows) return;
   const int column = threadIdx.x * 8;
@@ -123,7 +137,7 @@ __global__ void __maxnreg__(kChained ? 56 : 40)
   }
   if (kChained) own.fetch(op.weight, op.shift, column, inside);
   if (inside) store_if<Carried>(op.sum, index, sum);
-  if (inside && neighbours.seed) as<std::uint8_t>(op.mask)[index / 8] = kept;
+  if (inside && op.mask && neighbours.seed) as<std::uint8_t>(op.mask)[index / 8] = kept;
   RowSums row_sums;
   const float mean = op.rms ? 0 : row_sums(total, 0).x / shape.width;
   float squares = 0;
@@ -139,11 +153,12 @@ __global__ void __maxnreg__(kChained ? 56 : 40)
   store_if<Narrow>(op.y_narrow, index, sum);
 }
 
-// Kept is the type of the sum, or of the normalized sum.
-template <typename Narrow, typename Carried, typename Kept>
-__global__ void __launch_bounds__(kMostThreads, 1)
-    backward_kernel(AddNorm op, AddNorm d, Matrix shape) {
-  __shared__ Octet scratch[kMostThreads];
+// Kept is the type of the sum, or of the normalized sum. A plain one needs fewer registers.
+template <typename Narrow, typename Carried, typename Kept, bool kPlain>
+__global__ void __launch_bounds__(kPlain ? kMostPlainThreads : kMostThreads, 1)
+    backward_kernel(AddNorm given, AddNorm gradients, Matrix shape) {
+  __shared__ Octet scratch[kMostPlainThreads];
+  const AddNorm op = known<kPlain>(given), d = known<kPlain>(gradients);
   const int column = threadIdx.x * 8;
   const float keep_scale = op.mask ? *as<const float>(op.keep_scale) : 1;
   const Address kept_at = op.normal ? op.normal : op.sum;
@@ -173,7 +188,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
       g.at[k] *= op.weight ? weight.at[k] : 1;
       along_ones += g.at[k], along_normal += g.at[k] * normal.at[k];
     }
-    const float2 along = row_sums(along_ones, along_normal);
+    const float2 along = row_sums(op.rms ? 0 : along_ones, along_normal);
     if (!inside) continue;
     const float offset = op.rms ? 0 : along.x / shape.width, slope = along.y / shape.width;
 #pragma unroll
@@ -217,19 +232,25 @@ void add_norm_forward(AddNorm op, NormNeighbours neighbours, Matrix shape, float
   dispatch_pair(op, [&](auto narrow, auto carried) {
     using Narrow = decltype(narrow);
     const auto kernel = neighbours.statistics ? forward_kernel<Narrow, float, true>
-                                              : forward_kernel<Narrow, decltype(carried), false>;
+                        : is_plain(op) ? forward_kernel<Narrow, decltype(carried), false, true>
+                                       : forward_kernel<Narrow, decltype(carried), false>;
     kernel<<<blocks, block, 0, as_stream(stream)>>>(op, neighbours, shape, eps);
   });
   check_launch("add_norm_forward");
 }
 
 void add_norm_backward(AddNorm op, AddNorm d, Matrix shape, Address stream) {
-  const dim3 block = block_for(shape.width, kMostThreads);
+  d.rms = op.rms;
+  const bool plain = is_plain(op) && is_plain(d);
+  const dim3 block = block_for(shape.width, plain ? kMostPlainThreads : kMostThreads);
   dispatch_pair(op, [&](auto narrow, auto carried) {
-    using Narrow = decltype(narrow);
-    using Carried = decltype(carried);
-    const auto kernel = op.normal ? backward_kernel<Narrow, Carried, Narrow>
-                                  : backward_kernel<Narrow, Carried, Carried>;
+    const auto kernel_for = [&](auto kept) {
+      using Narrow = decltype(narrow);
+      using Carried = decltype(carried);
+      return plain ? backward_kernel<Narrow, Carried, decltype(kept), true>
+                   : backward_kernel<Narrow, Carried, decltype(kept), false>;
+    };
+    const auto kernel = op.normal ? kernel_for(narrow) : kernel_for(carried);
     kernel<<<most_partial_rows(), block, 0, as_stream(stream)>>>(op, d, shape);
   });
   check_launch("add_norm_backward");
