@@ -18,7 +18,7 @@ from torch import Tensor
 
 from stepgraph._ops.kernels import blocks_to_fill
 
-_DOWN, _ACROSS, _SUMMED = 64, 256, 512
+_DOWN, _ACROSS, _SUMMED = 64, 256, 256
 
 
 def launch(cotangent: Tensor, low: Tensor, b: Tensor, of_low: Tensor, of_b: Tensor) -> None:
@@ -31,7 +31,7 @@ def launch(cotangent: Tensor, low: Tensor, b: Tensor, of_low: Tensor, of_b: Tens
     _parts[strips, shares](cotangent, low, b, by_strip, by_share, rows, *sizes, num_stages=3)
     blocks = sum(triton.cdiv(x.numel(), _SUMMED) for x in (of_low, of_b))
     counts = of_low.numel(), of_b.numel(), strips, shares
-    _totals[blocks,](by_strip, by_share, of_low, of_b, *counts, _SUMMED, num_warps=2)
+    _totals[blocks,](by_strip, by_share, of_low, of_b, *counts, _SUMMED, num_warps=1)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -65,9 +65,9 @@ def _parts(
 @triton.jit
 def _total(parts, target, block, size, count, BLOCK: tl.constexpr):
     at = block * BLOCK + tl.arange(0, BLOCK)
-    inside, total = at < size, tl.zeros([8, BLOCK], tl.float32)
-    for first in range(0, count, 8):
-        part = (first + tl.arange(0, 8)).to(tl.int64)[:, None]
+    inside, total = at < size, tl.zeros([4, BLOCK], tl.float32)
+    for first in range(0, count, 4):
+        part = (first + tl.arange(0, 4)).to(tl.int64)[:, None]
         total += tl.load(parts + part * size + at[None, :], inside[None, :] & (part < count), 0.0)
     tl.store(target + at, tl.sum(total, 0), inside)
 
