@@ -134,7 +134,7 @@ class Identities:
         moved = self._draft.emit(cast, source, dtype)
         moved = self._fewer_casts(moved) or moved
         for move in moves:
-            moved = self._draft.emit(move.target, moved, *move.args[1:], **move.kwargs)
+            moved = self._draft.emit(move.target, moved, *move.args[1:], **move.kwargs)  # type: ignore[arg-type]
         return moved
 
     def _fewer_reshapes(self, node: Node) -> Node | None:

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from stepgraph._compat.inductor import is_generated
+from stepgraph._ir.nodes import operand
 from stepgraph._lowering.graph import LoweredGraph
 from stepgraph._lowering.registry import LoweredPass, lowered_pass
 from stepgraph._lowering.values import (
@@ -34,19 +35,26 @@ class ScatterIntoSums(LoweredPass):
     def rewrite(self, graph: LoweredGraph) -> str:
         count = 0
         for table in graph.calls(aten.embedding_dense_backward.default):
-            rows, indices, _, padding, by_frequency = table.args
+            _, indices, _, _, by_frequency = table.args
             total, *more = table.users
             others = [term for term in total.args if term is not table]
             is_sum = total.target is aten.add.Tensor and not total.kwargs and len(others) == 1
             if more or by_frequency or not is_sum or not _adds_in_fp32(table, others[0]):
                 continue
-            if padding != -1:
-                is_padding = graph.emit(total, aten.eq.Scalar, indices, padding)
-                is_padding = graph.emit(total, aten.unsqueeze.default, is_padding, -1)
-                rows = graph.emit(total, aten.masked_fill.Scalar, rows, is_padding, 0)
+            rows = without_padding(graph, table, total)
             total.target, total.args = aten.index_put.default, (others[0], [indices], rows, True)
             count += 1
         return f"{count} embeddings add their rows to a tied layer's gradient" if count else ""
+
+
+def without_padding(graph: LoweredGraph, table: Node, before: Node) -> Node:
+    """The rows that an embedding's backward adds, with zeros for those of its padding token."""
+    rows, indices, padding = operand(table), operand(table, 1), table.args[3]
+    if padding == -1:
+        return rows
+    is_padding = graph.emit(before, aten.eq.Scalar, indices, padding)
+    is_padding = graph.emit(before, aten.unsqueeze.default, is_padding, -1)
+    return graph.emit(before, aten.masked_fill.Scalar, rows, is_padding, 0)
 
 
 def _adds_in_fp32(table: Node, other: Any) -> bool:
