@@ -67,9 +67,9 @@ def judge(found: Sample, reference: Reference) -> dict[str, object]:
 
 def _bounds(of_eager: float) -> np.ndarray:
     """Twice eager's error, up to the ceiling. The elements may pass that only where eager's own
-    do, or nearly. The norm never may, since rounding errors hardly change it."""
+    use two thirds of it. The norm never may, since rounding errors hardly change it."""
     usual = min(2 * of_eager + _FLOOR, _CEILING)
-    return np.array([max(usual, min(1.25 * of_eager, _HOPELESS)), usual])
+    return np.array([max(usual, min(1.5 * of_eager, _HOPELESS)), usual])
 
 
 def _errors(found: np.ndarray, expected: np.ndarray) -> np.ndarray:

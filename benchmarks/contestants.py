@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
@@ -56,7 +57,7 @@ def _started(
     workload: Workload, setup: _Stopwatch
 ) -> Generator[Need, None, tuple[sg.Executor, Batch, list[str]]]:
     """An executor with a rate of zero, its batch, and the names of the trained parameters."""
-    yield Need(workload.gigabytes[1])
+    yield Need(workload.exporting * workload.gigabytes[1])
     model, batch = workload.build()
     trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
     with setup("export"):
@@ -98,6 +99,12 @@ def stepgraph(workload: Workload, profile: bool = False) -> Contest:
     figures |= _timed(run, profile)
     figures["updates_while_timed"] = int(scope["@step"]) - before
     return {"stepgraph": figures | setup.figures()}
+
+
+def no_hopper(workload: Workload, profile: bool = False) -> Contest:
+    """stepgraph with the kernels that other GPUs run."""
+    os.environ["STEPGRAPH_HOPPER"] = "0"
+    return {"no_hopper": (yield from stepgraph(workload, profile))["stepgraph"]}
 
 
 def cached(workload: Workload) -> Contest:

@@ -9,6 +9,6 @@ import stepgraph as sg
 sys.modules["torchao"] = None  # type: ignore[assignment]
 for name in sg.__all__:
     getattr(sg, name)
-for name in "benchmarks.contestants", "transformers.modeling_utils", "torchvision", "peft":
+for name in "benchmarks.contestants", "transformers.modeling_utils", "torchvision":
     importlib.import_module(name)
 del sys.modules["torchao"]

@@ -42,6 +42,11 @@ _TABLES: dict[str, list[Column]] = {
         ("share of peer's", _ratio(("stepgraph", "peak_mb"), ("peer", "peak_mb"))),
         ("estimate / measured", _ratio(("stepgraph", "estimate_mb"), ("stepgraph", "peak_mb"))),
     ],
+    "Without the Hopper kernels": [
+        ("ms", _figure("no_hopper", "ms", 2)),
+        ("speed-up over peer", _ratio(("peer", "ms"), ("no_hopper", "ms"))),
+        _verdict("no_hopper"),
+    ],
     "Set-up, s": [
         ("cold", _figure("stepgraph", "setup_s", 0)),
         ("cached", _figure("stepgraph", "cached_setup_s", 0)),

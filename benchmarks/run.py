@@ -29,12 +29,12 @@ from .workloads import STANDARD, WORKLOADS
 
 # Each with its memory as a multiple of the workload's.
 _STANDARD = {"stepgraph": 1, "peer": 1, "check": 2, "liger": 1}
-_STEPS = _STANDARD | {"unfused": 4, "cached": 1}
+_STEPS = _STANDARD | {"no_hopper": 1, "unfused": 4, "cached": 1}
 _UPDATES = {"update": 2, "check_update": 5}
 _LENGTHS = {"lengths_stepgraph": 2, "lengths_compiled": 2, "lengths_eager": 2, "check_lengths": 5}
 _CONTESTANTS = _STEPS | _UPDATES | _LENGTHS
 _PRELOAD = ["benchmarks.preload"]
-_PROFILED = ("stepgraph", "peer", "liger")
+_PROFILED = ("stepgraph", "peer", "liger", "no_hopper")
 
 
 def _contest(name: str, contestant: str, layers: int | None, profile: bool) -> Contest:
@@ -50,6 +50,9 @@ def _contest(name: str, contestant: str, layers: int | None, profile: bool) -> C
 def _job(name: str, contestant: str, layers: int | None, profile: bool) -> Job:
     workload = WORKLOADS[name].with_layers(layers or WORKLOADS[name].layers)
     times = 1 if contestant == "check" and workload.decoder else _CONTESTANTS[contestant]
+    times = max(
+        times, workload.exporting if contestant in ("stepgraph", "no_hopper", "cached") else 0
+    )
     return Job(
         f"{name}+{contestant}",
         partial(_contest, name, contestant, layers, profile),
@@ -59,9 +62,9 @@ def _job(name: str, contestant: str, layers: int | None, profile: bool) -> Job:
 
 
 def _rank(name: str, contestant: str) -> int:
-    """A whole model under torch.compile takes longest, so it begins first. Liger matters least."""
+    """A whole model under torch.compile takes longest, so it begins first."""
     slow = contestant == "peer" and not WORKLOADS[name].decoder
-    return 0 if slow else {"stepgraph": 1, "liger": 3}.get(contestant, 2)
+    return 0 if slow else {"stepgraph": 1, "liger": 3, "no_hopper": 4}.get(contestant, 2)
 
 
 def _applies(name: str, contestant: str) -> bool:

@@ -47,6 +47,7 @@ class Workload:
     loss: Callable[..., Tensor] = own_loss
     optimizer: str = "adamw"
     precision: str = "bf16"
+    exporting: float = 0.7  # the memory that sg.export needs, as a share of the most
     decoder: bool = False  # a causal language model of transformers, without dropout
     nf4_within: float | None = None  # its frozen base is in 4 bits, and it trains in so many GiB
 
@@ -222,16 +223,16 @@ _4_BY_2048, _8_BY_1024 = partial(next_tokens, 4, 2048), partial(next_tokens, 8, 
 
 # What a run measures unless it is given names.
 STANDARD = {
-    "qwen3-0.6b": _decoding(_QWEN3, _4_BY_2048, 28, (9, 30)),
-    "qwen3-packed": _decoding(_QWEN3, packed_documents, 28, (9, 30)),
-    "smol-padded": _decoding(_SMOL, lambda: _padded(_8_BY_1024(), 128), 32, (4, 20)),
+    "qwen3-0.6b": _decoding(_QWEN3, _4_BY_2048, 28, (9, 27)),
+    "qwen3-packed": _decoding(_QWEN3, packed_documents, 28, (9, 27), exporting=1.7),
+    "smol-padded": _decoding(_SMOL, lambda: _padded(_8_BY_1024(), 128), 32, (4, 18)),
     "llama-1b": _decoding(_LLAMA_1B, _4_BY_2048, 16, (10, 36)),
-    "gemma3-1b": _decoding(_GEMMA3, _4_BY_2048, 26, (14, 44)),
-    "llama-1b-lora": _decoding(partial(_with_lora, _LLAMA_1B), _4_BY_2048, 16, (7, 22)),
+    "gemma3-1b": _decoding(_GEMMA3, _4_BY_2048, 26, (14, 39)),
+    "llama-1b-lora": _decoding(partial(_with_lora, _LLAMA_1B), _4_BY_2048, 16, (7, 18)),
     "llama-8b-lora": _decoding(
-        partial(_with_lora, _LLAMA_8B), partial(next_tokens, 2, 2048), 32, (7, 48)
+        partial(_with_lora, _LLAMA_8B), partial(next_tokens, 2, 2048), 32, (7, 38), exporting=1
     ),
-    "llama-8b-slice": _decoding(_LLAMA_8B, partial(next_tokens, 1, 8192), 4, (18, 40)),
+    "llama-8b-slice": _decoding(_LLAMA_8B, partial(next_tokens, 1, 8192), 4, (18, 40), exporting=1),
     "qwen3-moe": _decoding(_QWEN3_MOE, _4_BY_2048, 8, (8, 26)),
     "t5": Workload(_t5, translations, 6, (4, 10)),
     "dit": Workload(_dit, latents, 12, (2, 7), denoising_loss),

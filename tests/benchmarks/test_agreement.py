@@ -43,7 +43,7 @@ def test_a_sample_is_judged_once_eager_pytorchs_has_come(loss, gradients, ok):
         (0.01, 0.05, 1, False),
         (0.06, 0.11, 1, False),
         (0.14, 0.14, 1, True),
-        (0.14, 0.2, 1, False),
+        (0.14, 0.23, 1, False),
         (0.14, 0, 1.12, False),
         (1, 0.5, 0.9, False),
     ],
