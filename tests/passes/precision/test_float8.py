@@ -79,7 +79,7 @@ def test_a_decoder_keeps_its_fusions_and_its_head(program):
 def test_the_backward_keeps_inputs_in_float8_and_no_weights(program):
     with imagining_a_gpu():
         lowered = sg.lower(program, device="cpu")
-    assert notes(lowered)["CastInProducers"].startswith("2 values") and not calls(lowered, "gate")
+    assert notes(lowered)["CastInProducers"].startswith("4 values") and not calls(lowered, "gate")
     assert len(calls(lowered, "float8_matmul")) == 12
     saved = str(lowered).partition("saved")[2].partition("segment")[0]
     assert saved.count("float8_e4m3fn[") == saved.count(",32]") == 4  # 18 tokens, filled up

@@ -11,13 +11,15 @@ from torch import Tensor
 from torch.fx import Node
 
 from stepgraph._ir.nodes import items
-from stepgraph._ir.op import set_argument
+from stepgraph._ir.op import arguments, set_argument
 from stepgraph._lowering.float64 import meaning
 from stepgraph._lowering.graph import LoweredGraph
 from stepgraph._lowering.registry import LoweredPass, lowered_pass
 from stepgraph._lowering.values import readers, strided_type, with_aliases
 from stepgraph._ops.linear import ACTIVATIONS
 from stepgraph._ops.mlp.gate import gated_activation
+from stepgraph._ops.norm.cuda import keeps_normal
+from stepgraph._ops.norm.lowering import NORM
 
 from . import MULTIPLE
 from .cuda import Source
@@ -25,6 +27,7 @@ from .cuda import Source
 aten, ours = torch.ops.aten, torch.ops.stepgraph
 LARGEST, CAST = ours.float8_largest.default, ours.float8_cast.default
 GATE, ACTIVATION = ours.gate.default, ours.bias_activation_forward.default
+_HALF, _NORMAL = 2, 5  # among a norm's results
 
 
 @lowered_pass
@@ -35,24 +38,32 @@ class CastInProducers(LoweredPass):
     def rewrite(self, graph: LoweredGraph) -> str:
         count = 0
         for result, source in _producers(graph) if graph.calls(CAST) else ():
-            if _is_only_cast(result):
-                for each in readers(result):
-                    shape = [-1, strided_type(source["x"]).shape[-1]]
-                    x = graph.emit(each, aten.reshape.default, source["x"], shape)
-                    for name, value in (source | {"x": x}).items():
-                        set_argument(each, name, value)
-                count += 1
+            for each in readers(result):
+                shape = [-1, strided_type(source.x).shape[-1]]
+                x = graph.emit(each, aten.reshape.default, source.x, shape)
+                each.args = x, *source[1:], *each.args[len(source) :]
+            count += 1
         return f"{count} values are written only in float8" if count else ""
 
 
-def _producers(graph: LoweredGraph) -> Iterator[tuple[Node, dict[str, Any]]]:
-    """Values, each with the fields of the Source that computes it."""
+def _producers(graph: LoweredGraph) -> Iterator[tuple[Node, Any]]:
+    """The values that are only cast, each with a Source of nodes that computes it."""
+    source: Any = Source
     for call in graph.calls(GATE):
         z, cotangent, activation, gate, with_hidden = call.args
-        if (result := items(call).get(0 if cotangent else 1)) and not (cotangent and with_hidden):
-            yield result, {"x": z, "activation": activation, "gate": gate, "cotangent": cotangent}
-    for call in graph.calls(ACTIVATION):
-        yield call, dict(zip(("x", "shift", "activation"), call.args, strict=True))
+        result = items(call).get(0 if cotangent else 1)
+        if result and _is_only_cast(result) and not (cotangent and with_hidden):
+            yield result, source(z, None, None, activation, gate, cotangent)
+    for call in filter(_is_only_cast, graph.calls(ACTIVATION)):
+        yield call, source(call.args[0], None, *call.args[1:])
+    for call in graph.calls(NORM):
+        given, result = arguments(call), items(call).get(_HALF)
+        carried = strided_type(given["residual"]).dtype
+        if result and _is_only_cast(result) and keeps_normal(carried, given["narrow"]):
+            set_argument(call, "half", False)
+            set_argument(call, "keeps", True)  # which the backward reads anyway
+            normal = graph.result(graph.retype(call), _NORMAL)
+            yield result, source(normal, given["weight"], given["shift"])
 
 
 def _is_only_cast(result: Node) -> bool:
