@@ -95,6 +95,7 @@ def initial(name: str, shape: torch.Size, dtype: torch.dtype, device: str = "cud
     return value.fill_(1) if "norm" in name else value.normal_(std=0.02)
 
 
+@functools.cache
 def program_of(setting: Setting) -> Any:
     import stepgraph as sg
     from stepgraph import passes as P
@@ -190,14 +191,17 @@ def fsdp2(setting: Setting, device: str = "cuda") -> Step:
 
 def contest(make: Callable[[Setting], Step], setting: Setting, steps: int) -> Contest:
     join_fake_ranks(setting.ranks)
+    if make is ours:
+        program_of(setting)  # which needs no GPU
     yield Need(setting.gigabytes)
     step = make(setting)
-    step()
+    print(f"first loss {step():.3f}", flush=True)
     megabytes, losses = timing.peak_megabytes(step), []
     torch.cuda.synchronize()
     yield Need(setting.gigabytes, alone=True)
     milliseconds = timing._median(lambda: losses.append(step()), steps)
     assert torch.stack(losses).isfinite().all(), "the training has diverged"
+    print(f"losses {[round(loss.item(), 3) for loss in losses]}, {milliseconds:.1f} ms")
     return {"ms": milliseconds, "GiB": megabytes / 1024}
 
 
@@ -218,6 +222,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help="how many are timed")
     parser.add_argument("--memory", type=float, help="the GB of the GPU to use; by default all")
     parser.add_argument("--lock", type=Path, help="a file that is locked while timing")
+    parser.add_argument("--logs", type=Path, help="a folder for the contestants' output")
     parser.add_argument("--estimate", action="store_true", help="only estimate the memory")
     options = parser.parse_args()
     settings = {
@@ -237,13 +242,14 @@ def main() -> None:
     for name, setting in settings.items():
         for make in (ours, fsdp2):
             run = functools.partial(contest, make, setting, options.steps)
-            jobs.append(Job(f"{name} | {make.__name__}", run, setting.gigabytes))
+            jobs.append(Job(f"{name}+{make.__name__}", run, setting.gigabytes))
     with tempfile.TemporaryDirectory() as scratch:
         total = options.memory or torch.cuda.get_device_properties().total_memory / 2**30
         lock = functools.partial(locked, options.lock) if options.lock else contextlib.nullcontext
-        for job, found in Pool(Path(scratch), 2, total, lock).run(jobs):
+        pool = Pool(Path(scratch), len(jobs), total, lock, ["benchmarks.preload"], options.logs)
+        for job, found in pool.run(jobs):
             row = "{ms:.1f} | {GiB:.2f}".format(**found) if found else "failed |"
-            print(f"| {job.name} | {row} |", flush=True)
+            print(f"| {job.name.replace('+', ' | ')} | {row} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -154,7 +154,9 @@ def _normalized_by_heads(join: Node, norms: list[Node]) -> Node | None:
     if not is_item(heads[0]) or op_name((split := operand(heads[0])).target) not in SPLITS:
         return None
     x, dim, given = operand(split), _dim(join), arguments(norms[0])
-    forms = {repr(map_arg((norm.args, norm.kwargs), tensor_type)) for norm in norms}
+    forms = {
+        repr(map_arg((norm.args, norm.kwargs), lambda n: str(tensor_type(n)))) for norm in norms
+    }
     is_whole = heads == sorted(items(split).values(), key=item_index)
     is_whole &= shape_of(x) == shape_of(join) and shape_of(x)[dim] == len(heads)
     is_within = dim + len(given["normalized_shape"]) < len(shape_of(x))
