@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stepgraph._ops.experts.groups import by_blocks, within_blocks
+
 from .layers import per_axis
 
 aten = torch.ops.aten
@@ -261,17 +263,15 @@ def histogram(x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
     return x.new_zeros(bins).scatter_add(0, place, inside.to(x.dtype))
 
 
-@_decomposes("_grouped_mm")
-def grouped_matmul(a: Tensor, b: Tensor, ends: Any, bias: Any, dtype: Any) -> Any:
-    """Each expert computes all the rows and keeps its own, since ONNX has no ragged product."""
-    if a.dim() != 2 or ends is None or bias is not None:
+_decomposes("stepgraph.by_groups")(by_blocks)
+_decomposes("stepgraph.within_groups")(within_blocks)
+
+
+@_decomposes("searchsorted.Tensor")
+def searchsorted(ordered: Tensor, x: Tensor, *, right: bool = False, **rest: Any) -> Any:
+    if ordered.dim() != 1 or any(rest.values()):
         return NotImplemented
-    places = torch.arange(a.shape[0] if b.dim() == 3 else b.shape[0])
-    group = (places.unsqueeze(1) >= ends).sum(1)
-    own = (group == torch.arange(ends.shape[0]).unsqueeze(1)).unsqueeze(2)
-    if b.dim() == 3:
-        return torch.where(own, a @ b, 0).sum(0).to(dtype or a.dtype)
-    return (torch.where(own.mT, a, 0) @ torch.where(own, b, 0)).to(dtype or a.dtype)
+    return (ordered <= x.unsqueeze(-1) if right else ordered < x.unsqueeze(-1)).sum(-1)
 
 
 @_decomposes("diagonal")

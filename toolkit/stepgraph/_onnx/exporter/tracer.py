@@ -98,7 +98,7 @@ class Tracer(TorchDispatchMode):
         # Rules go by name, so keep from them the overloads that write, or that reinterpret bits.
         plain = not is_mutable(func) and func is not torch.ops.aten.view.dtype
         known = plain and func.namespace in ("aten", "prims")
-        keys = (f"{name}.{overload_name(func)}", name) if known else ()
+        keys = (f"{name}.{overload_name(func)}", name) if known else (f"{func.namespace}.{name}",)
         formal = [p for p in parameters(func)[len(args) :] if not p.kwarg_only]
         given = (*args, *(kwargs.get(p.name, p.default_value) for p in formal))
         options = {
