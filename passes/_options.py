@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NoReturn
 
-from stepgraph.ir import Body, Kind, StepgraphError, info, is_computation, listing, suggest
+from stepgraph.ir import EXPERT, Body, Kind, StepgraphError, info, is_computation, listing, suggest
 
 Patterns = Sequence[str]
 
@@ -116,7 +116,7 @@ def _check_experts_alike(body: Body, is_chosen: Callable[[str], bool], option: s
 
 def check_no_experts(body: Body, what: str, fix: str) -> None:
     """Refuse what needs each rank's own gradient: an expert's is already summed over its group."""
-    if body.on_one_rank():
+    if EXPERT in body.axes:
         cause = f"{what} needs each rank's own gradients, which ExpertParallel does not keep apart."
         raise StepgraphError(cause, fix)
 

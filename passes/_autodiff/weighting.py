@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from stepgraph.ir import (
     DATA,
+    EXPERT,
     WEIGHT,
     Draft,
     Role,
@@ -54,7 +55,7 @@ def differentiate_means(
         weights = [annotate(counts.emit(mean.count), name="@count") for mean in means]
         # An expert's gradient is summed over ranks within the backward, as a shared statistic's
         # is: too soon to weight later.
-        is_summed = draft.body.on_one_rank() or any(n.target is sum_over_ranks for n in paths)
+        is_summed = EXPERT in draft.body.axes or any(n.target is sum_over_ranks for n in paths)
         if len(means) == 1 and not is_summed:
             draft.table(Table.SIGNALS)[WEIGHT] = weights.pop()
         for index, weight in enumerate(weights):

@@ -18,18 +18,24 @@ from stepgraph.ir import (
 )
 from stepgraph.ops import (
     cast,
+    expert_linear,
     fused_moe_combine,
     fused_moe_dispatch,
     fused_moe_route,
     fused_moe_route_dispatch,
+    gather_tokens,
     moe_combine,
     moe_dispatch,
     moe_route,
+    regroup,
+    regroup_buffers,
     send_tokens,
+    sum_choices,
 )
 from stepgraph.passes._calls import explaining_calls
 
-from .expert_batches import batch_experts
+from .layers import as_join, narrowed, split_adapter
+from .mlps import fuse_mlp
 
 _FUSED: dict[Any, Op] = {
     moe_route: fused_moe_route,
@@ -41,31 +47,43 @@ _FUSED: dict[Any, Op] = {
 @explaining_calls
 @dataclass(frozen=True)
 class FuseMoe(Pass):
-    """Route, dispatch and combine the tokens of `sg.nn.MoE` layers with CUDA kernels, and run the
-    linear layers of experts that have one shape as batched matmuls."""
+    """Make one op of each mixture's experts, if they are MLPs of one shape.
+
+        y = expert_mlp(x, choices, scores, up, up_bias, down, down_bias, "silu", "first")
+
+    The choices and their scores may come from any router, which stays as it is. Other experts that
+    work row by row keep a grouped matmul for each layer, and the rest run one by one.
+    """
 
     phase: ClassVar[Phase] = Phase.FORWARD
 
     def rewrite(self, draft: Draft) -> None:
-        plain = [node for node in draft.step.nodes if node.target in _FUSED]
-        if not plain:
-            return
-        layers = [node for node in plain if node.target is moe_combine]
-        matmuls = [batch_experts(draft, layer) for layer in layers]
-        for layer, count in zip(layers, matmuls, strict=True):
-            if count:
-                draft.fused(layer, "experts", fused_moe_combine)
-            else:
-                draft.declined(layer, "experts", "its experts have no linear layer in common")
-        for node in plain:
-            node.target = _FUSED[node.target]
-        draft.prune()
-        draft.apply_rule(send_tokens, _narrow_first)
+        apart = regroup(draft) | regroup_buffers(draft)
+        for node, reason in apart.items():
+            draft.declined(node, "experts", reason)
+        draft.apply_rule(expert_linear, split_adapter)
+        outcome = draft.apply_rule(sum_choices, fuse_mlp, layer="experts")
+        draft.apply_rule(expert_linear, _narrow_weights)
+        draft.apply_rule("stack", as_join)
+        for node in draft.step.nodes:
+            node.target = _FUSED.get(node.target, node.target)
+        draft.apply_rule((send_tokens, gather_tokens), _narrow_first)
         draft.apply_rule(fused_moe_dispatch, _narrow_first)
         draft.apply_rule(fused_moe_dispatch, _join_route)
-        draft.note(f"{len(layers)} layers fused, with {sum(matmuls)} batched matmuls")
-        if apart := matmuls.count(0):
-            draft.note(f"the experts of {apart} have no linear layer in common, and run one by one")
+        if outcome.rewritten:
+            draft.note(f"{outcome.rewritten} layers fused")
+        for reason in sorted(set(outcome.declined.values())):
+            draft.note(f"grouped matmuls serve where {reason}")
+        for reason in sorted(set(apart.values())):
+            draft.note(f"experts stay as they are where {reason}")
+
+
+def _narrow_weights(draft: Draft, layer: Node) -> bool:
+    before = layer.args
+    for position, table in enumerate(layer.args[2:], 2):
+        if isinstance(table, Node):
+            layer.update_arg(position, narrowed(draft, table, tensor_type(table).dtype))
+    return layer.args != before
 
 
 def _narrow_first(draft: Draft, move: Node) -> bool:

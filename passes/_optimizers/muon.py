@@ -10,6 +10,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from stepgraph.ir import (
+    EXPERT,
     Draft,
     Kind,
     Op,
@@ -135,8 +136,11 @@ def _check_matrices(draft: Draft, names: list[str]) -> None:
     if wrong := [name for name in names if not _is_matrix(draft, name)]:
         cause = f"It takes matrices and stacks of them, which {listing(wrong)} are not."
         raise StepgraphError(cause, "narrow the patterns in params=")
-    if split := [name for name in names if draft.variable(name).placements.find(Shard)]:
-        cause = f"It needs whole matrices, but TensorParallel has cut {listing(split)}."
+    cuts = {name: draft.variable(name).placements.find(Shard) for name in names}
+    stacks = {name for name in names if len(draft.variable(name).type.shape) == 3}
+    if split := [name for name, cut in cuts.items() if cut and (cut.dim or name not in stacks)]:
+        by = "ExpertParallel" if draft.variable(split[0]).split_axis == EXPERT else "TensorParallel"
+        cause = f"It needs whole matrices, but {by} has cut {listing(split)}."
         raise StepgraphError(cause, "leave them out of params=, or whole with skip=")
 
 

@@ -25,6 +25,7 @@ from stepgraph.ir import (
     op_name,
     operand,
     tensor_type,
+    value_type,
 )
 from stepgraph.ops import FUSED, Rule, step_name
 
@@ -134,9 +135,21 @@ def _from_graph(draft: Draft, name: str) -> Update:
         if step_name(node.target) is None:
             raise UnfusableError(f"the update of {name} has {describe(node)}")
     formula = _formula(inputs, scalars, own, results)
-    if not formula.elementwise and draft.variable(name).placements.find(Shard):
-        raise UnfusableError(f"the update of {name} needs all of it, but TensorParallel has cut it")
+    cut = draft.variable(name).placements.find(Shard)
+    if cut and not formula.elementwise and (cut.dim or not all(map(_keeps_matrices_apart, own))):
+        raise UnfusableError(f"the update of {name} needs all of it, but it is cut across ranks")
     return Update(gradient, state, results, _private(name, inputs, own, results), formula)
+
+
+def _keeps_matrices_apart(node: Node) -> bool:
+    """Whether it treats each matrix of a stack by itself, as Muon does a layer's experts."""
+    shapes = [getattr(value_type(n), "shape", None) for n in (node, *node.all_input_nodes)]
+    if shapes[0] == ():
+        return not any(shapes)
+    named = [dims for key, dims in arguments(node).items() if key.startswith("dim")]
+    dims = [d for each in named for d in (each if isinstance(each, list | tuple) else [each])]
+    is_stacked = None not in shapes and len({(len(s), s[0]) for s in shapes if s}) == 1
+    return is_stacked and len(shapes[0] or ()) == 3 and all(d in (1, 2, -1, -2) for d in dims)
 
 
 def _formula(

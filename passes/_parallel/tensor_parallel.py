@@ -21,9 +21,8 @@ from stepgraph.ir import (
     info,
     listing,
     op_name,
-    reachable,
 )
-from stepgraph.ops import return_tokens, send_tokens
+from stepgraph.ops import on_expert_ranks
 from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import (
     Patterns,
@@ -106,14 +105,8 @@ class TensorParallel(Pass):
 
 def _excluded(body: Body, skipped: Collection[str]) -> dict[Node, str]:
     """The ops that stay as they are, and why."""
-    found = dict.fromkeys(_on_expert_ranks(body), "ExpertParallel has dealt it out")
+    found = dict.fromkeys(on_expert_ranks(body), "ExpertParallel has dealt it out")
     return found | {node: "skip asks" for node in body.graph.nodes if info(node).module in skipped}
-
-
-def _on_expert_ranks(body: Body) -> set[Node]:
-    """The ops of experts that live on different ranks."""
-    sent = body.graph.find_nodes(op="call_function", target=send_tokens)
-    return reachable(sent, lambda node: (u for u in node.users if u.target is not return_tokens))
 
 
 def _share(body: Body) -> str:

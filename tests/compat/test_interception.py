@@ -78,7 +78,7 @@ def test_questions(patches):
 
 def test_questions_about_sizes(patches):
     count, heard = recording.new_count(recording.strict_fake_mode(id), "count", 5), []
-    patches.size_questions(lambda frame, question, answer: heard.append(answer), heard.append)
+    patches.size_questions(lambda frame, question, ask: heard.append(ask()) or ask(), heard.append)
     symbol = expression_of(count)
     assert count != 0 and not count < 2 and int(count) == 5
     assert heard == [True, False, symbol]

@@ -3,12 +3,18 @@
 # ruff: noqa: F401
 
 from stepgraph._ir.builtin import any_nonfinite, cast, global_norm, grad
+from stepgraph._mixtures.buffers import regroup_buffers
+from stepgraph._mixtures.regions import expert_ops, on_expert_ranks
+from stepgraph._mixtures.regroup import regroup
+from stepgraph._mixtures.values import form_of, operands_of
 from stepgraph._ops.attention import fused_attention, packed_attention
 from stepgraph._ops.attention.call import FORBIDDING, MOST_MASK_TERMS, unsupported_heads
 from stepgraph._ops.batch_norm import fused_batch_norm, pool_fits_kernel
 from stepgraph._ops.cross_entropy import linear_cross_entropy, linear_token_losses, reduce_losses
 from stepgraph._ops.custom_gradient import custom_gradient
 from stepgraph._ops.dropout import dropout_mask
+from stepgraph._ops.experts import expert_linear, expert_mlp, grouped_matmul, sum_choices
+from stepgraph._ops.experts.parallel import gather_tokens, own_choices, own_experts, reduce_tokens
 from stepgraph._ops.float8 import MULTIPLE as FLOAT8_MULTIPLE
 from stepgraph._ops.float8 import float8_linear
 from stepgraph._ops.group_norm import fused_group_norm

@@ -10,6 +10,7 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
+from tests.support.expert_ranks import compared
 from tests.support.moe import batch_of, export_fixed, mixture, mlp, step, step_by_loop
 from tests.support.sharding import eager, traced_for_any_size
 
@@ -114,11 +115,6 @@ def test_training_and_checkpoints_equal_one_process(on_ranks, tmp_path, size, op
     torch.testing.assert_close(resumed[0], train(alone, batches)[0])
 
 
-def compare(program, batches):
-    report = sg.compare(program, batches, device="cpu")
-    return report.ok, str(report)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, pytest.param(RANKS, marks=pytest.mark.slow)])
 def test_compare_accepts_it_with_amp_dropout_and_a_merge(on_ranks, ranks):
@@ -126,8 +122,8 @@ def test_compare_accepts_it_with_amp_dropout_and_a_merge(on_ranks, ranks):
     batches = [batch_of(12, 8) for _ in range(4)]
     passes = P.training(P.Lamb(0.01), precision="bf16", merge_steps=2, max_norm=1.0)
     program = export_fixed(layer, batches[0]).apply(P.ExpertParallel(2), *passes)
-    assert program.op_counts()["bmm"] == 2
-    for ok, report in on_ranks(ranks, compare, program, batches):
+    assert program.op_counts()["send_tokens"] == 1
+    for ok, report in on_ranks(ranks, compared, program, batches):
         assert ok, report
 
 

@@ -32,14 +32,15 @@ class Crossed(nn.Module):
         return b - a if self.flipped else a - b
 
 
-EXPERTS = {  # and how many batched matmuls they give
-    "mlp": (lambda: [mlp(8) for _ in range(3)], 2),
-    "gated": (lambda: [Gated() for _ in range(3)], 3),
-    "with a norm": (lambda: [mlp(8, 12, nn.LayerNorm(12)) for _ in range(3)], 2),
-    "one module": (lambda: [mlp(8)] * 3, 2),
-    "identities": (lambda: [nn.Identity() for _ in range(3)], 0),
-    "unlike": (lambda: [mlp(8, 4), mlp(8, 6), nn.Identity()], 0),
-    "crossed": (lambda: [Crossed(False), Crossed(True)], 0),
+EXPERTS = {  # and how many fused layers and grouped matmuls they give
+    "mlp": (lambda: [mlp(8) for _ in range(3)], 1, 0),
+    "gated, scaled and with a residual": (lambda: [Gated() for _ in range(3)], 0, 4),
+    "with a norm": (lambda: [mlp(8, 12, nn.LayerNorm(12)) for _ in range(3)], 0, 4),
+    "across rows": (lambda: [mlp(8, 12, nn.Softmax(0)) for _ in range(3)], 0, 0),
+    "one module": (lambda: [mlp(8)] * 3, 0, 0),
+    "identities": (lambda: [nn.Identity() for _ in range(3)], 0, 0),
+    "unlike": (lambda: [mlp(8, 4), mlp(8, 6), nn.Identity()], 0, 0),
+    "crossed": (lambda: [Crossed(False), Crossed(True)], 0, 0),
 }
 
 
@@ -53,20 +54,21 @@ def assert_equals_eager(layer, program, batches, device="cpu", backend="referenc
 
 @pytest.mark.quick(2)
 @pytest.mark.parametrize("kind", EXPERTS)
-def test_experts_of_one_shape_are_batched(kind, device):
-    experts, matmuls = EXPERTS[kind]
+def test_experts_of_one_shape_are_grouped(kind, device):
+    experts, layers, matmuls = EXPERTS[kind]
     layer, batch = sg.nn.MoE(8, experts(), capacity_factor=0.8), batch_of(20, 8)
     fused = export_fixed(layer, batch).apply(P.FuseMoe())
     counts = fused.op_counts()
-    assert counts.get("bmm", 0) == matmuls and counts["fused_moe_route_dispatch"] == 1
-    assert not matmuls or counts["linear"] == 1
+    assert (counts.get("expert_mlp", 0), counts.get("expert_linear", 0)) == (layers, matmuls)
+    assert ("fused_moe_route" if layers or matmuls else "fused_moe_route_dispatch") in counts
+    assert ("not fused by FuseMoe" in fused.explain()) == (not layers)
     assert_equals_eager(layer, fused.apply(P.Backward()), [batch], device)
 
 
 def test_experts_deeper_than_the_recursion_limit_allows():
     experts = [mlp(8, 12, *[nn.Tanh()] * 350) for _ in range(2)]
     fused = export_fixed(sg.nn.MoE(8, experts), batch_of(20, 8)).apply(P.FuseMoe())
-    assert (fused.op_counts()["bmm"], fused.op_counts()["tanh"]) == (2, 350)
+    assert (fused.op_counts()["expert_linear"], fused.op_counts()["tanh"]) == (2, 350)
 
 
 @pytest.mark.slow
@@ -85,7 +87,7 @@ def test_training_agrees_with_its_baseline(precision):
     batches = [batch_of(24, 8) for _ in range(2)]
     passes = P.training(P.Lamb(1e-2), precision=precision, max_norm=1.0)
     program = export_fixed(layer, batches[0]).apply(*passes)
-    assert program.op_counts()["bmm"] == 2
+    assert program.op_counts()["expert_linear"] == 2
     report = sg.compare(program, batches, device="cpu")
     assert report.ok, report
 

@@ -33,9 +33,9 @@ from stepgraph._ir.ordering import reachable
 from stepgraph._ir.sizes import Size, evaluate
 from stepgraph._ir.types import TensorType
 from stepgraph._ir.verifier import verified
+from stepgraph._mixtures.regions import draws_of_experts, on_expert_ranks
 from stepgraph._ops.attention import fused_attention, packed_attention
 from stepgraph._ops.dropout import dropout_mask
-from stepgraph._ops.moe.expert_parallel import return_tokens, send_tokens
 from stepgraph._ops.recompute import after, replay_dropout
 from stepgraph._rewrite.draft import Draft
 
@@ -61,12 +61,20 @@ def pair_draws(candidate: Body, baseline: Body) -> Paired:
     drafts = Draft(candidate), Draft(baseline)
     for draft in drafts:
         draft.prune()
+    away = _modules_of_moved_experts(candidate, baseline) | _modules_of_moved_experts(
+        baseline, candidate
+    )
+    moved = [
+        [n for n in _random_nodes(d.body) if info(n).module in away and dropout_argument(n)]
+        for d in drafts
+    ]
+    for node in (*moved[0], *moved[1]):
+        _switch_off(node)
     ours, theirs = (_with_own_sites(_random_nodes(draft.body)) for draft in drafts)
     pairs = _partners(ours, theirs, shared_sites(candidate, baseline))
     pairs = {n: p for n, p in pairs.items() if not _shares_numbers(n, candidate, p, baseline)}
     for node in ours:
         annotate(node, site=info(pairs[node]).site if node in pairs else f"{info(node).site} alone")
-    away = _modules_of_dealt_experts(candidate) | _modules_of_dealt_experts(baseline)
     unlike = [
         (node, partner)
         for node, partner in pairs.items()
@@ -74,7 +82,7 @@ def pair_draws(candidate: Body, baseline: Body) -> Paired:
         or info(node).module in away
         or _is_packed(node, candidate)
     ]
-    switched_off = [describe(partner) for _, partner in unlike]
+    switched_off = [describe(node) for node in (*moved[1], *(partner for _, partner in unlike))]
     sites = frozenset(info(node).site for node in pairs)
     has_dropout = any(map(dropout_argument, pairs))
     for pair in unlike:
@@ -109,13 +117,14 @@ def _random_nodes(body: Body) -> list[Node]:
     return [node for node in ops if is_random(node) and node.target is not replay_dropout]
 
 
-def _modules_of_dealt_experts(body: Body) -> set[str]:
-    """Their ops draw for other tokens than they do where each rank keeps all experts."""
-    sent = body.graph.find_nodes(op="call_function", target=send_tokens)
-    ends = (return_tokens, grad)
-    inside = reachable(sent, lambda node: (u for u in node.users if u.target not in ends))
+def _modules_of_moved_experts(body: Body, other: Body) -> set[str]:
+    """Their ops draw for other tokens than in the other program: for those of other ranks too, or
+    for all experts at once."""
+    inside = on_expert_ranks(body)
     inside |= {n for node in inside for n in node.all_input_nodes if n.target is dropout_mask}
-    return {info(node).module for node in inside}
+    sites = {info(node).site for node in other.graph.nodes}
+    inside |= {node for node in draws_of_experts(body) if info(node).site not in sites}
+    return {module for node in inside for module in info(node).modules}
 
 
 def _replays(dropout: Node) -> list[Node]:

@@ -7,6 +7,7 @@ import torch
 from stepgraph._ir.body import Body, Table
 from stepgraph._ir.errors import listing
 from stepgraph._ir.state.variables import SKIPPED, Kind
+from stepgraph._mixtures.regions import read_for_others
 from stepgraph._runtime.backends import lowers
 from stepgraph._runtime.devices import choose_device
 
@@ -30,7 +31,10 @@ def examine(job: Job) -> Outcome:
     if paired.switched_off:
         names = listing(paired.switched_off, 3)
         outcome.notes.append(f"off in all tests, since the programs draw them otherwise: {names}")
-    skips, dealt_out = SKIPPED in job.candidate.variables, job.candidate.on_one_rank()
+    skips, dealt_out = (
+        SKIPPED in job.candidate.variables,
+        job.candidate.dealt_out() | read_for_others(job.candidate),
+    )
     victim = variants.choose_victim(job.baseline, dealt_out) if skips else None
     candidate = variants.leading(paired.candidate, victim)
     baseline = variants.following(

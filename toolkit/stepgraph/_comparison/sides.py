@@ -23,6 +23,7 @@ from stepgraph._ir.parallel.placement import Partial
 from stepgraph._ir.state.variables import LOSS_SCALE, Kind, gradient_name, unflatten
 from stepgraph._ir.types import at_least_fp32
 from stepgraph._lowering.schedule import Write
+from stepgraph._mixtures.regions import read_for_others
 from stepgraph._ops.optim.fused import FUSED
 from stepgraph._rewrite.program import Program
 from stepgraph._runtime.backends import ReferenceBackend
@@ -67,14 +68,16 @@ class Setting:
         for copy in (v for v in variables if v.kind is Kind.COPY and v.source in stored):
             stored[copy.name] = stored[copy.source or ""]
             frozen |= {copy.name} - assigned if copy.source in frozen else set()
-        dealt_out = candidate.on_one_rank() | baseline.on_one_rank()
+        dealt_out = {n for b in (candidate, baseline) for n in b.dealt_out() | read_for_others(b)}
 
         def is_comparable(name: str) -> bool:
             """An expert's sum of gradients covers its whole group on one side, and one side may
             merge gradients after their reduction. The update then shows those sums."""
             pair = candidate.variables[name], baseline.variables[name]
             is_reduced_alike = len({bool(v.placements.find(Partial)) for v in pair}) == 1
-            return is_reduced_alike and not (name in dealt_out and pair[0].kind is Kind.WINDOW)
+            return is_reduced_alike and not (
+                name.partition("@")[0] in dealt_out and pair[0].kind is Kind.WINDOW
+            )
 
         ours = set(_public_state(candidate))
         compared = [
@@ -98,7 +101,7 @@ class Side(Executor):
         earlier: Sequence[Side],
     ) -> None:
         self.body, self._setting = body, setting
-        self._averaged = set(setting.dealt_out) - body.on_one_rank()
+        self._averaged = set(setting.dealt_out) - body.dealt_out()
         # Such a follower can show its new state without taking it on.
         laid_out = body.buffers or body.axes or any(v.order for v in body.variables.values())
         has_its_own = body.assigned().intersection(_public_state(body)) - set(setting.compared)
@@ -168,7 +171,9 @@ class Side(Executor):
             if len(names) > 1:
                 part, factor = gradients[names[self.mesh.rank(EXPERT)]], ratio * len(names)
             else:
-                part, factor = self._storage.part_of(name, gradients[name]), ratio
+                is_cut = self.body.variables[name].split_axis == EXPERT
+                part = self._storage.part_of(name, gradients[name])
+                factor = ratio * self.mesh.size(EXPERT if is_cut else None)
             self.manner.given[name + GIVEN] = part if factor == 1 else part.double() * factor
 
     def observe(

@@ -134,15 +134,17 @@ class TorchPatches(Patches):
         self.set(FakeTensor, "device", property(patched))
 
     def size_questions(
-        self, on_truth: Callable[[FrameType, Any, bool], object], on_number: Callable[[Any], object]
+        self,
+        on_truth: Callable[[FrameType, Any, Callable[[], bool]], bool],
+        on_number: Callable[[Any], object],
     ) -> None:
-        """Tells, in sympy, of each size that Python compares, or that is needed as a number."""
+        """Tells, in sympy, of each size that Python compares, or that is needed as a number.
+
+        `on_truth` gives the answer, and may ask torch for it.
+        """
 
         def truth(original: Any, flag: Any) -> bool:
-            question = flag.node.expr
-            answer: bool = original(flag)
-            on_truth(_asker(), question, answer)
-            return answer
+            return on_truth(_asker(), flag.node.expr, lambda: original(flag))
 
         def number(original: Any, node: Any, *args: Any) -> Any:
             on_number(node.expr)

@@ -33,6 +33,7 @@ from .tracer.conversion import Converted, convert
 from .tracer.dimensions import Axis, Dimensions, attempts, is_dimension_name
 from .tracer.fakes import CPU
 from .tracer.fingerprints import Fingerprints, identity
+from .tracer.ops.idle_experts import check_skips
 from .tracer.python.effects import without_collections
 from .tracer.python.questions import Answers, Question
 from .tracer.python.source import LeavesTorch
@@ -174,7 +175,13 @@ def exported(
                 # Eager code that reads data or keeps state may matter on other batches than the
                 # example, so the check could not vouch for leaving it out.
                 portable = [Question.COMPILING] if isinstance(error, LeavesTorch) else []
-                answers = answers.changing(Question.SLICE, Question.DEVICE, *portable)
+                if (
+                    isinstance(error, LeavesTorch) and error.__cause__
+                ):  # the model itself has raised
+                    portable.append(Question.LIBRARY_COMPILING)
+                answers = answers.changing(
+                    Question.TURNS, Question.IDLE, Question.SLICE, Question.DEVICE, *portable
+                )
             else:
                 body.extra_state = encoded(extra_state(model))
                 return converted, _guards(tracer, trace, follow), recipe
@@ -198,6 +205,9 @@ def _trace(
         sizes = dimensions.example_sizes()
         if sizes is None:
             continue
+        check_skips(
+            trace, answers, functools.partial(trace_at, dimensions.dims, tracer, dimensions)
+        )
         other_answers.waive(trace, answers, functools.partial(_retrace, tracer, recipe))
         other_answers.refuse_clocks(trace, answers, functools.partial(_retrace, tracer, recipe))
         conditions = conditions_down_to_one(tracer, trace, dimensions, answers)

@@ -16,6 +16,7 @@ from stepgraph._compat.graphs import set_arguments
 from .builtin import bind
 from .inference import Inference
 from .nodes import Role, info, is_bind, operand, tensor_type
+from .parallel.mesh import EXPERT
 from .parallel.placement import OnRank
 from .records import from_records, to_records
 from .remarks import Remark
@@ -181,9 +182,9 @@ class Body:
         found = (v for v in self.variables.values() if v.kind is Kind.PARAMETER)
         return {variable.name: variable for variable in found if variable.in_graph}
 
-    def on_one_rank(self) -> set[str]:
-        """The variables that only one rank of an axis holds, as an expert's are."""
-        return {name for name, v in self.variables.items() if v.placements.find(OnRank)}
+    def dealt_out(self) -> set[str]:
+        """The experts' variables, of which each rank of a group holds its own."""
+        return {name for name, v in self.variables.items() if v.split_axis == EXPERT}
 
     def logical_names(self, names: Iterable[str]) -> list[str]:
         """All that these names of the graph stand for, on one rank or another."""

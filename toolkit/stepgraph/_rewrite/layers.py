@@ -18,7 +18,7 @@ _UNFUSED = {
     "cross_entropy": "loss",
     "nll_loss": "loss",
     "nll_loss_nd": "loss",
-    "moe_combine": "experts",
+    **dict.fromkeys(("moe_combine", "sum_choices", "grouped_matmul"), "experts"),
     **dict.fromkeys(("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div"), "loss"),
     **dict.fromkeys(("binary_cross_entropy", "binary_cross_entropy_with_logits"), "loss"),
 }

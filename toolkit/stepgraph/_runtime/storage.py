@@ -11,6 +11,7 @@ from torch import Tensor
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
 from stepgraph._ir.parallel import collectives
+from stepgraph._ir.parallel.mesh import EXPERT
 from stepgraph._ir.parallel.placement import REPLICATED, FlatShard, OnRank, Shard
 from stepgraph._ir.state.encodings import ENCODINGS, Packed, unpacked
 from stepgraph._ir.state.variables import (
@@ -161,8 +162,8 @@ class Storage:
     def whole_gradient(self, name: str, part: Tensor) -> Tensor:
         """Like `whole_of`. An expert's is a sum over its group of ranks, and becomes the mean."""
         whole = self.whole_of(name, part)
-        if axis := self.placements.get(name, REPLICATED).axis_of(OnRank):
-            return whole.to(at_least_fp32(whole.dtype)) / self.context.mesh.size(axis)
+        if self.placements.get(name, REPLICATED).axis_of(Shard, OnRank) == EXPERT:
+            return whole.to(at_least_fp32(whole.dtype)) / self.context.mesh.size(EXPERT)
         return whole
 
     def _allocate_flat(self, buffer: FlatBuffer) -> None:

@@ -50,10 +50,14 @@ def checked_attention(
 
 
 class SameChoices(TorchDispatchMode):
-    """The first run under it leads. Later ones choose as it did where they are `near` it."""
+    """The first run under it leads. Later ones choose as it did where they are `near` it.
 
-    def __init__(self, device: torch.device, near: float) -> None:
+    If the runs hold the same rows in other orders, dropout must draw `by_columns`.
+    """
+
+    def __init__(self, device: torch.device, near: float, by_columns: bool = False) -> None:
         super().__init__()
+        self._by_columns = by_columns
         self.leads, self._device, self._near = True, device, near
         self._chosen_from: dict[Hashable, list[list[Tensor]]] = defaultdict(list)
 
@@ -79,6 +83,13 @@ class SameChoices(TorchDispatchMode):
         """The numbers depend only on the seed, and on each element's index."""
         for generator in (torch.default_generator, *torch.cuda.default_generators):
             generator.manual_seed(generator.initial_seed())
+        if (
+            self._by_columns
+            and op in (aten.bernoulli.p, aten.bernoulli_.float)
+            and args[0].dim() > 1
+        ):
+            row = self._draw(op, (args[0].new_empty(args[0].shape[-1]), *args[1:]), kwargs)
+            return (args[0] if is_mutable(op) else torch.empty_like(args[0])).copy_(row)
         given = tensors_in(args)
         if op.namespace != "aten" or len(given) > 2:  # a whole layer, such as cuDNN's LSTM
             return op(*args, **kwargs)

@@ -19,6 +19,7 @@ from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.evaluation import plain_torch
 from stepgraph._ir.nodes import info
 from stepgraph._ir.sizes import Size
+from stepgraph._mixtures.regions import draws_of_experts
 
 from ..tracer import layers
 from ..tracer.conversion import Converted
@@ -129,7 +130,8 @@ class Check:
     def _call(self, sizes: Sizes, earlier: Sequence[Sizes], look: _Look) -> None:
         closely, boundaries = look is not _Look.BITS, look is _Look.MODULES
         sides, rounding, feeds = self._sides, self._rounding, resized(self._body, sizes)
-        same_choices = SameChoices(self._device, near=max(0.01, 32 * rounding.negligible))
+        near, has_experts = max(0.01, 32 * rounding.negligible), draws_of_experts(self._body)
+        same_choices = SameChoices(self._device, near, by_columns=bool(has_experts))
         for generator in generator_states() if closely else ():
             generator.manual_seed(0x5EED + len(earlier))
         state, drawn = sides.written_state(), generator_states()

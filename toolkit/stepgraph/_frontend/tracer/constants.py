@@ -38,7 +38,8 @@ def known_answer(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any])
     with recorder:
         flag = truth_asked(op, args, kwargs)
     if flag is not None and not _is_known(recorder, flag, fixing_sizes=False):
-        return decide(recorder, flag)
+        answer = recorder.selections.idle.on_flag(recorder.read(flag))
+        return decide(recorder, flag) if answer is None else answer
     asked = tensors_in(args[1:] if op is aten.index.Tensor else args)
     masks = [x for x in asked if x.dtype in (torch.bool, torch.uint8)]
     if not all(_is_known(recorder, x, fixing_sizes=True) for x in masks or asked):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_aggregate
+from torch.fx.node import map_aggregate, map_arg
 
 from stepgraph._ir.body import Body, Table
 from stepgraph._ir.nodes import Info, info, is_item, operand
@@ -18,6 +18,8 @@ from stepgraph._ir.ordering import ancestors
 from stepgraph._ir.state.initializers import Missing
 from stepgraph._ir.state.variables import Kind
 from stepgraph._ir.verifier import verified
+from stepgraph._mixtures.loops import Coordinate
+from stepgraph._mixtures.regroup import may_have_mixtures, regroup, regroup_loops
 from stepgraph._rewrite.draft import Draft
 
 from .dimensions import Dimensions
@@ -81,7 +83,25 @@ def convert(trace: Trace, state: Sequence[Held], dimensions: Dimensions) -> Conv
             draft.body.modules[call] = about.site or about.name
         if at in nodes and nodes[at].op != "placeholder":
             boundaries.setdefault(info(nodes[at]).site, []).append((path, side, calls[path, side]))
-    return Converted(verified(draft.body), {n: held for held, n in names.items()}, boundaries)
+    body = _regrouped(verified(draft.body, in_place=True), trace, nodes)
+    return Converted(body, {n: held for held, n in names.items()}, boundaries)
+
+
+def _regrouped(body: Body, trace: Trace, nodes: Mapping[Node, Node]) -> Body:
+    """With its mixtures of experts at sparse cost."""
+    coordinates = {
+        nodes[index]: Coordinate(nodes[mask], dim)
+        for index, (mask, dim) in trace.coordinates.items()
+        if index in nodes
+    }
+    kept = (put for put in trace.puts if nodes.keys() >= {*put[:3], *put.indices})
+    puts: Any = [map_arg(put, nodes.__getitem__) for put in kept]
+    if len(puts) < 2 and not may_have_mixtures(body):
+        return body
+    draft = Draft(body, take_graph=True)
+    regroup_loops(draft, coordinates, puts)
+    regroup(draft)
+    return verified(draft.body)
 
 
 def _declare(body: Body, state: Sequence[Held], read: list[Held], trace: Trace) -> dict[Held, str]:

@@ -9,7 +9,7 @@ import secrets
 import sys
 import traceback
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NoReturn
@@ -31,6 +31,7 @@ from .constants import contents, depends_on_data
 from .fakes import CPU, as_number, is_number, same_shape, tensors_in
 from .ops import derivatives, functions, sequences
 from .ops.functions import HOOK_FIX
+from .ops.idle_experts import is_count
 from .python import clocks
 from .python.effects import ENTROPY, Surroundings
 from .python.places import DRAW_FIX
@@ -131,9 +132,9 @@ class _Patches(TorchPatches):
         if is_unseeded and _draws_for_model(frame):
             self._recorder.refused = self._recorder.refused or refusal(_DRAWS_ENTROPY, DRAW_FIX)
 
-    def on_truth(self, asker: FrameType, question: Any, answer: bool) -> None:
-        if is_users(asker.f_code.co_filename):
-            self._recorder.selections.on_question(question, answer)
+    def on_truth(self, asker: FrameType, question: Any, ask: Callable[[], bool]) -> bool:
+        is_models = is_users(asker.f_code.co_filename)
+        return self._recorder.selections.on_question(question, ask) if is_models else ask()
 
     def on_reading(self, asker: FrameType, value: Any) -> bool:
         """What has come of a clock's reading is about to become an ordinary value."""
@@ -275,6 +276,14 @@ class _Methods(TorchFunctionMode):
             with recorder.working():
                 is_leaf = recorder.is_leaf(args[0])
             return is_leaf if func.__self__ is IS_LEAF else None if is_leaf else _GradFn(recorder)
+        if name in ("split", "split_with_sizes") and _splits_by_data(args, kwargs):
+            return recorder.selections.split(*args[:2])
+        if name == "item" and is_fake(args[0]):
+            with recorder.working():
+                if is_count(recorder.read(args[0])):  # a loop asks if it is zero, or splits by it
+                    return args[0]
+        if name == "__format__" and is_fake(args[0]) and not depends_on_data(recorder, args[0]):
+            return format(args[0].item(), *args[1:]) if not args[0].dim() else func(*args)
         if name in ("tolist", "numpy", "__array__"):
             with recorder.working():
                 real = contents(recorder, args[0])
@@ -355,3 +364,8 @@ class _GradFn:
 def _is_one_integer(args: Any, kwargs: dict[str, Any]) -> bool:
     """`torch.tensor(x.shape[0])` would fix that size."""
     return bool(args) and type(args[0]) in (int, torch.SymInt) and not kwargs.get("requires_grad")
+
+
+def _splits_by_data(args: Any, kwargs: dict[str, Any]) -> bool:
+    sizes = args[1] if args[1:] and isinstance(args[1], list | tuple) else [None]
+    return all(map(torch.is_tensor, sizes)) and kwargs.get("dim", (*args, 0)[2]) == 0

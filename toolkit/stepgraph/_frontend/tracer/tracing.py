@@ -23,6 +23,7 @@ from stepgraph._ir.op import is_random
 from stepgraph._ir.ordering import ancestors, reachable
 from stepgraph._ir.state.host_random import random_state, set_random_state
 from stepgraph._ir.state.variables import Kind
+from stepgraph._mixtures.loops import Coordinate, PutBack
 
 from . import layers, unchecked_writes
 from .branches import Drawn
@@ -55,6 +56,9 @@ class Trace:
     named_devices: set[torch.device] = field(default_factory=set)
     nodes: list[Node] = field(default_factory=list)
     draws: dict[CheckKey, Drawn] = field(default_factory=dict)
+    coordinates: dict[Node, Coordinate] = field(default_factory=dict)  # of selections
+    puts: list[PutBack] = field(default_factory=list)
+    skips: dict[str, int] = field(default_factory=dict)  # see idle_experts.py
     # These come from calling the model twice.
     digest: dict[object, str] = field(default_factory=dict)  # equal if they compute the same
     kept_sizes: dict[str, list[Any]] = field(default_factory=dict)  # in what the first call left
@@ -149,6 +153,9 @@ class Tracer:
             trace.writes = self._writes(recorder)
         trace.state, trace.draws = dict(recorder.inputs), recorder.draws
         trace.nodes = recorder.recording.nodes[recorder.first :]
+        selections = recorder.selections
+        trace.coordinates, trace.puts = selections.coordinates, selections.puts
+        trace.skips = selections.idle.asked
         return trace
 
     def _check_feed_names(self, inputs: Mapping[str, Tensor]) -> None:

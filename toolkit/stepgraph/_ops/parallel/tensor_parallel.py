@@ -54,15 +54,18 @@ def _summed(mesh: Mesh) -> Map:
 
 
 def own_part(
-    whole: Tensor, mesh: Mesh, dim: int, block: int, sections: Sequence[int] = ()
+    whole: Tensor,
+    mesh: Mesh,
+    dim: int,
+    block: int,
+    sections: Sequence[int] = (),
+    axis: str = TENSOR,
 ) -> Tensor:
-    return Shard(dim, block, None, tuple(sections)).part(
-        whole, mesh.rank(TENSOR), mesh.size(TENSOR)
-    )
+    return Shard(dim, block, None, tuple(sections)).part(whole, mesh.rank(axis), mesh.size(axis))
 
 
-def _joined(part: Tensor, mesh: Mesh, shard: Shard) -> Tensor:
-    return shard.whole(collectives.all_gather(part, mesh, TENSOR)).contiguous()
+def _joined(part: Tensor, mesh: Mesh, shard: Shard, axis: str) -> Tensor:
+    return shard.whole(collectives.all_gather(part, mesh, axis)).contiguous()
 
 
 @op()
@@ -80,27 +83,38 @@ def leave_region(context: Context, term: Tensor, bias: Tensor | None = None) -> 
 
 @op()
 def take_part(
-    context: Context, whole: Tensor, dim: int, block: int, sections: Sequence[int] = ()
+    context: Context,
+    whole: Tensor,
+    dim: int,
+    block: int,
+    sections: Sequence[int] = (),
+    axis: str = TENSOR,
 ) -> Tensor:
     mesh, shard = context.mesh, Shard(dim, block, whole.shape[dim], tuple(sections))
     return crossing(
         whole,
-        lambda x: own_part(x, mesh, dim, block, sections).clone(
+        lambda x: own_part(x, mesh, dim, block, sections, axis).clone(
             memory_format=torch.contiguous_format
         ),
-        lambda cotangent: _joined(cotangent, mesh, shard),
+        lambda cotangent: _joined(cotangent, mesh, shard, axis),
     )
 
 
 @op()
 def join_parts(
-    context: Context, part: Tensor, dim: int, block: int, length: int, sections: Sequence[int] = ()
+    context: Context,
+    part: Tensor,
+    dim: int,
+    block: int,
+    length: int,
+    sections: Sequence[int] = (),
+    axis: str = TENSOR,
 ) -> Tensor:
     mesh = context.mesh
     return crossing(
         part,
-        lambda x: _joined(x, mesh, Shard(dim, block, length, tuple(sections))),
-        lambda cotangent: own_part(cotangent, mesh, dim, block, sections),
+        lambda x: _joined(x, mesh, Shard(dim, block, length, tuple(sections)), axis),
+        lambda cotangent: own_part(cotangent, mesh, dim, block, sections, axis),
     )
 
 

@@ -45,7 +45,7 @@ class GatherWholeTensors(MeshPass):
         axes = [axis for axis in _FIXES if axis in body.axes]
         if not (axes and body.trains()):
             return ""
-        joined = _Cuts(body).follow() if TENSOR in axes else 0
+        joined = sum(_Cuts(body, axis).follow() for axis in axes)
         for axis in axes:
             _check_destinations(body, axis)
         return f"{joined} tensors" if joined else ""
@@ -54,9 +54,10 @@ class GatherWholeTensors(MeshPass):
 class _Cuts:
     """Follows the split tensors through the ops after the backward."""
 
-    def __init__(self, body: Body) -> None:
-        self._graph = body.graph
-        self._origins = dict(_sources(body, TENSOR))  # the variable that each part comes from
+    def __init__(self, body: Body, axis: str) -> None:
+        self._graph, self._axis = body.graph, axis
+        # The variable that each part comes from.
+        self._origins = {n: v for n, v in _sources(body, axis) if v.placements.find(Shard)}
         self._moved: set[Node] = set()  # parts whose cut no longer lies as their variable's does
         self._joined = 0
         self._drawn = descendants(n for n in body.graph.nodes if _is_late(n) and is_random(n))
@@ -76,6 +77,8 @@ class _Cuts:
         in_place = self._moved.isdisjoint(parts)
         if not is_torch_op(target) or self._is_elementwise(node):
             in_place &= rank in (None, len(variable.whole_shape))
+        elif in_place and split.dim == 0 and _works_on_each_matrix(node, parts):
+            pass
         elif target.is_view:
             in_place &= found == value_type(parts[0]) and op_name(target) in ("reshape", "view")
         elif in_place and rank == 0:
@@ -86,7 +89,7 @@ class _Cuts:
         elif in_place and _works_beside(node, split.dim):
             in_place = rank == len(variable.whole_shape)
         else:
-            raise _refusal(f"{describe(node)} would work on only a part of", variable, TENSOR)
+            raise _refusal(f"{describe(node)} would work on only a part of", variable, self._axis)
         self._origins[node] = variable
         if not in_place:
             self._moved.add(node)
@@ -107,7 +110,7 @@ class _Cuts:
             shape[split.dim] = split.length
             with self._graph.inserting_before(reader):
                 cut = split.dim, split.block, split.length, split.sections
-                whole = self._emit(join_parts, part, *cut)
+                whole = self._emit(join_parts, part, *cut, self._axis)
             whole.meta.update(reader.meta, type=TensorType(tensor_type(part).dtype, tuple(shape)))
             reader.replace_input_with(part, whole)
             self._joined += 1
@@ -117,7 +120,7 @@ class _Cuts:
         assert split
         self._join(draw, parts)
         with self._graph.inserting_after(draw):
-            part = self._emit(take_part, draw, split.dim, split.block, split.sections)
+            part = self._emit(take_part, draw, split.dim, split.block, split.sections, self._axis)
         part.meta.update(draw.meta)
         draw.replace_all_uses_with(part, lambda user: user is not part)
         draw.meta["type"] = value_type(draw.all_input_nodes[0])
@@ -132,6 +135,18 @@ def _works_beside(node: Node, cut: int) -> bool:
     dims, (source, *others) = arguments(node).get("dim"), node.all_input_nodes
     named = [dims] if isinstance(dims, int) else dims or [cut]
     return not others and all(dim % len(tensor_type(source).shape) != cut for dim in named)
+
+
+def _works_on_each_matrix(node: Node, parts: list[Node]) -> bool:
+    """Of stacks, such as those of experts."""
+    name = op_name(node.target)
+    if parts != node.all_input_nodes or any(len(tensor_type(x).shape) != 3 for x in parts):
+        return False
+    swaps = name == "transpose" and {dim % 3 for dim in list(arguments(node).values())[1:]} == {
+        1,
+        2,
+    }
+    return swaps or name in ("mT", "bmm", "baddbmm", "matmul")
 
 
 def _check_destinations(body: Body, axis: str) -> None:

@@ -22,6 +22,7 @@ from stepgraph._ir.nodes import tensor_type
 from stepgraph._ir.parallel.mesh import EXPERT, TENSOR, WORLD, Mesh
 from stepgraph._ir.sizes import Dims, Size
 from stepgraph._lowering.schedule import Blocks, Schedule
+from stepgraph._ops.experts.parallel import gather_tokens
 from stepgraph._ops.moe.expert_parallel import send_tokens
 from stepgraph._ops.parallel.varying import joins_data_ranks
 from stepgraph._runtime.randomness import derived_seed
@@ -69,7 +70,7 @@ class CollectiveCheck:
         self._firsts = [(0, at.peers(*model_axes)[0], at.peers(*tensor_axis)[0]) for at in places]
         self._peers: dict[Schedule, list[int]] = {}
         self._counted = list(body.size_limits())
-        sent = body.graph.find_nodes(op="call_function", target=send_tokens)
+        sent = [node for node in body.graph.nodes if node.target in (send_tokens, gather_tokens)]
         self._sizes = [s for node in sent for s in tensor_type(node).shape if isinstance(s, Size)]
 
     def before_run(
@@ -207,7 +208,7 @@ def _check_run(a: _Request, b: _Request) -> None:
         )
     if a.capacities != b.capacities:
         raise StepgraphError(
-            f"The experts' capacities are {a.capacities} on rank {a.rank}, but {b.capacities} on "
+            f"The experts' rows are {a.capacities} on rank {a.rank}, but {b.capacities} on "
             f"rank {b.rank}.",
             "under ExpertParallel, give all ranks batches of one size: pad the shorter ones",
         )

@@ -52,7 +52,7 @@ def rewrite(rows: Selections, op: Any, args: Any, kwargs: dict[str, Any], given:
     if name in _LOSSES and given["reduction"] != _NONE:
         return _loss(rows, op, given)
     if name in ("index_put", "index_add"):
-        return _put_back(rows, given)
+        return put_back(rows, given)
     is_reduction = name in (_NEUTRAL | _EXTREMES) and "other" not in given
     if is_reduction and (across := sorted({*rows.dims(x.shape)} & _dims_of(x, given))):
         if name in _EXTREMES and not x.is_floating_point():
@@ -67,6 +67,8 @@ def rewrite(rows: Selections, op: Any, args: Any, kwargs: dict[str, Any], given:
         flags = rows.chosen(x, _dims_of(x, given))
         y = op(torch.where(flags, x, -math.inf), *args[1:], **kwargs)
         return torch.where(flags, y, y.narrow(given["dim"], 0, 1))
+    if name == "addmm" and not rows.involves((x, args[1].shape[-1], args[2])):
+        return op(*args, **kwargs)
     if name in ("matmul", "mm", "bmm"):
         if rows.involves(x.shape[-1]):
             x = torch.where(rows.chosen(x, [x.dim() - 1]), x, 0)
@@ -120,18 +122,32 @@ def _loss(rows: Selections, op: Any, given: Given) -> Any:
     return total / rows.real(each.numel()) if given["reduction"] == _MEAN else total
 
 
-def _put_back(rows: Selections, given: Given) -> Any:
+def put_back(rows: Selections, given: Given) -> Any:
     """`x[mask] = values`, and its kin. The copies go to a spare row, which is then dropped."""
     x = given["self"]
     if "index" in given:
         dim, source = given["dim"] % x.dim(), given["source"]
-        source = torch.where(rows.chosen(source, [dim]), source, 0)
-        return x.index_add(dim, given["index"], source, alpha=given["alpha"])
+        index, alpha = given["index"], given["alpha"]
+
+        def add() -> Any:
+            kept = torch.where(rows.chosen(source, [dim]), source, 0)
+            return x.index_add(dim, index, kept, alpha=alpha)
+
+        return rows.put_back(x, [index], source, True, add) if (dim, alpha) == (0, 1) else add()
     indices = rows.without_masks(given["indices"])
     dim = next(dim for dim, index in enumerate(indices) if index is not None)
     index, size = indices[dim], x.shape[dim]
     if index is None or rows.involves(size) or not rows.dims(index.shape):
         return NotImplemented
-    indices[dim] = torch.where(rows.chosen(index), index % size, size)
-    spare = torch.cat([x, x.narrow(dim, 0, 1)], dim)
-    return aten.index_put(spare, indices, given["values"], given["accumulate"]).narrow(dim, 0, size)
+    values, adds = given["values"], given["accumulate"]
+
+    def put() -> Any:
+        moved = [
+            *indices[:dim],
+            torch.where(rows.chosen(index), index % size, size),
+            *indices[dim + 1 :],
+        ]
+        spare = torch.cat([x, x.narrow(dim, 0, 1)], dim)
+        return aten.index_put(spare, moved, values, adds).narrow(dim, 0, size)
+
+    return rows.put_back(x, indices, values, adds, put)

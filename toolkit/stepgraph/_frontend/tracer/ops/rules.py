@@ -25,6 +25,7 @@ from stepgraph._frontend.tracer.python.source import refusal
 from stepgraph._frontend.tracer.recording import facts
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.op import op_name
+from stepgraph._ops.experts import grouped_matmul
 
 from . import functions, sequences
 from .mutation import run_functionally
@@ -159,6 +160,8 @@ def _as_strided(recorder: Recorder, op: OpOverload, x: Tensor, shape: Any, *layo
 
 @_rule("as_strided_", "resize_", "resize_as_", "set_")
 def _raw_memory(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    if op is aten.set_.source_Tensor and recorder.value(args[0]) is recorder.value(args[1]):
+        return args[0]  # as `register_parametrization` does
     raise refusal(
         f"calls {op_name(op)}, which depends on how a tensor lies in memory; passes change that",
         "use reshape, unfold, indexing or a new tensor instead",
@@ -363,13 +366,9 @@ def _dense_gradient(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: An
 def _grouped_mm(
     recorder: Recorder, op: OpOverload, x: Tensor, weights: Tensor, ends: Any = None, *rest: Any
 ) -> Any:
-    """Row i times the matrix of the group that it lies in. All groups multiply all rows."""
     if x.dim() != 2 or weights.dim() != 3 or any(option is not None for option in rest):
         return NotImplemented
-    passed = torch.arange(x.shape[0]).unsqueeze(0) >= ends.unsqueeze(1)
-    mine = passed.sum(0) == torch.arange(weights.shape[0]).unsqueeze(1)
-    rows = torch.where(mine.unsqueeze(2), x, 0)
-    return rows.transpose(0, 1).flatten(1) @ weights.flatten(0, 1)
+    return _plainly(recorder, grouped_matmul, x, weights, ends)
 
 
 def _plainly(recorder: Recorder, op: Any, *args: Any) -> Tensor:

@@ -7,7 +7,7 @@ Ops that work row by row stay as they are. Those that combine rows are made to l
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -19,15 +19,19 @@ from torch.fx import Node
 
 from stepgraph._compat.dispatch import by_name
 from stepgraph._compat.fakes import expression_of, guards_of
-from stepgraph._compat.recording import unified
+from stepgraph._compat.recording import example_of, unified
 from stepgraph._frontend.tracer.branches import on_example, without_value
 from stepgraph._frontend.tracer.fakes import spelling
+from stepgraph._frontend.tracer.python.questions import Question
 from stepgraph._frontend.tracer.python.source import current_line, current_place, refusal
+from stepgraph._frontend.tracer.recording import facts, result_of
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.op import op_name
 from stepgraph._ir.symbolic import SYMBOLIC, to_size
+from stepgraph._mixtures.loops import Coordinate, PutBack
+from stepgraph._mixtures.values import beneath, name_of
 
-from . import padded_ops
+from . import idle_experts, padded_ops
 
 if TYPE_CHECKING:
     from stepgraph._frontend.tracer.recorder import Recorder
@@ -40,17 +44,19 @@ class _Selection:
     count: Tensor
     positions: Tensor  # in the flattened mask
     place: str
+    mask: Node
 
 
 class Selections:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._made: dict[Any, _Selection] = {}  # by its symbol
-        self._of_mask: dict[Node, _Selection] = {}
         self._rewriting = False
+        self._turns: dict[Hashable, Any] = {}  # the size of the selections at each place
+        self.forget()
 
     def select(self, op: Any, args: Any) -> Any:
         """The result of an op that chooses by a mask; NotImplemented for any other."""
+        self._check_turn(*args)
         with self._rewrite():
             if op is aten.index.Tensor:
                 return op(args[0], self.without_masks(args[1]))
@@ -59,6 +65,11 @@ class Selections:
                 return x.flatten()[self._selection(mask).positions]
             if op in (aten.nonzero.default, aten.argwhere.default):
                 return torch.stack(self._indices(args[0]), 1)
+            experts = idle_experts.experts_of(self._recorder.read(args[0]))
+            if experts and op is aten.bincount.default and args[1:] == (None, experts):
+                return idle_experts.counts(args[0], experts)
+            if experts and op is aten._unique2.default and not any(args[2:]):
+                return self._indices(idle_experts.counts(args[0], experts))[0], None, None
             is_tuple = op in (aten.where.default, aten.nonzero_numpy.default)
             return self._indices(args[0]) if is_tuple else NotImplemented
 
@@ -71,9 +82,25 @@ class Selections:
 
     def record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """What stands in for an op on chosen rows; NotImplemented if it may stay as it is."""
-        if self._rewriting or not (self._made and self.involves((args, tuple(kwargs.values())))):
+        if self._rewriting or not self._made:
             return NotImplemented
+        is_indexed = op is aten.index.Tensor and len(args[1]) == 1 and not self.involves(args[0])
+        if (
+            is_indexed
+            and (turn := idle_experts.literal(self._recorder.read(args[1][0]))) is not None
+        ):
+            with self._rewrite():
+                return args[0][turn][(None,) * args[1][0].dim()].clone()
+        if not self.involves((args, tuple(kwargs.values()))):
+            return NotImplemented
+        self._check_turn(*args, *kwargs.values())
         with self._rewrite():
+            is_joined = op is aten.cat.default and args[1:] in ((), (0,))
+            if is_joined and (whole := self._joined(args[0])) is not NotImplemented:
+                return whole
+            is_iterated = op is aten.unbind.int and args[1:] in ((), (0,))
+            if is_iterated and (numbers := self.numbers(args[0])) is not None:
+                return [torch.full(args[0].shape[1:], number) for number in numbers]
             given = by_name(op, args, kwargs) if hasattr(op, "overloadpacket") else {}
             result = padded_ops.rewrite(self, op, args, kwargs, given)
         if result is NotImplemented and not padded_ops.is_row_wise(
@@ -103,10 +130,16 @@ class Selections:
             found = found & flags.reshape(-1, *[1] * (x.dim() - 1 - dim))
         return found
 
-    def on_question(self, question: Any, answer: bool) -> None:
-        """The model has compared sizes in Python."""
-        if self._made and not question.free_symbols.isdisjoint(self._made):
+    def on_question(self, question: Any, ask: Callable[[], bool]) -> bool:
+        """The model compares sizes in Python."""
+        symbols = question.free_symbols & self._made.keys()
+        for symbol in symbols:
+            if (answer := self.idle.on_size(question, symbol, self._made[symbol].mask)) is not None:
+                return answer
+        answer = ask()
+        if symbols:
             self._require(question, answer, current_place())
+        return answer
 
     def on_number(self, expression: Any) -> None:
         """Something needs a size as a Python number."""
@@ -124,7 +157,65 @@ class Selections:
                 self._require(guard, True, self._made[symbols[0]].place)
 
     def forget(self) -> None:
-        self._made, self._of_mask = {}, {}
+        self._made: dict[Any, _Selection] = {}  # by its symbol
+        self._of_mask: dict[Hashable, dict[Hashable, _Selection]] = {}  # and of its shape
+        self._shared: dict[Any, int] = {}  # when each of those symbols' latest turn began
+        # What a loop over experts is recognized by.
+        self.coordinates: dict[Node, Coordinate] = {}
+        self.puts: list[PutBack] = []
+        self._splits: dict[Hashable, list[Tensor]] = {}  # their masks, by their sizes
+        self.idle = idle_experts.IdleExperts(self._recorder)
+
+    def put_back(self, x: Tensor, indices: Any, rows: Tensor, adds: bool, put: Any) -> Any:
+        """`put()`, which writes rows at these indices of the first dimensions of `x`."""
+        read = self._recorder.read
+        places = [self._coordinate(index) for index in indices if index is not None]
+        if not (places and places[0]) or len(places) < len(indices):
+            return put()
+        if not self.idle.puts_back(places[0].mask):
+            return x.clone()
+        result = put()
+        self.puts.append(
+            PutBack(read(result), read(x), read(rows), tuple(map(read, indices)), adds)
+        )
+        return result
+
+    def split(self, x: Tensor, counts: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Its rows in runs of these sizes, which are data."""
+        recorder, place = self._recorder, current_place()
+        with self._rewrite():
+            ends = torch.stack(list(counts)).cumsum(0)
+            runs = (torch.arange(x.shape[0]).unsqueeze(1) >= ends).sum(1)
+            masks = [runs == number for number in range(len(counts))]
+            parts = tuple(x[self._indices(mask)[0]] for mask in masks)
+            message = f"The sizes by which the model splits at {place} do not add up to the rows."
+            holds = recorder.read(ends[-1] == x.shape[0])
+            recorder.checks[recorder.next_check(place)] = holds, message
+        self._splits[tuple(spelling(part.shape[0]) for part in parts)] = masks
+        return parts
+
+    def _joined(self, parts: Sequence[Tensor]) -> Any:
+        """The inverse of `split`; NotImplemented for other parts."""
+        if not (masks := self._splits.get(tuple(spelling(part.shape[0]) for part in parts))):
+            return NotImplemented
+        whole = parts[0].new_zeros(masks[0].shape[0], *parts[0].shape[1:])
+        for mask, part in zip(masks, parts, strict=True):
+            given = {"self": whole, "indices": [mask], "values": part, "accumulate": False}
+            whole = padded_ops.put_back(self, given)
+        return whole
+
+    def numbers(self, x: Tensor) -> list[int] | None:
+        """Its elements, if they are the numbers of the experts that have tokens."""
+        found = self._coordinate(x)
+        is_vector = found and len(result_of(found.mask).shape) == 1 and self.involves(x.shape[:1])
+        return self.idle.hit(found.mask) if found and is_vector else None
+
+    def _coordinate(self, index: Tensor) -> Coordinate | None:
+        """Of one of the indices that it is made of."""
+        node = beneath(self._recorder.read(index), "select", "detach")
+        node = beneath(node.args[0], "detach") if name_of(node) == "getitem" else node  # type: ignore[arg-type]
+        node = beneath(node, "unbind", "detach")
+        return self.coordinates.get(node.all_input_nodes[0] if name_of(node) == "stack" else node)
 
     def refusal(self, what: str, line: str | None = None) -> StepgraphError:
         places = ", ".join(dict.fromkeys(selection.place for selection in self._made.values()))
@@ -145,33 +236,71 @@ class Selections:
             self._rewriting = outer
 
     def _indices(self, mask: Tensor) -> list[Tensor]:
-        rest, found = self._selection(mask).positions, []
+        selection = self._selection(mask)
+        rest, found = selection.positions, []
         for size in reversed(mask.shape[1:]):
             found.append(rest % size)
             rest = rest // size
-        return [rest, *reversed(found)]
+        read, indices = self._recorder.read, [rest, *reversed(found)]
+        self.coordinates |= {
+            read(x): Coordinate(selection.mask, dim) for dim, x in enumerate(indices)
+        }
+        return indices
 
     def _selection(self, mask: Tensor) -> _Selection:
-        recorder = self._recorder
-        if (node := recorder.read(mask)) not in self._of_mask:
+        node = self._recorder.read(mask)
+        alike = self._of_mask.setdefault(idle_experts.identity(node), {})
+        for earlier in alike.values():
+            self._check_turn(earlier.positions)
+        if (shape := tuple(map(spelling, mask.shape))) not in alike:
             flags = (mask if mask.dtype == torch.bool else mask != 0) & self.chosen(mask)
-            count, bound = flags.sum(), flags.numel()
-            # torch takes a size of 0 or 1 for a constant.
-            counted = recorder.read(count)
-            example = 0 if without_value(recorder, counted) else int(on_example(recorder, counted))
-            size = recorder.fakes.count(max(example, 2))
+            count, sizes = flags.sum(), (each.positions.shape[0] for each in alike.values())
+            size = next(sizes) if alike else self._new_size(node, count, flags.numel())
             rows = torch.arange(size)
             order = torch.argsort((~flags).flatten().to(torch.uint8), stable=True)
             positions = order[torch.where(rows < count, rows, 0)]
-            symbol = expression_of(size)
-            self._made[symbol] = self._of_mask[node] = _Selection(count, positions, current_place())
-            bounds = recorder.fakes.bounds
-            bounds[symbol] = sympy.sympify(spelling(bound)).xreplace(bounds)
-        return self._of_mask[node]
+            alike[shape] = _Selection(count, positions, current_place(), node)
+            self._made[expression_of(size)] = next(iter(alike.values()))
+        return alike[shape]
 
-    def _evaluated(self, expression: Any) -> Any:
-        values = {**self._recorder.fakes.symbols, **{s: x.count for s, x in self._made.items()}}
+    def _new_size(self, mask: Node, count: Tensor, bound: Any) -> Any:
+        recorder, key = self._recorder, (current_place(), spelling(bound))
+        is_turn = idle_experts.support(mask) and idle_experts.is_routing(mask)
+        if not is_turn or key not in self._turns:
+            counted = recorder.read(count)
+            example = 0 if without_value(recorder, counted) else int(on_example(recorder, counted))
+            size = recorder.fakes.count(max(example, 2))  # torch takes 0 and 1 for constants
+            self._turns[key] = size
+        elif not recorder.answers.is_first(Question.TURNS):
+            size = recorder.fakes.count(example_of(self._turns[key]))
+        elif expression_of(size := self._turns[key]) in self._made:
+            self._shared[expression_of(size)] = recorder.recording.mark()
+        bounds = recorder.fakes.bounds
+        bounds[expression_of(size)] = sympy.sympify(spelling(bound)).xreplace(bounds)
+        return size
+
+    def _check_turn(self, *arguments: Any) -> None:
+        """The turns of a loop over experts share one symbol, which makes tracing many times faster.
+        So they must keep to their own rows, and not compute with the symbol."""
+        for x in arguments if self._shared else ():
+            if isinstance(x, list | tuple):
+                self._check_turn(*filter(torch.is_tensor, x))
+            sizes = x.shape if isinstance(x, Tensor) else [x]
+            found = [expression_of(size) if isinstance(size, SYMBOLIC) else size for size in sizes]
+            symbols = {s for size in found for s in getattr(size, "free_symbols", ())}
+            for symbol in symbols & self._shared.keys():
+                at = facts(self._recorder.value(x).node).position if isinstance(x, Tensor) else 0
+                if at < self._shared[symbol]:
+                    raise self.refusal("mixes the turns of a loop, in which a size")
+
+    def _evaluated(self, expression: Any, *, offset: int = 0) -> Any:
+        """A Size's symbols are positive, so a question about a count of 0 needs an `offset`."""
+        used = [(s, x.count) for s, x in self._made.items() if s in expression.free_symbols]
+        expression = expression.xreplace({symbol: symbol - offset for symbol, _ in used})
+        values = self._recorder.fakes.symbols | {s: x + offset if offset else x for s, x in used}
         size = to_size(expression, {symbol: str(symbol) for symbol in values})
+        if isinstance(size, bool):
+            return torch.full((), size)
         try:
             return size.evaluate({str(symbol): value for symbol, value in values.items()})
         except (StepgraphError, AssertionError):
@@ -179,7 +308,8 @@ class Selections:
 
     def _require(self, question: Any, answer: bool, place: str) -> None:
         with self._rewrite():
-            holds = self._evaluated(question) == answer
+            self._check_turn(question)
+            holds = self._evaluated(question, offset=1) == answer
             message = (
                 f"The number of rows that a mask selects does not fit what the model does at "
                 f"{place}; the program holds only the example's case."

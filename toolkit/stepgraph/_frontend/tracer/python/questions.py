@@ -32,6 +32,10 @@ DEVICE_QUESTIONS: dict[str, Callable[[torch.device], Any]] = {
 class Question(Enum):
     # Is a slice with a constant bound, as in x[:, -3:], shorter where the tensor is? At first, yes.
     SLICE = "slice"
+    # May the turns of a loop over experts share one size? At first, yes.
+    TURNS = "turns"
+    # Has this expert any tokens? At first, yes; and then the example says.
+    IDLE = "idle"
     # Which device is this tensor on? At first the model's, and then the CPU.
     DEVICE = "device"
     # Is this being compiled? The user's own code hears no, unless it then leaves torch's ops.
@@ -50,6 +54,7 @@ class Answers:
     decided: dict[CheckKey, bool] = field(default_factory=dict)  # the questions about data
     waived: set[CheckKey] = field(default_factory=set)  # those whose answer does not matter
     timed: dict[tuple[str, int], bool] = field(default_factory=dict)  # those about the clock
+    idle: str = ""  # see idle_experts.py
 
     def changing(self, *questions: Question) -> Answers | None:
         """With the second answer to the first of these that was asked, if there is one."""

@@ -1,0 +1,146 @@
+"""However a mixture is spelled, it exports at sparse cost, fuses, and follows eager."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import stepgraph as sg
+from stepgraph import passes as P
+from tests.support.experts import assert_follows_eager, fused
+from tests.support.spellings import (
+    LOOPS,
+    STACKED,
+    WIDTH,
+    Gated,
+    Mixture,
+    by_one_hot,
+    by_where,
+    call,
+    hard_batches,
+    routed,
+    spread,
+)
+
+SPELLINGS = LOOPS | STACKED
+IDLE = routed([3, 2, 0, 1], [2, 3, 1, 0], [3, 2, 1, 0])  # the example leaves two experts out
+
+
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_every_spelling_fuses(name):
+    model = Mixture(SPELLINGS[name])
+    program = sg.export(model, IDLE)
+    assert fused(program).op_counts()["expert_mlp"] == (2 if name == "by_slots" else 1)
+    for each in program, fused(program):
+        assert_follows_eager(each, model, hard_batches(), call)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["reference", "lowered"])
+def test_the_baseline_of_a_loop_costs_what_eager_does(backend):
+    model, batch = Mixture(by_where, experts=8), spread(32, 8)
+    program = sg.export(model, batch).apply(*P.training(P.Sgd(0.1), precision="fp32"))
+    with FlopCounterMode(display=False) as eager:
+        model(**batch).backward()
+    for each in program, program.baseline():
+        exe = sg.Executor(each, device="cpu", backend=backend)
+        exe.run(batch)
+        with FlopCounterMode(display=False) as ours:
+            exe.run(batch)
+        assert 0.9 < ours.get_total_flops() / eager.get_total_flops() < 1.1
+
+
+def normed():
+    return nn.Sequential(nn.Linear(WIDTH, 6), nn.LayerNorm(6), nn.Tanh(), nn.Linear(6, WIDTH))
+
+
+@pytest.mark.slow
+def test_other_experts_keep_grouped_matmuls():
+    model = Mixture(by_one_hot, normed)
+    for parameter in model.experts.parameters():
+        nn.init.normal_(parameter)
+    program = fused(sg.export(model, IDLE))
+    assert "expert_linear" in program.op_counts() and "expert_mlp" not in program.op_counts()
+    assert "not fused by FuseMoe: tanh in experts.0.2" in program.explain()
+    assert_follows_eager(program, model, hard_batches(), call, tol=1e-4)
+
+
+@pytest.mark.slow
+def test_unlike_experts_are_right_and_warn_of_their_cost():
+    widths = iter([4, 4, 6, 4])
+    model = Mixture(by_one_hot, lambda: Gated(next(widths)))
+    with pytest.warns(UserWarning, match="loop over experts at .*spellings.py.*is unlike"):
+        program = sg.export(model, IDLE)
+    assert_follows_eager(program, model, hard_batches(), call)
+
+
+def collected_first(m, x, scores, chosen):
+    places = [torch.where(chosen == number) for number in range(m.count)]
+    answers = [expert(x[token]) for expert, (token, _) in zip(m.experts, places, strict=True)]
+    y = torch.zeros_like(x)
+    for (token, slot), rows in zip(places, answers, strict=True):
+        y.index_add_(0, token, rows * scores[token, slot, None])
+    return y
+
+
+def with_statistics(m, x, scores, chosen):
+    y, sizes = torch.zeros_like(x), 0
+    for number, expert in enumerate(m.experts):
+        token, slot = torch.where(chosen == number)
+        y.index_add_(0, token, (rows := expert(x[token])) * scores[token, slot, None])
+        sizes = sizes + rows.square().sum() / (token.shape[0] + 1)
+    return y + sizes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spelling", [collected_first, with_statistics])
+def test_loops_whose_turns_reach_beyond_their_rows(spelling):
+    model = Mixture(spelling)
+    assert_follows_eager(fused(sg.export(model, IDLE)), model, hard_batches(), call)
+
+
+def penalized(m, x, scores, chosen):
+    y = torch.zeros_like(x)
+    for number, expert in enumerate(m.experts):
+        token, _ = torch.where(chosen == number)
+        y = y + 1 if token.numel() == 0 else y.index_add(0, token, expert(x[token]))
+    return y
+
+
+def stopping(m, x, scores, chosen):
+    y = torch.zeros_like(x)
+    for number, expert in enumerate(m.experts):
+        token, _ = torch.where(chosen == number)
+        if len(token) == 0:
+            break
+        y.index_add_(0, token, expert(x[token]))
+    return y
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spelling", [penalized, stopping])
+def test_an_idle_expert_that_matters_is_not_passed_over(spelling):
+    model, busy = Mixture(spelling), routed([3, 2, 0, 1], [0, 1, 2, 3])
+    model.gate.requires_grad_(False)
+    program = sg.export(model, busy, dynamic={"x": [None], "logits": [None]})
+    assert_follows_eager(program, model, [busy], call)
+    with pytest.raises(sg.StepgraphError, match="number of rows that a mask selects"):
+        sg.Executor(program, device="cpu").run(routed([3, 0, 2, 1], [3, 0, 1, 2]))
+
+
+def shifted(m, x, scores, chosen):
+    order = chosen.flatten().argsort()
+    ends = nn.functional.one_hot(chosen.flatten(), m.count).sum(0).cumsum(0).int()
+    rows = nn.functional.grouped_mm(x[order % x.shape[0]], m.up, offs=ends)
+    return x.index_add(0, order // m.k, rows * scores.sum())
+
+
+@pytest.mark.slow
+def test_a_lookalike_stays_a_grouped_matmul():
+    model = Mixture(STACKED["by_sorting"])
+    model.spelling, model.down.requires_grad = shifted, False
+    program = fused(sg.export(model, IDLE))
+    assert program.op_counts()["grouped_matmul"] == 1
+    assert "not fused by FuseMoe: index" in program.explain()
+    assert_follows_eager(program, model, hard_batches(), call, tol=1e-4)

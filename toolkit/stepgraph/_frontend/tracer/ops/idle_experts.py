@@ -1,0 +1,215 @@
+"""Loops that skip the experts without tokens, as in `if not mask.any(): continue`.
+
+The model hears that every expert has tokens, so a program holds them all. That is right if skipping
+an expert only leaves out putting back its rows, of which there are none. `check_skips` proves it by
+two more traces: one in which nothing is put back, and one in which every expert is skipped.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from stepgraph._frontend.tracer.fakes import Result, spelling
+from stepgraph._frontend.tracer.fingerprints import Fingerprints
+from stepgraph._frontend.tracer.python.questions import Answers, Question
+from stepgraph._frontend.tracer.python.source import current_place, refusal
+from stepgraph._frontend.tracer.recording import facts, result_of
+from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.nodes import is_item, operand
+from stepgraph._ir.op import arguments
+from stepgraph._ir.ordering import reachable
+from stepgraph._mixtures.values import RESHAPES, beneath, name_of
+
+if TYPE_CHECKING:
+    from stepgraph._frontend.tracer.recorder import Recorder
+    from stepgraph._frontend.tracer.tracing import Trace
+
+NOTHING_PUT_BACK, ALL_SKIPPED = "nothing put back", "all skipped"  # values of Answers.idle
+_REDUCTIONS = ("any", "sum", "amax")
+_CHOOSING = ("topk", "argmax", "max", "one_hot")
+_KEEP_INTEGERS = (*RESHAPES, *_REDUCTIONS, "cast", "scatter", "select", "permute", "transpose", "t")
+
+
+class IdleExperts:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.asked = Counter[str]()  # how often each place has
+        self._supports: set[Hashable] = set()  # of the masks that were asked about
+
+    def _has_tokens(self, support: Hashable) -> bool | None:
+        """None if the example is to answer, or the model has not asked about an expert."""
+        is_asked = support and self._recorder.answers.is_first(Question.IDLE)
+        return self._answer([support]) if is_asked else None
+
+    def _answer(self, supports: Iterable[Hashable]) -> bool:
+        self.asked[current_place()] += 1
+        self._supports.update(supports)
+        return self._recorder.answers.idle != ALL_SKIPPED
+
+    def puts_back(self, mask: Node) -> bool:
+        return (
+            self._recorder.answers.idle != NOTHING_PUT_BACK or support(mask) not in self._supports
+        )
+
+    def on_flag(self, flag: Node) -> bool | None:
+        """The answer, if the flag says whether an expert's mask is true anywhere."""
+        negated = False
+        while name_of(flag) in ("logical_not", "bitwise_not") or _compares(flag, "eq", 0):
+            flag, negated = operand(flag), not negated
+        answer = self._has_tokens(support(flag)) if is_routing(flag) else None
+        return None if answer is None else answer != negated
+
+    def on_size(self, question: Any, symbol: Any, mask: Node) -> bool | None:
+        """The answer, if the question is whether the mask selects any rows."""
+        answers = [question.subs(symbol, count) for count in (0, 1, 2, 1 << 40)]
+        if question.free_symbols != {symbol} or set(answers[1:]) != {~answers[0]}:
+            return None
+        answer = self._has_tokens(support(mask))
+        return None if answer is None else bool(answers[answer])
+
+    def hit(self, mask: Node) -> list[int] | None:
+        """Where a vector of flags, one for each expert, is true."""
+        size = spelling(result_of(mask).shape[0])
+        if not (isinstance(size, int) and is_routing(mask)):
+            return None
+        return list(range(size * self._answer(_entry(mask, 0, number) for number in range(size))))
+
+
+def check_skips(trace: Trace, answers: Answers, retrace: Callable[[Answers], Trace]) -> None:
+    def summary(idle: str) -> object:
+        other = retrace(dataclasses.replace(answers, idle=idle, decided={**answers.decided}))
+        digests = Fingerprints(other).summary().items()
+        return {key: digest for key, digest in digests if isinstance(key, str)}, other.skips
+
+    try:
+        if not trace.skips or summary(NOTHING_PUT_BACK) == summary(ALL_SKIPPED):
+            return
+    except StepgraphError:
+        pass
+    raise refusal(
+        "does something else for an expert without tokens than to add nothing",
+        "run every expert, also on no rows, and put its answers back with index_add_",
+        next(iter(trace.skips)),
+    )
+
+
+def is_routing(node: Node) -> bool:
+    """Whether these integers or flags come from a choice among scores."""
+
+    def sources(node: Node) -> list[Node]:
+        result = facts(node).result
+        is_float = isinstance(result, Result) and result.dtype.is_floating_point
+        stops = name_of(node) in _CHOOSING or (is_float and name_of(node) not in _KEEP_INTEGERS)
+        return [] if stops else node.all_input_nodes
+
+    return any(name_of(each) in _CHOOSING for each in reachable([node], sources))
+
+
+def experts_of(numbers: Node) -> int | None:
+    """Among how many a top-k has chosen them."""
+    numbers = beneath(numbers, "cast")
+    source = operand(numbers) if is_item(numbers) else numbers
+    if name_of(source) not in _CHOOSING[:3] or arguments(source).get("dim") is None:
+        return None
+    size = spelling(result_of(operand(source)).shape[arguments(source)["dim"]])
+    return size if isinstance(size, int) else None
+
+
+def counts(numbers: Tensor, experts: int) -> Tensor:
+    """How often each expert is chosen. Call this under the recorder."""
+    return (numbers.reshape(-1, 1) == torch.arange(experts)).sum(0)
+
+
+def is_count(node: Node) -> bool:
+    """Whether it is one element of how often each expert is chosen."""
+    if not (is_item(node) or name_of(node) == "select"):
+        return False
+    whole = beneath(operand(node), "unbind", "detach")
+    is_vector = name_of(whole) == "sum" and len(result_of(whole).shape) == 1
+    return is_vector and result_of(whole).dtype == torch.int64 and is_routing(whole)
+
+
+def literal(node: Node) -> int | None:
+    """The number of one turn of a loop over `hit`."""
+    node = beneath(node, "select", "cast")
+    is_one = name_of(node) == "full" and all(type(n) is int and n == 1 for n in node.args[0])  # type: ignore[union-attr]
+    return node.args[1] if is_one and type(node.args[1]) is int else None
+
+
+def support(node: Node) -> Hashable:
+    """Which expert's tokens the node marks or counts: equal for nodes that are all zero together.
+    None if it is not about one expert."""
+    while name_of(node) in (*RESHAPES, *_REDUCTIONS) or _keeps_zeros(node):
+        node = operand(node)
+    if name_of(node) == "eq":
+        other = node.args[1]
+        number = literal(other) if isinstance(other, Node) else other
+        return (identity(operand(node)), number) if type(number) is int else None
+    cut = operand(node) if is_item(node) else node
+    if name_of(cut) not in ("select", "unbind"):
+        return None
+    index = arguments(node)["index"] if cut is node else node.args[1]
+    return _entry(operand(cut), arguments(cut)["dim"], index) if type(index) is int else None
+
+
+def _entry(whole: Node, dim: int, index: int) -> Hashable:
+    dim %= len(result_of(whole).shape)
+    if _keeps_zeros(whole):
+        return _entry(operand(whole), dim, index)
+    if name_of(whole) in _REDUCTIONS and not (given := arguments(whole)).get("keepdim"):
+        rank, dims = len(result_of(operand(whole)).shape), given["dim"]
+        reduced = {d % rank for d in ([dims] if isinstance(dims, int) else dims)}
+        return _entry(operand(whole), [d for d in range(rank) if d not in reduced][dim], index)
+    if name_of(whole) == "permute":
+        return _entry(operand(whole), arguments(whole)["dims"][dim], index)
+    numbers = _numbers_in(whole, dim)
+    return (identity(numbers), index) if numbers else (whole, dim, index)
+
+
+def _numbers_in(hot: Node, dim: int) -> Node | None:
+    """The integers of which it is a one-hot code along that dimension."""
+    is_code = name_of(hot) == "one_hot" or (
+        name_of(hot) == "eq"
+        and getattr(hot.args[1], "target", None) is torch.ops.aten.arange.default
+    )
+    return operand(hot) if is_code and dim == len(result_of(hot).shape) - 1 else None
+
+
+def identity(node: Node) -> Hashable:
+    """Equal for nodes with the same elements: a loop may spell `indices[:, j] == e` many times."""
+    node = beneath(node)
+    if name_of(node) not in ("select", "eq", "any") or node.kwargs:
+        return node
+    source, *rest = node.args
+    assert isinstance(source, Node)
+    shape = name_of(node) != "eq" and tuple(map(spelling, result_of(source).shape))
+    return (
+        node.target,
+        identity(source),
+        shape,
+        *(literal(x) or x if isinstance(x, Node) else repr(x) for x in rest),
+    )
+
+
+def _compares(node: Node, name: str, number: int) -> bool:
+    """Counts or flags with a number; a comparison of experts' numbers makes a mask."""
+    if name_of(node) != name or type(node.args[1]) is not int or node.args[1] != number:
+        return False
+    inner = beneath(operand(node), "cast")
+    inner = (
+        operand(operand(inner)) if is_item(inner) and name_of(operand(inner)) == "unbind" else inner
+    )
+    inner = beneath(inner, "select", "permute", "cast")
+    return name != "eq" or name_of(inner) in (*_REDUCTIONS, "one_hot")
+
+
+def _keeps_zeros(node: Node) -> bool:
+    comparisons = ("gt", 0), ("greater", 0), ("ne", 0), ("ge", 1)
+    return name_of(node) in ("cast", "detach") or any(_compares(node, *c) for c in comparisons)

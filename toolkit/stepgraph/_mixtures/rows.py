@@ -1,0 +1,414 @@
+"""Rebuilds a mixture's ops that work row by row, for rows that lie as [tokens, k, width].
+
+It plans first, from the mixture's end back to its inputs, and emits only once every op is known.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from stepgraph._ops.experts import expert_linear, sum_choices
+from stepgraph.ir import (
+    Context,
+    Dim,
+    Op,
+    ShardingRule,
+    Size,
+    TensorType,
+    absorbing,
+    ancestors,
+    arguments,
+    call_op,
+    describe,
+    info,
+    inputs_first,
+    is_bind,
+    is_float,
+    is_item,
+    is_random,
+    literals,
+    operand,
+    tensor_type,
+    value_type,
+)
+
+from .values import (
+    RESHAPES,
+    Peers,
+    Unrecognized,
+    Values,
+    dims_of,
+    form_of,
+    name_of,
+    operands_of,
+    shape_of,
+)
+
+aten = torch.ops.aten
+_POINTWISE = ("cast", "gelu", "silu", "leaky_relu", "softplus", "log_sigmoid", "hardtanh", "elu",
+              "hardswish", "mish", "where", "masked_fill", "detach", "dropout", "rsub",
+              "zeros_like", "ones_like", "full_like")  # fmt: skip
+_ALONG_WIDTH = ("split", "split_with_sizes", "slice", "softmax", "log_softmax", "glu", "sum",
+                "mean", "amax", "var", "std", "linalg_vector_norm")  # fmt: skip
+# The names of the input, the weight and the bias.
+_LINEAR = {
+    "linear": ("input", "weight", "bias"),
+    "addmm": ("mat1", "mat2", "self"),
+    "mm": ("self", "mat2", ""),
+    "matmul": ("self", "other", ""),
+}
+MATMULS = (*_LINEAR, "bmm")
+
+
+class Key(NamedTuple):
+    """A value with rows: one node, or one for each expert. Subclasses name its rows' `order`."""
+
+    nodes: Peers
+    order: str = ""
+
+    def at(self, *nodes: Node) -> Key:
+        return Key(nodes, self.order)
+
+    def operand(self, position: int = 0) -> Key:
+        return self.at(*(operands_of(node)[position] for node in self.nodes))
+
+    def argument(self, name: str) -> Key:
+        return self.at(*(arguments(node)[name] for node in self.nodes))
+
+
+def _unknown(*_: Any) -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class Step:
+    """How a value is rebuilt from those that it `needs`.
+
+    `rest` gives, from theirs, the number that it is in the rows that are no choice's, if any.
+    """
+
+    needs: Sequence[Key]
+    build: Callable[..., Node]
+    rest: Callable[..., Any] = _unknown
+    multiplies: bool = False  # by each expert's own matrix
+
+
+def same_as(key: Key) -> Step:
+    return Step([key], lambda x: x, lambda rest: rest)
+
+
+class Rows:
+    """A value with `count` rows becomes [tokens, k, width], or [tokens, 1, width] if it is the same
+    for all of a token's choices. Subclasses know where rows come from, and what `choices` are."""
+
+    choices: Node  # set before `build`
+
+    def __init__(self, values: Values, count: Sequence[Dim], k: int, experts: int) -> None:
+        self.values, self.draft, self.emit = values, values.draft, values.draft.emit
+        self.count, self.k, self.experts = values.count(count), k, experts
+        self.steps: dict[Key, Step] = {}
+
+    def rewrite(self) -> None:
+        """Put the common form in the mixture's place, or raise Unrecognized."""
+        raise NotImplementedError
+
+    def source(self, key: Key) -> Step | None:
+        """The step of an op that arranges rows, or that multiplies all experts' at once."""
+        return None
+
+    def spread(self, key: Key, result: Node) -> Step:
+        """An operand that is broadcast along some of the dimensions of the result's rows."""
+        raise Unrecognized(f"{describe(result)} mixes rows")
+
+    def stacked(self, peers: Peers) -> Node:
+        return self.values.stacked(peers)
+
+    def plan(self, root: Key) -> Any:
+        """Returns what the root is in the rows that are no choice's."""
+        pending = [root]  # not by recursion, since an expert may be deep
+        while pending:
+            if (key := pending.pop()) not in self.steps:
+                self.steps[key] = self.source(key) or self._step(key)
+                pending += self.steps[key].needs
+        in_order: Any = inputs_first  # it walks any graph
+        order = in_order([root], lambda key: self.steps[key].needs)
+        self.steps, rests = {key: self.steps[key] for key in order}, dict[Key, Any]()
+        for key, step in self.steps.items():
+            rests[key] = step.rest(*map(rests.__getitem__, step.needs))
+        return rests[root]
+
+    @property
+    def multiplies(self) -> bool:
+        return any(step.multiplies for step in self.steps.values())
+
+    def build(self) -> Node:
+        built: dict[Key, Node] = {}
+        for key, step in self.steps.items():
+            first, operands = key.nodes[0], [built[need] for need in step.needs]
+            about = info(first) if first.op == "call_function" else info(self.choices)
+            with self.draft.emitting(dataclasses.replace(about, name="", site="")):
+                made = step.build(*operands)
+                if isinstance(found := value_type(first), TensorType):
+                    made = self.draft.cast(made, found.dtype)
+            is_new = made not in operands and not info(made).site and made.op == "call_function"
+            built[key] = absorbing(made, key.nodes) if is_new and len(key.nodes) > 1 else made
+        return made
+
+    def total(self, answers: Node) -> Node:
+        return self.emit(sum_choices, self.each(answers), self.choices, self.experts)
+
+    def later(self, node: Node) -> list[Node]:
+        """Its readers, if it has our rows."""
+        has_rows = not isinstance(value_type(node), TensorType) or self.width(node) is not None
+        return list(node.users) if has_rows else []
+
+    def replace(self, old: Node, new: Node) -> None:
+        """Unless something else reads what the experts draw, which must then not be drawn twice."""
+        users = list(old.users)
+        self.draft.replace(old, new)
+        rebuilt = (node for key, step in self.steps.items() if step.needs for node in key.nodes)
+        draws = list(filter(is_random, rebuilt))
+        live = ancestors(filter(is_bind, self.draft.step.nodes)) if draws else ()
+        if kept := [node for node in draws if node in live]:
+            for user in users:
+                user.replace_input_with(new, old)
+            raise Unrecognized(f"{describe(kept[0])} is also read outside the experts")
+
+    def width(self, node: Node) -> Dim | None:
+        """Of its rows, if it has ours."""
+        shape = shape_of(node)
+        for rank in range(len(shape), -1, -1):
+            wide = [size for size in shape[rank:] if size != 1]
+            if self.values.count(shape[:rank]) == self.count and len(wide) < 2:
+                return wide[0] if wide else 1
+        return None
+
+    def is_matrix(self, node: Node) -> bool:
+        """Whether its rows lie along its last dimension. Otherwise each is one number."""
+        return bool(shape_of(node)) and self.values.count(shape_of(node)[:-1]) == self.count
+
+    def each(self, x: Node) -> Node:
+        """With a row of its own for each choice."""
+        return (
+            x if shape_of(x)[1] == self.k else self.emit(aten.expand.default, x, [-1, self.k, -1])
+        )
+
+    def of_tokens(self, x: Node, width: Dim) -> Step:
+        return Step([], lambda: self.values.reshaped(x, [-1, 1, width]))
+
+    def linear(self, x: Key, weights: Callable[[], Node], rest: Callable[..., Any]) -> Step:
+        def build(rows: Node) -> Node:
+            return self.emit(expert_linear, rows, self.choices, weights(), None)
+
+        return Step([x], build, rest, multiplies=True)
+
+    def look_up(self, table: Node) -> Node:
+        """Each choice's row of it. As a matmul, whose backward adds in a fixed order."""
+        ones = self.emit(aten.ones_like.default, self.choices, dtype=tensor_type(table).dtype)
+        rows = self.emit(aten.unsqueeze.default, ones, 2)
+        weights = self.values.reshaped(table, [self.experts, 1, -1])
+        return self.emit(expert_linear, rows, self.choices, weights, None)
+
+    def _step(self, key: Key) -> Step:
+        first, name = key.nodes[0], name_of(key.nodes[0])
+        if len({(form_of(n), info(n).full_precision) for n in key.nodes}) > 1:
+            other = next(node for node in key.nodes[::-1] if node is not first)
+            raise Unrecognized(f"{describe(first)} is unlike {describe(other)} or those between")
+        step = None
+        if is_item(first):
+            index = first.args[1]
+            step = Step(
+                [key.operand()], lambda x: self.emit(operator.getitem, x, index), lambda r: r
+            )
+        elif name in RESHAPES and self.width(first) == self.width(operand(first)):
+            step = same_as(key.operand())
+        elif name in _POINTWISE or torch.Tag.pointwise in getattr(first.target, "tags", ()):
+            step = self._pointwise(key)
+        elif name == "expand":
+            step = self._expand(key)
+        elif name == "cat":
+            step = self._cat(key)
+        elif name and operands_of(first) and self.is_matrix(operands_of(first)[name == "addmm"]):
+            step = self._on_matrix(key, name)
+        if step is None:
+            raise Unrecognized(f"{describe(first)} does not work row by row")
+        return step
+
+    def _vector(self, peers: Peers) -> Callable[[], Node]:
+        """An operand that is the same for all of an expert's rows."""
+        first = peers[0]
+        if self.values.are_same(peers):
+            return lambda: self.values.reshaped(first, shape_of(first)[-1:])
+        if not is_float(first):
+            raise Unrecognized(f"{describe(first)} differs between experts, and is not a float")
+        return lambda: self.look_up(self.stacked(peers))
+
+    def broadcast(self, key: Key, result: Node) -> Key | Callable[[], Node]:
+        whole, own = shape_of(result), shape_of(key.nodes[0])
+        rows = whole[:-1] if self.is_matrix(result) else whole
+        leading = own[: max(len(own) - len(whole) + len(rows), 0)]
+        if self.values.are_equal(leading, rows):
+            return key
+        if all(size == 1 for size in leading):
+            return self._vector(key.nodes)
+        spread = Key(key.nodes, f"{key.order} spread over {whole}")
+        self.steps[spread] = self.spread(key, result)
+        return spread
+
+    def _pointwise(self, key: Key) -> Step:
+        first = key.nodes[0]
+        result = operand(first) if name_of(first) == "dropout" else first
+        if not isinstance(value_type(result), TensorType) or self.width(result) is None:
+            raise Unrecognized(f"{describe(first)} does not work row by row")
+        columns = [key.operand(index) for index in range(len(operands_of(first)))]
+        found = [self.broadcast(column, result) for column in columns]
+        draws = is_random(first)
+
+        def call(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+            given = iter(operands)
+            args, kwargs = map_arg((first.args, first.kwargs), lambda _: next(given))
+            return function(first.target, *args, **kwargs)
+
+        def build(*rows: Node) -> Node:
+            given = iter(map(self.each, rows) if draws else rows)
+            operands = [next(given) if isinstance(each, Key) else each() for each in found]
+            made: Node = _with_bias(self, first, operands) or call(self.emit, operands)
+            return made
+
+        def rest(*rests: Any) -> Any:
+            if name_of(first) in ("mul", "dropout") and 0 in rests:
+                return 0
+            is_sized = any(isinstance(x, Size) for x in literals(first))
+            if draws or is_sized or None in rests or len(rests) < len(found):
+                return None
+            dtypes = (tensor_type(node).dtype for node in operands_of(first))
+            numbers = [torch.tensor(x).to(dtype) for x, dtype in zip(rests, dtypes, strict=True)]
+            return call(_evaluated, numbers)
+
+        return Step([each for each in found if isinstance(each, Key)], build, rest)
+
+    def _expand(self, key: Key) -> Step | None:
+        first = key.nodes[0]
+        source = self.broadcast(key.operand(), first) if self.is_matrix(first) else None
+        if not isinstance(source, Key):
+            return None
+        if (width := shape_of(first)[-1]) == shape_of(operand(first))[-1]:
+            return same_as(source)
+        return Step([source], lambda x: self.emit(aten.expand.default, x, [-1, -1, width]))
+
+    def _cat(self, key: Key) -> Step | None:
+        first = key.nodes[0]
+        if not self.is_matrix(first) or arguments(first)["dim"] not in (
+            -1,
+            len(shape_of(first)) - 1,
+        ):
+            return None
+        parts = [key.operand(index) for index in range(len(operands_of(first)))]
+        return Step(parts, lambda *x: self.emit(aten.cat.default, list(map(self.each, x)), 2))
+
+    def _on_matrix(self, key: Key, name: str) -> Step | None:
+        first = key.nodes[0]
+        given, x = arguments(first), key.operand()
+        if name in _LINEAR:
+            return self._linear(key, name)
+        if name in ("layer_norm", "rms_norm") and len(given["normalized_shape"]) == 1:
+            return self._norm(key)
+        if name in _ALONG_WIDTH and given.get("keepdim", True):
+            if dims_of(first) != [len(shape_of(operand(first))) - 1]:
+                return None
+            given["dim"] = -1 if isinstance(given["dim"], int) else [-1]
+        elif not (isinstance(op := first.target, Op) and _takes_any_rows(op)):
+            return None
+        if not all(
+            self.values.are_same(key.operand(i).nodes) for i in range(1, len(operands_of(first)))
+        ):
+            return None
+        values, positional = list(given.values()), len(first.args)
+        target: Any = first.target
+
+        def build(rows: Node) -> Node:
+            named = {n: given[n] for n in list(given)[positional:] if n in {*first.kwargs, "dim"}}
+            return self.emit(target, rows, *values[1:positional], **named)
+
+        keeps = name.startswith(("split", "slice"))
+        return Step([x], build, (lambda rest: rest) if keeps else _unknown)
+
+    def _linear(self, key: Key, name: str) -> Step | None:
+        first, (of_x, of_weight, of_bias) = key.nodes[0], _LINEAR[name]
+        given, weights = arguments(first), key.argument(of_weight).nodes
+        if len(shape_of(weights[0])) != 2 or not given.get("alpha", 1) == given.get("beta", 1) == 1:
+            return None
+        biases = key.argument(of_bias).nodes if given.get(of_bias) else ()
+        if biases and shape_of(biases[0]) != shape_of(first)[-1:]:
+            return None
+        if all(self.values.are_same(each) for each in (weights, biases) if each):
+            weight = weights[0]
+
+            def common(rows: Node) -> Node:
+                matrix = weight if name == "linear" else self.emit(aten.t.default, weight)
+                return self.emit(aten.linear.default, rows, matrix, *biases[:1])
+
+            return Step(
+                [key.argument(of_x)], common, lambda r: 0 if r == 0 and not biases else None
+            )
+
+        def build(rows: Node) -> Node:
+            table = self.values.permuted(
+                self.stacked(weights), [0, 2, 1] if name == "linear" else [0, 1, 2]
+            )
+            bias = self.stacked(biases) if biases else None
+            return self.emit(expert_linear, rows, self.choices, table, bias)
+
+        return Step([key.argument(of_x)], build, multiplies=True)
+
+    def _norm(self, key: Key) -> Step:
+        given, norm = arguments(key.nodes[0]), getattr(aten, name_of(key.nodes[0])).default
+        affine = {
+            n: self._vector(key.argument(n).nodes) for n in ("weight", "bias") if given.get(n)
+        }
+
+        def build(rows: Node) -> Node:
+            y = self.emit(norm, rows, given["normalized_shape"], eps=given["eps"])
+            for name, vector in affine.items():
+                y = self.emit(aten.mul.Tensor if name == "weight" else aten.add.Tensor, y, vector())
+            return y
+
+        return Step([key.operand()], build)
+
+
+def _takes_any_rows(op: Op) -> bool:
+    """By its sharding rule: the first argument alone has the results' leading dimensions."""
+    rule = op.sharding and ShardingRule.parse(op.sharding)
+    if not rule or op.dropout or list(rule.results[:-1]) not in ([], ["..."]):
+        return False
+    with_rows = [name for name, term in rule.arguments.items() if "..." in term]
+    return with_rows == list(op.signature.parameters)[:1]
+
+
+def _evaluated(target: Any, *args: Any, **kwargs: Any) -> Any:
+    return call_op(target, args, kwargs, Context(torch.device("cpu"))).item()
+
+
+def _with_bias(rows: Rows, add: Node, operands: list[Node]) -> Node | None:
+    """A matmul plus a vector of each expert's, as one layer."""
+    if name_of(add) != "add" or len(operands) != 2 or arguments(add)["alpha"] != 1:
+        return None
+    if any(node.target is not expert_linear or node.args[3] for node in operands):
+        return None
+    for layer, vector in (operands, operands[::-1]):
+        is_looked_up = (
+            name_of(operand(vector)) == "unsqueeze"
+            and name_of(operand(operand(vector))) == "ones_like"
+        )
+        if is_looked_up and tensor_type(layer) == tensor_type(vector):
+            bias = rows.values.reshaped(operand(vector, 2), [rows.experts, shape_of(layer)[2]])
+            return rows.emit(expert_linear, *layer.args[:3], bias)
+    return None
