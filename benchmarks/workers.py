@@ -91,12 +91,12 @@ class Pool:
         )
 
     def run(self, jobs: Iterable[Job]) -> Generator[tuple[Job, Figures | None], None, None]:
-        """Each job's figures as they come, or None if it fails. They begin in the given order, as
-        far as the memory allows. One that runs out of memory starts again with more."""
+        """Each job's figures as they come, or None if it fails. They begin in the given order.
+        One that runs out of memory starts again with more."""
         attempts = Counter[str]()
         try:
             for job in jobs:
-                self._start(job, _MORE_ROOM[0])
+                self._workers.append(self._started(job, _MORE_ROOM[0]))
             while self._workers:
                 worker, answer = self._next_answer()
                 if isinstance(answer, Need):
@@ -111,7 +111,9 @@ class Pool:
                     print(f"{job.name} ran out of memory, and starts again", file=sys.stderr)
                     shutil.rmtree(self.scratch / job.name, ignore_errors=True)  # it stays cold
                     self._log(job).rename(self._log(job).with_suffix(".short.log"))
-                    self._start(job, _MORE_ROOM[attempts[job.name]])
+                    is_last = attempts[job.name] == len(_MORE_ROOM) - 1
+                    again = self._started(job, _MORE_ROOM[attempts[job.name]])
+                    self._workers.insert(len(self._workers) if is_last else 0, again)
                     continue
                 if answer is None:
                     print(f"{job.name} failed:\n{log[-3000:]}", file=sys.stderr)
@@ -129,10 +131,10 @@ class Pool:
 
         asking = [(worker, worker.wanted) for worker in self._workers if worker.wanted]
         for worker, need in sorted(asking, key=urgency):
-            earlier = self._workers[: self._workers.index(worker)]
-            at_work = [w for w in self._workers if not w.wanted and (w.held or w in earlier)]
+            at_work = sum(not w.wanted for w in self._workers if w.held)
+            is_next = worker is next((w for w in self._workers if not w.held), None)
             claims = [(need.gigabytes if w is worker else w.held, w.most) for w in self._workers]
-            has_turn = worker.held or len(at_work) < self.together
+            has_turn = worker.held or (is_next and at_work < self.together)
             if not (has_turn and can_all_finish(claims, self.gigabytes)):
                 continue
             worker.held, worker.wanted = need.gigabytes, None
@@ -162,7 +164,7 @@ class Pool:
     def _log(self, job: Job) -> Path:
         return (self.logs or self.scratch) / f"{job.name}.log"
 
-    def _start(self, job: Job, factor: float) -> None:
+    def _started(self, job: Job, factor: float) -> _Worker:
         cache = self.scratch / (job.cache or job.name)
         caches = {
             "STEPGRAPH_CACHE": str(cache / "stepgraph"),
@@ -176,7 +178,7 @@ class Pool:
         process.start()
         theirs.close()
         most = min(factor * job.gigabytes + _CONTEXT_GIGABYTES, self.gigabytes)
-        self._workers.append(_Worker(job, process, ours, factor, most))
+        return _Worker(job, process, ours, factor, most)
 
     def _end(self, worker: _Worker) -> None:
         worker.send_signal(signal.SIGKILL)

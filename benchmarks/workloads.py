@@ -234,10 +234,10 @@ STANDARD = {
     ),
     "llama-8b-slice": _decoding(_LLAMA_8B, partial(next_tokens, 1, 8192), 4, (18, 40), exporting=1),
     "qwen3-moe": _decoding(_QWEN3_MOE, _4_BY_2048, 8, (8, 26)),
-    "t5": Workload(_t5, translations, 6, (4, 10)),
+    "t5": Workload(_t5, translations, 6, (4, 7)),
     "dit": Workload(_dit, latents, 12, (2, 7), denoising_loss),
     "bert": _with_lamb(_BERT, masked_tokens, 12, (2, 5)),
-    "gpt2": _with_lamb(_GPT2, _8_BY_1024, 12, (4, 8)),
+    "gpt2": _with_lamb(_GPT2, _8_BY_1024, 12, (4, 10)),
     "resnet18": _with_lamb(partial(_vision, "resnet18"), images, 1, (3, 3), classifier_loss),
 }
 WORKLOADS = STANDARD | {
