@@ -28,15 +28,20 @@ from stepgraph._ir.nodes import (
     tensor_type,
     value_type,
 )
-from stepgraph._ir.op import arguments, dropout_argument, is_random, op_name, set_argument
+from stepgraph._ir.op import (
+    Draws,
+    Op,
+    arguments,
+    dropout_argument,
+    is_random,
+    op_name,
+    set_argument,
+)
 from stepgraph._ir.ordering import reachable
 from stepgraph._ir.sizes import Size, evaluate
 from stepgraph._ir.types import TensorType
 from stepgraph._ir.verifier import verified
 from stepgraph._mixtures.regions import draws_of_experts, on_expert_ranks
-from stepgraph._ops.attention import fused_attention, packed_attention
-from stepgraph._ops.dropout import dropout_mask
-from stepgraph._ops.recompute import after, replay_dropout
 from stepgraph._rewrite.draft import Draft
 
 from .sites import shared_sites
@@ -114,14 +119,14 @@ def without_randomness(body: Body, sites: Collection[str]) -> tuple[Body, dict[s
 
 def _random_nodes(body: Body) -> list[Node]:
     ops = filter(is_computation, body.graph.nodes)
-    return [node for node in ops if is_random(node) and node.target is not replay_dropout]
+    return [node for node in ops if is_random(node) and not _draws(node).replayed]
 
 
 def _modules_of_moved_experts(body: Body, other: Body) -> set[str]:
     """Their ops draw for other tokens than in the other program: for those of other ranks too, or
     for all experts at once."""
     inside = on_expert_ranks(body)
-    inside |= {n for node in inside for n in node.all_input_nodes if n.target is dropout_mask}
+    inside |= {n for node in inside for n in node.all_input_nodes if _draws(n).shape}
     sites = {info(node).site for node in other.graph.nodes}
     inside |= {node for node in draws_of_experts(body) if info(node).site not in sites}
     return {module for node in inside for module in info(node).modules}
@@ -130,8 +135,10 @@ def _modules_of_moved_experts(body: Body, other: Body) -> set[str]:
 def _replays(dropout: Node) -> list[Node]:
     """The ops of Recompute's that apply this dropout's mask again."""
     masks = [items(dropout)[1]] if 1 in items(dropout) else []
-    kept = reachable(masks, lambda node: (user for user in node.users if user.target is after))
-    return [user for mask in kept for user in mask.users if user.target is replay_dropout]
+    kept = reachable(
+        masks, lambda node: (u for u in node.users if value_type(u) == value_type(node))
+    )
+    return [user for mask in kept for user in mask.users if _draws(user).replayed]
 
 
 def _with_own_sites(nodes: list[Node]) -> list[Node]:
@@ -204,11 +211,15 @@ def _is_packed(node: Node, body: Body) -> bool:
 
 def _manner(node: Node, body: Body) -> tuple[str, int]:
     """Ops of one manner draw the same numbers from one seed."""
-    if node.target is dropout_mask:  # in float64 it draws as aten's dropout does
-        return "dropout", math.prod(evaluate(size, body.dims) for size in arguments(node)["shape"])
-    if node.target in (fused_attention, packed_attention):  # in float64 they call torch's
-        return "scaled_dot_product_attention", _count(node, body)
-    return op_name(node.target).removesuffix("_like"), _count(node, body)
+    like, shape, _ = _draws(node)
+    if shape:
+        return like, math.prod(evaluate(size, body.dims) for size in arguments(node)[shape])
+    return like, _count(node, body)
+
+
+def _draws(node: Node) -> Draws:
+    own = Draws(op_name(node.target).removesuffix("_like"))
+    return (isinstance(node.target, Op) and node.target.draws) or own
 
 
 def _switch_off(node: Node) -> bool:

@@ -40,6 +40,14 @@ class Indices(NamedTuple):
     gives_nan: bool = False  # its kernels make NaN of a bad one, which then needs only reporting
 
 
+class Draws(NamedTuple):
+    """From one seed, the op's definition draws the numbers that the ATen op named `like` does."""
+
+    like: str
+    shape: str | None = None  # the argument that is their shape, if it draws for no input
+    replayed: bool = False  # it draws nothing, and applies the mask that it is given
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     """One of our ops. Its definition, in plain torch, is its meaning; autograd differentiates it.
@@ -67,6 +75,8 @@ class Op:
     indices: Indices | None = None
     # The argument that holds its dropout probability, if it draws a mask inside.
     dropout: str | None = None
+    # Lets a comparison give it and another op the same mask.
+    draws: Draws | None = None
     # What one rounding can flip: its gradient, as at a ReLU, or its value too, as in a top-k.
     discontinuous: Literal["gradient", "value"] | None = None
     # Its result is large and cheap, so the backward computes it again and nothing keeps it.

@@ -6,17 +6,19 @@ from typing import Any
 
 from torch import Tensor
 
-from stepgraph._ir.op import op
+from stepgraph._ir.op import Draws, op
 
 from .call import Call
 from .plain import attend
+
+_AS_TORCH = Draws("scaled_dot_product_attention")
 
 
 def _check(**arguments: Any) -> None:
     Call.of(**arguments).check()
 
 
-@op(dropout="dropout_p", precision="half", check=_check)
+@op(dropout="dropout_p", draws=_AS_TORCH, precision="half", check=_check)
 def fused_attention(
     query: Tensor,
     key: Tensor,
@@ -53,7 +55,7 @@ def fused_attention(
     return attend(Call.of(**locals()))
 
 
-@op(dropout="dropout_p", precision="half", check=_check)
+@op(dropout="dropout_p", draws=_AS_TORCH, precision="half", check=_check)
 def packed_attention(
     packed: Tensor,
     included_bias: Tensor | None,

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from stepgraph._ir.context import Context
-from stepgraph._ir.op import op
+from stepgraph._ir.op import Draws, op
 from stepgraph._ir.types import at_least_fp32
 
 SEEDS = 2**62
 
 
-@op(dropout="p")
+@op(dropout="p", draws=Draws("dropout", shape="shape"))
 def dropout_mask(
     context: Context, shape: Sequence[int], p: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from stepgraph._ir.op import op
+from stepgraph._ir.op import Draws, op
 from stepgraph._ir.types import TensorType
 
 
@@ -25,7 +25,7 @@ def after(value: Tensor, token: Tensor) -> Tensor:
 
 
 # It draws nothing, but whatever switches dropout off must switch this off too.
-@op(dropout="p")
+@op(dropout="p", draws=Draws("dropout", replayed=True))
 def replay_dropout(x: Tensor, mask: Tensor, p: float) -> Tensor:
     """The result of the dropout that drew `mask`."""
     return x * mask * (1 / (1 - p) if p < 1 else 0.0)
