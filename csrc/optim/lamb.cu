@@ -7,7 +7,8 @@
 // applies the earlier one once its rate has appeared. It reads p again for that, mostly from L2.
 //
 // A tensor that spans ranks takes a second pass instead, which recomputes u for 12 more bytes an
-// element. So does the beginning of a tensor that has more chunks than there are slots.
+// element. So does the beginning of a tensor that has more chunks than there are slots. Narrow
+// moments would not give the same u again, so with those the first pass only measures such chunks.
 //
 // No deadlock: a block waits only when all its slots are full or the tickets have run out, and the
 // launch is cooperative, so every block runs. If all waited while the oldest unfinished tensor had
@@ -49,7 +50,7 @@ __device__ __forceinline__ float squares(Quad q, Dtype rounded_to = Dtype::f32) 
 
 // A chunk in the hands of a block.
 struct Work {
-  State state;
+  Places state;
   Address gradient;
   Dtype gradient_type, norm_type;
   int chunk, segment, group, count;
@@ -62,7 +63,7 @@ __device__ __forceinline__ Work work_of(const DeviceTable& table, int index) {
   const Chunk chunk(table, index);
   const Segment& segment = table.segments[chunk.segment_index];
   const int bytes = segment.gradient_type == Dtype::f32 ? 4 : 2;
-  return {State(segment, chunk),
+  return {Places(segment, chunk),
           table.gradients[chunk.segment_index] + chunk.start * bytes,
           segment.gradient_type,
           segment.norm_type,
@@ -154,36 +155,39 @@ __device__ __forceinline__ void publish(const DeviceTable& table, int chunk, int
              cuda::memory_order_relaxed);
 }
 
-__device__ __forceinline__ void apply(const Work& work, const Quad* kept) {
-  const State state = work.state;
-  const int count = work.count;
-  Quad p[kChunk / kStride] = {};
+template <Width kWidth>
+__device__ __forceinline__ void apply(const Work& work, const Quad* kept, unsigned seed) {
+  const State<kWidth, 4> state(work.state, seed);
+  typename State<kWidth, 4>::Master p[kChunk / kStride] = {};
 #pragma unroll
   for (int k = 0, i = threadIdx.x * 4; k < kChunk / kStride; ++k, i += kStride) {
-    if (i < count) p[k] = load_once(state.p + i);
+    if (i < state.count()) p[k] = state.template fetch_p<false>(i);
   }
 #pragma unroll
   for (int k = 0, i = threadIdx.x * 4; k < kChunk / kStride; ++k, i += kStride) {
-    if (i < count) state.apply(i, p[k], kept[i / 4], work.rate);
+    if (i < state.count()) state.put_p(i, descended(state.decoded(p[k]), kept[i / 4], work.rate));
   }
 }
 
 // Returns this thread's part of the squared norms of p and u.
-__device__ __forceinline__ float2 advance(const Scalars& s, const Work& work, Quad* kept) {
+template <Width kWidth>
+__device__ __forceinline__ float2 begin(const Scalars& s, const Work& work, Quad* kept) {
   float2 own{};
   with_type(work.gradient, work.gradient_type, [&](auto gradient) {
-    const State state = work.state;
+    const State<kWidth, 4> state(work.state, s.seed);
+    const bool commits = kWidth == Width::fp32 || work.kept;
     const int count = work.count;
 #pragma unroll 1
-    for (int i = threadIdx.x * 4; i < count; i += kStride) {
-      const Operands x = state.read<Rule::lamb>(gradient, i, count);
-      const Quad u = kept[i / 4] = state.advance<Rule::lamb>(s, i, x);
-      own.x += squares(x.p, work.norm_type), own.y += squares(u);
+    for (int i = threadIdx.x * 4; i < state.count(); i += kStride) {
+      const auto [p, u] = advance<Rule::lamb>(s, state, gradient, count, i, commits);
+      kept[i / 4] = u;
+      own.x += squares(p, work.norm_type), own.y += squares(u);
     }
   });
   return own;
 }
 
+template <Width kWidth>
 __global__ void __launch_bounds__(kLambThreads, kBlocksPerSm)
     lamb_kernel(DeviceTable table, Norms* shared_norms, int slots) {
   extern __shared__ Quad kept[][kChunk / 4];  // each thread reads back only what it wrote
@@ -199,10 +203,10 @@ __global__ void __launch_bounds__(kLambThreads, kBlocksPerSm)
     __syncthreads();
     if (plan.done) return;
     for (unsigned ready = plan.ready; ready; ready &= ready - 1)
-      apply(plan.held[__ffs(ready) - 1], kept[__ffs(ready) - 1]);
+      apply<kWidth>(plan.held[__ffs(ready) - 1], kept[__ffs(ready) - 1], plan.scalars.seed);
     const int chunk = plan.next.chunk, segment = plan.next.segment;
     const bool adapt = plan.next.adapt;
-    float2 own = advance(plan.scalars, plan.next, kept[plan.slot]);
+    float2 own = begin<kWidth>(plan.scalars, plan.next, kept[plan.slot]);
     own = {warp_sum(own.x), warp_sum(own.y)};
     if (lane == 0) of_warp[warp] = own;
     __syncthreads();
@@ -211,39 +215,47 @@ __global__ void __launch_bounds__(kLambThreads, kBlocksPerSm)
   }
 }
 
-__global__ void __launch_bounds__(kThreads)
+template <Width kWidth>
+__global__ void __launch_bounds__(kThreads, 4)
     second_pass_kernel(DeviceTable table, const Norms* shared_norms) {
   const Chunk chunk(table, table.second_pass[blockIdx.x]);
   const Segment& segment = table.segments[chunk.segment_index];
   const Scalars s = table.scalars[segment.group];
   if (s.skipped) return;
-  const State state(segment, chunk);
   const float rate = segment.shared_row >= 0
                          ? rate_for(table, segment, shared_norms[segment.shared_row])
                          : rate_in(table.rates[chunk.segment_index]);
-  for (int i = threadIdx.x * 4; i < chunk.count; i += kThreads * 4) {
-    const Quad p = load_once(state.p + i), m = load_once(state.m + i), v = load_once(state.v + i);
-    Quad u;
+  if constexpr (kWidth != Width::fp32) {
+    update_chunk<Rule::lamb, kWidth>(table, chunk, s, rate);
+  } else {
+    const State<kWidth, 4> state({segment, chunk}, s.seed);
+    for (int i = threadIdx.x * 4; i < chunk.count; i += kThreads * 4) {
+      const Quad p = state.decoded(state.template fetch_p<false>(i));
+      const Quad m = state.fetch_m(i).decoded(), v = state.fetch_v(i).decoded();
+      Quad u;
 #pragma unroll
-    for (int k = 0; k < 4; ++k)
-      u.at[k] = mul_add(s.decay, p.at[k], adam_direction(s, m.at[k], v.at[k]));
-    state.apply(i, p, u, rate);
+      for (int k = 0; k < 4; ++k)
+        u.at[k] = mul_add(s.decay, p.at[k], adam_direction(s, m.at[k], v.at[k]));
+      state.put_p(i, descended(p, u, rate));
+    }
   }
 }
 
 // How many blocks are resident at once on the current GPU, and how many slots each has.
 struct Residency {
+  void (*kernel)(DeviceTable, Norms*, int);
   int blocks, slots;
-  Residency() {
+  explicit Residency(Width width)
+      : kernel(with_width(width, [](auto known) { return &lamb_kernel<known.value>; })) {
     cudaFuncAttributes code;
-    check(cudaFuncGetAttributes(&code, lamb_kernel), "lamb");
+    check(cudaFuncGetAttributes(&code, kernel), "lamb");
     const int room = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) -
                      static_cast<int>(code.sharedSizeBytes);
     slots = std::min(room / kSlotBytes, kMostSlots);
-    check(cudaFuncSetAttribute(lamb_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                slots * kSlotBytes),
           "lamb's shared memory");
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, lamb_kernel, kLambThreads,
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, kLambThreads,
                                                         slots * kSlotBytes),
           "lamb's occupancy");
     blocks *= multiprocessors();
@@ -252,15 +264,15 @@ struct Residency {
 
 }  // namespace
 
-int lamb_slots() {
-  const Residency resident;
+int lamb_slots(Width width) {
+  const Residency resident(width);
   return resident.blocks * resident.slots;
 }
 
 void launch_lamb(DeviceTable table, Norms* shared_norms, Address stream) {
-  Residency resident;
+  Residency resident(table.width);
   void* arguments[] = {&table, &shared_norms, &resident.slots};
-  check(cudaLaunchCooperativeKernel(lamb_kernel, std::min(table.chunks, resident.blocks),
+  check(cudaLaunchCooperativeKernel(resident.kernel, std::min(table.chunks, resident.blocks),
                                     kLambThreads, arguments, resident.slots * kSlotBytes,
                                     as_stream(stream)),
         "lamb");
@@ -269,7 +281,9 @@ void launch_lamb(DeviceTable table, Norms* shared_norms, Address stream) {
 void finish_lamb(const Table& table, Address shared_norms, Address stream) {
   const DeviceTable& device = table.device();
   if (device.second_pass_chunks == 0) return;
-  second_pass_kernel<<<device.second_pass_chunks, kThreads, 0, as_stream(stream)>>>(
+  const auto kernel =
+      with_width(device.width, [](auto width) { return &second_pass_kernel<width.value>; });
+  kernel<<<device.second_pass_chunks, kThreads, 0, as_stream(stream)>>>(
       device, as<const Norms>(shared_norms));
   check_launch("lamb second pass");
 }

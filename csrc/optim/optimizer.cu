@@ -29,6 +29,7 @@ __global__ void __launch_bounds__(kNormPartials)
     s.beta1 = own.beta1, s.rest1 = 1 - own.beta1, s.unbias1 = 1 / (1 - pow(own.beta1, t));
     s.beta2 = own.beta2, s.rest2 = 1 - own.beta2, s.unbias2 = 1 / (1 - pow(own.beta2, t));
     s.eps = own.eps;
+    s.seed = Draws::seed_for(*step);
     s.nesterov = options.nesterov;
     s.skipped = skipped;
     table.scalars[group] = s;
@@ -36,20 +37,11 @@ __global__ void __launch_bounds__(kNormPartials)
   if (threadIdx.x == 0) *table.ticket = 0, *norm_out = norm, *skipped_out = skipped;
 }
 
-template <Rule kRule>
-__global__ void __launch_bounds__(kThreads) elementwise_kernel(DeviceTable table) {
+template <Rule kRule, Width kWidth>
+__global__ void __launch_bounds__(kThreads, 4) elementwise_kernel(DeviceTable table) {
   const Chunk chunk(table, blockIdx.x);
-  const Segment& segment = table.segments[chunk.segment_index];
-  const Scalars s = table.scalars[segment.group];
-  if (s.skipped) return;
-  const State state(segment, chunk);
-  const float rate = static_cast<float>(s.lr);
-  with_gradient(table, chunk, [&](auto gradient) {
-    for (int i = threadIdx.x * 4; i < chunk.count; i += kThreads * 4) {
-      const Operands x = state.read<kRule>(gradient, i, chunk.count);
-      state.apply(i, x.p, state.advance<kRule>(s, i, x), rate);
-    }
-  });
+  const Scalars s = table.scalars[table.segments[chunk.segment_index].group];
+  if (!s.skipped) update_chunk<kRule, kWidth>(table, chunk, s, static_cast<float>(s.lr));
 }
 
 }  // namespace
@@ -67,9 +59,11 @@ void update(const Table& table, Options options, Address settings, Address norm_
   check_launch("prepare");
   if (device.chunks == 0) return;
   if (options.rule == Rule::lamb) return launch_lamb(device, shared, stream);
-  const auto kernel = options.rule == Rule::adam    ? elementwise_kernel<Rule::adam>
-                      : options.rule == Rule::adamw ? elementwise_kernel<Rule::adamw>
-                                                    : elementwise_kernel<Rule::sgd>;
+  const auto kernel = with_width(device.width, [&](auto width) {
+    return options.rule == Rule::adam    ? elementwise_kernel<Rule::adam, width.value>
+           : options.rule == Rule::adamw ? elementwise_kernel<Rule::adamw, width.value>
+                                         : elementwise_kernel<Rule::sgd, Width::fp32>;
+  });
   kernel<<<device.chunks, kThreads, 0, on>>>(device);
   check_launch("update");
 }

@@ -11,15 +11,21 @@ namespace stepgraph {
 constexpr int kChunk = 8192;         // elements that one block handles at a time
 constexpr int kNormPartials = 1024;  // fixed, so that a norm has the same bits on every GPU
 
+// Of the moments, and of what a split master holds beyond its copy: see encodings.cuh.
+enum class Width : std::uint8_t { fp32, bf16, int8 };
+
 // A run of elements within one tensor. Its state is 16-byte aligned and padded with zeros to a
-// multiple of 4 elements. Its gradient need be neither.
+// multiple of 32 elements. Its gradient need be neither.
 struct Segment {
-  Address master, m, v, copy;  // all fp32 but the copy; 0 where there is none
+  Address master, m, v, copy, m_exponents, v_exponents;  // 0 where there is none
   std::int64_t count;
+  std::int64_t first;   // its place in the tensor
   std::int64_t offset;  // where `gather` puts it
   int group;            // its row of Settings
   int shared_row;       // its row in the norms that ranks sum, or -1 if this rank holds it whole
   Dtype gradient_type, copy_type, norm_type;
+  Width width;   // the same in all of a table
+  bool split;    // the master is the copy and a correction; otherwise it is fp32
   bool adapt;    // LAMB's trust ratio applies
   bool counted;  // this rank adds it to sums over ranks
   // Set by Table:
@@ -42,6 +48,7 @@ struct Scalars {
   float factor, clip, decay;
   float beta1, beta2, rest1, rest2;  // rest = 1 - beta
   float unbias1, unbias2, eps;
+  unsigned seed;  // of the stochastic rounding
   bool nesterov, skipped;
 };
 
@@ -57,6 +64,7 @@ struct DeviceTable {
   int* ticket;
   Scalars* scalars;  // for each group
   int groups, segment_count, chunks, second_pass_chunks;
+  Width width;
 };
 
 // Lets one launch reach many tensors. The caller copies `image` to the device, keeps it alive,
@@ -88,10 +96,10 @@ struct Options {
 };
 
 // How many chunks the one-pass LAMB kernel can keep on the chip at once.
-int lamb_slots();
+int lamb_slots(Width width);
 
-// Writes `norm` and `skipped`, and updates. For LAMB, the chunks of the second pass get only
-// their moments, and `shared_norms[shared_rows]` this rank's part of the norms that span ranks.
+// Writes `norm` and `skipped`, and updates. For LAMB, the chunks of the second pass wait for
+// finish_lamb, and `shared_norms[shared_rows]` gets this rank's part of the norms that span ranks.
 void update(const Table& table, Options options, Address settings, Address norm_partials,
             Address factor, Address lr, Address step, Address norm, Address skipped,
             Address shared_norms, int shared_rows, Address stream);

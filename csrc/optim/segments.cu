@@ -93,7 +93,8 @@ int kept_chunks(const Segment& segment, int slots) {
 }  // namespace
 
 Table::Table(std::vector<Segment> segments) {
-  const int slots = lamb_slots();
+  device_.width = segments.empty() ? Width::fp32 : segments[0].width;
+  const int slots = lamb_slots(device_.width);
   std::vector<int> segment_of_chunk, second_pass;
   for (std::size_t index = 0; index < segments.size(); ++index) {
     Segment& segment = segments[index];

@@ -9,6 +9,8 @@ namespace stepgraph {
 constexpr int kThreads = 256;
 using Quad = Pack<float, 4>;
 
+__host__ __device__ constexpr int bytes_of(Width width) { return 4 >> static_cast<int>(width); }
+
 struct Chunk {
   int segment_index;
   std::int64_t start;  // within the segment

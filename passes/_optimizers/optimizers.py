@@ -56,6 +56,8 @@ class _TwoMoments(Optimizer, _Betas):
         store(self, "betas", tuple(number(self, "betas", beta, below=1) for beta in self.betas))
         check_number(self, "eps", positive=True)
         check_choice(self, "state", STATE_WIDTHS)
+        if self.state != "fp32" and type(self).update not in (adam, lamb):
+            refuse(self, "state", self.state, "'fp32' with an update rule of your own")
         super().__post_init__()
 
 

@@ -76,3 +76,21 @@ def test_a_packed_run_goes_through_its_bytes(name):
     run = packed[3 * GROUP :]
     again = Packed.over(run.to_bytes(), name, len(run))
     assert torch.equal(unpacked(again), form.rounded(x, None)[3 * GROUP :])
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second", "value"),
+    [
+        ("bf16", [0xC0, 0xBF], [], -1.5),
+        ("e3m4", [0x80 | 3 << 4 | 8], [127], -1.5 * 2**2),
+        ("ue4m4", [3], [130], 3 / 16 * 2**3),
+        ("bf16+16", [0x80, 0xBF], [0x00, 0x01], -1 - 256 * 2**-23),
+        ("bf16+8", [0xC0, 0x3F], [0xFE], 1.5 - 2 * 257 * 2**-23),
+        ("f16+16", [0x00, 0x3C], [0x10, 0x00], 1 + 2 * 2**-23),
+        ("f16+8", [0x00, 0x3C], [0x01], 1 + 33 * 2**-23),
+    ],
+)
+def test_stored_bytes_keep_their_meaning(name, first, second, value):
+    """As docs/checkpoints.md gives it."""
+    data = first * GROUP + second * (1 if "m4" in name else GROUP)
+    assert unpacked(Packed.over(torch.tensor(data, dtype=torch.uint8), name, 1)).item() == value

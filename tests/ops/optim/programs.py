@@ -56,6 +56,11 @@ GPU_PROGRAMS = {
     **{f"LAMB in {dtype}": of_all_sizes(dtype, CLIP, LAMB) for dtype in (F32, F16, BF16)},
     "scheduled LAMB": of_all_sizes(F32, P.Lamb(0.1, groups=[GROUP], scheduled=True)),
     "Adam": of_all_sizes(F32, P.Adam(0.1)),
+    **{
+        f"{rule.__name__} with {state} state": of_all_sizes(dtype, rule(0.1, state=state))
+        for rule in (P.AdamW, P.Lamb)
+        for state, dtype in (("int8", BF16), ("bf16", F16))
+    },
     "SGD": of_all_sizes(F32, P.Sgd(0.1)),
     "SGD with momentum": of_all_sizes(F16, P.Sgd(0.1, momentum=0.9)),
     "misaligned gradients": of_all_sizes(F32, Misalign(1, F16), LAMB),

@@ -1,6 +1,7 @@
 """`state="bf16"` and `"int8"`: the CUDA kernels on a GPU, and their definition on a CPU."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
@@ -52,7 +53,9 @@ def test_it_follows_float64_to_its_width(width, rule, dtype, device):
 
 def assert_rounds_as_the_baseline(program, tensors, device, steps=3):
     """The kernels' last bits differ, which tips a few roundings the other way."""
-    fast, plain = (sg.Executor(p, device=device) for p in (program, program.baseline()))
+    fast, plain = (
+        sg.Executor(p, device=device, backend="reference") for p in (program, program.baseline())
+    )
     for _ in range(steps):
         feed = as_feed(random_like(tensors))
         fast.run(feed), plain.run(feed)
@@ -94,6 +97,13 @@ def test_bytes_in_memory_and_in_a_checkpoint(width, size, tmp_path):
         x.untyped_storage().data_ptr(): x.untyped_storage() for x in exe._storage.tensors.values()
     }
     assert sum(x.nbytes() for x in memory.values()) == pytest.approx(size * count, rel=0.001)
+    parts = sg.estimate_memory(exe.program).parts
+    held = sum(
+        x
+        for name, x in parts.items()
+        if "parameters" in name or "copies" in name or "state" in name
+    )
+    assert held == pytest.approx(size * count, rel=0.001)
     exe.save(tmp_path)
     on_disk = sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
     assert on_disk == pytest.approx(min(size, 12) * count, rel=0.02)
@@ -108,6 +118,18 @@ def test_updates_far_below_the_last_bit_add_up(width, dtype, device):
     exe = run_updates(program, [{"p": torch.ones(2048, dtype=dtype)}] * steps, device)
     moved = tensors["p"].double() - exe.scope["p"].cpu().double()
     assert moved.mean() == pytest.approx(lr * steps, rel=0.05)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@widths
+def test_a_rate_of_zero_leaves_masters_of_any_size_as_they_are(width, dtype, device):
+    tensors = tensors_of([4096], dtype)
+    exe = sg.Executor(fused(tensors, P.AdamW(0.0, state=width)), device=device, backend="reference")
+    values = torch.randn(4096) * 2 ** (13 - 60 * torch.rand(4096))
+    exe.scope["p0"] = torch.cat([values[:-99], torch.zeros(9), 2 ** torch.arange(-80.0, 10)])
+    before = exe.scope["p0"]
+    exe.run(as_feed(random_like(tensors)))
+    assert torch.equal(exe.scope["p0"], before)
 
 
 @widths
@@ -202,12 +224,12 @@ def test_it_compares_equal():
     sg.testing.assert_matches_baseline(mlp_program("int8", max_norm=1.0), device="cpu")
 
 
-def updated_on_ranks(rule, more, load, save):
+def updated_on_ranks(passes, device, load=None, save=None):
     torch.manual_seed(0)
     tensors = tensors_of((3, 200, 1021))
     runs = [random_like(tensors) for _ in range(4)]
-    program = fused(tensors, P.AllReduce(), rule).apply(*more)
-    exe = sg.Executor(program, device="cpu")
+    program = fed_program(tensors, P.AllReduce(), *passes)
+    exe = sg.Executor(program, device=device, backend="reference")
     if load:
         exe.load(load)
     for gradients in runs[int(exe.scope["@step"]) :]:
@@ -218,15 +240,25 @@ def updated_on_ranks(rule, more, load, save):
 
 
 @pytest.mark.quick(1)
-@pytest.mark.parametrize("more", [[]])
-@widths
-def test_ranks_round_alike_and_resume_on_other_ranks(width, more, on_ranks, tmp_path):
-    rule, one, two = P.AdamW(0.01, state=width), tmp_path / "one", tmp_path / "two"
-    expected = updated_on_ranks(rule, more, None, one)
-    for found in on_ranks(2, updated_on_ranks, rule, more, None, two):
-        assert_same_bits(found, expected)
-    assert_same_bits(updated_on_ranks(rule, more, two, None), expected)
-    assert_same_bits(on_ranks(2, updated_on_ranks, rule, more, one, None)[1], expected)
+@pytest.mark.parametrize(
+    ("rule", "sharding"),
+    [
+        (P.AdamW(0.01, state="int8"), P.FuseOptimizer()),
+        (P.AdamW(0.01, state="bf16"), P.ShardParameters()),
+        (P.Lamb(0.01, state="int8"), P.ShardParameters()),
+    ],
+    ids=str,
+)
+def test_ranks_round_alike_and_resume_on_other_ranks(rule, sharding, on_ranks, device, tmp_path):
+    one, two = tmp_path / "one", tmp_path / "two"
+    run = functools.partial(updated_on_ranks, [rule, sharding], device)
+    expected, (first, second) = run(save=one), on_ranks(2, run, None, two)
+    assert_same_bits(first, second)
+    for found in first, run(load=two), on_ranks(2, run, one)[1]:
+        if isinstance(rule, P.Lamb):  # ranks sum its norms in another order
+            torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-7)
+        else:
+            assert_same_bits(found, expected)
 
 
 def test_a_group_has_a_width_of_its_own_and_a_master_that_is_read_stays_whole(device):

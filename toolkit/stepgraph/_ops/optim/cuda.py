@@ -12,6 +12,7 @@ from stepgraph._ir import dispatch
 from stepgraph._ir.context import Context
 from stepgraph._ir.parallel.collectives import all_reduce
 from stepgraph._ir.parallel.mesh import WORLD
+from stepgraph._ir.state.encodings import Packed
 from stepgraph._ops.kernels import DTYPE_CODES, address, extension, stream
 
 from .fused import FUSED
@@ -21,8 +22,8 @@ from .shards import Update
 
 
 def _register(rule: Rule) -> None:
-    def unsupported(context: Context, buffers: Sequence[str], options: Any) -> str:
-        return why_no_kernel(context, *buffers) or options.get("state", "")
+    def unsupported(context: Context, buffers: Sequence[str]) -> str:
+        return why_no_kernel(context, *buffers)
 
     @FUSED[rule].implementation(unsupported=unsupported, dtypes=FLOATS)
     def run(
@@ -93,11 +94,16 @@ def _fields(update: Update, spanning: list[int]) -> Iterator[dict[str, Any]]:
     rows = {tensor: row for row, tensor in enumerate(spanning)}
     for segment in update.segments():
         group, copy = Group(*update.groups[segment.group]), segment.copy
-        m, v = [*map(address, segment.moments), 0, 0][:2]
-        yield {
-            "master": address(segment.master),
-            "m": m,
-            "v": v,
+        places: dict[str, Any] = {}
+        for name, moment in zip("mv", segment.moments, strict=False):
+            planes = moment.planes if isinstance(moment, Packed) else (moment,)
+            places |= zip((name, f"{name}_exponents"), map(address, planes), strict=False)
+        master = segment.master
+        yield places | {
+            "master": address(master.planes[1] if isinstance(master, Packed) else master),
+            "split": isinstance(master, Packed),
+            "width": getattr(extension().Width, update.width),
+            "first": segment.start,
             "copy": address(copy),
             "copy_type": 0 if copy is None else DTYPE_CODES[copy.dtype],
             "norm_type": DTYPE_CODES[group.norm_dtype or torch.float32],
