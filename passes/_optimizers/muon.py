@@ -1,10 +1,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
@@ -25,15 +26,18 @@ from stepgraph.ir import (
     listing,
     op_name,
 )
+from stepgraph.ops import orthogonalize
 from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import (
     Patterns,
     check_choice,
+    check_count,
     check_flags,
     check_names,
     check_number,
     refuse,
     select_parameters,
+    store,
 )
 
 from .optimizer import Optimizer
@@ -43,7 +47,6 @@ _RATE_FACTORS = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
 }
-_COEFFICIENTS, _ITERATIONS, _LEAST_NORM = (3.4445, -4.7750, 2.0315), 5, 1e-7
 _PRODUCTS = ("addmm", "baddbmm", "bmm", "einsum", "linear", "matmul", "mm")
 
 
@@ -53,12 +56,13 @@ class Muon(Optimizer):
     """torch.optim.Muon: step along the momentum of each matrix, made nearly orthogonal.
 
         m = momentum * m + (1 - momentum) * g
-        p -= lr * (weight_decay * p + factor * orthogonalized(m))       # Jordan et al. 2024
+        p -= lr * (weight_decay * p + factor * orthogonalize(m))        # Jordan et al. 2024
 
     `adjust_lr` says how the factor follows the shape: "original" or "match_rms_adamw". `params` are
     patterns of the matrices, or stacks of experts' matrices, to train so. By default they are those
     of the hidden layers, which leaves out embeddings and the last layer. `rest` is the optimizer of
     the other parameters, by default AdamW at the same rate. Its rate follows `@lr` in proportion.
+    `ns_coefficients`, `ns_steps` and `eps` are those of the Newton-Schulz iteration.
     """
 
     _: KW_ONLY
@@ -68,6 +72,9 @@ class Muon(Optimizer):
     adjust_lr: str = "original"
     params: Patterns | None = None
     rest: Optimizer | None = None
+    ns_coefficients: tuple[float, float, float] = (3.4445, -4.7750, 2.0315)
+    ns_steps: int = 5
+    eps: float = 1e-7
 
     state = ("m",)
 
@@ -75,6 +82,14 @@ class Muon(Optimizer):
         check_number(self, "momentum", below=1)
         check_flags(self, "nesterov")
         check_choice(self, "adjust_lr", _RATE_FACTORS)
+        check_count(self, "ns_steps")
+        check_number(self, "eps", positive=True)
+        if self.ns_steps >= 100:
+            refuse(self, "ns_steps", self.ns_steps, "fewer than 100")
+        given = self.ns_coefficients if isinstance(self.ns_coefficients, Sequence) else ()
+        if len(given) != 3 or not all(isinstance(x, Real) and math.isfinite(x) for x in given):
+            refuse(self, "ns_coefficients", self.ns_coefficients, "three numbers")
+        store(self, "ns_coefficients", tuple(map(float, given)))
         if self.params is not None:
             check_names(self, "params")
         if not isinstance(self.rest, Optimizer | None) or isinstance(self.rest, Muon):
@@ -93,11 +108,19 @@ class Muon(Optimizer):
         nesterov: bool,
         weight_decay: float,
         adjust_lr: str,
+        ns_coefficients: Sequence[float],
+        ns_steps: int,
+        eps: float,
     ) -> tuple[Tensor, Tensor]:
         m = m + (1 - momentum) * (gradient - m)
-        direction = _orthogonalized(gradient + momentum * (m - gradient) if nesterov else m)
+        ahead = gradient + momentum * (m - gradient) if nesterov else m
+        direction = orthogonalize(ahead.bfloat16(), ns_coefficients, ns_steps, eps)
         rate = lr * _RATE_FACTORS[adjust_lr](*parameter.shape[-2:])
         return parameter * (1 - lr * weight_decay) - rate * direction.to(parameter.dtype), m
+
+    def options_for(self, draft: Draft, name: str) -> Mapping[str, Any]:
+        """No schedule can change these."""
+        return {"ns_coefficients": self.ns_coefficients, "eps": self.eps}
 
     def add_updates(
         self, draft: Draft, parameters: Iterable[str], *, lr_scale: float = 1.0, prefix: str = ""
@@ -117,19 +140,6 @@ class Muon(Optimizer):
         draft.note(f"{len(matrices)} matrices; {type(rest).__name__} has {len(others)} parameters")
 
 
-def _orthogonalized(matrix: Tensor) -> Tensor:
-    """Newton-Schulz steps in bf16, which bring all the singular values near 1."""
-    (a, b, c), tall = _COEFFICIENTS, matrix.shape[-2] > matrix.shape[-1]
-    x = matrix.bfloat16().reshape(-1, *matrix.shape[-2:])
-    squares = x.float().square().sum(-1, keepdim=True).sum(-2, keepdim=True)
-    x = x / squares.sqrt().bfloat16().clamp(min=_LEAST_NORM)
-    for _ in range(_ITERATIONS):
-        gram = x.mT @ x if tall else x @ x.mT  # the smaller of the two
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        x = torch.baddbmm(x, *((x, factor) if tall else (factor, x)), beta=a)
-    return x.reshape(matrix.shape)
-
-
 def _check_matrices(draft: Draft, names: list[str]) -> None:
     if not names:
         raise StepgraphError("It has no matrix to train.", "name some with params=")
@@ -147,6 +157,13 @@ def _check_matrices(draft: Draft, names: list[str]) -> None:
 def _is_matrix(draft: Draft, name: str) -> bool:
     shape = draft.variable(name).type.shape
     return len(shape) in (2, 3) and 0 not in shape
+
+
+def _factors(product: Node) -> list[Any]:
+    """Its arguments but for what is added, which for a stack of experts is a matrix too."""
+    given = arguments(product)
+    added = {"self"} if op_name(product.target) in ("addmm", "baddbmm") else set()
+    return [value for key, value in given.items() if "bias" not in key and key not in added]
 
 
 def _hidden_matrices(draft: Draft) -> set[str]:
@@ -170,7 +187,7 @@ def _hidden_matrices(draft: Draft) -> set[str]:
             if "embedding" in name:
                 tables |= matrices_in(node.args)
             elif name in _PRODUCTS or (isinstance(node.target, Op) and node.target.flops):
-                given = map(matrices_in, arguments(node).values())
+                given = map(matrices_in, _factors(node))
                 weights = [{n for n in found if _is_matrix(draft, n)} for found in given]
                 layers |= {node: list(filter(None, weights))} if any(weights) else {}
     inner = ancestors(source for node in layers for source in node.all_input_nodes)

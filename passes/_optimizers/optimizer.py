@@ -120,7 +120,8 @@ class Optimizer(Pass):
                 settings = _settings(own) | {"lr_scale": lr_scale * group.get("lr_scale", 1.0)}
                 if self.scheduled:
                     start = f"@{prefix}" if place is None else f"@{prefix}group{place}."
-                    live = (key for key in settings if decays or key != "weight_decay")
+                    fixed = {*own.options_for(draft, name), *([] if decays else ["weight_decay"])}
+                    live = (key for key in settings if key not in fixed)
                     settings |= {k: _as_state(draft, start + k, settings[k]) for k in live}
                 found[key] = own, settings
             _add_update(draft, name, *found[key])

@@ -58,6 +58,7 @@ from stepgraph._ops.optim.gradients import (
 from stepgraph._ops.optim.rules import Group, Rule, Settings, adam, lamb, sgd
 from stepgraph._ops.optim.shards import state_of
 from stepgraph._ops.optim.small_state import STATE_WIDTHS, state_encodings
+from stepgraph._ops.orthogonalize import orthogonalize
 from stepgraph._ops.padding import every_token, pack_tokens, token_slots, unpack_tokens
 from stepgraph._ops.padding.seen_keys import seen_keys
 from stepgraph._ops.parallel.statistics import sum_over_ranks

@@ -78,7 +78,9 @@ def assert_follows_torch(found, options):
 
 @pytest.mark.quick(2)
 @pytest.mark.parametrize("fused", [False, True], ids=["unfused", "fused"])
-@pytest.mark.parametrize("options", [{}, {"nesterov": False, "adjust_lr": "match_rms_adamw"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"nesterov": False, "adjust_lr": "match_rms_adamw", "ns_steps": 4, "eps": 0.1}]
+)
 def test_it_follows_torch(options, fused, device):
     program = program_of(**options)
     assert_follows_torch(trained(program if fused else program.baseline(), device), options)
@@ -121,6 +123,7 @@ def test_stacked_experts_are_separate_matrices(device):
     [
         ([], {"params": ["q.*"]}, "which q.bias are not"),
         ([], {"params": []}, "no matrix"),
+        ([], {"ns_coefficients": (1, 2)}, "ns_coefficients"),
         ([P.TensorParallel(2)], {}, "TensorParallel has cut"),
     ],
 )

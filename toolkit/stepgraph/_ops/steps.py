@@ -20,9 +20,11 @@ from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.evaluation import call_op
 
+from .orthogonalize import orthogonalize
+
 Steps = Sequence[Any]
 
-_OWN_OPS = {"cast": cast, "getitem": operator.getitem}
+_OWN_OPS = {"cast": cast, "getitem": operator.getitem, "orthogonalize": orthogonalize}
 
 
 def step_name(target: Any) -> str | None:
@@ -41,7 +43,11 @@ def check_steps(steps: Steps) -> None:
 
 
 def run_steps(
-    steps: Steps, inputs: Sequence[Any], wanted: Sequence[str | None], context: Context
+    steps: Steps,
+    inputs: Sequence[Any],
+    wanted: Sequence[str | None],
+    context: Context,
+    call: Callable[..., Any] = call_op,
 ) -> list[Any]:
     """The values of the registers `wanted`. Steps that they do not need are left out."""
     registers = list(inputs)
@@ -50,7 +56,7 @@ def run_steps(
         result = None
         if len(registers) in live:
             args, keywords = _filled((args, keywords), registers.__getitem__)
-            result = call_op(_step_op(name), args, dict(keywords), context)
+            result = call(_step_op(name), args, dict(keywords), context)
         registers.append(result)
     return _filled(wanted, registers.__getitem__)
 

@@ -15,14 +15,15 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
+from torch.overrides import TorchFunctionMode
 
-from stepgraph._compat.dispatch import TorchDispatchMode, tree_map
+from stepgraph._compat.dispatch import TorchDispatchMode, outside_current_mode, tree_map
 from stepgraph._compat.overloads import is_mutable, result_count
 from stepgraph._compat.tracing import inside_function_forward, outside_function_forward
 from stepgraph._ir.builtin import cast
 from stepgraph._ir.errors import StepgraphError, a_kind
 from stepgraph._ir.nodes import is_float, tensor_type, value_type
-from stepgraph._ir.op import op_name
+from stepgraph._ir.op import Op, call_whole, op_name
 from stepgraph._ir.sizes import Size
 from stepgraph._ir.symbolic import SYMBOLIC, FakeWorld
 from stepgraph._ir.types import TensorType
@@ -52,7 +53,7 @@ def trace(
             torch.autocast("cpu", enabled=False),
         ):
             args, kwargs = tree_map(recorder.stand_in, (tuple(args), dict(kwargs)))
-            with recorder:
+            with recorder, _KeepingKernels(recorder):
                 result = function(*args, **kwargs)
     except StepgraphError as error:
         raise StepgraphError(f"In {name}{_where(error)}, {error.cause}", error.fix) from None
@@ -80,6 +81,20 @@ def _where(error: Exception) -> str:
         if not f.filename.startswith(_LIBRARIES)
     ]
     return f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+
+
+class _KeepingKernels(TorchFunctionMode):
+    """A built-in op that has kernels is emitted as itself, and not as its definition."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is call_whole and args[0].implementations and not args[0].library:
+            with outside_current_mode():
+                return self._recorder.record(args[0], args[1:], kwargs)
+        return func(*args, **(kwargs or {}))
 
 
 class _Recorder(TorchDispatchMode):
@@ -128,6 +143,9 @@ class _Recorder(TorchDispatchMode):
                 "Python reads a tensor's value, which is only known when the program runs.",
                 "keep it a tensor, and use torch.where in place of `if`",
             )
+        return self.record(func, args, kwargs)
+
+    def record(self, func: Any, args: Any, kwargs: Any) -> Any:
         args = tree_map(self.literal, args)
         kwargs = {
             k: tree_map(self.literal, v) for k, v in (kwargs or {}).items() if k not in _PLACEMENT
@@ -138,7 +156,7 @@ class _Recorder(TorchDispatchMode):
         if not isinstance(value_type(node), tuple):
             return self.stand_in(node)
         parts = [self.stand_in(part) for part in self._draft.results(node)]
-        return tuple(parts) if result_count(func) > 1 else parts
+        return tuple(parts) if isinstance(func, Op) or result_count(func) > 1 else parts
 
     def _without_gradients(self, args: Any, kwargs: Any) -> Any:
         """The arguments of an op under `no_grad`, in a forward that is yet to be differentiated."""

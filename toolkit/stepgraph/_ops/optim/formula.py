@@ -13,12 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from stepgraph._compat.tracing import make_fx
 from stepgraph._ir.context import Context
+from stepgraph._ir.evaluation import call_op
 from stepgraph._ir.op import op
 from stepgraph._ir.state.variables import ALIGNMENT, Variable, flatten, unflatten
+from stepgraph._ops.orthogonalize import orthogonalize
 from stepgraph._ops.steps import Steps, check_steps, run_steps
 
 from .bucket import Bucket
@@ -115,38 +116,31 @@ class _Formula:
     def _on_tensor(self, scalars: list[Tensor], *rows: Tensor) -> list[Tensor]:
         assert self.like
         tensors = [unflatten(row, self.like) for row in rows]
-        with _KeepingSumsInProducts():
-            new = run_steps(self.steps, [*tensors, *scalars], self.results, self.context)
+        new = run_steps(self.steps, [*tensors, *scalars], self.results, self.context, _call_batched)
         return [flatten(tensor, self.like.order) for tensor in new]
 
 
-class _KeepingSumsInProducts(TorchFunctionMode):
-    """vmap takes `baddbmm` apart, which rounds three times more, and moves more memory."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.baddbmm.default and args[0].dim() == 3:
-            return _Baddbmm.apply(*args, functools.partial(func, **(kwargs or {})))
-        return func(*args, **(kwargs or {}))
+def _call_batched(target: Any, args: Any, kwargs: Any, context: Context) -> Any:
+    if target is not orthogonalize:
+        return call_op(target, args, kwargs, context)
+    _, x, *options = target.bind(None, *args, **kwargs).values()
+    return _OnStack.apply(x, lambda stack: target.run(context, stack, *options))
 
 
-class _Baddbmm(torch.autograd.Function):
+class _OnStack(torch.autograd.Function):
+    """Under vmap, it hands the whole batch to a function that takes stacks."""
+
     @staticmethod
-    def forward(term: Tensor, left: Tensor, right: Tensor, call: Any) -> Tensor:
-        return call(term, left, right)
+    def forward(x: Tensor, function: Any) -> Tensor:
+        return function(x)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         """It is never differentiated."""
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, *args: Any) -> tuple[Tensor, int]:
-        size, tensors = info.batch_size, zip(args[:3], in_dims, strict=False)
-        term, left, right = (
-            x.expand(size, *x.shape) if d is None else x.movedim(d, 0) for x, d in tensors
-        )
-        term = term.expand(*left.shape[:2], -1, -1)
-        product = args[3](*(x.flatten(0, 1) for x in (term, left, right)))
-        return product.unflatten(0, left.shape[:2]), 0
+    def vmap(info: Any, in_dims: Any, x: Tensor, function: Any) -> tuple[Tensor, int]:
+        return function(x.movedim(in_dims[0], 0)), 0
 
 
 def _update(
