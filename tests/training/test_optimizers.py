@@ -31,10 +31,35 @@ def test_it_matches_eager_with_the_optimizers_state(name):
     assert_close(*(run.optimizer.state_dict()["state"] for run in pair))
 
 
-def test_muon():
-    pair = Pair(optimizer=lambda m: optim.Muon([m.first.weight, m.last.weight], 1e-3))
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("options", [{"ns_steps": 3, "ns_coefficients": (2, -1.5, 0.5)}, {}])
+def test_muon(options):
+    pair = Pair(optimizer=lambda m: optim.Muon([m.first.weight, m.last.weight], 1e-3, **options))
     pair.train()
     assert_close(*(run.optimizer.state_dict()["state"] for run in pair))
+
+
+def test_several_optimizers_keep_their_own_schedules_and_state():
+    def started(model):
+        rest = [model.first.bias, *model.last.parameters()]
+        both = [optim.Muon([model.first.weight], 0.002), optim.AdamW(rest, 0.05, eps=1e-3)]
+        return both, [
+            lr_scheduler.ExponentialLR(*each) for each in zip(both, (1.5, 0.2), strict=True)
+        ]
+
+    eager = copy.deepcopy(model := Net())
+    (ours, our_schedules), (theirs, their_schedules) = started(model), started(eager)
+    step = sg.TrainStep(model, ours)
+    for given in batch(), batch(), batch():
+        step(given)
+        eager.zero_grad()
+        eager(**given).backward()
+        for each in (*theirs, *their_schedules, *our_schedules):
+            each.step()
+    assert_close(model.state_dict(), eager.state_dict(), 3e-4)
+    assert_close(*([o.state_dict()["state"] for o in side] for side in (ours, theirs)), 3e-4)
+    with pytest.raises(sg.StepgraphError, match="Two optimizers have the same parameter"):
+        sg.TrainStep(model, [ours[0], adamw(model)])
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,4 +1,4 @@
-"""A `torch.optim` optimizer as a pass, and its settings and state as the program's."""
+"""`torch.optim` optimizers as a pass, and their settings and state as the program's."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import functools
 import inspect
 import itertools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,13 +15,14 @@ import torch
 from torch import Tensor, optim
 
 from stepgraph import passes as P
-from stepgraph._compat.hooks import has_pre_step_hooks
+from stepgraph._compat.hooks import finish_step, has_pre_step_hooks
 from stepgraph._compat.writes import version
 from stepgraph._ir.errors import StepgraphError, a_kind
 from stepgraph._ir.state.given_values import check_range
 from stepgraph._ir.state.variables import LEARNING_RATE, UPDATE_COUNT
 from stepgraph._rewrite.draft import Draft
 from stepgraph._rewrite.passes import Pass
+from stepgraph.passes._optimizers.optimizer import Optimizer
 
 Cohorts = Sequence[Sequence[str]]  # the parameters that have had equally many updates
 
@@ -44,6 +46,23 @@ class TorchAdam(P.Adam):
             count = draft.add_state(counter, torch.tensor(0))
             draft.assign(counter, draft.emit(torch.ops.aten.add.Tensor, count, 1))
         return {"step": draft.placeholder(counter)}
+
+
+@dataclass(frozen=True)
+class Several(Optimizer):
+    """Each of `parts` updates the parameters of its groups."""
+
+    parts: tuple[Optimizer, ...] = ()
+
+    def add_updates(self, draft: Draft, parameters: Iterable[str], **_: Any) -> None:
+        trained = list(parameters)
+        for index, part in enumerate(self.parts):
+            own = {name for group in part.groups for name in group["params"]}
+            part.add_updates(draft, filter(own.__contains__, trained), prefix=_prefix(index))
+
+
+def _prefix(part: int) -> str:
+    return f"optimizer{part}." if part else ""
 
 
 @dataclass(frozen=True)
@@ -74,52 +93,73 @@ _MUON = _Family(
     optim.Muon,
     {"m": "momentum_buffer"},
     ("weight_decay", "momentum"),
-    {"nesterov": "nesterov", "adjust_lr_fn": "adjust_lr"},
-    {"ns_coefficients": (3.4445, -4.775, 2.0315), "ns_steps": 5, "eps": 1e-7},
+    {"adjust_lr_fn": "adjust_lr"}
+    | {x: x for x in ("nesterov", "ns_coefficients", "ns_steps", "eps")},
+    {},
 )
 
 
-class StockOptimizer:
-    def __init__(self, optimizer: Any) -> None:
-        self.optimizer = optimizer
-        families = (f for f in (_ADAM, _SGD, _MUON) if isinstance(optimizer, f.stock))
-        family = next(families, None)
-        if not family or inspect.unwrap(type(optimizer).step) is not inspect.unwrap(
-            family.stock.step
-        ):
-            raise StepgraphError(
-                f"TrainStep cannot do the update of {a_kind(optimizer)}.",
-                "use Adam, AdamW, SGD or Muon of torch.optim; or write it as a P.Optimizer, and "
-                "run that with sg.Executor",
-            )
-        self.family = family
-        self._flags = operator.itemgetter(*family.flags, *family.only)
+def _family_of(optimizer: Any) -> _Family:
+    for family in (f for f in (_ADAM, _SGD, _MUON) if isinstance(optimizer, f.stock)):
+        if inspect.unwrap(type(optimizer).step) is inspect.unwrap(family.stock.step):
+            return family
+    raise StepgraphError(
+        f"TrainStep cannot do the update of {a_kind(optimizer)}.",
+        "use Adam, AdamW, SGD or Muon of torch.optim; or write it as an sg.Optimizer, and "
+        "run that with sg.Executor",
+    )
+
+
+class StockOptimizers:
+    """One, or several for different parameters. Their groups are numbered one after another."""
+
+    def __init__(self, given: Any) -> None:
+        self.optimizers = list(given) if isinstance(given, list | tuple) and given else [given]
+        self._families = dict(
+            zip(self.optimizers, list(map(_family_of, self.optimizers)), strict=True)
+        )
+        self._flags = {o: operator.itemgetter(*f.flags, *f.only) for o, f in self._families.items()}
         self.check()
 
     def check(self) -> None:
-        name = type(self.optimizer).__name__
-        if has_pre_step_hooks(self.optimizer):
-            cause = (
-                f"The {name} has a step pre-hook, but no Python runs between backward and update."
-            )
-            raise StepgraphError(cause, "remove it, and change the gradients in a pass")
-        for group, (key, default) in itertools.product(self.groups, self.family.only.items()):
-            if group[key] != default:
-                cause = f"TrainStep cannot honour {key}={group[key]!r} of {name}."
-                raise StepgraphError(cause, f"leave it at {default!r}")
+        for optimizer, family in self._families.items():
+            name = type(optimizer).__name__
+            if has_pre_step_hooks(optimizer):
+                cause = f"The {name} has a step pre-hook, but no Python runs before the update."
+                raise StepgraphError(cause, "remove it, and change the gradients in a pass")
+            for group, (key, default) in itertools.product(
+                optimizer.param_groups, family.only.items()
+            ):
+                if group[key] != default:
+                    cause = f"TrainStep cannot honour {key}={group[key]!r} of {name}."
+                    raise StepgraphError(cause, f"leave it at {default!r}")
+        held = sum(len({p for g in o.param_groups for p in g["params"]}) for o in self.optimizers)
+        if held > len(self.owners()):
+            raise StepgraphError("Two optimizers have the same parameter.", "give each to only one")
 
     @property
     def groups(self) -> list[dict[str, Any]]:
-        return self.optimizer.param_groups
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     @property
     def device(self) -> torch.device:
         return next(p.device for group in self.groups for p in group["params"])
 
+    def owners(self) -> dict[Tensor, Any]:
+        return {p: o for o in self.optimizers for g in o.param_groups for p in g["params"]}
+
+    def moments(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor, str, str]]:
+        """Each parameter with its name, for our name and torch's of each moment it may have."""
+        owners = self.owners()
+        for name, x in ((name, x) for name, x in tensors.items() if x in owners):
+            yield from ((name, x, *names) for names in self._families[owners[x]].moments.items())
+
     def structure(self) -> tuple[Any, ...]:
         """All that a program fixes."""
-        return has_pre_step_hooks(self.optimizer), *[
-            (self._flags(g), bool(g.get("momentum")), *map(id, g["params"])) for g in self.groups
+        return any(map(has_pre_step_hooks, self.optimizers)), *[
+            (flags(g), bool(g.get("momentum")), *map(id, g["params"]))
+            for optimizer, flags in self._flags.items()
+            for g in optimizer.param_groups
         ]
 
     def members(self, tensors: Mapping[str, Tensor]) -> dict[int, list[str]]:
@@ -130,40 +170,57 @@ class StockOptimizer:
 
     def cohorts(self, tensors: Mapping[str, Tensor]) -> dict[int, list[str]]:
         """These parameters by their count of updates, the highest first."""
-        states = (self.optimizer.state.get(x) or {} for x in tensors.values())
+        states = ChainMap(*(dict(optimizer.state) for optimizer in self.optimizers))
         found: dict[int, list[str]] = {}
-        for name, state in zip(tensors, states, strict=True):
-            found.setdefault(int(state.get("step", 0)), []).append(name)
+        for name, x in tensors.items():
+            found.setdefault(int((states.get(x) or {}).get("step", 0)), []).append(name)
         return dict(sorted(found.items(), reverse=True))
 
     def as_pass(self, members: Mapping[int, list[str]], cohorts: Cohorts) -> Pass:
-        rate, groups = self._rate(), []
-        for index, names in members.items():
-            group = self.groups[index]
-            own = {key: _floats(group[key]) for key in self.family.numbers}
-            own |= {ours: group[key] for key, ours in self.family.flags.items()}
-            own |= {"adjust_lr": own["adjust_lr"] or "original"} if self.family is _MUON else {}
-            scale = float(group["lr"]) / rate if rate else 1.0
-            groups.append({"params": names, "lr_scale": scale, **own})
-        if self.family is _ADAM:
-            return TorchAdam(rate, groups=groups, scheduled=True, later=cohorts[1:])
-        if self.family is _SGD:
-            return P.Sgd(rate, groups=groups, scheduled=True)
-        matrices = [name for names in members.values() for name in names]
-        return P.Muon(rate, groups=groups, scheduled=True, params=matrices)
+        rate, parts = self._rate(), list[Optimizer]()
+        for family, indices in self._parts(members):
+            groups = []
+            for index in indices:
+                group = self.groups[index]
+                own = {key: _floats(group[key]) for key in family.numbers}
+                own |= {ours: group[key] for key, ours in family.flags.items()}
+                own |= {"adjust_lr": own["adjust_lr"] or "original"} if family is _MUON else {}
+                scale = float(group["lr"]) / rate if rate else 1.0
+                groups.append({"params": members[index], "lr_scale": scale, **own})
+            if family is _ADAM:
+                parts.append(TorchAdam(rate, groups=groups, scheduled=True, later=cohorts[1:]))
+            elif family is _SGD:
+                parts.append(P.Sgd(rate, groups=groups, scheduled=True))
+            else:
+                matrices = [name for index in indices for name in members[index]]
+                parts.append(P.Muon(rate, groups=groups, scheduled=True, params=matrices))
+        return parts[0] if len(parts) == 1 else Several(rate, tuple(parts))
 
     def settings(self, indices: Iterable[int]) -> dict[str, float]:
         """The program's scheduled state, for these groups."""
-        found = {LEARNING_RATE: (rate := self._rate())}
-        for place, index in enumerate(indices):
-            group, prefix = self.groups[index], f"@group{place}."
-            found[f"{prefix}lr_scale"] = float(group["lr"]) / rate if rate else 1.0
-            for key in self.family.numbers:
-                if key == "betas":
-                    found[f"{prefix}betas.0"], found[f"{prefix}betas.1"] = map(float, group[key])
-                else:
-                    found[prefix + key] = float(group[key])
+        groups, found = self.groups, {LEARNING_RATE: (rate := self._rate())}
+        for part, (family, own) in enumerate(self._parts(indices)):
+            for place, index in enumerate(own):
+                group, prefix = groups[index], f"@{_prefix(part)}group{place}."
+                found[f"{prefix}lr_scale"] = float(group["lr"]) / rate if rate else 1.0
+                for key in family.numbers:
+                    if key == "betas":
+                        found[f"{prefix}betas.0"], found[f"{prefix}betas.1"] = map(
+                            float, group[key]
+                        )
+                    else:
+                        found[prefix + key] = float(group[key])
         return found
+
+    def finish_step(self) -> None:
+        for optimizer in self.optimizers:
+            finish_step(optimizer)
+
+    def _parts(self, indices: Iterable[int]) -> list[tuple[_Family, list[int]]]:
+        """These groups, by their optimizer."""
+        owners = [optimizer for optimizer in self.optimizers for _ in optimizer.param_groups]
+        runs = itertools.groupby(indices, owners.__getitem__)
+        return [(self._families[optimizer], list(own)) for optimizer, own in runs]
 
     def _rate(self) -> float:
         return max([float(group["lr"]) for group in self.groups])
@@ -178,7 +235,7 @@ class SharedState:
 
     def __init__(
         self,
-        source: StockOptimizer,
+        source: StockOptimizers,
         state: Mapping[str, Tensor],
         members: Mapping[int, list[str]],
         cohorts: Cohorts,
@@ -215,10 +272,9 @@ class SharedState:
 
     def link(self, tensors: Mapping[str, Tensor]) -> None:
         """Take the optimizer's values, and give it our memory for them."""
-        states, self._moments = self._source.optimizer.state, []
-        for (name, x), (ours, key) in itertools.product(
-            tensors.items(), self._source.family.moments.items()
-        ):
+        owners, self._moments = self._source.owners(), []
+        for name, x, ours, key in self._source.moments(tensors):
+            states = owners[x].state
             if (view := self._state.get(f"{name}@{ours}")) is not None:
                 old = states[x].get(key)
                 if old is not None and old.shape != view.shape:
@@ -230,8 +286,10 @@ class SharedState:
                 self._moments.append(states[x][key])
                 self._owners[name] = x
         for counter, names in self._cohorts.items():
-            self._state[counter].fill_(int(states[tensors[names[0]]].get("step", 0)))
+            first = tensors[names[0]]
+            self._state[counter].fill_(int(owners[first].state[first].get("step", 0)))
             for name, count in zip(names, self._counts[counter], strict=True):
+                states = owners[tensors[name]].state
                 states[tensors[name]]["step"] = count
         self._addresses = list(map(Tensor.data_ptr, self._moments))
         self._seen, self._settings = self._entries(), {}
@@ -259,5 +317,5 @@ class SharedState:
         self._versions = list(map(version, self._counts.values()))
 
     def _entries(self) -> list[Any]:
-        states = self._source.optimizer.state.values()
+        states = itertools.chain.from_iterable(o.state.values() for o in self._source.optimizers)
         return list(itertools.chain.from_iterable(map(dict.values, states)))

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from stepgraph import passes as P
-from stepgraph._compat.hooks import finish_step
 from stepgraph._ir.body import Table
 from stepgraph._ir.errors import StepgraphError, a_kind, suggest
 from stepgraph._rewrite.passes import Pass
@@ -28,7 +27,7 @@ from stepgraph._runtime.executor import Executor
 
 from .batches import Flat, SizeHistory
 from .memory import SharingExecutor
-from .optimizers import SharedState, StockOptimizer
+from .optimizers import SharedState, StockOptimizers
 from .pipeline import pipeline
 from .traces import Followed, Source
 
@@ -58,7 +57,8 @@ class TrainStep:
     `fn(model, **batch)`, by default `model(**batch)`, returns the loss, or a mapping that has it. A
     tuple is passed by position. `options` are those of `P.training`, where the precision is by
     default "fp32". Each of `passes` is placed by its phase, or replaces the built-in one of its
-    kind. `check` goes to `sg.export`, and `backend` and `timeout` to the executor.
+    kind. `check` goes to `sg.export`, and `backend` and `timeout` to the executor. `optimizer` may
+    be a list, such as a Muon for the matrices and an AdamW for the rest.
 
     The model's tensors and the optimizer's state are the executor's own memory. What changes
     between calls, in them or in the Python that `fn` reads, takes effect at the next call.
@@ -67,7 +67,7 @@ class TrainStep:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         fn: Callable[..., Any] | None = None,
         passes: Iterable[Pass] = (),
         *,
@@ -86,7 +86,7 @@ class TrainStep:
             cause = f"TrainStep has no option {unknown[0]!r}."
             raise StepgraphError(cause, suggest(unknown[0], known))
         check_backend(backend)
-        self._source, self._optimizer = Source(model, fn, check), StockOptimizer(optimizer)
+        self._source, self._optimizer = Source(model, fn, check), StockOptimizers(optimizer)
         self._passes = [passes] if isinstance(passes, Pass) else list(passes)
         self._options = {"precision": "fp32", **options}
         pipeline(P.Sgd(0.0), self._passes, self._options, {})  # refuses now what it would later
@@ -151,7 +151,7 @@ class TrainStep:
         return results
 
     def _finish_update(self) -> None:
-        finish_step(self._optimizer.optimizer)
+        self._optimizer.finish_step()
 
     def _notice_moves(self) -> None:
         """As by `model.to`, an assignment to `.data`, or another step that trains the tensor."""
