@@ -194,6 +194,7 @@ def train(exe, steps):
     return state_of(exe)
 
 
+@pytest.mark.quick(1)
 @widths
 def test_a_resume_is_bit_equal_and_a_checkpoint_loads_in_any_width(width, tmp_path, device):
     mlp_program(width).save(tmp_path / "program.sgp")
@@ -247,7 +248,7 @@ def updated_on_ranks(passes, device, load=None, save=None):
         (P.AdamW(0.01, state="bf16"), P.ShardParameters()),
         (P.Lamb(0.01, state="int8"), P.ShardParameters()),
     ],
-    ids=str,
+    ids=["int8", "bf16-zero3", "lamb-zero3"],
 )
 def test_ranks_round_alike_and_resume_on_other_ranks(rule, sharding, on_ranks, device, tmp_path):
     one, two = tmp_path / "one", tmp_path / "two"
