@@ -9,7 +9,7 @@ namespace {
 using namespace grouped;
 
 template <typename T>
-struct Store {
+struct StoreRows {
   GroupedRows y;
 
   STEPGRAPH_INLINE int start(const Groups& groups, Tile tile) const {
@@ -29,7 +29,7 @@ struct Store {
 void grouped_linear(GroupedLinear op, GroupedRows y, Address stream) {
   dispatch_half(op.dtype, [&](auto zero) {
     using T = decltype(zero);
-    launch_rows<T, WidePlan>(op, Store<T>{y}, stream);
+    launch_rows<T, WidePlan>(op, StoreRows<T>{y}, stream);
   });
 }
 
