@@ -18,7 +18,7 @@ from torch import Tensor
 from .architectures import Batch, Case
 
 BLUNT = 0.25
-_MULTIPLE, _DRAWS = 3, 4
+_MULTIPLE = 3
 _ROUNDING = {"bf16": 2**-9, "fp32": 2**-20}  # by which the weights move between the draws
 _SLACK = {"bf16": 0.02, "fp32": 0.002}
 LOSS = "the loss"
@@ -63,13 +63,18 @@ def distances(found: Gradients, expected: Gradients) -> dict[str, float]:
     return dict(zip(expected, torch.stack(norms).nan_to_num(math.inf).tolist(), strict=True))
 
 
-def rounding_errors(case: Case, batch: Batch, exact: Gradients, precision: str) -> dict[str, float]:
+def rounding_errors(
+    case: Case, batch: Batch, exact: Gradients, precision: str, count: int = 4
+) -> dict[str, float]:
     """How far rounding alone takes each of eager's gradients."""
+
+    def draw(precision: str, jitter: float) -> list[dict[str, float]]:
+        return [distances(eager(case, batch, precision, jitter), exact) for _ in range(count)]
+
     try:
-        draws = [eager(case, batch, precision, _ROUNDING[precision]) for _ in range(_DRAWS)]
+        errors = draw(precision, _ROUNDING[precision])
     except RuntimeError:  # some models fail under autocast
-        draws = [eager(case, batch, "fp32", 2 * _ROUNDING[precision]) for _ in range(_DRAWS)]
-    errors = [distances(draw, exact) for draw in draws]
+        errors = draw("fp32", 2 * _ROUNDING[precision])
     return {name: max(each[name] for each in errors) for name in exact}
 
 
