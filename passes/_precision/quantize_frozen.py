@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
@@ -16,11 +16,14 @@ from stepgraph.ir import (
     Quantization,
     StepgraphError,
     Variable,
+    ancestors,
     dtype_name,
+    info,
     listing,
+    operand,
     tensor_type,
 )
-from stepgraph.ops import dequantize_rows
+from stepgraph.ops import dequantize_rows, expert_linear
 from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._fusion.dense_layers import Dense
 from stepgraph.passes._options import (
@@ -29,6 +32,7 @@ from stepgraph.passes._options import (
     check_names,
     check_not_quantized,
     refuse,
+    select_modules,
 )
 
 from .hidden_layers import FUSIONS, linear_layers, note_left, parameter_of, refuse_both
@@ -67,8 +71,11 @@ class QuantizeFrozen(Pass):
         wanted = {layer.node: layer for layer, reason in layers.items() if not reason}
         for layer, reason in layers.items():
             if (weight := parameter_of(draft, layer.weight)) and not weight.trainable:
-                reason = reason or _unfit(draft, weight, wanted)
+                reason = reason or _read_otherwise(draft, weight, wanted)
                 reasons[weight.name] = reasons.get(weight.name) or reason
+        reasons |= _stacked_experts(draft, self.skip)
+        assigned = draft.body.assigned()
+        reasons = {n: why or _unstorable(draft.variable(n), assigned) for n, why in reasons.items()}
         chosen = [draft.variable(name) for name, reason in reasons.items() if not reason]
         if not chosen:
             left = f": all are left as {listing(sorted(set(reasons.values())))}" if reasons else ""
@@ -89,7 +96,7 @@ def _forms(draft: Draft, name: str) -> list[Node]:
     return list(map(draft.placeholder, (name, *draft.copies(name))))
 
 
-def _unfit(draft: Draft, weight: Variable, layers: dict[Node, Dense]) -> str:
+def _read_otherwise(draft: Draft, weight: Variable, layers: dict[Node, Dense]) -> str:
     def are_layers(value: Node) -> Iterator[bool]:
         for user in value.users:
             if parameter_of(draft, user):
@@ -97,18 +104,33 @@ def _unfit(draft: Draft, weight: Variable, layers: dict[Node, Dense]) -> str:
             else:
                 yield user in layers and layers[user].weight is value is not layers[user].x
 
+    is_private = all(all(are_layers(form)) for form in _forms(draft, weight.name))
+    return "" if is_private else "used elsewhere too"
+
+
+def _stacked_experts(draft: Draft, skip: Patterns) -> dict[str, str]:
+    """The tensors that hold a matrix for each expert. An adapter may be added to them."""
+    skipped, found = select_modules(draft.body, skip, "skip"), {}
+    for layer in draft.calls(expert_linear):
+        for node in sorted(ancestors([operand(layer, 2)])):
+            weight = parameter_of(draft, node)
+            if weight and not weight.trainable and len(weight.type.shape) == 3:
+                found[weight.name] = "named by skip" if info(layer).module in skipped else ""
+    return found
+
+
+def _unstorable(weight: Variable, assigned: Collection[str]) -> str:
     if dtype_name(weight.type.dtype) not in SCALE_DTYPES or not weight.type.numel():
         return "kept in a precision of its own"
-    is_private = all(all(are_layers(form)) for form in _forms(draft, weight.name))
-    return "" if is_private and weight.name not in draft.body.assigned() else "used elsewhere too"
+    return "written by the model" if weight.name in assigned else ""
 
 
 def _quantize(draft: Draft, weight: Variable, bits: int) -> int:
     """Returns the bytes that it takes now."""
-    (count, width), dtype = weight.whole_shape, weight.type.dtype
+    width, dtype = weight.whole_shape[-1], weight.type.dtype
     layout, forms = Quantization(bits, width, dtype_name(dtype)), _forms(draft, weight.name)
     draft.update_variable(weight.name, quantization=layout)
-    name, stored = layout.name_for(weight.name), layout.type_for(count)
+    name, stored = layout.name_for(weight.name), layout.type_for(weight.type)
     draft.declare(Variable(name, stored, Kind.COPY, source=weight.name))
     uses = [(form, reader) for form in forms for reader in form.users]
     for form, reader in uses:  # a shared weight is not kept from one use to the next

@@ -11,6 +11,7 @@ from stepgraph import passes as P
 from stepgraph._ir.state.quantization import Quantization
 from stepgraph._ops.kernels import imagining_a_gpu
 from stepgraph._runtime.checkpoints.reader import read_checkpoint
+from tests.support import experts
 from tests.support import transformers_zoo as zoo
 from tests.support.fewer_bits import llama, note, own_loss, tokens, training, with_lora
 from tests.support.lowering import calls
@@ -210,6 +211,21 @@ def test_compiled_against_eager_on_the_rounded_weights():
         (eager := copy.deepcopy(model)).load_state_dict(exe.state_dict())
         expected = own_loss(eager, **tokens()).item()
         assert exe.run(tokens())["loss"].item() == pytest.approx(expected, rel=5e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_stacked_experts_with_adapters(name, tmp_path):
+    model, batch = experts.adapted(name), experts.tokens_for()
+    forward = sg.export(model, batch, fn=own_loss, check=False)
+    forward.apply(P.QuantizeFrozen()).save(tmp_path / "program.sgp")
+    program = experts.fused(sg.load(tmp_path / "program.sgp"))
+    assert program.op_counts()["expert_mlp"] == 1 and program.op_counts()["dequantize_rows"] == 6
+    (exe := executor(program)).save(tmp_path / "state")
+    (wide := executor(forward)).load(tmp_path / "state")
+    assert_same(wide.state_dict(), exe.state_dict())
+    model.load_state_dict(exe.state_dict())
+    experts.assert_follows_eager(program, model, [batch], own_loss, backend="lowered")
 
 
 def sharded(folder):

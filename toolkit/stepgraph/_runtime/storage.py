@@ -105,7 +105,7 @@ class Storage:
         variable, mesh = self.variables[name], self.context.mesh
         stored = variable.graph_name
         if layout := variable.quantization:
-            return torch.cat([layout.dequantize(rows) for rows in layout.runs(self.read(stored))])
+            return layout.in_runs(layout.dequantize, self.read(stored))
         if stored in self._pieces:
             start, piece = self._stored(stored)
             flat = self._zeros(variable.type.numel(), variable.type.dtype)

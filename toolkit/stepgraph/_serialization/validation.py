@@ -100,10 +100,10 @@ def _is_sound(body: Body, variable: Variable) -> bool:
 
 def _has_codes(body: Body, weight: Variable, layout: Quantization) -> bool:
     shape = weight.type.shape_at({})
-    if not layout.exists or shape[1:] != (layout.width,):
+    if not layout.exists or shape[1:][-1:] != (layout.width,):
         return False
     bare = Variable(weight.name, TensorType(SCALE_DTYPES[layout.scales], shape), Kind.PARAMETER)
-    codes = Variable(weight.graph_name, layout.type_for(shape[0]), Kind.COPY, source=weight.name)
+    codes = Variable(weight.graph_name, layout.type_for(bare.type), Kind.COPY, source=weight.name)
     is_plain = weight == dataclasses.replace(bare, keys=weight.keys, quantization=layout)
     is_given = codes.name in body.values or weight.name in body.initializers
     is_apart = weight.name not in body.placeholders() and weight.name not in body.homes()

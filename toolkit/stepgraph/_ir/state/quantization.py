@@ -1,4 +1,4 @@
-"""How a frozen matrix is stored in 4 or 8 bits.
+"""How a frozen matrix, or a stack of them, is stored in 4 or 8 bits.
 
 A row is cut into blocks of 64. Each block keeps its largest magnitude as its scale, and for each
 element the nearest of a few levels between -1 and 1. A row's codes and scales lie together in one
@@ -7,7 +7,7 @@ row of bytes, so that matrices can be joined and cut by rows as they are.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -56,19 +56,20 @@ class Quantization:
         """Of the variable that holds the bytes of the matrix `name`."""
         return f"{name}@{'nf4' if self.bits == 4 else 'int8'}"
 
-    def type_for(self, rows: int) -> TensorType:
-        return TensorType(torch.uint8, (rows, self.row_bytes))
+    def type_for(self, matrix: TensorType) -> TensorType:
+        return TensorType(torch.uint8, (*matrix.shape[:-1], self.row_bytes))
 
-    def runs(self, matrix: Tensor) -> Sequence[Tensor]:
-        """Its rows, in runs that are short enough for their fp32 temporaries not to matter."""
-        return matrix.split(max(2**23 // self.width, 1))
+    def in_runs(self, function: Callable[[Tensor], Tensor], matrix: Tensor) -> Tensor:
+        """Of so few rows at a time that the function's fp32 temporaries do not matter."""
+        runs = matrix.flatten(0, -2).split(max(2**23 // self.width, 1))
+        return torch.cat(list(map(function, runs))).unflatten(0, matrix.shape[:-1])
 
     def quantize(self, matrix: Tensor) -> Tensor:
         """It gives the same bytes on every device, and the same again for what they stand for."""
-        dtype = SCALE_DTYPES[self.scales]
-        return torch.cat([self._quantize(run.to(dtype)) for run in self.runs(matrix)])
+        return self.in_runs(self._quantize, matrix)
 
     def _quantize(self, matrix: Tensor) -> Tensor:
+        matrix = matrix.to(SCALE_DTYPES[self.scales])
         blocks = F.pad(matrix, (0, -self.width % BLOCK)).unflatten(1, (-1, BLOCK))
         scales = blocks.abs().amax(2)
         shares = blocks.to(torch.float32, copy=True).div_(scales[..., None]).nan_to_num_(0)
@@ -84,12 +85,12 @@ class Quantization:
 
     def dequantize(self, rows: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or SCALE_DTYPES[self.scales]
-        codes, wide = rows[:, : self.code_bytes], at_least_fp32(dtype)
+        codes, wide = rows[..., : self.code_bytes], at_least_fp32(dtype)
         if self.bits == 8:
             shares = codes.view(torch.int8).float() * (1 / 127)
         else:
             levels = torch.tensor(NF4_LEVELS, dtype=torch.float32, device=rows.device)
-            shares = levels[torch.stack([codes & 15, codes >> 4], 2).flatten(1).int()]
-        scales = rows[:, self.code_bytes :].contiguous().view(SCALE_DTYPES[self.scales]).to(wide)
-        scales = scales[..., None].expand(-1, -1, BLOCK).flatten(1)
-        return (shares[:, : self.width] * scales[:, : self.width]).to(dtype)
+            shares = levels[torch.stack([codes & 15, codes >> 4], -1).flatten(-2).int()]
+        scales = rows[..., self.code_bytes :].contiguous().view(SCALE_DTYPES[self.scales]).to(wide)
+        scales = scales[..., None].expand(*scales.shape, BLOCK).flatten(-2)
+        return (shares[..., : self.width] * scales[..., : self.width]).to(dtype)

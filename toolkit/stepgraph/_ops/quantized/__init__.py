@@ -11,7 +11,7 @@ from stepgraph._ir.state.quantization import Quantization
 
 def _check(rows: Tensor, bits: int, width: int, scales: str, dtype: torch.dtype) -> None:
     layout = Quantization(bits, width, scales)
-    fits = layout.exists and (rows.dtype, *rows.shape[1:]) == (torch.uint8, layout.row_bytes)
+    fits = layout.exists and (rows.dtype, *rows.shape[1:][-1:]) == (torch.uint8, layout.row_bytes)
     if not (fits and dtype.is_floating_point):
         raise ValueError("its bytes are not those of such a matrix")
 

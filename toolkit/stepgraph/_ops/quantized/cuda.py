@@ -15,7 +15,7 @@ from . import dequantize_rows
 @dequantize_rows.implementation()
 def _by_kernel(rows: Tensor, bits: int, width: int, scales: str, dtype: torch.dtype) -> Tensor:
     padded: Tensor = _dequantize(rows, bits, width, scales, dtype)
-    return padded if width % 8 == 0 else padded[:, :width].contiguous()
+    return padded if width % 8 == 0 else padded[..., :width].contiguous()
 
 
 @torch.library.custom_op("stepgraph::dequantize_rows", mutates_args=())
@@ -26,7 +26,7 @@ def _dequantize(rows: Tensor, bits: int, width: int, scales: str, dtype: torch.d
         _room(rows, bits, width, scales, dtype),
         SCALE_DTYPES[scales],
     )
-    layout = len(rows), Quantization(bits, width, scales).code_bytes, rows.shape[1]
+    layout = rows.shape[:-1].numel(), Quantization(bits, width, scales).code_bytes, rows.shape[-1]
     given = extension().QuantizedRows(address(rows), bits, *layout, DTYPE_CODES[stored], NF4_LEVELS)
     extension().dequantize(given, DTYPE_CODES[dtype], address(matrix), stream(rows.device))
     return matrix
@@ -34,4 +34,4 @@ def _dequantize(rows: Tensor, bits: int, width: int, scales: str, dtype: torch.d
 
 @_dequantize.register_fake
 def _room(rows: Tensor, bits: int, width: int, scales: str, dtype: torch.dtype) -> Tensor:
-    return rows.new_empty((rows.shape[0], round_up(width, 8)), dtype=dtype)
+    return rows.new_empty((*rows.shape[:-1], round_up(width, 8)), dtype=dtype)

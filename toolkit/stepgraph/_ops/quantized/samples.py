@@ -16,7 +16,7 @@ from . import dequantize_rows
 
 @samples(dequantize_rows, served_by=KERNEL)
 def _whole_and_ragged_blocks(dtype: torch.dtype, large: bool) -> Iterator[Sample]:
-    shapes = [(3, 128), (5, 67), (0, 8), *([(1111, 4160)] if large else [])]
-    for bits, scales, (count, width) in itertools.product((4, 8), SCALE_DTYPES, shapes):
-        rows = Quantization(bits, width, scales).quantize(torch.randn(count, width))
+    shapes = [(3, 128), (2, 5, 67), (0, 8), *([(1111, 4160)] if large else [])]
+    for bits, scales, (*counts, width) in itertools.product((4, 8), SCALE_DTYPES, shapes):
+        rows = Quantization(bits, width, scales).quantize(torch.randn(*counts, width))
         yield Sample(rows, bits, width, scales, dtype)

@@ -57,7 +57,7 @@ class Entry:
     def stored_type(self) -> TensorType:
         """Of one part, as its chunks count it: a quantized weight's are bytes."""
         layout, type = self.variable.quantization, self.variable.type
-        return layout.type_for(type.shape_at({})[0]) if layout else type
+        return layout.type_for(type) if layout else type
 
     def replicas_differ(self) -> bool:
         pieces = {(chunk.part, chunk.start) for chunk in self.chunks}
@@ -180,8 +180,8 @@ def _entry(name: str, fields: dict[str, Any]) -> Entry:
         order=fields["order"] and tuple(fields["order"]),
     )
     if "bits" in fields:
-        layout = Quantization(fields["bits"], fields["part_shape"][1], fields["dtype"])
-        if not layout.exists or split or variable.order or len(variable.type.shape) != 2:
+        layout = Quantization(fields["bits"], fields["part_shape"][-1], fields["dtype"])
+        if not layout.exists or split or variable.order or len(variable.type.shape) < 2:
             raise ValueError(f"{name!r} cannot have {layout}")
         variable = replace(variable, quantization=layout)
     chunks = [Chunk(*chunk) for chunk in fields["chunks"]]

@@ -55,7 +55,7 @@ class Reader:
         variable = entry.variable
         if layout := variable.quantization:
             rows = unpacked(self.range(entry, replica, 0, 0, entry.stored_type.numel()))
-            return layout.dequantize(rows.view(-1, layout.row_bytes))
+            return layout.dequantize(rows.view(entry.stored_type.shape_at({})))
         parts = [
             unflatten(
                 unpacked(self.range(entry, replica, part, 0, variable.type.numel())), variable
