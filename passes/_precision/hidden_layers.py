@@ -35,7 +35,8 @@ FUSIONS = (
     "SkipPadding",
 )
 _CHOICES = {"topk", "sort", "argsort", "argmax", "multinomial", "moe_route"}
-_OVER_CLASSES = {"softmax", "log_softmax", "logsumexp", "cross_entropy", "sharded_cross_entropy"}
+_LOSSES = {"log_softmax", "cross_entropy", "sharded_cross_entropy"}
+_SOFTMAXES = {"softmax", "logsumexp"}
 
 
 def linear_layers(draft: Draft, skip: Patterns) -> dict[Dense, str]:
@@ -100,6 +101,6 @@ def _role(layer: Dense, layers: Mapping[Node, Dense], varying: Collection[Node])
     names = {op_name(node.target) for node in own}
     names |= {"argmax" for node in own if node.target is aten.max.dim and 1 in items(node)}
     is_returned = any(is_bind(node) and tensor_type(operand(node)).shape for node in own)
-    if is_last and (is_returned or names & _OVER_CLASSES) and not names & _CHOICES - {"argmax"}:
-        return "a head"
-    return "a router" if names & _CHOICES else ""
+    if names & _CHOICES and not (is_last and names & _LOSSES):
+        return "a router"
+    return "a head" if is_last and (is_returned or names & (_LOSSES | _SOFTMAXES)) else ""

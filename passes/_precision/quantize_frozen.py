@@ -109,12 +109,13 @@ def _read_otherwise(draft: Draft, weight: Variable, layers: dict[Node, Dense]) -
 
 
 def _stacked_experts(draft: Draft, skip: Patterns) -> dict[str, str]:
-    """The tensors that hold a matrix for each expert. An adapter may be added to them."""
+    """The experts' matrices, stored as a stack or one by one. An adapter may be added to them."""
     skipped, found = select_modules(draft.body, skip, "skip"), {}
     for layer in draft.calls(expert_linear):
-        for node in sorted(ancestors([operand(layer, 2)])):
+        sizes = sorted(tensor_type(stack := operand(layer, 2)).shape_at({})[1:])
+        for node in sorted(ancestors([stack])):
             weight = parameter_of(draft, node)
-            if weight and not weight.trainable and len(weight.type.shape) == 3:
+            if weight and not weight.trainable and sorted(weight.whole_shape[-2:]) == sizes:
                 found[weight.name] = "named by skip" if info(layer).module in skipped else ""
     return found
 

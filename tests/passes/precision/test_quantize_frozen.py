@@ -228,6 +228,20 @@ def test_stacked_experts_with_adapters(name, tmp_path):
     experts.assert_follows_eager(program, model, [batch], own_loss, backend="lowered")
 
 
+@pytest.mark.slow
+def test_the_experts_of_a_loop():
+    model, batch = experts.published("switch").eval().requires_grad_(False), experts.tokens_for()
+    model.shared.requires_grad_(True)
+    forward = sg.export(model, batch, fn=own_loss, check=False)
+    program = experts.fused(forward.apply(P.QuantizeFrozen())).apply(P.FuseLinears())
+    assert note(program, "Q").startswith("28 weights") and "2 left as a router" in note(
+        program, "Q"
+    )
+    assert program.op_counts()["expert_mlp"] == 2
+    model.load_state_dict(executor(program).state_dict())
+    experts.assert_follows_eager(program, model, [batch], own_loss, backend="lowered")
+
+
 def sharded(folder):
     passes = P.QuantizeFrozen(), *P.training(P.Sgd(0.5), precision="fp32", shard_parameters=True)
     exe = executor(sg.export(net(), X, fn=loss, check=False).apply(*passes))
