@@ -1,15 +1,15 @@
 """What a memory budget costs in time, and what `sg.compare` takes of a large model.
 
 python -m benchmarks.memory fit llama-1b qwen3-0.6b     # beside checkpointing and Inductor's budget
-python -m benchmarks.memory fit llama-8b-lora --gib 12 --bits 4
 python -m benchmarks.memory compare llama-8b-lora
 """
 
 from __future__ import annotations
 
-import contextlib
+import gc
+import logging
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -30,22 +30,22 @@ from .workloads import WORKLOADS, Batch, Workload
 
 app = typer.Typer(help=__doc__, add_completion=False, rich_markup_mode=None)
 Layers = Annotated[int | None, typer.Option(min=1, help="Build at most this many.")]
-Memory = Annotated[float, typer.Option(min=1, help="The GiB that the processes may share.")]
+Memory = Annotated[float, typer.Option(min=1, help="The GiB of the GPU that it may use.")]
 Together = Annotated[int, typer.Option(min=1, help="Processes at once.")]
 Lock = Annotated[Path | None, typer.Option(help="A file to lock while timing.")]
 _PEERS = {"checkpoint": None, "inductor-0.5": 0.5, "inductor-0.2": 0.2}
 
 
-def _program(workload: Workload, bits: int | None = None) -> tuple[sg.Program, Batch]:
+def _program(workload: Workload) -> tuple[sg.Program, Batch]:
     model, batch = workload.build()
     forward = sg.export(model, batch, fn=workload.loss, check=False)
-    return training(workload, forward.apply(P.QuantizeFrozen(bits)) if bits else forward), batch
+    return training(workload, forward), batch
 
 
-def _ours(workload: Workload, share: float, gib: float | None, bits: int | None) -> Contest:
+def _ours(workload: Workload, share: float, gib: float | None) -> Contest:
     """Within `gib`, or else with this share of the activations."""
     yield Need(workload.gigabytes[1])
-    program, batch = _program(workload, bits)
+    program, batch = _program(workload)
     if gib is None and share < 1:
         whole = sg.estimate_memory(program)
         gib = (whole.peak_bytes - (1 - share) * whole.parts["activations"]) / 2**30
@@ -74,20 +74,6 @@ def _peer(workload: Workload, budget: float | None) -> Contest:
     return (yield from rival(workload, prepare, graphed=True, profile=False))
 
 
-def _compare(workload: Workload, gigabytes: float) -> Contest:
-    yield Need(gigabytes)
-    program, _ = _program(workload)
-    reports, start = list[sg.Report](), clock()
-    peak = peak_megabytes(lambda: reports.append(sg.compare(program)))
-    return {"seconds": seconds_since(start), "peak_mb": peak, "report": str(reports[0])}
-
-
-@contextlib.contextmanager
-def _pool(together: int, memory: float, lock: Path | None) -> Iterator[Pool]:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        yield Pool(Path(scratch), together, memory, partial(locked, lock), ["benchmarks.preload"])
-
-
 def _run(
     pool: Pool, contests: Mapping[str, Callable[[], Contest]], gigabytes: float
 ) -> dict[str, Figures]:
@@ -108,8 +94,6 @@ def _workloads(names: list[str], layers: int | None) -> dict[str, Workload]:
 @app.command()
 def fit(
     workloads: list[str],
-    gib: Annotated[float | None, typer.Option(help="Only this budget, and no peers.")] = None,
-    bits: Annotated[int | None, typer.Option(help="Quantize the frozen weights.")] = None,
     rivals: Annotated[
         bool, typer.Option(help="Also the peers, and their peaks as budgets.")
     ] = True,
@@ -119,12 +103,12 @@ def fit(
     lock: Lock = None,
 ) -> None:
     """A decoder's step with all and with half of its activations, and at each peer's peak."""
-    with _pool(together, memory, lock) as pool:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        pool = Pool(Path(scratch), together, memory, partial(locked, lock), ["benchmarks.preload"])
         for name, workload in _workloads(workloads, layers).items():
-            ours, most = partial(_ours, workload, bits=bits), workload.gigabytes[1]
-            shares = {"budget": 1.0} if gib else {"whole": 1.0, "half": 0.5}
-            own = {f"{name}+{k}": partial(ours, share, gib) for k, share in shares.items()}
-            chosen = _PEERS.items() if rivals and not gib else ()
+            ours, most = partial(_ours, workload), workload.gigabytes[1]
+            own = {f"{name}+{share}": partial(ours, share, None) for share in (1.0, 0.5)}
+            chosen = _PEERS.items() if rivals else ()
             others = {f"{name}+{k}": partial(_peer, workload, budget) for k, budget in chosen}
             found = _run(pool, own | others, most)
             peaks = {job: found[job]["peak_mb"] / 1024 for job in others if job in found}
@@ -133,11 +117,20 @@ def fit(
 
 @app.command()
 def compare(workloads: list[str], layers: Layers = None, memory: Memory = 78) -> None:
-    """`sg.compare` of the timed program on its own batch, from a cold start."""
-    chosen = _workloads(workloads, layers).items()
-    with _pool(1, memory, None) as pool:
-        found = _run(pool, {name: partial(_compare, w, memory - 1) for name, w in chosen}, memory)
-    print(*(f"{name}: {figures['report']}" for name, figures in found.items()), sep="\n")
+    """`sg.compare` of the timed program on its own batch."""
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
+    logging.getLogger("stepgraph").setLevel(logging.INFO)
+    torch.cuda.set_per_process_memory_fraction(
+        min(1, memory * 2**30 / torch.cuda.mem_get_info()[1])
+    )
+    for name, workload in _workloads(workloads, layers).items():
+        program, _ = _program(workload)
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        start = clock()
+        report = sg.compare(program)
+        gib = torch.cuda.max_memory_allocated() / 2**30
+        print(f"{name}: {seconds_since(start):.0f} s, {gib:.1f} GiB\n{report}", flush=True)
 
 
 if __name__ == "__main__":

@@ -55,14 +55,13 @@ class Batches:
 
     def batch(self, index: int) -> Batch:
         turn, place = divmod(index, len(self.given) or 1)
-        if self.given:
-            batch = _varied(self.given[place], turn)
-        else:
-            batch = _varied(self.body.example, index) | self._invented(index)
-        if not self.most_rows or (rows := self.dims(batch)[_rows(self.body)]) <= self.most_rows:
-            return batch
-        start = min(turn % -(-rows // self.most_rows) * self.most_rows, rows - self.most_rows)
-        return self._cut(batch, _rows(self.body), self.most_rows, start)
+        batch = self.given[place] if self.given else self.body.example | self._invented(index)
+        if self.most_rows and (rows := self.dims(batch)[_rows(self.body)]) > self.most_rows:
+            turn, part = divmod(turn, -(-rows // self.most_rows))
+            start = min(part * self.most_rows, rows - self.most_rows)
+            batch = self._cut(batch, _rows(self.body), self.most_rows, start)
+        known = self.given[0] if self.given else self.body.example
+        return batch | _varied({name: batch[name] for name in known}, turn)
 
     def enlarged(self, batch: Batch, baseline: Body) -> Batch:
         """One more row, if both programs allow it: a pass may have taken a size for granted."""
@@ -130,10 +129,17 @@ class Batches:
 
 
 def most_rows(
-    body: Body, given: Sequence[Batch], total: Callable[[Iterable[int]], int], limit: int
+    body: Body,
+    given: Sequence[Batch],
+    total: Callable[[Iterable[int]], int],
+    limit: int,
+    turns: float = math.inf,
 ) -> int | None:
     """How many rows keep the `total` of the bytes of the forward's values, were they in float64,
-    within `limit`. None if all do, or if the program takes no other number."""
+    within `limit`, in at most so many `turns`.
+
+    None if all do, or if the program takes no other number.
+    """
     if not (name := _rows(body)):
         return None
     sizes = [checked_feeds(body, batch)[1] for batch in given] or [body.dims]
@@ -152,7 +158,7 @@ def most_rows(
 
     batch, batches = given[0] if given else Batches(body, ()).batch(0), Batches(body, given)
     rows = dims[name]
-    while rows > 1 and not fits(rows):
+    while rows > 1 and dims[name] <= turns * (rows // 2) and not fits(rows):
         if not batches._both_take(batches._cut(batch, name, rows // 2), body):
             break
         rows //= 2

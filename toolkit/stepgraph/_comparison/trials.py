@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -37,7 +38,9 @@ UPDATES = 3
 _MOST_OVERFLOWS = 40  # windows, for a loss scale to fall far enough
 _MOST_LONE_OVERFLOWS = 5  # windows in which the candidate overflows and the baseline does not
 _MOST_VALUE_BYTES = 2**32  # in float64; a head and its loss hold four of that size
+_QUICK_FORWARD_BYTES = 2**35
 
+_log = logging.getLogger("stepgraph")
 _Results = dict[tuple[Stage, str], Tensor]
 
 
@@ -94,7 +97,11 @@ class Trial:
         return Side(body, setting, "reference" if self._sides else backend, watcher, self._sides)
 
     def _most_rows(self) -> int | None:
-        return most_rows(self._job.baseline, self._job.batches, max, _MOST_VALUE_BYTES)
+        body, given = self._job.baseline, self._job.batches
+        limits = [most_rows(body, given, max, _MOST_VALUE_BYTES)]
+        if type(self._test) is Logic and len(given) <= 1:  # for its time; it still sees every row
+            limits.append(most_rows(body, given, sum, _QUICK_FORWARD_BYTES, turns=UPDATES))
+        return min(filter(None, limits), default=None)
 
     def _run_windows(self) -> None:
         """Whole merge windows, until enough updates have applied. The second is made to skip."""
@@ -187,6 +194,7 @@ class Trial:
         self._follow(feeds, ours, meter, stage, () if poisoned else scales)
         self._runs += 1
         self._advance(advance=1)
+        _log.info("The %s test has made run %d.", self._test.name, self._runs)
         self._take(self._level(meter), scaled=max(scales) > 1)
 
     def _observe(
@@ -331,7 +339,7 @@ class Trial:
         outcome.runs, outcome.updates = max(outcome.runs, self._runs), self._updates
         outcome.kernels, outcome.ranks = self._leader.kernels, self._leader.mesh.world_size
         if rows := self._batches.most_rows:
-            cut = f"the {self._test.name} test took {rows} of a batch's rows at a time, to fit"
+            cut = f"the {self._test.name} test took {rows} of a batch's rows at a time"
             outcome.notes.append(cut)
         if self._leader.rounded:
             outcome.notes.append(
