@@ -9,12 +9,13 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
-from stepgraph._comparison import blocks, lowering, sides, trials
+from stepgraph._comparison import blocks, lowering, piecewise, sides, trials
 from stepgraph._ops.optim import plain
 from stepgraph._runtime.backends.lowered import LoweredBackend
 from tests.comparison.test_compare import Edit, compare
 from tests.support.memory import PeakBytes
 from tests.support.planted import BUGS, NEED_RANKS, find, with_bug
+from tests.support.zoo import ZOO
 
 WIDTH, DEPTH = 96, 20
 
@@ -116,7 +117,7 @@ def test_rows_that_do_not_fit_at_once_take_turns_and_the_report_says_so(monkeypa
 
 @pytest.mark.parametrize("mask", [None, (2, 1, 5, 5), (4, 5, 5)])
 def test_attention_a_head_at_a_time_is_torchs(mask, monkeypatch):
-    monkeypatch.setattr(blocks, "MOST_SCORES", 3 * 2 * 5 * 5)
+    monkeypatch.setattr(piecewise, "MOST_SCORES", 3 * 2 * 5 * 5)
     heads = [torch.randn(2, n, 5, 3, dtype=torch.float64, requires_grad=True) for n in (4, 2, 2)]
     given = *heads, mask and torch.randn(mask, dtype=torch.float64)
 
@@ -124,7 +125,16 @@ def test_attention_a_head_at_a_time_is_torchs(mask, monkeypatch):
         y = F.scaled_dot_product_attention(*given, is_causal=not mask, enable_gqa=True)
         return y, torch.autograd.grad(y.square().sum(), heads)
 
-    with blocks._HeadsInTurn():
+    with piecewise.HeadsInTurn():
         found = results()
     assert found[0].grad_fn.name() == "CatBackward0"
     torch.testing.assert_close(found, results())
+
+
+@pytest.mark.slow
+def test_a_decoder_passes_with_every_means_in_use(monkeypatch, as_if_large):
+    monkeypatch.setattr(piecewise, "MOST_SCORES", 1)
+    monkeypatch.setattr(plain, "CHUNK", 1024)
+    forward = ZOO["llama"].export(ZOO["llama"].model())
+    program = forward.apply(*P.training(P.AdamW(1e-3), precision="bf16", max_norm=1.0))
+    sg.testing.assert_matches_baseline(program, device="cpu")

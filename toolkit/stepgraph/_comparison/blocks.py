@@ -16,15 +16,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint
 
 from stepgraph._ir.context import Context
-from stepgraph._ir.evaluation import call
 from stepgraph._ir.nodes import (
     Role,
     info,
@@ -43,17 +39,14 @@ from stepgraph._ir.types import TensorType
 from stepgraph._lowering.gathers import with_whole_members
 from stepgraph._lowering.memory.chains import Chain
 from stepgraph._lowering.schedule import Schedule, Write
-from stepgraph._ops.optim import plain
-from stepgraph._ops.optim.rules import RULES
 from stepgraph._runtime.backends import Backend, Peers
 from stepgraph._runtime.interpreter import Interpreter, blame_the_data
 from stepgraph._runtime.randomness import derived_seed, generator_of, seeded
 from stepgraph._runtime.storage import Storage
 
+from .piecewise import HeadsInTurn, is_large_update, may_attend, updated_in_chunks
+
 MOST_BLOCK_BYTES = 2**30  # a forward whose values take no more is one block
-MOST_SCORES = 2**26  # that attention holds at once, in float64
-_ELEMENTWISE_UPDATES = [rule.op for rule in RULES if not rule.adapts]
-_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 
 Watcher = Callable[[Node, Any], None]
 _Step = Node | Write | str  # an op, an assignment, or the name of a fetch
@@ -96,6 +89,10 @@ class BlockBackend(Backend):
 class _Values(dict[Node, Any]):
     def __init__(self, stored: dict[Node, Tensor], buffers: Collection[str]) -> None:
         self.stored, self._buffers = stored, buffers  # those are written in place
+
+    def as_stored(self, node: Node) -> Tensor:
+        value: Tensor = self.stored[node] if node in self.stored else self[node]
+        return value
 
     def __missing__(self, node: Node) -> Tensor:
         stored = self.stored[node]
@@ -173,8 +170,7 @@ class _BlockInterpreter(Interpreter):
             )
             super().call(node, lambda n: value_of(n).detach().cpu(), on_host)
         if not is_random(node):
-            may_attend = node.target is _ATTENTION or getattr(node.target, "dropout", None)
-            with _HeadsInTurn() if may_attend else nullcontext():
+            with HeadsInTurn() if may_attend(node) else nullcontext():
                 return super().call(node, value_of, context)
 
         def afresh(argument: Node) -> Tensor:
@@ -192,8 +188,8 @@ class _BlockInterpreter(Interpreter):
         try:
             if not taped:
                 return self.call(node, values.__getitem__, context)
-            if node.target in _ELEMENTWISE_UPDATES and _is_large(operand(node, 1)):
-                return _updated_in_chunks(node, values, context)
+            if is_large_update(node):
+                return updated_in_chunks(node, values.as_stored, context)
             value = self.evaluate(node, values, tapes, context)
         except (IndexError, ValueError, RuntimeError) as error:
             blame_the_data(node, error)
@@ -262,31 +258,6 @@ class _BlockInterpreter(Interpreter):
         return [each for node in nodes for each in (*replays.get(node, ()), node)]
 
 
-def _is_large(node: Node) -> bool:
-    found = tensor_type(node)
-    return found.dtype == torch.float64 and found.numel() > plain.CHUNK
-
-
-def _updated_in_chunks(node: Node, values: _Values, context: Context) -> list[Tensor]:
-    """A whole embedding's update would hold a dozen temporaries of its size."""
-    parameter, count = tensor_type(operand(node, 1)), len(list(value_type(node)))  # type: ignore[arg-type]
-    shape = parameter.shape_at({})
-    results = [
-        torch.empty(shape, dtype=parameter.dtype, device=context.device) for _ in range(count)
-    ]
-    step = max(1, plain.CHUNK * shape[0] // parameter.numel())
-    for rows in (slice(start, start + step) for start in range(0, shape[0], step)):
-
-        def part(source: Node, rows: slice = rows) -> Tensor:
-            if tensor_type(source).shape != parameter.shape:
-                return values[source]
-            return (values if source in values else values.stored)[source][rows].double()
-
-        for result, found in zip(results, call(node, part, context), strict=True):
-            result[rows] = found
-    return results
-
-
 def _inputs_among(nodes: set[Node], node: Node) -> set[Node]:
     return nodes.intersection(value_inputs(node))
 
@@ -309,29 +280,3 @@ def _may_index(node: Node) -> bool:
     if not is_computation(node) or info(node).role is not Role.FORWARD:
         return False
     return any(tensor_type(n).dtype in (torch.int32, torch.int64) for n in node.all_input_nodes)
-
-
-class _HeadsInTurn(TorchFunctionMode):
-    """In float64 torch's attention has no kernel, and would hold the scores of all heads."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_attention = func in (_ATTENTION, F.scaled_dot_product_attention)
-        if not (is_attention and args[0].dtype == torch.float64 and args[0].dim() == 4):
-            return func(*args, **kwargs or {})
-        names = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
-        options = dict(zip(names, args, strict=False)) | (kwargs or {})
-        tensors = [options.pop(name, None) for name in names[:4]]
-        (rows, heads, queries, _), keys = tensors[0].shape, tensors[1].shape[-2]
-        step = max(1, MOST_SCORES // max(1, rows * queries * keys))
-        if step >= heads or options.get("dropout_p"):
-            return func(*args, **kwargs or {})
-
-        def attend(group: Tensor, *tensors: Tensor | None) -> Tensor:
-            def part(x: Tensor | None) -> Any:
-                has_heads = x is not None and x.dim() > 2 and x.shape[-3] > 1
-                return x.index_select(-3, group * x.shape[-3] // heads) if has_heads else x  # type: ignore[union-attr]
-
-            return F.scaled_dot_product_attention(*map(part, tensors), **options)
-
-        groups = torch.arange(heads, device=tensors[0].device).split(step)
-        return torch.cat([checkpoint(attend, g, *tensors, use_reentrant=False) for g in groups], 1)
