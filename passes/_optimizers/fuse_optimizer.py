@@ -102,7 +102,8 @@ class FuseOptimizer(Pass):
         draft.prune()
         pack_frozen_joins(draft)
         draft.note(f"{len(updates)} updates in {len(fusion.buckets)} buckets, {casts} weight casts")
-        if any(node.target is all_reduce for node in ancestors(fusion.origin.values())):
+        earlier = (n for n in ancestors(fusion.origin.values()) if n.target is all_reduce)
+        if any(info(node).role is not Role.BACKWARD for node in earlier):
             draft.note("the all-reduce stays unfused, because another pass's ops follow it")
 
 

@@ -14,6 +14,7 @@ import torch
 from torch.fx import Node
 
 from stepgraph.ir import (
+    DATA,
     LOSS_SCALE,
     Draft,
     FlatShard,
@@ -23,16 +24,16 @@ from stepgraph.ir import (
     Placements,
     Role,
     Shard,
-    ancestors,
     annotate,
     arguments,
     info,
     is_random,
     listing,
     operand,
+    reachable,
     set_argument,
 )
-from stepgraph.ops import accumulate, as_bucket, flat_accumulate, reduce_scatter
+from stepgraph.ops import accumulate, all_reduce, as_bucket, flat_accumulate, reduce_scatter
 
 aten = torch.ops.aten
 
@@ -86,8 +87,8 @@ def _common_factors(draft: Draft, factor: Node | None) -> list[Node] | None:
             for share in (n for n in found if n.target is aten.div.Tensor and n.args[0] is own):
                 rest = [node for node in found if node not in (mean, share)]
                 inverse = draft.emit(aten.reciprocal.default, share.args[1])
-                return [inverse, *rest] if all(_is_common(draft, n) for n in rest) else None
-    return found if all(_is_common(draft, node) for node in found) else None
+                return [inverse, *rest] if all(map(_is_common, rest)) else None
+    return found if all(map(_is_common, found)) else None
 
 
 def _factors(node: Node) -> list[Node]:
@@ -96,9 +97,15 @@ def _factors(node: Node) -> list[Node]:
     return [node]
 
 
-def _is_common(draft: Draft, factor: Node) -> bool:
-    """Whether it comes only from the count of runs, and from the loss scale."""
-    nodes = ancestors([factor])
-    counters = {operand(n, 1) for n in nodes if n.target is accumulate and n.args[0] == 1}
-    names = (info(node).name for node in nodes - counters if node.op == "placeholder")
-    return all(name == LOSS_SCALE for name in names) and not any(map(is_random, nodes))
+def _is_common(factor: Node) -> bool:
+    """Whether it comes only from numbers, sums over the data ranks, and the loss scale."""
+
+    def sources(node: Node) -> list[Node]:
+        if node.target is accumulate:  # the total is as common as what is added to it
+            return node.all_input_nodes[:-1]
+        is_shared = node.target is all_reduce and node.args[1] == DATA
+        return [] if is_shared else node.all_input_nodes
+
+    nodes = reachable([factor], sources)
+    names = {info(node).name for node in nodes if node.op == "placeholder"}
+    return names <= {LOSS_SCALE} and not any(map(is_random, nodes))

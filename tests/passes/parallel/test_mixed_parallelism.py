@@ -118,6 +118,24 @@ def test_sharded_parameters_on_four_ranks_equal_eager(on_ranks, tmp_path, layout
     torch.testing.assert_close(weights, dict(expected), atol=2e-5, rtol=0)
 
 
+def merged(program):
+    """Each update merges two shares of the data from each of two data ranks."""
+    exe = sg.Executor(program, device="cpu")
+    for step in range(STEPS):
+        for half in range(2):
+            exe.run(batch(step, 2 * half + exe.data_rank))
+    return exe.state_dict()
+
+
+@pytest.mark.slow
+def test_merged_gradients_are_sharded_beside_experts(on_ranks):
+    options = {"precision": "fp32", "max_norm": 0.5, "merge_steps": 2, "shard_parameters": True}
+    program = forward().apply(P.ExpertParallel(2), *P.training(P.AdamW(0.01, eps=1e-3), **options))
+    assert "whole" not in program.history[-1] and "unfused" not in program.history[-2]
+    weights = on_ranks(2, merged, program)[-1]
+    torch.testing.assert_close(weights, dict(trained_eagerly(4)), atol=2e-5, rtol=0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["experts", "experts-tensor"])
 def test_compiled_gloo_ranks_equal_eager(on_ranks, tmp_path, layout):
