@@ -246,7 +246,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         total = options.memory or torch.cuda.get_device_properties().total_memory / 2**30
         lock = functools.partial(locked, options.lock) if options.lock else contextlib.nullcontext
-        pool = Pool(Path(scratch), len(jobs), total, lock, ["benchmarks.preload"], options.logs)
+        pool = Pool(Path(scratch), len(jobs), total, lock, logs=options.logs)
         for job, found in pool.run(jobs):
             row = "{ms:.1f} | {GiB:.2f}".format(**found) if found else "failed |"
             print(f"| {job.name.replace('+', ' | ')} | {row} |", flush=True)
