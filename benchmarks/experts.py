@@ -45,11 +45,6 @@ def fused(x: Tensor, scores: Tensor, up: Tensor, down: Tensor, choices: Tensor) 
     return expert_mlp.run(Context(x.device), x, choices, scores, *layers)
 
 
-def without_hopper(*operands: Tensor) -> Tensor:
-    with mock.patch.dict(os.environ, STEPGRAPH_HOPPER="0"):
-        return fused(*operands)
-
-
 def by_torch(x: Tensor, scores: Tensor, up: Tensor, down: Tensor, choices: Tensor) -> Tensor:
     numbers, order = choices.flatten().sort()
     ends = torch.histc(numbers.int(), len(up), 0, len(up) - 1).cumsum(0, dtype=torch.int32)
@@ -93,18 +88,10 @@ def matmuls_alone(layer: Layer) -> tuple[Step, Step]:
     """torch's six products, on rows that are sorted already."""
     (x, _, up, down), choices, _ = operands_of(layer)
     ends = choices.flatten().bincount(minlength=layer.experts).cumsum(0, dtype=torch.int32)
-    rows, z, hidden = (
-        torch.randn_like(x[0, :1].expand(choices.numel(), n).contiguous())
-        for n in (layer.width, 2 * layer.hidden, layer.hidden)
-    )
-    pairs = [
-        (rows, up.mT),
-        (hidden, down.mT),
-        (rows, down),
-        (z, up),
-        (rows.t(), hidden),
-        (z.t(), rows),
-    ]
+    widths = layer.width, 2 * layer.hidden, layer.hidden
+    rows, z, hidden = (x.new_empty(choices.numel(), width).normal_() for width in widths)
+    pairs = [(rows, up.mT), (hidden, down.mT)]
+    pairs += [(rows, down), (z, up), (rows.t(), hidden), (z.t(), rows)]
 
     def run(count: int) -> None:
         for a, b in pairs[:count]:
@@ -119,18 +106,19 @@ def main() -> int:
         sys.exit("This benchmark needs a CUDA device.")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, bf16, TFLOP/s\n")
     print("| Layer | Form | Forward | Backward | Both | ms |\n|---|---|---:|---:|---:|---:|")
-    compiled = torch.compile(by_torch, dynamic=False)
+    forms: dict[str, tuple[Form | None, str]] = {
+        "stepgraph": (fused, "1"),
+        "stepgraph, with Triton's kernels alone": (fused, "0"),
+        "`grouped_mm` under `torch.compile`": (torch.compile(by_torch, dynamic=False), ""),
+        "`grouped_mm`'s six products alone": (None, ""),
+    }
     for name in sys.argv[1:] or LAYERS:
         layer = LAYERS[name]
         work = 6e-9 * layer.tokens * layer.k * layer.width * layer.hidden
-        for label, form in {
-            "stepgraph": fused,
-            "stepgraph without the Hopper kernels": without_hopper,
-            "`grouped_mm` under `torch.compile`": compiled,
-            "`grouped_mm`'s six products alone": None,
-        }.items():
-            steps = whole_layer(form, layer) if form else matmuls_alone(layer)
-            forward, both = (milliseconds(captured(step)) for step in steps)
+        for label, (form, hopper) in forms.items():
+            with mock.patch.dict(os.environ, STEPGRAPH_HOPPER=hopper):
+                steps = whole_layer(form, layer) if form else matmuls_alone(layer)
+                forward, both = (milliseconds(captured(step)) for step in steps)
             rates = work / forward, 2 * work / (both - forward), 3 * work / both
             cells = " | ".join(f"{rate:.0f}" for rate in rates)
             print(f"| {name} | {label} | {cells} | {both:.2f} |", flush=True)

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
-from stepgraph.ir import Draft, arguments, is_precision_cast, op_name, operand, tensor_type, uncast
+from stepgraph.ir import Draft, arguments, op_name, operand, tensor_type, uncast
 from stepgraph.ops import cast, expert_linear, expert_mlp
 from stepgraph.passes._fusion.dense_layers import permutation
 from stepgraph.passes._fusion.elementwise import ADD, MUL, constant_factor
@@ -95,19 +96,15 @@ def _joined(draft: Draft, first: Node, second: Node) -> Node:
 
 def narrowed(draft: Draft, table: Node, dtype: torch.dtype) -> Node:
     """Cast before it is transposed or stacked, so that the optimizer's half copies can serve."""
-    while is_precision_cast(table) and dtype in (
-        tensor_type(table).dtype,
-        tensor_type(operand(table)).dtype,
-    ):
-        table = operand(table)
-    if tensor_type(table).dtype == dtype:
-        return table
+    given, table = table, uncast(table)
     target: Any = table.target
-    if permutation(table) or target is aten.reshape.default:
-        return draft.emit(target, narrowed(draft, operand(table), dtype), *table.args[1:])
-    if target is aten.stack.default:
-        parts = [narrowed(draft, part, dtype) for part in arguments(table)["tensors"]]
-        return draft.emit(target, parts, *table.args[1:])
+    if permutation(table) or target in (aten.reshape.default, aten.stack.default):
+        parts = {part: narrowed(draft, part, dtype) for part in table.all_input_nodes}
+        if any(new is not old for old, new in parts.items()):
+            return draft.emit(target, *map_arg(table.args, parts.__getitem__), **table.kwargs)
+    for each in (given, table):
+        if tensor_type(each).dtype == dtype:
+            return each
     earlier = (user for user in table.users if user.target is cast and user.args[1] == dtype)
     return next(earlier, None) or draft.cast(table, dtype)
 

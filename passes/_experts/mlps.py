@@ -11,9 +11,11 @@ from torch.fx import Node
 from stepgraph.ir import (
     Draft,
     absorbing,
+    annotate,
     arguments,
     describe,
     is_item,
+    is_random,
     item_index,
     op_name,
     operand,
@@ -21,7 +23,7 @@ from stepgraph.ir import (
     uncast,
     value_type,
 )
-from stepgraph.ops import expert_mlp, expert_ops
+from stepgraph.ops import expert_linear, expert_mlp, expert_ops
 from stepgraph.passes._fusion.dense_layers import SPLITS, are_treated_alike
 from stepgraph.passes._fusion.elementwise import ADD, MUL, activation_name, constant_factor
 
@@ -46,11 +48,12 @@ def fuse_mlp(draft: Draft, end: Node) -> Node | str:
     (answer, *others), scores = _factors(answers)
     if others or not (down := Layer.at(answer, choices)):
         return f"{describe(_stranger([answer, *others]))} follows the experts' last linear layer"
-    factors, inner_scores = _factors(down.x)
+    dropout = operand(down.x) if is_item(down.x) and is_random(operand(down.x)) else None
+    factors, inner_scores = _factors(operand(dropout) if dropout else down.x)
     if inner_scores and down.bias:
         return "the scores leave out the last layer's bias"
     if not (middle := _middle(factors)):
-        if any(Layer.at(down.x, choices) or factor not in ops for factor in factors[:1]):
+        if Layer.at(factors[0], choices) or factors[0] not in ops:
             return "its experts have no activation between two linear layers"
         return f"{describe(_stranger(factors))} is no activation that the kernels have"
     (whole, gate), (other, half) = _part(middle.g), _part(middle.u) if middle.u else (None, None)
@@ -60,8 +63,12 @@ def fuse_mlp(draft: Draft, end: Node) -> Node | str:
     if not up or not (is_halves or is_two or (not gate and not other)):
         stranger = describe(_stranger([whole, other or whole]))
         return f"{stranger} lies between the first linear layer and the activation"
+    if dropout and not ops.issuperset(down.x.users):
+        return f"{describe(dropout)} is also read outside the experts"
     if up.x in ops:
         return "its experts have more than two linear layers"
+    if len({tensor_type(node).dtype for node in ops if node.target is expert_linear}) > 1:
+        return "its linear layers or their adapters have different dtypes"
     if not are_treated_alike(*ops):
         return "only some of its ops are checkpointed, or have autocast switched off"
 
@@ -74,6 +81,7 @@ def fuse_mlp(draft: Draft, end: Node) -> Node | str:
     options = middle.options | ({"adapters": adapters} if any(adapters) else {})
     tokens, k = tensor_type(choices).shape
     weights = _product(draft, [*scores, *inner_scores], choices)
+    mask = _as_factors(draft, down.x, choices, dtype) if dropout else None
     # If each choice has a row of its own, it counts as a token.
     apart = k != 1 and tensor_type(up.x).shape[1] != 1
     x, choices, weights = (
@@ -84,6 +92,9 @@ def fuse_mlp(draft: Draft, end: Node) -> Node | str:
             (weights, 1 if apart else k),
         )
     )
+    if mask and apart:
+        mask = draft.emit(aten.reshape.default, mask, [-1, 1, tensor_type(mask).shape[2]])
+    options |= {"mask": mask} if mask else {}
     layers = *first[:2], *second[:2], middle.activation, "first" if is_two else gate
     y = absorbing(draft.emit(expert_mlp, x, choices, weights, *layers, **options), ops)
     if apart:
@@ -91,6 +102,16 @@ def fuse_mlp(draft: Draft, end: Node) -> Node | str:
             aten.sum.dim_IntList, draft.emit(aten.reshape.default, y, [tokens, k, -1]), [1]
         )
     return draft.cast(y, tensor_type(end).dtype)
+
+
+def _as_factors(draft: Draft, dropped: Node, choices: Node, dtype: torch.dtype) -> Node:
+    """Have the dropout work on ones. It keeps its site, and so its draws."""
+    dropout, ones = operand(dropped), draft.emit(aten.ones_like.default, choices, dtype=dtype)
+    column, width = draft.emit(aten.unsqueeze.default, ones, 2), tensor_type(dropped).shape[2]
+    dropout.update_arg(0, draft.emit(aten.expand.default, column, [-1, -1, width]))
+    for node in (dropout, *dropout.users):
+        draft.retype(node)
+    return annotate(dropped, site="")
 
 
 def _as_rows(draft: Draft, x: Node, width: Any) -> Node:

@@ -12,6 +12,7 @@ from tests.support.experts import (
     assert_follows_eager,
     fused,
     language_loss,
+    padded,
     published,
     tokens_for,
 )
@@ -22,12 +23,6 @@ FORMS = [(name, None) for name in PUBLISHED] + [
     ("gpt_oss", "eager"),
     ("deepseek_v3", "batched_mm"),
 ]
-
-
-def padded(rows=3):
-    batch = tokens_for(rows=rows)
-    mask = torch.arange(7) < torch.tensor([7, 2, 4])[:rows, None]
-    return batch | {"attention_mask": mask.long(), "labels": batch["labels"].where(mask, -100)}
 
 
 def routers(model):
@@ -65,6 +60,21 @@ def test_training_on_padded_batches_passes_compare(precision, device):
     assert report.ok, report
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("implementation", [None, "eager"])
+def test_a_train_step_with_checkpointing_at_any_length(implementation):
+    models = [published("mixtral", implementation, output_router_logits=False) for _ in range(2)]
+    optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in models]
+    models[0].gradient_checkpointing_enable()
+    step = sg.TrainStep(models[0], optimizers[0], fn=language_loss, precision="fp32")
+    for sizes in (2, 7), (3, 5), (2, 9):
+        step(batch := tokens_for(*sizes))
+        language_loss(models[1], **batch).backward()
+        optimizers[1].step(), optimizers[1].zero_grad()
+    assert step.program.op_counts()["expert_mlp"] == 2  # one of them in the backward
+    torch.testing.assert_close(*(model.state_dict() for model in models))
+
+
 def with_router_losses(model, **batch):
     return model(**batch, output_router_logits=True).loss
 
@@ -85,7 +95,7 @@ def test_switch_transformers_with_its_dropout():
     batches = [tokens_for(), tokens_for()]
     forward = sg.export(published("switch"), batches[0], fn=language_loss)
     program = forward.apply(*P.training(P.AdamW(1e-2), precision="fp32"))
-    assert program.op_counts()["expert_linear"] == 4
+    assert program.op_counts()["expert_mlp"] == 2
     report = sg.compare(program, batches, device="cpu")
     assert report.ok, report
 

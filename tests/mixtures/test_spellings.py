@@ -1,5 +1,6 @@
 """However a mixture is spelled, it exports at sparse cost, fuses, and follows eager."""
 
+import peft
 import pytest
 import torch
 from torch import nn
@@ -26,7 +27,7 @@ SPELLINGS = LOOPS | STACKED
 IDLE = routed([3, 2, 0, 1], [2, 3, 1, 0], [3, 2, 1, 0])  # the example leaves two experts out
 
 
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_every_spelling_fuses(name):
     model = Mixture(SPELLINGS[name])
@@ -49,6 +50,36 @@ def test_the_baseline_of_a_loop_costs_what_eager_does(backend):
         with FlopCounterMode(display=False) as ours:
             exe.run(batch)
         assert 0.9 < ours.get_total_flops() / eager.get_total_flops() < 1.1
+
+
+@pytest.mark.slow
+def test_a_fused_dropout_draws_what_its_baseline_does(device):
+    def expert():
+        return nn.Sequential(nn.Linear(WIDTH, 16), nn.ReLU(), nn.Dropout(0.5), nn.Linear(16, WIDTH))
+
+    forward = sg.export(Mixture(by_where, expert), IDLE)
+    program = forward.apply(*P.training(P.Sgd(0.01), precision="fp32"))
+    assert program.op_counts()["expert_mlp"] == 1
+    report = sg.compare(program, [spread(), spread()], device=device)
+    assert report.ok and "switched off" not in str(report), report
+    exe, batch = sg.Executor(fused(forward), device=device, backend="reference"), spread()
+    assert exe.run(batch)["loss"] != exe.run(batch)["loss"]
+
+
+@pytest.mark.slow
+def test_lora_on_the_linear_layers_of_a_loop():
+    config = peft.LoraConfig(r=2, target_modules=["w1", "w2"], init_lora_weights=False)
+    model = peft.get_peft_model(Mixture(by_where), config)
+    program = fused(sg.export(model, IDLE))
+    assert program.op_counts()["expert_mlp"] == 1 and "expert_linear" not in program.op_counts()
+    assert_follows_eager(program, model, hard_batches(), call)
+
+
+@pytest.mark.slow
+def test_the_weights_of_a_loops_experts_are_read_where_they_lie():
+    forward = sg.export(Mixture(by_where, lambda: Gated(8)), IDLE)
+    program = forward.apply(*P.training(P.AdamW(1e-3), precision="bf16"))
+    assert "2 joined weights" in " ".join(sg.lower(program, device="cpu").history)
 
 
 def normed():
@@ -93,10 +124,21 @@ def with_statistics(m, x, scores, chosen):
     return y + sizes
 
 
+def without_gradients(m, x, scores, chosen):
+    y = x * scores[:, :1]
+    for number, expert in enumerate(m.experts):
+        token, _ = torch.where(chosen == number)
+        with torch.no_grad():
+            answers = expert(x[token])
+        y.index_add_(0, token, answers)
+    return y
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("spelling", [collected_first, with_statistics])
-def test_loops_whose_turns_reach_beyond_their_rows(spelling):
+@pytest.mark.parametrize("spelling", [collected_first, with_statistics, without_gradients])
+def test_loops_that_do_more_than_add_their_answers(spelling):
     model = Mixture(spelling)
+    model.experts.requires_grad_(spelling is not without_gradients)
     assert_follows_eager(fused(sg.export(model, IDLE)), model, hard_batches(), call)
 
 

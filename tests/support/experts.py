@@ -74,6 +74,12 @@ def tokens_for(rows=2, length=7):
     return {"input_ids": ids, "labels": ids.clone()}
 
 
+def padded(rows=3):
+    batch = tokens_for(rows=rows)
+    mask = torch.arange(7) < torch.tensor([7, 2, 4])[:rows, None]
+    return batch | {"attention_mask": mask.long(), "labels": batch["labels"].where(mask, -100)}
+
+
 def language_loss(model, **batch):
     return model(**batch).loss
 

@@ -73,7 +73,7 @@ def by_one_hot(m, x, scores, chosen):
 
 
 def by_hit_list(m, x, scores, chosen):
-    y, masks = x.clone(), F.one_hot(chosen, m.count).permute(2, 1, 0)
+    y, masks = x.clone(), F.one_hot(chosen, m.count + 1).permute(2, 1, 0)
     for number in (masks.sum((-1, -2)) > 0).nonzero(as_tuple=True)[0].tolist():
         slot, token = masks[number].nonzero(as_tuple=True)
         y = y.index_add(0, token, scores[token, slot].unsqueeze(1) * m.experts[number](x[token]))
@@ -106,6 +106,16 @@ def by_token_masks(m, x, scores, chosen):
         mask = (chosen == number).any(dim=-1)
         if mask.any():
             y[mask] += expert(x[mask.view(-1)]) * dense[mask, number].unsqueeze(1)
+    return y
+
+
+def by_two_masks(m, x, scores, chosen):
+    x, scores, chosen = (each.unsqueeze(1) for each in (x, scores, chosen))
+    y = torch.zeros_like(x)
+    for number, expert in enumerate(m.experts):
+        tokens = (mask := chosen == number).any(-1)
+        if tokens.any():
+            y[tokens] += expert(x[tokens]) * scores[mask].unsqueeze(1)
     return y
 
 
@@ -189,6 +199,7 @@ LOOPS = _by_name(
     by_counts,
     by_unique,
     by_token_masks,
+    by_two_masks,
     by_slots,
     by_copies,
     by_splitting,

@@ -87,7 +87,7 @@ def test_training_agrees_with_its_baseline(precision):
     batches = [batch_of(24, 8) for _ in range(2)]
     passes = P.training(P.Lamb(1e-2), precision=precision, max_norm=1.0)
     program = export_fixed(layer, batches[0]).apply(*passes)
-    assert program.op_counts()["expert_linear"] == 2
+    assert program.op_counts()["expert_mlp"] == 1
     report = sg.compare(program, batches, device="cpu")
     assert report.ok, report
 

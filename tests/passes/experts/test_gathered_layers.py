@@ -9,7 +9,7 @@ import torch
 import stepgraph as sg
 from stepgraph import passes as P
 from tests.support.expert_ranks import compared, mean_gradients, trained
-from tests.support.experts import adapted, language_loss, published, tokens_for
+from tests.support.experts import adapted, language_loss, padded, published
 from tests.support.spellings import Mixture, by_one_hot, by_sorting, routed, spread
 
 
@@ -31,7 +31,7 @@ def written(spelling):
 @functools.cache
 def exported(name):
     model = adapted("qwen3_moe") if name == "lora" else published(name)
-    return sg.export(model, tokens_for(), fn=language_loss)
+    return sg.export(model, padded(), fn=language_loss)
 
 
 @pytest.mark.quick(1)
@@ -75,7 +75,7 @@ def test_training_resumes_on_any_ranks(on_ranks, tmp_path, name, layout, optimiz
     ranks = 2 if len(layout) == 2 else 4  # that see different data
     alone = exported(name).apply(*training(merge_steps=ranks))
     exported(name).apply(*layout, *training(**options)).save(tmp_path / "dealt.sgp")
-    dealt, batches = sg.load(tmp_path / "dealt.sgp"), [tokens_for() for _ in range(3 * ranks)]
+    dealt, batches = sg.load(tmp_path / "dealt.sgp"), [padded() for _ in range(3 * ranks)]
     assert {"expert_mlp", "gather_tokens"} <= dealt.op_counts().keys()
 
     # The three updates pass through a checkpoint each way: one process, four, and one again.
@@ -91,7 +91,7 @@ def test_training_resumes_on_any_ranks(on_ranks, tmp_path, name, layout, optimiz
 def test_compare_accepts_it(on_ranks, name):
     passes = P.training(P.AdamW(0.01), precision="bf16", merge_steps=2, max_norm=1.0)
     program = exported(name).apply(P.ExpertParallel(2), *passes)
-    for ok, report in on_ranks(2, compared, program, [tokens_for() for _ in range(4)]):
+    for ok, report in on_ranks(2, compared, program, [padded() for _ in range(4)]):
         assert ok, report
 
 

@@ -66,9 +66,8 @@ def pair_draws(candidate: Body, baseline: Body) -> Paired:
     drafts = Draft(candidate), Draft(baseline)
     for draft in drafts:
         draft.prune()
-    away = _modules_of_moved_experts(candidate, baseline) | _modules_of_moved_experts(
-        baseline, candidate
-    )
+    away = _modules_of_moved_experts(candidate, baseline)
+    away |= _modules_of_moved_experts(baseline, candidate)
     moved = [
         [n for n in _random_nodes(d.body) if info(n).module in away and dropout_argument(n)]
         for d in drafts

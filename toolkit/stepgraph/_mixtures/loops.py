@@ -207,19 +207,38 @@ class _Loop(Rows):
             return None
         found = {self._dims(node, mask) for node, mask in zip(key.nodes, self._masks, strict=True)}
         dims, width, sources = found.pop(), self.width(key.nodes[0]), key.operand().nodes
-        if found or dims is None or width is None:
+        if found or not isinstance(width, int) or len(set(map(tensor_type, sources))) > 1:
             return None
+        if dims is None:
+            return self._by_slots(key, width)
         if self.values.are_same(sources):
             return Step([], lambda: self._arranged(sources[0], dims, width))
-        if len({tensor_type(node) for node in sources}) > 1 or not isinstance(width, int):
+        return Step([], lambda: self._of_own_expert(self.stacked(sources), dims, width))
+
+    def _by_slots(self, key: Key, width: int) -> Step | None:
+        """`scores[mask]` beside `x[mask.any(-1)]`. They agree if no token has an expert twice."""
+        sources, masks, rank = key.operand().nodes, list[Node](), len(self._shape)
+        for node, tokens in zip(key.nodes, map(beneath, self._masks), strict=True):
+            if name_of(tokens) != "any" or dims_of(tokens) != [rank]:
+                return None
+            masks.append(mask := operand(tokens))
+            is_whole = shape_of(mask) == shape_of(operand(node))
+            if not (is_whole and self._dims(node, mask) == tuple(range(rank + 1))):
+                return None
+        if not (self.values.are_same(sources) and membership(self.values, masks[0]).is_distinct):
             return None
 
-        return Step([], lambda: self._of_own_expert(sources, dims, width))
+        def build() -> Node:
+            own = self.emit(aten.where.ScalarOther, self.stacked(tuple(masks)), sources[0], 0)
+            table = self.emit(aten.sum.dim_IntList, own, [-1])
+            return self._of_own_expert(table, range(rank), width)
 
-    def _of_own_expert(self, sources: Peers, dims: Sequence[int], width: int) -> Node:
+        return Step([], build)
+
+    def _of_own_expert(self, table: Node, dims: Sequence[int], width: int) -> Node:
         """Each expert has read another tensor, such as its column of the scores."""
         values, emit = self.values, self.emit
-        table = values.reshaped(self.stacked(sources), [self.experts, -1, width])
+        table = values.reshaped(table, [self.experts, -1, width])
         every = self._arranged(values.permuted(table, [1, 0, 2]), dims, self.experts * width)
         every = values.reshaped(self.each(every), [-1, self.k, self.experts, width])
         index = values.reshaped(emit(aten.clamp.default, self.choices, 0), [-1, self.k, 1, 1])
@@ -244,7 +263,7 @@ class _Loop(Rows):
             return dims
         is_whole = dims == tuple(range(len(shape_of(own))))
         is_reshaped = is_whole and self.values.are_same([beneath(own), beneath(mask)])
-        return tuple(range(len(self._shape))) if is_reshaped else None
+        return tuple(range(len(shape_of(mask)))) if is_reshaped else None
 
     def _arranged(self, x: Node, dims: Sequence[int], width: Dim) -> Node:
         order, values = [*self._token_dims, *self._slot_dims], self.values

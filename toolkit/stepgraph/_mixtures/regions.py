@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch.fx import Node
 
 from stepgraph._ir.builtin import grad
-from stepgraph._ops.experts import expert_linear, sum_choices
+from stepgraph._ops.experts import expert_linear, expert_mlp, sum_choices
 from stepgraph._ops.experts.parallel import gather_tokens, reduce_tokens
 from stepgraph._ops.moe.expert_parallel import return_tokens, send_tokens
 from stepgraph.ir import (
@@ -20,6 +20,8 @@ from stepgraph.ir import (
     value_type,
 )
 
+from .values import beneath
+
 
 def expert_ops(end: Node) -> set[Node]:
     """Those between the first matmuls of a mixture and its `sum_choices`, all of these included."""
@@ -32,7 +34,10 @@ def expert_ops(end: Node) -> set[Node]:
 def draws_of_experts(body: Body) -> list[Node]:
     """The random ops whose rows lie in another order than in the model's code."""
     ends = body.graph.find_nodes(op="call_function", target=sum_choices)
-    return [n for end in ends for n in _with_rows(end) if is_computation(n) and is_random(n)]
+    masks = (n.kwargs.get("mask") for n in body.graph.nodes if n.target is expert_mlp)
+    inside = [n for end in ends for n in _with_rows(end)]
+    inside += [operand(beneath(mask)) for mask in masks if isinstance(mask, Node)]
+    return [node for node in inside if is_computation(node) and is_random(node)]
 
 
 def _with_rows(end: Node) -> set[Node]:

@@ -6,6 +6,7 @@ It plans first, from the mixture's end back to its inputs, and emits only once e
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ from stepgraph.ir import (
     is_float,
     is_item,
     is_random,
+    item_index,
     literals,
     operand,
     tensor_type,
@@ -45,6 +47,7 @@ from .values import (
     Peers,
     Unrecognized,
     Values,
+    beneath,
     dims_of,
     form_of,
     name_of,
@@ -224,10 +227,8 @@ class Rows:
             raise Unrecognized(f"{describe(first)} is unlike {describe(other)} or those between")
         step = None
         if is_item(first):
-            index = first.args[1]
-            step = Step(
-                [key.operand()], lambda x: self.emit(operator.getitem, x, index), lambda r: r
-            )
+            item = functools.partial(self._item, item_index(first))
+            step = Step([key.operand()], item, lambda rest: rest)
         elif name in RESHAPES and self.width(first) == self.width(operand(first)):
             step = same_as(key.operand())
         elif name in _POINTWISE or torch.Tag.pointwise in getattr(first.target, "tags", ()):
@@ -241,6 +242,9 @@ class Rows:
         if step is None:
             raise Unrecognized(f"{describe(first)} does not work row by row")
         return step
+
+    def _item(self, index: int, parts: Node) -> Node:
+        return self.emit(operator.getitem, parts, index)
 
     def _vector(self, peers: Peers) -> Callable[[], Node]:
         """An operand that is the same for all of an expert's rows."""
@@ -305,11 +309,8 @@ class Rows:
         return Step([source], lambda x: self.emit(aten.expand.default, x, [-1, -1, width]))
 
     def _cat(self, key: Key) -> Step | None:
-        first = key.nodes[0]
-        if not self.is_matrix(first) or arguments(first)["dim"] not in (
-            -1,
-            len(shape_of(first)) - 1,
-        ):
+        first, last = key.nodes[0], len(shape_of(key.nodes[0])) - 1
+        if not self.is_matrix(first) or arguments(first)["dim"] not in (-1, last):
             return None
         parts = [key.operand(index) for index in range(len(operands_of(first)))]
         return Step(parts, lambda *x: self.emit(aten.cat.default, list(map(self.each, x)), 2))
@@ -327,9 +328,8 @@ class Rows:
             given["dim"] = -1 if isinstance(given["dim"], int) else [-1]
         elif not (isinstance(op := first.target, Op) and _takes_any_rows(op)):
             return None
-        if not all(
-            self.values.are_same(key.operand(i).nodes) for i in range(1, len(operands_of(first)))
-        ):
+        others = (key.operand(index).nodes for index in range(1, len(operands_of(first))))
+        if not all(map(self.values.are_same, others)):
             return None
         values, positional = list(given.values()), len(first.args)
         target: Any = first.target
@@ -349,25 +349,20 @@ class Rows:
         biases = key.argument(of_bias).nodes if given.get(of_bias) else ()
         if biases and shape_of(biases[0]) != shape_of(first)[-1:]:
             return None
-        if all(self.values.are_same(each) for each in (weights, biases) if each):
-            weight = weights[0]
+        x, order = key.argument(of_x), [0, 2, 1] if name == "linear" else [0, 1, 2]
 
-            def common(rows: Node) -> Node:
-                matrix = weight if name == "linear" else self.emit(aten.t.default, weight)
-                return self.emit(aten.linear.default, rows, matrix, *biases[:1])
-
-            return Step(
-                [key.argument(of_x)], common, lambda r: 0 if r == 0 and not biases else None
-            )
+        def common(rows: Node) -> Node:
+            weight = weights[0] if name == "linear" else self.emit(aten.t.default, weights[0])
+            return self.emit(aten.linear.default, rows, weight, *biases[:1])
 
         def build(rows: Node) -> Node:
-            table = self.values.permuted(
-                self.stacked(weights), [0, 2, 1] if name == "linear" else [0, 1, 2]
-            )
+            table = self.values.permuted(self.stacked(weights), order)
             bias = self.stacked(biases) if biases else None
             return self.emit(expert_linear, rows, self.choices, table, bias)
 
-        return Step([key.argument(of_x)], build, multiplies=True)
+        if all(self.values.are_same(each) for each in (weights, biases) if each):
+            return Step([x], common, lambda rest: 0 if rest == 0 and not biases else None)
+        return Step([x], build, multiplies=True)
 
     def _norm(self, key: Key) -> Step:
         given, norm = arguments(key.nodes[0]), getattr(aten, name_of(key.nodes[0])).default
@@ -404,11 +399,9 @@ def _with_bias(rows: Rows, add: Node, operands: list[Node]) -> Node | None:
     if any(node.target is not expert_linear or node.args[3] for node in operands):
         return None
     for layer, vector in (operands, operands[::-1]):
-        is_looked_up = (
-            name_of(operand(vector)) == "unsqueeze"
-            and name_of(operand(operand(vector))) == "ones_like"
-        )
-        if is_looked_up and tensor_type(layer) == tensor_type(vector):
+        is_looked_up = name_of(beneath(operand(vector))) == "ones_like"
+        is_column = shape_of(operand(vector))[2] == 1
+        if is_looked_up and is_column and tensor_type(layer) == tensor_type(vector):
             bias = rows.values.reshaped(operand(vector, 2), [rows.experts, shape_of(layer)[2]])
             return rows.emit(expert_linear, *layer.args[:3], bias)
     return None

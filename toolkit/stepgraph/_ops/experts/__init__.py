@@ -111,6 +111,7 @@ def _check_mlp(
     gate: str | None,
     sharpness: float,
     adapters: Adapters,
+    mask: Tensor | None,
 ) -> None:
     _check_choices(x, choices)
     if activation not in EXPERT_ACTIVATIONS or gate not in (None, *GATES) or not sharpness > 0:
@@ -122,11 +123,13 @@ def _check_mlp(
     _check_layer(x, up.shape[2] // parts, down, down_bias, *adapters[2:])
     if up.shape[2] % parts or up.shape[0] != down.shape[0]:
         raise ValueError("its two layers do not fit together")
+    if mask is not None and mask.shape != (*choices.shape, down.shape[1]):
+        raise ValueError("its mask needs a hidden row for each choice")
 
 
 @op(
     precision="half",
-    sharding="x: t _, choices: t _, scores: t _ -> t _",
+    sharding="x: t _, choices: t _, scores: t _, mask: t _ _ -> t _",
     flops=lambda choices, up, down, adapters: _flops(math.prod(choices.shape), up, down, *adapters),
     check=_check_mlp,
 )
@@ -145,11 +148,13 @@ def expert_mlp(
     limit: float | None = None,
     shift: float = 0.0,
     adapters: Adapters = (None,) * 4,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """For each token, the sum over its choices of the score times the answer of that expert's MLP.
 
     Between the layers is f(g) = activation(sharpness * g) / sharpness. With a gate it is
-    f(min(g, limit)) * (clamp(u, -limit, limit) + shift), where u are the other columns.
+    f(min(g, limit)) * (clamp(u, -limit, limit) + shift), where u are the other columns. That is
+    then multiplied by `mask`, a dropout's factors for each choice, which get no gradient.
     """
 
     def layer(x: Tensor, weights: Tensor, bias: Tensor | None, a: Any, b: Any) -> Tensor:
@@ -172,6 +177,7 @@ def expert_mlp(
         if limit is not None:
             g, u = g.clamp(max=limit), u.clamp(-limit, limit)
         hidden = f(g) * (u + shift if shift else u)
+    hidden = hidden if mask is None else hidden * mask.detach()
     answers = layer(hidden.to(x.dtype), down, down_bias, *adapters[2:])
     scores = scores.to(wide).where(is_kept(choices, up.shape[0]), 0)
     return (answers * scores.unsqueeze(2)).sum(1).to(x.dtype)

@@ -8,7 +8,6 @@ Triton's kernels serve every GPU. On Hopper, those of csrc/experts take over the
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -118,9 +117,11 @@ def _expert_mlp(
     limit: float | None,
     shift: float,
     adapters: Adapters,
+    mask: Tensor | None,
 ) -> Any:
     middle = Middle(activation, gate, sharpness, limit, shift)
-    y = _Mlp.apply(on_hopper, middle, choices, x, scores.float(), up, up_bias, down, *adapters)
+    operands = x, scores.float(), up, up_bias, down, *adapters
+    y = _Mlp.apply(on_hopper, middle, choices, None if mask is None else mask.detach(), *operands)
     if down_bias is None:
         return y
     chosen = choices.unsqueeze(2) == torch.arange(up.shape[0], device=x.device)
@@ -135,27 +136,30 @@ expert_mlp.implementation(HOPPER_KERNEL, unsupported=hopper.unsupported, priorit
 
 class _Mlp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, on_hopper: bool, middle: Middle, choices: Tensor, *operands: Any) -> Any:
+    def forward(
+        ctx: Any, on_hopper: bool, middle: Middle, choices: Tensor, mask: Any, *operands: Any
+    ) -> Any:
         x, scores, up, up_bias, down, a1, b1, a2, b2 = operands
         groups = _Groups(on_hopper, *sort_choices(choices, up.shape[0]))
         first = groups.operands(_Rows(x, choices.shape[1]), up, up_bias, a1, b1)
-        hidden, z = _activate(*first, *middle, any(ctx.needs_input_grad))
+        hidden, z = _activate(*first, *middle, mask, any(ctx.needs_input_grad))
         answers = _multiply(*groups.operands(_Rows(hidden), down, None, a2, b2), True, False)
-        ctx.save_for_backward(*groups[1:], choices, z, first.low.matrix, *operands)
+        ctx.save_for_backward(*groups[1:], choices, mask, z, first.low.matrix, *operands)
         ctx.on_hopper, ctx.middle = on_hopper, middle
         return _combine(answers, choices, scores, up.shape[0])
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        ends, order, choices, z, low, x, scores, up, _, down, a1, b1, a2, b2 = ctx.saved_tensors
+        ends, order, choices, mask, z, low, *operands = ctx.saved_tensors
+        x, scores, up, _, down, a1, b1, a2, b2 = operands
         groups, experts, k = _Groups(ctx.on_hopper, ends, order), up.shape[0], choices.shape[1]
-        tokens, dy, needs = _Rows(x, k), _Rows(cotangent, k), ctx.needs_input_grad[3:]
+        tokens, dy, needs = _Rows(x, k), _Rows(cotangent, k), ctx.needs_input_grad[4:]
 
         def backwards(dy: _Rows, weights: Tensor, a: Any, b: Any) -> _Operands:
             return groups.operands(dy, weights.mT, None, *(() if b is None else (b.mT, a.mT)))
 
         second, with_hidden = backwards(dy, down, a2, b2), needs[4] or needs[7] or needs[8]
-        dz, hidden, parts = _differentiate(*second, *ctx.middle, z, scores, with_hidden)
+        dz, hidden, parts = _differentiate(*second, *ctx.middle, mask, z, scores, with_hidden)
         dz, hidden = _Rows(dz), _Rows(hidden)  # the latter times the scores
         first = backwards(dz, up, a1, b1)
         gradients: tuple[Callable[[], Tensor], ...] = (
@@ -170,11 +174,13 @@ class _Mlp(torch.autograd.Function):
             lambda: groups.gradient(groups.operands(hidden, down, None, a2, b2).low, dy, b2),
         )
         wanted = zip(gradients, needs, strict=True)
-        return None, None, None, *(gradient() if need else None for gradient, need in wanted)
+        return *(None,) * 4, *(gradient() if need else None for gradient, need in wanted)
 
 
-def _kernels(on_hopper: bool) -> Any:
-    return hopper if on_hopper else importlib.import_module(".triton_grouped", __package__)
+def _triton() -> Any:
+    from . import triton_grouped
+
+    return triton_grouped
 
 
 def _rows_of(tensors: list[Any], width: int) -> Tensor:
@@ -192,7 +198,7 @@ def _multiply(
     if on_hopper and not fills and y.shape[1] >= hopper.NARROWEST:
         hopper.multiply(tensors, share, y, scatters)
     else:
-        _kernels(False).multiply(tensors, share, y, scatters, fills)
+        _triton().multiply(tensors, share, y, scatters, fills)
     return y
 
 
@@ -211,13 +217,16 @@ def _activate(
     sharpness: float,
     limit: float | None,
     shift: float,
+    mask: Tensor | None,
     keeps: bool,
 ) -> tuple[Tensor, Tensor]:
     """The hidden rows, and the layer's own result."""
     middle = Middle(activation, gate, sharpness, limit, shift)
     hidden, z = _activate_results(tensors, share, on_hopper, *middle, keeps)
-    kernels = _kernels(on_hopper and hopper.has_epilogues(middle, hidden.shape[1]))
-    kernels.activate_rows(tensors, share, middle, hidden, z)
+    if on_hopper and hopper.has_epilogues(middle, mask, hidden.shape[1]):
+        hopper.activate_rows(tensors, share, middle, hidden, z)
+    else:
+        _triton().activate_rows(tensors, share, middle, mask, hidden, z)
     return hidden, z
 
 
@@ -238,6 +247,7 @@ def _differentiate(
     sharpness: float,
     limit: float | None,
     shift: float,
+    mask: Tensor | None,
     z: Tensor,
     scores: Tensor,
     with_hidden: bool,
@@ -245,8 +255,10 @@ def _differentiate(
     """The gradient of z, the hidden rows times their scores, and the parts of the scores'."""
     middle = Middle(activation, gate, sharpness, limit, shift)
     results = _differentiate_results(tensors, z, scores, with_hidden)
-    kernels = _kernels(on_hopper and hopper.has_epilogues(middle, z.shape[1] // 2))
-    kernels.differentiate_rows(tensors, share, middle, z, dense(scores), *results)
+    if on_hopper and hopper.has_epilogues(middle, mask, z.shape[1] // 2):
+        hopper.differentiate_rows(tensors, share, middle, z, dense(scores), *results)
+    else:
+        _triton().differentiate_rows(tensors, share, middle, mask, z, dense(scores), *results)
     return results
 
 
@@ -272,7 +284,7 @@ def _outer(
 ) -> Tensor:
     """a^T b over each group's rows."""
     sums = _outer_result(a, b, ends)
-    kernels = _kernels(on_hopper and min(sums.shape[1:]) >= hopper.NARROWEST)
+    kernels: Any = hopper if on_hopper and min(sums.shape[1:]) >= hopper.NARROWEST else _triton()
     kernels.outer(dense(a), dense(b), dense(ends), order, (a_share, b_share), sums)
     return sums
 
@@ -285,9 +297,7 @@ def _outer_result(a: Tensor, b: Tensor, ends: Tensor, *_: Any) -> Tensor:
 @torch.library.custom_op("stepgraph::combine_choices", mutates_args=())
 def _combine(rows: Tensor, choices: Tensor, scores: Tensor | None, experts: int) -> Tensor:
     y = _combine_result(rows, choices)
-    _kernels(False).combine(
-        rows, dense(choices), None if scores is None else dense(scores), experts, y
-    )
+    _triton().combine(rows, dense(choices), None if scores is None else dense(scores), experts, y)
     return y
 
 

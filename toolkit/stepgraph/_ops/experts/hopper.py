@@ -1,4 +1,4 @@
-"""The launches of csrc/experts. They take what those of triton_grouped.py do."""
+"""The launches of csrc/experts, for `expert_mlp` in half precision."""
 
 from __future__ import annotations
 
@@ -34,9 +34,9 @@ def unsupported(up: Tensor, down: Tensor, adapters: Adapters) -> str:
     return unsupported_width(*widths) or without_hopper()
 
 
-def has_epilogues(middle: Middle, hidden: int) -> bool:
+def has_epilogues(middle: Middle, mask: Tensor | None, hidden: int) -> bool:
     is_plain = middle.activation in ACTIVATIONS and middle == Middle(*middle[:2])
-    return is_plain and middle.gate in GATES[:2] and hidden % 64 == 0
+    return is_plain and mask is None and middle.gate in GATES[:2] and hidden % 64 == 0
 
 
 def multiply(tensors: list[Any], share: int, y: Tensor, scatters: bool) -> None:

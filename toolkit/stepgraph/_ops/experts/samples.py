@@ -86,7 +86,12 @@ def _mlps(dtype: torch.dtype, large: bool) -> Iterator[Sample]:
             shapes = (width, 8), (8, inner), (hidden, 8), (8, width)
             options = {"adapters": [_weights(dtype, 4, *shape, False) / 2 for shape in shapes]}
         routed = randn(dtype, tokens, width), _choices(tokens, 2, 4), torch.rand(tokens, 2)
-        sample = Sample(*routed, up, biases[0], down, biases[1], activation, gate, **options)
+        mask = (
+            2 * (randn(dtype, tokens, 2, hidden) > 0).to(dtype) if gate in (None, "even") else None
+        )
+        sample = Sample(
+            *routed, up, biases[0], down, biases[1], activation, gate, mask=mask, **options
+        ).frozen(mask)
         yield sample.frozen(up, down) if adapts else sample
 
 

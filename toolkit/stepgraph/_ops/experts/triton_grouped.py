@@ -66,19 +66,20 @@ def multiply(tensors, share: int, y: Tensor, scatters: bool, fills: bool) -> Non
     _launch("plain", tensors, share, y, scatters=scatters, fills=fills)
 
 
-def activate_rows(tensors, share: int, middle, hidden: Tensor, z: Tensor) -> None:
-    _launch("activate", tensors, share, hidden, middle, (present(z), None, None, None))
+def activate_rows(tensors, share: int, middle, mask, hidden: Tensor, z: Tensor) -> None:
+    _launch("activate", tensors, share, hidden, middle, (mask, present(z), None, None, None))
 
 
-def differentiate_rows(tensors, share: int, middle, z, scores, dz, hidden, dscores) -> None:
-    _launch("differentiate", tensors, share, dz, middle, (z, scores, present(hidden), dscores))
+def differentiate_rows(tensors, share: int, middle, mask, z, scores, dz, hidden, parts) -> None:
+    _launch("differentiate", tensors, share, dz, middle, (mask, z, scores, present(hidden), parts))
 
 
 def _launch(
-    kind, tensors, share, out, middle=(None,) * 5, more=(None,) * 4, scatters=False, fills=False
+    kind, tensors, share, out, middle=(None,) * 5, more=(None,) * 5, scatters=False, fills=False
 ):
     x, weights, bias, low, b, ends, order = tensors
     experts, depth, width = weights.shape
+    more = [None if tensor is None else dense(tensor) for tensor in more]
     tile = _tile(kind, x, 1 << 10, width)
     down = triton.cdiv(len(out), tile.rows) + experts
     _multiply[(down * triton.cdiv(width, tile.columns),)](
@@ -232,6 +233,13 @@ def _gated(
     return value * u, slope * u, by_u
 
 
+@triton.jit
+def _dropped(x, factors, order, row, column, wanted, WIDTH: tl.constexpr):
+    if factors is not None:
+        x *= tl.load(factors + _place(order, row, 1)[:, None] * WIDTH + column, wanted, 0.0)
+    return x
+
+
 @triton.jit(do_not_specialize=["rows", "down"])
 def _multiply(
     x,
@@ -242,6 +250,7 @@ def _multiply(
     ends,
     order,
     out,
+    factors,
     z,
     scores,
     hidden,
@@ -303,6 +312,7 @@ def _multiply(
     elif EPILOGUE == "activate":
         if GATE is None:
             value, _ = _function(sums, KIND, SHARPNESS)
+            value = _dropped(value, factors, order, row, column, mask, WIDTH)
             if z is not None:
                 tl.store(z + at * WIDTH + column, sums.to(dtype), mask)
             tl.store(out + at * WIDTH + column, value.to(dtype), mask)
@@ -313,12 +323,15 @@ def _multiply(
             if z is not None:
                 _store_halves(z + at * WIDTH, across, live, g.to(dtype), u.to(dtype), HALF, "first")
             half, exists = _columns(across, HALF, BN // 2, None)
-            tl.store(out + at * HALF + half, value.to(dtype), live[:, None] & exists[None, :])
+            wanted = live[:, None] & exists[None, :]
+            value = _dropped(value, factors, order, row, half, wanted, HALF)
+            tl.store(out + at * HALF + half, value.to(dtype), wanted)
     else:
         # A score's gradient is dy . (hidden @ down), which is also (dy @ down^T) . hidden. So the
         # second layer's result need not be kept.
         choice = tl.load(order + row)
         score = tl.load(scores + choice).to(tl.float32)[:, None]
+        sums = _dropped(sums, factors, order, row, column, mask, WIDTH)
         if GATE is None:
             kept = tl.load(z + at * WIDTH + column, mask, 0.0).to(tl.float32)
             value, slope = _function(kept, KIND, SHARPNESS)
@@ -334,6 +347,7 @@ def _multiply(
         dot = tl.where(part == across * ((BN + 63) // 64), tl.sum(sums * value, 1)[:, None], 0.0)
         tl.store(dscores + choice[:, None] * PARTS + part, dot, live[:, None] & (part < PARTS))
         if hidden is not None:
+            value = _dropped(value, factors, order, row, column, mask, WIDTH)
             tl.store(hidden + at * WIDTH + column, (value * score).to(dtype), mask)
 
 

@@ -79,7 +79,9 @@ class IdleExperts:
         size = spelling(result_of(mask).shape[0])
         if not (isinstance(size, int) and is_routing(mask)):
             return None
-        return list(range(size * self._answer(_entry(mask, 0, number) for number in range(size))))
+        entries = {number: _entry(mask, 0, number) for number in range(size)}
+        possible = [number for number, entry in entries.items() if _can_be_chosen(*entry)]
+        return possible if self._answer(entries.values()) else []
 
 
 def check_skips(trace: Trace, answers: Answers, retrace: Callable[[Answers], Trace]) -> None:
@@ -159,7 +161,13 @@ def support(node: Node) -> Hashable:
     return _entry(operand(cut), arguments(cut)["dim"], index) if type(index) is int else None
 
 
-def _entry(whole: Node, dim: int, index: int) -> Hashable:
+def _can_be_chosen(source: Any, *place: int) -> bool:
+    """A one-hot code may have more columns than the top-k has experts."""
+    experts = experts_of(source) if isinstance(source, Node) and len(place) == 1 else None
+    return experts is None or place[0] < experts
+
+
+def _entry(whole: Node, dim: int, index: int) -> tuple[Any, ...]:
     dim %= len(result_of(whole).shape)
     if _keeps_zeros(whole):
         return _entry(operand(whole), dim, index)

@@ -175,9 +175,10 @@ class Selections:
         if not self.idle.puts_back(places[0].mask):
             return x.clone()
         result = put()
-        self.puts.append(
-            PutBack(read(result), read(x), read(rows), tuple(map(read, indices)), adds)
-        )
+        base, added = read(x), read(rows)
+        if torch.is_grad_enabled():
+            base, added = map(self._recorder.recording.outside_no_grad, (base, added))
+        self.puts.append(PutBack(read(result), base, added, tuple(map(read, indices)), adds))
         return result
 
     def split(self, x: Tensor, counts: Sequence[Tensor]) -> tuple[Tensor, ...]:
