@@ -32,6 +32,12 @@ __device__ __forceinline__ void store_once(T* target, const Pack<T, N>& values) 
     __stcs(reinterpret_cast<Raw*>(target) + k, raw[k]);
 }
 
+// Into L2, by a block of kThreads. A chunk has at most a line for each thread.
+__device__ __forceinline__ void prefetch(Address at, unsigned bytes) {
+  const unsigned offset = threadIdx.x * 128;
+  if (offset < bytes) asm volatile("prefetch.global.L2 [%0];" ::"l"(at + offset));
+}
+
 // Where a chunk's state lies.
 struct Places {
   Address p, m, v, copy, m_exponents, v_exponents;
@@ -70,6 +76,14 @@ class State {
 
   __device__ int count() const { return at_.count; }
   __device__ bool has_m() const { return at_.m; }
+
+  __device__ __forceinline__ void prefetch() const {
+    stepgraph::prefetch(at_.p, at_.count * (is_split() ? kBytes : 4));
+    stepgraph::prefetch(at_.copy, is_split() ? at_.count * 2 : 0);
+    stepgraph::prefetch(at_.m, at_.count * kBytes), stepgraph::prefetch(at_.v, at_.count * kBytes);
+    stepgraph::prefetch(at_.m_exponents, at_.count / kGroup);
+    stepgraph::prefetch(at_.v_exponents, at_.count / kGroup);
+  }
 
   // `kAgain` if it will soon be read again.
   template <bool kAgain>

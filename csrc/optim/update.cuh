@@ -103,6 +103,10 @@ __device__ __forceinline__ void update_chunk(const DeviceTable& table, const Chu
   constexpr int kRun = kWidth == Width::fp32 ? 4 : 8;
   const State<kWidth, kRun> state({table.segments[chunk.segment_index], chunk}, s.seed);
   with_gradient(table, chunk, [&](auto gradient) {
+    if constexpr (kWidth == Width::int8) {  // its threads compute too long to keep memory busy
+      state.prefetch();
+      prefetch(reinterpret_cast<Address>(gradient), chunk.count * sizeof(*gradient));
+    }
 #pragma unroll 1
     for (int i = threadIdx.x * kRun; i < state.count(); i += kThreads * kRun) {
       const auto [p, u] = advance<kRule>(s, state, gradient, chunk.count, i);
