@@ -86,7 +86,7 @@ def quick_test(
             counts, keys = [len(b.keys) for b in branches], [key for _, key, _ in inner]
             steps.append((view, _picker(indices), counts, _picker([i for i, *_ in inner]), keys))
             entries += (entry for _, _, entry in inner)
-    by_probe = collections.defaultdict[Callable[[Any], Any], dict[int, Any]](dict)
+    by_probe = collections.defaultdict[Any, dict[int, Any]](dict)
     for index, entry in enumerate(entries):
         if entry.probe is state_of:  # its parts are builtins, and so faster
             for probe, seen in zip((id, _REQUIRES_GRAD), entry.seen, strict=True):
