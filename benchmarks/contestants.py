@@ -17,7 +17,7 @@ from stepgraph import passes as P
 from . import fewer_bits, peers
 from .agreement import Reference, Sample
 from .exact import exact_sample
-from .timing import Step, captured, kernel_times, milliseconds, peak_megabytes
+from .timing import Step, captured, kernel_times, milliseconds, peak_megabytes, wait_for_quiet
 from .workers import Contest, Figures, Need, clock
 from .workloads import LEARNING_RATE, MAX_NORM, WEIGHT_DECAY, Batch, Workload
 
@@ -74,7 +74,8 @@ def _started(
 
 
 def _timed(step: Step, profile: bool) -> Figures:
-    return {"ms": milliseconds(step)} | ({"kernels": kernel_times(step)} if profile else {})
+    figures = {"alone": wait_for_quiet(), "ms": milliseconds(step)}
+    return figures | ({"kernels": kernel_times(step)} if profile else {})
 
 
 def stepgraph(workload: Workload, profile: bool = False) -> Contest:

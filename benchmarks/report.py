@@ -93,6 +93,8 @@ def tables(results: Results) -> str:
             lines.append("")
     for name, row in workloads.items():
         for contestant, figures in row.items():
+            if figures.get("alone") is False:
+                lines.append(f"- {name}, {contestant}: the GPU was busy when its timing began")
             if report := figures.get("report"):
                 shown = report.splitlines()[0] if figures["ok"] else f"FAILED: {report}"
                 lines.append(f"- {name}, {contestant}: {shown}")

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 import statistics
+import time
 from collections.abc import Callable
 
 import torch
 
 Step = Callable[[], object]
+_MOST_WAIT_SECONDS, _GAP_MILLISECONDS = 3, 0.5
 
 
 def milliseconds(step: Step) -> float:
@@ -17,13 +19,28 @@ def milliseconds(step: Step) -> float:
 
 
 def _median(step: Step, repeats: int) -> float:
+    return statistics.median(_each(step, repeats))
+
+
+def _each(step: Step, repeats: int) -> list[float]:
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     events[0].record()
     for event in events[1:]:
         step()
         event.record()
     torch.cuda.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))
+    return [a.elapsed_time(b) for a, b in itertools.pairwise(events)]
+
+
+def wait_for_quiet() -> bool:
+    """Whether the GPU is ours alone within seconds. A stopped process's queued kernels still run,
+    and their turns show as gaps between ours."""
+    x, deadline = torch.zeros(2**26, device="cuda"), time.perf_counter() + _MOST_WAIT_SECONDS
+    while time.perf_counter() < deadline:
+        times = _each(x.neg_, 100)[10:]
+        if max(times) < min(times) + _GAP_MILLISECONDS:
+            return True
+    return False
 
 
 def peak_megabytes(work: Step) -> float:
