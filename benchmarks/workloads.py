@@ -224,15 +224,19 @@ _4_BY_2048, _8_BY_1024 = partial(next_tokens, 4, 2048), partial(next_tokens, 8, 
 # What a run measures unless it is given names.
 STANDARD = {
     "qwen3-0.6b": _decoding(_QWEN3, _4_BY_2048, 28, (9, 27)),
-    "qwen3-packed": _decoding(_QWEN3, packed_documents, 28, (9, 27), exporting=1.7),
+    "qwen3-packed": _decoding(_QWEN3, packed_documents, 28, (9, 27), exporting=2.1),
     "smol-padded": _decoding(_SMOL, lambda: _padded(_8_BY_1024(), 128), 32, (4, 18)),
     "llama-1b": _decoding(_LLAMA_1B, _4_BY_2048, 16, (10, 36)),
     "gemma3-1b": _decoding(_GEMMA3, _4_BY_2048, 26, (14, 39)),
-    "llama-1b-lora": _decoding(partial(_with_lora, _LLAMA_1B), _4_BY_2048, 16, (7, 18)),
-    "llama-8b-lora": _decoding(
-        partial(_with_lora, _LLAMA_8B), partial(next_tokens, 2, 2048), 32, (7, 38), exporting=1
+    "llama-1b-lora": _decoding(
+        partial(_with_lora, _LLAMA_1B), _4_BY_2048, 16, (7, 18), exporting=1
     ),
-    "llama-8b-slice": _decoding(_LLAMA_8B, partial(next_tokens, 1, 8192), 4, (18, 40), exporting=1),
+    "llama-8b-lora": _decoding(
+        partial(_with_lora, _LLAMA_8B), partial(next_tokens, 2, 2048), 32, (7, 38), exporting=1.1
+    ),
+    "llama-8b-slice": _decoding(
+        _LLAMA_8B, partial(next_tokens, 1, 8192), 4, (18, 40), exporting=1.15
+    ),
     "qwen3-moe": _decoding(_QWEN3_MOE, _4_BY_2048, 8, (8, 26)),
     "t5": Workload(_t5, translations, 6, (4, 7)),
     "dit": Workload(_dit, latents, 12, (2, 7), denoising_loss),
@@ -244,7 +248,9 @@ WORKLOADS = STANDARD | {
     "bert-fp16": replace(STANDARD["bert"], precision="fp16"),
     "bert-padded": replace(STANDARD["bert"], batch=lambda: _padded(masked_tokens(), 64)),
     "llama-8b-slice-fp8": replace(STANDARD["llama-8b-slice"], precision="fp8"),
-    "llama-8b-qlora": replace(STANDARD["llama-8b-lora"], gigabytes=(7, 30), nf4_within=12),
+    "llama-8b-qlora": replace(
+        STANDARD["llama-8b-lora"], gigabytes=(7, 30), exporting=1.4, nf4_within=12
+    ),
     "bert-large": _with_lamb(_BERT_LARGE, masked_tokens, 24, (3, 14)),
     "llama": _with_lamb(_SMALL_LLAMA, _8_BY_1024, 12, (3, 7), decoder=True),
     "resnet50": _with_lamb(partial(_vision, "resnet50"), images, 1, (6, 6), classifier_loss),
