@@ -45,9 +45,18 @@ def test_a_norm_a_gate_and_an_activation_write_only_float8(forward):
     assert not examined(forward).diverged
 
 
+@pytest.mark.slow
 def test_a_lost_shift_is_blamed_on_the_pass(forward, monkeypatch):
     def losing(graph, producers=lowering._producers):
         return ((result, source._replace(shift=None)) for result, source in producers(graph))
 
     monkeypatch.setattr(lowering, "_producers", losing)
     assert examined(forward).culprit == "CastInProducers"
+
+
+def test_the_meaning_of_a_gates_backward():
+    z, cotangent = torch.randn(3, 8, requires_grad=True), torch.randn(3, 4)
+    hidden = z[:, :4] * F.silu(z[:, 4:])
+    with torch.no_grad():
+        found = lowering._gate(z.detach(), cotangent, "silu", 1, True)
+    torch.testing.assert_close(found, (torch.autograd.grad(hidden, z, cotangent)[0], hidden))

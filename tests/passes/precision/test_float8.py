@@ -103,6 +103,7 @@ def test_skip_and_narrow_layers(decoder):
     assert "7 left as narrower than 256" in note(narrow, "Float8")
 
 
+@pytest.mark.slow
 def test_routers_and_experts_are_left():
     experts = [nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16)) for _ in range(2)]
     model = nn.ModuleList([nn.Linear(16, 16), sg.nn.MoE(16, experts), nn.Linear(16, 16)])
@@ -175,8 +176,13 @@ CASES = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "device"),
+    [
+        *(pytest.param(case, "cpu", marks=pytest.mark.slow) for case in CASES),
+        *(pytest.param(case, "cuda", marks=pytest.mark.gpu) for case in ("recomputed", "gpt2")),
+    ],
+)
 def test_it_agrees_with_its_baseline(case, device):
     model, batch, options = CASES[case]()
     forward = sg.export(model, batch, fn=own_loss, check=False)

@@ -196,11 +196,11 @@ CASES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
-def test_it_agrees_with_its_baseline(case, device):
+def test_it_agrees_with_its_baseline(case):
     model, batch, options = CASES[case]()
     forward = sg.export(model, batch, fn=own_loss, check=False)
     program = training(forward, P.QuantizeFrozen(), **options)
-    sg.testing.assert_matches_baseline(program, [batch], device=device, backend="lowered")
+    sg.testing.assert_matches_baseline(program, [batch], device="cpu", backend="lowered")
 
 
 @pytest.mark.gpu
