@@ -13,8 +13,8 @@ def mean_gradients(programs, batches, device):
         found = exe.run(batches[dist.get_rank()], [f"{name}@GRAD" for name in program.parameters])
         means = {}
         for name, gradient in found.items():
-            dist.all_reduce(share := gradient / dist.get_world_size())
-            means[name.removesuffix("@GRAD")] = share.cpu()
+            dist.all_reduce(share := gradient.cpu() / dist.get_world_size())
+            means[name.removesuffix("@GRAD")] = share
         results.append((means, sum(x.numel() for x in exe._storage.tensors.values())))
     return results
 
