@@ -206,7 +206,7 @@ def draw(results: Losses, path: Path) -> None:
                 options = {"color": f"C{index}", "linestyle": style, "linewidth": 1}
                 above.plot(steps, curve[seed], label=None if seed else name, **options)
                 below.plot(steps, 100 * (curve / curves[reference] - 1)[seed], **options)
-        least = float(curves[reference].min())
+        least = float(curves[reference][0].min())
         above.set(ylim=(0.9 * least, 2.5 * least))
         below.set(xlabel="step", ylim=(-4, 4))
         above.legend(frameon=False, fontsize=9)
