@@ -11,6 +11,7 @@ import torch
 
 import stepgraph as sg
 from stepgraph._runtime.checkpoints import folder as folders
+from stepgraph._runtime.checkpoints import saving
 from tests.support.distributed import assert_identical, error_of, program, rank, state, train
 
 
@@ -36,9 +37,17 @@ def test_training_goes_on_and_the_checkpoint_is_of_the_call(tmp_path, device):
 
 def fail_to_save(exe, folder, failing):
     full = OSError(errno.ENOSPC, "No space left on device")
-    with mock.patch.object(folders, "_write", side_effect=full if failing else folders._write):
+    save = saving.save
+
+    def at_once(*args, **options):  # it has failed before the call returns
+        futures.wait([writing := save(*args, **options)])
+        return writing
+
+    with (
+        mock.patch.object(folders, "_write", side_effect=full if failing else folders._write),
+        mock.patch.object(saving, "save", at_once),
+    ):
         exe.save(folder, "lost", background=True)
-        futures.wait(exe.scope._checks.saves)
 
 
 def failures(folder, failing_rank=0):

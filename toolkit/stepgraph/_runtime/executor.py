@@ -234,8 +234,10 @@ class Executor:
                     frozen=frozen,
                     background=background,
                 )
-                saves.extend([writing] if writing else [])
-                self._collective_check.between_runs(wait=True)  # only now: the work is safe
+                try:
+                    self._collective_check.between_runs(wait=True)  # only now: the work is safe
+                finally:  # however soon it fails, that is for a later call
+                    saves.extend([writing] if writing else [])
 
     def wait_for_save(self) -> None:
         """Return once a save in the background is on disk, or raise its failure. Collective."""
