@@ -52,13 +52,16 @@ def trained(program, *batches, backend="lowered"):
     return [exe.run(batch) for batch in batches], exe.state_dict()
 
 
-def test_a_run_stays_within_its_budget_and_gives_the_same_bits():
+@pytest.mark.parametrize("backend", ["lowered", pytest.param("compiled", marks=pytest.mark.slow)])
+def test_a_run_stays_within_its_budget_and_gives_the_same_bits(backend, monkeypatch):
+    """In one segment, where Inductor could move what runs again back up to the forward."""
+    monkeypatch.setenv("STEPGRAPH_SKIP_PASSES", "CutAtRepeats")
     plain, batch = stack()[1].apply(P.Backward(), P.Sgd(0.1)), make_batch(64)
     program, peaks = plain.apply(P.FitMemory(gib := keeping(plain, 0.5))), []
     assert sg.estimate_memory(program).peak_bytes <= gib * GIB
     results = []
     for each in (plain, program):
-        exe = sg.Executor(each, device="cpu", backend="lowered")
+        exe = sg.Executor(each, device="cpu", backend=backend)
         exe.run(batch)
         with PeakBytes() as counter:
             results.append((exe.run(batch), exe.state_dict()))

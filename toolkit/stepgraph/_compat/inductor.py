@@ -23,7 +23,7 @@ _LIBRARY_CALLS = """mm addmm bmm baddbmm convolution _convolution convolution_ba
     _scaled_mm _grouped_mm _scaled_grouped_mm""".split()  # noqa: SIM905
 
 
-def options(*, fp16: bool) -> dict[str, Any]:
+def options(*, fp16: bool, in_order: bool = False) -> dict[str, Any]:
     return {
         # Fused kernels compute in fp32 and would hide the overflow that the loss scale reacts to.
         "emulate_precision_casts": fp16,
@@ -36,6 +36,9 @@ def options(*, fp16: bool) -> dict[str, Any]:
         # Memory-efficient attention returns its seed on the host, though its fake says the GPU.
         # Reused, that buffer would reach a kernel. Torch's allocator reuses the memory anyway.
         "allow_buffer_reuse": False,
+        # Together these would move what the backward computes again back up to the forward.
+        "reorder_for_locality": not in_order,
+        "reorder_for_peak_memory": not in_order,
     }
 
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection, Mapping
 import torch
 from torch.fx import Node
 
-from stepgraph._ir.nodes import is_item, operand
+from stepgraph._compat.inductor import is_generated
+from stepgraph._ir.nodes import Role, info, is_item, operand
 from stepgraph._ir.sizes import Size
 from stepgraph._lowering.graph import LoweredGraph
 from stepgraph._lowering.passes.rematerialize import recompute
@@ -20,7 +21,7 @@ from stepgraph._lowering.registry import (
     lowered_pass,
     skipped_passes,
 )
-from stepgraph._lowering.values import byte_text, producer
+from stepgraph._lowering.values import boundary, byte_text, is_barrier, producer
 from stepgraph._lowering.verifier import interface, verify
 
 from . import WORKSPACES, profile_of
@@ -160,12 +161,20 @@ def _apply(graph: LoweredGraph, again: Collection[Node], twins: Mapping[Node, No
             twin.replace_all_uses_with(result)
             again |= {result} if twin in again else set()
     recompute(graph, again)
+    if any(is_generated(node.target) for node in again):
+        _part_the_backward(graph)
     for twin, result in reversed(list(twins.items())):
         twin.replace_all_uses_with(result)
     graph.prune()
     drop_unread_results(graph)
     graph.unpack_early()
     verify(graph, interface(graph))
+
+
+def _part_the_backward(graph: LoweredGraph) -> None:
+    """In one segment, Inductor could fuse an op that runs again with the maker of its input."""
+    calls = (node for node in graph.nodes if node.op == "call_function" and not is_barrier(node))
+    graph.emit(next(node for node in calls if info(node).role is Role.BACKWARD), boundary)
 
 
 def _start_of(twin: Node, call: Node) -> Node:

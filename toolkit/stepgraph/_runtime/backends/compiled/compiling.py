@@ -41,7 +41,8 @@ def executable_for(
     """For the context's sizes, and for other values of the `symbols` too where it can be."""
     types = (value_type(node) for node in schedule.nodes)
     fp16 = any(isinstance(t, TensorType) and t.dtype == torch.float16 for t in types)
-    settings, skip, key = inductor.options(fp16=fp16), skipped_passes(), None
+    settings = inductor.options(fp16=fp16, in_order=body.budget is not None)
+    skip, key = skipped_passes(), None
     if disk_cache.folder() and _is_all_our_code(schedule):
         fixed = {name: size for name, size in context.dims.items() if name not in symbols}
         targets = [str(node.target) for node in schedule.nodes]
