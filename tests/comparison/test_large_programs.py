@@ -107,6 +107,7 @@ def test_rows_that_do_not_fit_at_once_take_turns_and_the_report_says_so(monkeypa
     forward = sg.export(nn.Linear(4, 4), {"x": x}, fn=lambda m, x: m(x * 1).sum(), check=False)
     report = compare(forward.apply(P.Backward()), backend="lowered")
     assert report.ok and "the logic test took 2 of a batch's rows" in str(report)
+    assert "the logic test tried no larger batch" in str(report)
     assert "the lowering test took 1 of a batch's rows" in str(report)
 
     def clamp(draft):  # only the last row shows it

@@ -81,6 +81,7 @@ class Trial:
         self._advance: Callable[..., None] = lambda **changes: None
         self._samples: list[Sample] = []
         self._faults: list[str] = []
+        self._notes: list[str] = []
         self._runs = self._updates = self._overflows = self._lone_overflows = 0
         self._failed = self._saw_gradients = False
 
@@ -128,6 +129,9 @@ class Trial:
         batch, merges = self._next_batch(), self._bodies[0].every > 1
         if isinstance(self._test, Logic) and (self._recovers or not self._job.batches):
             larger = self._batches.enlarged(batch, self._job.baseline)
+            if most_rows(self._job.baseline, [larger], max, _MOST_VALUE_BYTES):
+                self._notes.append("the logic test tried no larger batch, for its size")
+                larger = batch
             self._run_once(larger, Stage.STATE, optional=True)
         elif merges:
             self._run_once(batch, Stage.STATE)
@@ -338,6 +342,7 @@ class Trial:
         outcome.test, outcome.backend = self._test.name, self._leader.backend_name
         outcome.runs, outcome.updates = max(outcome.runs, self._runs), self._updates
         outcome.kernels, outcome.ranks = self._leader.kernels, self._leader.mesh.world_size
+        outcome.notes += self._notes
         if rows := self._batches.most_rows:
             cut = f"the {self._test.name} test took {rows} of a batch's rows at a time"
             outcome.notes.append(cut)
