@@ -63,7 +63,8 @@ def main() -> int:
     def keep(row: dict[str, Any]) -> None:
         with lock, results.open("a") as file:
             rows[row["name"]] = row
-            print(json.dumps(row), file=file)
+            print(json.dumps(row), file=file, flush=True)
+            (options.out / "table.md").write_text(table.page(list(rows.values())))
             message = " ".join(row.get("message", "").split())
             print(f"{row['name']:44} {row['outcome']:10}{message:.100}", flush=True)
 
@@ -87,7 +88,6 @@ def main() -> int:
                 future.result()
         finally:
             waiting.clear()
-    (options.out / "table.md").write_text(table.page(list(rows.values())))
     print(table.totals(list(rows.values())))
     return int(any(row["outcome"] in ("wrong", "failed") for row in rows.values()))
 

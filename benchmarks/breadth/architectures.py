@@ -37,7 +37,9 @@ _TASKS = {
     "AUDIO_CLASSIFICATION": "AudioClassification",
 }
 _SIZE_WORDS = "zepto|atto", "femto|pico|nano|xxs", "tiny|_ti?(_|$)|_xs", "small|_s(_|$)|[a-z]0"
-_NEEDED = re.compile(r"head_dim|vocab_size|\w+_experts\w*")  # which some leave None by default
+_NEEDED = re.compile(
+    r"head_dim|vocab_size|num_key_value_heads|\w+_experts\w*"
+)  # which some leave None by default
 
 Batch = dict[str, Tensor]
 Proposal = tuple[Callable[[], nn.Module], Callable[[Any], list[Callable[[], Batch]]]]

@@ -54,7 +54,12 @@ def _reasons(rows: Sequence[dict[str, Any]]) -> str:
 
 def _cells(row: dict[str, Any]) -> list[str]:
     tolerances = [f"{row[p]['median_tolerance']:.1%} in {p}" for p in ("bf16", "fp32") if p in row]
-    cells = [row["name"], row["outcome"], row["backend"], ", ".join(tolerances)]
+    cells = [
+        row["name"],
+        row["outcome"],
+        f"{row['backend']}, {row['device']}",
+        ", ".join(tolerances),
+    ]
     for layer in _LAYERS:
         counts = [(why, count) for kind, why, count in row.get("layers", ()) if kind == layer]
         fused, total = sum(n for why, n in counts if not why), sum(n for _, n in counts)

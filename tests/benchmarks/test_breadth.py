@@ -22,7 +22,7 @@ def test_a_sample_trains_with_eagers_gradients(name):
     row = trial.run(name, "lowered")
     assert row["outcome"] == "trains", row.get("traceback") or row["message"]
     line = next(line for line in table.page([row]).splitlines() if name in line)
-    assert "| trains | lowered |" in line and " of " in line
+    assert "| trains | lowered, " in line and " of " in line
 
 
 @pytest.mark.slow
