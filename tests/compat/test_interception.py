@@ -74,6 +74,8 @@ def test_questions(patches):
     fake = recording.new_fake(recording.strict_fake_mode(print), torch.empty((), device="meta"))
     patches.device_of_fakes(lambda frame: torch.device("cuda" if frame is here else "cpu"))
     assert fake.device.type == "cuda" and (lambda: fake.device.type)() == "cpu"
+    patches.lists_of_fakes(lambda original, x: x)
+    assert fake.tolist() is fake
 
 
 def test_questions_about_sizes(patches):

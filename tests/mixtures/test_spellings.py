@@ -106,6 +106,21 @@ def test_unlike_experts_are_right_and_warn_of_their_cost():
     assert_follows_eager(program, model, hard_batches(), call)
 
 
+def stacking(m, x, scores, chosen):
+    parts = x.new_zeros(m.count, *x.shape).unbind()
+    places = (torch.where(chosen == number)[0] for number in range(m.count))
+    turns = zip(parts, places, m.experts, strict=True)
+    y = torch.stack([part.index_add(0, token, expert(x[token])) for part, token, expert in turns])
+    return y.amax(0) * scores[:, :1]
+
+
+@pytest.mark.slow
+def test_answers_that_are_not_added_up_warn_of_their_cost():
+    with pytest.warns(UserWarning, match="not added up one after another"):
+        program = sg.export(model := Mixture(stacking), IDLE)
+    assert_follows_eager(program, model, hard_batches(), call)
+
+
 def collected_first(m, x, scores, chosen):
     places = [torch.where(chosen == number) for number in range(m.count)]
     answers = [expert(x[token]) for expert, (token, _) in zip(m.experts, places, strict=True)]

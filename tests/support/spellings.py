@@ -145,6 +145,52 @@ def by_splitting(m, x, scores, chosen):
     return x.index_add(0, order // m.k, answers * scores.flatten()[order, None])
 
 
+def by_lists(m, x, scores, chosen):
+    y = torch.zeros_like(x)
+    for number, expert in enumerate(m.experts):
+        token, slot = torch.where(chosen == number)
+        tokens, slots = token.tolist(), slot.tolist()
+        y.index_add_(0, token, expert(x[tokens]) * scores[tokens, slots, None])
+    return y
+
+
+def by_scattering(m, x, scores, chosen):
+    y = torch.zeros_like(x)
+    for number, expert in enumerate(m.experts):
+        token, slot = torch.where(chosen == number)
+        index = token[:, None].expand(-1, WIDTH)
+        y.scatter_add_(0, index, expert(x.gather(0, index)) * scores[token, slot, None])
+    return y
+
+
+def by_own_zeros(m, x, scores, chosen):
+    parts = []
+    for number, expert in enumerate(m.experts):
+        token, slot = torch.where(chosen == number)
+        answers = expert(x[token]) * scores[token, slot, None]
+        parts.append(torch.zeros_like(x).index_copy(0, token, answers))
+    return sum(parts)
+
+
+def with_padding(m, x, scores, chosen):
+    y, is_real = torch.zeros_like(x), x[:, :1] > x[:, 1:2]
+    for number, expert in enumerate(m.experts):
+        if (mask := (chosen == number) & is_real).any():
+            token, slot = torch.where(mask)
+            y[token] += expert(x[token]) * scores[token, slot, None]
+    return y + x * scores[:, :1]
+
+
+def with_capacity(m, x, scores, chosen):
+    y = torch.zeros_like(x)
+    for number, expert in enumerate(m.experts):
+        token, slot = torch.where(chosen == number)
+        if len(token):
+            token, slot = token[:2], slot[:2]
+            y.index_add_(0, token, expert(x[token]) * scores[token, slot, None])
+    return y
+
+
 def _gated(z):
     gate, up = z.chunk(2, -1)
     return F.silu(gate) * up
@@ -203,6 +249,11 @@ LOOPS = _by_name(
     by_slots,
     by_copies,
     by_splitting,
+    by_lists,
+    by_scattering,
+    by_own_zeros,
+    with_padding,
+    with_capacity,
 )
 STACKED = _by_name(by_sorting, by_gathering, by_unsorting, by_copying_weights, by_running_all)
 

@@ -133,6 +133,10 @@ class TorchPatches(Patches):
         patched = self.wrapped(vars(FakeTensor)["device"].fget, device)
         self.set(FakeTensor, "device", property(patched))
 
+    def lists_of_fakes(self, answer: Callable[..., Any]) -> None:
+        """A fake's `tolist` is Python too."""
+        self.wrap(FakeTensor, "tolist", answer)
+
     def size_questions(
         self,
         on_truth: Callable[[FrameType, Any, Callable[[], bool]], bool],

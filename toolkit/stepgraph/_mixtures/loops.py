@@ -6,9 +6,10 @@ of them together should.
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -59,6 +60,7 @@ class PutBack(NamedTuple):
     rows: Node
     indices: Peers
     adds: bool
+    is_apart: bool = False  # they go into zeros, and those are added to `base`
 
 
 def coordinate(node: Node, known: Coordinates) -> Coordinate | None:
@@ -76,11 +78,31 @@ def loops(
 ) -> Iterator[tuple[Node, _Chain]]:
     """Each is a chain of puts, of which each one's result is the next one's base."""
     chains: dict[Node, list[PutBack]] = {}
-    for put in puts:
+    for number, traced in enumerate(puts):
+        put = _with_its_sum(traced, puts[number + 1 :])
         chains[put.result] = [*chains.pop(beneath(put.base), ()), put]
-    for chain in chains.values():
-        if len(chain) > 1:
-            yield chain[0].result, _Chain(values, known, chain)
+    lone: dict[Hashable, list[PutBack]] = {}  # by the choices that their masks come from
+    for first, *others in chains.values():
+        if others:
+            yield first.result, _Chain(values, known, [first, *others])
+        elif place := coordinate(first.indices[0], known):
+            with contextlib.suppress(Unrecognized):
+                lone.setdefault(membership(values, place.mask).family, []).append(first)
+    for turns in lone.values():
+        yield turns[0].result, _Chain(values, known, turns, is_linked=False)
+
+
+def _with_its_sum(put: PutBack, later: Sequence[PutBack]) -> PutBack:
+    """An expert may put its rows into zeros of its own, which are then added to the others'."""
+    total, *others = put.result.users or [put.result]
+    if others or fill_of(put.base) != 0 or name_of(total) != "add":
+        return put
+    base: Any = total.args[total.args[0] is put.result]
+    is_earlier = isinstance(base, Node) and all(base is not each.result for each in later)
+    is_plain = arguments(total)["alpha"] == 1 and tensor_type(total) == tensor_type(put.result)
+    if is_plain and is_earlier and tensor_type(base) == tensor_type(total):
+        return put._replace(result=total, base=base, is_apart=True)
+    return put._replace(result=total) if is_plain and base == 0 else put
 
 
 class _Term(NamedTuple):
@@ -92,8 +114,10 @@ class _Term(NamedTuple):
 
 
 class _Chain:
-    def __init__(self, values: Values, known: Coordinates, puts: list[PutBack]) -> None:
-        self._values, self._known, self._puts = values, known, puts
+    def __init__(
+        self, values: Values, known: Coordinates, puts: list[PutBack], is_linked: bool = True
+    ) -> None:
+        self._values, self._known, self._puts, self._is_linked = values, known, puts, is_linked
 
     def rewrite(self) -> None:
         try:
@@ -107,6 +131,8 @@ class _Chain:
                 raise
 
     def _rewrite(self) -> None:
+        if not self._is_linked:
+            raise Unrecognized("the experts' answers are not added up one after another")
         values, draft, base, end = (
             self._values,
             self._values.draft,
@@ -154,6 +180,11 @@ class _Chain:
         member = membership(self._values, mask)
         # In `y[tokens] += answers`, only the last of a token's rows counts.
         total, has_one_row = beneath(rows), member.is_distinct or len(dims) == len(shape_of(mask))
+        if put.is_apart:
+            if not (adds or has_one_row):
+                raise Unrecognized(f"{describe(put.result)} may overwrite an expert's answer")
+            adds = True
+        adds = adds or (has_one_row and fill_of(put.base) == 0 and self._puts[-1].is_apart)
         if not adds and has_one_row and name_of(total) == "add" and arguments(total)["alpha"] == 1:
             for old, new in (total.args[:2], total.args[1::-1]):
                 if isinstance(new, Node) and self._reads(old, put, places):

@@ -26,7 +26,7 @@ from .values import (
     top_k_of,
 )
 
-_BOTH = ("mul", "bitwise_and", "logical_and", "__and__")
+BOTH = ("mul", "bitwise_and", "logical_and", "__and__")
 _ANY = ("any", "sum", "amax")
 
 
@@ -57,7 +57,7 @@ def _membership(values: Values, node: Node) -> Membership | None:
         return _derived(_membership(values, whole), (dim, index))
     if name in _ANY:
         return _derived(_membership(values, operand(node)), tuple(dims_of(node)), _reduced(node))
-    if name in _BOTH:
+    if name in BOTH:
         found = (_membership(values, each) for each in operands_of(node))
         return _derived(next(filter(None, found), None), shape_of(node))
     if name in RESHAPES or _keeps_zeros(node) or permutation(node):
@@ -108,7 +108,7 @@ def _most_along(node: Node, dim: int) -> int:
         kept = [d for d in range(len(shape_of(operand(node)))) if d not in dims_of(node)]
         return _most_along(operand(node), kept[dim]) * _reduced(node)
     whole = [each for each in operands_of(node) if name and shape_of(each) == shape]
-    if name in _BOTH:
+    if name in BOTH:
         return min(filter(None, (_most_along(each, dim) for each in whole)), default=0)
     if name == "eq" and is_last and len(operands_of(node)) == 2:
         for numbers, experts in (operands_of(node), operands_of(node)[::-1]):

@@ -25,6 +25,7 @@ from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.nodes import is_item, operand
 from stepgraph._ir.op import arguments
 from stepgraph._ir.ordering import reachable
+from stepgraph._mixtures.masks import BOTH
 from stepgraph._mixtures.values import RESHAPES, beneath, name_of
 
 if TYPE_CHECKING:
@@ -54,9 +55,9 @@ class IdleExperts:
         return self._recorder.answers.idle != ALL_SKIPPED
 
     def puts_back(self, mask: Node) -> bool:
-        return (
-            self._recorder.answers.idle != NOTHING_PUT_BACK or support(mask) not in self._supports
-        )
+        if self._recorder.answers.idle != NOTHING_PUT_BACK:
+            return True
+        return support(mask) not in self._supports and all(map(self.puts_back, _conditions(mask)))
 
     def on_flag(self, flag: Node) -> bool | None:
         """The answer, if the flag says whether an expert's mask is true anywhere."""
@@ -114,6 +115,11 @@ def is_routing(node: Node) -> bool:
     return any(name_of(each) in _CHOOSING for each in reachable([node], sources))
 
 
+def is_turn(mask: Node) -> bool:
+    """Whether it marks one expert's tokens."""
+    return bool(support(mask)) and is_routing(mask)
+
+
 def experts_of(numbers: Node) -> int | None:
     """Among how many a top-k has chosen them."""
     numbers = beneath(numbers, "cast")
@@ -150,6 +156,8 @@ def support(node: Node) -> Hashable:
     None if it is not about one expert."""
     while name_of(node) in (*RESHAPES, *_REDUCTIONS) or _keeps_zeros(node):
         node = operand(node)
+    if any(map(support, _conditions(node))):  # such as its tokens that are no padding
+        return identity(node)
     if name_of(node) == "eq":
         other = node.args[1]
         number = literal(other) if isinstance(other, Node) else other
@@ -159,6 +167,11 @@ def support(node: Node) -> Hashable:
         return None
     index = arguments(node)["index"] if cut is node else node.args[1]
     return _entry(operand(cut), arguments(cut)["dim"], index) if type(index) is int else None
+
+
+def _conditions(mask: Node) -> list[Node]:
+    """Those that must all hold, if it is their conjunction."""
+    return mask.all_input_nodes if name_of(mask := beneath(mask)) in BOTH else []
 
 
 def _can_be_chosen(source: Any, *place: int) -> bool:

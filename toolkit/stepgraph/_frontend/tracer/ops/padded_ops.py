@@ -53,6 +53,8 @@ def rewrite(rows: Selections, op: Any, args: Any, kwargs: dict[str, Any], given:
         return _loss(rows, op, given)
     if name in ("index_put", "index_add"):
         return put_back(rows, given)
+    if name in ("gather", "scatter", "scatter_add", "index_copy") and given["dim"] == 0:
+        return _by_whole_rows(rows, name, given)
     is_reduction = name in (_NEUTRAL | _EXTREMES) and "other" not in given
     if is_reduction and (across := sorted({*rows.dims(x.shape)} & _dims_of(x, given))):
         if name in _EXTREMES and not x.is_floating_point():
@@ -120,6 +122,21 @@ def _loss(rows: Selections, op: Any, given: Given) -> Any:
     each = _call(op, given, reduction=_NONE)
     total = torch.where(rows.chosen(each), each, 0).sum()
     return total / rows.real(each.numel()) if given["reduction"] == _MEAN else total
+
+
+def _by_whole_rows(rows: Selections, name: str, given: Given) -> Any:
+    """As indexing, if one index serves all columns of a row."""
+    x, index, values = given["self"], given["index"], given.get("src", given.get("source"))
+    if name != "index_copy":
+        is_whole = index.shape[1:] == x.shape[1:] and not rows.involves(x.shape)
+        fits = values is None or spelling(values.shape[0]) == spelling(index.shape[0])
+        index = rows.repeated(index) if is_whole and fits else None
+    if index is not None and name == "gather":
+        return x[index]
+    if index is None or values is None or "reduce" in given or values.shape[1:] != x.shape[1:]:
+        return NotImplemented
+    adds = name == "scatter_add"
+    return put_back(rows, {"self": x, "indices": [index], "values": values, "accumulate": adds})
 
 
 def put_back(rows: Selections, given: Given) -> Any:

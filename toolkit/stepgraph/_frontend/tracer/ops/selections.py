@@ -26,6 +26,7 @@ from stepgraph._frontend.tracer.python.questions import Question
 from stepgraph._frontend.tracer.python.source import current_line, current_place, refusal
 from stepgraph._frontend.tracer.recording import facts, result_of
 from stepgraph._ir.errors import StepgraphError
+from stepgraph._ir.nodes import operand
 from stepgraph._ir.op import op_name
 from stepgraph._ir.symbolic import SYMBOLIC, to_size
 from stepgraph._mixtures.loops import Coordinate, PutBack
@@ -45,6 +46,7 @@ class _Selection:
     positions: Tensor  # in the flattened mask
     place: str
     mask: Node
+    flags: Tensor
 
 
 class Selections:
@@ -102,6 +104,8 @@ class Selections:
             if is_iterated and (numbers := self.numbers(args[0])) is not None:
                 return [torch.full(args[0].shape[1:], number) for number in numbers]
             given = by_name(op, args, kwargs) if hasattr(op, "overloadpacket") else {}
+            if op is aten.slice.Tensor and (first := self._first(*given.values())) is not None:
+                return first
             result = padded_ops.rewrite(self, op, args, kwargs, given)
         if result is NotImplemented and not padded_ops.is_row_wise(
             self, op, given, self._recorder.fakes.run(op, args, kwargs)
@@ -159,6 +163,7 @@ class Selections:
     def forget(self) -> None:
         self._made: dict[Any, _Selection] = {}  # by its symbol
         self._of_mask: dict[Hashable, dict[Hashable, _Selection]] = {}  # and of its shape
+        self._limited: dict[Hashable, Tensor] = {}  # masks, by the whole mask and the limit
         self._shared: dict[Any, int] = {}  # when each of those symbols' latest turn began
         # What a loop over experts is recognized by.
         self.coordinates: dict[Node, Coordinate] = {}
@@ -204,6 +209,34 @@ class Selections:
             given = {"self": whole, "indices": [mask], "values": part, "accumulate": False}
             whole = padded_ops.put_back(self, given)
         return whole
+
+    def _first(self, x: Tensor, dim: int, start: Any, end: Any, step: Any) -> Tensor | None:
+        """`indices[:capacity]`, as the indices of a mask that ends there."""
+        read = self._recorder.read
+        found = self.coordinates.get(beneath(read(x), "detach")) if x.dim() == 1 else None
+        if not found or start or step != 1 or end is None or self.involves(end) or end < 0:
+            return None
+        alike = self._of_mask[idle_experts.identity(found.mask)].values()
+        flags = next(each.flags for each in alike if each.mask is found.mask)
+        if (key := (found.mask, spelling(end))) not in self._limited:
+            self._limited[key] = flags & (flags.flatten().cumsum(0).view_as(flags) <= end)
+        return self._indices(self._limited[key])[found.dim]
+
+    def repeated(self, index: Tensor) -> Tensor | None:
+        """The vector, if each of its columns is that."""
+        node = self._recorder.read(index)
+        if index.dim() != 2 or name_of(node) not in ("expand", "repeat"):
+            return None
+        column, vector = result_of(operand(node)), beneath(operand(node))
+        shapes = [tuple(map(spelling, each.shape)) for each in (column, result_of(vector))]
+        fits = shapes == [(size := spelling(index.shape[0]), 1), (size,)]
+        return self._recorder.fresh(result_of(vector), vector, False) if fits else None
+
+    def to_list(self, original: Callable[[Tensor], Any], x: Tensor) -> Any:
+        """An expert's tokens stay a tensor, which serves as an index as their list does."""
+        with self._recorder.working():
+            found = x.dim() == 1 and self.involves(x) and self._coordinate(x)
+        return x if found and idle_experts.is_turn(found.mask) else original(x)
 
     def numbers(self, x: Tensor) -> list[int] | None:
         """Its elements, if they are the numbers of the experts that have tokens."""
@@ -260,14 +293,13 @@ class Selections:
             rows = torch.arange(size)
             order = torch.argsort((~flags).flatten().to(torch.uint8), stable=True)
             positions = order[torch.where(rows < count, rows, 0)]
-            alike[shape] = _Selection(count, positions, current_place(), node)
+            alike[shape] = _Selection(count, positions, current_place(), node, flags)
             self._made[expression_of(size)] = next(iter(alike.values()))
         return alike[shape]
 
     def _new_size(self, mask: Node, count: Tensor, bound: Any) -> Any:
         recorder, key = self._recorder, (current_place(), spelling(bound))
-        is_turn = idle_experts.support(mask) and idle_experts.is_routing(mask)
-        if not is_turn or key not in self._turns:
+        if not idle_experts.is_turn(mask) or key not in self._turns:
             counted = recorder.read(count)
             example = 0 if without_value(recorder, counted) else int(on_example(recorder, counted))
             size = recorder.fakes.count(max(example, 2))  # torch takes 0 and 1 for constants
