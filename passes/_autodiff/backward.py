@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -21,9 +21,11 @@ from stepgraph.ir import (
     Table,
     annotate,
     at_least_fp32,
+    descendants,
     gradient_name,
     is_float,
     listing,
+    reachable,
     suggest,
     tensor_type,
 )
@@ -91,6 +93,7 @@ class Backward(Pass):
             )
         draft.table(Table.SIGNALS)[SEED] = annotate(seed, name=gradient_name(self.loss))
         starts = {node for nodes in readers.values() for node in nodes}
+        _narrow_reached(draft, readers, loss)
         backwards = self._differentiate(draft, starts, loss, seed)
         for name, nodes in readers.items():
             parts = [[found[node] for node in nodes if node in found] for found in backwards]
@@ -168,6 +171,22 @@ def trained_readers(draft: Draft) -> dict[str, list[Node]]:
                     draft.assign(name, draft.emit(aten.where.self, same, parameter, wide))
         readers[name] = [parameter, *map(draft.placeholder, draft.copies(name))]
     return readers
+
+
+def _narrow_reached(draft: Draft, readers: Mapping[str, list[Node]], loss: Node) -> None:
+    """A penalty on the weights, which a pass may have added since export, reaches them always."""
+    if not (reached := draft.table(Table.REACHED)):
+        return
+    fed = descendants(map(draft.placeholder, draft.body.feeds))
+
+    def terms(node: Node) -> list[Node]:
+        stops = node.target is aten.where.self or (node in fed and not is_scalar(node))
+        return [] if stops else node.all_input_nodes
+
+    always = reachable([loss], terms)
+    for name in list(reached):
+        if name not in readers or not always.isdisjoint(readers[name]):
+            del reached[name]
 
 
 def provide_gradient(draft: Draft, name: str, parts: Sequence[Node]) -> Node:

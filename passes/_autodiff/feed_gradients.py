@@ -42,7 +42,7 @@ class FeedGradients(Pass):
         # As with Backward, a parameter that the forward never reads gets no gradient. A model
         # that reads none is a mere holder of parameters, and then they all do.
         used = [name for name, nodes in readers.items() if any(node.users for node in nodes)]
-        for table in (Table.OUTPUTS, Table.CHECKS, Table.SIZES, Table.WRITES):
+        for table in (Table.OUTPUTS, Table.CHECKS, Table.REACHED, Table.SIZES, Table.WRITES):
             draft.table(table).clear()
         draft.prune()
         body.feeds, body.example, body.dims, body.conditions = {}, {}, {}, ()

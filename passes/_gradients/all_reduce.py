@@ -44,4 +44,10 @@ class AllReduce(Pass):
             axis = data_axis(draft.variable(name).split_axis)
             weighted = draft.emit(scale, gradient, share) if share else gradient
             gradients[name] = draft.emit(all_reduce, weighted, axis, self.avg and not share)
+        if reached := draft.table(Table.REACHED):  # on any rank, as in DistributedDataParallel
+            flags = list(dict.fromkeys(reached.values()))
+            counts = draft.cast(draft.emit(aten.stack.default, flags), torch.float32)
+            counts = draft.emit(all_reduce, counts, DATA, False)
+            anywhere = draft.emit_many(lambda x: [x[i] > 0 for i in range(len(flags))], counts)
+            reached.update({name: anywhere[flags.index(flag)] for name, flag in reached.items()})
         draft.body.reduced = True

@@ -78,6 +78,7 @@ class GradientMerge(Pass):
             for name, more in self._merge(draft, own, counts[mean], mean)[0].items():
                 merged[name] = draft.emit(aten.add.Tensor, merged[name], more)
         gradients.update(merged)
+        _merge_reached(draft)
 
     def _merge(
         self, draft: Draft, gradients: Mapping[str, Node], weight: Node | None, mean: int = 0
@@ -108,6 +109,19 @@ class GradientMerge(Pass):
             summed = _add_up(draft, sums, gradient)
             merged[name] = draft.emit(scale, summed, inverse) if self.avg else summed
         return merged, total
+
+
+def _merge_reached(draft: Draft) -> None:
+    """A parameter has a gradient if any run of the window gave it one."""
+    reached, merged = draft.table(Table.REACHED), dict[Node, Node]()
+    for name, flag in sorted(reached.items()):
+        if flag not in merged:
+            runs = Variable(f"@reached.{name}", TensorType(torch.float32, ()), Kind.WINDOW)
+            draft.declare(runs if draft.body.reduced else runs.as_partial())
+            with draft.emitting(Role.GRADIENT):
+                one = draft.cast(flag, torch.float32)
+            merged[flag] = draft.emit(aten.gt.Scalar, _add_up(draft, runs.name, one), 0)
+        reached[name] = merged[flag]
 
 
 def _counts(signals: Mapping[str, Node]) -> Iterator[Node]:
@@ -151,7 +165,8 @@ def _run_earlier_passes_every_time(draft: Draft) -> None:
         if value not in stays and name != UPDATE_COUNT
     }
     weight = [draft.table(Table.SIGNALS)[WEIGHT]] if WEIGHT in draft.table(Table.SIGNALS) else []
-    for node in ancestors([*draft.gradients.values(), *moved.values(), *weight]):
+    reached = draft.table(Table.REACHED).values()
+    for node in ancestors([*draft.gradients.values(), *moved.values(), *weight, *reached]):
         if in_update(node):
             annotate(node, role=Role.GRADIENT)
     for (table, name), value in moved.items():

@@ -64,7 +64,8 @@ def fuse_updates(
         kinds.setdefault(plan.treatment.kind, []).append(declared)
     kept = _keep_old_values(draft, updates)
     after = {"after": kept} if kept else {}
-    if len(kinds) == 1 and next(iter(updates.values())).rule:
+    first = next(iter(updates.values()))
+    if len(kinds) == 1 and first.rule and not first.reached:
         norm, skipped = _kernel(draft, updates, kinds.popitem()[1], factor, max_norm, after)
     else:
         norm = draft.emit(flat_norm, [gradients for _, gradients in buckets], factor)
@@ -73,12 +74,15 @@ def fuse_updates(
         skipped = draft.emit(aten.isnan.default, clip)
         factor = draft.emit(aten.mul.Tensor, factor, clip) if factor else clip
         for alike in kinds.values():
-            how = updates[alike[0].plan.members[0]].how
-            if isinstance(how, Formula):
+            update, own = updates[alike[0].plan.members[0]], factor
+            if isinstance(update.how, Formula):
                 for bucket in alike:
-                    _formula(draft, bucket, how, factor, skipped, after)
-            else:
-                _kernel(draft, updates, alike, factor, None, after)
+                    _formula(draft, bucket, update.how, factor, skipped, after)
+                continue
+            if update.reached:  # this kernel alone skips, if its parameters have no gradient
+                idle = draft.emit(aten.logical_not.default, update.reached)
+                own = draft.emit(aten.masked_fill.Scalar, factor, idle, torch.nan)
+            _kernel(draft, updates, alike, own, None, after)
     for plan, _ in buckets:
         for index, name in enumerate(plan.members):
             _retire(draft, name, updates[name], plan.name, index)

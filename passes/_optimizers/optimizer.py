@@ -19,9 +19,11 @@ from stepgraph.ir import (
     Pass,
     Phase,
     StepgraphError,
+    Table,
     TensorType,
     Variable,
     annotate,
+    info,
     listing,
     suggest,
     tensor_type,
@@ -200,6 +202,12 @@ def _add_update(draft: Draft, name: str, optimizer: Optimizer, settings: dict[st
         **settings,
         **optimizer.options_for(draft, name),
     }
+    if (reached := draft.table(Table.REACHED).get(name)) and "step" in wanted:
+        counter = own_counter(info(offered["step"]).name, name, draft.table(Table.REACHED))
+        if counter not in draft.body.variables:
+            count = draft.add_state(counter, torch.tensor(0))
+            draft.assign(counter, draft.emit(aten.add.Tensor, count, reached))
+        offered["step"] = draft.placeholder(counter)
     if "lr_scale" not in wanted and settings["lr_scale"] != 1:
         offered["lr"] = draft.emit(aten.mul.Tensor, offered["lr"], settings["lr_scale"])
     args, kwargs = list[Any](), dict[str, Any]()
@@ -221,7 +229,17 @@ def _add_update(draft: Draft, name: str, optimizer: Optimizer, settings: dict[st
         own = draft.emit(aten.clone.default, value) if value in taken else value
         own = draft.emit(_from_pairs, own) if is_complex else own
         taken.add(own)
+        if reached:  # as torch's optimizers pass over a parameter whose gradient is None
+            own = annotate(own, name=target)
+            own = draft.emit(aten.where.self, reached, own, draft.read(target))
         draft.assign(target, annotate(own, name=target))
+
+
+def own_counter(counter: str, name: str, reached: Mapping[str, Node]) -> str:
+    """What counts a parameter's updates. Those that the same draws reach share one."""
+    if name not in reached:
+        return counter
+    return f"{counter}.{min(other for other, flag in reached.items() if flag is reached[name])}"
 
 
 def _as_pairs(x: torch.Tensor) -> torch.Tensor:

@@ -60,6 +60,7 @@ class Update:
     results: list[Node]  # their new values
     nodes: set[Node]  # the ops between
     how: Node | Formula  # the op, if it has a kernel
+    reached: Node | None = None  # without this flag, that op's results are dropped
 
     @property
     def rule(self) -> Rule | None:
@@ -81,7 +82,8 @@ class Update:
         if isinstance(how := self.how, Formula):
             return self.suffixes, how.scalars, repr((how.steps, how.results))
         shared = "lr", "step", *_RULES[how.target].flags
-        return self.suffixes, how.target, self.width, *(arguments(how)[name] for name in shared)
+        alike = self.suffixes, how.target, self.width, self.reached
+        return *alike, *(arguments(how)[name] for name in shared)
 
 
 def find_updates(draft: Draft) -> dict[str, Update]:
@@ -92,15 +94,22 @@ def find_updates(draft: Draft) -> dict[str, Update]:
     trained = [name for name in draft.body.parameters() if name in draft.table(Table.GRADIENTS)]
     if complex_ones := [name for name in trained if draft.variable(name).type.dtype.is_complex]:
         raise UnfusableError(f"{complex_ones[0]} is complex")
-    return {n: _from_op(n, calls[n]) if n in calls else _from_graph(draft, n) for n in trained}
+    return {
+        n: _from_op(draft, n, calls[n]) if n in calls else _from_graph(draft, n) for n in trained
+    }
 
 
-def _from_op(name: str, node: Node) -> Update:
+def _from_op(draft: Draft, name: str, node: Node) -> Update:
     state = [operand(node, 1), *arguments(node)["moments"]]
     if any(old.op != "placeholder" for old in state):
         raise UnfusableError(f"{name} is assigned before its update, which is in place when fused")
     results = [items(node)[position] for position in range(len(state))]
-    return Update(operand(node), state, results, {node}, node)
+    if not (reached := draft.table(Table.REACHED).get(name)):
+        return Update(operand(node), state, results, {node}, node)
+    chosen = [user for result in results for user in result.users]
+    if [user.args for user in chosen] != [(reached, *x) for x in zip(results, state, strict=True)]:
+        raise UnfusableError(f"another op reads a value within the update of {name}")
+    return Update(operand(node), state, chosen, {node, *chosen}, node, reached)
 
 
 def _from_graph(draft: Draft, name: str) -> Update:
@@ -109,8 +118,10 @@ def _from_graph(draft: Draft, name: str) -> Update:
     if name not in assigned:
         raise UnfusableError(f"{name} is not updated")
 
+    given = gradient, draft.table(Table.REACHED).get(name)
+
     def sources(node: Node) -> list[Node]:
-        return [] if node is gradient or not in_update(node) else node.all_input_nodes
+        return [] if node in given or not in_update(node) else node.all_input_nodes
 
     def is_moment(node: Node) -> bool:
         own = node.op == "placeholder" and info(node).name.startswith(f"{name}@")
@@ -126,7 +137,7 @@ def _from_graph(draft: Draft, name: str) -> Update:
             break
         state += more
     inputs = [gradient, *state]
-    own = [node for node in nodes if node not in inputs and in_update(node)]
+    own = [node for node in nodes if node not in (*inputs, *given) and in_update(node)]
     scalars = [node for node in nodes if node not in inputs and node not in own]
     for node in scalars:
         if tensor_type(node).shape or info(node).name in draft.parameters:

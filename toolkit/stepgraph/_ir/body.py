@@ -33,6 +33,7 @@ class Table(str, Enum):
     RAW = "raw"  # each parameter's gradient as the backward leaves it, loss scale included
     GRADIENTS = "gradients"  # each parameter's gradient as it stands, for the next pass
     SIGNALS = "signals"  # single values that later passes look for; see below
+    REACHED = "reached"  # for a parameter that only some draws give a gradient, whether it has one
     CHECKS = "checks"  # flags that every run must find true, by what to say if it does not
     SIZES = "sizes"  # for a dynamic size, the flags that it counts; see counted_sizes.py
     WRITES = "writes"  # state assigned by every run

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, optim
+from torch.fx import Node
 
 from stepgraph import passes as P
 from stepgraph._compat.hooks import finish_step, has_pre_step_hooks
@@ -22,7 +23,7 @@ from stepgraph._ir.state.given_values import check_range
 from stepgraph._ir.state.variables import LEARNING_RATE, UPDATE_COUNT
 from stepgraph._rewrite.draft import Draft
 from stepgraph._rewrite.passes import Pass
-from stepgraph.passes._optimizers.optimizer import Optimizer
+from stepgraph.passes._optimizers.optimizer import Optimizer, own_counter
 
 Cohorts = Sequence[Sequence[str]]  # the parameters that have had equally many updates
 
@@ -239,10 +240,14 @@ class SharedState:
         state: Mapping[str, Tensor],
         members: Mapping[int, list[str]],
         cohorts: Cohorts,
+        reached: Mapping[str, Node],
     ) -> None:
         self._source, self._state, self._groups = source, state, list(members)
-        counted = ([name for name in names if f"{name}@v" in state] for names in cohorts)
-        self._cohorts = {counter_name(i): names for i, names in enumerate(counted) if names}
+        self._cohorts: dict[str, list[str]] = {}
+        for index, names in enumerate(cohorts):
+            for name in (name for name in names if f"{name}@v" in state):
+                counter = own_counter(counter_name(index), name, reached)
+                self._cohorts.setdefault(counter, []).append(name)
         zeros = functools.partial(torch.zeros, dtype=torch.float32, device=source.device)
         self._counts = {counter: zeros(len(names)) for counter, names in self._cohorts.items()}
         self._settings: dict[str, float] = {}

@@ -283,5 +283,6 @@ class TrainStep:
             backend=self._backend,
             timeout=self._timeout,
         )
-        state = SharedState(self._optimizer, executor._storage.tensors, members, cohorts)
+        reached = executor.program._body.table(Table.REACHED)
+        state = SharedState(self._optimizer, executor._storage.tensors, members, cohorts, reached)
         return _Built(key, executor, state, is_kept=key in self._dropped)

@@ -25,6 +25,7 @@ from stepgraph._rewrite.draft import Draft
 from .dimensions import Dimensions
 from .fingerprints import identity
 from .python.source import refusal
+from .reached import bind_reached
 from .recording import facts, is_leaf
 from .state import Held, check_separate, take_snapshots
 from .tracing import Trace
@@ -83,7 +84,11 @@ def convert(trace: Trace, state: Sequence[Held], dimensions: Dimensions) -> Conv
             draft.body.modules[call] = about.site or about.name
         if at in nodes and nodes[at].op != "placeholder":
             boundaries.setdefault(info(nodes[at]).site, []).append((path, side, calls[path, side]))
-    body = _regrouped(verified(draft.body, in_place=True), trace, nodes)
+    body = verified(draft.body, in_place=True)
+    if joins := {nodes[join] for join in trace.joins if join in nodes}:
+        bind_reached(draft, joins)
+        body = verified(body, in_place=True)
+    body = _regrouped(body, trace, nodes)
     return Converted(body, {n: held for held, n in names.items()}, boundaries)
 
 

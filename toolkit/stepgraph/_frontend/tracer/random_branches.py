@@ -83,7 +83,7 @@ class Merge:
         nodes = sorted(self._recorder.recording.nodes, key=lambda node: facts(node).position)
         for node in inputs_first(nodes):
             facts(node).position = self._recorder.recording.mark()
-        trace.state = dict(self._recorder.inputs)
+        trace.state, trace.joins = dict(self._recorder.inputs), set(self._joins)
 
     def _compared(self, key: CheckKey, other: Trace, names: Collection[Any]) -> _Branch:
         def alike(ours: Iterable[Node], theirs: Iterable[Node]) -> list[tuple[Node, Node]]:

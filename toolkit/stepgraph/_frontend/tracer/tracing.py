@@ -56,6 +56,7 @@ class Trace:
     named_devices: set[torch.device] = field(default_factory=set)
     nodes: list[Node] = field(default_factory=list)
     draws: dict[CheckKey, Drawn] = field(default_factory=dict)
+    joins: set[Node] = field(default_factory=set)  # of the sides of the branches on those
     coordinates: dict[Node, Coordinate] = field(default_factory=dict)  # of selections
     puts: list[PutBack] = field(default_factory=list)
     skips: dict[str, int] = field(default_factory=dict)  # see idle_experts.py
