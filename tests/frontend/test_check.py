@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.compiler import is_compiling
 from torch.utils.checkpoint import checkpoint
 from transformers.utils import is_torchdynamo_compiling
@@ -321,6 +322,15 @@ def in_a_library(source):
 @pytest.mark.parametrize("read", ["", ".item()"])
 def test_a_librarys_guard_that_the_example_does_not_trip(read):
     fn = in_a_library(f"lambda m, x: m(x / 9 if not ask() and x.max(){read} > 100 else x)")
+    exe = sg.Executor(check(fn), device="cpu")
+    with pytest.raises(sg.StepgraphError, match="asks a question of its data"):
+        exe.run({"x": torch.full((3, 4), 1e3)})
+
+
+@pytest.mark.parametrize("ask", ["isinstance(x, FakeTensor)", "is_fake(x)"])
+def test_a_librarys_guard_that_tests_for_fake_tensors(ask):
+    fn = in_a_library(f"lambda m, x: m(x / 9 if not {ask} and x.max() > 100 else x)")
+    fn.__globals__.update(FakeTensor=FakeTensor, is_fake=is_fake)
     exe = sg.Executor(check(fn), device="cpu")
     with pytest.raises(sg.StepgraphError, match="asks a question of its data"):
         exe.run({"x": torch.full((3, 4), 1e3)})

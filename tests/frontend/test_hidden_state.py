@@ -259,12 +259,22 @@ def after_an_import():
         lambda: time.localtime().tm_year > 9000 and time.gmtime()[1] > 12,
         lambda: time.strftime("%A").startswith("Doomsday"),
         after_an_import,
+        lambda: str(datetime.date.today()).startswith("1970"),
+        lambda: int(f"{datetime.datetime.now():%H}") == 25,
+        lambda: f"{time.time():.0f}"[:2] == "00",
+        lambda: numpy.datetime64("now") < numpy.datetime64("1970-01-02"),
     ],
 )
 def test_a_rare_branch_on_the_clock(is_late):
     with pytest.raises(sg.StepgraphError, match=r"(?s)by the clock.*test_hidden_state"):
         sg.export(Toy(), rows(3), fn=lambda m, x: m(x * 0 if is_late() else x))
     assert type(time) is type(datetime) is type(os)
+
+
+def test_a_rare_branch_on_the_clock_of_pandas():
+    pandas = pytest.importorskip("pandas")
+    test_a_rare_branch_on_the_clock(lambda: pandas.Timestamp.now().hour == 25)
+    test_a_rare_branch_on_the_clock(lambda: pandas.to_datetime("now") < pandas.Timestamp(0))
 
 
 def test_a_loop_that_waits_for_the_clock():
@@ -285,6 +295,7 @@ def test_a_model_may_time_itself_and_log_when_it_is_slow(capsys):
         if seconds > 50 or time.time() - m.thing > 1e12:
             print(datetime.datetime.now(), datetime.timedelta(seconds=seconds))
             logging.getLogger(__name__).debug("%f", seconds)
+            print(", ".join([str(seconds), f"{seconds:.1f}".rjust(9), time.strftime("%H") + "h"]))
             m.thing = time.time()
         return y
 

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.sym_node import SymNode
 
@@ -169,6 +170,12 @@ class TorchPatches(Patches):
         """Stand-ins for `is_compiling` and `is_exporting`, by the originals' ids."""
         originals = _AM_I_COMPILED.values()
         return {id(f): self.wrapped(f, lambda _: answer(_asker())) for f in originals}
+
+    def am_i_fake(self, answer: Callable[[FrameType], bool]) -> dict[int, Any]:
+        """Patches `is_fake`, and returns its stand-in by the original's id."""
+        original = fake_tensor.is_fake
+        self.wrap(fake_tensor, "is_fake", lambda is_fake, x: is_fake(x) and answer(_asker()))
+        return {id(original): fake_tensor.is_fake}
 
 
 def _asker() -> FrameType:

@@ -105,12 +105,6 @@ def _length(sized: Any) -> Any:
     return sized.shape[0] if isinstance(sized, Tensor) and sized.dim() else len(sized)
 
 
-def _is_instance(value: Any, kinds: Any) -> bool:
-    """A dynamic size is the int that it stands for."""
-    plain = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(value), value)
-    return isinstance(value, kinds) or (plain is not value and isinstance(plain, kinds))
-
-
 def _refuse(recorder: Recorder, what: str, fix: str) -> NoReturn:
     with recorder.working():
         raise refusal(what, fix)
@@ -124,7 +118,17 @@ class _Patches(TorchPatches):
     def builtins(self, namespace: dict[str, Any]) -> None:
         """In the code that has these globals, sizes are to pass for ints."""
         self.shadow(namespace, "len", _length)
-        self.shadow(namespace, "isinstance", _is_instance)
+        self.shadow(namespace, "isinstance", self._is_instance)
+
+    def _is_instance(self, value: Any, kinds: Any) -> bool:
+        """A dynamic size is the int that it stands for, and a fake may pass for a real tensor."""
+        asker = sys._getframe(1)
+        if is_fake(value) and "FakeTensor" in asker.f_code.co_names:
+            named = kinds if isinstance(kinds, tuple) else getattr(kinds, "__args__", (kinds,))
+            if type(value) in named and not self._recorder.answers.is_fake(asker):
+                kinds = tuple(kind for kind in named if kind is not type(value))
+        plain = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(value), value)
+        return isinstance(value, kinds) or (plain is not value and isinstance(plain, kinds))
 
     def before_new_code(self, frame: FrameType) -> None:
         if is_users(file_of(frame)):

@@ -102,8 +102,9 @@ class Tracer:
             registered = (held for held in self.state if held.kind is not Kind.CONSTANT)
             stand_ins = {id(held.tensor): recorder.hold(held).tensor for held in registered}
             stand_ins |= patches.am_i_compiled(answers.is_compiling)
+            stand_ins |= patches.am_i_fake(answers.is_fake)
             layers.replace(patches, self.model, recorder)
-            with self.undoing(stand_ins | clocks.STAND_INS):
+            with self.undoing(stand_ins | clocks.stand_ins()):
                 first = _without_draws(call)
                 if writes := recorder.memory.unchecked_writes:
                     differentiated = first.differentiated()

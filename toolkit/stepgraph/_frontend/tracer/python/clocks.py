@@ -20,6 +20,7 @@ from contextvars import ContextVar
 from types import FrameType, ModuleType
 from typing import Any
 
+import numpy
 from torch import Tensor
 
 from stepgraph._compat.patches import Patches
@@ -36,7 +37,7 @@ _judge = ContextVar[Judge | None]("judge", default=None)
 
 def watch(patches: Patches, judge: Judge) -> None:
     patches.callback(_judge.reset, _judge.set(judge))
-    for module in (time, timeit, datetime):
+    for module in filter(None, (time, timeit, datetime, numpy, sys.modules.get("pandas"))):
         patches.callback(setattr, module, "__class__", type(module))
         module.__class__ = _WithClocks
 
@@ -51,7 +52,7 @@ class _WithClocks(ModuleType):
 
     def __getattribute__(self, name: str) -> Any:
         found = super().__getattribute__(name)
-        return STAND_INS.get(id(found), found) if _is_watched() else found
+        return stand_ins().get(id(found), found) if _is_watched() else found
 
 
 class _Reading:
@@ -78,16 +79,27 @@ class _Reading:
         return map(_Reading, self._value)
 
     def __format__(self, form: str) -> str:
-        return format(self._value, form)
+        return _compute(format, self._value, form)
 
     def __repr__(self) -> str:
-        return repr(self._value)
+        return _compute(repr, self._value)
 
     def __str__(self) -> str:
-        return str(self._value)
+        return _compute(str, self._value)
+
+
+class _Text(str):
+    """A reading that can be printed and joined. To a library it is plain text."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name.startswith("_") or not _is_watched():
+            return super().__getattribute__(name)
+        return _Reading(getattr(_plain(self), name))
 
 
 def _plain(value: Any) -> Any:
+    if is_a(value, _Text):
+        return str.__str__(value)
     return value._value if is_a(value, _Reading) else value
 
 
@@ -100,12 +112,16 @@ def _compute(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         is_text = asker.f_code.co_code[asker.f_lasti] == _BINARY_OP and function in _NUMBERS
         if is_a(result, bool | Tensor) or (function in _NUMBERS and not is_text):
             return judge(asker, result)
-        return result if is_text else _Reading(result)
+        return result if is_text else (_Text if is_a(result, str) else _Reading)(result)
     return result
 
 
 def _define(name: str, function: Callable[..., Any]) -> None:
+    def of_text(*args: Any) -> Any:
+        return _compute(function, *args) if _is_watched() else function(*map(_plain, args))
+
     setattr(_Reading, f"__{name}__", lambda *args: _compute(function, *args))
+    setattr(_Text, f"__{name}__", of_text)
 
 
 _NUMBERS = (int, float, operator.index, hash)  # Python takes no stand-in for their results
@@ -128,9 +144,15 @@ class _InPlaceOfBase(type):
         return isinstance(value, cls.__bases__)
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        if any(is_a(x, _Reading) for x in (*args, *kwargs.values())):
-            return _compute(cls.__bases__[0], *args, **kwargs)
-        return cls.__bases__[0](*args, **kwargs)
+        return _convert(cls.__bases__[0], *args, **kwargs)
+
+
+def _convert(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """NumPy and pandas read the clock for the words "now" and "today"."""
+    given = (*args, *kwargs.values())
+    if any(is_a(x, _Reading | _Text) or (type(x) is str and x.lower() in _NOW) for x in given):
+        return _compute(make, *args, **kwargs)
+    return make(*args, **kwargs)
 
 
 def _with_clocks(kind: type) -> type:
@@ -139,10 +161,24 @@ def _with_clocks(kind: type) -> type:
     return _InPlaceOfBase(kind.__name__, (kind,), methods)
 
 
+_NOW = ("now", "today")
 _CLOCK_WORDS = ("time", "monotonic", "perf_counter")
 _CLOCKS = [x for name, x in vars(time).items() if any(word in name for word in _CLOCK_WORDS)]
-# By the originals' ids, for code that has imported one.
-STAND_INS: dict[int, Any] = {
-    **{id(x): functools.partial(_read, x) for x in _CLOCKS if inspect.isbuiltin(x)},
-    **{id(x): _with_clocks(x) for x in (datetime.date, datetime.datetime, datetime.timedelta)},
-}
+_KINDS = (datetime.date, datetime.datetime, datetime.timedelta, numpy.datetime64)
+
+
+def stand_ins() -> dict[int, Any]:
+    """By the originals' ids, for code that has imported one."""
+    return _stand_ins(sys.modules.get("pandas"))
+
+
+@functools.cache
+def _stand_ins(pandas: Any) -> dict[int, Any]:
+    found: dict[int, Any] = {
+        id(x): functools.partial(_read, x) for x in _CLOCKS if inspect.isbuiltin(x)
+    }
+    found |= {id(x): _with_clocks(x) for x in _KINDS}
+    if hasattr(pandas, "to_datetime"):
+        found[id(pandas.Timestamp)] = _with_clocks(pandas.Timestamp)
+        found[id(pandas.to_datetime)] = functools.partial(_convert, pandas.to_datetime)
+    return found

@@ -83,6 +83,14 @@ class Answers:
             return not self.is_first(Question.COMPILING)
         return self.is_first(Question.LIBRARY_COMPILING) if is_users(file) else True
 
+    def is_fake(self, asker: FrameType) -> bool:
+        """The same question. But transformers asks it only before shortcuts, which must stay out:
+        one that the example does not take would pass for a guard, and fail an unpadded batch."""
+        while asker.f_back and asker.f_code.co_name in ("is_fake_tensor", "is_tracing"):
+            asker = asker.f_back
+        is_shortcut = str(asker.f_globals.get("__name__")).partition(".")[0] == "transformers"
+        return is_shortcut or self.is_compiling(asker)
+
 
 def is_autocast_enabled(asker: FrameType) -> bool:
     """It is off. But a helper that holds no tensor, and asks only to choose an autocast region,
