@@ -62,7 +62,7 @@ def test_values():
     [
         ("Backward()\nLamp(1e-3)", r"line 2: There is no pass 'Lamp'(?s:.*)did you mean 'Lamb'"),
         ("SGD(0.1)", "did you mean 'Sgd'"),
-        ("Quantize()", "stepgraph passes"),
+        ("Prune()", "stepgraph passes"),
         ("Lamb(1e-3, weightdecay=0)", "did you mean 'weight_decay'"),
         ("Lamb(learning_rate=1)", r"write Lamb\(lr, \*, betas"),
         ("Lamb()", "missing a required argument: 'lr'"),

@@ -1,5 +1,7 @@
 """The passes that belong to no one op act only where they may, and change no result."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -136,6 +138,23 @@ def log_kernel(x: torch.Tensor) -> torch.Tensor:
 
 
 log_kernel.register_fake(torch.empty_like)
+
+
+def test_state_that_another_op_reads_shares_no_launch():
+    """On a GPU, Inductor has fused such a reader into the launch, after the write."""
+
+    def halve(m, x, read):
+        m.c.copy_(m.a.T + x) if read else None
+        m.a.mul_(0.5), m.b.mul_(0.5)
+        return x + 1
+
+    model = nn.Module()
+    for name in "abc":
+        model.register_buffer(name, torch.randn(4, 4))
+    for read in (False, True):
+        fn = functools.partial(halve, read=read)
+        program = sg.export(model, {"x": torch.ones(4, 4)}, fn=fn, dynamic={})
+        assert ("GatherSmallAssignments" in notes(sg.lower(program, device="cpu"))) != read
 
 
 def test_guards_that_read_the_old_state_share_a_compiled_launch(device):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Collection
 
 import torch
@@ -68,9 +69,16 @@ class GatherSmallAssignments(LoweredPass):
         for segment in graph.segments():
             groups: dict[torch.dtype, dict[Node, list[Node]]] = {}
             inside, end = set(segment), segment[-1].next
+            readers = defaultdict[Node, set[Node]](set)
+            for node in itertools.filterfalse(is_kernel_of_ours, segment):
+                for source in node.all_input_nodes:
+                    readers[base(source)].add(node)
             for node in filter(_is_assignment, segment):
                 state, chain = strided_type(operand(node)), _chain(node, inside)
-                if 0 < state.numel() <= _SMALL and _stands_alone(node, chain, written):
+                # Inductor may fuse another reader of the state into the launch, and there it races.
+                is_private = readers[operand(node)] <= {node, *chain}
+                is_small = 0 < state.numel() <= _SMALL
+                if is_small and is_private and _stands_alone(node, chain, written):
                     groups.setdefault(state.dtype, {})[node] = chain
             for chains in (group for group in groups.values() if len(group) > 1):
                 for step in itertools.chain(*chains.values()):
