@@ -38,7 +38,7 @@ def swallowed_refusal(m, x):
 
 @refusing("size depends on data")
 def selection(m, x):
-    return m.a(x)[x.argmax(1).unique()]  # here
+    return m.a(x)[(x[:, 0] > 0).long().unique()]  # here
 
 
 @refusing("Python's or NumPy's random")
