@@ -15,12 +15,14 @@ from tests.support.spellings import (
     WIDTH,
     Gated,
     Mixture,
+    Unit,
     by_one_hot,
     by_where,
     call,
     hard_batches,
     routed,
     spread,
+    with_capacity,
 )
 
 SPELLINGS = LOOPS | STACKED
@@ -94,6 +96,13 @@ def test_other_experts_keep_grouped_matmuls():
     program = fused(sg.export(model, IDLE))
     assert "expert_linear" in program.op_counts() and "expert_mlp" not in program.op_counts()
     assert "not fused by FuseMoe: tanh in experts.0.2" in program.explain()
+    assert_follows_eager(program, model, hard_batches(), call, tol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_dropped_choice_gives_no_nan_where_experts_divide():
+    model = Mixture(with_capacity, Unit)
+    program = fused(sg.export(model, IDLE))
     assert_follows_eager(program, model, hard_batches(), call, tol=1e-4)
 
 

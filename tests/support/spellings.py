@@ -17,6 +17,14 @@ class Gated(nn.Module):
         return self.w2(F.silu(self.w1(x)) * self.w3(x))
 
 
+class Unit(Gated):
+    """Not finite for a row of zeros."""
+
+    def forward(self, x):
+        y = super().forward(x)
+        return y / y.square().sum(-1, keepdim=True).sqrt()
+
+
 class Mixture(nn.Module):
     """The last columns of a token are its logits, up to a small learned part."""
 

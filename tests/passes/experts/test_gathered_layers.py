@@ -10,7 +10,7 @@ import stepgraph as sg
 from stepgraph import passes as P
 from tests.support.expert_ranks import compared, mean_gradients, trained
 from tests.support.experts import adapted, language_loss, padded, published
-from tests.support.spellings import Mixture, by_one_hot, by_sorting, routed, spread
+from tests.support.spellings import Mixture, Unit, by_one_hot, by_sorting, routed, spread
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,15 @@ def test_gradients_also_where_a_ranks_experts_are_all_idle(on_ranks, spelling, d
             for found, stored in results:
                 torch.testing.assert_close(found, expected)
                 assert stored == sum(x.numel() for x in model.parameters()) - experts // 2
+
+
+@pytest.mark.slow
+def test_the_choices_of_other_ranks_give_no_nan_where_experts_divide(on_ranks):
+    model, batch = Mixture(by_one_hot, Unit), spread(3)
+    program = sg.export(model, batch).apply(P.ExpertParallel(2), P.FuseMoe(), P.Backward())
+    model(**batch).backward()
+    for ((found, _),) in on_ranks(2, mean_gradients, [program], [batch, batch], "cpu"):
+        torch.testing.assert_close(found["gate.weight"], model.gate.weight.grad)
 
 
 @pytest.mark.slow

@@ -38,6 +38,7 @@ from stepgraph.ir import (
     item_index,
     literals,
     operand,
+    reachable,
     tensor_type,
     value_type,
 )
@@ -284,6 +285,9 @@ class Rows:
         def build(*rows: Node) -> Node:
             given = iter(map(self.each, rows) if draws else rows)
             operands = [next(given) if isinstance(each, Key) else each() for each in found]
+            for at in _singular(first):
+                if isinstance(source := found[at], Key) and self._follows_experts(source):
+                    operands[at] = self._nonzero(operands[at])
             made: Node = _with_bias(self, first, operands) or call(self.emit, operands)
             return made
 
@@ -298,6 +302,16 @@ class Rows:
             return call(_evaluated, numbers)
 
         return Step([each for each in found if isinstance(each, Key)], build, rest)
+
+    def _follows_experts(self, key: Key) -> bool:
+        walk: Any = reachable
+        return any(self.steps[x].multiplies for x in walk([key], lambda x: self.steps[x].needs))
+
+    def _nonzero(self, x: Node) -> Node:
+        """With ones for a dropped choice's zeros, whose NaN would reach the router's gradient."""
+        ones = self.emit(aten.ones.default, [self.experts, 1], dtype=torch.float32)
+        is_kept = self.emit(aten.ne.Scalar, self.look_up(ones), 0)
+        return self.emit(aten.where.ScalarOther, is_kept, x, 1)
 
     def _expand(self, key: Key) -> Step | None:
         first = key.nodes[0]
@@ -377,6 +391,15 @@ class Rows:
             return y
 
         return Step([key.operand()], build)
+
+
+def _singular(node: Node) -> list[int]:
+    """The operand at whose zeros the op or its derivative is not finite, if there is one."""
+    name, count = name_of(node), len(operands_of(node))
+    if name == "div":
+        return [count - 1] if isinstance(node.args[1], Node) else []
+    is_root = name == "pow" and not (isinstance(power := node.args[1], int | float) and power >= 1)
+    return [0] if is_root or name in ("reciprocal", "sqrt", "rsqrt", "log", "log2") else []
 
 
 def _takes_any_rows(op: Op) -> bool:
