@@ -134,7 +134,10 @@ class _Walk:
             return []
         if name in _LINEAR:
             return [(inputs[0], path)]
-        if name in ("sum", "mean") and node not in self._per_example:
+        if name == "nanmean" and is_scalar(node) and inputs[0] in self._per_example:
+            self.divisors[node, inputs[0]] = total = self._draft.emit(_numbers_in, inputs[0])
+            return [(inputs[0], replace(path, count=path.count * Count.of(total), averaged=True))]
+        if name in ("sum", "nansum", "mean") and node not in self._per_example:
             if name == "mean":
                 count = path.count * Count.of(*_reduced_sizes(node))
                 over_examples = inputs[0] in self._per_example
@@ -220,6 +223,10 @@ class _Walk:
         return replace(path, count=path.count * count, averaged=True)
 
 
+def _numbers_in(x: Tensor) -> Tensor:
+    return (~x.isnan()).sum(dtype=torch.float32)
+
+
 def _class_weights(classes: Tensor, target: Tensor, ignored: int) -> Tensor:
     counted = target != ignored
     return F.embedding(target.long() * counted, classes[:, None])[..., 0] * counted
@@ -244,7 +251,7 @@ def _reduced_sizes(node: Node) -> list[Dim]:
 
 def _joins_rows(node: Node) -> bool:
     """Whether it sums over the first dimension, which is the batch's unless it was stacked."""
-    if not is_computation(node) or op_name(node.target) not in ("sum", "mean"):
+    if not is_computation(node) or op_name(node.target) not in ("sum", "nansum", "mean"):
         return False
     return 0 in _reduced_dims(node) and op_name(operand(node).target) != "stack"
 

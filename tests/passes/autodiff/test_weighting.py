@@ -47,6 +47,8 @@ ONE_COUNT = {
     "mean over mean": lambda out, y, z, w: (out[:, 0].exp() * w).mean() / w.mean(),
     "normalized weights": lambda out, y, z, w: (out[:, 0].exp() * (w / w.sum())).sum(),
     "mean": lambda out, y, z, w: out.square().mean(),
+    "nanmean": lambda out, y, z, w: out[:, 0].masked_fill(y < 0, torch.nan).nanmean(),
+    "nansum": lambda out, y, z, w: out[:, 0].masked_fill(y < 0, torch.nan).nansum() / w.sum(),
     "rows first": lambda out, y, z, w: out.square().mean(0).sum(),
     "size": lambda out, y, z, w: out.square().sum() / out.shape[0],
     "batchmean": lambda out, y, z, w: F.kl_div(out, out.detach().exp(), reduction="batchmean"),
