@@ -32,6 +32,23 @@ def one_of_three(model, x):
     return model.layers[0 if drawn < 0.3 else 1 if drawn > 0.7 else 2](x).square().mean()
 
 
+class Attach(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value, extra):
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient.new_ones(())
+
+
+def with_a_loss_of_its_own(model, x):
+    x = model.layers[0](x)
+    if torch.rand(()) > 0.4:
+        x = x + Attach.apply(y := model.layers[1](x), y.square().mean())
+    return x.square().mean()
+
+
 class Momentum(sg.Optimizer):
     state = ("m",)
 
@@ -62,6 +79,7 @@ def follow(run, model, optimizer, fn, merge=1):
     ("fn", "optimizers", "merge", "fused"),
     [
         (layer_drop, ADAM, 1, True),
+        (with_a_loss_of_its_own, OWN, 1, True),
         (one_of_three, OWN, 2, True),
         (layer_drop, ADAM, 2, False),
         (one_of_three, ADAM, 2, True),
@@ -111,20 +129,26 @@ def rarely(model, x):
     return model.layers[0](x).square().mean()
 
 
-def beside_eager(sharded):
+def beside_eager(sharded, device="cpu"):
     """Each rank draws for itself. Eager follows the layers that this rank's gradients show."""
     model = Stack()
     passes = P.training(ADAM[0], precision="fp32", shard_parameters=sharded)
     forward = sg.export(model, BATCH, fn=rarely, check=False)
-    exe, stock = sg.Executor(forward.apply(*passes), device="cpu"), ADAM[1](model.parameters())
+    exe, stock = sg.Executor(forward.apply(*passes), device=device), ADAM[1](model.parameters())
     for _ in range(10):
         found = exe.run(BATCH, [f"{name}@GRAD" for name, _ in model.named_parameters()])
         for parameter, gradient in zip(model.parameters(), found.values(), strict=True):
-            dist.all_reduce(gradient)
-            parameter.grad = gradient / 2 if gradient.any() else None
+            if exe.data_size > 1:
+                dist.all_reduce(gradient)
+            parameter.grad = gradient.cpu() / exe.data_size if gradient.any() else None
         stock.step()
-    torch.testing.assert_close(exe.state_dict(), model.state_dict())
+    torch.testing.assert_close(exe.state_dict(), model.state_dict(), check_device=False)
     assert int(exe.scope["@step.layers.1.bias"]) == stock.state[model.layers[1].bias]["step"] < 10
+
+
+@pytest.mark.gpu
+def test_the_kernels_leave_a_dropped_layer_alone():
+    beside_eager(False, "cuda")
 
 
 @pytest.mark.slow

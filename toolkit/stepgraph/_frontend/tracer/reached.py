@@ -12,7 +12,9 @@ from torch.fx import Node
 
 from stepgraph._ir.body import Table
 from stepgraph._ir.nodes import Info, is_float, operand, value_type
+from stepgraph._ir.op import arguments, set_argument
 from stepgraph._ir.types import TensorType
+from stepgraph._ops.custom_gradient import custom_gradient
 from stepgraph._rewrite.draft import Draft
 
 aten = torch.ops.aten
@@ -50,6 +52,16 @@ def bind_reached(draft: Draft, joins: Collection[Node]) -> None:
             when = reached.get(draft.placeholder(name), sympy.true)
             if variable.trainable and when.free_symbols:
                 draft.table(Table.REACHED)[name] = emitted(when)
+        for node in draft.calls(custom_gradient):
+            if (when := reached.get(node, sympy.true)).free_symbols:
+                _only_if(draft, emitted(when), node)
+
+
+def _only_if(draft: Draft, flag: Node, node: Node) -> None:
+    """A custom backward may add a gradient of its own, which a skipped layer must not give."""
+    with draft.before(node):
+        pairs = ((x, draft.emit(aten.detach.default, x)) for x in arguments(node)["inputs"])
+        set_argument(node, "inputs", [draft.emit(aten.where.self, flag, *pair) for pair in pairs])
 
 
 def _passes_gradient(node: Node) -> bool:
