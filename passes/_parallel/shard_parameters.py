@@ -127,8 +127,7 @@ def _shard_trained(draft: Draft, needed_whole: set[str]) -> None:
     if axes and not any(axes.values()):
         raise StepgraphError(
             "Every rank updates all of each parameter, so no rank can do with a share of them.",
-            "leave out FuseOptimizer's shard=False, and passes that read the optimizer's moments; "
-            "in place of a TrainStep, use sg.export and sg.Executor",
+            "leave out FuseOptimizer's shard=False, and passes that read the optimizer's moments",
         )
     for name, axis in axes.items():
         copy = draft.half_copy(buffers[name].members[0])

@@ -42,16 +42,18 @@ def pipeline(
     passes = [
         dataclasses.replace(p, shard=False) if type(p) is P.FuseOptimizer else p for p in passes
     ]
+    storing = [type(p).__name__ for p in own if isinstance(p, P.QuantizeFrozen | P.ShardParameters)]
+    if storing or options.get("shard_parameters"):
+        name = storing[0] if storing else "shard_parameters=True"
+        raise StepgraphError(
+            f"A TrainStep shares the model's whole tensors, so {name} would save nothing.",
+            "leave it out; or train the program that sg.export gives with sg.Executor",
+        )
     built_in, end = list(passes), dict[Phase, Pass]()
     for given in own:
         if not isinstance(given, Pass) or given.provides == optimizer.provides:
             cause = f"passes cannot have {given!r}."
             raise StepgraphError(cause, "list instances of passes, and no optimizer")
-        if isinstance(given, P.QuantizeFrozen):
-            raise StepgraphError(
-                "A TrainStep shares the model's tensors, so QuantizeFrozen would save nothing.",
-                "apply it to the program that sg.export gives, and train with sg.Executor",
-            )
         twins = [
             p for p in built_in if type(p) is type(given) or given.provides == (p.provides or 0)
         ]
