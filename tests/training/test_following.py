@@ -52,6 +52,18 @@ def test_numbers_that_keep_changing_are_fed():
     assert len(pair.executors) == 2
 
 
+def test_so_are_those_of_a_tuple():
+    def fn(model, x, y):
+        return model(x * model.weights[-1], y) * sum(model.weights)
+
+    pair = Pair(fn=fn, check=False)
+    for weights in [(1, 2.0), (1, 0.5), (3, 0.7), (1, 2, 0.3), (2, 2, 0.4)]:
+        for run in pair:
+            run.model.weights = weights
+        pair.train()
+    assert len(pair.step._traces) == 3
+
+
 def test_a_dropout_rate_that_keeps_changing_is_fed():
     model = nn.Sequential(nn.Dropout(0.1), nn.Linear(1, 1))
     step = sg.TrainStep(
@@ -271,6 +283,19 @@ def test_own_passes_are_placed_or_replace_built_in_ones():
     assert "O2" in step.program.history[0]
     with pytest.raises(sg.StepgraphError, match="max_norm"):
         sg.TrainStep(model, adamw(model), max_nrom=1.0)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"shard_parameters": True}, "shard_parameters=True"),
+        ({"passes": [P.ShardParameters()]}, "ShardParameters"),
+        ({"passes": [P.QuantizeFrozen()]}, "QuantizeFrozen"),
+    ],
+)
+def test_other_ways_to_store_the_weights_are_refused_before_any_call(options, named):
+    with pytest.raises(sg.StepgraphError, match=named):
+        Pair(**options)
 
 
 def train_on_ranks():

@@ -45,6 +45,11 @@ def is_number(value: Any) -> bool:
     return is_a(value, numbers.Real) and not is_a(value, bool)
 
 
+def can_be_fed(value: Any) -> bool:
+    """A number, or a tuple of them, whose items cannot be replaced one by one as a list's are."""
+    return all(map(is_number, value)) if is_a(value, tuple) else is_number(value)
+
+
 def is_plain(value: Any) -> bool:
     return all(map(is_plain, value)) if is_a(value, list | tuple) else is_a(value, PLAIN)
 
@@ -153,6 +158,20 @@ class Symbol:
     def __int__(self) -> int:
         return self._symbols.pin((int, self._formula))
 
+    def __len__(self) -> int:
+        self._symbols.pin((type, self._formula))  # so that what is measured has a length
+        return self._symbols.pin((len, self._formula))
+
+    def __getitem__(self, key: Any) -> Any:
+        if type(key) is int and can_be_fed(self._now()) and -len(self) <= key < len(self):
+            return _apply(operator.getitem, self, key)
+        return self._pin()[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        if can_be_fed(self._now()):
+            return map(self.__getitem__, range(len(self)))
+        return iter(self._pin())
+
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
         return numpy.asarray(self._pin())
 
@@ -212,8 +231,7 @@ def _define_methods() -> None:
         define(name, functools.partial(_apply, function))
     pinning: dict[str, Any] = {
         "float": float, "index": operator.index, "hash": hash, "str": str, "repr": repr,
-        "format": format, "len": len, "iter": iter, "getitem": operator.getitem,
-        "contains": operator.contains,
+        "format": format, "contains": operator.contains,
     }  # fmt: skip
     for name, function in pinning.items():
         define(name, lambda symbol, *args, f=function: f(symbol._pin(), *args))

@@ -29,7 +29,7 @@ from stepgraph._runtime.feeds import checked_feeds
 
 from .batches import Flat, rebuilt
 from .deferred import Deferred
-from .symbols import NeedsFeeds, Symbols, is_number, is_plain
+from .symbols import NeedsFeeds, Symbols, can_be_fed, is_plain
 
 _MOST_SHAPES = 4096
 
@@ -46,7 +46,7 @@ class Moving:
     def note(self, change: Change) -> None:
         if change.subject is Subject.TENSOR and is_a(change.new, Tensor):
             self.tensors = [x for x in self.tensors if x is not change.new] + [change.new]
-        elif is_number(change.old) and is_number(change.new) and change.can_be_replaced():
+        elif can_be_fed(change.old) and can_be_fed(change.new) and change.can_be_replaced():
             self.numbers[change.place] = change
             self.counts[change.place] += 1
 
@@ -125,7 +125,7 @@ class Followed:
         self.structure, self.reason, self.replacements = batch.structure, "", 0
         self._moving, self._device, self._fitting = source.moving, device, set[Hashable]()
         places = {f"{c.name}#{i}": c for i, c in enumerate(source.moving.numbers.values())}
-        places = {name: c for name, c in places.items() if symbolic and is_number(c.current())}
+        places = {name: c for name, c in places.items() if symbolic and can_be_fed(c.current())}
         self.values = {name: change.current() for name, change in places.items()} | batch.values
         restless = {name for name, c in places.items() if source.moving.counts[c.place] > 1}
         self._symbols = symbols = Symbols(self.values, restless | batch.values.keys())
@@ -134,7 +134,7 @@ class Followed:
         calls: list[Deferred] = []
 
         def fn(model: nn.Module, /, **feeds: Tensor) -> dict[str, Tensor]:
-            deferred = Deferred()
+            deferred = Deferred(*calls)
             with symbols.reading(feeds), deferred.collecting(feeds) as more:
                 result = source.call(model, rebuilt(batch.structure, feeds, given.__getitem__))
                 outputs = named_outputs(result) | more
@@ -171,7 +171,7 @@ class Followed:
 
     def _receive(self, name: str, value: Any) -> bool:
         self.values[name] = value
-        return type(value) in (float, int) or is_number(value)
+        return type(value) in (float, int) or can_be_fed(value)
 
     def _take(self, body: Any, held: Mapping[str, Held]) -> None:
         """Keep the state that the graph uses, and no copy of it."""
