@@ -26,7 +26,9 @@ class Classifier(L.LightningModule):
         self.accuracy(logits, y)
         self.log("loss", loss, on_epoch=True, batch_size=len(x))
         self.log_dict({"accuracy": self.accuracy, "ramp": ramp}, on_epoch=True)
-        return {"loss": loss, "logits": logits, "index": batch_idx}
+        self.log("rate", self.optimizers().param_groups[0]["lr"])  # beside betas that change too
+        self.log("largest", logits.max().item())
+        return {"loss": loss, "logits": logits, "index": batch_idx, "row": logits[0].tolist()}
 
     def validation_step(self, batch):
         self.log("validation", self.net(*batch))

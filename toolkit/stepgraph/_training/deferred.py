@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepgraph._frontend.tracer.fakes import is_number
 from stepgraph._frontend.tracer.python.places import is_a
 
 from .batches import Flat, rebuilt
@@ -25,6 +26,7 @@ class _Call:
     structure: Any
     outputs: dict[str, str]  # the program's output for each tensor among the arguments
     values: dict[str, Any]
+    numbers: dict[str, torch.dtype]  # the tensors that stand for the result of an `item()`
 
 
 class Pending:
@@ -52,9 +54,10 @@ def defer(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Pending:
 
 
 class Deferred:
-    """The deferred calls of one call of the model."""
+    """The deferred calls of one call of the model. `traced` has those of its first call."""
 
-    def __init__(self) -> None:
+    def __init__(self, traced: Deferred | None = None) -> None:
+        self._traced = iter(traced._calls if traced else ())
         self._calls: list[_Call] = []
         self._sizes: list[tuple[Any, tuple[str, int]]] = []
         self._outputs: dict[str, Tensor] = {}
@@ -78,15 +81,25 @@ class Deferred:
 
     def add(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Pending:
         flat = Flat((dict(enumerate(args)), kwargs))
-        outputs = {path: f"deferred{len(self._outputs) + i}" for i, path in enumerate(flat.tensors)}
-        self._outputs |= {outputs[path]: x.detach() for path, x in flat.tensors.items()}
+        tensors = flat.tensors | self._real_numbers(flat)
+        outputs = {p: f"deferred{len(self._outputs) + i}" for i, p in enumerate(sorted(tensors))}
+        self._outputs |= {name: torch.detach(tensors[path]) for path, name in outputs.items()}
         axes = {size.node.expr: axis for size, axis in self._sizes}
         values = {
             path: _Size(x.node.expr, axes) if is_a(x, torch.SymInt) else x
             for path, x in flat.values.items()
         }
-        self._calls.append(_Call(function, flat.structure, outputs, values))
+        numbers = {path: x.dtype for path, x in flat.tensors.items() if is_number(x)}
+        self._calls.append(_Call(function, flat.structure, outputs, values, numbers))
         return Pending(len(self._calls) - 1)
+
+    def _real_numbers(self, flat: Flat) -> dict[str, Tensor]:
+        """Export's check also calls the model for real, where `item()` gives a Python number."""
+        traced = next(self._traced, None)
+        lists = ((path, x) for path, x in flat.values.items() if is_a(x, list | tuple))
+        found = flat.values | {f"{path}.{i}": y for path, x in lists for i, y in enumerate(x)}
+        numbers = traced.numbers if traced else {}
+        return {p: torch.tensor(found[p], dtype=d) for p, d in numbers.items() if p in found}
 
     def run(
         self, results: dict[str, Tensor], feeds: Mapping[str, Tensor], values: Mapping[str, Any]
@@ -100,7 +113,8 @@ class Deferred:
             return returned[x.index] if is_a(x, Pending) else x.at(feeds) if is_a(x, _Size) else x
 
         for call in self._calls:
-            tensors = {path: results.pop(name) for path, name in call.outputs.items()}
+            tensors: dict[str, Any] = {p: results.pop(name) for p, name in call.outputs.items()}
+            tensors |= {path: tensors[path].item() for path in call.numbers}
             given = {path: real(x) for path, x in call.values.items()}
             args, kwargs = rebuilt(call.structure, tensors, given.__getitem__)
             returned.append(call.function(*args.values(), **kwargs))
