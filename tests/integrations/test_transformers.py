@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers.integrations.neftune import neftune_post_forward_hook
 
 import stepgraph as sg
 from stepgraph.integrations.transformers import attach
@@ -70,6 +71,22 @@ def test_seq2seq_with_label_smoothing(tmp_path):
         return transformers.Seq2SeqTrainer(model, args, collate, data)
 
     train_both(make, transformers.T5ForConditionalGeneration(config), check=False)
+
+
+@pytest.mark.slow
+def test_neftune_adds_the_stock_noise_with_one_program_for_all_lengths(tmp_path):
+    class Compares(TrainerCallback):
+        def on_step_end(self, *args, model, **kwargs):
+            embedding, ids = model.get_input_embeddings(), torch.tensor([tokens()])
+            torch.manual_seed(0)
+            expected = neftune_post_forward_hook(embedding, None, embedding.weight[ids])
+            torch.manual_seed(0)
+            assert_close(embedding(ids), expected)
+
+    make = maker(tmp_path, neftune_noise_alpha=5.0, keywords={"callbacks": [Compares()]})
+    (ours := attach(make(llama(), "ours"))).train()
+    assert len(ours.stepgraph._traces) == ours.stepgraph.program.op_counts()["uniform"] == 1
+    assert not ours.model.get_input_embeddings()._forward_hooks
 
 
 @pytest.mark.quick(0)

@@ -132,6 +132,9 @@ class _Attachment(TrainerCallback):
         self.make_step()
         if self._on_host and isinstance(train_dataloader, DataLoaderShard):
             train_dataloader.device = None
+        if self._trainer.neftune_noise_alpha is not None:
+            handle = self._trainer.neftune_hook_handle
+            handle.hooks_dict_ref()[handle.id] = _neftune
         wrapper = self._trainer.optimizer
         while hasattr(wrapper, "optimizer"):
             wrapper.scaler, wrapper = None, wrapper.optimizer
@@ -164,6 +167,15 @@ class _Filtered(Tensor):
         if func in (torch.isnan, torch.isinf):
             return False
         return torch.nn.Parameter.__torch_function__(func, types, args, kwargs or {})  # a plain one
+
+
+def _neftune(embedding: Any, _: Any, output: Tensor) -> Tensor:
+    """The trainer's own hook reads the length into Python, which costs a program for each."""
+    if not embedding.training:
+        return output
+    size = torch.full((), output.size(1) * output.size(2), device=output.device)
+    bound: Tensor = embedding.neftune_noise_alpha * size.rsqrt()
+    return output + torch.zeros_like(output).uniform_(-1, 1) * bound
 
 
 def _is_divided(trainer: Any, items: Any) -> bool:
