@@ -5,8 +5,6 @@ import pytest
 import tokenizers
 import transformers
 
-import stepgraph as sg
-from stepgraph.integrations.transformers import attach
 from tests.support.trainers import ARGUMENTS, VOCABULARY, llama, tokens, train_both
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
@@ -38,12 +36,8 @@ def lora():
     [
         ({"completion_only_loss": True, "eval_strategy": "epoch"}, True),
         ({"packing": True, "max_length": 16}, False),
-        pytest.param(
-            {"padding_free": True, "max_length": None, "loss_type": "dft"},
-            True,
-            marks=pytest.mark.slow,
-        ),
-        pytest.param({"label_smoothing_factor": 0.1}, False, marks=pytest.mark.slow),
+        ({"padding_free": True, "max_length": None, "loss_type": "dft"}, True),
+        ({"label_smoothing_factor": 0.1}, False),
     ],
     ids=["completions", "packed", "padding-free", "smoothed"],
 )
@@ -63,15 +57,33 @@ def test_sft(tmp_path, arguments, adapter):
 
 
 @pytest.mark.slow
+def test_a_mixture_of_experts_with_its_balance_loss(tmp_path):
+    data = texts("prompt", "completion")
+    settings = llama().config.to_diff_dict() | {"num_local_experts": 4, "router_aux_loss_coef": 0.3}
+    del settings["model_type"]
+
+    def make(model, name):
+        args = trl.SFTConfig(str(tmp_path / name), **ARGUMENTS)
+        return trl.SFTTrainer(model, args, None, data, data, tokenizer())
+
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**settings))
+    ours, _ = train_both(make, model, check=False)
+    assert "aux_loss" in ours.state.log_history[0]
+    assert "expert_mlp" in ours.stepgraph.program.op_counts()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "adapter", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["lora", "reference-model"]
+    ("arguments", "adapter"),
+    [({"loss_type": ["sigmoid", "sft"]}, True), ({"use_weighting": True}, False)],
+    ids=["lora", "reference-model"],
 )
-def test_dpo(tmp_path, adapter):
+def test_dpo(tmp_path, arguments, adapter):
     data, reference = texts("prompt", "chosen", "rejected"), llama().state_dict()
 
     def make(model, name):
         transformers.set_seed(0)
-        args = trl.DPOConfig(str(tmp_path / name), **ARGUMENTS, use_weighting=not adapter)
+        args = trl.DPOConfig(str(tmp_path / name), **ARGUMENTS | arguments)
         (frozen := llama()).load_state_dict(reference)
         more = {"peft_config": lora()} if adapter else {"ref_model": frozen}
         return trl.DPOTrainer(
@@ -81,13 +93,3 @@ def test_dpo(tmp_path, adapter):
     ours, _ = train_both(make, llama())
     assert "rewards/margins" in ours.state.log_history[0]
     assert len(ours.stepgraph._traces) == 1
-
-
-def test_a_loss_whose_sizes_depend_on_data_is_refused(tmp_path):
-    args = trl.DPOConfig(str(tmp_path), **ARGUMENTS, loss_type=["sigmoid", "sft"])
-    data = texts("prompt", "chosen", "rejected")
-    trainer = trl.DPOTrainer(
-        llama(), llama(), args, train_dataset=data, processing_class=tokenizer()
-    )
-    with pytest.raises(sg.StepgraphError, match="loss_type='sft'"):
-        attach(trainer)

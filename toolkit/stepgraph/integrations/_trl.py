@@ -39,8 +39,6 @@ class Trl:
             refuse(f"TRL's {theirs.__name__}", "use it as it is; SFTTrainer and DPOTrainer attach")
         if self._is_dpo and type(trainer)._compute_loss is not DPOTrainer._compute_loss:
             refuse(f"{type(trainer).__name__}'s own _compute_loss", "override compute_loss instead")
-        if self._is_dpo and "sft" in trainer.loss_types:
-            refuse("loss_type='sft', whose sizes depend on the data", "use another loss type")
 
     def install(self) -> None:
         for name in ("log", "evaluation_loop"):
@@ -61,7 +59,7 @@ class Trl:
             # Only the policy's tokens have metrics; DPO's reference comes second.
             found = self._per_token(own, *args, has_metrics=not recorded, **kwargs)
             recorded.append(found)
-            return SimpleNamespace(**found | {"mean_logits": _Unread()})
+            return SimpleNamespace(**found)
 
         with Patches() as patches:
             for module in self._models():
@@ -157,16 +155,3 @@ class Trl:
 
 def _nothing(*args: Any, **kwargs: Any) -> Any:
     return nullcontext()
-
-
-class _Unread:
-    """Stands for DPO's mean logits, of which it selects a number that depends on the data."""
-
-    def __getitem__(self, index: Any) -> _Unread:
-        return self
-
-    def chunk(self, count: int, dim: int) -> list[_Unread]:
-        return [self] * count
-
-    def sum(self) -> _Unread:
-        return self

@@ -57,6 +57,7 @@ class StepgraphStrategy(ParallelStrategy):
         self._options = options
         self._made_for: Any = None
         self._output: Any = None
+        self._synced: Any = None  # the plugin that has converted the batch norms
 
     # Several devices are launched and joined as by DDPStrategy. It is not the base class, since
     # Lightning would then give one device a DistributedSampler too, which shuffles otherwise.
@@ -87,11 +88,27 @@ class StepgraphStrategy(ParallelStrategy):
             _init_dist_connection(self.cluster_environment, backend)
 
     def setup(self, trainer: pl.Trainer) -> None:
+        is_fitting = trainer.state.fn == TrainerFn.FITTING
+        self._synced = self._layer_sync if is_fitting and self.is_distributed else None
+        if self._synced:
+            self.model = self._synced.apply(trainer.lightning_module)
         super().setup(trainer)
-        if trainer.state.fn == TrainerFn.FITTING:
+        if is_fitting:
             _check(trainer)
             self._current_step()
             self._made_for = None  # a checkpoint's loss scale is yet to be restored
+
+    def teardown(self) -> None:
+        if self._synced and self.model:
+            self.model = self._synced.revert(self.model)
+        super().teardown()
+
+    def on_validation_start(self) -> None:
+        """As under DDP, all ranks validate with rank 0's buffers, which are the ones saved."""
+        if self.is_distributed and self.model:
+            for buffer in self.model.buffers():
+                torch.distributed.broadcast(shared := buffer.contiguous(), 0)
+                buffer.copy_(shared)
 
     def training_step(self, *args: Any) -> Any:
         self._current_step()(dict(zip(("batch", "batch_idx"), args, strict=False)), ["loss"])
@@ -186,8 +203,6 @@ def _check(trainer: pl.Trainer) -> None:
         refuse(f"precision={trainer.precision!r}", f"use one of {', '.join(_PRECISIONS)}")
     if "dataloader_iter" in inspect.signature(module.training_step).parameters:
         refuse("training_step(dataloader_iter)", "take the batch as its argument")
-    if trainer.strategy._layer_sync and trainer.world_size > 1:  # type: ignore[attr-defined]
-        refuse("sync_batchnorm=True", "turn it off: batch norm's statistics are each rank's own")
     hooks = [(module, name) for name in ("backward", "configure_gradient_clipping")]
     hooks += [(owner, name) for owner in (module, *trainer.callbacks) for name in _GRADIENT_HOOKS]  # type: ignore[attr-defined]
     for owner, name in hooks:
