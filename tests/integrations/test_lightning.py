@@ -17,6 +17,7 @@ class Classifier(L.LightningModule):
     def __init__(self):
         super().__init__()
         self.net, self.accuracy = Net(), torchmetrics.Accuracy("multiclass", num_classes=3)
+        self.losses = []
 
     def training_step(self, batch, batch_idx):
         x, y = batch
@@ -24,11 +25,16 @@ class Classifier(L.LightningModule):
         ramp = min(1.0, self.global_step / 3)
         loss = F.cross_entropy(logits, y) + ramp * logits.square().mean()
         self.accuracy(logits, y)
+        self.losses.append(loss.detach())
         self.log("loss", loss, on_epoch=True, batch_size=len(x))
         self.log_dict({"accuracy": self.accuracy, "ramp": ramp}, on_epoch=True)
         self.log("rate", self.optimizers().param_groups[0]["lr"])  # beside betas that change too
         self.log("largest", logits.max().item())
         return {"loss": loss, "logits": logits, "index": batch_idx, "row": logits[0].tolist()}
+
+    def on_train_epoch_end(self):
+        self.log("first", self.losses[0] / len(self.losses))
+        self.losses.clear()
 
     def validation_step(self, batch):
         self.log("validation", self.net(*batch))

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import lightning.pytorch as pl
@@ -140,8 +143,10 @@ class StepgraphStrategy(ParallelStrategy):
             options["passes"], limit = [*options["passes"], ClipByValue(limit)], None
         # Half-precision models get their default dtype; mixed precision is the program's to do.
         context = plugin.train_step_context if plugin.precision.endswith("true") else nullcontext
+        collectors = _collectors(self.lightning_module)
 
         def loss(module: pl.LightningModule, /, **args: Any) -> Tensor:
+            vars(module).update(collectors)  # the tracer undoes this, and does not guard them
             with Patches() as patches, context():
                 _defer_logging(module, patches)
                 output = module.training_step(*args.values())
@@ -185,6 +190,21 @@ def _defer_logging(module: pl.LightningModule, patches: Patches) -> None:
     methods += [(m, name) for m in metrics for name in ("forward", "update", "compute", "reset")]
     for owner, name in methods:
         patches.set(owner, name, functools.partial(defer, functools.partial(_call, owner, name)))
+
+
+def _collectors(module: pl.LightningModule) -> dict[str, Any]:
+    """A stand-in for each of the module's lists that `training_step` only appends to."""
+
+    def append(name: str, value: Any) -> None:
+        getattr(module, name).append(value)
+
+    code = itertools.pairwise(dis.get_instructions(inspect.unwrap(type(module).training_step)))
+    uses = [(a.argval, b.argval) for a, b in code if a.opname == "LOAD_ATTR"]
+    return {
+        name: SimpleNamespace(append=functools.partial(defer, append, name))
+        for name, value in vars(module).items()
+        if type(value) is list and {use for owner, use in uses if owner == name} == {"append"}
+    }
 
 
 def _call(owner: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
