@@ -6,6 +6,7 @@ import gc
 import itertools
 import re
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch import nn
 import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._lowering.memory import WORKSPACES, choices
+from stepgraph._lowering.memory.budget import OverBudget
 from stepgraph._runtime.backends.lowered import LoweredBackend
 from stepgraph.ir import Budget
 from tests.passes.memory.test_recompute import Stack, make_batch
@@ -235,3 +237,13 @@ def test_on_a_gpu_a_plan_passes_the_comparison(family, share):
     program = sg.Program(replace(plain._body, budget=budget), plain._baseline)
     assert sg.estimate_memory(program).peak_bytes < estimate.peak_bytes
     sg.testing.assert_matches_baseline(program, backend="lowered")
+
+
+def test_sizes_beyond_the_budget_are_told_to_shrink_and_not_to_free_the_gpu():
+    batch = {"input": torch.ones(2, 4)}
+    exe = sg.Executor(sg.export(torch.nn.Linear(4, 4), batch), device="cpu")
+    with (
+        mock.patch.object(exe._backend, "run", side_effect=OverBudget("FitMemory allows 1 MiB.")),
+        pytest.raises(torch.OutOfMemoryError, match=r"(?s)allows 1 MiB.*smaller.*raise the budget"),
+    ):
+        exe.run(batch)

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 import torch
 
 from stepgraph._ir.errors import StepgraphError
+from stepgraph._lowering.memory.budget import OverBudget
 
 from . import signals
 from .scope import Scope
@@ -71,6 +72,9 @@ def changing(doing: str, storage: Storage, scope: Scope, *, communicates: bool) 
             shortage = shortage_behind(error)
             if guard.progress is Progress.TORN or (communicates and shortage):
                 scope._spoiled.update(name for name in storage.variables if name in scope)
+            if isinstance(error, OverBudget) and not communicates:
+                fix = "feed smaller batches and merge their gradients, or raise the budget"
+                raise OutOfMemory(f"{error} The state is as it was.", fix) from error
             if shortage is not None:
                 raise _lack_of_memory(doing, shortage, guard.progress, communicates) from error
             raise

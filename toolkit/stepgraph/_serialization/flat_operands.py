@@ -232,7 +232,7 @@ class Rules:
         narrows = state != "fp32" and layout.dtype == torch.float32
         split, *encodings = state_encodings(state if narrows else "fp32", copy and copy.dtype)
         _laid(gradient, _Bucket, None, axis, like=layout)
-        if master.encoding:
+        if isinstance(master, _Flat) and master.encoding:
             _laid(master, _Flat, axis, like=layout, encoding=split)
         else:
             _laid(master, _Flat, None, axis, like=layout)
