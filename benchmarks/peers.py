@@ -56,7 +56,7 @@ def fused_adamw(parameters: Sequence[Tensor], loss_scale: Tensor | None = None) 
 
     def update(gradients: list[Tensor]) -> None:
         scale = 1 if loss_scale is None else loss_scale
-        norm = torch.nn.utils.get_total_norm(gradients) / scale
+        norm = torch.nn.utils.get_total_norm(gradients).float() / scale  # as the kernel takes it
         optimizer.grad_scale = ((norm + 1e-6) / MAX_NORM).clamp(min=1) * scale  # type: ignore[attr-defined]
         optimizer.step()
 
