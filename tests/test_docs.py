@@ -51,7 +51,14 @@ def on_the_cpu(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
 
 
-@pytest.mark.parametrize("name", [n for n in PAGES if blocks(n, "python") and n != COMMAND_LINE])
+def with_scripts():
+    """torchrun's ranks each import torch anew, which is slow."""
+    for name in (n for n in PAGES if blocks(n, "python") and n != COMMAND_LINE):
+        has_ranks = blocks(name, "python")[0].startswith("# torchrun")
+        yield pytest.param(name, marks=[pytest.mark.slow] * has_ranks)
+
+
+@pytest.mark.parametrize("name", list(with_scripts()))
 def test_the_python_blocks_run_as_one_script(name, on_the_cpu):
     """One that starts with a torchrun command, in a comment, is run so."""
     script, path = as_script(text_of(name)), Path(name).with_suffix(".py")

@@ -222,7 +222,8 @@ def test_they_change_no_bit(recompute, monkeypatch):
     report = sg.compare(program, backend="lowered")
     assert report.ok and "lowering  gradient" in str(report), report
     found = run()
-    others = LOWERED_PASSES.keys() - {"DrawSeedsTogether"}  # it draws other seeds
+    optional = {name for name, each in LOWERED_PASSES.items() if each.optional}
+    others = optional - {"DrawSeedsTogether"}  # it draws other seeds
     monkeypatch.setenv("STEPGRAPH_SKIP_PASSES", ",".join(others))
     torch.testing.assert_close(found, run(), rtol=0, atol=0)
 

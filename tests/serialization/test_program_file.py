@@ -248,7 +248,7 @@ FIELDS = {
     "history=() checked='' extra_state={} modules={}",
     "Budget": "nbytes binding=True",
     "Document": "program baseline=None",
-    "FlatBuffer": "name dtype members placements={} whole=False",
+    "FlatBuffer": "name dtype members placements={} whole=False encoding=None",
     "Info": "role='forward' name='' module='' source='' site='' full_precision=False "
     "checkpoint=None absorbed=()",
     "FlatShard": "",
