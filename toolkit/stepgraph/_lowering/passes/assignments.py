@@ -72,7 +72,8 @@ class GatherSmallAssignments(LoweredPass):
             readers = defaultdict[Node, set[Node]](set)
             for node in itertools.filterfalse(is_kernel_of_ours, segment):
                 for source in node.all_input_nodes:
-                    readers[base(source)].add(node)
+                    if base(node) is not base(source):  # a view reads nothing
+                        readers[base(source)].add(node)
             for node in filter(_is_assignment, segment):
                 state, chain = strided_type(operand(node)), _chain(node, inside)
                 # Inductor may fuse another reader of the state into the launch, and there it races.
