@@ -25,6 +25,7 @@ def test_memory_is_granted_only_if_every_job_can_still_finish():
     assert not can_all_finish([(30, 60), (30, 60)], 80)
 
 
+@pytest.mark.slow
 def test_jobs_that_do_not_fit_together_take_turns(tmp_path):
     jobs = [Job(name, partial(contests.holding, 6), 6) for name in "ab"]
     first, second = (figures for _, figures in Pool(tmp_path, 2, 10).run(jobs))

@@ -32,20 +32,21 @@ def test_a_planted_bug_is_blamed(name, precision):
     assert (ok, culprit) == (False, name), text
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "precision"), cases(NEED_RANKS))
 def test_a_bug_in_the_collectives_is_blamed(on_ranks, name, precision):
     for ok, culprit, text in on_ranks(2, verdict, name, precision):
         assert (ok, culprit) == (False, name), text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "precision"), cases([None]))
 def test_the_same_program_without_a_bug_passes_on_two_ranks(on_ranks, name, precision):
     for ok, culprit, text in on_ranks(2, verdict, name, precision):
         assert (ok, culprit) == (True, None), text
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed", [pytest.param(n, marks=() if n < 5 else pytest.mark.slow) for n in range(200)]
 )

@@ -88,6 +88,7 @@ def test_lamb_in_chunks_has_the_norms_of_whole_tensors(monkeypatch):
     assert compare(stack(2, depth=1).apply(P.Backward(), P.Lamb(1e-2), P.FuseOptimizer()))
 
 
+@pytest.mark.slow
 def test_a_write_to_a_frozen_weight_is_noticed_though_the_sides_share_it(monkeypatch):
     run = LoweredBackend.run
 

@@ -43,7 +43,7 @@ def torchs_own(monkeypatch):
     return run
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(("attend", "given"), [(documents, []), (capped, ["softcap", "bias"])])
 def test_masks_and_scores_that_the_model_makes(attend, given, torchs_own):
     model, dynamic = Net(attend, fc=nn.Linear(8, 8)), {"x": ["n", None, "s"], "ids": ["n", "s"]}

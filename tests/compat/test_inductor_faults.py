@@ -130,6 +130,7 @@ def test_random_writes_follow_eager(first, device):
     assert_follows_eager(Several(map(random_writes, range(first, first + 20))), device)
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_table_that_is_added_to_its_own_rows(device):
     def loss(m, x, index):
         return ((m.weight + m(index)) @ x).sin().sum()
@@ -150,7 +151,7 @@ def assert_follows_eager(model, device):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3, check_device=False)
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 def test_the_gradient_of_an_average_whose_last_window_overhangs(device):
     cases = list(itertools.product([F.avg_pool1d, F.avg_pool2d, F.avg_pool3d], [0, 1]))
 

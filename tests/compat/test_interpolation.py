@@ -47,6 +47,7 @@ def test_values_and_gradients_equal_eager(mode, rank, device):
     assert_equals_eager(exe, model, function, x.contiguous())
 
 
+@pytest.mark.slow
 def test_varying_sizes_share_the_eager_call(device):
     model = nn.ParameterList([torch.randn(2, 1, device=device)])
     function = resized("linear", [{"scale_factor": 1.1}, {"scale_factor": 2}])

@@ -174,6 +174,7 @@ def test_rounding_and_draws_raise_no_alarm(device, inner, dtype):
     assert "gradients" in str(export(around(inner()).to(device, dtype)))
 
 
+@pytest.mark.slow
 def test_draws_hide_no_fault():
     with pytest.raises(sg.StepgraphError, match=r"is in 1.1.1 \(TwoFaced\)"):
         export(around(nn.Sequential(Draws(), TwoFaced(lambda x: x * 1.01, torch.clone))))

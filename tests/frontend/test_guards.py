@@ -114,6 +114,7 @@ def test_a_harmless_change_beside_a_hook_and_another_dtype(started):
         exe.run(batch)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_what_users_do_to_a_language_model_between_runs():
     import transformers

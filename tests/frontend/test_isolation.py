@@ -16,6 +16,7 @@ import stepgraph as sg
 from tests.frontend.toys import Toy, check, rows
 
 
+@pytest.mark.slow
 def test_export_takes_a_snapshot_and_changes_nothing(device):
     model = Toy()
     model.norm, model.cell = nn.BatchNorm1d(4), nn.GRU(4, 4)

@@ -80,6 +80,7 @@ def one_row(m, x, lengths, text):
     return F.ctc_loss(m(x[0, :1]).log_softmax(1), text[0, :1], (1,), (1,), reduction="none")
 
 
+@pytest.mark.slow
 def test_ctc_loss_after_a_packed_lstm():
     def fn(m, x, lengths, text):
         packed, (_, cell) = m(pack_padded_sequence(x, lengths, True))

@@ -87,6 +87,7 @@ def test_logs_outputs_weights_and_checkpoints_are_the_stock_strategys(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_clipping_by_value_and_a_changing_accumulation():
     def run(strategy):
         schedule = L.pytorch.callbacks.GradientAccumulationScheduler({0: 1, 1: 3})

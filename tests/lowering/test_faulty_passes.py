@@ -62,6 +62,7 @@ def test_the_verifier_names_the_pass_and_its_switch(program, register, edit, mes
         sg.lower(program, device="cpu")
 
 
+@pytest.mark.slow
 def test_a_comparison_blames_an_error_far_below_bf16s_rounding(program, register):
     def approximate(graph):
         graph.calls(aten.gelu_backward.default)[0].kwargs = {"approximate": "tanh"}

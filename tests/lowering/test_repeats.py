@@ -53,6 +53,7 @@ def compiled_ops(program):
     return sum(node.op == "call_function" for module in modules for node in module.graph.nodes)
 
 
+@pytest.mark.slow
 def test_depth_adds_next_to_nothing_to_compile(deep, monkeypatch):
     shared = compiled_ops(deep)
     assert compiled_ops(stack([1.0] * 6)) <= shared + 4
@@ -90,6 +91,7 @@ def test_inductor_runs_shared_code_on_each_blocks_own_tensors(passes):
     assert report.ok, report
 
 
+@pytest.mark.slow
 def test_no_cut_can_fall_between_a_call_and_its_results():
     """FinishSumsTogether makes one call for all the norms, whose results many ops read."""
     sizes = {"hidden_size": 64, "num_attention_heads": 1, "intermediate_size": 64}

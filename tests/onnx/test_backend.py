@@ -213,6 +213,7 @@ class Maxima(nn.Module):
         }
 
 
+@pytest.mark.slow
 @on_both
 def test_nan_goes_where_it_goes_in_eager(device):
     model, x = Maxima().eval(), torch.randn(3, 2, 6, 6)

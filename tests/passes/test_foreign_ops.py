@@ -128,7 +128,7 @@ def test_amp_knows_it_by_its_short_name(deny, dtype):
     assert f"{dtype}[batch,8] = elsewhere.gelu(" in str(program)
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["reference", "compiled"])
 def test_the_cotangent_of_a_contiguous_result_is_contiguous(backend):
     layers = {"first": nn.Conv2d(5, 8, 3), "second": nn.Conv2d(8, 8, 3)}

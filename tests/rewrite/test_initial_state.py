@@ -55,6 +55,7 @@ def test_a_file_gives_the_values_and_the_program_holds_none(file, state, tmp_pat
     torch.testing.assert_close(state_of(sg.load(tmp_path / "whole.sgp")), expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_sharded_folder_of_transformers(tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}

@@ -124,7 +124,7 @@ def test_an_op_that_refuses_its_data_is_named():
         sg.Executor(program, device="cpu").run(example | {"index": example["index"] + 3})
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("backend", ["reference", "compiled"])
 def test_an_example_of_a_dtype_that_the_model_refuses_is_named_as_the_cause(fused, backend, device):

@@ -91,7 +91,7 @@ def claims_wherever_it_fails(exe, runs_before, failing, folder):
         assert_same_bits(state_of(exe), expected)
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("last", [[], [P.FuseOptimizer()]], ids=["unfused", "fused"])
 @pytest.mark.parametrize("runs_before", [0, 1], ids=["merges", "updates"])
 def test_any_op_of_a_run_may_fail(last, runs_before, tmp_path):
@@ -175,6 +175,7 @@ def fail_on_every_rank():
     return claim_of(failure.value)
 
 
+@pytest.mark.slow
 def test_one_of_several_ranks_cannot_try_again(on_ranks):
     assert on_ranks(2, fail_on_every_rank) == [NOT_USABLE] * 2
 

@@ -27,6 +27,7 @@ def commands_of_the_script(folder, out):
     return [line.split("\t")[:-1] for line in (out / "log").read_text().splitlines()]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 def test_the_walkthrough_trains_a_classifier(tmp_path, monkeypatch):
     out, printed = tmp_path / "with space", ""

@@ -226,6 +226,7 @@ def places(holder):
 ODD = [None, True, 0, 1, -1, 7, 2**70, 0.5, "", "data", "@flat0", [], [[]], {}, {"node": 0}]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("count", [250, pytest.param(1500, marks=pytest.mark.slow)])
 def test_a_mutated_document_is_refused_or_is_a_program(forger, count):

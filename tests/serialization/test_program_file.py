@@ -155,6 +155,7 @@ def test_arguments_keep_their_types():
         literals.LITERAL.write([slice(1)])
 
 
+@pytest.mark.slow
 def test_common_layers_travel(path):
     class Layers(nn.Module):
         def __init__(self):

@@ -315,6 +315,7 @@ def train_on_ranks():
     assert_close(optimizer.state_dict()["state"], reference.state_dict()["state"])
 
 
+@pytest.mark.slow
 def test_ranks_start_alike_and_trace_again_together(on_ranks):
     on_ranks(2, train_on_ranks)
 

@@ -152,7 +152,7 @@ def differentiated(tmp_path_factory, request):
     return pairs
 
 
-@pytest.mark.quick(3)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers_and_their_gradients_at_other_batch_sizes(differentiated, name):
     for found, expected in differentiated:

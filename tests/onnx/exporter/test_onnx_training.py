@@ -33,7 +33,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.quick(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [False, True], ids=["unfused", "fused"])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_merge_clip_loss_scale_and_skip(tmp_path, optimizer, fused):

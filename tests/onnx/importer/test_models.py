@@ -68,6 +68,7 @@ def test_minilm(tmp_path, request):
     assert_fine_tunes(program, loss, batch(2, 8), target, tmp_path / "tuned.onnx")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("exporter", "blocks"),

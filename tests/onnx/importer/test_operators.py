@@ -177,6 +177,7 @@ def test_shape_arithmetic_leaves_no_nodes(tmp_path):
     assert str(program.outputs["y"]) == "f32[batch_size,2*max_,2]"
 
 
+@pytest.mark.slow
 def test_image_sizes_stay_dynamic(tmp_path):
     nodes = [
         make_node("Conv", ["x", "w"], ["a"], group=2, strides=[2, 2], auto_pad="SAME_UPPER"),

@@ -207,7 +207,7 @@ def test_tensor_parallel_must_come_first():
         fused.apply(P.TensorParallel(2))
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["plain", "rotated", "rotary", "repeated heads"])
 @pytest.mark.parametrize("recompute", [(), ("layer",)], ids=["kept", "recomputed"])
 def test_it_passes_the_comparison_with_its_dropout_on(case, recompute, device):

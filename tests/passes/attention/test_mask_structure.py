@@ -108,7 +108,7 @@ BIASES = {
 }
 
 
-@pytest.mark.quick(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STRUCTURED)
 def test_no_matrix_is_built_for_a_mask_with_a_structure(name):
     (given,), nodes = fused(STRUCTURED[name])

@@ -149,7 +149,7 @@ def calls(program):
     return [node for node in program._body.graph.nodes if node.target in targets]
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TAKEN)
 def test_it_is_fused_and_computes_the_same(name, device):
     attend, expected = TAKEN[name]
@@ -166,6 +166,7 @@ def test_what_only_looks_like_it_is_left(name):
     assert not calls(exported(LEFT[name]).apply(*FUSIONS))
 
 
+@pytest.mark.slow
 def test_a_bias_for_each_window_is_not_copied_for_each_row():
     (call,) = calls(exported(in_windows).apply(*FUSIONS))
     assert tensor_type(arguments(call)["bias"]).shape[:2] == (2, 2)
@@ -177,7 +178,7 @@ def test_its_dropout_is_taken_in_and_its_projection_packed():
     assert call.target is packed_attention and arguments(call)["dropout_p"] == 0.25
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["capped", "filled with little", "sinks"])
 def test_onnx_runtime_gives_the_same(name):
     pytest.importorskip("onnxruntime")

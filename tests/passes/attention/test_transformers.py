@@ -69,6 +69,7 @@ def test_it_computes_what_the_model_does(kind, device):
     sg.testing.assert_matches_baseline(program, [batch(3, 70)], device=device, backend="reference")
 
 
+@pytest.mark.slow
 def test_packed_documents_are_mapped_once_for_all_layers(device):
     program = fused("qwen3")
     if device == "cuda":

@@ -115,7 +115,7 @@ def test_a_merge(name):
     torch.testing.assert_close(trained(name, [batches]), one_batch(name, batches))
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("runs", [1, 2])
 @pytest.mark.parametrize("name", ["ignore_index", "three"])
 def test_ranks(name, runs, on_ranks):
@@ -212,6 +212,7 @@ def test_a_gradient_that_a_function_adds_counts_once():
     torch.testing.assert_close(exe.run(feed, ["2.bias@GRAD"])["2.bias@GRAD"], eager[2].bias.grad)
 
 
+@pytest.mark.slow
 def test_several_backwards_with_the_other_passes():
     dropping = nn.Sequential(model()[0], nn.Dropout(0.3), nn.LayerNorm(8), model()[2])
     options = {"precision": "fp16", "merge_steps": 2, "max_norm": 1.0, "recompute": ["2"]}

@@ -81,7 +81,7 @@ def exported():
     return layer, export_fixed(layer, batch_of(12, 8))
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "optimizer", "fused"),
     [
@@ -135,6 +135,7 @@ def resume_half_a_merge(programs, batches, folder):
         train(programs[1], [], load=folder)
 
 
+@pytest.mark.slow
 def test_half_a_merge_resumes_only_with_the_same_groups(on_ranks, tmp_path):
     passes = P.Backward(), P.GradientMerge(2), P.AllReduce(), P.Sgd(0.1)
     dealt = exported()[1].apply(P.ExpertParallel(RANKS), *passes)
@@ -149,6 +150,7 @@ def run_at_other_sizes(program, batches):
     return exe.run(batches[rank])["y"]
 
 
+@pytest.mark.slow
 def test_sizes_may_vary_between_runs_but_not_between_ranks(on_ranks):
     layer, batches = mixture(experts=2), [batch_of(5, 8) for _ in range(RANKS)]
     program = sg.export(layer, batch_of(12, 8), fn=step).apply(P.ExpertParallel(2), P.FuseMoe())

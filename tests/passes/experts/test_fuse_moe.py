@@ -81,6 +81,7 @@ def test_any_number_of_tokens_also_from_a_file(tmp_path, factor):
     assert_equals_eager(layer, sg.load(tmp_path / "moe.sgp"), batches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", [pytest.param("fp32", marks=pytest.mark.slow), "bf16"])
 def test_training_agrees_with_its_baseline(precision):
     layer = sg.nn.MoE(8, [mlp(8, 16, nn.Dropout(0.2)) for _ in range(3)], noise="jitter")

@@ -34,7 +34,7 @@ def exported(name):
     return sg.export(model, padded(), fn=language_loss)
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("spelling", [by_sorting, by_one_hot], ids=["stacked", "modules"])
 def test_gradients_also_where_a_ranks_experts_are_all_idle(on_ranks, spelling, device):
     model, forward = written(spelling)

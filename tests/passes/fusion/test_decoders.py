@@ -49,6 +49,7 @@ def test_all_of_them_act_and_agree_with_the_baseline(forward, device):
     sg.testing.assert_matches_baseline(program, device=device)
 
 
+@pytest.mark.slow
 def test_onnx_runtime_trains_it(forward):
     program = training(forward, "fp16")
     sg.testing.assert_matches_baseline(program, device="cpu", backend="onnxruntime")

@@ -81,6 +81,7 @@ def test_an_mlp_takes_its_adapters_along(device):
     assert (counts["mlp"], counts["adapted_linear"]) == (1, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "dropout"),
     [

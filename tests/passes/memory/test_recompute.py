@@ -83,7 +83,7 @@ def test_gradients_equal_eager(device):
     torch.testing.assert_close(tuple(found.values()), expected, check_device=False)
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "passes",
     [
@@ -103,6 +103,7 @@ def test_nothing_random_is_drawn_again(passes, device):
     assert_same_training(program, device)
 
 
+@pytest.mark.slow
 def test_it_passes_the_comparison_with_the_fused_optimizer():
     passes = (P.Amp("bf16"), P.Backward(), P.Recompute("blocks.*"), P.AdamW(1e-2))
     program = exported(p=0.5)[1].apply(*passes, P.FuseOptimizer())

@@ -97,6 +97,7 @@ def on_this_rank():
     return trained(exe.program, "cpu"), [exe._storage.piece(f"{n}@m")[1].numel() for n in HIDDEN]
 
 
+@pytest.mark.slow
 def test_each_matrix_has_one_owner(on_ranks):
     start = exported()[0].state_dict()
     states, held = zip(*on_ranks(2, on_this_rank), strict=True)

@@ -60,6 +60,7 @@ def trained(model, name, precision):
     return program
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", cases([n for n in MODELS if n not in SPELLED_OUT], "llama"))
 def test_gradients_are_those_of_eager(name, device):
     model = built(name).eval()

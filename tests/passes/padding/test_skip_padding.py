@@ -91,7 +91,7 @@ def tokens(sizes):
     return [max((n for name, n in each.items() if "tokens" in name), default=ALL) for each in sizes]
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("mask", cases(MASKS, "causal", "window", "finite fill"))
 def test_every_kind_of_padding_under_each_mask(mask):
     model = Model(MASKS[mask])
@@ -126,6 +126,7 @@ def test_other_heads_and_losses(fn):
     assert tokens(sizes)[0] <= ALL // 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", cases([1, 3], 1))
 def test_changing_shapes(rows):
     model, example = Model(), padded(rows=rows)
@@ -269,6 +270,7 @@ def test_a_mild_fill_does_not_hide_a_key():
     assert tokens(sizes) == [ALL]
 
 
+@pytest.mark.slow
 def test_a_fed_mask_is_enough_even_if_the_example_is_not_padded():
     model = Model()
     program = skipping(model, own_labels, padded("none"))

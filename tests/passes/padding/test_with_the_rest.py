@@ -53,6 +53,7 @@ def test_merged_and_recomputed_runs_equal_one_large_batch():
     assert_one_step(exe.state_dict(), joined(batches))
 
 
+@pytest.mark.slow
 def test_all_lengths_share_one_compilation():
     with without_inductor():
         exe = sg.Executor(training(), device="cpu", backend="compiled")
@@ -79,6 +80,7 @@ def test_a_saved_program_still_skips(tmp_path):
     assert assert_as_eager(loaded, model(), own_labels, [padded("left")])[0]["tokens"] < ALL
 
 
+@pytest.mark.slow
 def test_an_onnx_file_computes_every_token(tmp_path):
     pytest.importorskip("onnxruntime")
     sg.to_onnx(training(), tmp_path / "step.onnx")
@@ -111,6 +113,7 @@ def step_on_a_rank(program, batches):
     return exe.state_dict(), sizes[0]["tokens"]
 
 
+@pytest.mark.slow
 def test_data_ranks_agree_on_the_size_as_far_as_their_batches_allow(on_ranks):
     for batches, expected in [
         ([padded("prompts"), padded("holes")], [56, 56]),

@@ -166,6 +166,7 @@ def handed_on(programs, folder):
     return saved["@step"]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_passes_from_any_layout_to_another(on_ranks, tmp_path):
     programs = [training(layout) for layout in ("experts", "tensor", "experts-tensor", "experts")]
     assert on_ranks(4, handed_on, programs, tmp_path) == [4] * 4
@@ -186,7 +187,7 @@ def rounding_apart(program):
     return loads, {name: exe.scope[name] for name in exe.scope if name != "rounding"}
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["tensor", "experts-tensor"])
 @pytest.mark.parametrize("fused", [False, True], ids=["unfused", "fused"])
 def test_tensor_ranks_that_round_apart_still_route_and_update_alike(on_ranks, layout, fused):

@@ -208,7 +208,7 @@ def test_nccl_ranks_in_a_cuda_graph_train_as_eager(on_ranks):
     assert_train_as_eager(on_ranks, 2, [(case, "compiled") for case in cases], "cuda")
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [Case(precision="bf16"), Case(recompute=("blocks.*",))])
 def test_a_gathered_weight_is_freed_after_its_use_and_so_is_a_whole_gradient(case, monkeypatch):
     monkeypatch.setattr(buckets, "_MOST_BYTES", 0)

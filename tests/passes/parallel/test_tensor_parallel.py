@@ -49,7 +49,7 @@ def test_a_transformer_is_sharded_and_equals_eager(on_ranks, name):
     assert counts == [ALL_REDUCES[name]] * 2
 
 
-@pytest.mark.quick(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("sharded", [False, True], ids=["whole", "sharded"])
 @pytest.mark.parametrize("fused", [False, True], ids=["plain-norm", "fused-norm"])
 @pytest.mark.parametrize("name", BLOOMS)
@@ -61,7 +61,7 @@ def test_shardformers_bloom_scenario(on_ranks, name, fused, sharded):
         assert any(key.endswith(ending) for key in split) == sharded
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_the_other_forward_passes_keep_the_result_and_the_sharding(on_ranks, name):
     _, alone = run_against_eager(on_ranks, name, P.TensorParallel(2))
@@ -92,6 +92,7 @@ def test_layers_that_share_a_position_bias_at_lengths_that_vary(on_ranks):
     assert sum("attention_bias" in key for key in sharding.split_parameters(model, observed)) == 2
 
 
+@pytest.mark.slow
 def test_the_history_says_what_was_sharded_and_what_blocked_the_rest():
     (line,) = exported("bert")[1].apply(P.TensorParallel(2)).history
     assert (

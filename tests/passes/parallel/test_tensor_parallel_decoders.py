@@ -38,7 +38,7 @@ def make_model(name):
     return model.train()
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_matrix_is_split_and_the_result_equals_eager(on_ranks, name):
     model, batch = make_model(name), make_batch(name, rows=4)

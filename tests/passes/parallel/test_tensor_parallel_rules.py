@@ -146,6 +146,7 @@ def test_a_blocked_region_stays_whole_and_names_the_op(name):
     assert re.search(f"whole: down.weight, as {reason}", program.history[0])
 
 
+@pytest.mark.slow
 def test_torchs_own_transformer_layers(on_ranks):
     class Decoder(nn.Module):
         def __init__(self):

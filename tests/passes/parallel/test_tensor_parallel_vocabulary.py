@@ -67,7 +67,7 @@ def sharded(model, feed, size=2):
     return sg.export(model, feed).apply(P.TensorParallel(size), P.Backward())
 
 
-@pytest.mark.quick(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ON_PARTS | JOINED)
 def test_the_loss_and_all_gradients_equal_eager(on_ranks, name):
     model, feed = Tagger((ON_PARTS | JOINED)[name], tied=name != "capped"), batch()

@@ -68,6 +68,7 @@ def test_what_is_not_finite_does_not_saturate(one_layer, bad, where, device):
     assert not found["weight@GRAD"].isfinite().any()
 
 
+@pytest.mark.slow
 def test_a_decoder_keeps_its_fusions_and_its_head(program):
     assert note(program, "Float8") == "7 layers take float8 operands; 1 left as a head"
     counts = program.op_counts()

@@ -135,6 +135,7 @@ def test_checkpoints_are_small_and_go_between_widths(forward, program, tmp_path)
     assert_same(narrow.state_dict(), rounded(other, 8))
 
 
+@pytest.mark.slow
 def test_lora_keeps_its_fusions_and_merged_codes_are_not_copied():
     forward = sg.export(with_lora(llama().bfloat16()), tokens(), fn=own_loss, check=False)
     program = training(forward, P.QuantizeFrozen())

@@ -73,6 +73,7 @@ def on_each_rank(folder):
     return failures(folder / "second", failing_rank=1)
 
 
+@pytest.mark.slow
 def test_all_ranks_raise_in_the_same_call(on_ranks, tmp_path):
     assert on_ranks(2, on_each_rank, tmp_path) == [3, 3]
 

@@ -122,6 +122,7 @@ def test_an_unfused_checkpoint_opens_sharded(on_ranks, tmp_path):
     assert_identical(on_ranks(3, load, tmp_path, {})[2][0], saved)
 
 
+@pytest.mark.slow
 def test_other_ranks_get_rank_zeros_batch_statistics(on_ranks, tmp_path):
     saved = on_ranks(2, train_and_save, tmp_path, {"batch_norm": True})
     for loaded, _ in on_ranks(3, load, tmp_path, {"batch_norm": True}):

@@ -111,7 +111,7 @@ def in_every_order(group_size):
         torch.testing.assert_close(*map(state, executors), **CLOSE)
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "group_size"), [(4, 2), (3, None)])
 def test_gradient_passes_in_any_order_equal_unfused(on_ranks, ranks, group_size):
     on_ranks(ranks, in_every_order, group_size)

@@ -61,6 +61,7 @@ def as_a_worker(rank, port, folder):
     assert not torch.distributed.is_initialized()
 
 
+@pytest.mark.slow
 def test_ranks_that_the_environment_describes_equal_one_rank(tmp_path):
     start, port = fork_server().Process, str(free_port())
     workers = [start(target=as_a_worker, args=(r, port, tmp_path), daemon=True) for r in range(2)]

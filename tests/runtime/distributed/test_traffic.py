@@ -83,7 +83,7 @@ def against_ddp():
     return [total(each) / total(theirs) for each in ours]
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_bytes_sent_are_within_one_percent_of_ddps(on_ranks, ranks):
     fp32, bf16 = on_ranks(ranks, against_ddp)[0]
