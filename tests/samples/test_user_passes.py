@@ -103,6 +103,7 @@ def verdict(name):
     return report.ok, str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_it_passes_the_comparison_on_two_ranks(on_ranks, name):
     for ok, text in on_ranks(2, verdict, name):

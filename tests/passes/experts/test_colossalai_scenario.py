@@ -98,6 +98,7 @@ def test_a_step_equals_autocast_with_gradscaler(name, device):
         assert (static[parameter] - expected[parameter]).norm().cpu() <= 1e-2 * update.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_every_op_has_autocasts_dtype(name, device):
     _, _, forward, program = exported(name)

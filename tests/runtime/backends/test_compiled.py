@@ -48,6 +48,7 @@ def assert_follows_reference(exe, batches, rates=None):
     torch.testing.assert_close(dict(exe.scope), dict(reference.scope), rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_second_start_neither_traces_nor_compiles(program, device, traces, tmp_path, caplog):
     def start():
         exe = sg.Executor(program, device=device, backend="compiled")
