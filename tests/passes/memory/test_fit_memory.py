@@ -16,7 +16,7 @@ from torch import nn
 import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._lowering.memory import WORKSPACES, choices
-from stepgraph._lowering.memory.budget import OverBudget
+from stepgraph._lowering.memory.budget import OutOfMemory
 from stepgraph._runtime.backends.lowered import LoweredBackend
 from stepgraph.ir import Budget
 from tests.passes.memory.test_recompute import Stack, make_batch
@@ -188,7 +188,7 @@ def test_running_out_of_memory_quotes_the_estimate_and_a_budget_that_fits(monkey
     plain = stack()[1].apply(P.Backward(), P.Sgd(0.1))
     room = int(keeping(plain, 0.5) * GIB / 0.95)
     monkeypatch.setattr(LoweredBackend, "run", run)
-    monkeypatch.setattr("stepgraph._runtime.executor.room_on", lambda *_: room)
+    monkeypatch.setattr("stepgraph._runtime.out_of_memory.room_on", lambda *_: room)
     with pytest.raises(torch.OutOfMemoryError, match=r"P.FitMemory\(0.0\d+\); or feed") as error:
         trained(plain, make_batch(64))
     assert str(sg.estimate_memory(plain)) in str(error.value)
@@ -242,8 +242,9 @@ def test_on_a_gpu_a_plan_passes_the_comparison(family, share):
 def test_sizes_beyond_the_budget_are_told_to_shrink_and_not_to_free_the_gpu():
     batch = {"input": torch.ones(2, 4)}
     exe = sg.Executor(sg.export(torch.nn.Linear(4, 4), batch), device="cpu")
+    over = OutOfMemory("FitMemory allows 1 MiB.", "feed smaller batches, or raise the budget")
     with (
-        mock.patch.object(exe._backend, "run", side_effect=OverBudget("FitMemory allows 1 MiB.")),
+        mock.patch.object(exe._backend, "run", side_effect=over),
         pytest.raises(torch.OutOfMemoryError, match=r"(?s)allows 1 MiB.*smaller.*raise the budget"),
     ):
         exe.run(batch)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,10 +36,9 @@ from stepgraph._ir.op import Op, is_foreign, is_random
 from stepgraph._ir.ordering import descendants, inputs_first, reachable
 from stepgraph._ir.sizes import Dims
 from stepgraph._ir.types import TensorType
-from stepgraph._lowering.gathers import with_whole_members
 from stepgraph._lowering.memory.chains import Chain
 from stepgraph._lowering.schedule import Schedule, Write
-from stepgraph._runtime.backends import Backend, Peers
+from stepgraph._runtime.backends import InterpretingBackend, Prepared
 from stepgraph._runtime.interpreter import Interpreter, blame_the_data
 from stepgraph._runtime.randomness import derived_seed, generator_of, seeded
 from stepgraph._runtime.storage import Storage
@@ -62,28 +61,18 @@ class Manner:
     doubts_indices: bool = False
 
 
-class BlockBackend(Backend):
+class BlockBackend(InterpretingBackend):
     name = "reference"
 
     def __init__(self, storage: Storage, manner: Manner) -> None:
-        self._storage, self._manner = storage, manner
-        self._prepared: dict[Hashable, _BlockInterpreter] = {}
+        super().__init__(storage)
+        self._manner = manner
 
-    def run(
-        self,
-        schedule: Schedule,
-        feeds: Mapping[str, Tensor],
-        dims: Mapping[str, int],
-        peers: Peers = (),
-    ) -> dict[str, Tensor]:
-        storage, key = self._storage, (schedule, *sorted(dims.items()))
-        held = with_whole_members(storage.tensors, schedule.input_names, storage.context)
-        if key not in self._prepared:
-            state = {node: held[name] for node, name in schedule.inputs.items() if name in held}
-            self._prepared[key] = _BlockInterpreter(schedule, state, dims, self._manner)
-        with storage.guard.running(schedule):
-            context = dataclasses.replace(storage.context, dims=dims)
-            return self._prepared[key].run({**held, **feeds}, context)
+    def prepare(
+        self, schedule: Schedule, state: Mapping[str, Tensor], context: Context
+    ) -> Prepared:
+        held = {node: state[name] for node, name in schedule.inputs.items() if name in state}
+        return _BlockInterpreter(schedule, held, context.dims, self._manner).run
 
 
 class _Values(dict[Node, Any]):

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from stepgraph._ir.body import Body, Budget
-from stepgraph._ir.context import Context
 from stepgraph._ir.state.variables import LOSS_SCALE
 from stepgraph._lowering.float64 import Float64Interpreter
-from stepgraph._lowering.pipeline import expand, run_passes
+from stepgraph._lowering.graph import LoweredGraph
+from stepgraph._lowering.pipeline import run_passes
 from stepgraph._lowering.registry import LOWERED_PASSES, in_order, skipped_passes
 from stepgraph._lowering.schedule import Schedule
 from stepgraph._runtime.backends import Peers
@@ -110,6 +110,5 @@ class _Float64Backend(LoweredBackend):
         self._manner.given.clear()
         return super().run(schedule, {**feeds, **given}, dims)
 
-    def prepare(self, schedule: Schedule, context: Context) -> Float64Interpreter:
-        lowered = expand(self._body, schedule, self._storage.tensors, context)
+    def interpreter(self, lowered: LoweredGraph) -> Float64Interpreter:
         return Float64Interpreter(run_passes(lowered, self._skip).graph, self._calls)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
@@ -15,11 +15,11 @@ from torch import Tensor
 
 from stepgraph._ir.body import Body, Table
 from stepgraph._ir.context import Context
-from stepgraph._ir.errors import StepgraphError, suggest
+from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.evaluation import plain_torch
 from stepgraph._ir.op import is_repeatable
 from stepgraph._ir.parallel.mesh import DATA, TENSOR, Mesh
-from stepgraph._ir.state.variables import Kind, gradient_name
+from stepgraph._ir.state.variables import Kind
 from stepgraph._lowering.passes.checks import PASSED
 from stepgraph._lowering.placing import place
 from stepgraph._lowering.schedule import Blocks, Schedule, make_schedule
@@ -34,10 +34,11 @@ from .distributed import groups, initial_state, startup
 from .distributed.collective_check import CollectiveCheck
 from .distributed.communicator import Communicator, DistributedStorage
 from .feeds import checked_feeds, on_device
-from .module_outputs import fetch_modules, names_a_module
+from .fetches import Fetches
+from .module_outputs import fetch_modules
 from .monitor import Monitor
 from .nonfinite import Nonfinite, find_nonfinite
-from .out_of_memory import advice, room_on
+from .out_of_memory import Adviser
 from .randomness import generator_kept, rank_stream
 from .scope import Scope
 from .sizing import Sizer
@@ -83,10 +84,9 @@ class Executor:
         check_float8(self._body, self._device)
         backend = usable_backend(backend, self._body, self._device)
         self._scope = Scope() if scope is None else scope
-        self._advice: dict[str, str] = {}
+        self._adviser = Adviser(self._body, self._device)
         with (
-            failures.advising(lambda: self._advise(None)),
-            failures.reading("Executor()"),
+            failures.reading("Executor()", lambda: self._advise(None)),
             self._running(),
             self._scope._admitting(),
         ):
@@ -100,14 +100,8 @@ class Executor:
         self._window = frozenset(n for n, v in body.variables.items() if v.kind is Kind.WINDOW)
         self._sizer = Sizer(body, self._storage.tensors)
         self._monitor = Monitor(body, self._storage.tensors, self._scope._checks)
-        # The graph's output for each that can be fetched; they differ for an expert's gradient.
-        self._outputs = {name: name for name in program._body.table(Table.OUTPUTS)}
-        for name in body.table(Table.RAW):
-            if gradient_name(name) in self._outputs:
-                fetched = map(gradient_name, body.logical_names([name]))
-                self._outputs |= dict.fromkeys(fetched, gradient_name(name))
+        self._fetches = Fetches(program, body, self._storage, self._scope)
         self._collective_check = CollectiveCheck(body, self._mesh, self._world, self._scope)
-        self._default_fetch = program._body.default_fetch()
         self._schedules: dict[tuple[Blocks, tuple[str, ...]], Schedule] = {}
 
     @property
@@ -143,24 +137,19 @@ class Executor:
         body, scope = self._body, self._scope
         if self._program._model:
             self._program._model.check_unchanged(lambda: checked_feeds(body, feed)[1])
-        names = self._default_fetch if fetch is None else _listed_names(fetch)
-        baseline = self._program._baseline
-        modules = [n for n in names if n not in self._outputs and names_a_module(baseline, n)]
-        sources = {name: self._source(name) for name in names if name not in modules}
-        of_modules = {}
-        if modules:
+        request, of_modules = self._fetches.request(fetch), {}
+        if modules := request.modules:
             with self._rehearsing("run()", feed) as (feeds, context):
-                of_modules = fetch_modules(baseline, modules, feeds, scope, context)
-        outputs = [source for source in sources.values() if source in self._outputs]
+                of_modules = fetch_modules(self._program._baseline, modules, feeds, scope, context)
         with (
-            failures.advising(lambda: self._advise(feed)),
-            self._changing("run()"),
+            self._changing("run()", lambda: self._advise(feed)),
             self._communicator.explained("run()"),
         ):
             tensors, dims = checked_feeds(body, feed)
             due = body.every == 1 or scope._merged_runs + 1 >= body.every
-            results = self._execute(Blocks.BOTH if due else Blocks.STEP, outputs, tensors, dims)
-            fetched = {name: self._fetched(source, results) for name, source in sources.items()}
+            blocks = Blocks.BOTH if due else Blocks.STEP
+            results = self._execute(blocks, request.outputs, tensors, dims)
+            fetched = {n: self._fetched(source, results) for n, source in request.sources.items()}
             if self._device.type == "cpu":
                 self._collective_check.after_run()
             return fetched | of_modules
@@ -289,13 +278,8 @@ class Executor:
         return DistributedStorage(body, context, self._communicator)
 
     def _advise(self, feed: Mapping[str, Any] | None) -> str:
-        """It takes seconds, and a caller may try one size many times."""
-        body, storage = self._program._body, vars(self).get("_storage")
-        key = repr(feed and checked_feeds(body, feed)[1])
-        if key not in self._advice:
-            room = room_on(self._device, storage.nbytes if storage else 0)
-            self._advice[key] = advice(body, feed, self._mesh.world_size, room)
-        return self._advice[key]
+        own_bytes = self._storage.nbytes if hasattr(self, "_storage") else 0
+        return self._adviser.advise(feed, self._mesh.world_size, own_bytes)
 
     def _release(self) -> None:
         """The process group is about to end."""
@@ -344,7 +328,7 @@ class Executor:
                 yield feeds, dataclasses.replace(self._storage.context, dims=dims)
 
     @contextmanager
-    def _changing(self, doing: str) -> Iterator[None]:
+    def _changing(self, doing: str, advice: failures.Advice | None = None) -> Iterator[None]:
         communicates = bool(self._world) and (
             self._communicator.runs is not None or bool(self._body.axes)
         )
@@ -352,7 +336,7 @@ class Executor:
         with self._running():
             failures.check_not_nested(scope)
             self._join_window()
-            with failures.changing(doing, storage, scope, communicates=communicates):
+            with failures.changing(doing, storage, scope, advice, communicates=communicates):
                 yield
 
     def _drawing(self) -> AbstractContextManager[None]:
@@ -375,7 +359,7 @@ class Executor:
         dims: Mapping[str, int],
     ) -> dict[str, Tensor]:
         body, scope, world = self._body, self._scope, self._world
-        schedule = self._schedule(blocks, tuple(sorted({self._outputs[name] for name in fetch})))
+        schedule = self._schedule(blocks, self._fetches.in_graph(fetch))
         self._communicator.check_alive()
         self._refresh()
         captures = self._backend.captures(schedule)
@@ -404,38 +388,4 @@ class Executor:
         return results
 
     def _fetched(self, source: str, results: Mapping[str, Tensor]) -> Tensor:
-        if source not in self._outputs:
-            return self._storage.read(source)
-        value = results[self._outputs[source]]
-        parameter, _, suffix = source.rpartition("@")
-        return self._storage.whole_gradient(parameter, value) if suffix == "GRAD" else value
-
-    def _source(self, name: str) -> str:
-        """The output or the report that a fetch names."""
-        variables = self._body.variables
-        reports = (n for n, variable in variables.items() if variable.kind is Kind.REPORT)
-        if name in self._outputs or (name in variables and variables[name].kind is Kind.REPORT):
-            return name
-        parameter, _, suffix = name.rpartition("@")
-        parameter = self._scope._aliases.get(parameter, parameter)
-        if suffix == "GRAD" and f"{parameter}@GRAD" in self._outputs:
-            return f"{parameter}@GRAD"
-        if suffix == "GRAD" and self._body.input_type(parameter):
-            raise StepgraphError(
-                f"{parameter!r} has no gradient in this program.",
-                "apply Backward, with a feed named in its inputs=; "
-                "frozen and unused parameters get none",
-            )
-        fix = (
-            f"read exe.scope[{name!r}]"
-            if name in variables
-            else suggest(name, [*self._outputs, *reports, *self._body.modules])
-        )
-        raise StepgraphError(f"{name!r} cannot be fetched.", fix)
-
-
-def _listed_names(fetch: Any) -> list[str]:
-    names = list(fetch) if isinstance(fetch, Iterable) and not isinstance(fetch, str) else [fetch]
-    if odd := [type(name).__name__ for name in names if not isinstance(name, str)]:
-        raise StepgraphError(f"fetch takes names, and got a {odd[0]}.", 'pass a list, as ["loss"]')
-    return names
+        return self._fetches.value(source, results)

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import torch
 
 from stepgraph._ir.errors import StepgraphError
-from stepgraph._lowering.memory.budget import OverBudget
+from stepgraph._lowering.memory.budget import OutOfMemory
 
 from . import signals
 from .scope import Scope
@@ -28,8 +28,7 @@ _RECOVER = (
 )
 
 
-class OutOfMemory(StepgraphError, torch.OutOfMemoryError):
-    """The state is usable. It is torch's error too, so code that retries on that one works."""
+Advice = Callable[[], str]  # what to do about a full GPU; it may take seconds to work out
 
 
 class WrongDtype(StepgraphError, RuntimeError):
@@ -50,52 +49,34 @@ def check_usable(scope: Scope) -> None:
 
 
 @contextmanager
-def reading(doing: str) -> Iterator[None]:
+def reading(doing: str, advice: Advice | None = None) -> Iterator[None]:
     """Around a call that changes no state."""
     try:
         yield
     except Exception as error:
-        if (shortage := shortage_behind(error)) is None:
+        if (lack := _with_remedy(error, _MAKE_ROOM, advice)) is None:
             raise
-        cause = f"{doing} ran out of memory. The state is as it was. {shortage}"
-        raise OutOfMemory(cause, _MAKE_ROOM) from error
+        raise _told(doing, lack, Progress.UNTOUCHED, communicates=False) from error
 
 
 @contextmanager
-def changing(doing: str, storage: Storage, scope: Scope, *, communicates: bool) -> Iterator[None]:
+def changing(
+    doing: str, storage: Storage, scope: Scope, advice: Advice | None, *, communicates: bool
+) -> Iterator[None]:
     """Around a call that writes the state. If it leaves that half written, the scope is marked."""
     guard = storage.guard
     with signals.deferred(can_stop=lambda: guard.progress is Progress.UNTOUCHED):
         try:
             yield
         except BaseException as error:
-            shortage = shortage_behind(error)
-            if guard.progress is Progress.TORN or (communicates and shortage):
+            lacks = isinstance(error, OutOfMemory) or shortage_behind(error)
+            if guard.progress is Progress.TORN or (communicates and lacks):
                 scope._spoiled.update(name for name in storage.variables if name in scope)
-            if isinstance(error, OverBudget) and not communicates:
-                fix = "feed smaller batches and merge their gradients, or raise the budget"
-                raise OutOfMemory(f"{error} The state is as it was.", fix) from error
-            if shortage is not None:
-                raise _lack_of_memory(doing, shortage, guard.progress, communicates) from error
-            raise
+            if (lack := _with_remedy(error, _NEED_LESS, advice)) is None:
+                raise
+            raise _told(doing, lack, guard.progress, communicates=communicates) from error
         finally:
             guard.progress = Progress.UNTOUCHED
-
-
-@contextmanager
-def advising(advice: Callable[[], str]) -> Iterator[None]:
-    """Around `reading` or `changing`. If a GPU's memory has run out, `advice` says what to do."""
-    try:
-        yield
-    except StepgraphError as error:
-        vague = next((fix for fix in (_NEED_LESS, _MAKE_ROOM) if error.fix.endswith(fix)), None)
-        if vague and any(
-            isinstance(link, torch.OutOfMemoryError) for link in _causes(error.__cause__)
-        ):
-            with suppress(Exception):  # the shortage matters more than why it cannot be estimated
-                error.fix = error.fix.removesuffix(vague) + advice()
-                error.args = error.cause, error.fix
-        raise
 
 
 @contextmanager
@@ -119,18 +100,30 @@ def _is_of_dtypes(error: BaseException) -> bool:
     return from_aten and bool(_OF_DTYPES.search(str(error)))
 
 
-def _lack_of_memory(doing: str, shortage: str, progress: Progress, communicates: bool) -> Exception:
+def _with_remedy(error: BaseException, fix: str, advice: Advice | None) -> OutOfMemory | None:
+    """Any lack of memory as our error. An allocator's gets `fix`, or on a GPU the `advice`."""
+    if isinstance(error, OutOfMemory):
+        return error
+    if (shortage := shortage_behind(error)) is None:
+        return None
+    if advice and any(isinstance(link, torch.OutOfMemoryError) for link in _causes(error)):
+        with suppress(Exception):  # the shortage matters more than why it cannot be estimated
+            fix = advice()
+    return OutOfMemory(shortage, fix)
+
+
+def _told(doing: str, lack: OutOfMemory, progress: Progress, *, communicates: bool) -> Exception:
     failed = f"{doing} ran out of memory"
     if communicates:  # a second try would pair its collectives with the wrong ones of its peers
         cause = f"{failed}. This rank is now out of step with the others: the state is not usable."
-        return StepgraphError(f"{cause} {shortage}", f"restart from a checkpoint, and {_NEED_LESS}")
+        return StepgraphError(f"{cause} {lack.cause}", f"restart from a checkpoint, and {lack.fix}")
     if progress is Progress.TORN:
         cause = f"{failed} when it may have begun to write, so the state is not usable."
-        return StepgraphError(f"{cause} {shortage}", _RECOVER)
+        return StepgraphError(f"{cause} {lack.cause}", _RECOVER)
     if progress is Progress.DONE:
         cause = f"{failed} for its results. The run itself has taken effect."
-        return OutOfMemory(f"{cause} {shortage}", "fetch less")
-    return OutOfMemory(f"{failed}. The state is as it was. {shortage}", _NEED_LESS)
+        return OutOfMemory(f"{cause} {lack.cause}", "fetch less")
+    return OutOfMemory(f"{failed}. The state is as it was. {lack.cause}", lack.fix)
 
 
 def shortage_behind(error: BaseException) -> str | None:
@@ -148,6 +141,8 @@ def shortage_behind(error: BaseException) -> str | None:
 
 
 def _is_shortage(error: BaseException) -> bool:
+    if isinstance(error, OutOfMemory):
+        return False
     worded = isinstance(error, RuntimeError) and any(words in str(error) for words in _SYMPTOMS)
     return worded or isinstance(error, torch.OutOfMemoryError | MemoryError)
 

@@ -13,12 +13,27 @@ from stepgraph._ir.body import Body, Budget
 from stepgraph._lowering.values import byte_text
 from stepgraph._rewrite.program import Program
 
+from .feeds import checked_feeds
 from .memory import estimate_memory
 
 _USABLE = 0.95  # of the room; the allocator's blocks leave gaps
 
 
-def advice(body: Body, feed: Mapping[str, Any] | None, ranks: int, room: int | None) -> str:
+class Adviser:
+    """Remembers its advice, which takes seconds, since a caller may try one size many times."""
+
+    def __init__(self, body: Body, device: torch.device) -> None:
+        self._body, self._device = body, device
+        self._given: dict[str, str] = {}
+
+    def advise(self, feed: Mapping[str, Any] | None, ranks: int, own_bytes: int) -> str:
+        key = repr(feed and checked_feeds(self._body, feed)[1])
+        if key not in self._given:
+            self._given[key] = _advice(self._body, feed, ranks, room_on(self._device, own_bytes))
+        return self._given[key]
+
+
+def _advice(body: Body, feed: Mapping[str, Any] | None, ranks: int, room: int | None) -> str:
     """`room` is what the executor could have of its GPU, if that is known."""
     estimate = estimate_memory(Program(body), feed, ranks=ranks)
     limit = int(_USABLE * room) if room else 0

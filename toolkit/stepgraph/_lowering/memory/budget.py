@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from stepgraph._compat.inductor import is_generated
+from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.nodes import Role, info, is_item, operand
 from stepgraph._ir.sizes import Size
 from stepgraph._lowering.graph import LoweredGraph
@@ -32,8 +33,8 @@ _ATTEMPTS, _MOST_DOUBLINGS = 4, 8
 _MARGIN = 0.005  # a measured peak lies a little above the estimate
 
 
-class OverBudget(torch.OutOfMemoryError):
-    """No plan fits these sizes into the budget."""
+class OutOfMemory(StepgraphError, torch.OutOfMemoryError):
+    """The state is usable. It is torch's error too, so code that retries on that one works."""
 
 
 @lowered_pass
@@ -80,9 +81,10 @@ def check_budget(graph: LoweredGraph) -> None:
         return
     if (least := int(profile_of(graph).max())) > budget.nbytes:
         sizes = ", ".join(f"{name} = {size}" for name, size in graph.context.dims.items())
-        raise OverBudget(
+        raise OutOfMemory(
             f"FitMemory allows {byte_text(budget.nbytes)}, but the least that a step can take "
-            f"is {byte_text(least)}{sizes and f' with {sizes}'}."
+            f"is {byte_text(least)}{sizes and f' with {sizes}'}.",
+            "feed smaller batches and merge their gradients, or raise the budget",
         )
 
 

@@ -9,12 +9,12 @@ Triton's kernels serve every GPU. On Hopper, those of csrc/experts take over the
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from stepgraph._ir.context import Context
 from stepgraph._ops.kernels import HOPPER_KERNEL, TRITON_KERNEL, dense, room
 
 from . import Adapters, Middle, expert_linear, expert_mlp, grouped_matmul, hopper
@@ -102,8 +102,8 @@ class _Linear(torch.autograd.Function):
         return dx, dweights, groups.sums(dy) if needs[2] else None, None, None, None
 
 
+@expert_mlp.implementation(TRITON_KERNEL)
 def _expert_mlp(
-    on_hopper: bool,
     x: Tensor,
     choices: Tensor,
     scores: Tensor,
@@ -118,6 +118,7 @@ def _expert_mlp(
     shift: float,
     adapters: Adapters,
     mask: Tensor | None,
+    on_hopper: bool = False,
 ) -> Any:
     middle = Middle(activation, gate, sharpness, limit, shift)
     operands = x, scores.float(), up, up_bias, down, *adapters
@@ -128,10 +129,9 @@ def _expert_mlp(
     return torch.addmm(y, scores.unsqueeze(2).where(chosen, 0).sum(1).to(y.dtype), down_bias)
 
 
-expert_mlp.implementation(TRITON_KERNEL)(partial(_expert_mlp, False))
-expert_mlp.implementation(HOPPER_KERNEL, unsupported=hopper.unsupported, priority=1)(
-    partial(_expert_mlp, True)
-)
+@expert_mlp.implementation(HOPPER_KERNEL, unsupported=hopper.unsupported, priority=1)
+def _expert_mlp_on_hopper(context: Context, **arguments: Any) -> Any:
+    return _expert_mlp(**arguments, on_hopper=True)
 
 
 class _Mlp(torch.autograd.Function):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Mapping
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from stepgraph._ir.body import Body
+from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError, suggest
 from stepgraph._lowering.gathers import with_whole_members
 from stepgraph._lowering.schedule import Schedule
@@ -19,6 +21,7 @@ from stepgraph._runtime.storage import Storage
 NAMES = ("auto", "reference", "lowered", "compiled", "onnxruntime")
 # A digest of the run of each rank that shares its collectives; None if one will not capture it.
 Peers = tuple[int, ...] | None
+Prepared = Callable[[Mapping[str, Tensor], Context], dict[str, Tensor]]
 
 
 class Backend(Protocol):
@@ -38,12 +41,15 @@ class Backend(Protocol):
         """Run it on the storage's state, and return fetches that belong to the caller."""
 
 
-class ReferenceBackend(Backend):
-    name = "reference"
+class InterpretingBackend(Backend):
+    """Prepares a function of the inputs for each kind of run, the first time that it comes."""
 
-    def __init__(self, storage: Storage, interpreter: type[Interpreter] = Interpreter) -> None:
-        self._storage, self._interpreter = storage, interpreter
-        self._prepared: dict[Schedule, tuple[Interpreter, list[str]]] = {}
+    assigns_early = False  # whether state may be written before the last op has run
+    for_all_sizes = False  # whether one function serves a schedule at any size
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._prepared: dict[Hashable, Prepared] = {}
 
     def run(
         self,
@@ -52,13 +58,37 @@ class ReferenceBackend(Backend):
         dims: Mapping[str, int],
         peers: Peers = (),
     ) -> dict[str, Tensor]:
-        if schedule not in self._prepared:
-            self._prepared[schedule] = self._interpreter(schedule), schedule.input_names
-        interpreter, names = self._prepared[schedule]
-        state = with_whole_members(self._storage.tensors, names, self._storage.context)
-        inputs = {name: feeds[name] if name in feeds else state[name] for name in names}
-        with self._storage.guard.running(schedule):
-            return interpreter.run(inputs, dataclasses.replace(self._storage.context, dims=dims))
+        state, context = self.state(schedule), dataclasses.replace(self._storage.context, dims=dims)
+        key = schedule if self.for_all_sizes else (schedule, *sorted(dims.items()))
+        if key not in self._prepared:
+            self._prepared[key] = self.prepare(schedule, state, context)
+        with self._storage.guard.running(schedule, assigns_early=self.assigns_early):
+            return self._prepared[key]({**state, **feeds}, context)
+
+    def state(self, schedule: Schedule) -> Mapping[str, Tensor]:
+        """The state, with the sharded weights that the run reads gathered."""
+        return with_whole_members(
+            self._storage.tensors, schedule.input_names, self._storage.context
+        )
+
+    @abstractmethod
+    def prepare(
+        self, schedule: Schedule, state: Mapping[str, Tensor], context: Context
+    ) -> Prepared: ...
+
+
+class ReferenceBackend(InterpretingBackend):
+    name = "reference"
+    for_all_sizes = True
+
+    def __init__(self, storage: Storage, interpreter: type[Interpreter] = Interpreter) -> None:
+        super().__init__(storage)
+        self._interpreter = interpreter
+
+    def prepare(
+        self, schedule: Schedule, state: Mapping[str, Tensor], context: Context
+    ) -> Prepared:
+        return self._interpreter(schedule).run
 
 
 def check_backend(name: str) -> None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 
 from torch import Tensor
 
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
+from stepgraph._lowering.graph import LoweredGraph
 from stepgraph._lowering.interpreter import GraphInterpreter
 from stepgraph._lowering.memory.budget import check_budget
 from stepgraph._lowering.pipeline import expand, run_passes
@@ -16,33 +16,27 @@ from stepgraph._lowering.registry import skipped_passes
 from stepgraph._lowering.schedule import Schedule
 from stepgraph._runtime.storage import Storage
 
-from . import Backend, Peers
+from . import InterpretingBackend, Prepared
 
 
-class LoweredBackend(Backend):
+class LoweredBackend(InterpretingBackend):
     name = "lowered"
+    assigns_early = True
 
     def __init__(self, body: Body, storage: Storage) -> None:
-        self._body, self._storage = body, storage
-        self._prepared: dict[Hashable, GraphInterpreter] = {}
+        super().__init__(storage)
+        self._body = body
 
-    def run(
-        self,
-        schedule: Schedule,
-        feeds: Mapping[str, Tensor],
-        dims: Mapping[str, int],
-        peers: Peers = (),
-    ) -> dict[str, Tensor]:
-        storage, key = self._storage, (schedule, *sorted(dims.items()))
-        context = dataclasses.replace(storage.context, dims=dims)
-        if key not in self._prepared:
-            self._prepared[key] = self.prepare(schedule, context)
-        with storage.guard.running(schedule, assigns_early=True):
-            results = self._prepared[key].run({**storage.tensors, **feeds}, context)
-        return dict(zip(schedule.fetches, results, strict=True))
+    def state(self, schedule: Schedule) -> Mapping[str, Tensor]:
+        return self._storage.tensors  # a lowered graph gathers its weights itself
 
-    def prepare(self, schedule: Schedule, context: Context) -> GraphInterpreter:
-        lowered = expand(self._body, schedule, self._storage.tensors, context)
-        context.kernels.update(lowered.context.kernels)
+    def prepare(
+        self, schedule: Schedule, state: Mapping[str, Tensor], context: Context
+    ) -> Prepared:
+        run = self.interpreter(expand(self._body, schedule, state, context)).run
+        return lambda *given: dict(zip(schedule.fetches, run(*given), strict=True))
+
+    def interpreter(self, lowered: LoweredGraph) -> GraphInterpreter:
+        self._storage.context.kernels.update(lowered.context.kernels)
         check_budget(run_passes(lowered, skipped_passes()))
         return GraphInterpreter(lowered.graph)

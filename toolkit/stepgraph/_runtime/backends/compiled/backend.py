@@ -14,7 +14,6 @@ from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError, listing
 from stepgraph._ir.sizes import evaluate
-from stepgraph._lowering.memory.budget import OverBudget
 from stepgraph._lowering.passes.checks import PASSED
 from stepgraph._lowering.schedule import Schedule
 from stepgraph._runtime.backends import Backend, Peers
@@ -40,7 +39,6 @@ class CompiledBackend(Backend):
         self._body, self._storage, self._generalize = body, storage, generalize
         self.lowered: dict[Schedule, list[Executable]] = {}
         self._first_dims: Mapping[str, int] = {}
-        self._compiled_at: dict[Schedule, Mapping[str, int]] = {}  # the sizes, the latest time
         self._varying: set[str] = set()
         self._limits = body.size_limits()
         self._uncapturable: set[Schedule] = set()
@@ -70,8 +68,7 @@ class CompiledBackend(Backend):
             # Graphs keep their memory between replays, so a new shape may not fit beside them.
             alone = self._storage.context.mesh.world_size == 1
             untouched = self._storage.guard.progress is Progress.UNTOUCHED
-            is_crowded = not isinstance(error, OverBudget) and shortage_behind(error)
-            if not (alone and untouched and is_crowded and drop_all_graphs()):
+            if not (alone and untouched and shortage_behind(error) and drop_all_graphs()):
                 raise
         message = "The GPU's memory ran out, so the CUDA graphs were dropped, to be captured again."
         warnings.warn(message, RuntimeWarning, stacklevel=4)
@@ -111,7 +108,7 @@ class CompiledBackend(Backend):
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _code_for(self, schedule: Schedule, context: Context) -> Executable:
-        dims, known = context.dims, self.lowered.setdefault(schedule, [])
+        dims, known = context.dims, self.lowered.get(schedule, [])
         if found := next((code for code in known if fits(code.assumptions, dims)), None):
             return found
         self._first_dims = self._first_dims or dims
@@ -125,22 +122,25 @@ class CompiledBackend(Backend):
         if cause := self._why_again(schedule, dims):
             varying = f" The new code takes {listing(symbols)} as variable." if symbols else ""
             _log.warning("stepgraph compiles the step again, because %s.%s", cause, varying)
-        known.append(executable_for(self._body, schedule, self._storage.tensors, symbols, context))
-        self._compiled_at[schedule] = dims
-        context.kernels.update(known[-1].kernels)
-        if self.graphs and known[-1].uncapturable_reason and schedule not in self._uncapturable:
-            self._give_up_graphs(schedule, known[-1].uncapturable_reason)
-        return known[-1]
+        code = executable_for(self._body, schedule, self._storage.tensors, symbols, context)
+        code.first_dims = dims
+        self.lowered[schedule] = [*known, code]
+        context.kernels.update(code.kernels)
+        if self.graphs and code.uncapturable_reason and schedule not in self._uncapturable:
+            self._give_up_graphs(schedule, code.uncapturable_reason)
+        return code
 
     def _why_again(self, schedule: Schedule, dims: Mapping[str, int]) -> str:
         """Empty for the first code of a step, of an update, and of both."""
-        if (before := self._compiled_at.get(schedule)) is not None:
-            unmet = (a for a in self.lowered[schedule][-1].assumptions if not a.evaluate(dims))
+        if schedule in self.lowered:
+            latest = self.lowered[schedule][-1]
+            unmet = (a for a in latest.assumptions if not a.evaluate(dims))
+            before = latest.first_dims
             changed = [
                 f"{n} is {dims[n]} and was {size}" for n, size in before.items() if dims[n] != size
             ]
             return f"{listing(changed)}, and its code holds only where {next(unmet)}"
-        for other in reversed(self._compiled_at):
+        for other in reversed(self.lowered):
             if other.blocks is schedule.blocks:
                 new, old = (listing(sorted(s.fetches.keys() - {PASSED})) for s in (schedule, other))
                 return f"this run fetches {new}, and an earlier one fetched {old}"

@@ -6,7 +6,6 @@ import logging
 import pickle
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -79,7 +78,6 @@ def _is_all_our_code(schedule: Schedule) -> bool:
     targets = {node.target for node in schedule.nodes}
     ops = [target for target in targets if isinstance(target, Op)]
     code: list[Any] = [*LOWERED_PASSES.values(), *(each.definition for each in ops)]
-    functions = (found.function for each in ops for found in each.implementations)
-    code += [each.func if isinstance(each, partial) else each for each in functions]
+    code += [found.function for each in ops for found in each.implementations]
     ours = (getattr(each, "__module__", "").startswith("stepgraph.") for each in code)
     return all(ours) and not any(map(is_foreign, targets))

@@ -71,6 +71,8 @@ def _with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
 
 
 class Executable(GraphInterpreter):
+    first_dims: Mapping[str, int]  # of the run for which this process compiled or loaded it
+
     def __init__(
         self,
         graph: Graph,
