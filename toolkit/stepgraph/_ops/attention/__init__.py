@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -34,6 +35,7 @@ def fused_attention(
     fill_replaces: str = "",
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    rows: Sequence[Tensor] | None = None,
 ) -> Tensor:
     """`scaled_dot_product_attention` of `[batch, heads, positions, width]`, and more.
 
@@ -51,6 +53,11 @@ def fused_attention(
     stands in the place of what `fill_replaces` names: "product", "bias" or "both". `sinks` holds
     for each head the score of one more key, whose value is zero. A bias whose batch divides that
     of the heads is repeated along it.
+
+    `rows` only saves work where tiles cannot be skipped. A batch of one, with ranges and with no
+    bias or fill, may hold the tokens of several rows that do not see each other. For the queries
+    and for the keys, `[rows, length]` then gives each token's position, in order, or -1. A query in
+    no row sees nothing, and a key in none is not seen.
     """
     return attend(Call.of(**locals()))
 
@@ -72,6 +79,7 @@ def packed_attention(
     fill_replaces: str = "",
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    rows: Sequence[Tensor] | None = None,
 ) -> Tensor:
     """fused_attention of `[batch, positions, columns]` that hold query, key and value in a row.
 

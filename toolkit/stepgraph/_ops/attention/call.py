@@ -36,6 +36,7 @@ class Call:
     fill_replaces: str
     softcap: float | None
     sinks: Tensor | None
+    rows: Sequence[Tensor] | None = None
     included_bias: Tensor | None = None
 
     @staticmethod
@@ -95,6 +96,11 @@ class Call:
                 labels.dim() == 5 and labels.shape[:2].numel() > 0,
                 _broadcasts(labels.shape[2:4], scores[:2]) and labels.shape[-1] == scores[-1],
                 ranges.shape == (*labels.shape[:2], 2, *labels.shape[2:4], scores[-2]),
+            ]
+        if self.rows is not None:
+            fits += [
+                [(x.dim(), x.dtype) for x in self.rows] == [(2, torch.int64)] * 2,
+                scores[0] == 1 and ranges is not None and self.bias is None and self.fill is None,
             ]
         if not all(fits):
             raise ValueError("its operands do not fit together")

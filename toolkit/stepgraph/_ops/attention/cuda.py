@@ -25,6 +25,7 @@ from stepgraph._ops.kernels import (
 from . import fused_attention, hopper, packed_attention
 from .call import DROPOUT_LEVELS, MOST_MASK_TERMS, Call, unsupported_heads
 from .launch import Gradients, Operands, Settings
+from .rows import by_rows, fills_rows
 from .tiles import TILE, map_of, tile_count
 
 _SHARED_MEMORY_FOR_WIDE_HEADS = 160 << 10
@@ -79,6 +80,8 @@ for _op in (fused_attention, packed_attention):
 
 
 def _attend(call: Call, on_hopper: bool) -> Tensor:
+    if fills_rows(call):  # rows begin at a tile's edge, and short ones have a kernel of their own
+        return by_rows(call, lambda rows: _attend(rows, on_hopper))
     sources, sinks = call.sources, call.sinks
     bias = call.bias if on_hopper else call.repeated_bias()
     if len(sources) == 1:

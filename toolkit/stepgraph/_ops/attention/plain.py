@@ -13,9 +13,12 @@ from torch import Tensor
 from stepgraph._ir.types import at_least_fp32
 
 from .call import Call
+from .rows import by_rows
 
 
 def attend(call: Call) -> Tensor:
+    if call.rows:
+        return by_rows(call, attend)
     if call.included_bias is not None:
         packed = _Including.apply(call.sources[0], call.included_bias)
         call = dataclasses.replace(call, sources=[packed])

@@ -68,3 +68,15 @@ def _tiles_that_are_not_full(dtype: torch.dtype, large: bool) -> Iterator[Sample
 def _with_a_structure(dtype: torch.dtype) -> Iterator[Sample]:
     x, mask = randn(dtype, 2, 70, 4 * 32), _window_with_padding(70)
     yield Sample(x, torch.zeros_like(x[0, 0]), 2, 1, None, 0.0, False, None, **mask)
+
+
+@samples(packed_attention, served_by=HOPPER_KERNEL, dtypes=[torch.bfloat16])
+def _rows_in_one(dtype: torch.dtype) -> Iterator[Sample]:
+    """With padding left out and positions to spare, and with every token in its place."""
+    for lengths, spare in ((70, 3, 41), 6), ((70, 70), 0):
+        present = torch.arange(70) < torch.tensor(lengths)[:, None]
+        slots = (present.flatten().cumsum(0) - 1).view_as(present).where(present, -1)
+        row = torch.cat([present.nonzero()[:, 0], torch.full((spare,), -1)]).view(1, 1, 1, 1, -1)
+        mask = {"ranges": torch.stack([row.clamp_min(0), row], 2), "labels": row}
+        x = randn(dtype, 1, row.numel(), 4 * 32)
+        yield Sample(x, None, 2, 1, None, 0.0, True, None, **mask, rows=[slots, slots])

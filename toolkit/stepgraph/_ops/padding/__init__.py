@@ -26,19 +26,26 @@ def token_slots(live: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
     """The token in each of `capacity` slots, and the slot of each token, or -1 if it has none.
 
     The `live` tokens get slots, and the first of the others fill the rest, so that every slot holds
-    real values. Tokens keep their order.
+    real values. Tokens keep their order. Slots beyond the last token are empty, and have -1.
     """
     kept = live | ((~live).cumsum(0) <= capacity - live.sum())
     counts = kept.cumsum(0)
     slots = torch.where(kept & (counts <= capacity), counts - 1, -1)
-    numbers = torch.arange(live.shape[0], device=live.device)
-    return numbers.new_zeros(capacity + 1).scatter(0, slots + 1, numbers)[1:].clone(), slots
+    return tokens_in(slots, capacity), slots
+
+
+def tokens_in(slots: Tensor, capacity: int) -> Tensor:
+    numbers = torch.arange(slots.shape[0], device=slots.device)
+    return numbers.new_full((capacity + 1,), -1).scatter(0, slots + 1, numbers)[1:].clone()
 
 
 @op()
 def pack_tokens(x: Tensor, dims: Sequence[int], tokens: Tensor, slots: Tensor) -> Tensor:
-    """The tokens that have slots. `tokens` and `slots` come from `token_slots`."""
-    return _moved(x, dims, [*[1] * (len(dims) - 1), tokens.shape[0]], tokens, slots, zeros=False)
+    """The tokens that have slots. `tokens` and `slots` come from `token_slots`.
+
+    An empty slot gets the first token's values, detached.
+    """
+    return moved(x, dims, [*[1] * (len(dims) - 1), tokens.shape[0]], tokens, slots, zeros=False)
 
 
 @op()
@@ -50,7 +57,7 @@ def unpack_tokens(
     Tokens without a slot get `zeros`, or else the first slot's values, detached. Those stay finite
     in whatever the model goes on to do, as zeros might not in a logarithm or a division.
     """
-    return _moved(x, dims, sizes, slots, tokens, zeros=zeros)
+    return moved(x, dims, sizes, slots, tokens, zeros=zeros)
 
 
 @op(sharding="x: ... -> ...")
@@ -59,9 +66,10 @@ def every_token(x: Tensor) -> Tensor:
     return x.view_as(x)
 
 
-def _moved(
+def moved(
     x: Tensor, dims: Sequence[int], sizes: Sequence[int], source: Tensor, back: Tensor, zeros: bool
 ) -> Tensor:
+    """Token i of the result is token `source[i]` of x. `back` is the inverse."""
     front = list(range(len(dims)))
     rows = x.movedim(list(dims), front).flatten(0, front[-1])
     counts = source.shape[0], back.shape[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from stepgraph._ops.samples import Sample, randn, samples
@@ -19,13 +20,13 @@ _PRESENT = [[0, 0, 1, 1, 1], [1, 0, 1, 1, 0]]
 def _slots_by_sorting(live: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
     tokens = (~live).long().argsort(stable=True)[:capacity].sort().values
     slots = torch.full_like(live, -1, dtype=torch.int64)
-    slots[tokens] = torch.arange(capacity, device=live.device)
-    return tokens, slots
+    slots[tokens] = torch.arange(len(tokens), device=live.device)
+    return F.pad(tokens, (0, capacity - len(tokens)), value=-1), slots
 
 
 @samples(token_slots, reference=_slots_by_sorting, dtypes=[torch.float32])
 def _capacities() -> Iterator[Sample]:
-    for capacity in (3, 4, 6):
+    for capacity in (3, 4, 6, 8):
         yield Sample(torch.tensor([0, 0, 1, 1, 0, 1]).bool(), capacity)
 
 
