@@ -55,6 +55,7 @@ def test_which_ops_are_generated():
 def test_every_option_and_patch_has_its_target():
     """Patching what does not exist raises."""
     options = inductor.options(fp16=True) | inductor_faults.correcting_options()
+    options |= inductor.tuning(False)
     with torch._inductor.config.patch(options), inductor_faults.keeping_write_order():
         inductor.start_workers(torch.device("cpu"))
     workers = torch._inductor.async_compile.AsyncCompile

@@ -1,6 +1,7 @@
 """A block that repeats is compiled once."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
+from stepgraph._compat import inductor
 from stepgraph._ir.nodes import is_item, operand
+from stepgraph._ir.op import op_name
 from stepgraph._lowering.passes import repeats
 from stepgraph._ops.kernels import imagining_a_gpu
 from stepgraph._runtime.backends.compiled.backend import CompiledBackend
@@ -82,6 +85,49 @@ def test_shared_code_serves_varying_sizes(deep):
         for feed in map(batch, (6, 7, 3)):
             torch.testing.assert_close(exe.run(feed), reference.run(feed))
     assert [len(codes) for codes in exe._backend.lowered.values()] == [2]
+
+
+@pytest.fixture
+def tied(monkeypatch):
+    """The embedding's rows are added in place to the head's gradient, a whole backward later."""
+    monkeypatch.setattr("stepgraph._ops.optim.table_gradients.FEWEST_ELEMENTS", 0)
+
+    def loss(model, ids):
+        x = model[0](ids)
+        for layer in model[1:]:
+            x = x + layer(x).sin()
+        return nn.functional.cross_entropy(nn.functional.linear(x, model[0].weight), ids)
+
+    model = nn.ModuleList([nn.Embedding(8, 8), *(nn.Linear(8, 8, bias=False) for _ in range(6))])
+    forward = sg.export(model, feed := {"ids": torch.arange(12) % 5}, fn=loss, check=False)
+    passes = P.Amp("bf16"), P.Backward(), P.Sgd(0.1), P.FuseOptimizer()
+    return forward.apply(*passes), feed
+
+
+def test_a_write_in_place_does_not_keep_the_blocks_before_it_together(tied):
+    lowered = sg.lower(tied[0], device="cpu")
+    assert "KeepTableGradientsHalf" in notes(lowered)
+    ops = [[op_name(node.target) for node in run] for run in lowered._graph.segments()]
+    assert max(each.count("cos") for each in ops) <= 2
+
+
+@pytest.mark.slow
+def test_inductor_writes_into_what_an_earlier_segment_has_made(tied, device):
+    program, feed = tied
+    changes = []
+    for backend in "reference", "compiled":
+        exe = sg.Executor(program, device=device, backend=backend)
+        before = exe.scope["0.weight"]
+        exe.run(feed)
+        changes.append(exe.scope["0.weight"] - before)
+    assert (changes[1] - changes[0]).norm() < 0.03 * changes[0].norm()
+
+
+def test_only_segments_that_write_much_are_tuned(deep):
+    with without_inductor(), mock.patch.object(inductor, "tuning", return_value={}) as tuning:
+        sg.Executor(deep, device="cpu", backend="compiled").run(batch())
+    wanted = [call.args[0] for call in tuning.call_args_list]
+    assert all(wanted[:2]) and not wanted[-1]  # the last only assigns the count of updates
 
 
 @pytest.mark.gpu

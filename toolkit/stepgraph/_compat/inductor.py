@@ -42,6 +42,11 @@ def options(*, fp16: bool, in_order: bool = False) -> dict[str, Any]:
     }
 
 
+def tuning(wanted: bool) -> dict[str, Any]:
+    """Options by which elementwise kernels try several block sizes as they compile, or take one."""
+    return {"triton.autotune_pointwise": wanted, "triton.autotune_at_compile_time": wanted}
+
+
 @functools.cache
 def is_generated(op: Any) -> bool:
     """Whether Inductor writes the op's code, and so can fuse it, rather than call a kernel."""

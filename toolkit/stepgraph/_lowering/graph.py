@@ -6,7 +6,7 @@ import copy
 import itertools
 import operator
 import typing
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from stepgraph._ir.context import Context
 from stepgraph._ir.nodes import Info, info, is_item, items, operand
 
 from .fakes import Fakes
-from .values import is_barrier, is_tensor, strided_type, written_by
+from .values import base, is_barrier, is_tensor, strided_type, written_by
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +80,10 @@ class LoweredGraph:
     def nbytes(self, node: Node) -> int:
         """At the sizes that the graph was lowered for; 0 for what is not a tensor."""
         return strided_type(node).nbytes(self.context.dims) if is_tensor(node) else 0
+
+    def written_bytes(self, nodes: Iterable[Node]) -> int:
+        """Of the new tensors among their values."""
+        return sum(self.nbytes(n) for n in nodes if n.op == "call_function" and base(n) is n)
 
     def segments(self) -> Iterator[list[Node]]:
         """The runs of calls between barriers, each of which is compiled as a whole."""

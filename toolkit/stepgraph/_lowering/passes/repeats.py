@@ -128,7 +128,8 @@ def _cut_costs(graph: LoweredGraph, ops: Sequence[Node]) -> NDArray[np.float64]:
                 continue
             # An op on lists takes in their elementwise makers, and so saves a launch for each.
             is_gathered = node.target is aten._foreach_copy_.default and is_elementwise(maker)
-            if value in written or is_gathered or not is_tensor(value):
+            is_tied = value in written and not _is_writable_elsewhere(value, node)
+            if is_tied or is_gathered or not is_tensor(value):
                 forbidden[position[maker] + 1 : index + 1] = True
             elif _could_fuse(maker, node):
                 last_fused[value] = index
@@ -141,6 +142,12 @@ def _cut_costs(graph: LoweredGraph, ops: Sequence[Node]) -> NDArray[np.float64]:
         if first := next((node for node in run if node in position), None):
             costs[position[first]] = 0
     return costs
+
+
+def _is_writable_elsewhere(value: Node, writer: Node) -> bool:
+    """Generated code may give two of its results one memory, and Inductor copies an input that
+    is written through a view."""
+    return not is_generated(producer(value).target) and value in writer.all_input_nodes
 
 
 def _could_fuse(maker: Node, reader: Node) -> bool:

@@ -64,7 +64,8 @@ def _tied(graph: LoweredGraph, table: Node) -> bool:
     fits = strided_type(rows).shape == (*strided_type(tokens).shape, strided_type(half).shape[1])
     dtypes = strided_type(half).dtype, strided_type(tokens).dtype
     if is_own and fits and dtypes == (torch.bfloat16, torch.int64):
-        _add_rows(graph, table, half, tokens, rows)
+        is_same = strided_type(base(half)) == strided_type(half)  # as after two transpositions
+        _add_rows(graph, table, base(half) if is_same else half, tokens, rows)
     return not table.users
 
 

@@ -29,6 +29,8 @@ from stepgraph._lowering.values import boundary, stretch, strided_type
 from .capture import uncapturable_reason
 
 _ALIGNMENT = 16  # bytes; Inductor copies an input that lacks it, if its example had it
+# Tuning compiles each kernel two to six times, so a segment must write this share of a run's bytes.
+_TUNED_SHARE = 0.02
 
 
 class NotStorable(Exception):
@@ -121,9 +123,12 @@ def compile_lowered(
         if segment.is_compiled:
             kinds.setdefault(segment.key, []).append(segment)
     compiled: dict[Node, tuple[Segment, Code]] = {}  # by the last of the segment's nodes
+    least_tuned = _TUNED_SHARE * lowered.written_bytes(lowered.nodes)
     for done, alike in enumerate(kinds.values()):
         update(description="compiling segments", completed=done, total=len(kinds))
-        code = _compiled(alike, lowered.fakes, settings)
+        generated = (node for node in alike[0].own if inductor.is_generated(node.target))
+        is_minor = len(alike) * lowered.written_bytes(generated) < least_tuned
+        code = _compiled(alike, lowered.fakes, {**settings, **inductor.tuning(not is_minor)})
         compiled |= {segment.nodes[-1]: (segment, code) for segment in alike}
     calls, reason = _outline(lowered, compiled), uncapturable_reason(lowered.graph)
     return Executable(calls, lowered.fakes.assumptions(), lowered.context.kernels, reason)
