@@ -9,9 +9,10 @@ ARGS :=
 ifeq ($(origin PYTHON),file)
 FOR_SAMPLES := $(VENV)/.has-samples
 FOR_DEV := $(VENV)/.has-dev
+FOR_DOCS := $(VENV)/.has-docs
 endif
 
-.PHONY: demo test bench lint sanitize
+.PHONY: demo test bench docs lint sanitize
 
 demo: $(FOR_SAMPLES)
 	$(PYTHON) samples/digits.py $(ARGS)
@@ -21,6 +22,9 @@ test: $(FOR_DEV)
 
 bench: $(FOR_DEV)
 	$(PYTHON) -m benchmarks.run $(ARGS)
+
+docs: $(FOR_DOCS)
+	$(PYTHON) -m sphinx --fail-on-warning docs build/docs
 
 # The checkers need the package as one tree, as it is in a wheel, so they read a copy. PathFinder
 # goes first so that import-linter finds that copy and not the editable install.

@@ -45,13 +45,23 @@ def training(
     shard_parameters: bool = False,
     memory: float | None = None,
 ) -> list[Pass]:
-    """The passes that turn a forward program into a fast training step, in order.
+    """The passes that turn a forward program into a fast training step, as a list to apply or edit.
 
-    `precision` is "fp32", "bf16", "fp16", which brings a dynamic loss scale, or "fp8", which is
-    bf16 with Float8. `weight` and `freeze` go to Backward, and the module patterns `recompute` to
-    Recompute. With the default weight, merged runs and ranks equal one large batch; None takes the
-    mean of their means. `memory` is FitMemory's budget in GiB.
-    The result is a plain list, to apply as it is or to edit.
+    Args:
+        optimizer: An optimizer pass, such as `AdamW(1e-3)`.
+        precision: "fp32"; "bf16"; "fp16", which brings a dynamic loss scale; or "fp8", which is
+            bf16 with Float8.
+        merge_steps: Accumulate the gradients of so many runs for each update.
+        max_norm: Clip the gradients to this global norm.
+        weight: As for Backward. With "auto", merged runs and ranks equal one large batch, and None
+            takes the mean of their means.
+        freeze: Patterns of parameters to leave untrained.
+        recompute: Patterns of modules whose activations the backward computes again.
+        shard_parameters: Also shard the weights and the gradients over the data ranks.
+        memory: A budget in GiB for each rank, which FitMemory meets.
+
+    Example:
+        >>> step = forward.apply(*P.training(P.Lamb(1e-3), precision="bf16", max_norm=1.0))
     """
     if precision not in ("fp32", "bf16", "fp16", "fp8"):
         refuse("training", "precision", precision, "'fp32', 'bf16', 'fp16' or 'fp8'")

@@ -78,3 +78,11 @@ def on_ranks():
     pools = RankPools()
     yield pools.run
     pools.close()
+
+
+@pytest.fixture
+def as_a_reader(tmp_path, monkeypatch):
+    """For the manual's examples: in an empty folder, and without a GPU's compilations."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)

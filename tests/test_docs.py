@@ -10,16 +10,16 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from typer.testing import CliRunner
 
 from stepgraph._cli import recipes
 from stepgraph._cli.app import app
 
 ROOT = Path(__file__).parents[1]
-MANUAL = sorted((ROOT / "docs").glob("*.md"))
+MANUAL = sorted((ROOT / "docs").rglob("*.md"))
 PAGES = {p.name: p for p in (*sorted(ROOT.glob("*.md")), *MANUAL)}
 COMMAND_LINE = "command-line.md"  # its Python blocks are recipes
+COSTLY = ("fine-tuning.md", "tutorial.md")
 
 
 def text_of(name):
@@ -43,23 +43,15 @@ def torchrun(*arguments):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.fixture
-def on_the_cpu(tmp_path, monkeypatch):
-    """In an empty folder, and without a GPU's compilations."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-
-
 def with_scripts():
     """torchrun's ranks each import torch anew, which is slow."""
     for name in (n for n in PAGES if blocks(n, "python") and n != COMMAND_LINE):
         has_ranks = blocks(name, "python")[0].startswith("# torchrun")
-        yield pytest.param(name, marks=[pytest.mark.slow] * has_ranks)
+        yield pytest.param(name, marks=[pytest.mark.slow] * (has_ranks or name in COSTLY))
 
 
 @pytest.mark.parametrize("name", list(with_scripts()))
-def test_the_python_blocks_run_as_one_script(name, on_the_cpu):
+def test_the_python_blocks_run_as_one_script(name, as_a_reader):
     """One that starts with a torchrun command, in a comment, is run so."""
     script, path = as_script(text_of(name)), Path(name).with_suffix(".py")
     path.write_text(script, "utf-8")
@@ -70,10 +62,10 @@ def test_the_python_blocks_run_as_one_script(name, on_the_cpu):
 
 
 @pytest.mark.slow
-def test_the_command_lines_examples_run(on_the_cpu, monkeypatch):
+def test_the_command_lines_examples_run(as_a_reader, monkeypatch):
     assert all(recipes.parse(recipe, COMMAND_LINE) for recipe in blocks(COMMAND_LINE, "python"))
     shutil.copytree(ROOT / "samples" / "shell", "samples/shell")
-    for line in "".join(blocks(COMMAND_LINE, "sh")).splitlines():
+    for line in "".join(blocks("offline.md", "sh")).splitlines():
         command, *arguments = shlex.split(line, comments=True)
         if command == "python":
             monkeypatch.setattr(sys, "argv", arguments)
@@ -83,15 +75,15 @@ def test_the_command_lines_examples_run(on_the_cpu, monkeypatch):
         else:
             result = CliRunner().invoke(app, arguments, catch_exceptions=False)
             assert (command, result.exit_code) == ("stepgraph", 0), result.output
-    assert Path("trained.sgp").exists()
+    assert Path("half.onnx").exists()
 
 
-def test_the_page_on_passes_shows_the_sample_as_it_is():
+def test_the_page_on_optimizers_shows_the_sample_as_it_is():
     sample = (ROOT / "samples" / "lion.py").read_text("utf-8")
-    assert sample[sample.index("@dataclass") :] in text_of("writing-a-pass.md")
+    assert sample[sample.index("@dataclass") :] in text_of("writing-an-optimizer.md")
 
 
-def test_the_architecture_shows_what_is_printed(on_the_cpu, capsys):
+def test_the_architecture_shows_what_is_printed(as_a_reader, capsys):
     exec("".join(blocks("architecture.md", "python")[:3]), {})
     printed = capsys.readouterr().out
     shown = "".join(blocks("architecture.md", "text")).splitlines()
@@ -105,7 +97,8 @@ def test_the_architecture_names_files_that_exist():
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in MANUAL if f"(docs/{page.name})" not in text_of("README.md")] == []
+    missing = [p.name for p in MANUAL if f"({p.relative_to(ROOT)})" not in text_of("README.md")]
+    assert missing == ["index.md"]
 
 
 def anchors(page):

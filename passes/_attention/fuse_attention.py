@@ -40,6 +40,12 @@ class FuseAttention(Pass):
     It takes `scaled_dot_product_attention`, and a product, a softmax and a product. Where query,
     key and value come from one layer, straight or through norms and a rotary embedding, they stay
     in its one matrix, and so do their gradients. So it goes after Amp and FuseLinears.
+
+    Example:
+        >>> layer = nn.TransformerEncoderLayer(32, 2, batch_first=True)
+        >>> half = sg.export(layer, {"src": torch.randn(2, 6, 32)}).apply(P.Amp("bf16"))
+        >>> "attention" in half.apply(P.FuseLinears(), P.FuseAttention()).explain()
+        True
     """
 
     phase: ClassVar[Phase] = Phase.FORWARD

@@ -52,12 +52,24 @@ AUTO = "auto"
 @explaining_calls
 @dataclass(frozen=True, kw_only=True)
 class Backward(Pass):
-    """Append a `grad` op for each forward op between the trained parameters and the output `loss`.
+    """Append a `grad` op for each forward op between the trained parameters and the loss.
 
-    `freeze` are patterns of parameters to leave untrained. `inputs` are feeds whose gradients can
-    be fetched too. `weight` names a scalar output, such as a token count, that weights this run in
-    every later mean over runs or ranks. "auto" finds the counts of the means in the loss, and then
-    `merged` says that GradientMerge follows, which matters if the loss has several counts.
+    Args:
+        loss: The scalar output to differentiate.
+        freeze: Patterns of parameters to leave untrained, as `requires_grad=False` at export does.
+            They get no gradient, master or moments.
+        inputs: Feeds whose gradients can be fetched as `NAME@GRAD`.
+        weight: What weights this run in every later mean over runs and ranks: "auto", which finds
+            the counts of the means in the loss, or the name of a scalar output, such as a token
+            count. None takes the mean of the means. A run of weight 0 adds nothing, even if its
+            loss is 0 / 0, and an update whose runs all have weight 0 has zero gradients.
+        merged: Says that GradientMerge follows. It matters only to "auto", for a loss with several
+            counts.
+
+    Example:
+        >>> exe = sg.Executor(forward.apply(P.Backward(inputs=["x"])))
+        >>> exe.run(batch, ["x@GRAD"])["x@GRAD"].shape
+        torch.Size([16, 8])
     """
 
     loss: str = "loss"

@@ -28,6 +28,10 @@ class FeedGradients(Pass):
 
     What remains is the update alone, to test or to time. Gradients are fed in the model's dtypes,
     free of any loss scale.
+
+    Example:
+        >>> "0.bias@GRAD" in forward.apply(P.FeedGradients(), P.AdamW(1e-3)).feeds
+        True
     """
 
     defining: ClassVar[bool] = True

@@ -30,11 +30,21 @@ aten = torch.ops.aten
 @explaining_calls
 @dataclass(frozen=True)
 class Loss(Pass):
-    """Add the feed `target` and the output `loss` to a program that has none, such as an ONNX file.
+    """Add a target feed and the output `loss` to a program that has none, such as an ONNX file.
 
-    "cross_entropy" takes `output` as logits with the classes along `class_dim`, and integer targets
-    without that dimension; a target of -100 is ignored. "mse" takes targets shaped like `output`.
-    Both are means, computed in at least fp32. `target` may also be a feed that the program has.
+    The loss is a mean, computed in at least fp32.
+
+    Args:
+        kind: "cross_entropy" takes logits and integer targets, of which -100 is ignored. "mse"
+            takes targets shaped like the output.
+        output: The output to judge.
+        target: The name of the new feed, or of one that the program has.
+        class_dim: The dimension of the logits along which the classes lie.
+
+    Example:
+        >>> logits = sg.export(model, {"input": batch["x"]})
+        >>> list(logits.apply(P.Loss("cross_entropy", "output")).feeds)
+        ['input', 'label']
     """
 
     kind: str

@@ -34,10 +34,19 @@ from .gathered_layers import distribute, store_parts
 @explaining_calls
 @dataclass(frozen=True)
 class ExpertParallel(Pass):
-    """Deal the experts of every mixture out to groups of `size` data ranks.
+    """Deal the experts of every mixture out to groups of data ranks.
 
-    Expert e lives on rank e % size of each group, with its gradient and optimizer state. Tokens
+    Expert e lives on rank `e % size` of each group, with its gradient and optimizer state. Tokens
     travel there and back. State keeps its names, and reads whole on every rank.
+
+    Args:
+        size: The ranks in a group. It must divide the number of experts.
+
+    Example:
+        >>> layer = sg.nn.MoE(8, [nn.Linear(8, 8) for _ in range(4)])
+        >>> mixture = sg.export(layer, {"x": batch["x"]}, fn=lambda layer, x: layer(x)[0])
+        >>> mixture.apply(P.ExpertParallel(2)).op_counts()["send_tokens"]
+        1
     """
 
     size: int

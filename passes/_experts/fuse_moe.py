@@ -49,10 +49,14 @@ _FUSED: dict[Any, Op] = {
 class FuseMoe(Pass):
     """Make one op of each mixture's experts, if they are MLPs of one shape.
 
-        y = expert_mlp(x, choices, scores, up, up_bias, down, down_bias, "silu", "first")
-
     The choices and their scores may come from any router, which stays as it is. Other experts that
     work row by row keep a grouped matmul for each layer, and the rest run one by one.
+
+    Example:
+        >>> experts = [nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8)) for _ in range(2)]
+        >>> mixture = sg.export(sg.nn.MoE(8, experts), {"x": batch["x"]}, fn=lambda m, x: m(x)[0])
+        >>> mixture.apply(P.FuseMoe()).op_counts()["expert_mlp"]
+        1
     """
 
     phase: ClassVar[Phase] = Phase.FORWARD

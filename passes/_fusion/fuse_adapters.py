@@ -30,10 +30,16 @@ aten = torch.ops.aten
 class FuseAdapters(Pass):
     """Make a linear layer and the low-rank adapter that is added to it, as in LoRA, one layer.
 
-        y = linear(x, W) + s * linear(linear(x, A), B)      becomes
+    The other fusions then treat it like any linear layer, so this pass goes before them::
+
+        y = linear(x, W) + s * linear(linear(x, A), B)      # becomes
         y = adapted_linear(x, W, None, A, s * B)
 
-    The other fusions then treat it like any linear layer, so this pass goes before them.
+    Example:
+        >>> lora = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 2, False), nn.Linear(2, 8, False)])
+        >>> adapted = sg.export(lora, {"x": batch["x"]}, fn=lambda m, x: m[0](x) + m[2](m[1](x)))
+        >>> adapted.apply(P.FuseAdapters()).op_counts()["adapted_linear"]
+        1
     """
 
     phase: ClassVar[Phase] = Phase.FORWARD

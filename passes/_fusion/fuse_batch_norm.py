@@ -32,6 +32,12 @@ class FuseBatchNorm(Pass):
     with the SiLU after it.
 
     The kernels work on channels-last images, so put ChannelsLast in the pipeline too.
+
+    Example:
+        >>> block = nn.Sequential(nn.BatchNorm2d(8), nn.ReLU())
+        >>> images = sg.export(block, {"input": torch.randn(2, 8, 4, 4)})
+        >>> images.apply(P.FuseBatchNorm(), P.ChannelsLast()).op_counts()["fused_batch_norm"]
+        1
     """
 
     phase: ClassVar[Phase] = Phase.FORWARD

@@ -42,6 +42,10 @@ class FuseCrossEntropy(Pass):
     Those are a cross-entropy or the log-probabilities of chosen classes, and a z-loss beside them.
     A scale, a bias and a soft cap may lie between. If the logits are also an output, a run that
     fetches them computes them a second time.
+
+    Example:
+        >>> forward.apply(P.FuseCrossEntropy()).op_counts()["linear_cross_entropy"]
+        1
     """
 
     phase: ClassVar[Phase] = Phase.FORWARD

@@ -48,7 +48,12 @@ class FuseLinears(Pass):
     """Merge linear layers that read the same input, such as Q, K and V, into one matmul. Move a
     layer's bias into the activation that follows it, or, if a second layer follows that, make the
     three one op, also where the activation gates a third layer, as in SwiGLU. Their backward sums
-    the bias gradient on its way, not in a pass of its own."""
+    the bias gradient on its way, not in a pass of its own.
+
+    Example:
+        >>> forward.apply(P.FuseLinears()).op_counts()["mlp"]
+        1
+    """
 
     phase: ClassVar[Phase] = Phase.FORWARD
 

@@ -44,6 +44,11 @@ class FuseNorm(Pass):
     that is added, and the cast after it. Where the branch has a gate or a norm of its own, or the
     norm has a scale and a shift for each sample, the op is `modulated_norm`. A group norm of images
     takes in the offsets before it and the activation after it.
+
+    Example:
+        >>> block = sg.export(nn.LayerNorm(8), {"x": batch["x"]}, fn=lambda m, x: m(x + x.tanh()))
+        >>> block.apply(P.FuseNorm()).op_counts()
+        Counter({'tanh': 1, 'add_norm': 1})
     """
 
     phase: ClassVar[Phase] = Phase.FORWARD

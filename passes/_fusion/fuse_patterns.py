@@ -18,6 +18,9 @@ class FusePatterns(Pass):
 
     Ops take their turns in the order of their definitions. `training` includes this pass, before
     the other fusions, if any op has a pattern.
+
+    Example:
+        >>> fused = forward.apply(P.FusePatterns())
     """
 
     phase: ClassVar[Phase] = Phase.FORWARD

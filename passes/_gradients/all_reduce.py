@@ -16,9 +16,13 @@ aten = torch.ops.aten
 @explaining_calls
 @dataclass(frozen=True, kw_only=True)
 class AllReduce(Pass):
-    """Sum the gradients over the data ranks, or with `avg` take their mean. Free on one rank.
+    """Reduce the gradients over the data ranks. It costs nothing on one rank.
 
-    The mean is weighted if Backward names a weight.
+    Args:
+        avg: Take their mean, weighted if Backward has a weight, and not their sum.
+
+    Example:
+        >>> step = forward.apply(P.Backward(), P.AllReduce(), P.Sgd(0.1))
     """
 
     avg: bool = True

@@ -12,9 +12,16 @@ from stepgraph.passes._options import check_no_experts, check_number
 @explaining_calls
 @dataclass(frozen=True)
 class ClipByGlobalNorm(Pass):
-    """Multiply all gradients by min(1, max_norm / (norm + 1e-6)), with norm their joint L2 norm.
+    """Multiply all gradients by `min(1, max_norm / (norm + 1e-6))`, with norm their joint L2 norm.
 
     Before AllReduce it clips each rank's own gradient, and before GradientMerge each run's.
+
+    Args:
+        max_norm: The largest norm that passes unchanged. `@grad_norm` reports the norm.
+
+    Example:
+        >>> exe = sg.Executor(forward.apply(P.Backward(), P.ClipByGlobalNorm(1.0), P.Sgd(0.1)))
+        >>> norm = exe.run(batch, ["@grad_norm"])["@grad_norm"]
     """
 
     max_norm: float

@@ -41,10 +41,20 @@ MERGED_WEIGHT = "@merged_weight"
 @explaining_calls
 @dataclass(frozen=True)
 class GradientMerge(Pass):
-    """Add up the gradients of `steps` runs in fp32. Later passes act once, on the last of them.
+    """Accumulate the gradients of several runs in fp32. Later passes act once, on the last run.
 
-    With `avg` they get the mean, weighted if Backward names a weight; otherwise the sum. Passes
-    that came before this one go on acting on every run.
+    Passes that came before this one go on acting on every run. `Executor.flush` applies a partial
+    window, as the mean of the runs that it has.
+
+    Args:
+        steps: How many runs make one update.
+        avg: Take their mean, weighted if Backward has a weight, and not their sum.
+
+    Example:
+        >>> exe = sg.Executor(forward.apply(P.Backward(), P.GradientMerge(2), P.Sgd(0.1)))
+        >>> losses = [exe.run(batch)["loss"] for _ in range(4)]
+        >>> exe.scope["@step"].item()
+        2
     """
 
     steps: int

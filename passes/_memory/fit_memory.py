@@ -16,10 +16,17 @@ _GIB = 2**30
 @explaining_calls
 @dataclass(frozen=True)
 class FitMemory(Pass):
-    """Keep each rank's GPU memory within `gib`, and compute again what costs the least time.
+    """Keep each rank's GPU memory within a budget, and compute again what costs the least time.
 
     The program only records the budget. Lowering makes the plan, for the sizes and the kernels of
-    each run. Here the budget is checked, for the example's sizes on so many `ranks`.
+    each run. A budget that the example cannot meet is refused, with the least that it can.
+
+    Args:
+        gib: The budget.
+        ranks: For how many ranks the example is checked.
+
+    Example:
+        >>> lean = program.apply(P.FitMemory(20))
     """
 
     gib: float

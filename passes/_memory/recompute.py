@@ -42,9 +42,15 @@ aten = torch.ops.aten
 class Recompute(Pass):
     """Keep only a region's inputs for the backward, and run its ops again there.
 
-    Each call of a module that matches `modules`, and each torch.utils.checkpoint, is a region.
-    Nothing is drawn twice: dropout keeps its mask, and attention with dropout its result. Buffers,
-    such as batch norm's statistics, are written once.
+    Each `torch.utils.checkpoint` in the model is a region. Nothing is drawn twice: dropout keeps
+    its mask, and attention with dropout its result. Buffers, such as batch norm's statistics, are
+    written once.
+
+    Args:
+        modules: Patterns of modules, each call of which is a region too.
+
+    Example:
+        >>> lean = forward.apply(P.Backward(), P.Recompute(["0", "1"]), P.Sgd(0.1))
     """
 
     modules: Patterns = ()

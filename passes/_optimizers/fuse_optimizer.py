@@ -58,13 +58,23 @@ aten = torch.ops.aten
 class FuseOptimizer(Pass):
     """Replace the work on each gradient and parameter by a few ops on flat buffers.
 
-    Unscale, merge, all-reduce, clip, the updates and the casts of weights become buckets of about
-    `bucket_mb` megabytes and one op such as `distributed_fused_adam`; or, for a rule without a
-    kernel, a `flat_update` of each bucket. With `shard`, each data rank keeps and updates only its
-    share of the moments and masters. With `group_size`, each run of that many data ranks, such as
-    one machine's, shares out a copy of its own: gradients are reduced within the groups and then
-    across them, and weights are gathered only within. Ops of other passes stay in effect; the
-    gradient work before them stays unfused. This pass also packs an optimizer's small `state`.
+    Unscale, merge, all-reduce, clip, the updates and the casts of weights become buckets and one op
+    such as `distributed_fused_lamb`; or, for a rule without a kernel, a `flat_update` of each
+    bucket. Ops of other passes stay in effect; the gradient work before them stays unfused. This
+    pass also packs an optimizer's small `state`.
+
+    Args:
+        shard: Each data rank keeps and updates only its share of the moments, and of the masters
+            that the forward does not read.
+        bucket_mb: About how many MiB of fp32 gradients travel together. Smaller buckets start
+            sooner, and cost more launches.
+        group_size: Shard within each run of so many data ranks, such as one machine's, and
+            replicate across the runs.
+
+    Example:
+        >>> step = forward.apply(P.Backward(), P.AllReduce(), P.Lamb(1e-3), P.FuseOptimizer())
+        >>> step.op_counts()["distributed_fused_lamb"]
+        1
     """
 
     shard: bool = True

@@ -53,16 +53,31 @@ _PRODUCTS = ("addmm", "baddbmm", "bmm", "einsum", "linear", "matmul", "mm")
 @explaining_calls
 @dataclass(frozen=True)
 class Muon(Optimizer):
-    """torch.optim.Muon: step along the momentum of each matrix, made nearly orthogonal.
+    """`torch.optim.Muon`: step along the momentum of each matrix, made nearly orthogonal.
+
+    With the momentum `NAME@m`::
 
         m = momentum * m + (1 - momentum) * g
-        p -= lr * (weight_decay * p + factor * orthogonalize(m))        # Jordan et al. 2024
+        u = momentum * m + (1 - momentum) * g if nesterov else m
+        p = p - lr * (weight_decay * p + factor * orthogonalize(u))
 
-    `adjust_lr` says how the factor follows the shape: "original" or "match_rms_adamw". `params` are
-    patterns of the matrices, or stacks of experts' matrices, to train so. By default they are those
-    of the hidden layers, which leaves out embeddings and the last layer. `rest` is the optimizer of
-    the other parameters, by default AdamW at the same rate. Its rate follows `@lr` in proportion.
-    `ns_coefficients`, `ns_steps` and `eps` are those of the Newton-Schulz iteration.
+    It also takes the options of every `sg.Optimizer`. See Jordan et al., "Muon: An optimizer for
+    hidden layers in neural networks", https://kellerjordan.github.io/posts/muon/.
+
+    Args:
+        momentum: How much of the last step's direction stays.
+        nesterov: Look one step ahead along the momentum.
+        adjust_lr: How the factor follows the shape: "original" or "match_rms_adamw".
+        params: Patterns of the matrices, or stacks of experts' matrices, to train so. By default
+            those of the hidden layers, which leaves out embeddings and the last layer.
+        rest: The optimizer of the other parameters; by default AdamW at the same rate. Its rate
+            follows `@lr` in proportion.
+        ns_coefficients: The polynomial of the Newton-Schulz iteration.
+        ns_steps: How often that is applied.
+        eps: Keeps the norm by which the iteration first divides above 0.
+
+    Example:
+        >>> step = forward.apply(P.Backward(), P.Muon(0.02, rest=P.AdamW(3e-4)))
     """
 
     _: KW_ONLY

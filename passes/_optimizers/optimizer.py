@@ -48,15 +48,26 @@ Groups = Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Optimizer(Pass):
-    """Subclass it as a frozen dataclass, with the names of its `state` and an `update` rule.
+    """The base class of optimizers. Subclass it as a frozen dataclass, with `state` and `update`.
 
     `update` takes those of these that it names: `parameter`, `gradient`, each of its state (or all
     as the list `moments`), the rate `lr`, the count `step` of earlier updates, and its own fields.
     It returns the new parameter, and then the new state. It is traced once for each parameter.
 
-    `no_decay` are patterns of parameters whose `weight_decay` is 0. Each of `groups` has the
-    patterns `params`, and for those an `lr_scale` or other values of the fields. With `scheduled`,
-    the floats among the fields that `update` names are state, which can change between runs.
+    Args:
+        lr: The first value of `@lr`, which a schedule may assign between runs.
+        weight_decay: The decay, for a rule that uses it.
+        no_decay: Patterns of parameters whose `weight_decay` is 0. One of them must match.
+        groups: Mappings with the patterns `params`, and for those an `lr_scale` or other values of
+            the options. The first group that matches a parameter wins, and `no_decay` over it.
+        scheduled: Make the rule's other numbers state too, such as `@weight_decay`.
+
+    Example:
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class SignSgd(sg.Optimizer):
+        ...     def update(self, parameter, gradient, lr):
+        ...         return parameter - lr * gradient.sign()
+        >>> step = forward.apply(*P.training(SignSgd(1e-3), precision="fp32"))
     """
 
     lr: float

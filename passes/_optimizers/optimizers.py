@@ -72,10 +72,25 @@ def _half_dtype(draft: Draft, name: str) -> torch.dtype | None:
 @explaining_calls
 @dataclass(frozen=True)
 class Lamb(_TwoMoments):
-    """LAMB: Adam's direction plus decay, scaled for each tensor by |parameter| / |update|.
+    """LAMB: AdamW's update, scaled for each tensor to the size of that tensor.
 
-    Without `always_adapt`, tensors whose decay is 0 are not scaled. Without `master_norm`,
-    |parameter| is that of the half-precision copy, where there is one.
+    With the moments of Adam, at update t::
+
+        u = (m / (1 - b1**t)) / (sqrt(v / (1 - b2**t)) + eps) + weight_decay * p
+        p = p - lr * u * norm(p) / norm(u)        # the ratio is 1 if either norm is 0
+
+    It also takes the options of every `sg.Optimizer`. See You et al., "Large Batch Optimization for
+    Deep Learning: Training BERT in 76 minutes", https://arxiv.org/abs/1904.00962.
+
+    Args:
+        betas: b1 and b2.
+        eps: Keeps the divisor above 0.
+        state: As for Adam.
+        always_adapt: Without it, the ratio is 1 for tensors whose decay is 0.
+        master_norm: Without it, `norm(p)` is that of the half-precision copy, where there is one.
+
+    Example:
+        >>> step = forward.apply(P.Backward(), P.Lamb(2e-3, always_adapt=False))
     """
 
     _: KW_ONLY
@@ -103,7 +118,27 @@ class Lamb(_TwoMoments):
 @explaining_calls
 @dataclass(frozen=True)
 class Adam(_TwoMoments):
-    """torch.optim.Adam: the decay is added to the gradient, after any clip."""
+    """`torch.optim.Adam`. The decay is added to the gradient, after any clip.
+
+    At update t, counted from 1, with the moments `NAME@m` and `NAME@v`::
+
+        g = g + weight_decay * p
+        m = b1 * m + (1 - b1) * g
+        v = b2 * v + (1 - b2) * g * g
+        p = p - lr * (m / (1 - b1**t)) / (sqrt(v / (1 - b2**t)) + eps)
+
+    It also takes the options of every `sg.Optimizer`. See Kingma and Ba, "Adam: A Method for
+    Stochastic Optimization", https://arxiv.org/abs/1412.6980.
+
+    Args:
+        betas: b1 and b2.
+        eps: Keeps the divisor above 0.
+        state: "fp32", "bf16" or "int8": the width of the moments, and of what a master holds beyond
+            its half-precision copy. Results are rounded to it stochastically.
+
+    Example:
+        >>> step = forward.apply(P.Backward(), P.Adam(1e-3, betas=(0.9, 0.95)))
+    """
 
     update = adam
 
@@ -114,7 +149,24 @@ class Adam(_TwoMoments):
 @explaining_calls
 @dataclass(frozen=True)
 class AdamW(Adam):
-    """torch.optim.AdamW: the decay acts on the weights directly."""
+    """`torch.optim.AdamW`. The decay acts on the weights directly.
+
+    With the moments of Adam, at update t::
+
+        a = (m / (1 - b1**t)) / (sqrt(v / (1 - b2**t)) + eps)
+        p = p - lr * (a + weight_decay * p)
+
+    It also takes the options of every `sg.Optimizer`. See Loshchilov and Hutter, "Decoupled Weight
+    Decay Regularization", https://arxiv.org/abs/1711.05101.
+
+    Args:
+        betas: b1 and b2.
+        eps: Keeps the divisor above 0.
+        state: As for Adam.
+
+    Example:
+        >>> step = forward.apply(P.Backward(), P.AdamW(1e-3, no_decay=["*.bias", "*norm*"]))
+    """
 
     _: KW_ONLY
     weight_decay: float = 0.01
@@ -126,7 +178,24 @@ class AdamW(Adam):
 @explaining_calls
 @dataclass(frozen=True)
 class Sgd(Optimizer, _Momentum):
-    """torch.optim.SGD. The momentum, if any, is the state `NAME@m`."""
+    """`torch.optim.SGD`, without dampening.
+
+    With the momentum `NAME@m`, if there is one::
+
+        g = g + weight_decay * p
+        m = momentum * m + g
+        p = p - lr * (g + momentum * m if nesterov else m)
+
+    It also takes the options of every `sg.Optimizer`. See Sutskever et al., "On the importance of
+    initialization and momentum in deep learning", ICML 2013.
+
+    Args:
+        momentum: How much of the last step's direction stays.
+        nesterov: Look one step ahead along the momentum.
+
+    Example:
+        >>> step = forward.apply(P.Backward(), P.Sgd(0.1, momentum=0.9))
+    """
 
     update = sgd
 

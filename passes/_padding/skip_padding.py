@@ -54,6 +54,14 @@ class SkipPadding(Pass):
     The executor counts the live tokens in each run's feeds, and rounds the capacity up from that.
     A run that fetches a value of every token, such as the logits, computes them all. The pass
     leaves a program alone if its example is not padded and no feed has a say in a mask.
+
+    Example:
+        >>> words = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 50))
+        >>> ids = torch.randint(50, (4, 64))
+        >>> padded = {"x": ids, "label": ids.masked_fill(torch.arange(64) >= 20, -100)}
+        >>> text = sg.export(words, padded, fn=lambda m, x, label: F.cross_entropy(m(x).mT, label))
+        >>> text.apply(P.SkipPadding()).op_counts()["token_slots"]
+        1
     """
 
     phase: ClassVar[Phase] = Phase.FORWARD

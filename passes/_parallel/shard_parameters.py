@@ -44,12 +44,16 @@ class ShardParameters(Pass):
     """Keep only a share of the weights and of the merged gradients on each data rank (ZeRO-3).
 
     A run gathers each bucket of weights shortly before it reads it, once for the forward and once
-    for the backward, and frees it afterwards. Frozen weights are sharded too. With `group_size`,
-    each run of that many data ranks, such as one machine's, shares out a copy of its own.
+    for the backward, and frees it afterwards. Frozen weights are sharded too. The pass comes after
+    FuseOptimizer, whose buckets it shards, and applies that if no pass has. See Rajbhandari et al.,
+    "ZeRO: Memory Optimizations Toward Training Trillion Parameter Models".
 
-    It comes after FuseOptimizer, whose buckets it shards, and applies that if no pass has.
+    Args:
+        group_size: Shard within each run of so many data ranks, such as one machine's, and
+            replicate across the runs.
 
-    Rajbhandari et al., "ZeRO: Memory Optimizations Toward Training Trillion Parameter Models".
+    Example:
+        >>> sharded = program.apply(P.ShardParameters(group_size=8))
     """
 
     group_size: int | None = None

@@ -43,13 +43,21 @@ _HIDING_PASSES = ("FuseLinears", "FuseAttention", "FuseCrossEntropy")
 @explaining_calls
 @dataclass(frozen=True)
 class TensorParallel(Pass):
-    """Shard attention, MLPs and the vocabulary over `size` ranks, which all get the same feeds.
+    """Shard attention, MLPs and the vocabulary over ranks that all get the same feeds.
+
+    The regions are found in the graph, for any model. The program's history says what was sharded,
+    and which op blocked the rest. An MLP becomes::
 
         h = gelu(linear(enter_region(x), w1, b1))     # w1, b1: cut by outputs
         y = leave_region(linear(h, w2), b2)           # w2: cut by inputs
 
-    The regions are found in the graph, for any model. `skip` are patterns of modules to leave
-    whole. The program's history says what was sharded, and which op blocked the rest.
+    Args:
+        size: The ranks in a tensor group. 1 changes nothing.
+        skip: Patterns of modules to leave whole.
+
+    Example:
+        >>> forward.apply(P.TensorParallel(2)).op_counts()["leave_region"]
+        1
     """
 
     size: int

@@ -45,11 +45,22 @@ DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 @explaining_calls
 @dataclass(frozen=True)
 class Amp(Pass):
-    """Insert casts, so that matmuls and convolutions run in "fp16" or "bf16".
+    """Insert casts, so that matmuls and convolutions run in half precision.
 
-    Level "O1" follows CUDA's torch.autocast, on every device. "O2" also holds the parameters in
-    half precision, apart from those of norms. `allow` and `deny` name ops to run in half precision
-    or in fp32. `only` and `skip` are patterns of modules to convert or to leave as they are.
+    Feeds, outputs and the `state_dict` keep the model's dtypes.
+
+    Args:
+        dtype: "fp16" or "bf16".
+        level: "O1" follows CUDA's `torch.autocast`, on every device. "O2" also holds the parameters
+            in half precision, apart from those of norms.
+        allow: Names of ops, as `op_counts` gives them, to run in half precision. An allowed norm
+            still has fp32 parameters.
+        deny: Names of ops to run in fp32.
+        only: Patterns of the modules to convert; by default all.
+        skip: Patterns of modules to leave in the model's own dtypes. It wins over `only`.
+
+    Example:
+        >>> half = forward.apply(P.Amp("bf16", skip=["2"]))
     """
 
     dtype: str

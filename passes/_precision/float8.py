@@ -28,11 +28,19 @@ from .hidden_layers import FUSIONS, linear_layers, note_left, parameter_of, refu
 class Float8(Pass):
     """Give the three matmuls of large linear layers float8 operands.
 
-        y = linear(x, W, b)      becomes      y = float8_linear(x, W, b)
+    Heads, routers, experts and adapters stay as they are. The pass changes nothing else, so it
+    belongs beside `Amp("bf16")`.
 
-    A layer is large if both its widths are at least `min_width`, or those of another layer with the
-    same input. Heads, routers, experts and adapters stay as they are, and so do the modules that
-    match `skip`. It changes nothing else, so it belongs beside `Amp("bf16")`.
+    Args:
+        skip: Patterns of modules to leave as they are.
+        min_width: A layer is large if both its widths are at least this, or those of another layer
+            with the same input.
+
+    Example:
+        >>> wide = nn.Sequential(nn.Linear(128, 128), nn.GELU(), nn.Linear(128, 4))
+        >>> half = sg.export(wide, {"input": torch.randn(16, 128)}).apply(P.Amp("bf16"))
+        >>> half.apply(P.Float8()).op_counts()["float8_linear"]
+        1
     """
 
     _: KW_ONLY

@@ -34,10 +34,19 @@ GOOD_UPDATES = "@good_updates"
 @explaining_calls
 @dataclass(frozen=True, kw_only=True)
 class LossScale(Pass):
-    """Start the backward from `@loss_scale` rather than 1, and divide the gradients by it.
+    """Start the backward from `@loss_scale` rather than 1, and divide the gradients by it in fp32.
 
-    That keeps small fp16 gradients from vanishing. A `dynamic` scale halves after each skipped
-    update, down to 1, and doubles after `growth_interval` applied ones in a row.
+    That keeps small fp16 gradients from vanishing.
+
+    Args:
+        init: The first scale.
+        dynamic: Halve the scale after each skipped update, down to 1.
+        growth_interval: A dynamic scale doubles after so many applied updates in a row.
+
+    Example:
+        >>> step = forward.apply(P.Amp("fp16"), P.Backward(), P.LossScale(init=1024), P.Sgd(0.1))
+        >>> sg.Executor(step).scope["@loss_scale"].item()
+        1024.0
     """
 
     init: float = 65536.0

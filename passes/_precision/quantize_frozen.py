@@ -41,13 +41,20 @@ from .hidden_layers import FUSIONS, linear_layers, note_left, parameter_of, refu
 @explaining_calls
 @dataclass(frozen=True)
 class QuantizeFrozen(Pass):
-    """Store the frozen weights of linear layers in 4 bits (NF4, as in QLoRA) or in 8.
-
-        y = linear(x, W)      becomes      y = linear(x, dequantize_rows(W@nf4, ...))
+    """Store the frozen weights of linear layers in 4 bits, as in QLoRA, or in 8.
 
     A weight is frozen if it did not require a gradient at export. Heads, routers, adapters and
-    weights that anything else reads stay as they are, and so do the modules that match `skip`. The
-    scope and the state_dict still have the weights as floats, with the values that the codes have.
+    weights that anything else reads stay as they are. The scope and the `state_dict` still have the
+    weights as floats, with the values that the codes have.
+
+    Args:
+        bits: 4 for NF4, or 8.
+        skip: Patterns of modules to leave as they are.
+
+    Example:
+        >>> base = nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU())
+        >>> tuned = nn.Sequential(base.requires_grad_(False), nn.Linear(64, 4))
+        >>> small = sg.export(tuned, batch, fn=loss_fn).apply(P.QuantizeFrozen(bits=4))
     """
 
     _: KW_ONLY

@@ -32,6 +32,10 @@ class ChannelsLast(Pass):
 
     A first layer of stride 2 over up to 4 channels would leave them mostly idle. It becomes one of
     stride 1 over 16 channels, which hold 2 x 2 pixels each.
+
+    Example:
+        >>> convolution = sg.export(nn.Conv2d(8, 8, 3), {"input": torch.randn(2, 8, 6, 6)})
+        >>> faster = convolution.apply(P.ChannelsLast())
     """
 
     phase: ClassVar[Phase] = Phase.FORWARD

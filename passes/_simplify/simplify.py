@@ -42,6 +42,11 @@ class Simplify(Pass):
     An attention mask that allows everything is dropped, and a causal one becomes a flag, so that
     the fast kernels apply. After Backward it leaves the differentiated ops as they are, so it does
     most before Backward and after Amp.
+
+    Example:
+        >>> twice = sg.export(model, {"x": batch["x"]}, fn=lambda _, x: x.exp() + x.exp())
+        >>> twice.apply(P.Simplify()).op_counts()["exp"]
+        1
     """
 
     def rewrite(self, draft: Draft) -> None:

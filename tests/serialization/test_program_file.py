@@ -273,7 +273,7 @@ def test_the_fields_and_defaults_of_the_format():
         return f"{field.name}={getattr(default, 'value', default)!r}"
 
     found = {c.__name__: " ".join(map(spelled, dataclasses.fields(c))) for c in codecs.RECORDS}
-    assert found == FIELDS, "add the field to _formats/schema.py, docs/program-file.md and FIELDS"
+    assert found == FIELDS, "add the field to schema.py, program-file.md and FIELDS"
     for cls, stored in codecs.RECORDS.items():
         assert set(stored) == {field.name for field in dataclasses.fields(cls)}
 

@@ -1,4 +1,4 @@
-"""What a pass needs to read and rewrite a program. docs/writing-a-pass.md describes it.
+"""What a pass needs to read and rewrite a program. docs/guides/writing-a-pass.md describes it.
 
 The built-in passes import nothing else of the representation.
 """

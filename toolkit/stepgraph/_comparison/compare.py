@@ -37,12 +37,26 @@ def compare(
     ranks: int = 1,
     rtol: float | None = None,
 ) -> Report:
-    """Run `program` on `backend` and its baseline on the reference back end, and judge them.
+    """Run a program beside its baseline, and return a Report that names the pass that broke it.
 
     Outputs, buffers and gradients are compared from the same state, then updates from the same
-    gradients: first in float64, for logic, then as they are, for rounding. With `rtol`, the one
-    test is that each tensor lies within that relative distance of `baseline`'s.
-    `batches` are feeds, by default the example. `ranks` starts that many local workers.
+    gradients: first in float64, for logic, then as they are, for rounding.
+
+    Args:
+        program: The program to judge.
+        batches: At most 64 feeds; by default the example. When they run out, they are repeated with
+            variations.
+        baseline: Another program of the same model, in place of `program.baseline()`. No pass is
+            then blamed.
+        device: As for Executor.
+        backend: As for Executor. The baseline always runs on the reference back end.
+        ranks: Start so many local workers. Under torchrun leave it out, and call on every rank.
+        rtol: Ask only that each tensor, and each parameter's update, lie within this relative
+            distance of the baseline's.
+
+    Example:
+        >>> sg.compare(program).ok
+        True
     """
     for given in (program, program if baseline is None else baseline):
         if not isinstance(given, Program):

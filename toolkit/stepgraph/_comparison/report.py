@@ -20,7 +20,13 @@ _MOST_FAILURES = 3  # shown for each test and stage
 
 
 class Report:
-    """The verdict of a comparison. Print it to see the worst tensors and which kernels ran."""
+    """The verdict of a comparison. Print it to see the worst tensors and which kernels ran.
+
+    Example:
+        >>> report = sg.compare(forward.apply(P.FuseLinears()))
+        >>> report.ok, report.culprit
+        (True, None)
+    """
 
     def __init__(self, outcome: Outcome, culprit: str | None) -> None:
         self._outcome, self._culprit = outcome, culprit

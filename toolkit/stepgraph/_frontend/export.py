@@ -54,18 +54,26 @@ def export(
     dynamic: Mapping[str, Sequence[str | None]] | None = None,
     check: bool = True,
 ) -> Program:
-    """Trace `fn(model, **inputs)`, by default `model(**inputs)`, into a program.
+    """Trace one call of a PyTorch model into a program.
 
-    `inputs` maps feed names to example tensors. The tensors of a returned mapping are the outputs;
-    a lone tensor is `loss` if it is a scalar, else `output`. Dimension 0 of the feeds is dynamic
-    wherever the model allows; `dynamic={"input_ids": ["batch", "seq"]}` names more.
+    The program computes what eager PyTorch computes, gradients and buffer updates included, or this
+    raises a StepgraphError that names the line. The model is left as it was.
 
-    The program computes what eager PyTorch computes, gradients and buffer updates included, or
-    this raises a StepgraphError that names the line. To make sure of that, `check` also runs the
-    model and the program for real, where the model lies. The model is left as it was.
+    Args:
+        model: A module on any device. Its weights, `requires_grad` flags and mode are copied. On
+            the meta device it gives a program without values, which cannot be checked.
+        inputs: An example tensor or array for each feed. Pass other arguments inside `fn`.
+        fn: Called as `fn(model, **inputs)`; by default the model itself is. The tensors of a
+            returned mapping are the outputs, and its other entries are dropped. A lone tensor is
+            called `loss` if it is a scalar, and `output` if not.
+        dynamic: For each feed, names for its first dimensions, whose sizes may then vary; `None`
+            leaves one unnamed. Dimension 0 is dynamic anyway, wherever the model allows.
+        check: Also run the model and the program for real, where the model lies, and refuse the
+            program if they differ.
 
-    A model on the meta device gives a program without values, which cannot be checked. It takes
-    every pass, and `with_state` gives it values.
+    Example:
+        >>> print(sg.export(model, batch, fn=loss_fn).feeds["x"])
+        f32[batch,8]
     """
     converted, guards, recipe = exported(model, inputs, fn, dynamic, check, follow=False)
     origin = ModelOrigin(model, guards, recipe.digest, recipe.retrace)

@@ -48,7 +48,12 @@ SEED, WEIGHT, SKIP = "seed", "weight", "skip"
 
 
 class Phase(IntEnum):
-    """Passes go in this order. A pass of phase ANY goes anywhere."""
+    """Passes go in this order. A pass of phase ANY goes anywhere.
+
+    Example:
+        >>> P.AdamW.phase is sg.Phase.OPTIMIZER
+        True
+    """
 
     ANY = 0
     FORWARD = 1

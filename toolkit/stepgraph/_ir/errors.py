@@ -7,7 +7,19 @@ from collections.abc import Iterable
 
 
 class StepgraphError(Exception):
-    """A mistake that the user can mend. `cause` says what is wrong, `fix` what to do about it."""
+    """A mistake that the user can mend.
+
+    Args:
+        cause: What is wrong.
+        fix: What to do about it.
+
+    Example:
+        >>> try:
+        ...     forward.apply(P.Sgd(0.1))
+        ... except sg.StepgraphError as error:
+        ...     "Backward" in error.fix
+        True
+    """
 
     def __init__(self, cause: str, fix: str) -> None:
         super().__init__(cause, fix)

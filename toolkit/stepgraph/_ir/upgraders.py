@@ -25,7 +25,22 @@ UPGRADERS: dict[tuple[str, int], Upgrader] = {}
 
 
 def upgrader(name: str, *, version: int) -> Callable[[Upgrader], Upgrader]:
-    """Decorator: register how stored calls of this version of the op `name` are rewritten."""
+    """Decorator: say what a stored call of an op's earlier version becomes when a file loads.
+
+    The function gets `emit` and the stored arguments, and returns the call of the next version.
+
+    Args:
+        name: The op's name, with its library.
+        version: The version that the function upgrades from.
+
+    Example:
+        >>> @sg.op("example", version=2)
+        ... def shifted(x, *, by):
+        ...     return x + by
+        >>> @sg.upgrader("example.shifted", version=1)
+        ... def _(emit, x, amount):
+        ...     return emit(shifted, x, by=amount)
+    """
 
     def register(function: Upgrader) -> Upgrader:
         UPGRADERS[name, version] = function

@@ -35,9 +35,21 @@ def from_onnx(
 ) -> Program:
     """Read an ONNX file as a forward program. Its named dimensions stay dynamic.
 
-    `trainable` are patterns of the stored tensors that Backward trains; by default, all that look
-    like weights. With `tie`, two matrices that are exact transposes become one parameter.
-    `example` is a feed for `compare` to use; by default one is made up.
+    Args:
+        path: The file. Its external data must lie in the same folder.
+        trainable: Patterns of the initializers and `Constant` nodes that Backward trains; by
+            default, all that look like weights.
+        tie: True makes one parameter of two matrices that are exact transposes, as a tied head
+            becomes on export, and False keeps them apart. By default they stay apart, with a
+            warning.
+        example: A feed for `compare`, whose sizes also answer the model's questions about sizes. By
+            default dynamic first dimensions are 2 and others 16 (then 64 and 224, if the model
+            refuses), floats and indices are random, and other integers are 1.
+
+    Example:
+        >>> sg.to_onnx(sg.export(model, {"input": batch["x"]}), "model.onnx")
+        >>> list(sg.from_onnx("model.onnx").feeds)
+        ['input']
     """
     require("onnx")
     from .importer.reading import read_model

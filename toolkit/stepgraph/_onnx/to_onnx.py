@@ -36,11 +36,18 @@ _PAGE = 4096
 def to_onnx(
     program: Program, path: str | os.PathLike[str], *, fetch: Sequence[str] | None = None
 ) -> None:
-    """Write one run of `program` as an ONNX file.
+    """Write one run of a program as an ONNX file, with its backward and update if it has them.
 
-    Feeds are its inputs, and `fetch` names its outputs: by default the model's, and the gradients
-    if there is no optimizer. State that runs change is an input too, which defaults to its initial
-    value; the output `NAME@next` is what to pass as `NAME` in the next run.
+    Feeds are the file's inputs. State that runs change is an input too, which defaults to its
+    initial value; the output `NAME@next` is what to pass as `NAME` in the next run.
+
+    Args:
+        program: Any program but a tensor-parallel, float8 or quantized one.
+        path: Where to write it. Above 2 GB the weights go to `PATH.data`.
+        fetch: The outputs; by default the model's, and the gradients if there is no optimizer.
+
+    Example:
+        >>> sg.to_onnx(forward.apply(P.Backward(), P.Sgd(0.1)), "step.onnx")
     """
     require("onnx")
     if not isinstance(program, Program):

@@ -22,7 +22,16 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class Sample:
-    """The arguments of one call of an op. The gradients of all its floats are tested."""
+    """One call of an op. The gradients of all its floats are tested.
+
+    Args:
+        *args: The op's arguments.
+        **kwargs: Those by name.
+
+    Example:
+        >>> x, weight = torch.randn(3, 8), torch.randn(4, 8)
+        >>> sample = sg.testing.Sample(x, weight).frozen(weight)
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._arguments = args, kwargs
@@ -71,14 +80,26 @@ def samples(
     dtypes: Sequence[torch.dtype] = KERNEL_DTYPES,
     served_by: str | None = None,
 ) -> Callable[[_F], _F]:
-    """Decorator: register a function that yields `Sample`s of `op`.
+    """Decorator: register a function that yields the `Sample` calls on which an op is tested.
 
-    It is called for each of `dtypes`, on the tested device as torch's default. It may take `dtype`,
-    and `large`, which is true on a GPU: there the samples should give each block several turns.
+    It is called with the tested device as torch's default. It may take `dtype`, and `large`, which
+    is true on a GPU: there the samples should give each block several turns.
 
-    `reference` computes the op independently, from the arguments that it names, in float64. By
-    default it is the definition. `served_by` names the implementation that the samples are for:
-    on its device it must be able to serve them all, and it alone is tested with them.
+    Args:
+        op: What `sg.op` returned.
+        reference: Computes the op independently in float64, from the arguments that it names. By
+            default the definition does.
+        dtypes: The function is called for each of these.
+        served_by: The implementation that the samples are for. On its device it must be able to
+            serve them all, and it alone is tested with them.
+
+    Example:
+        >>> @sg.op("example")
+        ... def halved(x):
+        ...     return x / 2
+        >>> @sg.testing.samples(halved, dtypes=[torch.bfloat16])
+        ... def rows(dtype, large):
+        ...     yield sg.testing.Sample(torch.randn(4096 if large else 3, 40, dtype=dtype))
     """
     if not isinstance(op, Op):
         raise StepgraphError(f"samples takes an op, not {a_kind(op)}.", "define it with sg.op")

@@ -23,18 +23,30 @@ def op(
 ) -> Callable[[Callable[..., Any]], Op]:
     """Decorator: make a function in plain torch the definition of the op `library.function`.
 
-        @sg.op("mine", sharding="x: ... -> ...")
-        def squared_relu(x):
-            return x.relu().square()
-
     A model that calls it is exported with the op as one node. Add faster ways to compute it with
-    `@squared_relu.implementation`, and expressions that it replaces with `@squared_relu.pattern`.
+    `@your_op.implementation`, and expressions that it replaces with `@your_op.pattern`. The
+    functions among the traits take only those arguments of the op that they name.
 
-    `precision` is what Amp casts its floats to; by default they stay as they come. `sharding` says
-    along which dimensions TensorParallel may cut it. `flops` counts the operations in its matrix
-    products. `version` is that of its signature, for program files. `check` raises ValueError for
-    arguments that do not fit. `dropout` names the probability among its arguments, if it draws.
-    `discontinuous` tells `sg.compare` that one rounding can flip its "gradient" or its "value".
+    Args:
+        library: A name of your own, which keeps the op apart from others.
+        precision: "half" or "full": what Amp casts its floats to. By default they stay as they
+            come.
+        sharding: A rule that says along which dimensions TensorParallel may cut it. Without one it
+            works only on whole tensors.
+        flops: A function that counts the operations in its matrix products. It tells FitMemory what
+            running the op again costs.
+        version: That of its signature, for program files. See `upgrader`.
+        check: A function that raises ValueError for arguments that do not fit together.
+        dropout: The name of the argument that holds a probability, if the op draws random numbers.
+        discontinuous: "gradient" if one rounding can flip its gradient, as at a ReLU, or "value" if
+            it can flip its result, as in a top-k. `compare` then allows for that.
+
+    Example:
+        >>> @sg.op("example", sharding="x: ... -> ...")
+        ... def cubed(x):
+        ...     return x * x * x
+        >>> sg.export(model, {"x": batch["x"]}, fn=lambda _, x: cubed(x)).op_counts()
+        Counter({'example.cubed': 1})
     """
     if not (isinstance(library, str) and library.isidentifier()) or library == "stepgraph":
         cause = f"An op's library is a name of your own, not {library!r}."

@@ -48,6 +48,16 @@ class Draft(Declarations):
     Edit `step` with torch.fx, or use the methods here, which also infer types as they go. Nodes
     may be put anywhere: when the pass returns, they are sorted so that inputs come first, and the
     result is verified.
+
+    Example:
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class ClampGradients(sg.Pass):
+        ...     defining = True
+        ...     def rewrite(self, draft):
+        ...         for name, gradient in draft.gradients.items():
+        ...             draft.gradients[name] = draft.emit(torch.clamp, gradient, -1.0, 1.0)
+        >>> forward.apply(P.Backward(), ClampGradients()).op_counts()["clamp"]
+        4
     """
 
     def __init__(self, body: Body, *, take_graph: bool = False) -> None:

@@ -26,13 +26,25 @@ NOTHING_TO_DO = "nothing to do"
 class Pass:
     """A rewrite of a program. Subclass it as a frozen dataclass whose fields are the options.
 
-    A pass is *optimizing* unless it sets `defining = True`: it promises the same results, and
-    `sg.compare` holds it to that. A defining pass changes what is computed, and is applied to the
-    baseline too.
+    Attributes:
+        defining: By default a pass is *optimizing*: it promises the same results, and `compare`
+            holds it to that. A defining pass changes what is computed, and is applied to the
+            baseline too.
+        phase: Where in a pipeline it may stand; by default anywhere.
+        provides: What it gives a program, which only one pass may. The built-in passes provide "a
+            loss", "casts", "gradients", "a loss scale", "a merge", "a reduction" and "an
+            optimizer", among others.
+        requires: What must come before it: names of passes, or what passes provide.
+        precedes: Likewise, what must not come before it.
 
-    `phase` says where in a pipeline it may stand. `provides` names what it gives a program, which
-    only one pass may. `requires` lists what must come before it, and `precedes` what must not; each
-    entry is a pass's name or something that a pass provides.
+    Example:
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class UseRelu(sg.Pass):
+        ...     defining = True
+        ...     def rewrite(self, draft):
+        ...         draft.apply_rule("gelu", lambda draft, node: draft.emit(F.relu, node.args[0]))
+        >>> forward.apply(UseRelu()).op_counts()["relu"]
+        1
     """
 
     defining: ClassVar[bool] = False

@@ -29,11 +29,22 @@ def uncast(value: Any) -> Any:
 
 
 class Pattern:
-    """`Pattern("tanh", x)` matches a call of the op with that name whose first argument matches x.
+    """Matches a call of an op whose arguments match in turn.
 
-    Arguments that are left out match anything. Numbers match to fp32 precision, `add` and `mul`
-    match either way round, and casts among fp32, fp16 and bf16 are looked through, so one pattern
-    serves before and after Amp. With `x = Pattern.any("x")`, write `x * Pattern("sigmoid", x)`.
+    Arguments that are left out match anything, and numbers match to fp32 precision. Patterns
+    combine with `+`, `-`, `*`, `/` and `**`, where sums and products match either way round, and `a
+    | b` matches either. Casts among fp32, fp16 and bf16 are looked through, so one pattern serves
+    before and after Amp.
+
+    Args:
+        op: The op, or its name in a program's text.
+        *args: Patterns or literals for its arguments.
+        **keywords: The same, by name.
+
+    Example:
+        >>> x = sg.Pattern.any("x")
+        >>> silu = x * sg.Pattern("sigmoid", x)
+        >>> activation = silu | sg.Pattern("gelu", x)
     """
 
     def __init__(self, op: Any, /, *args: Any, **keywords: Any) -> None:

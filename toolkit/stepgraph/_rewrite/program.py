@@ -53,6 +53,11 @@ class Program:
     """A static program and its initial state. It is immutable, and names no device or rank count.
 
     Get one from `sg.export`, `sg.from_onnx` or `sg.load`, and others from it with `apply`.
+
+    Example:
+        >>> step = forward.apply(P.Backward(), P.Sgd(0.1))
+        >>> step.op_counts()["sgd"], list(step.outputs)
+        (4, ['loss'])
     """
 
     def __init__(

@@ -49,11 +49,24 @@ from .storage import Storage
 class Executor:
     """Runs a program, on the GPU if there is one, and as one rank of many under torchrun.
 
-    `backend` is "reference" (op by op), "compiled" (generated kernels in a CUDA graph, for each
-    shape) or "auto": the reference on a CPU, and on a GPU compiled code that all shapes share.
-    State that `scope` already has is used; the rest starts from the program's initial values.
-    `timeout` is how many seconds a rank waits for the others before it raises; it becomes the
-    process group's. By default it is the group's own, or 600 if the executor starts the group.
+    A method that is called *collective* must be called by every rank, in the same order.
+
+    Args:
+        program: What to run.
+        device: "cpu", "cuda" or "cuda:N"; by default the GPU if there is one, and under torchrun
+            the local rank's.
+        backend: "reference" (op by op), "lowered" (the lowered graph, op by op), "compiled"
+            (generated kernels in a CUDA graph, for each shape), "onnxruntime", or "auto": the
+            reference on a CPU, and on a GPU compiled code that all shapes share.
+        scope: State to use and to share. The names that it lacks get the program's initial values.
+        timeout: How many seconds a rank waits for the others before it raises. It becomes the
+            process group's. By default it is the group's own, or 600 if the executor starts it.
+
+    Example:
+        >>> exe = sg.Executor(program)
+        >>> losses = [exe.run(batch)["loss"].item() for _ in range(3)]
+        >>> model.load_state_dict(exe.state_dict())
+        <All keys matched successfully>
     """
 
     _monitored = True  # whether skipped updates and failed checks are errors

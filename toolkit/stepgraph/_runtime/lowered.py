@@ -36,7 +36,12 @@ from .storage import state_layouts
 
 
 class Lowered:
-    """One run of a program on a device, with the backward's own ops and each op's kernel."""
+    """One run of a program on a device, with the backward's own ops and each op's kernel.
+
+    Example:
+        >>> sg.lower(forward.apply(P.Backward(), P.Sgd(0.1))).op_counts()["gelu_backward"]
+        1
+    """
 
     def __init__(self, graph: LoweredGraph) -> None:
         self._graph = graph
@@ -86,12 +91,22 @@ def lower(
     skip: Iterable[str] | None = None,
     show: Literal["program", "diff"] | None = None,
 ) -> Lowered:
-    """What the compiled back end runs for the sizes of `feed`, by default the example's.
+    """Show what the compiled back end really runs. Nothing is run, compiled or allocated.
 
-    Nothing is run, compiled or allocated. It is the run of the first of `ranks` ranks, by default
-    the fewest that the program needs; without `update`, one that only merges its gradients.
-    `skip` names passes to leave out, by default those in STEPGRAPH_SKIP_PASSES. `show` prints the
-    "program" after each pass that changes it, or the "diff" that the pass made.
+    Args:
+        program: Any program.
+        feed: A batch whose sizes are used; by default the example.
+        device: As for Executor. It must be present, since the choice of kernels depends on it.
+        fetch: As for `Executor.run`.
+        ranks: Lower for the first of so many ranks; by default the fewest that the program needs.
+            None is started.
+        update: False gives a run that only merges its gradients.
+        skip: Names of lowered passes to leave out; by default those in `STEPGRAPH_SKIP_PASSES`.
+        show: "program" prints the graph after each pass that changes it, and "diff" the changes.
+
+    Example:
+        >>> sg.lower(program, ranks=2).collectives[0].split()[0]
+        'all_reduce'
     """
     if not isinstance(program, Program):
         cause = f"lower takes a Program, not {a_kind(program)}."

@@ -36,7 +36,18 @@ _STATE = {
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """`parts` are what the peak consists of, in bytes. Print it to see where the peak is."""
+    """What one rank's GPU memory consists of at its peak. Print it to see where the peak is.
+
+    Attributes:
+        parts: The bytes of the parameters, the optimizer's state, the activations, the gradients
+            and so on. They add up to `peak_bytes`, which is what `torch.cuda.max_memory_allocated`
+            would say of a compiled run.
+
+    Example:
+        >>> estimate = sg.estimate_memory(program)
+        >>> sum(estimate.parts.values()) == estimate.peak_bytes
+        True
+    """
 
     parts: Mapping[str, int]
     _remarks: tuple[str, ...]
@@ -70,9 +81,18 @@ class MemoryEstimate:
 def estimate_memory(
     program: Program, feed: Mapping[str, Any] | None = None, *, ranks: int | None = None
 ) -> MemoryEstimate:
-    """The most that one rank allocates on its GPU in a run with the sizes of `feed`.
+    """Work out the most that one rank allocates on its GPU in a run, and what that consists of.
 
     It needs no values, and no GPU: without one it takes the kernels that an H100 would run.
+
+    Args:
+        program: Any program.
+        feed: A batch whose sizes are used; by default the example.
+        ranks: How many ranks train together; by default the fewest that the program needs.
+
+    Example:
+        >>> sg.estimate_memory(program, ranks=8).peak_bytes < 2**30
+        True
     """
     if torch.cuda.is_available():
         graph, gpu = lower(program, feed, ranks=ranks)._graph, torch.cuda.get_device_name()

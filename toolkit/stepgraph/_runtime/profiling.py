@@ -35,9 +35,14 @@ _SHOWN = 15
 class Profile:
     """Milliseconds for each run, largest first. On a GPU they are the time that kernels took.
 
-    `by_kernel` is the step as the chosen back end runs it; it is empty on a CPU. `by_op` and
-    `by_module` come from running the same program op by op, where generated kernels cannot blur
-    the boundaries. A module's time includes its backward and the modules inside it.
+    Attributes:
+        by_kernel: The step as the chosen back end runs it. It is empty on a CPU.
+        by_op: Each op, and `grad[op]` for its backward. This comes from running the program op by
+            op, since a generated kernel can span several ops and modules.
+        by_module: From the same run: each module, with its backward and the modules inside it.
+
+    Example:
+        >>> slowest = next(iter(sg.profile(forward).by_module))
     """
 
     by_kernel: Mapping[str, float]
@@ -58,7 +63,18 @@ def profile(
     device: torch.device | str | None = None,
     backend: str = "auto",
 ) -> Profile:
-    """Measure runs of `program` on `feed`, by default its example. It uses state of its own."""
+    """Measure runs of a program, by kernel, by op and by module. It uses state of its own.
+
+    Args:
+        program: Any program.
+        feed: The batch to run; by default the example.
+        device: As for Executor.
+        backend: As for Executor.
+
+    Example:
+        >>> "linear" in sg.profile(forward).by_op
+        True
+    """
     executor = Executor(program, device=device, backend=backend)
     body, on_gpu = program._body, executor.device.type == "cuda"
     if feed is None and body.example.keys() != body.feeds.keys():

@@ -28,6 +28,12 @@ class Scope(Mapping[str, Tensor]):
     Reading gives a copy, and assigning takes effect at the next run without recompiling. On
     several ranks, every rank must read sharded state together, and assign the same value.
     Threads take turns with a scope and with its executors.
+
+    Example:
+        >>> exe = sg.Executor(program, scope=sg.Scope())
+        >>> exe.scope["@lr"] = 3e-4
+        >>> exe.scope["0.weight@m"].shape
+        torch.Size([32, 8])
     """
 
     # Each executor lays its state out in its own way. The scope knows which of them wrote a name

@@ -50,9 +50,17 @@ def save_program(program: Program, path: str | os.PathLike[str]) -> None:
 
 @collecting_once()
 def load(path: str | os.PathLike[str]) -> Program:
-    """The program that `program.save` wrote, with its baseline and its initial state.
+    """Read the program that `Program.save` wrote, with its baseline and its initial state.
 
     Neither the model's code nor any pass is needed. Nothing in the file is executed or imported.
+
+    Args:
+        path: A program file of this release or of any earlier one.
+
+    Example:
+        >>> program.save("train.sgp")
+        >>> str(sg.load("train.sgp")) == str(program)
+        True
     """
     file = as_path(path)
     try:

@@ -1,4 +1,4 @@
-"""The document in a program file. docs/program-file.md describes it.
+"""The document in a program file. docs/reference/program-file.md describes it.
 
 Files are kept for good. A new field needs a default that means what its absence meant, and a line
 here; any other change needs a new version, and a reader for this one.

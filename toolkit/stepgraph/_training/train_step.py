@@ -49,19 +49,30 @@ class _Built:
 class TrainStep:
     """Each call does to the model and the optimizer what one round of an eager loop does.
 
-        step = sg.TrainStep(model, optimizer, precision="bf16", max_norm=1.0)
-        for batch in loader:
-            loss = step(batch)["loss"]
-            scheduler.step()
+    `step(batch, fetch=None)` returns the loss and the other scalars that `fn` returns, or the
+    fetches that you list, as for `Executor.run`. The model's tensors and the optimizer's state are
+    the executor's own memory. What changes between calls, in them or in the Python that `fn` reads,
+    takes effect at the next call.
 
-    `fn(model, **batch)`, by default `model(**batch)`, returns the loss, or a mapping that has it. A
-    tuple is passed by position. `options` are those of `P.training`, where the precision is by
-    default "fp32". Each of `passes` is placed by its phase, or replaces the built-in one of its
-    kind. `check` goes to `sg.export`, and `backend` and `timeout` to the executor. `optimizer` may
-    be a list, such as a Muon for the matrices and an AdamW for the rest.
+    Args:
+        model: The module to train, without `DistributedDataParallel` around it.
+        optimizer: An Adam, AdamW, SGD or Muon of `torch.optim`, or a list of those. The step runs
+            on the device of its parameters, and trains those that require a gradient.
+        fn: Called as `fn(model, **batch)`, or by position for a tuple; by default the model itself
+            is. It returns the loss, or a mapping that has a `loss`.
+        passes: Your own. A forward pass goes first, a gradient pass just before the clip, and any
+            other at the end of its phase. One of a built-in kind, such as Amp, replaces that one.
+        backend: As for Executor.
+        check: As for `export`.
+        timeout: As for Executor.
+        **options: Those of `passes.training`, but for `shard_parameters`. The precision is by
+            default "fp32", which leaves the model's dtypes as they are.
 
-    The model's tensors and the optimizer's state are the executor's own memory. What changes
-    between calls, in them or in the Python that `fn` reads, takes effect at the next call.
+    Example:
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> step = sg.TrainStep(model, optimizer, fn=loss_fn, precision="bf16", max_norm=1.0)
+        >>> step(batch)["loss"].shape
+        torch.Size([])
     """
 
     def __init__(

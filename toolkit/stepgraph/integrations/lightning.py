@@ -43,11 +43,19 @@ _GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
 
 
 class StepgraphStrategy(ParallelStrategy):
-    """Runs `training_step`, its backward and the update as one program, on one device or several.
+    """Runs Lightning's `training_step`, its backward and the update as one program.
 
-    The Trainer's precision, accumulation and clipping keep their meaning, and what cannot be
-    honoured is refused by name. `options` are the other ones of `sg.TrainStep`, such as `passes`
-    and `recompute`. That TrainStep is `step`, once `fit` has begun.
+    The Trainer's devices, precision, accumulation and clipping keep their meaning, and what cannot
+    be honoured is refused by name. The TrainStep is `step`, once `fit` has begun.
+
+    Args:
+        **options: Those of `sg.TrainStep` that the Trainer does not set, such as `passes`,
+            `recompute` and `memory`.
+
+    Example:
+        >>> import lightning
+        >>> from stepgraph.integrations.lightning import StepgraphStrategy
+        >>> trainer = lightning.Trainer(strategy=StepgraphStrategy(), precision="bf16-mixed")
     """
 
     strategy_name = "stepgraph"

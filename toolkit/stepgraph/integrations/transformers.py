@@ -40,10 +40,21 @@ _PRECISIONS = {"no": "fp32", "bf16": "bf16", "fp16": "fp16"}
 
 
 def attach(trainer: Trainer, **options: Any) -> Trainer:
-    """Make `trainer` train through a TrainStep, which is then `trainer.stepgraph`.
+    """Make a trainer of transformers or TRL train through a TrainStep, and return the trainer.
 
-    The TrainingArguments keep their meaning, and one that cannot is refused by name. `options` are
-    the other ones of `sg.TrainStep`, such as `passes` and `recompute`. Returns the trainer.
+    The `TrainingArguments` keep their meaning, and one that cannot is refused by name. The step is
+    then `trainer.stepgraph`.
+
+    Args:
+        trainer: A `Trainer`, `Seq2SeqTrainer`, `SFTTrainer` or `DPOTrainer`, or your subclass of
+            one.
+        **options: Those of `sg.TrainStep` that the arguments do not set, such as `passes`,
+            `recompute` and `memory`.
+
+    Example:
+        >>> from transformers import Trainer, TrainingArguments
+        >>> from stepgraph.integrations.transformers import attach
+        >>> trainer = attach(Trainer(model, TrainingArguments("out")), memory=20)
     """
     if not isinstance(trainer, Trainer):
         cause = f"attach takes a transformers.Trainer, not {a_kind(trainer)}."

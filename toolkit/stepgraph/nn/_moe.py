@@ -19,12 +19,26 @@ _NOISES = ("none", "normal", "jitter")
 class MoE(nn.Module):
     """A mixture of experts: a gate sends each token to its `k` best, and sums what they answer.
 
-    An expert maps a matrix of tokens to a matrix with as many rows. It takes at most `capacity`
-    tokens, first choices first, and further choices are dropped. A factor of None drops nothing.
+    Args:
+        dim: The width of a token.
+        experts: Modules that each map a matrix of tokens to a matrix with as many rows.
+        k: The choices of each token. Ties go to the lower expert.
+        capacity_factor: In training, an expert takes `floor(k * factor * tokens / experts)` tokens,
+            rounded up to an even number. First choices come first, and the choices for which it has
+            no room are dropped. None drops nothing.
+        eval_capacity_factor: The same, in eval mode.
+        min_capacity: The least capacity.
+        renormalize: With "none", the weights of a token's choices are the gate's probabilities.
+            "before" or "after" the drops, they are scaled to sum to 1.
+        aux: The auxiliary loss is `experts * sum(mean probability * share of the choices)`, before
+            the drops, and 1 when balanced. It counts "all" choices, or each token's "first".
+        noise: On the logits, in training: "none"; "normal", of deviation `1 / experts**2`; or
+            "jitter", a factor between 0.99 and 1.01.
+        fp32_gate: Keep the gate's matmul in fp32 under Amp and autocast.
 
-    The weights of a token's choices are the gate's probabilities. `renormalize` makes them sum to
-    1, "before" or "after" the drops. The auxiliary loss counts "all" choices or the "first", and is
-    1 when the experts are used evenly. `noise`, in training, is "normal" or "jitter".
+    Example:
+        >>> layer = sg.nn.MoE(8, [nn.Linear(8, 8) for _ in range(4)], k=2)
+        >>> y, aux = layer(batch["x"])
     """
 
     def __init__(

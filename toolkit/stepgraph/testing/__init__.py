@@ -28,7 +28,16 @@ __all__ = [
 def assert_matches_baseline(
     program: Program, batches: Iterable[Mapping[str, Any]] | None = None, **options: Any
 ) -> Report:
-    """Assert that `sg.compare(program, batches, **options)` passes, and return its report."""
+    """Assert that `sg.compare` passes, and return its report. A failure's message is the report.
+
+    Args:
+        program: The program to judge.
+        batches: As for `sg.compare`.
+        **options: The other options of `sg.compare`.
+
+    Example:
+        >>> report = sg.testing.assert_matches_baseline(forward.apply(P.FuseLinears()))
+    """
     __tracebackhide__ = True  # pytest then points at the test
     report = compare(program, batches, **options)
     if not report.ok:
@@ -44,10 +53,19 @@ def assert_pass_preserves(
     batches: Iterable[Mapping[str, Any]] | None = None,
     **options: Any,
 ) -> Program:
-    """Assert that the optimizing pass `tested` rewrites `program`, and changes none of its results.
+    """Assert that an optimizing pass rewrites a program and changes none of its results.
 
-    The passes in `then` are applied after it, so that `then=[Backward()]` checks gradients too.
-    Returns the result, for assertions on its structure. `options` go to `sg.compare`.
+    It returns the rewritten program, for assertions on its structure.
+
+    Args:
+        program: What the pass is applied to.
+        tested: The pass. It is a failure if it finds nothing to do.
+        then: Passes to apply after it, so that `[Backward()]` checks the gradients too.
+        batches: As for `sg.compare`.
+        **options: The other options of `sg.compare`.
+
+    Example:
+        >>> fused = sg.testing.assert_pass_preserves(forward, P.FuseLinears(), then=[P.Backward()])
     """
     __tracebackhide__ = True
     if not isinstance(program, Program):
@@ -67,12 +85,25 @@ def assert_pass_preserves(
 
 
 def assert_op_works(op: Op, *, device: str | None = None, deterministic: bool = True) -> None:
-    """Assert that `op` does what it declares, on the inputs that `samples` has registered for it.
+    """Assert that an op does what it declares, on the inputs that `samples` has registered for it.
 
-    Each implementation for `device`, by default the GPU if there is one, must serve a sample. Its
-    results and gradients must match float64, with the same bits in a second run unless
-    `deterministic` is False, and its custom ops must pass `torch.library.opcheck`. The sharding
-    rule and the count of operations must be true, and a program with the op must save and load.
+    Each implementation for the device must serve a sample. Its results and gradients must match
+    float64, and its custom ops must pass `torch.library.opcheck`. The sharding rule and the count
+    of operations must be true, and a program with the op must save and load.
+
+    Args:
+        op: What `sg.op` returned.
+        device: Where to test; by default the GPU if there is one.
+        deterministic: Ask for the same bits in a second run.
+
+    Example:
+        >>> @sg.op("example")
+        ... def doubled(x):
+        ...     return x + x
+        >>> @sg.testing.samples(doubled, reference=lambda x: 2 * x)
+        ... def rows(dtype):
+        ...     yield sg.testing.Sample(torch.randn(3, 40, dtype=dtype))
+        >>> sg.testing.assert_op_works(doubled)
     """
     __tracebackhide__ = True
     if not isinstance(op, Op):
