@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import difflib
 import json
 import multiprocessing
 import os
@@ -10,82 +11,92 @@ import sys
 import threading
 from collections import deque
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any
 
-from stepgraph._ir.errors import suggest
-
 from . import __doc__ as summary
-from . import architectures, table, trial
+from . import table, worker
+
+_BACKENDS = "compiled", "lowered", "reference"
+Row = dict[str, Any]
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=summary.splitlines()[0])
     add = parser.add_argument
     add("names", nargs="*", help="such as transformers/llama, or timm for all of a library")
-    add("--backend", default="compiled", choices=("compiled", "lowered", "reference"))
+    add("--backend", default="compiled", choices=_BACKENDS)
+    add("--fp32-backend", choices=_BACKENDS, help="of the second step, if not the same")
     add("--out", type=Path, default=Path("build/breadth"), help="to go on from there")
-    add("--count", type=int, help="stop when so many have been tried")
+    add("--count", type=int, default=sys.maxsize, help="stop when so many have been tried")
     add("--workers", type=int, default=os.cpu_count())
     add("--seconds", type=int, default=600, help="the most for one architecture")
     return parser.parse_args()
 
 
-def chosen(given: list[str]) -> list[str]:
-    known = architectures.names()
+def chosen(given: list[str], known: list[str]) -> list[str]:
     found = {each: [n for n in known if each in (n, n.split("/")[0])] for each in given}
     for each, names in found.items():
         if not names:
-            sys.exit(f"{each!r} is no architecture or library; {suggest(each, known)}")
+            like = ", ".join(difflib.get_close_matches(each, known, cutoff=0))
+            sys.exit(f"{each!r} is no architecture or library; the nearest are {like}")
     return list(dict.fromkeys(name for names in found.values() for name in names)) or known
+
+
+def is_done(row: Row, backends: dict[str, str]) -> bool:
+    if row.get("outcome") == "trains":
+        return all(row[p]["backend"] == backend for p, backend in backends.items() if p in row)
+    return row.get("outcome") == "not built"
+
+
+def new_worker() -> ProcessPoolExecutor:
+    """Importing the libraries touches CUDA, so it cannot be forked."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), worker.start)
 
 
 def main() -> int:
     options = parse()
+    backends = {"bf16": options.backend, "fp32": options.fp32_backend or options.backend}
     options.out.mkdir(parents=True, exist_ok=True)
-    backend, results = options.backend, options.out / "results.jsonl"
-    results.touch()
+    (results := options.out / "results.jsonl").touch()
     rows = {row["name"]: row for row in map(json.loads, results.read_text().splitlines())}
-    done = {name for name, row in rows.items() if row["backend"] == backend}
-    done -= {name for name in done if rows[name]["outcome"] == "failed"}
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    # Importing the libraries touches CUDA, so workers cannot be forked. Each serves many models.
-    context, lock = multiprocessing.get_context("spawn"), threading.Lock()
-    waiting = deque(name for name in chosen(options.names) if name not in done)
+    workers, lock = [new_worker() for _ in range(options.workers)], threading.Lock()
+    known, *_ = [each.submit(worker.names) for each in workers]  # so that all start now
+    names = chosen(options.names, known.result())
+    waiting = deque(name for name in names if not is_done(rows.get(name, {}), backends))
 
-    def following() -> str | None:
+    def following() -> Row | None:
         with lock:
-            outcomes = [row["outcome"] for row in rows.values() if row["backend"] == backend]
-            tried = sum(outcome in table.OUTCOMES for outcome in outcomes)
-            return waiting.popleft() if waiting and tried < (options.count or sys.maxsize) else None
+            is_enough = len(table.tried(rows.values())) >= options.count
+            while waiting and is_enough and waiting[0] not in rows:
+                waiting.popleft()
+            return rows.get(name := waiting.popleft(), {"name": name}) if waiting else None
 
-    def keep(row: dict[str, Any]) -> None:
+    def keep(row: Row) -> None:
         with lock, results.open("a") as file:
             rows[row["name"]] = row
             print(json.dumps(row), file=file, flush=True)
             (options.out / "table.md").write_text(table.page(list(rows.values())))
-            message = " ".join(row.get("message", "").split())
-            print(f"{row['name']:44} {row['outcome']:10}{message:.100}", flush=True)
+            message, seconds = " ".join(row.get("message", "").split()), row["seconds"].values()
+            print(f"{row['name']:44} {row['outcome']:10}{sum(seconds):4.0f} s  {message:.100}")
 
-    def work() -> None:
-        worker = ProcessPoolExecutor(1, context)
-        for name in iter(following, None):
+    def work(process: ProcessPoolExecutor) -> None:
+        for earlier in iter(following, None):
             try:
-                row = worker.submit(trial.run_limited, name, backend, options.seconds).result()
-            except Exception as error:
-                row = {"name": name, "backend": backend, "device": "", "seconds": {}}
-                row |= {"outcome": "failed", "message": f"its process ended: {error}"}
+                row = process.submit(worker.run, earlier, backends, options.seconds).result()
+            except BrokenProcessPool:
+                row = {"name": earlier["name"], "seconds": {}, "outcome": "failed"}
+                row["message"] = "its process ended"
             keep(row)
-            if row["outcome"] == "failed" or "CUDA error" in row.get("traceback", ""):
-                worker.shutdown()  # it may be past use
-                worker = ProcessPoolExecutor(1, context)
-        worker.shutdown()
+            if not row["seconds"] or "CUDA error" in row.get("traceback", ""):
+                process.shutdown()  # it is past use
+                process = new_worker()
+        process.shutdown()
 
-    with ThreadPoolExecutor(options.workers) as threads:
+    with ThreadPoolExecutor(len(workers)) as threads:
         try:
-            for future in [threads.submit(work) for _ in range(options.workers)]:
-                future.result()
+            list(threads.map(work, workers))
         finally:
             waiting.clear()
     print(table.totals(list(rows.values())))

@@ -11,6 +11,7 @@ import functools
 import inspect
 import itertools
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -79,7 +80,7 @@ def build(name: str, device: torch.device) -> Case:
         case = Case(model, loss, lambda: {n: x.to(device) for n, x in batch().items()})
         shrinking.drop_repeats(model, lambda: loss(model, **case.batch()))
         loss(model, **case.batch()).backward()
-        if not all(p.grad.isfinite().all() for p in model.parameters() if p.grad is not None):
+        if not sum(p.grad.sum() for p in model.parameters() if p.grad is not None).isfinite():
             raise FloatingPointError("its gradients are not finite")
         model.zero_grad()
         return case
@@ -99,7 +100,7 @@ def _size(make: Callable[[], nn.Module]) -> int:
 
 
 def _made(make: Callable[[], nn.Module], device: torch.device) -> nn.Module:
-    return shrinking.prepare(make().to(device))
+    return shrinking.prepare(make()).to(device)
 
 
 def _if_small(make: Callable[[], nn.Module]) -> nn.Module:
@@ -153,10 +154,8 @@ def _timm(module: str) -> Iterator[Proposal]:
 
     builders = list(map(timm.models.model_entrypoint, timm.list_models(module=module)))
     for options in ({"img_size": SIDE}, {}):
-        yield (
-            functools.partial(_smallest_first(builders)[0], num_classes=CLASSES, **options),
-            inputs,
-        )
+        make = functools.partial(_smallest_first(builders)[0], num_classes=CLASSES, **options)
+        yield from ((each, inputs) for each in (functools.partial(shrinking.shallow, make), make))
 
 
 def _torchvision_builders() -> dict[str, list[Callable[..., nn.Module]]]:
@@ -171,7 +170,9 @@ def _torchvision_builders() -> dict[str, list[Callable[..., nn.Module]]]:
 def _torchvision(module: str) -> Iterator[Proposal]:
     builder = _smallest_first(_torchvision_builders()[module])[0]
     batches = [functools.partial(_images, side) for side in (SIDE, 224, 299)]
-    yield functools.partial(builder, num_classes=CLASSES), lambda model: [*batches]
+    make = functools.partial(builder, num_classes=CLASSES)
+    for each in functools.partial(shrinking.shallow, make), make:
+        yield each, lambda model: [*batches]
 
 
 # transformers: each model type that has a head with a loss.
@@ -238,7 +239,9 @@ def _transformers(kind: str) -> Iterator[Proposal]:
         options = _small_options(config_class(), limits)
         options |= {"num_labels": CLASSES} if task.endswith("Classification") else {}
         auto = getattr(transformers, f"AutoModelFor{task}")
-        return _if_small(lambda: auto.from_config(config_class(**options)))
+        model = _if_small(lambda: auto.from_config(config_class(**options)))
+        shrinking.limit_defaults(sys.modules[type(model).__module__])
+        return model
 
     def signal(name: str, *shape: int) -> Batch:
         labels = _labels(ROWS) if task.endswith("Classification") else _labels(ROWS, 6)
@@ -250,7 +253,7 @@ def _transformers(kind: str) -> Iterator[Proposal]:
             known = min(VOCABULARY // 2, getattr(config, "vocab_size", None) or VOCABULARY)
             return [functools.partial(_tokens, length, known) for length in (LENGTH, 128)]
         side = getattr(getattr(config, "vision_config", config), "image_size", SIDE)
-        shapes = [(3, n, n) for n in (SIDE, side if isinstance(side, int) else 224)]
+        shapes = [(3, n, n) for n in (side if isinstance(side, int) else SIDE, SIDE, 224)]
         if name != "pixel_values":
             bins = getattr(config, "num_mel_bins", 80)
             frames = getattr(config, "max_length", None) or 128

@@ -58,9 +58,13 @@ def eager(case: Case, batch: Batch, precision: str = "fp32", jitter: float = 0) 
     return {LOSS: loss.detach().float(), **dict(zip(trained, found, strict=True))}
 
 
+def _norms(tensors: Gradients) -> dict[str, float]:
+    norms = torch.stack([x.norm() for x in tensors.values()]).nan_to_num(math.inf)
+    return dict(zip(tensors, norms.tolist(), strict=True))
+
+
 def distances(found: Gradients, expected: Gradients) -> dict[str, float]:
-    norms = [(found[name].to(x.device) - x).norm() for name, x in expected.items()]
-    return dict(zip(expected, torch.stack(norms).nan_to_num(math.inf).tolist(), strict=True))
+    return _norms({name: found[name].to(x.device) - x for name, x in expected.items()})
 
 
 def rounding_errors(
@@ -82,7 +86,7 @@ def judge(
     found: Gradients, exact: Gradients, roundings: dict[str, dict[str, float]], precision: str
 ) -> Verdict:
     rounding, coarse = roundings[precision], roundings["bf16"]
-    norms = {name: x.norm().item() for name, x in exact.items()}
+    norms = _norms(exact)
     sizes = {name: math.sqrt(x.numel()) for name, x in exact.items()}
     typical = statistics.median([norms[n] / sizes[n] for n in exact if norms[n]] or [1.0])
     errors, tolerances = distances(found, exact), {}

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 WIDTH, HEADS, VOCABULARY, CLASSES, SIDE = 128, 4, 512, 16, 64
 SPECIAL_TOKENS = 32  # inputs use the ids from here on
@@ -36,6 +40,7 @@ WIDTHS = {
     r"(\w+_)?(hidden_size|embed_dim|embedding_(size|dim))|d_model|n_embd|emb_dim|dim": WIDTH,
     r"lru_width|d_embed|word_embed_proj_dim": WIDTH,
 }
+_PLACE = re.compile(r"idx|index|_id$|layer_num")
 _RANDOM = re.compile(r"drop(out|_?path|_prob|_rate|_connect)|[pr]drop$|jitter|noise|^mask_\w+_prob")
 
 
@@ -74,30 +79,71 @@ def prepare(model: nn.Module) -> nn.Module:
     return model.float().train()
 
 
+def shallow(make: Callable[[], nn.Module]) -> nn.Module:
+    """With the depths limited among the arguments that a builder gives to its model's class."""
+    with torch.device("meta"):
+        kind = type(make())
+    original = kind.__init__
+
+    def init(*args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(original).bind(*args, **kwargs)
+        given.apply_defaults()
+        given.arguments.update(limited(given.arguments, {f"{DEPTH}|layers|block_config": 2}))
+        original(*given.args, **given.kwargs)
+
+    with mock.patch.object(kind, "__init__", init):
+        return make()
+
+
+def limit_defaults(module: ModuleType) -> None:
+    """Of its functions' arguments, for the counts that no configuration sets."""
+    for function in map(inspect.unwrap, filter(inspect.isfunction, vars(module).values())):
+        if function.__module__ == module.__name__ and (defaults := function.__defaults__):
+            names = inspect.getfullargspec(function).args[-len(defaults) :]
+            given = dict(zip(names, defaults, strict=True))
+            function.__defaults__ = tuple((given | limited(given, COUNTS)).values())
+
+
+def _kind(block: nn.Module) -> frozenset[object]:
+    """Its layers and their switches, such as a shift or a window, but not its sizes or place."""
+    found: set[object] = set()
+    for module in (module for module in block.modules() if type(module) is not nn.Identity):
+        found.add(type(module))
+        for name, value in vars(module).items():
+            parts = value if isinstance(value, tuple | list) else [value]
+            if all(isinstance(x, int | str | None) for x in parts) and not _PLACE.search(name):
+                found.add((type(module), name, value if isinstance(value, str) else any(parts)))
+    return frozenset(found)
+
+
 def drop_repeats(model: nn.Module, run: Callable[[], object]) -> None:
-    """Of the blocks in lists that keep their input's shape, leave two of each kind."""
+    """Of the blocks in lists that keep their input's shape, leave one of each kind."""
     keeping: set[nn.Module] = set()
 
-    def watch(block: nn.Module, args: tuple[Any, ...], result: Any) -> None:
-        tensors = [x for x in (*args[:1], result) if isinstance(x, Tensor)]
-        if len(tensors) == 2 and tensors[0].shape == tensors[1].shape:
+    def watch(block: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        given, returned = (
+            next((x.shape for x in tree_leaves(side) if isinstance(x, Tensor)), None)
+            for side in ((args, kwargs), result)
+        )
+        if given and given == returned:
             keeping.add(block)
 
-    lists = [m for m in model.modules() if isinstance(m, nn.Sequential | nn.ModuleList)]
+    chained = (module for name, module in model.named_modules() if "expert" not in name)
+    lists = [module for module in chained if isinstance(module, nn.Sequential | nn.ModuleList)]
     blocks = {block for found in lists for block in found if len(list(block.parameters())) > 3}
-    hooks = [block.register_forward_hook(watch) for block in blocks]
+    hooks = [block.register_forward_hook(watch, with_kwargs=True) for block in blocks]
     try:
         run()
     finally:
         for hook in hooks:
             hook.remove()
-    seen: Counter[frozenset[type]] = Counter()
+    seen: Counter[frozenset[object]] = Counter()
     for found in lists:
         whole, dropped = dict(found._modules), []
         for name, block in found.named_children():
             if block in keeping:
-                seen[kind := frozenset(map(type, block.modules())) - {nn.Identity}] += 1
-                dropped += [name] * (seen[kind] > 2)
+                seen[kind := _kind(block)] += 1
+                dropped += [name] * (seen[kind] > 1)
         if dropped:
             kept = [block for name, block in whole.items() if name not in dropped]
             found._modules = {str(index): block for index, block in enumerate(kept)}

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
-import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 OUTCOMES = "trains", "refused", "failed", "wrong"
@@ -13,17 +12,22 @@ _HEAD = """# Architectures
 
 `python -m benchmarks.breadth` wrote this page. [Exporting](exporting.md#architectures) describes
 the method. A layer's column says how many of its kind were fused."""
+_STEPS = "bf16", "fp32"
 _LAYERS = "attention", "norm", "MLP", "loss", "experts"
 
 
+def tried(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    return sorted((row for row in rows if row["outcome"] in OUTCOMES), key=lambda row: row["name"])
+
+
 def page(rows: Sequence[dict[str, Any]]) -> str:
-    tried = sorted((row for row in rows if row["outcome"] in OUTCOMES), key=lambda row: row["name"])
+    built = tried(rows)
     unbuilt = sorted(row["name"] for row in rows if row["outcome"] not in OUTCOMES)
-    parts = [_HEAD, "## Totals", totals(tried), "## Why layers did not fuse", _reasons(tried)]
-    if problems := [(r["name"], r["outcome"], r["message"]) for r in tried if "message" in r]:
+    parts = [_HEAD, "## Totals", totals(built), "## Why layers did not fuse", _reasons(built)]
+    if problems := [(r["name"], r["outcome"], r["message"]) for r in built if "message" in r]:
         parts += ["## What did not train", _table(("Architecture", "Outcome", "Why"), problems)]
-    head = "Architecture", "Outcome", "Back end", "Median tolerance", *_LAYERS
-    parts += ["## Each architecture", _table(head, [_cells(row) for row in tried])]
+    head = "Architecture", "Outcome", *(f"Median tolerance in {p}" for p in _STEPS), *_LAYERS
+    parts += ["## Each architecture", _table(head, [_cells(row) for row in built])]
     if unbuilt:
         why = "The rules found no small version of these that eager PyTorch trains repeatably"
         parts += ["## Not built", f"{why}: {', '.join(unbuilt)}."]
@@ -31,19 +35,16 @@ def page(rows: Sequence[dict[str, Any]]) -> str:
 
 
 def totals(rows: Sequence[dict[str, Any]]) -> str:
-    groups: dict[tuple[str, ...], list[dict[str, Any]]] = {}
-    for row in sorted(rows, key=lambda row: row["name"]):
-        if row["outcome"] in OUTCOMES:
-            groups.setdefault(("all", "", ""), []).append(row)
-            groups.setdefault(
-                (row["name"].split("/")[0], row["backend"], row["device"]), []
-            ).append(row)
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for row in tried(rows):
+        for library in "all", row["name"].split("/")[0]:
+            groups.setdefault(library, []).append(row)
     lines = []
-    for key, group in groups.items():
+    for library, group in groups.items():
         counts = Counter(row["outcome"] for row in group)
-        seconds = statistics.median(sum(row["seconds"].values()) for row in group)
-        lines.append((*key, len(group), *(counts[o] for o in OUTCOMES), f"{seconds:.0f}"))
-    return _table(("Library", "Back end", "Device", "tried", *OUTCOMES, "Median seconds"), lines)
+        devices = ", ".join(sorted({row["device"] for row in group if "device" in row}))
+        lines.append((library, devices, len(group), *(counts[o] for o in OUTCOMES)))
+    return _table(("Library", "Device", "tried", *OUTCOMES), lines)
 
 
 def _reasons(rows: Sequence[dict[str, Any]]) -> str:
@@ -53,13 +54,9 @@ def _reasons(rows: Sequence[dict[str, Any]]) -> str:
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
-    tolerances = [f"{row[p]['median_tolerance']:.1%} in {p}" for p in ("bf16", "fp32") if p in row]
-    cells = [
-        row["name"],
-        row["outcome"],
-        f"{row['backend']}, {row['device']}",
-        ", ".join(tolerances),
-    ]
+    steps = (row.get(precision) for precision in _STEPS)
+    tolerances = [f"{s['median_tolerance']:.1%}, {s['backend']}" if s else "" for s in steps]
+    cells = [row["name"], row["outcome"], *tolerances]
     for layer in _LAYERS:
         counts = [(why, count) for kind, why, count in row.get("layers", ()) if kind == layer]
         fused, total = sum(n for why, n in counts if not why), sum(n for _, n in counts)

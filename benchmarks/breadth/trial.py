@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import faulthandler
-import gc
-import signal
 import time
 import traceback
-import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,68 +24,53 @@ _RATE = 2.0**20  # so that an update shows its gradient with all its bits
 Row = dict[str, Any]
 
 
-class _TooLong(BaseException):
+class TooLong(BaseException):
     """No Exception, which a model or a library might catch."""
 
 
-def run_limited(name: str, backend: str, seconds: int) -> Row:
-    """For a worker process, which it ends if native code hangs."""
+def run(earlier: Row, backends: Mapping[str, str]) -> Row:
+    """Its `outcome` is "trains", "wrong", "refused", "failed" or "not built".
 
-    def stop(*_: object) -> None:
-        raise _TooLong(f"it took more than {seconds} seconds")
-
-    warnings.simplefilter("ignore")
-    gc.collect()
-    torch.cuda.empty_cache()
-    gc.freeze()  # or each collection walks all that the libraries have imported
-    signal.signal(signal.SIGALRM, stop)
-    signal.alarm(seconds)
-    faulthandler.dump_traceback_later(seconds + 30, exit=True)
-    try:
-        return run(name, backend)
-    finally:
-        signal.alarm(0)
-        faulthandler.cancel_dump_traceback_later()
-
-
-def run(name: str, backend: str) -> Row:
-    """Its `outcome` is "trains", "wrong", "refused", "failed" or "not built"."""
+    `earlier` has the name, and may have steps that need not be taken again.
+    """
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     machine = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
-    row: Row = {"name": name, "backend": backend, "device": machine, "seconds": {}}
+    row: Row = {"name": earlier["name"], "device": machine, "seconds": {}}
+    if earlier.get("outcome") == "trains" and earlier["bf16"]["backend"] == backends["bf16"]:
+        row |= {"bf16": earlier["bf16"], "layers": earlier["layers"]}
     try:
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            _train(row, device)
-    except (Exception, _TooLong) as error:
+            _train(row, backends, device)
+    except (Exception, TooLong) as error:
         stage = list(row["seconds"])[-1]
         is_refusal = isinstance(error, sg.StepgraphError) and stage == "export"
-        is_eagers = stage == "build" and not isinstance(error, _TooLong | torch.OutOfMemoryError)
+        is_eagers = stage == "build" and not isinstance(error, TooLong | torch.OutOfMemoryError)
         row["outcome"] = "not built" if is_eagers else "refused" if is_refusal else "failed"
         row["message"] = str(error) if is_refusal or is_eagers else f"{stage}: {error}"
-        row["traceback"] = traceback.format_exc()
+        row["traceback"] = "" if is_eagers else traceback.format_exc()
     return row
 
 
 @contextmanager
 def _stage(row: Row, name: str) -> Iterator[None]:
-    start = time.perf_counter()
+    start = time.thread_time()
     try:
         yield
     finally:
-        row["seconds"][name] = round(time.perf_counter() - start, 1)
+        row["seconds"][name] = round(time.thread_time() - start, 1)
 
 
-def _train(row: Row, device: torch.device) -> None:
+def _train(row: Row, backends: Mapping[str, str], device: torch.device) -> None:
     with _stage(row, "build"):
         case = build(row["name"], device)
         example, batch = case.batch(), case.batch()
         exact = G.eager(case, batch)
-        rounding = {p: G.rounding_errors(case, batch, exact, p) for p in ("bf16", "fp32")}
+        rounding = {"bf16": G.rounding_errors(case, batch, exact, "bf16")}
         if not torch.allclose(G.eager(case, batch)[G.LOSS], exact[G.LOSS], rtol=1e-5):
             raise NotBuilt("its loss is random even without dropout")
     with _stage(row, "export"):
         forward = sg.export(case.model, example, fn=case.loss)
-    for precision in "bf16", "fp32":
+    for precision in [p for p in backends if p not in row]:
         with _stage(row, f"{precision} passes"):
             program = forward.apply(*P.training(P.Sgd(_RATE), precision=precision))
         if precision == "bf16":
@@ -97,12 +78,14 @@ def _train(row: Row, device: torch.device) -> None:
             counts = Counter((remark.layer, remark.reason) for remark in remarks)
             row["layers"] = [[*kind, count] for kind, count in counts.items()]
         with _stage(row, f"{precision} run"):
-            found = _applied(program, case, batch, row["backend"], device)
+            found = _applied(program, case, batch, backends[precision], device)
+        if precision not in rounding:
+            rounding[precision] = G.rounding_errors(case, batch, exact, precision)
         verdict = G.judge(found, exact, rounding, precision)
         if not verdict.ok:  # rounding may have tipped a router or a ReLU, which few runs show
             rounding[precision] = G.rounding_errors(case, batch, exact, precision, count=32)
             verdict = G.judge(found, exact, rounding, precision)
-        row[precision] = dataclasses.asdict(verdict)
+        row[precision] = {"backend": backends[precision], **dataclasses.asdict(verdict)}
         row["outcome"] = "trains" if verdict.ok else "wrong"
         if not verdict.ok:
             off = f"{verdict.error:.1%}, and may be by {verdict.tolerance:.1%}"

@@ -19,10 +19,10 @@ SAMPLE = [
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("name", SAMPLE)
 def test_a_sample_trains_with_eagers_gradients(name):
-    row = trial.run(name, "lowered")
+    row = trial.run({"name": name}, {"bf16": "lowered", "fp32": "lowered"})
     assert row["outcome"] == "trains", row.get("traceback") or row["message"]
     line = next(line for line in table.page([row]).splitlines() if name in line)
-    assert "| trains | lowered, " in line and " of " in line
+    assert "| trains | " in line and "%, lowered | " in line and " of " in line
 
 
 @pytest.mark.slow
@@ -46,7 +46,7 @@ class Distort(sg.Pass):
     ("name", "planted"),
     [
         ("transformers/qwen3", Distort("model.layers.0.self_attn.k_norm.weight", 1.2)),
-        ("transformers/qwen3", Distort("model.layers.1.mlp.up_proj.weight", 0.0)),
+        ("transformers/qwen3", Distort("model.layers.0.mlp.up_proj.weight", 0.0)),
         ("torchvision/resnet", Distort("layer1.0.bn1.bias", 1.05)),  # bf16 alone would miss it
     ],
 )
@@ -56,5 +56,5 @@ def test_one_wrong_gradient_is_noticed(monkeypatch, name, planted):
         return [*casts, P.Backward(), planted, optimizer]
 
     monkeypatch.setattr(P, "training", training)
-    row = trial.run(name, "reference")
+    row = trial.run({"name": name}, {"bf16": "reference", "fp32": "reference"})
     assert row["outcome"] == "wrong" and planted.name in row["message"]
