@@ -320,6 +320,12 @@ def in_a_library(source):
     return eval(compile(source, "/site-packages/library.py", "eval"), {"ask": is_compiling})
 
 
+def test_a_library_keeps_the_op_that_it_would_spell_out_as_a_loop():
+    spelled = "sum(x.roll(n, 1) for n in range(16)) / 4"
+    program = check(in_a_library(f"lambda m, x: m({spelled} if ask() else x.sum(1, True) + 0 * x)"))
+    assert "roll" not in program.op_counts()
+
+
 @pytest.mark.parametrize("read", ["", ".item()"])
 def test_a_librarys_guard_that_the_example_does_not_trip(read):
     fn = in_a_library(f"lambda m, x: m(x / 9 if not ask() and x.max(){read} > 100 else x)")

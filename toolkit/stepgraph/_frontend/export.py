@@ -168,7 +168,7 @@ def exported(
                     body.checked += ", which was on the meta device"
                 elif check and _has_its_devices(trace):
                     again = functools.partial(trace_at, dimensions.dims, tracer, dimensions)
-                    if other_answers.hides_questions(trace, answers, again):
+                    if other_answers.prefers_eager(trace, answers, again):
                         answers = answers.changing(Question.LIBRARY_COMPILING) or answers
                         continue
                     update(description="exporting: checking the program against the model")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Callable, Collection
 
 from stepgraph._ir.errors import StepgraphError
@@ -13,9 +14,11 @@ from .fingerprints import Fingerprints
 from .python import clocks
 from .python.questions import Answers, CheckKey, Question
 from .python.source import LeavesTorch, refusal
+from .recording import facts
 from .tracing import ModelFailed, Trace
 
 _MOST_QUESTIONS = 4  # each costs a trace, and so does each combination of the needless ones
+_LONG_LOOP = 12  # turns
 _MOST_TIMES = 32  # traces, for all the paths that the clock can choose
 
 
@@ -64,8 +67,9 @@ def refuse_clocks(trace: Trace, answers: Answers, retrace: Callable[[Answers], T
             raise refusal(clocks.READS_CLOCK, clocks.CLOCK_FIX, question[0])
 
 
-def hides_questions(trace: Trace, answers: Answers, retrace: Callable[[Answers], Trace]) -> bool:
-    """Whether a library, told that it is compiled, has left out a question about data.
+def prefers_eager(trace: Trace, answers: Answers, retrace: Callable[[Answers], Trace]) -> bool:
+    """Whether a library, told that it is compiled, has left out a question about data; or has
+    spelled out as a long loop an op that some compilers lack.
 
     A shortcut that the example takes does not count, if the other answer gives the same program.
     """
@@ -83,10 +87,16 @@ def hides_questions(trace: Trace, answers: Answers, retrace: Callable[[Answers],
             f"{error.fix}; or pass check=False, to take the library's compiled branch",
         ) from None
     if len(other.checks) <= len((trace.likeliest or trace).checks) + len(answers.waived):
-        return False
+        return len(other.nodes) < len(trace.nodes) and bool(_loops(trace) - _loops(other))
     flipped = {key: answer == (key in answers.decided) for key, answer in eager.decided.items()}
     with contextlib.suppress(StepgraphError):
         general = retrace(dataclasses.replace(eager, decided=flipped))
         compiled = Fingerprints(retrace(answers)).summary()
         return not compiled.items() <= Fingerprints(general).summary().items()
     return True
+
+
+def _loops(trace: Trace) -> set[str]:
+    """The lines that call one op many times for one module."""
+    calls = Counter((facts(n).info.source, facts(n).info.module, n.target) for n in trace.nodes)
+    return {line for (line, *_), count in calls.items() if count >= _LONG_LOOP}
