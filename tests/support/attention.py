@@ -4,24 +4,23 @@ import numpy as np
 import torch
 
 _U = np.uint64
+_HALVES_IN_ORDER = np.sort(np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32))
 
 
 def _tags(seed, heads, positions):
     x = _U(seed) + (np.arange(heads, dtype=_U)[:, None] << _U(32)) + positions.astype(_U)
     x = x * _U(0x9E3779B97F4A7C15)
     x = (x ^ x >> _U(30)) * _U(0xBF58476D1CE4E5B9)
-    return (x ^ x >> _U(27)) * _U(0x94D049BB133111EB) >> _U(32)
+    return torch.from_numpy(((x ^ x >> _U(27)) * _U(0x94D049BB133111EB) >> _U(32)).view(np.int64))
 
 
-def kept_weights(seed, heads, queries, keys, p):
+def kept_weights(seed, heads, queries, keys, p, device="cpu"):
     """A boolean `[heads, queries, keys]`; `heads` counts through all batches."""
     query, key = np.arange(queries), np.arange(keys)
-    product = (
-        _tags(seed, heads, 2 * query)[..., None] * _tags(seed, heads, 2 * (key & ~8) + 1)[:, None]
-    )
-    bits = (product ^ product >> _U(32)) >> (key & 8).astype(_U) * _U(2)
-    in_order = np.sort(np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32))
-    return torch.from_numpy(~(bits.astype(np.uint16).view(np.float16) < in_order[round(p * 2**16)]))
+    rows, columns = (_tags(seed, heads, x).to(device) for x in (2 * query, 2 * (key & ~8) + 1))
+    product = rows[..., None] * columns[:, None]
+    bits = (product ^ product >> 32) >> torch.from_numpy(2 * (key & 8)).to(device)
+    return ~(bits.short().view(torch.float16) < float(_HALVES_IN_ORDER[round(p * 2**16)]))
 
 
 def allowed_by(ranges, labels):
@@ -51,8 +50,8 @@ def spelled_out(
         weights = torch.cat([extra, scores], 3).softmax(-1)[..., 1:]
     weights = weights * allowed if fill is None else weights
     if p:
-        kept = kept_weights(seed, scores.shape[:2].numel(), *scores.shape[2:], p)
-        weights = weights * kept.view(scores.shape).to(scores.device) / (1 - p)
+        kept = kept_weights(seed, scores.shape[:2].numel(), *scores.shape[2:], p, scores.device)
+        weights = weights * kept.view(scores.shape) / (1 - p)
     return weights @ value
 
 

@@ -1,6 +1,7 @@
 """The attention kernels against attention spelled out in float64, with the same dropout mask."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
@@ -13,24 +14,30 @@ from tests.support.attention import kept_weights, spelled_out, structure, struct
 
 pytestmark = pytest.mark.gpu
 TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 8e-3}
-each_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+KERNELS = {"hopper": HOPPER_KERNEL, "triton": TRITON_KERNEL}
 
 
-# Triton compiles for each form, which takes minutes. The samples of the ops test it quickly.
-@pytest.fixture(
-    params=[HOPPER_KERNEL, pytest.param(TRITON_KERNEL, marks=pytest.mark.slow)],
-    ids=["hopper", "triton"],
-)
+def crossed(**axes):
+    """Every combination, for Hopper's kernels, which have other code for each. Triton's have one
+    source and compile for seconds in each, so they get just enough to meet every value."""
+    values = [list(axis) for axis in axes.values()]
+    few = [[axis[-i % len(axis)] for axis in values] for i in range(1, max(map(len, values)) + 1)]
+    cases = [("hopper", *case) for case in itertools.product(*values)]
+    cases += [pytest.param("triton", *case, marks=pytest.mark.slow) for case in few]
+    return pytest.mark.parametrize(["context", *axes], cases, indirect=["context"], ids=str)
+
+
+@pytest.fixture(params=["hopper", pytest.param("triton", marks=pytest.mark.slow)])
 def context(request, monkeypatch):
-    too_old = torch.cuda.get_device_capability() < (8, 0)
-    if too_old or (request.param == HOPPER_KERNEL and without_hopper()):
+    too_old, name = torch.cuda.get_device_capability() < (8, 0), KERNELS[request.param]
+    if too_old or (name == HOPPER_KERNEL and without_hopper()):
         pytest.skip("needs another GPU")
     for op in (fused_attention, packed_attention):
-        (chosen,) = (x for x in op.implementations if x.name == request.param)
+        (chosen,) = (x for x in op.implementations if x.name == name)
         monkeypatch.setitem(vars(op), "implementations", [dataclasses.replace(chosen, slower=None)])
     context = Context(torch.device("cuda"))
     yield context
-    assert set(context.kernels.values()) == {request.param}
+    assert set(context.kernels.values()) == {name}
 
 
 def next_seed():
@@ -48,7 +55,8 @@ def assert_matches(fused, exact, inputs):
     def run(function, widen):
         leaves = [widen(x).detach().requires_grad_() for x in inputs]
         y = function(next_seed(), *leaves)
-        cotangent = torch.randn(y.shape, generator=torch.Generator().manual_seed(2))
+        torch.manual_seed(2)
+        cotangent = torch.randn(y.shape, device="cuda")
         return y, *torch.autograd.grad(y, leaves, cotangent.to(dtype).to(y))
 
     found, again = run(fused, lambda x: x), run(fused, lambda x: x)
@@ -78,14 +86,14 @@ def heads(queries, keys, *, width=64, counts=(3, 3), batches=2, dtype=torch.bflo
     return [torch.randn(batches, *shape, width, device="cuda").to(dtype) for shape in shapes]
 
 
-@each_dtype
-@pytest.mark.parametrize(
-    ("length", "width"),
-    [(100, 40), (461, 8), (461, 64), (99, 80), (461, 128), (77, 136), (461, 256)],
+@crossed(
+    size=[(100, 40), (461, 8), (461, 64), (99, 80), (461, 128), (77, 136), (461, 256)],
+    dtype=TOLERANCE,
+    p=[0.1, 0.0],
 )
-@pytest.mark.parametrize("p", [0.0, 0.1])
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_every_kernel(context, dtype, length, width, p, is_causal):
+def test_every_kernel(context, dtype, size, p, is_causal):
+    length, width = size
     check(context, heads(length, length, width=width, dtype=dtype), None, p, is_causal)
 
 
@@ -128,7 +136,7 @@ def test_a_mask_on_short_rows(context):
     check(context, heads(100, 120), mask, 0.1)
 
 
-@each_dtype
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 def test_scores_that_keep_growing_or_lie_far_below_zero(context, dtype):
     query, key, value = heads(100, 300, dtype=dtype)
     query[..., 0], query[..., 1] = 2, 40
@@ -164,13 +172,13 @@ def test_an_overflow_reaches_the_result(context):
     assert y[0, 0].isnan().all() and y[1].isfinite().all()
 
 
-@each_dtype
-@pytest.mark.parametrize(
-    ("length", "width", "key_heads"),
-    [(128, 64, 4), (77, 32, 4), (333, 96, 2), (150, 256, 1), (1100, 32, 1)],
+@crossed(
+    size=[(128, 64, 4), (77, 32, 4), (333, 40, 4), (333, 96, 2), (150, 256, 1), (1100, 32, 1)],
+    dtype=TOLERANCE,
 )
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_packed_with_its_bias(context, dtype, length, width, key_heads, is_causal):
+def test_packed_with_its_bias(context, dtype, size, is_causal):
+    length, width, key_heads = size
     counts, options = [4, key_heads, key_heads], (None, 0.1, is_causal, None)
     packed = torch.randn(3, length, sum(counts) * width, device="cuda").to(dtype)
 
@@ -246,24 +254,20 @@ def test_a_bias_that_repeats_along_the_batch(context, dtype):
     )
 
 
-@each_dtype
-@pytest.mark.parametrize("width", [64, 128, 256])
-@pytest.mark.parametrize("p", [0.0, 0.1])
+@crossed(dtype=TOLERANCE, width=[64, 128, 256], p=[0.0, 0.1])
 def test_a_bias_and_sinks_under_a_window(context, dtype, width, p):
     more = {"bias": torch.randn(4, 333, 333).cuda().to(dtype), "sinks": torch.randn(4).cuda() + 2}
     inputs = heads(333, 333, width=width, counts=(4, 2), dtype=dtype)
     check(context, inputs, None, p, trained=more, **more, **structures(333, "cuda")["window"])
 
 
-@pytest.mark.parametrize("width", [64, 128, 256])
-@pytest.mark.parametrize("p", [0.0, 0.1])
+@crossed(width=[64, 128, 256], p=[0.1, 0.0])
 def test_a_soft_cap(context, width, p):
     check(context, heads(333, 333, width=width), None, p, True, 0.3, softcap=3.0)
 
 
 @pytest.mark.parametrize("fill", [LOWEST, -3.0])
-@pytest.mark.parametrize("replaced", ["", "product", "bias", "both"])
-@pytest.mark.parametrize("width", [64, 256])
+@crossed(replaced=["", "product", "bias", "both"], width=[64, 256])
 def test_a_finite_fill_spreads_a_blind_query_over_all_keys(context, fill, replaced, width):
     more = {"fill": fill, "fill_replaces": replaced, **structures(333, "cuda")["left padding"]}
     bias = torch.randn(3, 333, 333, device="cuda")
