@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -29,8 +29,9 @@ from stepgraph.ir import (
     items,
     operand,
     reachable,
+    tensor_type,
 )
-from stepgraph.ops import after, backward_reached, cast, grad, replay_dropout
+from stepgraph.ops import add_norm, after, backward_reached, cast, grad, replay_dropout
 from stepgraph.passes._calls import explaining_calls
 from stepgraph.passes._options import Patterns, check_names, outermost_modules
 
@@ -112,6 +113,7 @@ class _Replay:
         self._grads = {node: grads[node] for node in region if node in grads}
         self._replayable = set(filter(_is_replayable, region))
         self._values: dict[Node, Node] = {}  # what the backward reads for each forward value
+        self._sums = [node for node in region if _sums_its_inputs(node, region)]
 
     def emit(self) -> int:
         """Returns how many ops were copied."""
@@ -130,6 +132,8 @@ class _Replay:
             self._token = self._draft.emit(
                 backward_reached, next(filter(None, grad_parts(first)[1]))
             )
+            for node in filter(needed.__contains__, self._sums):
+                self._resume_from_the_sum(node)
             for node in self._region:
                 if node in needed:
                     self._values[node] = self._copy(node)
@@ -141,6 +145,14 @@ class _Replay:
             again = [self._values[n] if n in inputs else None for n in wrt]
             self._grads[node].kwargs = {"again": again} if inputs else {}
         return sum(is_computation(self._values[node]) for node in needed)
+
+    def _resume_from_the_sum(self, norm: Node) -> None:
+        """The sum stands for one term and zeros for the others, which changes no gradient."""
+        residual, *terms = _terms(norm)
+        total = self._values[residual] = self._draft.emit(after, items(norm)[0], self._token)
+        for term in terms:
+            shape, dtype = list(tensor_type(term).shape), tensor_type(term).dtype
+            self._values[term] = self._draft.emit(aten.new_zeros.default, total, shape, dtype=dtype)
 
     def _sources(self, node: Node) -> list[Node]:
         """The values that must be computed again before this one can be."""
@@ -173,6 +185,22 @@ class _Replay:
             return items(dropout)[1]
         with self._draft.before(items(dropout)[0]):
             return annotate(self._draft.emit(operator.getitem, dropout, 1), name="@mask")
+
+
+def _terms(norm: Node) -> list[Node]:
+    return [term for name in ("residual", "x", "bias") if (term := arguments(norm)[name])]
+
+
+def _sums_its_inputs(node: Node, region: Collection[Node]) -> bool:
+    """A block's first norm is fused with the last add of the block before. To keep the terms of
+    that would be to keep twice as much as the block's input."""
+    if node.target is not add_norm or not arguments(node)["x"] or 0 not in items(node):
+        return False
+    terms, given = _terms(node), list(arguments(node).values())
+    return tensor_type(terms[0]) == tensor_type(items(node)[0]) and all(
+        term not in region and given.count(term) == 1 and term.users.keys() & region == {node}
+        for term in terms
+    )
 
 
 def _is_dropped_out(node: Node) -> bool:

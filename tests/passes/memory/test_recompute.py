@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import stepgraph as sg
 from stepgraph import passes as P
+from stepgraph._lowering.passes.rematerialize import saved_values
 from stepgraph._runtime import interpreter
 from stepgraph.ir import Role, info
 from stepgraph.passes._memory import recompute
@@ -255,3 +256,27 @@ def test_it_says_when_there_is_nothing_to_recompute():
 def test_bad_use_is_refused(passes, message):
     with pytest.raises(sg.StepgraphError, match=message):
         exported()[1].apply(*passes())
+
+
+class Layer(nn.Module):
+    """Its last bias, dropout and add are fused with the next one's norm."""
+
+    def __init__(self, p):
+        super().__init__()
+        layers = nn.LayerNorm(16), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16), nn.Dropout(p)
+        self.branch = nn.Sequential(*layers)
+
+    def forward(self, x):
+        return x + self.branch(x)
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("p", [0.5, 0.0])
+def test_a_block_keeps_its_input_and_not_the_terms_of_it(p, device):
+    model = nn.Sequential(*(Layer(p) for _ in range(4)))
+    forward = sg.export(model, make_batch(), fn=lambda m, x: m(x).sum(), check=False)
+    fused = forward.apply(P.FuseNorm(), P.Backward())
+    program = fused.apply(P.Recompute(list("0123")))
+    graph = sg.lower(program.apply(P.Sgd(0.1)), device="cpu")._graph
+    assert sum(graph.nbytes(node) == make_batch()["x"].nbytes for node in saved_values(graph)) == 3
+    torch.testing.assert_close(train(program, device), train(fused, device), rtol=0, atol=0)
