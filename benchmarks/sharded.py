@@ -11,7 +11,6 @@ keeps the rank's own term. Both compute in bf16, and reduce, clip and run AdamW 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import functools
 import resource
 import sys
@@ -19,6 +18,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -73,21 +73,45 @@ SETTINGS = {
 Step = Callable[[], Tensor]  # gives the loss
 
 
-def join_fake_ranks(ranks: int) -> None:
+def _gather(output: Tensor, input: Tensor) -> None:
+    own = input.view(torch.int64)
+    shards = output.view(torch.int64).view(-1, len(own))
+    shards[0].copy_(own)  # which may be where it lies
+    shards[1:].copy_(own)
+
+
+def _reduce(output: Tensor, input: Tensor) -> None:
+    output.copy_(input.view(-1)[: output.numel()])
+
+
+def _stub(copy: Callable[[Tensor, Tensor], None], stream: Any) -> Callable[..., Any]:
+    """Like a call of NCCL's, an asynchronous one runs on a stream of its own."""
+
+    def collective(*args: Any, async_op: bool = False, **named: Any) -> Any:
+        output, input = [x for x in (*args, *named.values()) if isinstance(x, Tensor)]
+        if not (async_op and output.is_cuda):
+            copy(output, input)
+            return SimpleNamespace(wait=lambda: None) if async_op else None
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            copy(output, input)
+        done = stream.record_event()
+        return SimpleNamespace(wait=done.wait, tensors=(output, input))
+
+    return collective
+
+
+def join_fake_ranks(ranks: int, device: str = "cuda") -> None:
+    """torch's own stubs leave a reduction unwritten, and gather with one kernel for each rank."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from stepgraph._ir.parallel import collectives
 
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
-    stub = collectives.reduce_scatter_into
-
-    def reduce_scatter(output: Tensor, input: Tensor, *args: Any, **options: Any) -> Any:
-        """torch's stub leaves the result unwritten, and an update with NaN would be skipped."""
-        output.copy_(input.view(ranks, -1)[0])
-        return stub(output, input, *args, **options)
-
-    collectives.reduce_scatter_into = reduce_scatter
-    setattr(dist, stub.__name__, reduce_scatter)
+    stream = torch.cuda.Stream() if device == "cuda" else None
+    for name, copy in ("all_gather_into", _gather), ("reduce_scatter_into", _reduce):
+        setattr(dist, getattr(collectives, name).__name__, stub := _stub(copy, stream))
+        setattr(collectives, name, stub)
 
 
 def initial(name: str, shape: torch.Size, dtype: torch.dtype, device: str = "cuda") -> Tensor:
@@ -190,18 +214,20 @@ def fsdp2(setting: Setting, device: str = "cuda") -> Step:
 
 
 def contest(make: Callable[[Setting], Step], setting: Setting, steps: int) -> Contest:
-    join_fake_ranks(setting.ranks)
     if make is ours:
         program_of(setting)  # which needs no GPU
     yield Need(setting.gigabytes)
+    join_fake_ranks(setting.ranks)
     step = make(setting)
-    print(f"first loss {step():.3f}", flush=True)
-    megabytes, losses = timing.peak_megabytes(step), []
+    losses = [step()]
+    megabytes = timing.peak_megabytes(step)  # ours is captured in this one
+    losses.append(step())
     torch.cuda.synchronize()
     yield Need(setting.gigabytes, alone=True)
+    timing.wait_for_quiet()
     milliseconds = timing._median(lambda: losses.append(step()), steps)
+    print(f"losses {[round(loss.item(), 3) for loss in losses]}")
     assert torch.stack(losses).isfinite().all(), "the training has diverged"
-    print(f"losses {[round(loss.item(), 3) for loss in losses]}, {milliseconds:.1f} ms")
     return {"ms": milliseconds, "GiB": megabytes / 1024}
 
 
@@ -245,8 +271,8 @@ def main() -> None:
             jobs.append(Job(f"{name}+{make.__name__}", run, setting.gigabytes))
     with tempfile.TemporaryDirectory() as scratch:
         total = options.memory or torch.cuda.get_device_properties().total_memory / 2**30
-        lock = functools.partial(locked, options.lock) if options.lock else contextlib.nullcontext
-        pool = Pool(Path(scratch), len(jobs), total, lock, logs=options.logs)
+        lock = functools.partial(locked, options.lock)
+        pool = Pool(Path(scratch), len(jobs), total, lock, ["benchmarks.preload"], options.logs)
         for job, found in pool.run(jobs):
             row = "{ms:.1f} | {GiB:.2f}".format(**found) if found else "failed |"
             print(f"| {job.name.replace('+', ' | ')} | {row} |", flush=True)
