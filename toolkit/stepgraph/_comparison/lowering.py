@@ -76,7 +76,7 @@ class _LoweringTrial(Trial):
                 side.scope[LOSS_SCALE] = 1.0
         self._disturb_state()
         for _ in range(self._bodies[0].every):
-            if not self._failed:
+            if not self._tally.failed:
                 self._run_once(self._next_batch(), Stage.STATE)
             calls.clear()
         self._conclude(outcome := Outcome())
@@ -89,9 +89,6 @@ class _LoweringTrial(Trial):
 
     def _most_rows(self) -> int | None:
         return most_rows(self._job.candidate, self._job.batches, sum, _MOST_FORWARD_BYTES)
-
-    def _report_gaps(self, outcome: Outcome, unseen: set[str], zeros: set[str]) -> None:
-        """The other tests do."""
 
 
 class _Float64Backend(LoweredBackend):

@@ -8,10 +8,8 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.fx import Node
 
@@ -30,13 +28,11 @@ from .jobs import Job, Outcome
 from .locating import Sketches, first_divergence
 from .measures import Meter, Sample, Stage
 from .sides import Setting, Show, Side
+from .tally import UPDATES, Tally, from_all_ranks
 from .tolerances import Logic, Test
 from .variants import POISON
 
-# The first update hides wrong betas and bias corrections; a CUDA graph starts at the second run.
-UPDATES = 3
 _MOST_OVERFLOWS = 40  # windows, for a loss scale to fall far enough
-_MOST_LONE_OVERFLOWS = 5  # windows in which the candidate overflows and the baseline does not
 _MOST_VALUE_BYTES = 2**32  # in float64; a head and its loss hold four of that size
 _QUICK_FORWARD_BYTES = 2**35
 
@@ -75,24 +71,23 @@ class Trial:
         }
         self._state = [name for name in self._names if name not in self._shared]
         elements = sum(bodies[1].variables[name].type.numel() for name in self._state)
-        # Where the baseline's results wait for those of its float64 form.
-        self._waiting_room = torch.device("cpu") if elements > sides.LARGE_STATE else device
+        self._waits_on_host = elements > sides.LARGE_STATE
+        self._waiting_room: _Results = {}  # for the baseline's results, until its float64 form's
         self._round_state()
         self._advance: Callable[..., None] = lambda **changes: None
-        self._samples: list[Sample] = []
-        self._faults: list[str] = []
         self._notes: list[str] = []
-        self._runs = self._updates = self._overflows = self._lone_overflows = 0
-        self._failed = self._saw_gradients = False
+        self._tally = Tally(test, *bodies[:2])
 
     def run(self, outcome: Outcome) -> None:
         with progress(f"Comparing: the {self._test.name} test") as self._advance:
             self._compare_start()
             self._run_windows()
-            if not self._failed and self._is_exercised():
+            if not self._tally.failed and self._tally.is_exercised:
                 self._run_last()
                 self._run_smallest()
         self._conclude(outcome)
+        if not outcome.diverged:
+            self._tally.report_gaps(outcome)
 
     def _side(self, body: Body, setting: Setting, backend: str, watcher: Watcher | None) -> Side:
         return Side(body, setting, "reference" if self._sides else backend, watcher, self._sides)
@@ -106,23 +101,23 @@ class Trial:
 
     def _run_windows(self) -> None:
         """Whole merge windows, until enough updates have applied. The second is made to skip."""
-        body, ranks = self._bodies[0], self._leader.data_size
+        body, ranks, tally = self._bodies[0], self._leader.data_size, self._tally
         least_runs = max(-(-len(self._job.batches) // ranks), UPDATES)
         to_poison, trains = POISON in body.feeds, SKIPPED in body.variables
         most_runs = max(least_runs, (UPDATES + 1) * body.every) * 2
-        while not self._failed and (self._runs < least_runs or not self._is_exercised()):
-            if self._runs >= most_runs + min(self._overflows, _MOST_OVERFLOWS) * body.every:
+        while not tally.failed and (tally.runs < least_runs or not tally.is_exercised):
+            if tally.runs >= most_runs + min(tally.overflows, _MOST_OVERFLOWS) * body.every:
                 return
-            poisoned = to_poison and self._updates == 1
+            poisoned = to_poison and tally.updates == 1
             to_poison &= not poisoned
             for place in range(body.every):
                 stage = Stage.SKIP if poisoned and place == body.every - 1 else Stage.STATE
                 self._run_once(self._next_batch(), stage, poisoned=poisoned and not place)
-                if self._failed:
+                if tally.failed:
                     return
-                if self._runs == 1:
+                if tally.runs == 1:
                     self._disturb_state()
-            self._updates += trains and not self._leader.scope[SKIPPED].item()
+            tally.updates += trains and not self._leader.scope[SKIPPED].item()
 
     def _run_last(self) -> None:
         """One run of another size, which also leaves part of a window to flush."""
@@ -135,19 +130,19 @@ class Trial:
             self._run_once(larger, Stage.STATE, optional=True)
         elif merges:
             self._run_once(batch, Stage.STATE)
-        if self._failed or not merges or _why_no_flush(self._bodies[1]):
+        if self._tally.failed or not merges or _why_no_flush(self._bodies[1]):
             return
         if reason := _why_no_flush(self._bodies[0]):
-            self._faults.append(f"the baseline can flush, but the program cannot: {reason}")
+            self._tally.faults.append(f"the baseline can flush, but the program cannot: {reason}")
         else:
-            meter = Meter(self._runs)
+            meter = Meter(self._tally.runs)
             self._observe(self._leader, None, _ignore)
             self._follow(None, {}, meter, Stage.FLUSH, scales=())
-            self._take(self._level(meter), scaled=False)
+            self._tally.take(self._level(meter))
 
     def _run_smallest(self) -> None:
         """Last of all, since one row may well leave NaN in the state, on both sides."""
-        if self._failed or self._faults or not self._recovers:
+        if self._tally.failed or self._tally.faults or not self._recovers:
             return
         batch = self._next_batch()
         smaller = self._batches.shrunk(batch, self._job.baseline)
@@ -156,36 +151,33 @@ class Trial:
                 side.doubt_indices()
             self._run_once(smaller, Stage.STATE, optional=True)
 
-    def _is_exercised(self) -> bool:
-        body = self._bodies[0]
-        updated = self._updates >= UPDATES or SKIPPED not in body.variables
-        return updated and (self._saw_gradients or not body.table(Table.RAW))
-
     @property
     def _recovers(self) -> bool:
         """Whether an error in a run can be examined. Other ranks would be left waiting."""
         return isinstance(self._test, Logic) and self._leader.mesh.world_size == 1
 
     def _next_batch(self) -> Batch:
-        return self._batches.batch(self._runs * self._leader.data_size + self._leader.data_rank)
+        return self._batches.batch(
+            self._tally.runs * self._leader.data_size + self._leader.data_rank
+        )
 
     def _run_once(
         self, batch: Batch, stage: Stage, *, poisoned: bool = False, optional: bool = False
     ) -> None:
-        leader, meter = self._leader, Meter(self._runs + 1)
+        leader, tally, meter = self._leader, self._tally, Meter(self._tally.runs + 1)
         # One rank's NaN must stop the update on all.
         poison = math.nan if poisoned and leader.data_rank == leader.data_size - 1 else 0.0
         draws = self._batches.draw(
-            self._draws, batch, self._runs * leader.data_size + leader.data_rank
+            self._draws, batch, tally.runs * leader.data_size + leader.data_rank
         )
         feeds = batch | draws | {POISON: torch.tensor(poison)}
         for sketches in self._sketches:
-            sketches.run = self._runs + 1
+            sketches.run = tally.runs + 1
         ours: _Results = {}
         scales = [side.loss_scale for side in self._sides]
 
         try:
-            self._observe(leader, feeds, functools.partial(_keep, ours, self._device))
+            self._observe(leader, feeds, lambda kind, name, x: ours.update({(kind, name): x}))
         except (RuntimeError, StepgraphError) as error:
             if not self._recovers or isinstance(error, torch.OutOfMemoryError):
                 raise
@@ -196,17 +188,17 @@ class Trial:
             side.follow(gradients, scale / scales[0])
         del gradients
         self._follow(feeds, ours, meter, stage, () if poisoned else scales)
-        self._runs += 1
+        tally.runs += 1
         self._advance(advance=1)
-        _log.info("The %s test has made run %d.", self._test.name, self._runs)
-        self._take(self._level(meter), scaled=max(scales) > 1)
+        _log.info("The %s test has made run %d.", self._test.name, tally.runs)
+        tally.take(self._level(meter), scaled=max(scales) > 1)
 
     def _observe(
         self, side: Side, feeds: Batch | None, show: Show, state: Sequence[str] = ()
     ) -> None:
         # What users fetch as `NAME@GRAD` lies a step beyond the raw gradient, so look at it once.
-        first = type(self._test) is Logic and not self._runs
-        with seeded(self._device, derived_seed("compare", self._runs)):
+        first = type(self._test) is Logic and not self._tally.runs
+        with seeded(self._device, derived_seed("compare", self._tally.runs)):
             side.observe(feeds, show, state, fetched=first)
 
     def _follow(
@@ -237,9 +229,17 @@ class Trial:
                 meter.add_change(name, leader.peek(name), self._sides[1].peek(name))
             meter.settle()
             for side, results in zip(between, others, strict=True):
-                keep = functools.partial(_keep, results, self._waiting_room)
-                self._observe(side, feeds, keep, self._state)
+                self._observe(side, feeds, functools.partial(self._keep, results), self._state)
             self._observe(last, feeds, measure, self._state)
+
+    def _keep(self, results: _Results, kind: Stage, name: str, value: Tensor) -> None:
+        """Each run writes to the same pages of the host, since new ones are slow to come."""
+        if self._waits_on_host and not value.is_cpu:
+            place = self._waiting_room.get((kind, name))
+            if place is None or (place.shape, place.dtype) != (value.shape, value.dtype):
+                place = self._waiting_room[kind, name] = torch.empty_like(value, device="cpu")
+            value = place.copy_(value)
+        results[kind, name] = value
 
     def _round_state(self) -> None:
         if not all(side.assigns for side in self._sides):
@@ -273,36 +273,15 @@ class Trial:
             raise
         sizes = "".join(f", {name} = {size}" for name, size in dims.items())
         reason = str(error).strip().partition("\n")[0]
-        self._faults.append(f"the baseline runs, but the program fails{sizes}: {reason}")
-        self._failed = True
+        self._tally.faults.append(f"the baseline runs, but the program fails{sizes}: {reason}")
+        self._tally.failed = True
 
     def _compare_start(self) -> None:
-        meter = Meter(self._runs)
+        meter = Meter(self._tally.runs)
         with self._leader.reading_state():
             for name in self._state:
                 meter.add(Stage.START, name, [side.peek(name) for side in self._sides])
-        self._take(self._level(meter), scaled=False)
-
-    def _take(self, samples: list[Sample], *, scaled: bool) -> None:
-        gradients = [sample for sample in samples if sample.stage is Stage.GRADIENT]
-        ours, theirs = (any(sample.nonfinite[i] for sample in gradients) for i in (0, 1))
-        overflowed = scaled and (ours or theirs)
-        if overflowed:  # that is how a loss scale finds its level, and says nothing
-            samples = [sample for sample in samples if sample.stage is not Stage.GRADIENT]
-            self._lone_overflows += not theirs
-        if self._lone_overflows >= _MOST_LONE_OVERFLOWS * self._bodies[0].every:
-            self._faults.append(
-                "the program's gradients keep overflowing where the baseline's do not"
-            )
-        self._samples += samples
-        telling = not (ours or theirs) and any(sample.size for sample in gradients)
-        failed = bool(self._faults) or self._test.has_failed(samples)
-        flags = [
-            any(flag) for flag in zip(*_from_all_ranks((failed, telling, overflowed)), strict=True)
-        ]
-        self._failed |= flags[0]
-        self._saw_gradients |= flags[1]
-        self._overflows += flags[2]
+        self._tally.take(self._level(meter))
 
     def _disturb_state(self) -> None:
         """Assign as a user may: biases of zero and gains of one would hide a pass's mistakes."""
@@ -327,20 +306,20 @@ class Trial:
         self._round_state()
 
     def _conclude(self, outcome: Outcome) -> None:
-        rank, held = self._leader.mesh.world_rank, self._sides[1].borrowed
+        rank, held, tally = self._leader.mesh.world_rank, self._sides[1].borrowed, self._tally
         if changed := [name for name, sum in self._shared.items() if checksum(held[name]) != sum]:
-            self._faults.append(f"the program writes to {listing(changed)}, which nothing assigns")
-        findings = [dataclasses.replace(f, rank=rank) for f in self._test.judge(self._samples)]
+            tally.faults.append(f"the program writes to {listing(changed)}, which nothing assigns")
+        findings = [dataclasses.replace(f, rank=rank) for f in self._test.judge(tally.samples)]
         failures = [finding for finding in findings if not finding.ok]
         ran = [side.placed for side in self._sides]
         first = first_divergence(failures, ran, self._sketches, self._test) if failures else None
-        everyone = _from_all_ranks((findings, self._faults, first, self._unseen(), self._zeros()))
-        findings_by_rank, faults, firsts, unseen, zeros = zip(*everyone, strict=True)
+        everyone = from_all_ranks((findings, tally.faults, first))
+        findings_by_rank, faults, firsts = zip(*everyone, strict=True)
         outcome.findings += [finding for of_rank in findings_by_rank for finding in of_rank]
         outcome.faults += dict.fromkeys(fault for of_rank in faults for fault in of_rank)
         outcome.divergence = min(filter(None, firsts), key=lambda found: found.run, default=None)
         outcome.test, outcome.backend = self._test.name, self._leader.backend_name
-        outcome.runs, outcome.updates = max(outcome.runs, self._runs), self._updates
+        outcome.runs, outcome.updates = max(outcome.runs, tally.runs), tally.updates
         outcome.kernels, outcome.ranks = self._leader.kernels, self._leader.mesh.world_size
         outcome.notes += self._notes
         if rows := self._batches.most_rows:
@@ -351,40 +330,6 @@ class Trial:
                 "the state was stored in fp32, so an error in an update of less than a rounding "
                 "shows only in tensors of many elements"
             )
-        if not outcome.diverged:
-            self._report_gaps(outcome, set.intersection(*unseen), set.intersection(*zeros))
-
-    def _unseen(self) -> set[str]:
-        """Results that never had a finite element, and so agree whatever the programs do."""
-        assigned = self._bodies[1].assigned()
-        kept = (s for s in self._samples if s.stage is Stage.STATE and s.name in assigned)
-        outputs = (s for s in self._samples if s.stage is Stage.OUTPUT)
-        results = [s for s in (*outputs, *kept) if s.count]
-        return {s.name for s in results} - {s.name for s in results if s.nonfinite[1] < s.count}
-
-    def _zeros(self) -> set[str]:
-        gradients = [sample for sample in self._samples if sample.stage is Stage.GRADIENT]
-        return {s.name for s in gradients} - {s.name for s in gradients if s.size}
-
-    def _report_gaps(self, outcome: Outcome, unseen: set[str], zeros: set[str]) -> None:
-        body, gaps = self._bodies[0], []
-        if body.table(Table.RAW) and not self._saw_gradients:
-            gaps.append(f"in {self._runs} runs, the gradients were always zero or not finite")
-        elif not self._is_exercised():
-            gaps.append(f"in {self._runs} runs, only {self._updates} of {UPDATES} updates applied")
-        elif zeros and not isinstance(self._test, Logic):
-            outcome.notes.append(
-                f"these gradients were zero in every run: {listing(sorted(zeros))}"
-            )
-        if names := sorted(name for name in unseen if "@" not in name or not gaps):
-            gaps.append(f"{listing(names)} had no finite element in any run, on either side")
-        if not any(s.count and s.stage is not Stage.START for s in self._samples):
-            gaps.append("the programs have no results")
-        outcome.gaps += gaps
-
-
-def _keep(results: _Results, device: torch.device, kind: Stage, name: str, value: Tensor) -> None:
-    results[kind, name] = value.to(device)
 
 
 def _ignore(kind: Stage, name: str, value: Tensor) -> None:
@@ -412,11 +357,3 @@ def _why_no_flush(body: Body) -> str:
     except StepgraphError as error:
         return error.cause
     return ""
-
-
-def _from_all_ranks(value: Any) -> list[Any]:
-    if not dist.is_initialized():
-        return [value]
-    gathered = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, value)
-    return gathered
