@@ -21,6 +21,9 @@ from stepgraph.passes._parallel import shard_parameters
 from tests.support.distributed import Average, assert_identical, error_of, lasting, rank, state
 
 WORDS, WIDTH, UPDATES = 23, 16, 3
+# Behind a layer norm a gradient is singular. Muon rounds it to bf16, and each of its iterations
+# multiplies the singular value that this leaves by 3.4, so five make a whole direction of it.
+ITERATIONS = 2
 
 
 class Block(nn.Module):
@@ -89,7 +92,7 @@ class Case:
             "AdamW": P.AdamW(0.01, eps=1e-3),
             "Sgd": P.Sgd(0.1, momentum=0.9),
             "Lamb": P.Lamb(0.01, eps=1e-3),
-            "Muon": P.Muon(0.01, rest=P.AdamW(0.01, eps=1e-3)),
+            "Muon": P.Muon(0.01, ns_steps=ITERATIONS, rest=P.AdamW(0.01, eps=1e-3)),
         }[self.optimizer]
         options = {"merge_steps": self.merge, "weight": self.weight, "recompute": self.recompute}
         passes = P.training(optimizer, precision=self.precision, max_norm=0.5, **options)
@@ -107,7 +110,7 @@ class Case:
             "Sgd": lambda: [torch.optim.SGD(trained.values(), 0.1, momentum=0.9)],
             "Lamb": lambda: [Lamb(trained.values())],
             "Muon": lambda: [
-                torch.optim.Muon(hidden, 0.01),
+                torch.optim.Muon(hidden, 0.01, ns_steps=ITERATIONS),
                 torch.optim.AdamW(rest, 0.01, eps=1e-3),
             ],
         }[self.optimizer]()
@@ -165,8 +168,7 @@ def assert_train_as_eager(on_ranks, ranks, cases, device="cpu"):
         weights, expected = results[0][0], case.eagerly(ranks // case.tensor)
         assert_identical([own for own, _ in results], [weights] * ranks)
         assert weights["blocks.1.down.weight"][0, 0].signbit()
-        # Muon works in bf16, and magnifies the smallest parts of a gradient.
-        tolerance = 0.2 if case.optimizer == "Muon" else 1e-3 if case.precision == "fp32" else 0.1
+        tolerance = 0.02 if case.optimizer == "Muon" else 1e-3 if case.precision == "fp32" else 0.1
         for name, value in expected.items():
             bound = tolerance * (value - before[name]).norm()
             assert (weights[name] - value).norm() <= bound, (case, backend, name)
