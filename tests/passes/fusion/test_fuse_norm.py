@@ -29,6 +29,7 @@ def spelled_layer_norm(m, h):
         lambda m, h: m.norm(h),
         lambda m, h: F.layer_norm(h, [16]),
         lambda m, h: F.rms_norm(h, [16], m.gain, 1e-6),
+        lambda m, h: F.rms_norm(h, [16]),
         lambda m, h: m.gain * (h * torch.rsqrt(h.float().pow(2).mean(-1, keepdim=True) + 1e-6)),
         lambda m, h: (h - h.mean(2, True)) / (h.var(2, unbiased=False, keepdim=True) + 1e-5).sqrt(),
         spelled_layer_norm,
@@ -39,6 +40,15 @@ def test_every_spelling_is_fused_with_its_residual_add(norm, device):
     counts = program.op_counts()
     assert counts["add_norm"] == 1
     assert not {"add", "layer_norm", "rms_norm", "mean", "rsqrt", "sqrt"} & counts.keys()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_the_default_eps_of_an_rms_norm_is_eagers(dtype):
+    norm, x = nn.RMSNorm(8, dtype=dtype), torch.full((2, 8), 1e-4, dtype=dtype)
+    program = sg.export(norm, {"x": x}, check=False).apply(P.FuseNorm())
+    (found,) = sg.Executor(program, device="cpu").run({"x": x}).values()
+    assert program.op_counts()["add_norm"] == 1
+    torch.testing.assert_close(found, norm(x))
 
 
 @pytest.mark.parametrize(

@@ -120,6 +120,16 @@ def _assertion(recorder: Recorder, op: OpOverload, flag: Tensor, message: str = 
     require(recorder, flag != 0, message)
 
 
+@_rule("rms_norm")
+def _rms_norm(
+    recorder: Recorder, op: OpOverload, x: Tensor, shape: Any, weight: Any = None, eps: Any = None
+) -> Any:
+    """The default `eps` follows the dtype, and must stay the model's when a pass changes that."""
+    if eps is not None:
+        return NotImplemented
+    return op(x, shape, weight, torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps)
+
+
 @_rule("_is_all_true", "_is_any_true")
 def _all_or_any(recorder: Recorder, op: OpOverload, flags: Tensor) -> Tensor:
     return flags.all() if op is aten._is_all_true.default else flags.any()
