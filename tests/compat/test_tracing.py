@@ -83,3 +83,11 @@ def test_an_unowned_tensor_shares_its_memory():
 @pytest.mark.skipif(torch.version.cuda is None, reason="this build of torch has no CUDA")
 def test_the_allocator_can_be_told_to_leave_a_pool():
     assert callable(torch._C._cuda_endAllocateToPool) and callable(torch._C._cuda_releasePool)
+
+
+def test_a_mode_can_stop_caching():
+    mode = fakes.new_fake_mode()
+    fakes.stop_caching(mode)
+    with mode:
+        torch.empty(fakes.new_symbol(mode, "size", 8)).sin()
+    assert not mode.shape_env.fake_tensor_cache

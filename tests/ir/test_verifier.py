@@ -8,6 +8,7 @@ import torch
 
 import stepgraph as sg
 from stepgraph import passes as P
+from stepgraph.ir import Role, annotate
 from tests.support.models import Mlp, mlp_batch
 
 aten = torch.ops.aten
@@ -123,3 +124,18 @@ def test_nodes_may_be_put_anywhere_and_get_their_types(forward):
     assert "sigmoid: f32[batch,8] = sigmoid(mul)" in str(program)
     found, expected = (sg.Executor(p, device="cpu").run(batch) for p in (program, forward))
     torch.testing.assert_close(found, expected)
+
+
+def test_a_change_is_followed_to_ops_that_the_pass_has_not_touched():
+    def loss(model, x):
+        return model[1](model[0](x).tanh().sin().cos()).sum()
+
+    model = torch.nn.ModuleList([torch.nn.Linear(4, 8), torch.nn.Linear(8, 2)])
+    forward = sg.export(model, {"x": torch.randn(3, 4)}, fn=loss, check=False)
+    with pytest.raises(sg.StepgraphError, match=r"linear in 1 .* cannot take \(f32\[batch,3\]"):
+        forward.apply(Edit(becomes(aten.narrow.default, 1, 0, 3)))
+
+
+def test_an_op_that_only_moves_to_the_update_is_noticed(forward):
+    with pytest.raises(sg.StepgraphError, match="belongs to the update"):
+        forward.apply(Edit(lambda _, node: annotate(node, role=Role.UPDATE)))

@@ -26,6 +26,12 @@ def new_symbol(mode: Any, name: str, example: int) -> torch.SymInt:
     return mode.shape_env.create_symintnode(symbol, hint=example)
 
 
+def stop_caching(mode: Any) -> None:
+    """For a caller that remembers results itself. With symbols, a third of an op's time goes into
+    its entry in the mode's own cache."""
+    mode.cache_enabled = False
+
+
 def expression_of(symbolic: Any) -> Any:
     """In sympy."""
     return symbolic.node.expr

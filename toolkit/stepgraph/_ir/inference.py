@@ -16,7 +16,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from stepgraph._compat.fakes import quiet_failures
+from stepgraph._compat.fakes import quiet_failures, stop_caching
 
 from .context import Context
 from .errors import StepgraphError
@@ -37,6 +37,7 @@ class Inference:
 
     def __init__(self, dims: Mapping[str, int], axes: Mapping[str, int]) -> None:
         self._world = FakeWorld(dims, symbols=dims)
+        stop_caching(self._world.mode)
         ranks = max([1, *(n for axis, n in axes.items() if axis != TENSOR)]) * axes.get(TENSOR, 1)
         mesh = Mesh(axes, ranks, groups={axis: axis for axis in Mesh(axes).axes})
         self._context = Context(_CPU, self._world.dims, mesh, definitions_only=True)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_aggregate
+from torch.fx.node import map_aggregate, map_arg
 
 from stepgraph._compat.graphs import is_erased
 from stepgraph._compat.overloads import OpOverload, is_mutable
@@ -34,30 +35,68 @@ from .op import is_op, is_random
 from .ordering import ancestors, inputs_first
 from .sizes import Size
 from .state.variables import Kind
-from .types import TensorType
+from .types import TensorType, ValueType
 
 _Types = Mapping[str, TensorType]
 _LITERALS = (int, float, str, type(None), torch.dtype, torch.memory_format, torch.layout, Size)
 
 
-def verified(edited: Body, *, in_place: bool = False) -> Body:
+class Snapshot:
+    """A valid graph, to tell later what has been done to it. Every edit of a node gives it new
+    tuples of arguments, or a new info or type."""
+
+    def __init__(self, body: Body) -> None:
+        self._inference = body.inference
+        self._states = {node: _state(node) for node in body.graph.nodes}
+
+    def edited(self, body: Body) -> list[Node]:
+        states = self._states if body.inference is self._inference else {}
+        return [
+            node
+            for node in body.graph.nodes
+            if node not in states or any(map(operator.is_not, states[node], _state(node)))
+        ]
+
+    def has_same_calls(self, body: Body) -> bool:
+        if len(self._states) != len(body.graph.nodes):
+            return False
+        now = dict(zip(self._states, body.graph.nodes, strict=True))
+        calls: Any = ((state[:3], _state(now[node])[:3]) for node, state in self._states.items())
+        return all(old == new or map_arg(old, now.__getitem__) == new for old, new in calls)
+
+
+def _state(node: Node) -> tuple[Any, ...]:
+    return node.target, node.args, node.kwargs, node.meta.get("info"), node.meta.get("type")
+
+
+def verified(edited: Body, *, in_place: bool = False, since: Snapshot | None = None) -> Body:
     """A sorted, typed and checked copy: inputs, the step block, the update block, the binds.
 
-    A deep model's copy takes a third of the time, so one that nothing else holds can be `in_place`.
+    One that nothing else holds can be `in_place`. With a snapshot of that very graph, a call is
+    checked again only if it or one of its inputs has changed `since`.
     """
     nodes = list(edited.graph.nodes)
-    for node in nodes:
+    changed = dict.fromkeys(since.edited(edited) if since and in_place else nodes)
+    for node in changed:
         _check_form(node)
-    _fill_in_infos(edited, inputs_first(nodes))
+    _fill_in_infos(
+        edited, inputs_first(changed, lambda n: filter(changed.__contains__, n.all_input_nodes))
+    )
     nodes.sort(key=lambda node: (node.op != "placeholder", is_bind(node), in_update(node)))
     order = [node for node in inputs_first(nodes) if node.users or node.op != "placeholder"]
     body = _reordered(edited, order) if in_place else edited.copy(order)
     inference, homes = body.inference, body.homes()
+    due = set(changed).union(*(n.users for n in changed)) if in_place else set(body.graph.nodes)
     for node in body.graph.nodes:
         if node.op == "placeholder":
-            node.meta["type"] = _input_type(body, node, homes)
+            found: ValueType = _input_type(body, node, homes)
+        elif node in due or is_bind(node):  # a bind must also fit the body's variables
+            found = inference.type_of(node)
+        else:
             continue
-        node.meta["type"] = inference.type_of(node)
+        if found != node.meta.get("type", ()):
+            due.update(node.users)
+        node.meta["type"] = found
         _check_block(node)
         if node.target is grad:
             _check_grad(body, node)

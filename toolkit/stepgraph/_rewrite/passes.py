@@ -9,13 +9,12 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import torch
-from torch.fx.node import map_arg
 
 from stepgraph._ir.body import Applied, Body, Phase, Table
 from stepgraph._ir.errors import StepgraphError, listing
 from stepgraph._ir.nodes import tensor_type
 from stepgraph._ir.state.variables import LOSS_SCALE
-from stepgraph._ir.verifier import check_same_interface, verified
+from stepgraph._ir.verifier import Snapshot, check_same_interface, verified
 
 from .draft import Draft
 from .finalize_update import finalize_update, keep_overflows
@@ -161,11 +160,10 @@ def run_pass(body: Body, given: Pass, rest: Sequence[Pass] = (), *, spent: bool 
 
     Nothing reads a `spent` body again, so its graph need not be copied.
     """
-    applied, trained, before = given._record(), body.trains(), _structure(body)
-    count = len(body.graph.nodes)
+    applied, trained, before = given._record(), body.trains(), _declared(body)
     outputs = {name: tensor_type(node) for name, node in body.table(Table.OUTPUTS).items()}
     draft = Draft(body, take_graph=spent)
-    draft.body.history = (*body.history, applied)
+    snapshot, draft.body.history = Snapshot(draft.body), (*body.history, applied)
     gradients = dict(draft.table(Table.GRADIENTS))
     try:
         # The model may have been made, and exported, inside `with torch.device("meta")`.
@@ -179,9 +177,7 @@ def run_pass(body: Body, given: Pass, rest: Sequence[Pass] = (), *, spent: bool 
         if given.defining and LOSS_SCALE in body.variables:
             keep_overflows(draft, gradients)
         finalize_update(draft)
-        # A pass may keep its draft, so a graph that a Program will hold is copied.
-        is_replaced = any(p.defining or not given.defining for p in rest)
-        result = verified(draft.body, in_place=is_replaced)
+        result = verified(draft.body, in_place=True, since=snapshot)
         if not given.defining:
             check_same_interface(body.feeds, outputs, result)
     except StepgraphError as error:
@@ -191,16 +187,14 @@ def run_pass(body: Body, given: Pass, rest: Sequence[Pass] = (), *, spent: bool 
         fix = f"move {providers[0]} before {applied.name}" if early else error.fix
         failure = _failure(pipeline, len(body.history), f"failed. {error.cause}", fix)
         raise failure from error.__cause__
-    is_same = len(result.graph.nodes) == count and _structure(result) == before
+    is_same = snapshot.has_same_calls(result) and _declared(result) == before
     notes = [NOTHING_TO_DO, *draft.notes] if is_same else draft.notes
     applied = dataclasses.replace(applied, note="; ".join(notes), remarks=tuple(draft.remarks))
     result.history = (*body.history, applied)
-    return result
+    # A pass may keep its draft, so a graph that a Program will hold is copied.
+    return result if any(p.defining or not given.defining for p in rest) else result.copy()
 
 
-def _structure(body: Body) -> list[Any]:
-    index = {node: position for position, node in enumerate(body.graph.nodes)}
-    nodes = [(n.target, map_arg((n.args, n.kwargs), lambda a: (index[a],))) for n in index]
+def _declared(body: Body) -> list[Any]:
     values = {name: id(value) for name, value in body.values.items()}
-    settings = body.every, body.axes, body.reduced, body.budget
-    return [values, body.variables, body.buffers, settings, nodes]
+    return [values, body.variables, body.buffers, body.every, body.axes, body.reduced, body.budget]

@@ -15,7 +15,13 @@ import torch
 from torch import Tensor
 
 from stepgraph._compat.dispatch import takes
-from stepgraph._compat.fakes import expression_of, fake_dispatch, guards_of, new_symbol
+from stepgraph._compat.fakes import (
+    expression_of,
+    fake_dispatch,
+    guards_of,
+    new_symbol,
+    stop_caching,
+)
 from stepgraph._compat.recording import (
     memory_of,
     new_count,
@@ -59,6 +65,7 @@ class Fakes:
         self._outside_trace = way_back()
 
     def size(self, name: str, example: int) -> Any:
+        stop_caching(self.mode)
         size = new_symbol(self.mode, name, example)
         self.symbols[expression_of(size)] = size
         return size

@@ -24,6 +24,7 @@ from stepgraph._lowering.memory.budget import check_budget
 from stepgraph._lowering.pipeline import expand, run_passes
 from stepgraph._lowering.registry import LOWERED_PASSES, skipped_passes
 from stepgraph._lowering.schedule import Schedule
+from stepgraph._rewrite.passes import collecting_once
 
 from . import disk_cache
 from .executable import Executable, NotStorable, compile_lowered
@@ -31,6 +32,7 @@ from .executable import Executable, NotStorable, compile_lowered
 _log = logging.getLogger("stepgraph")
 
 
+@collecting_once()
 def executable_for(
     body: Body,
     schedule: Schedule,
