@@ -67,3 +67,23 @@ def test_a_wrapped_model_with_adapters_but_not_two_of_them(tmp_path):
     assert_identical(frozen, dict(saved.state_dict()))
     pair = nn.ModuleDict({name: on_meta(type(saved), config) for name in ("teacher", "student")})
     assert "lacks 'teacher." in error_of(program_of(pair).with_state, tmp_path, strict=False)
+
+
+@pytest.mark.parametrize("dora", [False, True])
+@pytest.mark.quick(1)
+def test_a_base_and_then_an_adapter_with_a_module_that_it_trained_whole(tmp_path, dora):
+    peft, config = pytest.importorskip("peft"), hf.LlamaConfig(**SIZES)
+    options = {"r": 2, "modules_to_save": ["lm_head"], "use_dora": dora}
+    (base := hf.LlamaForCausalLM(config)).save_pretrained(tmp_path / "base")
+    real, blank = (
+        peft.get_peft_model(model, peft.LoraConfig(**options))
+        for model in (base, hf.LlamaForCausalLM(config))
+    )
+    program = program_of(blank).with_state(tmp_path / "base", strict=False)
+    heads = {key: x for key, x in started(program).items() if "lm_head" in key}
+    assert len(heads) == 2 and all(x.equal(real.state_dict()[key]) for key, x in heads.items())
+    for parameter in (p for p in real.parameters() if p.requires_grad):
+        parameter.data.normal_()
+    real.save_pretrained(tmp_path / "adapter")
+    program = program.with_state(tmp_path / "adapter", strict=False)
+    assert_identical(started(program), dict(real.state_dict()))

@@ -99,6 +99,13 @@ def test_what_a_file_lacks_may_keep_its_value_and_what_is_left_over_is_said(file
     assert "It has 'model.last.bias'" in error_of(tiny_forward().with_state, file, strict=False)
 
 
+def test_the_index_says_which_shard_holds_a_tensor(file, state):
+    save_file({"last.bias": state["last.bias"] + 1}, file.with_name("z.safetensors"))
+    homes = dict.fromkeys(state, file.name) | {"gone": "z.safetensors"}
+    file.with_name("model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    assert state_of(tiny_forward().with_state(file.parent))["last.bias"].equal(state["last.bias"])
+
+
 def test_bad_paths_and_files_that_change(file, state):
     forward, folder = tiny_forward(), file.parent
     program = forward.with_state(file)

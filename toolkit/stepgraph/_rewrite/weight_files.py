@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +19,9 @@ from stepgraph._ir.state.initializers import FromFile, FromFiles, file_stamp
 
 _INDEX = ".index.json"
 _FORMS = "name a .safetensors file, or a folder that save_pretrained wrote"
-_ADAPTED = ".base_layer."  # what peft adds to the name of a layer's own weight
+# What peft adds to the names in a model's own files, and to those in an adapter's.
+_WRAPPED = re.compile(r"\.(base_layer|original_module|modules_to_save\.\w+)(?=\.)")
+_ADAPTER = re.compile(r"(?<=magnitude_vector)\.default\.weight|(\.modules_to_save)?\.default\b")
 
 
 class Stored(NamedTuple):
@@ -38,7 +41,9 @@ def stored_tensors(path: Path, wanted: Collection[str]) -> dict[str, Stored]:
             f"transformers cannot read {path} as the model of its config.json: {error!r}.",
             "check that all tensors are there; to take them as they are named, remove that file",
         ) from error
-    renamed = _as_wanted(converted, base, wanted)
+    if file.name.startswith("adapter_model."):
+        return _as_wanted(stored, base, wanted, _ADAPTER)
+    renamed = _as_wanted(converted, base, wanted, _WRAPPED)
     is_better = len(renamed.keys() & wanted) >= max(len(stored.keys() & wanted), 1)
     return renamed if is_better else stored
 
@@ -52,9 +57,13 @@ def _converted(conversion: Conversion, stored: dict[str, Stored]) -> dict[str, S
     return {name: Stored(FromFiles(files, conversion, name), x) for name, x in made.items()}
 
 
-def _as_wanted(tensors: dict[str, Stored], base: str, wanted: Collection[str]) -> dict[str, Stored]:
+def _as_wanted(
+    tensors: dict[str, Stored], base: str, wanted: Collection[str], by_peft: re.Pattern[str]
+) -> dict[str, Stored]:
     """The exported model may wrap the one that was saved, or have another head on the same base."""
-    plain = {key.replace(_ADAPTED, "."): key for key in wanted}
+    plain = defaultdict[str, list[str]](list)
+    for key in wanted:
+        plain[by_peft.sub("", key)].append(key)
     votes = Counter[tuple[str, str]]()
     for key in plain:
         for start in (0, *(index + 1 for index, letter in enumerate(key) if letter == ".")):
@@ -65,7 +74,7 @@ def _as_wanted(tensors: dict[str, Stored], base: str, wanted: Collection[str]) -
         names = {
             k: added + k.removeprefix(dropped) if k.startswith(dropped) else k for k in tensors
         }
-        return {plain.get(names[key], names[key]): x for key, x in tensors.items()}
+        return {name: x for k, x in tensors.items() for name in plain.get(names[k], [names[k]])}
 
     most = max(votes.values(), default=0)
     best = [renamed(*change) for change, count in votes.items() if count == most] if most else []
@@ -77,15 +86,18 @@ def _as_wanted(tensors: dict[str, Stored], base: str, wanted: Collection[str]) -
 def _contents(file: Path) -> dict[str, Stored]:
     stored = {}
     try:
+        homes: dict[str, Path] = {}
         shards = [file]
         if file.name.endswith(_INDEX):
-            names = json.loads(file.read_bytes())["weight_map"].values()
-            shards = [file.parent / name for name in sorted(set(names))]
+            names = json.loads(file.read_bytes())["weight_map"]
+            homes = {key: file.parent / name for key, name in names.items()}
+            shards = sorted(set(homes.values()))
         for file in shards:
             stamp = file_stamp(file)
             with safe_open(file, "pt") as opened:
                 for key in opened.keys():  # noqa: SIM118
-                    stored[key] = Stored(FromFile(file, key, stamp), opened.get_tensor(key))
+                    if homes.get(key, file) == file:  # another shard may hold a stale copy
+                        stored[key] = Stored(FromFile(file, key, stamp), opened.get_tensor(key))
     except OSError as error:
         cause = f"{file} cannot be read: {error.strerror or error}."
         raise StepgraphError(cause, "check the path, and that all its shards are there") from None
