@@ -24,6 +24,7 @@ from stepgraph.ir import (
     in_update,
     info,
     operand,
+    tensor_type,
 )
 from stepgraph.ops import (
     FUSED,
@@ -157,7 +158,7 @@ class _Fusion:
             if node.target is not global_norm:
                 draft.replace(node, skipped)
             elif node in stages[last].norms():
-                draft.replace(node, norm)
+                self._replace_norm(node, norm)
         draft.table(Table.GRADIENTS).clear()
 
     def _treatment(self, name: str, options: FuseOptimizer) -> Treatment:
@@ -243,7 +244,12 @@ class _Fusion:
             if node.target is global_norm:
                 with self._draft.before(node):
                     norm = self._draft.emit(flat_norm, list(self._values), self._factor)
-                self._draft.replace(node, norm)
+                self._replace_norm(node, norm)
+
+    def _replace_norm(self, old: Node, new: Node) -> None:
+        """Each has the dtype of its first gradient, and the buckets come in another order."""
+        with self._draft.before(old):
+            self._draft.replace(old, self._draft.cast(new, tensor_type(old).dtype))
 
 
 def _small_state_error(width: str, reason: str) -> StepgraphError:

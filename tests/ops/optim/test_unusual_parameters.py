@@ -62,6 +62,26 @@ def test_buckets_that_hold_nothing(sizes, device):
     assert_near_float64(exe.scope, in_float64(tensors, passes, runs), tensors)
 
 
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("wide", ["first", "last"])
+def test_one_parameter_in_float64_among_others(wide, device):
+    model = nn.ParameterDict({"first": torch.randn(3), "last": torch.randn(3)})
+    model[wide].data = model[wide].data.double()
+    batch = {"x": torch.randn(3)}
+
+    def loss(m, x):
+        return ((x * m["first"]).sin() * m["last"]).sum()
+
+    passes = P.training(P.AdamW(0.1, eps=0.01), precision="fp32", max_norm=0.1)
+    exe = sg.Executor(sg.export(model, batch, fn=loss).apply(*passes), device=device)
+    exe.run(batch)
+    loss(model, **batch).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    torch.optim.AdamW(model.parameters(), 0.1, eps=0.01).step()
+    expected = model.state_dict()
+    torch.testing.assert_close(exe.state_dict(), expected, rtol=1e-5, atol=1e-6, check_device=False)
+
+
 class ConvThenLinear(nn.Module):
     def __init__(self):
         super().__init__()

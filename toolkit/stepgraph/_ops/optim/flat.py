@@ -247,7 +247,8 @@ def _accumulate_cuda(context: Context, total: Tensor, bucket: Bucket, factor: An
 
 
 @flat_norm.implementation(
-    unsupported=lambda context, buckets: _unsupported(context, buckets[0]), dtypes=FLOATS
+    unsupported=lambda context, buckets: why_no_kernel(context, *(b.buffer for b in buckets)),
+    dtypes=FLOATS,
 )
 def _norm_cuda(context: Context, buckets: Sequence[Bucket], factor: Tensor | None) -> Tensor:
     return _norm(context, buckets, factor, _squares_cuda)

@@ -65,7 +65,8 @@ class Update:
     @cached_property
     def factor(self) -> Tensor | None:
         """What the gradients are multiplied by: all buckets have come the same way."""
-        return self.gradients[0].times(self.pending)
+        factor = self.gradients[0].times(self.pending)
+        return None if factor is None else factor.to(self.dtype)  # another bucket's may be wider
 
     @property
     def dtype(self) -> torch.dtype:
