@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import sympy
 from torch import Tensor
 
 from stepgraph._compat.fakes import expression_of, guards_of
@@ -40,6 +41,14 @@ def attempts(example: Mapping[str, Tensor], named: Collection[Axis]) -> list[lis
     return [list(axes) for axes in dict.fromkeys(map(tuple, choices))]
 
 
+def _is_of_layout(guard: Any) -> bool:
+    """Whether a size is 1, or whether a stride is above another of which it is a multiple."""
+    if not isinstance(guard, sympy.StrictLessThan | sympy.StrictGreaterThan):
+        return bool(guard.has(sympy.Ne))
+    is_factor = not (guard.lts.is_number or sympy.denom(guard.gts / guard.lts).free_symbols)
+    return bool(guard.lts == 1 or is_factor)
+
+
 class Dimensions:
     """Each of the `free` axes starts as a symbol of its own; tracing shows which must agree."""
 
@@ -58,6 +67,7 @@ class Dimensions:
         self.dims: dict[str, int] = {}
         self.conditions: list[Size] = []
         self.of_ops: set[Size] = set()  # the conditions that come from torch's shape rules
+        self.of_layouts: set[Size] = set()  # those of them that may only ask how a tensor lies
 
     def symbolic_feeds(self) -> dict[str, Tensor]:
         return {
@@ -112,9 +122,9 @@ class Dimensions:
                 self.dims[name] = self._hints[axis]
         found = (to_size(guard, self._names) for guard in guards)
         self.conditions = list(dict.fromkeys(c for c in found if isinstance(c, Size)))
-        self.of_ops = {
-            to_size(guard, self._names) for guard in {*self.fakes.guards_of_ops} & {*guards}
-        }
+        of_ops = {*self.fakes.guards_of_ops} & {*guards}
+        self.of_ops = {to_size(guard, self._names) for guard in of_ops}
+        self.of_layouts = {to_size(guard, self._names) for guard in filter(_is_of_layout, of_ops)}
 
     def _name(self, axis: Axis, guards: list[Any]) -> str | int:
         expression, hint, (feed, dim) = expression_of(self._sizes[axis]), self._hints[axis], axis

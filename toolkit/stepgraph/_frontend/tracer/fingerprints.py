@@ -82,6 +82,8 @@ class Fingerprints:
                     arguments[0] = arguments[0][0]  # the shape does not matter
                 given = gradient_targets(node) if node in self._differentiated else []
                 gradients = list(dict.fromkeys(self._digests[n] for n in given))
+                if isinstance(parts := facts(node).result, list):  # a split may give fewer
+                    arguments.append(len(parts))
                 what = (str(node.target), arguments, gradients, is_random(node) and draws)
             self._digests[node] = hashlib.blake2b(repr(what).encode(), digest_size=16).digest()
 

@@ -20,7 +20,7 @@ from .python.questions import Answers
 from .tracing import Trace, Tracer
 
 Point = Mapping[str, int]  # sizes for some of the dimensions; the others are as in the example
-_LARGEST_SMALL = 16
+_LARGEST_SMALL, _FEW = 128, 16  # sizes at which a derived one may be 1; and any other question
 _MOST_TRACES = 3  # for each dimension beyond its size 1, and for their combinations
 
 
@@ -34,7 +34,7 @@ def conditions_down_to_one(
     tracer: Tracer, trace: Trace, dimensions: Dimensions, answers: Answers
 ) -> list[Size]:
     """What the sizes must satisfy for `trace` to be what the model does."""
-    dims = dimensions.dims
+    dims, of_layouts = dimensions.dims, dimensions.of_layouts
     # Each condition, with the points at which it need not hold.
     exempt: dict[Size, list[Point]] = {condition: [] for condition in dimensions.conditions}
 
@@ -53,16 +53,25 @@ def conditions_down_to_one(
             exempt[condition].append(point)
         return True
 
+    def is_settled(condition: Size) -> bool:
+        """One size at which it does not matter shows that it only asked how a tensor lies."""
+        return condition in of_layouts and any(1 not in p.values() for p in exempt[condition])
+
     admitted: dict[str, list[int]] = {}
     needed: set[Size] = set()
     for name, example in dims.items():
-        small = range(min(example - 1, _LARGEST_SMALL), 1, -1)
-        admitted[name] = []
-        for size in [size for size in small if broken_at({name: size})][:_MOST_TRACES]:
-            if not admit({name: size}):
-                needed.update(broken_at({name: size}))
-                break
-            admitted[name].append(size)
+        admitted[name], others = [], 0
+        for size in range(min(example - 1, _LARGEST_SMALL), 1, -1):
+            broken = [c for c in broken_at({name: size}) if not is_settled(c)]
+            if not broken or needed.intersection(broken):
+                continue
+            is_other = not of_layouts.issuperset(broken)
+            if is_other and (size > _FEW or (others := others + 1) > _MOST_TRACES):
+                continue
+            if admit({name: size}):
+                admitted[name].append(size)
+            else:
+                needed.update(broken)
         admitted[name] += [1] if admit({name: 1}) else []
     found = [Size(f"{name} >= 2") for name in dims if 1 not in admitted[name]]
     ones = [name for name in dims if 1 in admitted[name]]
@@ -76,8 +85,8 @@ def conditions_down_to_one(
 
     def is_needless(condition: Size) -> bool:
         is_ops, points = condition in dimensions.of_ops, exempt[condition]
-        if is_ops and " != " in condition.text and any(1 not in p.values() for p in points):
-            return condition not in needed  # it only asked how a tensor lies in memory
+        if is_settled(condition):
+            return True
         return bool(is_ops or points) and _always(condition, points, dims, found)
 
     return [_excepting(c, exempt[c]) for c in exempt if not is_needless(c)] + found
