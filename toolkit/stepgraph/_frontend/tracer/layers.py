@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import random
 import sys
@@ -14,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stepgraph._compat import spec_augment
+from stepgraph._compat import dynamic_rotary, spec_augment
 from stepgraph._compat.interception import TorchPatches
 from stepgraph._ir.types import at_least_fp32
 from stepgraph._ops.parallel.statistics import sum_over_ranks
@@ -26,17 +27,17 @@ from .recording import result_of
 if TYPE_CHECKING:
     from .recorder import Recorder
 
-_UNIFORM = ((random, "random"), (random, "uniform"), (numpy.random, "random"),
-            (numpy.random, "rand"), (numpy.random, "uniform"))  # fmt: skip
-
 
 def replace(patches: TorchPatches, model: nn.Module, recorder: Recorder | None) -> None:
     """Without a recorder the model really runs: on one rank, and drawing as its program does."""
     patches.conditionals(functools.partial(conditionals.cond, recorder))
     patches.wrap(nn.SyncBatchNorm, "forward", functools.partial(_sync_batch_norm, recorder))
     spec_augment.draw_with_torch(patches, model)
-    for owner, name in _UNIFORM:
-        patches.wrap(owner, name, functools.partial(_uniform, name == "uniform"))
+    dynamic_rotary.choose_with_torch(patches, model)
+    for draw, names in _DRAWS.items():
+        for owner, name in itertools.product((random, numpy.random), names):
+            if hasattr(owner, name):
+                patches.wrap(owner, name, functools.partial(_one_number, draw))
     if recorder:
         patches.transformer_encoder(transformer_encoder)
         for kind in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
@@ -45,14 +46,34 @@ def replace(patches: TorchPatches, model: nn.Module, recorder: Recorder | None) 
             patches.wrap(recurrent, "forward", sequences.recurrent)
 
 
-def _uniform(has_range: bool, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """One uniform number of Python's or NumPy's becomes a draw of torch's, anew in every run."""
-    asker = sys._getframe(2)
-    is_one = not kwargs and len(args) in (0, 2 * has_range) and all(map(numpy.isscalar, args))
-    if not (is_one and is_users(asker.f_code.co_filename)) or is_incidental(asker):
-        return original(*args, **kwargs)
+def _uniform(low: float = 0, high: float = 1) -> Tensor:
     drawn = torch.rand((), device="cpu")
-    return drawn if args in ((), (0, 1)) else args[0] + (args[1] - args[0]) * drawn
+    return drawn if (low, high) == (0, 1) else low + (high - low) * drawn
+
+
+def _normal(mean: float = 0, deviation: float = 1) -> Tensor:
+    return mean + deviation * torch.randn((), device="cpu")
+
+
+def _beta(*shape: float) -> Tensor:
+    a, b = (torch.full((), float(x), device="cpu") for x in shape)
+    drawn: Tensor = torch.distributions.Beta(a, b, validate_args=False).sample()
+    return drawn
+
+
+_DRAWS: dict[Callable[..., Tensor], tuple[str, ...]] = {
+    _uniform: ("random", "rand", "uniform"),
+    _normal: ("randn", "normal", "gauss", "normalvariate"),
+    _beta: ("beta", "betavariate"),
+}
+
+
+def _one_number(draw: Callable[..., Tensor], original: Any, *args: Any, **kwargs: Any) -> Any:
+    """One real number of Python's or NumPy's becomes a draw of torch's, anew in every run."""
+    asker, counts = sys._getframe(2), (0,) if original.__name__.startswith("rand") else (0, 2)
+    is_one = not kwargs and len(args) in counts and all(map(numpy.isscalar, args))
+    is_models = is_users(asker.f_code.co_filename) and not is_incidental(asker)
+    return draw(*args) if is_one and is_models else original(*args, **kwargs)
 
 
 def _follow(norm: Any, mean: Tensor, variance: Tensor) -> None:

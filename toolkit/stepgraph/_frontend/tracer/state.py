@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stepgraph._compat import dynamic_rotary
 from stepgraph._compat.hooks import BUFFERS, PARAMETERS, is_persistent
 from stepgraph._compat.recording import memory_of
 from stepgraph._ir.errors import StepgraphError
@@ -85,6 +86,9 @@ def held_by(model: nn.Module) -> list[Held]:
                     check_dense(tensor, f"The model's {name!r}", needs_values=False)
                     if is_persistent(module, key):
                         held.keys.append(name)
+    for path, module in model.named_modules():
+        for key, length in (table := dynamic_rotary.state_for(module)).items():
+            found[id(length)] = Held(length, Kind.CONSTANT, [f"{path}.{key}"], [], [(table, key)])
     _follow_renamed_keys(model, found)
     return list(found.values())
 
