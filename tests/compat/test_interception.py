@@ -86,6 +86,13 @@ def test_questions_about_sizes(patches):
     assert heard == [True, False, symbol]
 
 
+def test_checks_get_the_truth_of_their_condition(patches):
+    patches.checks(bool)
+    torch._check(torch.tensor(True))
+    with pytest.raises(ValueError, match="said"):
+        torch._check_value(torch.tensor(False), lambda: "said")
+
+
 def test_einsum_gets_its_plan_from_us(patches, monkeypatch):
     asked = []
     monkeypatch.setattr("stepgraph._compat.interception.example_of", lambda n: asked.append(n) or n)

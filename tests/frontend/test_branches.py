@@ -84,10 +84,26 @@ def one_of_three(m, x):
     return m.layers[0](x) if drawn < 0.3 else m.layers[1](x) if drawn > 0.7 else m.layers[2](x)
 
 
+def by_the_count_of_kept_layers(m, x):
+    x, kept = m.layers[0](x), 1
+    for layer in m.layers[1:]:
+        if torch.rand(()) < 0.6:
+            x, kept = x + layer(x), kept + 1
+    return (x / kept).sort(1).values
+
+
+def one_within_another(m, x):
+    first, second = torch.rand(2)
+    if first < 0.7:
+        x = m.layers[1](x) if second < 0.4 else m.layers[2](x.flip(0))
+    return m.layers[0](x)
+
+
+BRANCHES = [layer_drop, by_the_count_of_kept_layers, rare_layers_and_all_states, one_of_three]
+
+
 @pytest.mark.quick(2)
-@pytest.mark.parametrize(
-    "fn", [layer_drop, rare_layers_and_all_states, one_of_three, drawn_beforehand]
-)
+@pytest.mark.parametrize("fn", [*BRANCHES, drawn_beforehand, one_within_another])
 def test_each_run_takes_the_sides_that_eager_takes_with_its_draws(fn):
     model, taken = Stack(), set()
     program = sg.export(model, rows(3), fn=scored(fn))
@@ -106,9 +122,15 @@ def test_each_run_takes_the_sides_that_eager_takes_with_its_draws(fn):
 
 @pytest.mark.quick(1)
 @pytest.mark.parametrize(
-    "draw", [lambda: random.random(), lambda: numpy.random.uniform(-1, 1) / 2 + 0.5]
+    "draw",
+    [
+        lambda: random.random(),
+        lambda: numpy.random.uniform(-1, 1) / 2 + 0.5,
+        lambda: numpy.random.beta(2, 1) ** 2,
+        lambda: random.gauss(1.6, 2),
+    ],
 )
-def test_a_uniform_number_of_pythons_or_numpys_is_drawn_in_every_run(draw):
+def test_a_number_of_pythons_or_numpys_is_drawn_in_every_run(draw):
     program = sg.export(Toy(), rows(3), fn=lambda m, x: m(x) * 0 + (1 if draw() < 0.25 else 0))
     exe = sg.Executor(program, device="cpu")
     assert 30 < sum(exe.run(rows(2))["loss"] for _ in range(200)) < 70
@@ -126,23 +148,26 @@ def test_a_program_with_checkpointed_layers_that_are_dropped_is_saved(tmp_path):
     assert sg.compare(sg.load(tmp_path / "step.sgp"), backend="lowered").ok
 
 
-def test_branches_that_depend_on_each_other_are_refused():
+def test_what_follows_on_nested_branches_is_computed_once():
+    def nested(m, x):
+        return m(x.flip(0) if torch.rand(()) < 0.9 or torch.rand(()) < 0.5 else x.sin())
+
+    assert sg.export(Toy(), rows(3), fn=nested).op_counts()["linear"] == 2
+
+
+def test_branches_with_too_many_paths_or_with_effects_are_refused():
     def counted(m, x):
         kept = 1
-        for _ in range(2):
+        for _ in range(5):
             kept += 1 if torch.rand(()) < 0.9 else 0  # here
-        return m.a(x) / kept
-
-    def nested(m, x):
-        return m.a(x) if torch.rand(()) < 0.9 or torch.rand(()) < 0.5 else x  # here
+        return x / kept
 
     def with_an_effect(m, x):
         if torch.rand(()) < 0.1:
             m.skips = getattr(m, "skips", 0) + 1  # here
         return m.a(x)
 
-    refused(counted, "whose effect depends on another")
-    refused(nested, "holds another such branch")
+    refused(counted, "with over 16 paths")
     refused(with_an_effect, "changes model.skips on some calls")
 
 

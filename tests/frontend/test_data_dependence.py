@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import stepgraph as sg
 from stepgraph import passes as P
 from tests.frontend.toys import Toy, check, marked_line, refused, rows, scored
-from tests.support.eager import assert_runs_like_eager
+from tests.support.eager import assert_runs_like_eager, eager_step
 
 POSITIVE = {"x": torch.linspace(0.1, 1, 12).view(3, 4)}
 
@@ -21,6 +21,11 @@ def plain_assert(m, x):
 
 def tensor_check(m, x):
     torch._check_tensor_all(x > 0, lambda: "not positive")  # here
+    return m.a(x)
+
+
+def number_check(m, x):
+    torch._check(x.min().item() > 0, lambda: "not positive")  # here
     return m.a(x)
 
 
@@ -43,7 +48,7 @@ def count(m, x):
 
 @pytest.mark.quick(2)
 @pytest.mark.parametrize(
-    "fn", [plain_assert, tensor_check, asynchronous, branch, comparison, count]
+    "fn", [plain_assert, number_check, tensor_check, asynchronous, branch, comparison, count]
 )
 def test_what_the_example_decides_is_checked_by_every_run(fn, device):
     model = Toy().to(device)
@@ -55,7 +60,7 @@ def test_what_the_example_decides_is_checked_by_every_run(fn, device):
         exe.run({"x": -POSITIVE["x"]})
         exe.state_dict()
     assert ("not positive" in error.value.cause) == (
-        fn in (plain_assert, tensor_check, asynchronous)
+        fn in (plain_assert, number_check, tensor_check, asynchronous)
     )
 
 
@@ -78,11 +83,21 @@ def test_two_questions_that_matter_only_together():
 
 def test_a_branch_on_state_that_the_model_changes():
     def fn(m, x):
-        if m.total.sum() < 9:  # here
-            m.total += 1
-        return m.a(x)
+        h = m.a(x)
+        if m.count > 0:
+            h = m.b(h) / m.count.clone()
+        if m.count < 2:
+            m.count += 1
+        return h
 
-    refused(fn, "reads total into Python and also changes it")
+    model = Toy()
+    model.register_buffer("count", torch.zeros(()))
+    program = sg.export(model, rows(3), fn=scored(fn))
+    exe = sg.Executor(program.apply(P.Backward()), device="cpu")
+    for batch in map(rows, (3, 1, 4, 2)):
+        wanted = eager_step(model, batch, scored(fn))
+        torch.testing.assert_close(exe.run(batch, list(wanted)), wanted)
+    assert exe.state_dict()["count"] == 2
 
 
 def chosen(x):
@@ -103,6 +118,21 @@ def experts(m, x):
     return y
 
 
+def contrastive(m, x):
+    x = x[chosen(x)]
+    return F.cross_entropy(m.a(x) @ m.b(x).T, torch.arange(len(x), device=x.device))
+
+
+def batch_norm(m, x):
+    h = m.a(x)[chosen(x)].view(-1, 1, 4).expand(-1, 4, 4) * m.b.weight
+    return F.batch_norm(h, m.total, torch.ones_like(m.total), training=True).tanh().sum(0)
+
+
+def by_class(m, x):
+    values, places, counts = x.argmax(1)[chosen(x)].unique(True, True, True)
+    return (m.a(x)[chosen(x)] / counts[places, None]).sum(0) * values.sum() / len(values)
+
+
 SELECTIONS = {
     "loss": lambda m, x: F.cross_entropy(m.a(x[mask := chosen(x)]), x.argmax(1)[mask]),
     "two-masks": lambda m, x: F.mse_loss(m.a(x)[chosen(x)], x[chosen(x)]),
@@ -115,6 +145,25 @@ SELECTIONS = {
     "pooling": lambda m, x: (h := m.a(x)[chosen(x)])[:, 0].softmax(0) @ h,
     "twice": lambda m, x: (h := m.a(x)[chosen(x)])[h > 0].square().sum(),
     "scatter": lambda m, x: m.a(x).masked_scatter(chosen(x)[:, None].expand(-1, 4), m.b(x)),
+    "spread": lambda m, x: (h := m.a(x)[chosen(x)]).var(0, correction=0) + h.std() + h.norm(),
+    "sorted": lambda m, x: (h := m.a(x)[chosen(x)]).sort(0).values[0] + 2 * h.median(0).values,
+    "hardest": lambda m, x: (h := m.a(x)[chosen(x)].flatten()).topk(len(h) // 2).values.mean(),
+    "ends": lambda m, x: (h := m.a(x)[chosen(x)])[-1] + 2 * h[len(h) // 2] + h[1::2].sum(0),
+    "last": lambda m, x: m.a(x)[chosen(x)][torch.tensor([-1, 0])],
+    "joined": lambda m, x: torch.cat([m.a(x)[chosen(x)], x, m.b(x)[x[:, 1] > 0]]).cumsum(0).mean(0),
+    "einsum": lambda m, x: torch.einsum("ij,ik->jk", h := m.a(x)[chosen(x)], h.exp()),
+    "pairs": lambda m, x: torch.cdist(m.a(x)[chosen(x)], x[chosen(x)]).mean(),
+    "contrastive": contrastive,
+    "images": lambda m, x: F.conv1d(x[chosen(x)][:, None], m.a.weight[:, None]).tanh().sum(0),
+    "batch-norm": batch_norm,
+    "unique": by_class,
+    "up-to": lambda m, x: (
+        m.a(x)[..., : chosen(x).sum()].mean(1) + m.b(x)[chosen(x).sum() - 2 :].sum()
+    ),
+    "position": lambda m, x: (
+        m.a(x)[x[:, 1].argmax(), 1:] * m.b(x)[..., -chosen(x).any().long()].sum()
+    ),
+    "bincount": lambda m, x: m.a(x) * torch.bincount(x.argmax(1)[chosen(x)], minlength=4),
     "put-back": put_back,
     "experts": experts,
 }
@@ -144,15 +193,27 @@ def test_nothing_selected():
     ("fn", "message"),
     [
         (lambda m, x: m.a(x)[x > 0], "returns 'output', whose size depends on data"),
-        (lambda m, x: m.a(x)[x > 0].sort()[0].sum(), "calls sort across rows"),
-        (lambda m, x: m.a(x)[x > 0][-1], "calls select across rows"),
-        (lambda m, x: m.a(x)[x > 0].std(), "calls std across rows"),
+        (lambda m, x: m.a(x)[x > 0].roll(1).sum(), "calls roll across rows"),
         (lambda m, x: m(x) * int(len(x[x > 0])), "needs as a Python number"),  # noqa: RUF046
     ],
 )
 def test_what_a_selection_cannot_do(fn, message):
     with pytest.raises(sg.StepgraphError, match=f"{message}.* selection at test_data_dependence"):
         sg.export(Toy(), rows(3), fn=fn)
+
+
+def test_a_write_into_a_slice_by_data_is_refused():
+    def fn(m, x):
+        (h := m.a(x))[: x.argmax()].zero_()  # here
+        return h
+
+    refused(fn, "sliced by data")
+
+
+def test_a_position_beyond_the_chosen_rows_is_an_error():
+    program = sg.export(Toy(), POSITIVE, fn=lambda m, x: m.a(x)[chosen(x)][2].sum())
+    with pytest.raises(sg.StepgraphError, match="out of range"):
+        sg.Executor(program, device="cpu").run({"x": POSITIVE["x"] - 0.2})
 
 
 def test_equal_masks_on_several_lines_give_the_same_checks_in_each_call():

@@ -4,11 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import stepgraph as sg
 from stepgraph import passes as P
-from tests.frontend.toys import check, refused
+from tests.frontend.toys import check
 from tests.support.eager import eager_step
 
 
@@ -49,12 +50,66 @@ def jacobian_product(m, x):
     return torch.autograd.functional.vjp(lambda x: m.a(x).softmax(1), x, x.sin(), True)[1]
 
 
-@pytest.mark.quick(1)
-@pytest.mark.parametrize(
-    "fn", [penalty, second_order, cut_paths, adversarial, by_weights, jacobian_product]
-)
+def by_transforms(m, x):
+    return torch.func.vmap(torch.func.grad(m))(x)
+
+
+def hessian(m, x):
+    return torch.func.hessian(m)(x[0])
+
+
+def all_rows_at_once(m, x):
+    return torch.autograd.functional.jacobian(
+        lambda x: m.a(x).sin().sum(0), x, True, vectorize=True
+    )
+
+
+def forward_mode(m, x):
+    with forward_ad.dual_level():
+        y, tangent = forward_ad.unpack_dual(m.a(forward_ad.make_dual(x, x.cos())).tanh())
+    return y * tangent
+
+
+def into_grad(m, x):
+    m(leaf := x.clone().requires_grad_()).backward(inputs=[leaf])
+    return m.a(x + leaf.grad)
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x, y := x.exp())
+        return y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.saved_tensors[0] * ctx.saved_tensors[1] * gradient
+
+
+def custom_backward(m, x):
+    return slope(Scaled.apply(m.a(x.requires_grad_())).sin(), x)
+
+
+def attention_with_dropout(m, x):
+    heads = m.a(x.requires_grad_())[None]
+    return slope(F.scaled_dot_product_attention(heads, heads, heads.sin(), dropout_p=0.3), x)
+
+
+CASES = [by_transforms, penalty, second_order, cut_paths, adversarial, by_weights, jacobian_product]
+CASES += [
+    hessian,
+    all_rows_at_once,
+    forward_mode,
+    into_grad,
+    custom_backward,
+    attention_with_dropout,
+]
+
+
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("fn", CASES)
 def test_derivatives_in_the_loss(fn):
-    check(fn, sizes=(3, 5))
+    check(fn, sizes=(3,) if fn is all_rows_at_once else (3, 5))
 
 
 class Critic(nn.Module):
@@ -81,20 +136,3 @@ def test_a_penalty_goes_through_all_passes(device):
         found = exe.run(batch, list(wanted))
         ours, theirs = (torch.cat([x.flatten().cpu() for x in s.values()]) for s in (found, wanted))
         assert (ours - theirs).norm() < tolerance * theirs.norm()
-
-
-def test_a_derivative_through_a_custom_backward():
-    class Square(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return x * x
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return 2 * ctx.saved_tensors[0] * gradient
-
-    def fn(m, x):
-        return torch.autograd.grad(Square.apply(m(x)), m.a.bias, create_graph=True)[0]  # here
-
-    refused(fn, "a derivative through Square")

@@ -38,19 +38,19 @@ def swallowed_refusal(m, x):
 
 @refusing("size depends on data")
 def selection(m, x):
-    return m.a(x)[(x[:, 0] > 0).long().unique()]  # here
+    return m.a(x).repeat_interleave(x.argmax(1), 0)  # here
 
 
 @refusing("Python's or NumPy's random")
 def python_random(m, x):
     h = m.a(x)
-    rate = random.gauss(0, 1)  # here
+    rate = random.expovariate(1)  # here
     return h * rate
 
 
 @refusing("Python's or NumPy's random")
 def numpy_random(m, x):
-    return m.a(x) * numpy.random.beta(1, 1)  # here
+    return m.a(x) * numpy.random.randint(5)  # here
 
 
 @refusing("generator of its own")
@@ -120,7 +120,7 @@ def number_that_adds_up(m, x):
 
 @refusing("reads a value into Python: it comes from 'x'")
 def number_as_a_size(m, x):
-    return m.a(x)[:, : x.argmax().item()]  # here
+    return m.a(x).repeat(x.argmax().item(), 1)  # here
 
 
 @refusing("a program has no loops")

@@ -36,17 +36,16 @@ def overlapping_windows(m, x):
     return h.as_strided((3, 4, len(x)), (2, 1, 8))
 
 
+def unfold_for_strides_of_a_slice(m, x):
+    return m.a(x)[:, 1:].unfold(1, 2, 1)
+
+
 def pooling_along_a_dynamic_size(m, x):
     return F.max_pool1d(m.a(x).T, 2, ceil_mode=True)
 
 
 def mask_for_a_slice_by_data(m, x):
     return m.a(x) * (torch.arange(4) < x.argmax() % 4)
-
-
-def mask_for_unique(m, x):
-    values = x.round().flatten().sort().values
-    return m.a(x) * values[1:][values.diff() != 0].sum()
 
 
 def given_sizes(m, x):

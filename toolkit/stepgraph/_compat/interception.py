@@ -112,6 +112,10 @@ class TorchPatches(Patches):
         self.set(torch, "Generator", _Generator)
         self.wrap(_Generator, "seed", wrapper)
 
+    def checks(self, truth: Callable[[Any], Any]) -> None:
+        """`torch._check` and its kin get the `truth` of their condition."""
+        self.wrap(torch, "_check_with", lambda check, kind, x, *rest: check(kind, truth(x), *rest))
+
     def einsum_plans(self) -> None:
         """opt_einsum orders the products by their sizes, and reading a size would fix it."""
 

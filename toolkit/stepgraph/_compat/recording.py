@@ -13,6 +13,7 @@ import torch._meta_registrations
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch._dynamo.source import ConstantSource
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
@@ -22,6 +23,8 @@ from .patches import Patches
 NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 # A function mode is given the `__get__` or `__set__` of these.
 DATA, IS_LEAF, GRAD_FN = (vars(torch._C.TensorBase)[n] for n in ("data", "is_leaf", "grad_fn"))
+outside_transforms = temporarily_clear_interpreter_stack
+in_a_transform = torch._C._are_functorch_transforms_active
 without_function_modes = torch._C.DisableTorchFunction
 
 
@@ -81,6 +84,11 @@ def new_fake(mode: Any, meta: Tensor) -> Tensor:
 
 def is_fake(value: object) -> bool:
     return isinstance(value, fake_tensor.FakeTensor)
+
+
+def is_transformed(value: object) -> bool:
+    """Whether `torch.func.grad` or its kin has wrapped it. Their autograd stays on in a trace."""
+    return isinstance(value, Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(value)
 
 
 def pass_for_parameter(fake: Tensor) -> None:

@@ -43,6 +43,7 @@ from .tracer.tracing import ModelFailed, Trace, Tracer
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _ONE_AT_A_TIME = threading.RLock()  # tracing patches torch
+_FOR_ANY_REFUSAL = [question for question in Question if "COMPILING" not in question.name]
 _UNCHECKED = "export did not check this program against the model"
 
 
@@ -187,9 +188,7 @@ def exported(
                     isinstance(error, LeavesTorch) and error.__cause__
                 ):  # the model itself has raised
                     portable.append(Question.LIBRARY_COMPILING)
-                answers = answers.changing(
-                    Question.TURNS, Question.IDLE, Question.SLICE, Question.DEVICE, *portable
-                )
+                answers = answers.changing(*_FOR_ANY_REFUSAL, *portable)
             else:
                 body.extra_state = encoded(extra_state(model))
                 return converted, _guards(tracer, trace, follow), recipe

@@ -24,7 +24,7 @@ from stepgraph._ir.symbolic import SYMBOLIC
 
 from .fakes import CPU, map_tensors
 from .generators import keeping_generators
-from .python.questions import CheckKey
+from .python.questions import CheckKey, Question
 from .python.source import current_line, current_place, refusal
 from .recording import facts, result_of
 
@@ -47,7 +47,7 @@ def truth_asked(op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
 
 @dataclass(frozen=True)
 class Drawn:
-    """A question whose answer is drawn, and comes from no feed."""
+    """A question whose answer comes from no feed, but from a draw or from state that changes."""
 
     flag: Node
     answer: bool  # the likelier one
@@ -68,9 +68,13 @@ def decide(recorder: Recorder, flag: Tensor) -> bool:
     if all(n in recorder.inputs for n in inputs):  # so it changes with a draw, or with the state
         if any(n.op != "placeholder" and is_random(n) for n in sources):
             return _draw(recorder, flag, key)
-        for held in map(recorder.inputs.__getitem__, inputs):
-            if held.kind is not Kind.PARAMETER:
-                recorder.asked_at.setdefault(held, current_line())
+        state = [
+            h for h in map(recorder.inputs.__getitem__, inputs) if h.kind is not Kind.PARAMETER
+        ]
+        if state and not answers.is_first(Question.STATE):
+            return _draw(recorder, flag, key)
+        for held in state:
+            recorder.asked_at.setdefault(held, current_line())
     if key not in answers.decided:
         answers.decided[key] = bool(on_example(recorder, node))
     answer = answers.decided[key]

@@ -26,11 +26,8 @@ if TYPE_CHECKING:
     from .recorder import Recorder
 
 aten = torch.ops.aten
-_NUMBERS_FIX = "compute with the tensor or its item(); in place of a slice by it, use a mask"
-_SIZES_FIX = (
-    "give the op its size (num_classes=, output_size=), or mark the entries with a mask, as "
-    "`x.sort().values.diff() != 0` does for unique"
-)
+_NUMBERS_FIX = "compute with the tensor or its item(); in place of a size, use a slice or a mask"
+_SIZES_FIX = "give the op its size (num_classes=, minlength=, output_size=), or use a mask"
 
 
 def known_answer(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -54,9 +51,9 @@ def known_answer(recorder: Recorder, op: Any, args: Any, kwargs: dict[str, Any])
             else:
                 indices.append(index)
         return recorder.record(op, (args[0], indices), {})
-    gives_tensor = "Tensor" in str(results(op)[0].type)
-    question = f"calls {op_name(op)}, whose result's size depends on data" if gives_tensor else ""
-    args, kwargs = map_tensors(lambda x: contents(recorder, x, question), (args, kwargs))
+    if "Tensor" in str(results(op)[0].type) and any(depends_on_data(recorder, x) for x in asked):
+        raise refusal(f"calls {op_name(op)}, whose result's size depends on data", _SIZES_FIX)
+    args, kwargs = map_tensors(lambda x: contents(recorder, x), (args, kwargs))
     with recorder.fakes.for_real():
         return call_op(op, args, kwargs, Context(CPU))
 
@@ -78,7 +75,7 @@ def _is_known(recorder: Recorder, tensor: Tensor, *, fixing_sizes: bool) -> bool
     return _settled_comparison(target) is not None or all(map(is_constant, ancestors([target])))
 
 
-def contents(recorder: Recorder, tensor: Tensor, question: str = "") -> Tensor:
+def contents(recorder: Recorder, tensor: Tensor) -> Tensor:
     """The real tensor, if it is made of constants alone. Dynamic sizes in it become fixed."""
     target = recorder.read(tensor)
     settled = _settled_comparison(target)
@@ -90,9 +87,9 @@ def contents(recorder: Recorder, tensor: Tensor, question: str = "") -> Tensor:
         elif node.op == "placeholder" or is_random(node):
             source = repr(node.target) if node.op == "placeholder" else "a random draw"
             raise refusal(
-                f"{question or 'reads a value into Python'}: it comes from {source}, and a "
-                "static program would keep what it was during export",
-                _SIZES_FIX if question else _NUMBERS_FIX,
+                f"reads a value into Python: it comes from {source}, and a static program would "
+                "keep what it was during export",
+                _NUMBERS_FIX,
             )
     values: dict[Node, Any] = {}
     with recorder.fakes.for_real():

@@ -23,7 +23,15 @@ from stepgraph._compat import flex_attention
 from stepgraph._compat.custom_gradients import Function, intercept_functions
 from stepgraph._compat.hooks import has_backward_hooks
 from stepgraph._compat.interception import TorchPatches
-from stepgraph._compat.recording import DATA, GRAD_FN, IS_LEAF, is_fake, whole_ops
+from stepgraph._compat.recording import (
+    DATA,
+    GRAD_FN,
+    IS_LEAF,
+    in_a_transform,
+    is_fake,
+    is_transformed,
+    whole_ops,
+)
 from stepgraph._ir.op import call_whole
 from stepgraph._ir.types import at_least_fp32
 
@@ -49,7 +57,6 @@ from .python.source import (
 from .recorder import Recorder
 from .recording import has_gradients
 
-_OWN_GRADIENTS = "a program has one backward: take the derivative with torch.autograd.grad"
 _SAVING_FIX = "take them out, and save memory with torch.utils.checkpoint or Recompute"
 _LOOP_FIX = "write a Python loop of a fixed length, and keep what is finished with torch.where"
 _DRAWS_ENTROPY = (
@@ -78,6 +85,7 @@ def intercepting(
         patches.refusals()
         patches.environment(around)
         patches.einsum_plans()
+        patches.checks(lambda condition: bool(condition) if is_number(condition) else condition)
         flex_attention.spell_out(patches)
         flex_attention.leave_out_blocks(patches)
         patches.as_if_compiled(recorder.answers.is_compiling)
@@ -89,7 +97,9 @@ def intercepting(
             patches.builtins(namespace)
         if follow:
             patches.enter_context(around.following_code(patches.before_new_code))
-        with whole_ops(), _Methods(recorder), recorder:
+        duals = derivatives.Duals(recorder)
+        patches.wrap(torch.autograd.forward_ad, "exit_dual_level", duals.end_level)
+        with whole_ops(), _Methods(recorder, duals), recorder:
             yield
 
 
@@ -257,9 +267,10 @@ def _short_name(path: str) -> str:
 class _Methods(TorchFunctionMode):
     """The Tensor methods that read data or change gradients without calling an op."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, duals: derivatives.Duals) -> None:
         super().__init__()
         self._recorder, self._has_numbers = recorder, False
+        self._duals = duals
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, kwargs, name = self._recorder, kwargs or {}, getattr(func, "__name__", "")
@@ -314,10 +325,16 @@ class _Methods(TorchFunctionMode):
             return sequences.unpack(recorder, *args)
         if getattr(func, "namespace", "") == "higher_order":
             _refuse(recorder, f"calls {name}, but a program has no loops", _LOOP_FIX)
-        if func is torch.autograd.grad:
+        if func is torch.autograd.grad and not any(map(is_transformed, args[1])):
             return derivatives.grad(recorder, *args, **kwargs)
         if func in (torch.autograd.backward, Tensor.backward):
-            _refuse(recorder, "calls backward itself", _OWN_GRADIENTS)
+            return derivatives.backward(recorder, *args, **kwargs)
+        if name == "_make_dual" and not in_a_transform():
+            return self._duals.make(*args[:2])
+        if name == "_unpack_dual" and not in_a_transform():
+            return args[0], self._duals.tangent_of(args[0])
+        if func is Tensor.__getitem__ and not in_a_transform():
+            args = recorder.selections.indexed(*args)
         if func in (torch.tensor, torch.as_tensor) and _is_one_integer(args, kwargs):
             return torch.scalar_tensor(args[0], dtype=kwargs.get("dtype") or torch.int64)
         if func is Tensor.detach_:

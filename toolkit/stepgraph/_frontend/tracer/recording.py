@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +30,8 @@ class Facts:
     tracked: bool = True  # it ran with gradients enabled
     # In the graph as it stands, a gradient could flow from it to a parameter or a feed.
     flows: bool = False
+    # Of a custom Function: from its results' gradients, by position, those of the nodes it reads.
+    backward: Callable[[Mapping[int, torch.Tensor]], list[tuple[Node, torch.Tensor]]] | None = None
     position: float = 0  # orders the nodes, inputs first
 
 

@@ -36,7 +36,7 @@ from .python.effects import Surroundings
 from .python.places import DRAW_FIX
 from .python.questions import Answers, CheckKey
 from .python.source import line_of, line_that_causes, refusal
-from .random_branches import Merge
+from .random_branches import joined
 from .recorder import Recorder
 from .recording import facts, gradient_targets, has_gradients
 from .state import Held, held_by
@@ -249,7 +249,7 @@ class Tracer:
             )
         if not second.draws:
             return first
-        Merge(recorder, second).run(again)
+        second = joined(recorder, second, again)
         second.digest = Fingerprints(second).summary()
         return dataclasses.replace(second, kept_sizes=first.kept_sizes, likeliest=first)
 

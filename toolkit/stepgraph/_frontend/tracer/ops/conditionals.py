@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,7 +12,12 @@ from torch.fx import Node
 from stepgraph._compat.dispatch import tree_map
 from stepgraph._frontend.tracer.fakes import Result
 from stepgraph._frontend.tracer.python.source import refusal
-from stepgraph._frontend.tracer.recording import carries_gradient, facts, gradient_targets
+from stepgraph._frontend.tracer.recording import (
+    Recording,
+    carries_gradient,
+    facts,
+    gradient_targets,
+)
 
 if TYPE_CHECKING:
     from stepgraph._frontend.tracer.recorder import Recorder
@@ -49,15 +54,22 @@ def _side(recorder: Recorder, taken: Tensor, side: Side, operands: Sequence[Any]
     with recorder.memory.writing_only_new_tensors("torch.cond, one side of which"):
         results = side(*operands)
     with recorder.working():
-        flag, gates = recorder.read(taken), dict[Node, Node]()
-        for node in filter(carries_gradient, recording.nodes[first:]):
-            for x in gradient_targets(node):
-                if facts(x).position < start and isinstance(facts(x).result, Result):
-                    if x not in gates:
-                        gates[x] = recording.emit(aten.where.self, flag, x, recording.detached(x))
-                        facts(gates[x]).position = start + 0.75
-                    node.replace_input_with(x, gates[x])
+        flag = recorder.read(taken)
+        for gate in gated(recording, recording.nodes[first:], flag):
+            facts(gate).position = start + 0.75
         for key in [key for key in recorder.checks if key not in earlier]:
             holds, message = recorder.checks[key]
             recorder.checks[key] = recording.emit(aten.ge.Tensor, holds, flag), message
     return results
+
+
+def gated(recording: Recording, side: Iterable[Node], taken: Node) -> Iterable[Node]:
+    """Lets gradients leave these nodes only if the flag is set. Returns the nodes that it adds."""
+    inside, gates = dict.fromkeys(side), dict[Node, Node]()
+    for node in filter(carries_gradient, inside):
+        for x in gradient_targets(node):
+            if x not in inside and isinstance(facts(x).result, Result):
+                if x not in gates:
+                    gates[x] = recording.emit(aten.where.self, taken, x, recording.detached(x))
+                node.replace_input_with(x, gates[x])
+    return gates.values()

@@ -6,7 +6,8 @@ They are part of the forward, so the program's one backward gives the second der
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,7 +17,9 @@ from torch.fx.node import map_arg
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stepgraph._compat.dispatch import TorchDispatchMode
+from stepgraph._compat.recording import outside_transforms
 from stepgraph._frontend.tracer.fakes import CPU, map_tensors, tensors_in
+from stepgraph._frontend.tracer.python.questions import Question
 from stepgraph._frontend.tracer.python.source import refusal
 from stepgraph._frontend.tracer.recording import facts, gradient_targets, result_of
 from stepgraph._ir.context import Context
@@ -44,9 +47,15 @@ def grad(
     materialize_grads: bool = False,
     **_: Any,
 ) -> tuple[Tensor | None, ...]:
-    if is_grads_batched:
-        raise refusal("takes a batch of gradients at once", "take them one by one")
     given = [grad_outputs] if isinstance(grad_outputs, Tensor) else grad_outputs
+    if is_grads_batched:
+
+        def of_one(*seeds: Tensor) -> dict[int, Tensor]:
+            unused = allow_unused, False, materialize_grads
+            found = grad(recorder, outputs, inputs, seeds, create_graph, *unused)
+            return {index: x for index, x in enumerate(found) if x is not None}
+
+        return tuple(map(torch.vmap(of_one)(*given).get, range(len(inputs))))
     with recorder.working():
         ends, starts = ([recorder.read(x) for x in side] for side in (outputs, inputs))
     path = reachable(ends, _differentiated_inputs) & reachable(starts, lambda node: node.users)
@@ -65,9 +74,9 @@ def grad(
             if wrt and cotangents[node] and is_item(node):
                 add(operand(node), item_index(node), cotangents[node][0])
             elif wrt and cotangents[node]:
-                pulled = _pulled_back(recorder, node, wrt, cotangents[node])
-                for source, found in zip(wrt, pulled, strict=True):
-                    if found is not None:
+                pull = facts(node).backward or functools.partial(_pulled_back, recorder, node, wrt)
+                for source, found in pull(cotangents[node]):
+                    if source in path:
                         add(source, 0, found)
         gradients = [cotangents.get(node, {}).get(0) for node in starts]
         if not (allow_unused or materialize_grads) and any(g is None for g in gradients):
@@ -76,6 +85,46 @@ def grad(
             torch.zeros_like(x) if g is None and materialize_grads else g
             for x, g in zip(inputs, gradients, strict=True)
         )
+
+
+def backward(recorder: Recorder, outputs: Any, *_: Any, inputs: Any = None, **options: Any) -> None:
+    """Into the `.grad` of other tensors than the weights, as for an adversarial example."""
+    outputs, inputs = map(tensors_in, (outputs, inputs))
+    if not inputs or any(isinstance(x, torch.nn.Parameter) for x in inputs):
+        with recorder.working():
+            fix = "a program has one backward: take the derivative with torch.autograd.grad"
+            raise refusal("calls backward itself", fix)
+    seeds = options.get("gradient", options.get("grad_tensors"))
+    found = grad(recorder, outputs, inputs, seeds, bool(options.get("create_graph")), True)
+    for x, new in zip(inputs, found, strict=True):
+        x.grad = new if x.grad is None else x.grad if new is None else x.grad + new
+
+
+class Duals:
+    """`torch.autograd.forward_ad`. A backward is linear in its seed; its own gives a tangent."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._made: list[tuple[Tensor, Tensor]] = []
+
+    def make(self, primal: Tensor, tangent: Tensor) -> Tensor:
+        dual = primal.clone().requires_grad_()
+        self._made.append((dual, tangent))
+        return dual
+
+    def tangent_of(self, y: Tensor) -> Tensor | None:
+        if not self._made or not y.is_floating_point():
+            return None
+        seed = torch.zeros_like(y).requires_grad_()
+        duals, tangents = zip(*self._made, strict=True)
+        found = grad(self._recorder, [y], duals, [seed], True, True)
+        used = [(x, tangent) for x, tangent in zip(found, tangents, strict=True) if x is not None]
+        ends, seeds = ([pair[side] for pair in used] for side in (0, 1))
+        return grad(self._recorder, ends, [seed], seeds, torch.is_grad_enabled(), True)[0]
+
+    def end_level(self, original: Callable[..., None], **options: Any) -> None:
+        self._made.clear()
+        original(**options)
 
 
 def _differentiated_inputs(node: Node) -> list[Node]:
@@ -96,28 +145,31 @@ class _Log(TorchDispatchMode):
 
 
 def _pulled_back(
-    recorder: Recorder, node: Node, wrt: list[Node], cotangents: Cotangents
-) -> Sequence[Tensor | None]:
+    recorder: Recorder, node: Node, wrt: list[Node], cotangents: Mapping[int, Tensor]
+) -> list[tuple[Node, Tensor]]:
     """The gradients of the inputs `wrt` of one node."""
 
     def tensor_of(source: Node) -> Tensor:
-        with recorder.working():
+        with recorder.working(), outside_transforms():
             return recorder.fresh(result_of(source), source, facts(source).flows)
 
     if node.target is aten.native_dropout.default:  # with the mask that it drew
         keep = 1 - float(node.args[1])  # type: ignore[arg-type]
-        return [cotangents[0] * tensor_of(recorder.recording.item(node, 1)) / (keep or 1)]
-    if node.target is custom_gradient or is_random(node):
-        what = node.args[0] if node.target is custom_gradient else op_name(node.target)
+        mask = tensor_of(recorder.recording.item(node, 1))
+        return [(wrt[0], cotangents[0] * mask / (keep or 1))]
+    if node.target is custom_gradient:  # of a write that autograd does not record
+        return [(wrt[0], cotangents[0])]
+    if is_random(node):
+        recorder.answers.is_first(Question.DRAWS_INSIDE)
         raise refusal(
-            f"takes a derivative through {what}, which has a backward of its own or draws inside",
+            f"takes a derivative through {op_name(node.target)}, which draws inside",
             "write that part in plain torch ops, with any dropout outside it",
         )
     # The tensor of the model's that each fake stands for.
     fakes, known = recorder.fakes, dict[int, Tensor]()
 
     def fake_for(tensor: Tensor, requires_grad: bool = False) -> Tensor:
-        with recorder.working():
+        with recorder.working(), outside_transforms():
             fake = fakes.like(tensor).requires_grad_(requires_grad)
         known[id(fake)] = tensor
         return fake
@@ -126,13 +178,14 @@ def _pulled_back(
     seeds = list(map(fake_for, cotangents.values()))
     args, kwargs = map_arg((node.args, node.kwargs), inputs.__getitem__)
     # Only the plain form of attention has a second derivative.
-    with fakes.faking(), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), _Log() as log:
+    plain = sdpa_kernel(SDPBackend.MATH)
+    with outside_transforms(), fakes.faking(), torch.enable_grad(), plain, _Log() as log:
         results = tensors_in(call_op(node.target, args, kwargs, Context(CPU)))
         seeded = [(results[i], s) for i, s in zip(cotangents, seeds, strict=True)]
         seeded = [(y, seed) for y, seed in seeded if y.requires_grad]
         ys, leaves = [y for y, _ in seeded], [inputs[n] for n in wrt]
         if not ys:
-            return [None] * len(wrt)
+            return []
         # With a graph, autograd picks the formulas that can be differentiated again.
         options: dict[str, Any] = {"create_graph": True, "allow_unused": True}
         found = torch.autograd.grad(ys, leaves, [seed for _, seed in seeded], **options)
@@ -141,4 +194,4 @@ def _pulled_back(
         # Autograd detaches the results that it saves, and joins them to its graph again.
         made = args[0] if op is aten.detach.default else op(*args, **kwargs)
         known.update(zip(map(id, tensors_in(results)), tensors_in(made), strict=True))
-    return [None if x is None else known[id(x)] for x in found]
+    return [(n, known[id(x)]) for n, x in zip(wrt, found, strict=True) if x is not None]

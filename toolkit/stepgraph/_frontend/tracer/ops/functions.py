@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -155,12 +157,34 @@ def _attach(
             else:
                 layout = Result(output.dtype, tuple(output.shape), output.stride())
                 attached[position] = recorder.fresh(layout, new, requires_grad)
+        facts(node).backward = functools.partial(
+            _call_backward, function, ctx, inputs, outputs, {i: attached[i] for i in live}
+        )
         # Eager's backward would see a later write, or fail because of it.
         for tensor in (*ctx.saved_tensors, *vars(ctx).values()):
             if isinstance(tensor, Tensor):
                 lock = f"that {function.name} has saved for its backward"
                 recorder.value(tensor).base.locked = lock
     return attached
+
+
+def _call_backward(
+    function: Function,
+    ctx: _Context,
+    inputs: Mapping[int, Node],
+    outputs: list[Any],
+    live: Mapping[int, Tensor],
+    cotangents: Mapping[int, Tensor],
+) -> list[tuple[Node, Tensor]]:
+    """For a derivative inside the model. The results that it has saved carry a gradient too."""
+    attached, ctx = {id(outputs[i]): made for i, made in live.items()}, copy.copy(ctx)
+    ctx.saved_tensors = tuple(attached.get(id(x), x) for x in ctx.saved_tensors)
+    vars(ctx).update({name: attached.get(id(x), x) for name, x in vars(ctx).items()})
+    seeded = {list(live)[index]: x for index, x in cotangents.items()}
+    zeros = (torch.zeros_like(x) if isinstance(x, Tensor) else None for x in outputs)
+    found = function.backward(ctx, *(seeded.get(i, zero) for i, zero in enumerate(zeros)))
+    found = found if isinstance(found, tuple | list) else (found,)
+    return [(node, found[i]) for i, node in inputs.items() if found[i] is not None]
 
 
 def _trace_backward(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+import re
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,30 +12,39 @@ from torch import Tensor
 from stepgraph._frontend.tracer.fakes import Result, spelling
 from stepgraph._ir.op import op_name
 
+from .across_rows import RULES, Given, dims_of, filled, position, refilled
+
 if TYPE_CHECKING:
     from .selections import Selections
 
 aten = torch.ops.aten
-Given = Mapping[str, Any]  # an op's arguments by name
 _NONE, _MEAN = 0, 1  # of `reduction`
-_NEUTRAL = {"sum": 0, "mean": 0, "prod": 1, "any": False, "all": True, "logsumexp": -math.inf}
+_NEUTRAL = {"sum": 0, "mean": 0, "prod": 1, "any": False, "all": True, "logsumexp": -math.inf,
+            "linalg_vector_norm": 0, "norm": 0, "nansum": 0, "count_nonzero": 0}  # fmt: skip
 # The copies change none of these values, though they would share the gradient.
-_EXTREMES = {"amax": -math.inf, "max": -math.inf, "amin": math.inf, "min": math.inf}
+_EXTREMES = {"amax": -math.inf, "max": -math.inf, "amin": math.inf, "min": math.inf,
+             "argmax": -math.inf, "argmin": math.inf}  # fmt: skip
 _LOSSES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy",
            "binary_cross_entropy_with_logits", "kl_div", "cross_entropy", "nll_loss",
-           "nll_loss_nd")  # fmt: skip
+           "nll_loss_nd", "cosine_embedding_loss", "margin_ranking_loss", "triplet_margin_loss",
+           "hinge_embedding_loss", "soft_margin_loss", "poisson_nll_loss",
+           "multi_margin_loss")  # fmt: skip
 # These treat all entries alike along each dimension that their result still has, but for `dim`.
 _ROW_WISE = frozenset(
     ["cast", "clone", "contiguous", "dropout", "expand", "unsqueeze", "squeeze", "permute", "t",
      "transpose", "select", "slice", "unbind", "split", "split_with_sizes", "cat", "stack", "index",
      "gather", "index_select", "linear", "embedding", "layer_norm", "rms_norm", "one_hot",
-     "softmax", "log_softmax", "argmax", "argmin", "topk", "sort", "var", "std",
-     "linalg_vector_norm", "norm", "cosine_similarity", "pairwise_distance", "where", "masked_fill",
+     "cdist", "glu", "prelu", "cosine_similarity", "pairwise_distance", "where", "masked_fill",
      "gelu", "silu", "leaky_relu", "softplus", "log_sigmoid", "arange", "zeros", "ones", "full",
      "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "rand", "randn",
      "rand_like", "randn_like", "floor_divide", "rsub", "__and__", "__or__", "isclose",
-     *_NEUTRAL, *_EXTREMES, *_LOSSES]
+     *_NEUTRAL, *_EXTREMES, *_LOSSES, *RULES]
 )  # fmt: skip
+# These treat the samples of a batch alike.
+_BATCHED = re.compile(
+    r"conv(_transpose)?\dd|(adaptive_)?(avg|max)_pool\dd|upsample_\w+|group_norm|instance_norm|"
+    r"batch_norm|pixel_(un)?shuffle|scaled_dot_product_attention"
+)
 _INSERTS_DIM = ("unsqueeze", "stack", "squeeze", "index_select", "gather")
 
 
@@ -49,26 +58,32 @@ def rewrite(rows: Selections, op: Any, args: Any, kwargs: dict[str, Any], given:
         if name == "scalar_tensor":
             return numbers[0].to(given["dtype"] or torch.get_default_dtype())
         return op.overloadpacket(*numbers, **kwargs)
-    if name in _LOSSES and given["reduction"] != _NONE:
+    if name in _LOSSES:
         return _loss(rows, op, given)
+    if name == "index" and rows.involves(x.shape[: len(args[1])]):  # -1 is the last chosen row
+        sized = zip(rows.without_masks(args[1]), x.shape, strict=False)
+        return op(
+            x, [position(rows, i, n) if i is not None and rows.involves(n) else i for i, n in sized]
+        )
     if name in ("index_put", "index_add"):
         return put_back(rows, given)
     if name in ("gather", "scatter", "scatter_add", "index_copy") and given["dim"] == 0:
         return _by_whole_rows(rows, name, given)
+    if name in RULES and _is_across(rows, given):
+        return RULES[name](rows, op, given)
     is_reduction = name in (_NEUTRAL | _EXTREMES) and "other" not in given
-    if is_reduction and (across := sorted({*rows.dims(x.shape)} & _dims_of(x, given))):
+    is_reduction &= (given.get("ord", given.get("p")) or 0) >= 0  # a norm that a zero would decide
+    if is_reduction and (across := sorted({*rows.dims(x.shape)} & dims_of(x, given))):
         if name in _EXTREMES and not x.is_floating_point():
-            return op(*args, **kwargs)
-        kept = torch.where(rows.chosen(x, across), x, (_NEUTRAL | _EXTREMES)[name])
+            return op(refilled(rows, x), *args[1:], **kwargs)
+        if name in ("argmax", "argmin") and given["dim"] is None and across != [0]:
+            return NotImplemented  # its position would count the copies
+        kept = filled(rows, x, (_NEUTRAL | _EXTREMES)[name], across)
         if name != "mean":
-            return op(kept.to(x.dtype), *args[1:], **kwargs)
-        dims = sorted(_dims_of(x, given))
+            return op(kept, *args[1:], **kwargs)
+        dims = sorted(dims_of(x, given))
         total = kept.sum(dims, keepdim=bool(given.get("keepdim")), dtype=given.get("dtype"))
         return total / rows.real(math.prod(x.shape[dim] for dim in dims))
-    if name in ("softmax", "log_softmax") and _dims_of(x, given) & {*rows.dims(x.shape)}:
-        flags = rows.chosen(x, _dims_of(x, given))
-        y = op(torch.where(flags, x, -math.inf), *args[1:], **kwargs)
-        return torch.where(flags, y, y.narrow(given["dim"], 0, 1))
     if name == "addmm" and not rows.involves((x, args[1].shape[-1], args[2])):
         return op(*args, **kwargs)
     if name in ("matmul", "mm", "bmm"):
@@ -76,6 +91,13 @@ def rewrite(rows: Selections, op: Any, args: Any, kwargs: dict[str, Any], given:
             x = torch.where(rows.chosen(x, [x.dim() - 1]), x, 0)
         return op(x, args[1])
     return NotImplemented
+
+
+def _is_across(rows: Selections, given: Given) -> bool:
+    parts = given.get("tensors") or [next(iter(given.values()))]
+    bounds = [given.get(name) for name in ("start", "end", "index")]
+    by_rows = any(x.dim() and dims_of(x, given) & {*rows.dims(x.shape)} for x in parts)
+    return by_rows or rows.involves(bounds)
 
 
 def is_row_wise(rows: Selections, op: Any, given: Given, results: Any) -> bool:
@@ -89,23 +111,21 @@ def is_row_wise(rows: Selections, op: Any, given: Given, results: Any) -> bool:
     if name == "reshape":  # the chosen elements must stay in front
         leading = [math.prod(y.shape[: d[0]]) for y, d in ((x, before), (first, after)) if d]
         return len(before) == len(after) == 1 and spelling(leading[0]) == spelling(leading[1])
+    if _BATCHED.fullmatch(name):
+        dims = [rows.dims(each.shape) for each in given.values() if isinstance(each, Tensor)]
+        return (x.dim() > 2 or "norm" in name) and all(each in ([], [0]) for each in dims)
+    if name == "pad":
+        return before == after and not rows.involves(x.shape[x.dim() - len(given["pad"]) // 2 :])
     if not (name in _ROW_WISE or (given and torch.Tag.pointwise in op.tags)):
         return False
-    if name in ("linear", "layer_norm", "rms_norm", "pairwise_distance"):
+    if name in ("linear", "layer_norm", "rms_norm", "pairwise_distance", "cdist"):
         return not rows.involves(x.shape[-1:])
     numbers = [a for a in given.values() if not isinstance(a, Tensor | list | tuple)]
     if name != "arange" and rows.involves(numbers):
         return False
     if name in _INSERTS_DIM or "dim" not in given or not before:
         return bool(after) or name == "index"
-    return _dims_of(x, given).isdisjoint(before)
-
-
-def _dims_of(x: Tensor, given: Given) -> set[int]:
-    """Those that the op works along."""
-    dims = given.get("dim")
-    dims = [dims] if isinstance(dims, int) else dims or range(x.dim())
-    return {dim % x.dim() for dim in dims}
+    return dims_of(x, given).isdisjoint(before)
 
 
 def _call(op: Any, given: Given, **changed: Any) -> Any:
@@ -113,10 +133,18 @@ def _call(op: Any, given: Given, **changed: Any) -> Any:
 
 
 def _loss(rows: Selections, op: Any, given: Given) -> Any:
-    target = given["target"]
+    x = next(iter(given.values()))
+    target = given.get("target", x)
+    if op_name(op) == "cross_entropy" and rows.involves(x.shape[1:2]):  # as in a contrastive loss
+        if target.is_floating_point() or given["label_smoothing"] or given["weight"] is not None:
+            raise rows.refusal("smooths or weighs a loss over classes whose number")
+        given = {**given, "self": filled(rows, x, -math.inf, [1])}
+        given["target"] = target = refilled(rows, target)
+    elif op_name(op).startswith(("cosine", "triplet", "multi")) and rows.dims(x.shape) != [0]:
+        raise rows.refusal(f"calls {op_name(op)} across rows whose number")
+    if given["reduction"] == _NONE:
+        return _call(op, given)
     if "ignore_index" in given and not target.is_floating_point():
-        if rows.dims(given["self"].shape) != [0]:
-            return NotImplemented
         target = torch.where(rows.chosen(target), target, given["ignore_index"])
         return _call(op, given, target=target)
     each = _call(op, given, reduction=_NONE)

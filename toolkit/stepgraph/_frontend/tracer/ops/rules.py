@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stepgraph._compat.custom_gradients import as_function, is_custom_op
 from stepgraph._compat.dispatch import by_name, is_composite
@@ -71,7 +72,7 @@ def rule_for(op: OpOverload) -> Rule | None:
 
 @_rule("feature_dropout", "alpha_dropout", "feature_alpha_dropout", "rrelu", "expand_as")
 @_rule("feature_dropout_", "alpha_dropout_", "feature_alpha_dropout_", "rrelu_")
-@_rule("unsafe_chunk", "meshgrid", "broadcast_tensors")
+@_rule("_scaled_dot_product_attention_math", "unsafe_chunk", "meshgrid", "broadcast_tensors")
 def _decomposed(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return op.decompose(*args, **kwargs)
 
@@ -178,11 +179,11 @@ def _raw_memory(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -
     )
 
 
-@_rule("batch_norm_update_stats", "_batch_norm_impl_index", "cudnn_batch_norm", "_make_dual")
+@_rule("batch_norm_update_stats", "_batch_norm_impl_index", "cudnn_batch_norm")
 def _hidden_effect(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     raise refusal(
         f"calls {op_name(op)}, which does more than return a result",
-        "use torch.nn.functional for batch norm, and no forward-mode derivatives",
+        "use torch.nn.functional.batch_norm",
     )
 
 
@@ -266,6 +267,8 @@ def _slice(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any
         or not 3 <= bound < example_of(size)
     ):
         return NotImplemented
+    if recorder.selections.involves(size):
+        return NotImplemented
     if spelling(step) != 1 or not recorder.answers.is_first(Question.SLICE):
         return NotImplemented
     length = torch.sym_min(size, bound)
@@ -313,6 +316,15 @@ def _index_put(
 @_rule("dropout")
 def _dropout(recorder: Recorder, op: OpOverload, x: Tensor, p: float, train: bool) -> Tensor:
     return aten.native_dropout(x, p, True)[0] if train and p else x
+
+
+@_rule("scaled_dot_product_attention")
+def _attention(recorder: Recorder, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """A derivative through it needs the mask of its dropout."""
+    if Question.DRAWS_INSIDE in recorder.answers.changed and by_name(op, args, kwargs)["dropout_p"]:
+        with sdpa_kernel(SDPBackend.MATH):
+            return op.decompose(*args, **kwargs)
+    return NotImplemented
 
 
 @_rule("rrelu_with_noise", "rrelu_with_noise_")

@@ -20,8 +20,9 @@ from torch.fx import Node
 from stepgraph._compat.dispatch import by_name
 from stepgraph._compat.fakes import expression_of, guards_of
 from stepgraph._compat.recording import example_of, unified
-from stepgraph._frontend.tracer.branches import on_example, without_value
-from stepgraph._frontend.tracer.fakes import spelling
+from stepgraph._frontend.tracer.branches import on_example, require, without_value
+from stepgraph._frontend.tracer.constants import depends_on_data
+from stepgraph._frontend.tracer.fakes import spelling, tensors_in
 from stepgraph._frontend.tracer.python.questions import Question
 from stepgraph._frontend.tracer.python.source import current_line, current_place, refusal
 from stepgraph._frontend.tracer.recording import facts, result_of
@@ -32,7 +33,7 @@ from stepgraph._ir.symbolic import SYMBOLIC, to_size
 from stepgraph._mixtures.loops import Coordinate, PutBack
 from stepgraph._mixtures.values import beneath, name_of
 
-from . import idle_experts, padded_ops
+from . import across_rows, idle_experts, padded_ops
 
 if TYPE_CHECKING:
     from stepgraph._frontend.tracer.recorder import Recorder
@@ -47,6 +48,11 @@ class _Selection:
     place: str
     mask: Node
     flags: Tensor
+
+
+def _dims_taken(index: Any) -> int:
+    is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
+    return index.dim() if is_mask else int(not isinstance(index, bool | None))
 
 
 class Selections:
@@ -66,20 +72,26 @@ class Selections:
                 x, mask = torch.broadcast_tensors(*args)
                 return x.flatten()[self._selection(mask).positions]
             if op in (aten.nonzero.default, aten.argwhere.default):
-                return torch.stack(self._indices(args[0]), 1)
+                return torch.stack(self.indices(args[0]), 1)
             experts = idle_experts.experts_of(self._recorder.read(args[0]))
             if experts and op is aten.bincount.default and args[1:] == (None, experts):
                 return idle_experts.counts(args[0], experts)
             if experts and op is aten._unique2.default and not any(args[2:]):
-                return self._indices(idle_experts.counts(args[0], experts))[0], None, None
+                return self.indices(idle_experts.counts(args[0], experts))[0], None, None
+            if op is aten.bincount.default and args[2:] and args[2]:
+                fits = ((args[0] >= 0) & (args[0] < args[2])) | ~self.chosen(args[0])
+                self.require(fits.all(), "a value is outside bincount's minlength")
+                return across_rows.bincount(self, *args)
+            if op is aten._unique2.default and self.dims(args[0].shape) in ([], [0]):
+                return across_rows.unique(self, args[0])
             is_tuple = op in (aten.where.default, aten.nonzero_numpy.default)
-            return self._indices(args[0]) if is_tuple else NotImplemented
+            return self.indices(args[0]) if is_tuple else NotImplemented
 
     def without_masks(self, indices: Any) -> list[Tensor | None]:
         found: list[Tensor | None] = []
         for index in indices:
             is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
-            found += self._indices(index) if is_mask else [index]
+            found += self.indices(index) if is_mask else [index]
         return found
 
     def record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -124,7 +136,15 @@ class Selections:
 
     def real(self, size: Any) -> Any:
         """A size as it is in this run: a tensor, if it depends on data."""
-        return self._evaluated(expression_of(size)) if self.involves(size) else size
+        if not self.involves(size):
+            return size
+        # The rest comes last, as it does where it is a number, so that both traces agree.
+        rest, counted = expression_of(size).as_independent(*self._made, as_Add=True)
+        return (
+            self._evaluated(counted) + self._evaluated(rest)
+            if rest != 0
+            else self._evaluated(counted)
+        )
 
     def chosen(self, x: Tensor, dims: Any = None) -> Tensor:
         """Flags that broadcast with `x`, and are false for the copies along these dimensions."""
@@ -133,6 +153,42 @@ class Selections:
             flags = torch.arange(x.shape[dim]) < self.real(x.shape[dim])
             found = found & flags.reshape(-1, *[1] * (x.dim() - 1 - dim))
         return found
+
+    def require(self, flag: Tensor, otherwise: str) -> None:
+        """Where eager PyTorch would raise."""
+        require(self._recorder, flag, otherwise)
+
+    def as_view_of(self, x: Tensor, copy: Tensor) -> Tensor:
+        """Neither may be written, since the other would not show it."""
+        for tensor in (x, copy):
+            self._recorder.value(tensor).base.locked = "that is sliced by data, or such a slice"
+        return copy
+
+    def indexed(self, x: Tensor, index: Any) -> tuple[Tensor, Any]:
+        """For `x[index]`: takes the positions and slices that are data, and gives what is left."""
+
+        def is_data(number: Any) -> bool:
+            if not isinstance(number, Tensor):
+                return type(number) is torch.SymInt and self.involves(number)
+            is_integer = not number.dim() and number.dtype not in (torch.bool, torch.uint8)
+            return is_integer and depends_on_data(self._recorder, number)
+
+        parts = list(index) if type(index) is tuple else [index]
+        for place, part in enumerate(parts):
+            is_slice = type(part) is slice
+            if not any(map(is_data, tensors_in([part.start, part.stop]) if is_slice else [part])):
+                continue
+            is_from_end = any(each is ... for each in parts[:place])
+            others = parts[place:] if is_from_end else parts[:place]
+            dim = sum(map(_dims_taken, others)) * (-1 if is_from_end else 1) % x.dim()
+            with self._rewrite():
+                if is_slice:
+                    x = across_rows.sliced(self, x, dim, part.start, part.stop, part.step or 1)
+                else:
+                    x = across_rows.row(self, x, dim, part).unsqueeze(dim)
+            parts[place] = slice(None) if is_slice else 0
+            index = tuple(parts)
+        return x, index
 
     def on_question(self, question: Any, ask: Callable[[], bool]) -> bool:
         """The model compares sizes in Python."""
@@ -193,7 +249,7 @@ class Selections:
             ends = torch.stack(list(counts)).cumsum(0)
             runs = (torch.arange(x.shape[0]).unsqueeze(1) >= ends).sum(1)
             masks = [runs == number for number in range(len(counts))]
-            parts = tuple(x[self._indices(mask)[0]] for mask in masks)
+            parts = tuple(x[self.indices(mask)[0]] for mask in masks)
             message = f"The sizes by which the model splits at {place} do not add up to the rows."
             holds = recorder.read(ends[-1] == x.shape[0])
             recorder.checks[recorder.next_check(place)] = holds, message
@@ -220,7 +276,7 @@ class Selections:
         flags = next(each.flags for each in alike if each.mask is found.mask)
         if (key := (found.mask, spelling(end))) not in self._limited:
             self._limited[key] = flags & (flags.flatten().cumsum(0).view_as(flags) <= end)
-        return self._indices(self._limited[key])[found.dim]
+        return self.indices(self._limited[key])[found.dim]
 
     def repeated(self, index: Tensor) -> Tensor | None:
         """The vector, if each of its columns is that."""
@@ -269,7 +325,7 @@ class Selections:
         finally:
             self._rewriting = outer
 
-    def _indices(self, mask: Tensor) -> list[Tensor]:
+    def indices(self, mask: Tensor) -> list[Tensor]:
         selection = self._selection(mask)
         rest, found = selection.positions, []
         for size in reversed(mask.shape[1:]):
@@ -332,8 +388,8 @@ class Selections:
         expression = expression.xreplace({symbol: symbol - offset for symbol, _ in used})
         values = self._recorder.fakes.symbols | {s: x + offset if offset else x for s, x in used}
         size = to_size(expression, {symbol: str(symbol) for symbol in values})
-        if isinstance(size, bool):
-            return torch.full((), size)
+        if isinstance(size, int):
+            return torch.full((), size) if isinstance(size, bool) else size
         try:
             return size.evaluate({str(symbol): value for symbol, value in values.items()})
         except (StepgraphError, AssertionError):

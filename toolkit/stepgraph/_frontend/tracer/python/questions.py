@@ -30,12 +30,18 @@ DEVICE_QUESTIONS: dict[str, Callable[[torch.device], Any]] = {
 
 
 class Question(Enum):
-    # Is a slice with a constant bound, as in x[:, -3:], shorter where the tensor is? At first, yes.
-    SLICE = "slice"
+    """In the order in which they get their second answers."""
+
+    # May an attention with dropout stay one op? At first, yes.
+    DRAWS_INSIDE = "draws inside"
     # May the turns of a loop over experts share one size? At first, yes.
     TURNS = "turns"
     # Has this expert any tokens? At first, yes; and then the example says.
     IDLE = "idle"
+    # Is a slice with a constant bound, as in x[:, -3:], shorter where the tensor is? At first, yes.
+    SLICE = "slice"
+    # Does the state that the model branches on stay as it is? At first, yes.
+    STATE = "state"
     # Which device is this tensor on? At first the model's, and then the CPU.
     DEVICE = "device"
     # Is this being compiled? The user's own code hears no, unless it then leaves torch's ops.

@@ -1,0 +1,189 @@
+"""Ops that combine or move the rows of a selection, and ops that make one, in ops that need no
+more than a bound on the number of rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from stepgraph._ir.op import op_name
+
+if TYPE_CHECKING:
+    from .selections import Selections
+
+Given = Mapping[str, Any]  # an op's arguments by name
+Rule = Callable[["Selections", Any, Given], Any]
+# Each is for an op whose `dim` has rows of a selection, if it takes one.
+RULES: dict[str, Rule] = {}
+
+
+def _rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+def dims_of(x: Tensor, given: Given) -> set[int]:
+    """Those that the op works along."""
+    dims = given.get("dim")
+    dims = [dims] if isinstance(dims, int) else dims or range(x.dim())
+    return {dim % x.dim() for dim in dims}
+
+
+def filled(rows: Selections, x: Tensor, value: Any, dims: Collection[int] | None = None) -> Tensor:
+    """With `value` in place of the copies."""
+    across = [dim for dim in rows.dims(x.shape) if dims is None or dim in dims]
+    return torch.where(rows.chosen(x, across), x, value).to(x.dtype) if across else x
+
+
+def refilled(rows: Selections, y: Tensor) -> Tensor:
+    """With copies of its first row again, since zeros or infinities could make a gradient NaN."""
+    for dim in rows.dims(y.shape):
+        y = torch.where(rows.chosen(y, [dim]), y, y.narrow(dim, 0, 1))
+    return y
+
+
+@_rule("softmax", "log_softmax")
+def _softmax(rows: Selections, op: Any, given: Given) -> Tensor:
+    x, *rest = given.values()
+    return refilled(rows, op(filled(rows, x, -math.inf, dims_of(x, given)), *rest))
+
+
+@_rule("cumsum", "cumprod", "logcumsumexp")
+def _scan(rows: Selections, op: Any, given: Given) -> Tensor:
+    x = filled(rows, given["self"], int(op_name(op) == "cumprod"), dims_of(given["self"], given))
+    return refilled(rows, op(**{**given, "self": x}))
+
+
+@_rule("einsum")
+def _einsum(rows: Selections, op: Any, given: Given) -> Tensor:
+    return refilled(rows, op(given["equation"], [filled(rows, x, 0) for x in given["tensors"]]))
+
+
+def _moments(rows: Selections, x: Tensor, dims: list[int]) -> tuple[Any, Tensor, Tensor]:
+    """The count, the mean, and the sum of the squares around it."""
+    count = rows.real(math.prod(x.shape[dim] for dim in dims))
+    mean = filled(rows, x, 0, dims).sum(dims, keepdim=True) / count
+    return count, mean, filled(rows, x - mean, 0, dims).square().sum(dims, keepdim=True)
+
+
+@_rule("var", "std", "var_mean", "std_mean")
+def _spread(rows: Selections, op: Any, given: Given) -> Any:
+    dims, name = sorted(dims_of(given["self"], given)), op_name(op)
+    count, mean, squares = _moments(rows, given["self"], dims)
+    correction = given.get("correction", given.get("unbiased"))
+    spread = squares / (count - (1 if correction is None else correction + 0)).clamp(min=0)
+    if name.startswith("std"):  # whose gradient is 0 at 0
+        spread = torch.where(spread == 0, 0, torch.where(spread == 0, 1, spread).sqrt())
+    spread, mean = (y if given.get("keepdim") else y.squeeze(dims) for y in (spread, mean))
+    return (spread, mean) if name.endswith("mean") else spread
+
+
+@_rule("batch_norm")
+def _batch_norm(rows: Selections, op: Any, given: Given) -> Any:
+    x = given["input"]
+    if not given.get("training"):
+        return NotImplemented
+    count, mean, squares = _moments(rows, x, [0, *range(2, x.dim())])
+    rows.require(count > 1, "a batch norm needs more than one value for each channel")
+    scale = (squares / count + given["eps"]).rsqrt()
+    y = (x - mean) * scale
+    y = y if given["weight"] is None else y * given["weight"].view(mean.shape)
+    y = y if given["bias"] is None else y + given["bias"].view(mean.shape)
+    news = {"running_mean": mean, "running_var": squares / (count - 1)}
+    running = (
+        given[name] + given["momentum"] * (new.flatten() - given[name]).detach()
+        for name, new in news.items()
+        if name in given
+    )
+    return y, mean.flatten(), scale.flatten(), *running
+
+
+def _order(rows: Selections, x: Tensor, dim: int, descending: bool = False) -> Tensor:
+    """The permutation that sorts the chosen rows, and leaves the copies behind them."""
+    is_float = x.is_floating_point()
+    first, last = (-math.inf, math.nan) if is_float else (-(2**63), 2**63 - 1)
+    keys = x.detach() if is_float else x.long()
+    keys = filled(rows, keys, first if descending else last, [dim % x.dim()])
+    return keys.argsort(dim=dim, descending=descending, stable=True)
+
+
+@_rule("sort", "argsort", "topk")
+def _sorted(rows: Selections, op: Any, given: Given) -> Any:
+    x, dim, k = given["self"], given["dim"], given.get("k")
+    order = refilled(rows, _order(rows, x, dim, given.get("descending", given.get("largest"))))
+    if k is not None:
+        rows.require(rows.real(x.shape[dim]) >= rows.real(k), "topk asks for more than there are")
+        order = refilled(rows, order.index_select(dim, torch.arange(k)))
+    return order if op_name(op) == "argsort" else (x.gather(dim, order), order)
+
+
+@_rule("median")
+def _median(rows: Selections, op: Any, given: Given) -> Any:
+    x, dim = given["self"], given.get("dim", 0)
+    if "dim" not in given and rows.dims(x.shape) != [0]:
+        raise rows.refusal("takes the median of columns whose number")
+    x = x if "dim" in given else x.flatten()
+    count, order = rows.real(x.shape[dim]), _order(rows, x, dim)
+    has_nan = filled(rows, x.isnan(), False).any(dim, keepdim=True)  # which is sorted last
+    index = order.gather(dim, torch.where(has_nan, count - 1, (count - 1) // 2).clamp(min=0))
+    found = [y if given.get("keepdim") else y.squeeze(dim) for y in (x.gather(dim, index), index)]
+    return tuple(found) if "dim" in given else found[0]
+
+
+@_rule("cat")
+def _joined(rows: Selections, op: Any, given: Given) -> Tensor:
+    parts, dim = given["tensors"], given["dim"]
+    is_copy = torch.cat([torch.arange(x.shape[dim]) >= rows.real(x.shape[dim]) for x in parts])
+    order = is_copy.to(torch.uint8).argsort(stable=True)
+    return torch.cat(parts, dim).index_select(dim, refilled(rows, order))
+
+
+def position(rows: Selections, index: Any, size: Any) -> Tensor:
+    """Counted from the start."""
+    if not isinstance(index, Tensor):
+        index = rows.real(index) + torch.zeros((), dtype=torch.int64)
+    return torch.where(index < 0, index + rows.real(size), index)
+
+
+@_rule("select", "slice")
+def _part(rows: Selections, op: Any, given: Given) -> Tensor:
+    return (row if "index" in given else sliced)(rows, *given.values())
+
+
+def row(rows: Selections, x: Tensor, dim: int, index: Any) -> Tensor:
+    at = position(rows, index, x.shape[dim])
+    exists = (at >= 0) & (at < rows.real(x.shape[dim]))
+    rows.require(exists, "the index is out of range")
+    return rows.as_view_of(x, x.index_select(dim, (at * exists).reshape(1)).select(dim, 0))
+
+
+def sliced(rows: Selections, x: Tensor, dim: int, start: Any, end: Any, step: int) -> Tensor:
+    size, at = x.shape[dim], torch.arange(x.shape[dim])
+    start = position(rows, 0 if start is None else start, size).clamp(min=0)
+    mask = (at >= start) & ((at - start) % step == 0)
+    mask = mask if end is None else mask & (at < position(rows, end, size))
+    return rows.as_view_of(x, x.index_select(dim, rows.indices(mask)[0]))
+
+
+def unique(rows: Selections, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The values, each element's place among them, and their counts."""
+    flat = x.flatten()
+    order, at = _order(rows, flat, 0), torch.arange(flat.shape[0])
+    values = flat[order]
+    is_new = (values != values[(at - 1).clamp(min=0)]) | (at == 0)
+    groups, (firsts,) = is_new.cumsum(0) - 1, rows.indices(is_new)
+    counts = bincount(rows, groups, None, flat.shape[0])[groups[firsts]]
+    return values[firsts], refilled(rows, groups[order.argsort()]).view(x.shape), counts
+
+
+def bincount(rows: Selections, x: Tensor, weights: Tensor | None, bins: Any) -> Tensor:
+    weights = torch.ones_like(x, dtype=torch.int64) if weights is None else weights
+    weights = filled(rows, weights, 0)
+    return weights.new_zeros(bins).index_add(0, x.long().clamp(0, bins - 1), weights)
