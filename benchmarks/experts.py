@@ -11,14 +11,17 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
-from typing import NamedTuple
+from pathlib import Path
+from typing import Annotated, NamedTuple
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
+import typer
 from torch import Tensor
 
-from benchmarks.timing import Step, captured, milliseconds
+from benchmarks.timing import Step, captured, milliseconds, wait_for_quiet
+from benchmarks.workers import locked
 from stepgraph._ir.context import Context
 from stepgraph.ops import expert_mlp
 
@@ -101,7 +104,12 @@ def matmuls_alone(layer: Layer) -> tuple[Step, Step]:
     return lambda: run(2), lambda: run(6)
 
 
-def main() -> int:
+def main(
+    layers: Annotated[list[str] | None, typer.Argument(help=", ".join(LAYERS))] = None,
+    lock: Annotated[Path | None, typer.Option(help="A file to lock while timing.")] = None,
+) -> None:
+    if unknown := set(layers or ()) - set(LAYERS):
+        raise typer.BadParameter(f"{sorted(unknown)} is not among {list(LAYERS)}")
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA device.")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, bf16, TFLOP/s\n")
@@ -112,19 +120,21 @@ def main() -> int:
         "`grouped_mm` under `torch.compile`": (torch.compile(by_torch, dynamic=False), ""),
         "`grouped_mm`'s six products alone": (None, ""),
     }
-    for name in sys.argv[1:] or LAYERS:
+    for name in layers or LAYERS:
         layer = LAYERS[name]
         work = 6e-9 * layer.tokens * layer.k * layer.width * layer.hidden
         for label, (form, hopper) in forms.items():
             with mock.patch.dict(os.environ, STEPGRAPH_HOPPER=hopper):
                 steps = whole_layer(form, layer) if form else matmuls_alone(layer)
-                forward, both = (milliseconds(captured(step)) for step in steps)
+                replays = list(map(captured, steps))
+            with locked(lock):
+                wait_for_quiet()
+                forward, both = map(milliseconds, replays)
             rates = work / forward, 2 * work / (both - forward), 3 * work / both
             cells = " | ".join(f"{rate:.0f}" for rate in rates)
             print(f"| {name} | {label} | {cells} | {both:.2f} |", flush=True)
-            del steps
-    return 0
+            del steps, replays
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    typer.run(main)
