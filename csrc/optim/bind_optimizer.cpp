@@ -36,7 +36,8 @@ static Binding binding([](py::module_& module) {
       .value("sgd", Rule::sgd);
 
   py::class_<Options>(module, "Options")
-      .def(py::init<Rule, bool, double>(), py::kw_only(), "rule"_a, "nesterov"_a, "max_norm"_a);
+      .def(py::init<Rule, bool, double, bool>(), py::kw_only(), "rule"_a, "nesterov"_a,
+           "max_norm"_a, "own_steps"_a);
 
   module.def("update", &update);
   module.def("finish_lamb", &finish_lamb);

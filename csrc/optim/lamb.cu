@@ -57,11 +57,14 @@ struct Work {
   bool adapt;
   bool kept;  // its u stays in a slot; otherwise the second pass applies it
   float rate;
+  unsigned seed;
 };
 
 __device__ __forceinline__ Work work_of(const DeviceTable& table, int index) {
   const Chunk chunk(table, index);
   const Segment& segment = table.segments[chunk.segment_index];
+  const Scalars& scalars = table.scalars[segment.group];
+  if (scalars.skipped) return {};
   const int bytes = segment.gradient_type == Dtype::f32 ? 4 : 2;
   return {Places(segment, chunk),
           table.gradients[chunk.segment_index] + chunk.start * bytes,
@@ -73,14 +76,15 @@ __device__ __forceinline__ Work work_of(const DeviceTable& table, int index) {
           chunk.count,
           segment.adapt,
           index - segment.first_chunk >= segment.second_pass_chunks,
-          rate_for(table, segment, {})};
+          rate_for(table, segment, {}),
+          scalars.seed};
 }
 
 // What a block does in one round: it applies the slots that are ready, then advances a new chunk.
 struct Plan {
   Work held[kMostSlots];
   unsigned ready;   // a bit for each slot
-  Work next;        // empty once the tickets have run out
+  Work next;        // empty if it is skipped, and once the tickets have run out
   Scalars scalars;  // of its group
   int slot;         // for its u
   bool done;
@@ -156,8 +160,8 @@ __device__ __forceinline__ void publish(const DeviceTable& table, int chunk, int
 }
 
 template <Width kWidth>
-__device__ __forceinline__ void apply(const Work& work, const Quad* kept, unsigned seed) {
-  const State<kWidth, 4> state(work.state, seed);
+__device__ __forceinline__ void apply(const Work& work, const Quad* kept) {
+  const State<kWidth, 4> state(work.state, work.seed);
   typename State<kWidth, 4>::Master p[kChunk / kStride] = {};
 #pragma unroll
   for (int k = 0, i = threadIdx.x * 4; k < kChunk / kStride; ++k, i += kStride) {
@@ -193,7 +197,6 @@ __global__ void __launch_bounds__(kLambThreads, kBlocksPerSm)
   extern __shared__ Quad kept[][kChunk / 4];  // each thread reads back only what it wrote
   __shared__ Plan plan;
   __shared__ float2 of_warp[kWarps];
-  if (table.scalars->skipped) return;
   if (threadIdx.x == 0) plan.next.kept = false, plan.next.group = -1;
   __syncthreads();
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -203,7 +206,7 @@ __global__ void __launch_bounds__(kLambThreads, kBlocksPerSm)
     __syncthreads();
     if (plan.done) return;
     for (unsigned ready = plan.ready; ready; ready &= ready - 1)
-      apply<kWidth>(plan.held[__ffs(ready) - 1], kept[__ffs(ready) - 1], plan.scalars.seed);
+      apply<kWidth>(plan.held[__ffs(ready) - 1], kept[__ffs(ready) - 1]);
     const int chunk = plan.next.chunk, segment = plan.next.segment;
     const bool adapt = plan.next.adapt;
     float2 own = begin<kWidth>(plan.scalars, plan.next, kept[plan.slot]);

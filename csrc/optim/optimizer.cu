@@ -16,9 +16,10 @@ __global__ void __launch_bounds__(kNormPartials)
   for (int i = threadIdx.x; i < shared_rows; i += blockDim.x) shared_norms[i] = {};
   const float norm = static_cast<float>(sqrt(block_sum(partials[threadIdx.x])));
   const bool skipped = !isfinite(norm * norm);
-  const double t = static_cast<double>(*step + 1);
   for (int group = threadIdx.x; group < table.groups; group += blockDim.x) {
     const Settings own = settings[group];
+    const std::int64_t count = step[options.own_steps ? group : 0];
+    const double t = static_cast<double>(count + 1);
     Scalars s;
     s.lr = *lr * own.lr_scale;
     s.factor = factor ? *factor : 1.f;
@@ -29,9 +30,9 @@ __global__ void __launch_bounds__(kNormPartials)
     s.beta1 = own.beta1, s.rest1 = 1 - own.beta1, s.unbias1 = 1 / (1 - pow(own.beta1, t));
     s.beta2 = own.beta2, s.rest2 = 1 - own.beta2, s.unbias2 = 1 / (1 - pow(own.beta2, t));
     s.eps = own.eps;
-    s.seed = Draws::seed_for(*step);
+    s.seed = Draws::seed_for(count);
     s.nesterov = options.nesterov;
-    s.skipped = skipped;
+    s.skipped = skipped || count < 0;
     table.scalars[group] = s;
   }
   if (threadIdx.x == 0) *table.ticket = 0, *norm_out = norm, *skipped_out = skipped;

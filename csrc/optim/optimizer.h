@@ -93,6 +93,7 @@ struct Options {
   Rule rule;
   bool nesterov;
   double max_norm;  // 0 for no clip
+  bool own_steps;   // `step` has a count for each group, which is -1 to leave that one alone
 };
 
 // How many chunks the one-pass LAMB kernel can keep on the chip at once.

@@ -187,7 +187,9 @@ def trained_readers(draft: Draft) -> dict[str, list[Node]]:
 
 def _narrow_reached(draft: Draft, readers: Mapping[str, list[Node]], loss: Node) -> None:
     """A penalty on the weights, which a pass may have added since export, reaches them always."""
-    if not (reached := draft.table(Table.REACHED)):
+    reached = draft.table(Table.REACHED)
+    if reached.keys().isdisjoint(draft.body.logical_names(readers)):
+        reached.clear()
         return
     fed = descendants(map(draft.placeholder, draft.body.feeds))
 
@@ -196,9 +198,11 @@ def _narrow_reached(draft: Draft, readers: Mapping[str, list[Node]], loss: Node)
         return [] if stops else node.all_input_nodes
 
     always = reachable([loss], terms)
-    for name in list(reached):
-        if name not in readers or not always.isdisjoint(readers[name]):
-            del reached[name]
+    penalized = draft.body.logical_names(n for n in readers if not always.isdisjoint(readers[n]))
+    if any(known := list(map(set(penalized).__contains__, draft.body.flag_places()))):
+        with draft.emitting(Info()):
+            flags, more = next(iter(reached.values())), draft.constant(torch.tensor(known))
+            reached.update(dict.fromkeys(reached, draft.emit(aten.logical_or.default, flags, more)))
 
 
 def provide_gradient(draft: Draft, name: str, parts: Sequence[Node]) -> Node:

@@ -49,9 +49,7 @@ class AllReduce(Pass):
             weighted = draft.emit(scale, gradient, share) if share else gradient
             gradients[name] = draft.emit(all_reduce, weighted, axis, self.avg and not share)
         if reached := draft.table(Table.REACHED):  # on any rank, as in DistributedDataParallel
-            flags = list(dict.fromkeys(reached.values()))
-            counts = draft.cast(draft.emit(aten.stack.default, flags), torch.float32)
-            counts = draft.emit(all_reduce, counts, DATA, False)
-            anywhere = draft.emit_many(lambda x: [x[i] > 0 for i in range(len(flags))], counts)
-            reached.update({name: anywhere[flags.index(flag)] for name, flag in reached.items()})
+            ones = draft.cast(next(iter(reached.values())), torch.float32)
+            anywhere = draft.emit(aten.gt.Scalar, draft.emit(all_reduce, ones, DATA, False), 0)
+            reached.update(dict.fromkeys(reached, anywhere))
         draft.body.reduced = True

@@ -123,15 +123,13 @@ class GradientMerge(Pass):
 
 def _merge_reached(draft: Draft) -> None:
     """A parameter has a gradient if any run of the window gave it one."""
-    reached, merged = draft.table(Table.REACHED), dict[Node, Node]()
-    for name, flag in sorted(reached.items()):
-        if flag not in merged:
-            runs = Variable(f"@reached.{name}", TensorType(torch.float32, ()), Kind.WINDOW)
-            draft.declare(runs if draft.body.reduced else runs.as_partial())
-            with draft.emitting(Role.GRADIENT):
-                one = draft.cast(flag, torch.float32)
-            merged[flag] = draft.emit(aten.gt.Scalar, _add_up(draft, runs.name, one), 0)
-        reached[name] = merged[flag]
+    if reached := draft.table(Table.REACHED):
+        with draft.emitting(Role.GRADIENT):
+            ones = draft.cast(next(iter(reached.values())), torch.float32)
+        runs = Variable("@reached", tensor_type(ones), Kind.WINDOW)
+        draft.declare(runs if draft.body.reduced else runs.as_partial())
+        ever = draft.emit(aten.gt.Scalar, _add_up(draft, runs.name, ones), 0)
+        reached.update(dict.fromkeys(reached, ever))
 
 
 def _counts(signals: Mapping[str, Node]) -> Iterator[Node]:

@@ -34,6 +34,7 @@ from stepgraph.ops import (
 )
 
 from .buckets import BucketPlan
+from .own_counts import gathered, is_own
 from .updates import Formula, Update
 
 aten = torch.ops.aten
@@ -65,7 +66,7 @@ def fuse_updates(
     kept = _keep_old_values(draft, updates)
     after = {"after": kept} if kept else {}
     first = next(iter(updates.values()))
-    if len(kinds) == 1 and first.rule and not first.reached:
+    if len(kinds) == 1 and first.rule:
         norm, skipped = _kernel(draft, updates, kinds.popitem()[1], factor, max_norm, after)
     else:
         norm = draft.emit(flat_norm, [gradients for _, gradients in buckets], factor)
@@ -74,15 +75,11 @@ def fuse_updates(
         skipped = draft.emit(aten.isnan.default, clip)
         factor = draft.emit(aten.mul.Tensor, factor, clip) if factor else clip
         for alike in kinds.values():
-            update, own = updates[alike[0].plan.members[0]], factor
-            if isinstance(update.how, Formula):
+            if updates[alike[0].plan.members[0]].rule:
+                _kernel(draft, updates, alike, factor, None, after)
+            else:
                 for bucket in alike:
-                    _formula(draft, bucket, update.how, factor, skipped, after)
-                continue
-            if update.reached:  # this kernel alone skips, if its parameters have no gradient
-                idle = draft.emit(aten.logical_not.default, update.reached)
-                own = draft.emit(aten.masked_fill.Scalar, factor, idle, torch.nan)
-            _kernel(draft, updates, alike, own, None, after)
+                    _formula(draft, updates, bucket, factor, skipped, after)
     for plan, _ in buckets:
         for index, name in enumerate(plan.members):
             _retire(draft, name, updates[name], plan.name, index)
@@ -137,7 +134,7 @@ def _kernel(
     norm, skipped, *state = draft.emit_many(
         FUSED[rule],
         *([bucket.gradients for bucket in buckets], masters, moments, copies),
-        *(calls[0]["lr"], calls[0]["step"], factor),
+        *(calls[0]["lr"], _steps(draft, own, [given["step"] for given in calls]), factor),
         **options,
         max_norm=max_norm,
         buffers=[bucket.plan.name for bucket in buckets],
@@ -148,6 +145,15 @@ def _kernel(
     )
     _assign(draft, state_of(masters, moments, copies), state)
     return norm, skipped
+
+
+def _steps(draft: Draft, updates: Sequence[Update], steps: Sequence[Node]) -> Node:
+    """One count, or one for each parameter, which is -1 if it has no gradient."""
+    if not any(update.reached for update in updates):
+        return steps[0] if len(set(steps)) == 1 else gathered(draft, steps)
+    always = draft.constant(torch.tensor(True))
+    flags = gathered(draft, [update.reached or always for update in updates])
+    return draft.emit(aten.where.ScalarOther, flags, gathered(draft, steps), -1)
 
 
 def _group(given: Mapping[str, Any]) -> Group:
@@ -169,16 +175,19 @@ def _table(draft: Draft, rows: list[Settings]) -> Node:
 
 def _formula(
     draft: Draft,
+    updates: Mapping[str, Update],
     bucket: _Operands,
-    formula: Formula,
     factor: Node,
     skipped: Node,
     after: dict[str, Any],
 ) -> None:
+    formulas = [how for n in bucket.plan.members if isinstance(how := updates[n].how, Formula)]
+    formula, columns = formulas[0], zip(*(each.scalars for each in formulas), strict=True)
+    scalars = [gathered(draft, own) if is_own(own[0]) else own[0] for own in columns]
     state = draft.emit_many(
         flat_update,
         *(bucket.gradients, bucket.master, bucket.moments, bucket.copy),
-        *(factor, skipped, list(formula.scalars)),
+        *(factor, skipped, scalars),
         steps=formula.steps,
         results=formula.results,
         buffer=bucket.plan.name,

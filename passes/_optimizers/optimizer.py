@@ -19,11 +19,9 @@ from stepgraph.ir import (
     Pass,
     Phase,
     StepgraphError,
-    Table,
     TensorType,
     Variable,
     annotate,
-    info,
     listing,
     suggest,
     tensor_type,
@@ -40,6 +38,8 @@ from stepgraph.passes._options import (
     select_parameters,
     store,
 )
+
+from .own_counts import Own, own_counts
 
 aten = torch.ops.aten
 AN_OPTIMIZER = "an optimizer"
@@ -125,6 +125,7 @@ class Optimizer(Pass):
             chosen = select_parameters(draft.body, group["params"], "groups")
             group_of |= dict.fromkeys(chosen, index)
         found: dict[tuple[int | None, bool], tuple[Optimizer, dict[str, Any]]] = {}
+        counts = own_counts(draft, parameters := list(parameters))
         for name in parameters:
             place, decays = key = group_of.get(name), name not in undecayed
             if key not in found:
@@ -137,7 +138,7 @@ class Optimizer(Pass):
                     live = (key for key in settings if key not in fixed)
                     settings |= {k: _as_state(draft, start + k, settings[k]) for k in live}
                 found[key] = own, settings
-            _add_update(draft, name, *found[key])
+            _add_update(draft, name, *found[key], counts.get(name))
 
     def _undecayed(self, draft: Draft) -> set[str]:
         # One customary list serves many models, so only a list that matches nothing is a mistake.
@@ -190,7 +191,9 @@ def _as_state(draft: Draft, name: str, value: Any) -> Any:
     return draft.read(name)
 
 
-def _add_update(draft: Draft, name: str, optimizer: Optimizer, settings: dict[str, Any]) -> None:
+def _add_update(
+    draft: Draft, name: str, optimizer: Optimizer, settings: dict[str, Any], count: Own | None
+) -> None:
     wanted, title = _parameters(optimizer), f"{type(optimizer).__name__}.update"
     if optimizer.weight_decay and "weight_decay" not in wanted:
         cause = f"It has weight_decay={optimizer.weight_decay}, which {title} does not take."
@@ -213,12 +216,8 @@ def _add_update(draft: Draft, name: str, optimizer: Optimizer, settings: dict[st
         **settings,
         **optimizer.options_for(draft, name),
     }
-    if (reached := draft.table(Table.REACHED).get(name)) and "step" in wanted:
-        counter = own_counter(info(offered["step"]).name, name, draft.table(Table.REACHED))
-        if counter not in draft.body.variables:
-            count = draft.add_state(counter, torch.tensor(0))
-            draft.assign(counter, draft.emit(aten.add.Tensor, count, reached))
-        offered["step"] = draft.placeholder(counter)
+    if count:
+        offered["step"] = count.step
     if "lr_scale" not in wanted and settings["lr_scale"] != 1:
         offered["lr"] = draft.emit(aten.mul.Tensor, offered["lr"], settings["lr_scale"])
     args, kwargs = list[Any](), dict[str, Any]()
@@ -240,17 +239,10 @@ def _add_update(draft: Draft, name: str, optimizer: Optimizer, settings: dict[st
         own = draft.emit(aten.clone.default, value) if value in taken else value
         own = draft.emit(_from_pairs, own) if is_complex else own
         taken.add(own)
-        if reached:  # as torch's optimizers pass over a parameter whose gradient is None
+        if count:  # as torch's optimizers pass over a parameter whose gradient is None
             own = annotate(own, name=target)
-            own = draft.emit(aten.where.self, reached, own, draft.read(target))
+            own = draft.emit(aten.where.self, count.reached, own, draft.read(target))
         draft.assign(target, annotate(own, name=target))
-
-
-def own_counter(counter: str, name: str, reached: Mapping[str, Node]) -> str:
-    """What counts a parameter's updates. Those that the same draws reach share one."""
-    if name not in reached:
-        return counter
-    return f"{counter}.{min(other for other, flag in reached.items() if flag is reached[name])}"
 
 
 def _as_pairs(x: torch.Tensor) -> torch.Tensor:

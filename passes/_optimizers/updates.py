@@ -30,6 +30,7 @@ from stepgraph.ir import (
 from stepgraph.ops import FUSED, Rule, step_name
 
 from .optimizer import AN_OPTIMIZER
+from .own_counts import is_own
 
 _RULES: dict[Any, Rule] = {rule.op: rule for rule in FUSED}
 # Elementwise, though torch does not tag them so.
@@ -80,10 +81,10 @@ class Update:
     def kind(self) -> Hashable:
         """Equal for the updates that one fused op can do together."""
         if isinstance(how := self.how, Formula):
-            return self.suffixes, how.scalars, repr((how.steps, how.results))
-        shared = "lr", "step", *_RULES[how.target].flags
-        alike = self.suffixes, how.target, self.width, self.reached
-        return *alike, *(arguments(how)[name] for name in shared)
+            scalars = tuple(operand(x) if is_own(x) else x for x in how.scalars)
+            return self.suffixes, scalars, repr((how.steps, how.results))
+        shared = "lr", *_RULES[how.target].flags
+        return self.suffixes, how.target, self.width, *(arguments(how)[name] for name in shared)
 
 
 def find_updates(draft: Draft) -> dict[str, Update]:
@@ -104,9 +105,10 @@ def _from_op(draft: Draft, name: str, node: Node) -> Update:
     if any(old.op != "placeholder" for old in state):
         raise UnfusableError(f"{name} is assigned before its update, which is in place when fused")
     results = [items(node)[position] for position in range(len(state))]
-    if not (reached := draft.table(Table.REACHED).get(name)):
+    if not is_own(arguments(node)["step"]):
         return Update(operand(node), state, results, {node}, node)
     chosen = [user for result in results for user in result.users]
+    reached = operand(chosen[0])
     if [user.args for user in chosen] != [(reached, *x) for x in zip(results, state, strict=True)]:
         raise UnfusableError(f"another op reads a value within the update of {name}")
     return Update(operand(node), state, chosen, {node, *chosen}, node, reached)
@@ -118,10 +120,11 @@ def _from_graph(draft: Draft, name: str) -> Update:
     if name not in assigned:
         raise UnfusableError(f"{name} is not updated")
 
-    given = gradient, draft.table(Table.REACHED).get(name)
+    def is_given(node: Node) -> bool:
+        return node is gradient or is_own(node) or not in_update(node)
 
     def sources(node: Node) -> list[Node]:
-        return [] if node in given or not in_update(node) else node.all_input_nodes
+        return [] if is_given(node) else node.all_input_nodes
 
     def is_moment(node: Node) -> bool:
         own = node.op == "placeholder" and info(node).name.startswith(f"{name}@")
@@ -137,7 +140,7 @@ def _from_graph(draft: Draft, name: str) -> Update:
             break
         state += more
     inputs = [gradient, *state]
-    own = [node for node in nodes if node not in (*inputs, *given) and in_update(node)]
+    own = [node for node in nodes if node not in inputs and not is_given(node)]
     scalars = [node for node in nodes if node not in inputs and node not in own]
     for node in scalars:
         if tensor_type(node).shape or info(node).name in draft.parameters:

@@ -25,6 +25,7 @@ from ._ir.state.variables import (
     LEARNING_RATE,
     LOSS_SCALE,
     SKIPPED,
+    OWN_COUNTS,
     UPDATE_COUNT,
     FlatBuffer,
     Kind,

@@ -143,7 +143,7 @@ def beside_eager(sharded, device="cpu"):
             parameter.grad = gradient.cpu() / exe.data_size if gradient.any() else None
         stock.step()
     torch.testing.assert_close(exe.state_dict(), model.state_dict(), check_device=False)
-    assert int(exe.scope["@step.layers.1.bias"]) == stock.state[model.layers[1].bias]["step"] < 10
+    assert exe.scope["@steps"][0] == stock.state[model.layers[1].bias]["step"] < 10
 
 
 @pytest.mark.gpu

@@ -153,7 +153,10 @@ class TorchPatches(Patches):
         """
 
         def truth(original: Any, flag: Any) -> bool:
-            return on_truth(_asker(), flag.node.expr, lambda: original(flag))
+            asker = _asker()
+            if asker.f_code is torch.SymInt.__bool__.__code__:  # as in `if len(rows):`
+                asker = asker.f_back or asker
+            return on_truth(asker, flag.node.expr, lambda: original(flag))
 
         def number(original: Any, node: Any, *args: Any) -> Any:
             on_number(node.expr)

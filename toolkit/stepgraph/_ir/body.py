@@ -33,7 +33,7 @@ class Table(str, Enum):
     RAW = "raw"  # each parameter's gradient as the backward leaves it, loss scale included
     GRADIENTS = "gradients"  # each parameter's gradient as it stands, for the next pass
     SIGNALS = "signals"  # single values that later passes look for; see below
-    REACHED = "reached"  # for a parameter that only some draws give a gradient, whether it has one
+    REACHED = "reached"  # whether parameters have a gradient in this run; see `Body.flag_places`
     CHECKS = "checks"  # flags that every run must find true, by what to say if it does not
     SIZES = "sizes"  # for a dynamic size, the flags that it counts; see counted_sizes.py
     WRITES = "writes"  # state assigned by every run
@@ -198,6 +198,11 @@ class Body:
             n: n in self.variables and self.variables[n].placements.find(OnRank) for n in names
         }
         return [each for name, at in found.items() for each in (at.names if at else [name])]
+
+    def flag_places(self) -> dict[str, int]:
+        """The parameters that only some runs give a gradient. REACHED binds one vector of flags
+        under all their names, and this says where in it each one's lies."""
+        return {name: place for place, name in enumerate(sorted(self.binds(Table.REACHED)))}
 
     def homes(self) -> dict[str, FlatBuffer]:
         """The flat buffer of each variable that lives in one."""

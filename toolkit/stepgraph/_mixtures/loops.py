@@ -60,6 +60,7 @@ class PutBack(NamedTuple):
     rows: Node
     indices: Peers
     adds: bool
+    asked: Peers  # the model leaves it out if one of these masks is false everywhere
     is_apart: bool = False  # they go into zeros, and those are added to `base`
 
 

@@ -45,6 +45,11 @@ def membership(values: Values, mask: Node) -> Membership:
     return found
 
 
+def family_of(values: Values, mask: Node) -> Hashable:
+    """Equal for the masks of one loop; None if that is not known."""
+    return (found := _membership(values, mask)) and found.family
+
+
 def _membership(values: Values, node: Node) -> Membership | None:
     name = name_of(node)
     if name == "eq" and (label := _integer(node.args[1])) is not None:

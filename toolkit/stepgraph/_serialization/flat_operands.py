@@ -172,7 +172,9 @@ class Rules:
     ) -> tuple[Any, ...]:
         _factor(factor)
         _tensor(skipped, 1, torch.bool)
-        require(all(isinstance(x, TensorType) for x in scalars), "a scalar is no tensor")
+        shapes = (), (len(self.flat(buffer).counts),)
+        fit = all(isinstance(x, TensorType) and x.shape in shapes for x in scalars)
+        require(fit, "a scalar is no tensor, or does not have a value for each parameter")
         require(len(results) == 1 + len(moments), "the formula has other results than its state")
         self._check_state(buffer, shard, gradient, master, moments, copy)
         return tuple(state_of([master], [moments], [copy]))
@@ -198,7 +200,7 @@ class Rules:
         **options: Any,
     ) -> tuple[Any, ...]:
         _tensor(lr, 1, torch.float64)
-        _tensor(step, 1, torch.int64)
+        _tensor(step, len(group_of) if getattr(step, "shape", ()) else 1, torch.int64)
         _factor(pending)
         for row in zip(buffers, shard, gradients, masters, moments, copies, strict=True):
             require(len(row[4]) in rule.moments, f"it needs {rule.moments[-1]} moments")

@@ -13,17 +13,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, optim
-from torch.fx import Node
 
 from stepgraph import passes as P
 from stepgraph._compat.hooks import finish_step, has_pre_step_hooks
 from stepgraph._compat.writes import version
 from stepgraph._ir.errors import StepgraphError, a_kind
 from stepgraph._ir.state.given_values import check_range
-from stepgraph._ir.state.variables import LEARNING_RATE, UPDATE_COUNT
+from stepgraph._ir.state.variables import LEARNING_RATE, OWN_COUNTS, UPDATE_COUNT
 from stepgraph._rewrite.draft import Draft
 from stepgraph._rewrite.passes import Pass
-from stepgraph.passes._optimizers.optimizer import Optimizer, own_counter
+from stepgraph.passes._optimizers.optimizer import Optimizer
 
 Cohorts = Sequence[Sequence[str]]  # the parameters that have had equally many updates
 
@@ -240,16 +239,17 @@ class SharedState:
         state: Mapping[str, Tensor],
         members: Mapping[int, list[str]],
         cohorts: Cohorts,
-        reached: Mapping[str, Node],
+        places: Mapping[str, int],
     ) -> None:
+        """`places` are for the parameters that count their own updates, outside the cohorts."""
         self._source, self._state, self._groups = source, state, list(members)
-        self._cohorts: dict[str, list[str]] = {}
-        for index, names in enumerate(cohorts):
-            for name in (name for name in names if f"{name}@v" in state):
-                counter = own_counter(counter_name(index), name, reached)
-                self._cohorts.setdefault(counter, []).append(name)
+        counted = ([name for name in names if f"{name}@v" in state] for names in cohorts)
+        self._cohorts = {counter_name(i): names for i, names in enumerate(counted) if names}
+        self._places = {name: place for name, place in places.items() if f"{name}@v" in state}
+        sizes = {counter: len(names) for counter, names in self._cohorts.items()}
+        sizes |= {OWN_COUNTS: len(places)} if self._places else {}
         zeros = functools.partial(torch.zeros, dtype=torch.float32, device=source.device)
-        self._counts = {counter: zeros(len(names)) for counter, names in self._cohorts.items()}
+        self._counts = {counter: zeros(size) for counter, size in sizes.items()}
         self._settings: dict[str, float] = {}
         self._seen: list[Any] = [None]
         self._owners: dict[str, Tensor] = {}
@@ -290,12 +290,20 @@ class SharedState:
                     states[x][key] = view.data
                 self._moments.append(states[x][key])
                 self._owners[name] = x
+
+        def take_count(name: str, view: Tensor) -> int:
+            entries = owners[tensors[name]].state[tensors[name]]
+            count, entries["step"] = int(entries.get("step", 0)), view
+            return count
+
         for counter, names in self._cohorts.items():
-            first = tensors[names[0]]
-            self._state[counter].fill_(int(owners[first].state[first].get("step", 0)))
-            for name, count in zip(names, self._counts[counter], strict=True):
-                states = owners[tensors[name]].state
-                states[tensors[name]]["step"] = count
+            counts = list(map(take_count, names, self._counts[counter]))
+            self._state[counter].fill_(counts[0])
+        if self._places:
+            views, counts = self._counts[OWN_COUNTS], [0] * len(self._counts[OWN_COUNTS])
+            for name, place in self._places.items():
+                counts[place] = take_count(name, views[place])
+            self._state[OWN_COUNTS].copy_(torch.tensor(counts))
         self._addresses = list(map(Tensor.data_ptr, self._moments))
         self._seen, self._settings = self._entries(), {}
         self._copy_counts()

@@ -205,7 +205,8 @@ class Followed:
         self.scalars = [name for name, x in self.program.outputs.items() if not x.shape]
         state = [(v.name, v.trainable) for v in body.variables.values()]
         text = program_text(body, comments=False)
-        self.digest = text, state, [identity(held[name]) for name in constants], self._device
+        fixed = [identity(held[n]) if n in held else body.values[n].tolist() for n in constants]
+        self.digest = text, state, fixed, self._device
 
     def _make_own(self, name: str, held: Held) -> None:
         """Runs write in place where the model assigns, as to a carried hidden state. The tensor

@@ -282,11 +282,14 @@ class TrainStep:
                 "stepgraph builds the step again, after a change of %s.",
                 cause or "another rank's batch",
             )
-        cohorts = list(self._optimizer.cohorts(trained).values())
+        program = trace.training_only(trained)
+        places = program._body.flag_places()
+        always = {name: x for name, x in trained.items() if name not in places}
+        cohorts = list(self._optimizer.cohorts(always).values())
         update = self._optimizer.as_pass(members, cohorts)
         passes = pipeline(update, self._passes, self._options, trace.tensors)
         executor = SharingExecutor(
-            trace.training_only(trained).apply(*passes),
+            program.apply(*passes),
             trace.tensors,
             trace.unregistered,
             previous,
@@ -294,6 +297,5 @@ class TrainStep:
             backend=self._backend,
             timeout=self._timeout,
         )
-        reached = executor.program._body.table(Table.REACHED)
-        state = SharedState(self._optimizer, executor._storage.tensors, members, cohorts, reached)
+        state = SharedState(self._optimizer, executor._storage.tensors, members, cohorts, places)
         return _Built(key, executor, state, is_kept=key in self._dropped)

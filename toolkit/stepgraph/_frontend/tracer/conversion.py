@@ -18,12 +18,13 @@ from stepgraph._ir.ordering import ancestors
 from stepgraph._ir.state.initializers import Missing
 from stepgraph._ir.state.variables import Kind
 from stepgraph._ir.verifier import verified
-from stepgraph._mixtures.loops import Coordinate
+from stepgraph._mixtures.loops import Coordinate, PutBack
 from stepgraph._mixtures.regroup import may_have_mixtures, regroup, regroup_loops
 from stepgraph._rewrite.draft import Draft
 
 from .dimensions import Dimensions
 from .fingerprints import identity
+from .ops.idle_experts import never_all_idle
 from .python.source import refusal
 from .reached import bind_reached
 from .recording import facts, is_leaf
@@ -85,22 +86,26 @@ def convert(trace: Trace, state: Sequence[Held], dimensions: Dimensions) -> Conv
         if at in nodes and nodes[at].op != "placeholder":
             boundaries.setdefault(info(nodes[at]).site, []).append((path, side, calls[path, side]))
     body = verified(draft.body, in_place=True)
-    if joins := {nodes[join] for join in trace.joins if join in nodes}:
-        bind_reached(draft, joins)
-        body = verified(body, in_place=True)
-    body = _regrouped(body, trace, nodes)
+    kept = [put for put in trace.puts if nodes.keys() >= {*put[:3], *put.indices}]
+    puts: Any = [map_arg(put, nodes.__getitem__) for put in kept]
+    joins = {nodes[join] for join in trace.joins if join in nodes}
+    if (asked := [mask for put in kept for mask in put.asked]) or joins:
+        covers = [[nodes[mask] for mask in cover] for cover in never_all_idle(asked)]
+        bind_reached(draft, joins, puts, covers)
+        body = verified(draft.body, in_place=True)
+    body = _regrouped(body, trace, nodes, puts)
     return Converted(body, {n: held for held, n in names.items()}, boundaries)
 
 
-def _regrouped(body: Body, trace: Trace, nodes: Mapping[Node, Node]) -> Body:
+def _regrouped(
+    body: Body, trace: Trace, nodes: Mapping[Node, Node], puts: Sequence[PutBack]
+) -> Body:
     """With its mixtures of experts at sparse cost."""
     coordinates = {
         nodes[index]: Coordinate(nodes[mask], dim)
         for index, (mask, dim) in trace.coordinates.items()
         if index in nodes
     }
-    kept = (put for put in trace.puts if nodes.keys() >= {*put[:3], *put.indices})
-    puts: Any = [map_arg(put, nodes.__getitem__) for put in kept]
     if len(puts) < 2 and not may_have_mixtures(body):
         return body
     draft = Draft(body, take_graph=True)

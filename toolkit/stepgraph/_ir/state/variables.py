@@ -25,6 +25,7 @@ from stepgraph._ir.types import TensorType, dtype_name
 from .quantization import Quantization
 
 LEARNING_RATE, UPDATE_COUNT, LOSS_SCALE = "@lr", "@step", "@loss_scale"
+OWN_COUNTS = "@steps"  # of the updates of each parameter that only some runs give a gradient
 GRAD_NORM, SKIPPED = "@grad_norm", "@skipped"
 
 

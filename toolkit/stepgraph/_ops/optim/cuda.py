@@ -59,9 +59,12 @@ def _apply(update: Update) -> tuple[Tensor, Tensor]:
     key = ("update", *update.buffers)
     if key not in context.scratch:
         spanning = sorted(update.spanning()) if rule.adapts else []
-        context.scratch[key] = spanning, _fixed_settings(update)
-    spanning, fixed = context.scratch[key]
+        group_of = torch.tensor(update.group_of, device=device)
+        context.scratch[key] = spanning, _fixed_settings(update), group_of
+    spanning, fixed, group_of = context.scratch[key]
     settings = fixed if update.settings is None else update.settings.contiguous()
+    if update.step.dim():  # to the kernels, each parameter is then a group
+        settings = settings.index_select(0, group_of)
     table = table_for(context, key, update.gradient_spans(), lambda: _fields(update, spanning))
 
     partials = all_reduce(table.squared_norm(update.factor), context.mesh, WORLD)
@@ -72,8 +75,10 @@ def _apply(update: Update) -> tuple[Tensor, Tensor]:
         rule=getattr(native.Rule, dispatch.apply(rule.kernel, update.options)),
         nesterov=update.options.get("nesterov", False),
         max_norm=update.max_norm or 0.0,
+        own_steps=bool(update.step.dim()),
     )
-    inputs = map(address, (settings, partials, update.factor, update.lr, update.step))
+    steps = update.step.contiguous()
+    inputs = map(address, (settings, partials, update.factor, update.lr, steps))
     results = map(address, (norm, skipped, shared))
     torch.autograd.graph.increment_version(update.masters)  # tells the state guard of the write
     native.update(table.native, options, *inputs, *results, len(spanning), on)
@@ -107,7 +112,7 @@ def _fields(update: Update, spanning: list[int]) -> Iterator[dict[str, Any]]:
             "copy": address(copy),
             "copy_type": 0 if copy is None else DTYPE_CODES[copy.dtype],
             "norm_type": DTYPE_CODES[group.norm_dtype or torch.float32],
-            "group": segment.group,
+            "group": segment.tensor if update.step.dim() else segment.group,
             "adapt": group.adapt and update.rule.adapts,
             "counted": segment.counted,
             "shared_row": rows.get(segment.tensor, -1),

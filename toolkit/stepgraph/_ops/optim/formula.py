@@ -6,7 +6,6 @@ bucket then holds tensors of one shape, each on one rank, and it runs on those a
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -52,9 +51,9 @@ def flat_update(
 ) -> tuple[Tensor, ...]:
     """Unless `skipped`, update this rank's shard along `shard` in place; then share the weights.
 
-    The steps take `gradient * factor`, the master, the moments and the scalars. `results` are the
-    registers of the new master and moments. `buffer` names the masters'. It returns the state that
-    it was given.
+    The steps take `gradient * factor`, the master, the moments and the scalars, of which a vector
+    has one for each parameter. `results` are the registers of the new master and moments. `buffer`
+    names the masters'. It returns the state that it was given.
     """
     state = master, moments, copy
     return _update(
@@ -104,8 +103,10 @@ class _Formula:
         gradient = gradient.to(state[0].dtype)
         for factor in factors:
             gradient = gradient * factor.to(gradient.dtype)
-        if self.like:
-            new = torch.vmap(functools.partial(self._on_tensor, scalars))(gradient, *state)
+        own = [0 if scalar.dim() else None for scalar in scalars]
+        if self.like or 0 in own:
+            dims = (own if 0 in own else None, *[0] * (1 + len(state)))
+            new = torch.vmap(self._on_row, dims)(scalars, gradient, *state)
         else:
             new = run_steps(self.steps, [gradient, *state, *scalars], self.results, self.context)
         kept = skipped | (torch.arange(gradient.shape[1], device=gradient.device) >= filled)
@@ -113,11 +114,10 @@ class _Formula:
         for target, value in zip((*state, *copies), (*values, values[0]), strict=False):
             target.copy_(value)
 
-    def _on_tensor(self, scalars: list[Tensor], *rows: Tensor) -> list[Tensor]:
-        assert self.like
-        tensors = [unflatten(row, self.like) for row in rows]
+    def _on_row(self, scalars: list[Tensor], *rows: Tensor) -> list[Tensor]:
+        tensors = [unflatten(row, self.like) for row in rows] if self.like else rows
         new = run_steps(self.steps, [*tensors, *scalars], self.results, self.context, _call_batched)
-        return [flatten(tensor, self.like.order) for tensor in new]
+        return [flatten(tensor, self.like.order) for tensor in new] if self.like else list(new)
 
 
 def _call_batched(target: Any, args: Any, kwargs: Any, context: Context) -> Any:
@@ -175,6 +175,9 @@ def _update(
         copies = [] if copy is None else [rows(copy)]
         factors = [x for x in (gradient.times(factor),) if x is not None]
         filled = _filled(context, buffer, shard)[: len(gradients)]
+        if any(scalar.dim() for scalar in scalars):
+            owners = _owners(context, buffer, shard)[: len(gradients)]
+            scalars = [x.index_select(0, owners) if x.dim() else x for x in scalars]
         formula = _Formula(context, steps, results, like if whole else None)
         run(formula, gradients, state, copies, factors, list(scalars), skipped, filled)
     share_weights(context, [buffer], [shard], [master], [copy])
@@ -195,9 +198,21 @@ def _filled(context: Context, buffer: str, shard: str | None) -> Tensor:
     return context.scratch[key]
 
 
+def _owners(context: Context, buffer: str, shard: str | None) -> Tensor:
+    """For each row of this rank's shard, the member that it belongs to."""
+    key = ("owners", buffer, shard)
+    if key not in context.scratch:
+        layout = context.layout(buffer, shard)
+        owners = torch.zeros(layout.shard_size // layout.unit, dtype=torch.int32)
+        for piece in context.pieces(buffer, shard):
+            owners[piece.offset // layout.unit :] = piece.member
+        context.scratch[key] = owners.to(context.device)
+    return context.scratch[key]
+
+
 def _run_compiled(formula: _Formula, gradient: Tensor, *others: Any) -> None:
     """Buckets that differ only in their length share the code of an elementwise formula."""
-    like, dtypes = formula.like, [[x.dtype for x in group] for group in others[:4]]
+    like, dtypes = formula.like, [[(x.dtype, x.dim()) for x in group] for group in others[:4]]
     sizes = like and (like.type, like.order, gradient.shape, gradient.stride())
     key = repr(("formula", formula.steps, formula.results, gradient.dtype, dtypes, sizes))
     scratch = formula.context.scratch

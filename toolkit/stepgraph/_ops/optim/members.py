@@ -30,6 +30,10 @@ def _scaled(members: Members, factor: Tensor | None) -> Members:
     return members if factor is None else [scale(member, factor) for member in members]
 
 
+def _entry(values: Tensor, index: int) -> Tensor:
+    return values[index] if values.dim() else values
+
+
 @flat.pack.on_members
 def _pack(context: Context, gradients: Members, buffer: str) -> Members:
     return [gradient.to(context.buffers[buffer].dtype) for gradient in gradients]
@@ -67,12 +71,14 @@ def _update(op: Op) -> Callable[..., Any]:
         clip = None if max_norm is None else clip_factor(norm, max_norm)
         by_group = arguments_by_group(options, groups, settings)
         keywords = (by_group[index] for index in group_of)
+        steps = (_entry(step, index) for index in range(len(group_of)))
 
         def updated(gradient: Tensor, *old: Tensor) -> Members:
             given = {k: v for k, v in next(keywords).items() if k in op.signature.parameters}
-            operands = (gradient, old[0], old[1:], lr, step)
+            operands = (gradient, old[0], old[1:], lr, own := next(steps))
             new = op(context, *operands, **given) if op.takes_context else op(*operands, **given)
-            return [torch.where(skipped, a, b) for a, b in zip(old, new, strict=True)]
+            kept = skipped | (own < 0) if step.dim() else skipped
+            return [torch.where(kept, a, b) for a, b in zip(old, new, strict=True)]
 
         new_masters, new_moments, new_copies = [], [], []
         for bucket, master, own, copy in zip(buckets, masters, moments, copies, strict=True):
@@ -101,11 +107,12 @@ def _formula(
     results: Sequence[str],
     **layout: Any,
 ) -> tuple[Any, ...]:
-    def updated(gradient: Tensor, *old: Tensor) -> Members:
-        new = run_steps(steps, [gradient, *old, *scalars], results, context)
+    def updated(index: int, gradient: Tensor, *old: Tensor) -> Members:
+        own = (_entry(scalar, index) for scalar in scalars)
+        new = run_steps(steps, [gradient, *old, *own], results, context)
         return [torch.where(skipped, a, b) for a, b in zip(old, new, strict=True)]
 
-    each = map(updated, _scaled(bucket, factor), master, *moments)
+    each = map(updated, range(len(master)), _scaled(bucket, factor), master, *moments)
     weights, *rest = map(list, zip(*each, strict=True))
     return tuple(state_of([weights], [rest], [copy and [w.to(copy[0].dtype) for w in weights]]))
 

@@ -46,7 +46,7 @@ def apply(update: Update) -> tuple[Tensor, Tensor]:
                 "gradient": gradient if clip is None else gradient * clip,
                 "parameter": old[0],
                 "moments": old[1:],
-                "step": update.step,
+                "step": update.step_of(segment),
             }
             given = update.arguments[segment.group] | operands
             yield segment, old, dispatch.apply(update.rule.direction, given)
@@ -55,9 +55,8 @@ def apply(update: Update) -> tuple[Tensor, Tensor]:
     for segment, old, direction in advanced():
         rate = update.lr * update.arguments[segment.group]["lr_scale"]
         new = descend(old[0], rate * ratios.get(segment.tensor, 1), direction)
-        _store(
-            update, segment, [torch.where(skipped, *pair) for pair in zip(old, new, strict=True)]
-        )
+        kept = skipped | (update.step_of(segment) < 0) if update.step.dim() else skipped
+        _store(update, segment, [torch.where(kept, *pair) for pair in zip(old, new, strict=True)])
     return norm, skipped
 
 
@@ -75,7 +74,8 @@ def _chunks(segment: Segment, span: Span) -> Iterator[tuple[Segment, Span]]:
 
 
 def _store(update: Update, segment: Segment, values: list[Tensor]) -> None:
-    bits = None if update.width == "fp32" else draws(update.step, segment.start, len(values[0]))
+    step = update.step_of(segment)
+    bits = None if update.width == "fp32" else draws(step, segment.start, len(values[0]))
     for target, value in zip((segment.master, *segment.moments), values, strict=True):
         target.copy_(value, bits) if isinstance(target, Packed) else target.copy_(value)
     if segment.copy is not None and not isinstance(segment.master, Packed):

@@ -47,7 +47,7 @@ class Update:
     moments: Sequence[Sequence[Tensor]]
     copies: Sequence[Tensor | None]
     lr: Tensor
-    step: Tensor
+    step: Tensor  # the count of earlier updates; or each parameter's, with -1 to leave it alone
     pending: Tensor | None
     max_norm: float | None
     buffers: Sequence[str]
@@ -76,6 +76,9 @@ class Update:
     @property
     def width(self) -> str:
         return self.options.get("state", "fp32") if self.dtype == torch.float32 else "fp32"
+
+    def step_of(self, segment: Segment) -> Tensor:
+        return self.step[segment.tensor] if self.step.dim() else self.step
 
     def gradient_spans(self) -> list[Span]:
         """The gradient of each segment."""

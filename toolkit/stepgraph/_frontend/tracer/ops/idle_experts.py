@@ -8,7 +8,7 @@ two more traces: one in which nothing is put back, and one in which every expert
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -54,10 +54,13 @@ class IdleExperts:
         self._supports.update(supports)
         return self._recorder.answers.idle != ALL_SKIPPED
 
+    def asked_about(self, mask: Node) -> list[Node]:
+        """The mask and its conditions, as far as the model has asked whether they are ever true."""
+        own = [mask] if support(mask) in self._supports else []
+        return own or [each for part in _conditions(mask) for each in self.asked_about(part)]
+
     def puts_back(self, mask: Node) -> bool:
-        if self._recorder.answers.idle != NOTHING_PUT_BACK:
-            return True
-        return support(mask) not in self._supports and all(map(self.puts_back, _conditions(mask)))
+        return self._recorder.answers.idle != NOTHING_PUT_BACK or not self.asked_about(mask)
 
     def on_flag(self, flag: Node) -> bool | None:
         """The answer, if the flag says whether an expert's mask is true anywhere."""
@@ -101,6 +104,20 @@ def check_skips(trace: Trace, answers: Answers, retrace: Callable[[Answers], Tra
         "run every expert, also on no rows, and put its answers back with index_add_",
         next(iter(trace.skips)),
     )
+
+
+def never_all_idle(masks: Iterable[Node]) -> list[list[Node]]:
+    """Sets of them that compare the numbers of a top-k with those of all its experts."""
+    by_numbers = defaultdict[Node, dict[int, Node]](dict)
+    for mask in masks:
+        match support(mask):
+            case (Node() as numbers, int(label)):
+                by_numbers[numbers][label] = mask
+    return [
+        [found[label] for label in range(count)]
+        for numbers, found in by_numbers.items()
+        if (count := experts_of(numbers)) and found.keys() >= set(range(count))
+    ]
 
 
 def is_routing(node: Node) -> bool:

@@ -239,7 +239,8 @@ class Selections:
         base, added = read(x), read(rows)
         if torch.is_grad_enabled():
             base, added = map(self._recorder.recording.outside_no_grad, (base, added))
-        self.puts.append(PutBack(read(result), base, added, tuple(map(read, indices)), adds))
+        asked = tuple(self.idle.asked_about(places[0].mask))
+        self.puts.append(PutBack(read(result), base, added, tuple(map(read, indices)), adds, asked))
         return result
 
     def split(self, x: Tensor, counts: Sequence[Tensor]) -> tuple[Tensor, ...]:
