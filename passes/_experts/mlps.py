@@ -53,7 +53,9 @@ def fuse_mlp(draft: Draft, end: Node) -> Node | str:
     if inner_scores and down.bias:
         return "the scores leave out the last layer's bias"
     if not (middle := _middle(factors)):
-        if Layer.at(factors[0], choices) or factors[0] not in ops:
+        if factors[0] not in ops:
+            return "each of its experts is a single linear layer"
+        if Layer.at(factors[0], choices):
             return "its experts have no activation between two linear layers"
         return f"{describe(_stranger(factors))} is no activation that the kernels have"
     (whole, gate), (other, half) = _part(middle.g), _part(middle.u) if middle.u else (None, None)

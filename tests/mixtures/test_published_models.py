@@ -75,6 +75,16 @@ def test_a_train_step_with_checkpointing_at_any_length(implementation):
     torch.testing.assert_close(*(model.state_dict() for model in models))
 
 
+@pytest.mark.slow
+def test_jetmoe_fuses_its_mlp_and_says_what_its_attention_keeps():
+    model, batches = published("jetmoe", kv_channels=4, num_local_experts=4), [padded(), padded(1)]
+    program = fused(sg.export(model, batches[0], fn=language_loss))
+    assert (program.op_counts()["expert_mlp"], program.op_counts()["expert_linear"]) == (1, 2)
+    assert program.explain().count("not fused by FuseMoe") == 2
+    assert program.explain().count("each of its experts is a single linear layer") == 2
+    assert_follows_eager(program, model, batches, language_loss)
+
+
 def with_router_losses(model, **batch):
     return model(**batch, output_router_logits=True).loss
 

@@ -9,7 +9,8 @@ from stepgraph._ops.moe import moe_combine, moe_dispatch
 from stepgraph._ops.moe.expert_parallel import return_tokens, send_tokens
 from stepgraph.ir import EXPERT, Draft, arguments, operand, tensor_type
 
-from .rows import Key, Rows, Step
+from .plans import Key, Step
+from .rows import Rows
 from .values import Peers, Unrecognized, Values, cut_of, shape_of
 
 aten = torch.ops.aten

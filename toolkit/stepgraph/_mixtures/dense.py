@@ -9,7 +9,8 @@ from torch.fx import Node
 
 from stepgraph.ir import Dim, arguments, is_float, operand, reachable
 
-from .rows import Key, Rows, Step, same_as
+from .plans import Key, Step, same_as
+from .rows import Rows
 from .values import (
     Unrecognized,
     Values,

@@ -1,5 +1,5 @@
-"""Mixtures whose rows are the choices: sorted by expert for `grouped_matmul`, or each multiplied by
-a copy of its expert's matrix."""
+"""Mixtures whose rows are the choices: sorted by expert, for `grouped_matmul` or for a loop over
+their runs, or each multiplied by a copy of its expert's matrix."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Node
 
-from stepgraph._ops.experts import grouped_matmul
+from stepgraph._ops.experts import expert_linear, grouped_matmul, sum_choices
 from stepgraph.ir import (
     Dim,
     TensorType,
@@ -23,12 +23,15 @@ from stepgraph.ir import (
     value_type,
 )
 
-from .rows import Key, Rows, Step, same_as
+from .masks import are_distinct
+from .plans import Key, Step, same_as
+from .rows import Rows
 from .values import (
     RESHAPES,
     Unrecognized,
     Values,
     beneath,
+    cut_of,
     dims_of,
     fill_of,
     fixed,
@@ -56,9 +59,11 @@ def grouped_layers(values: Values) -> Iterator[tuple[Node, _Grouped]]:
 
 def _experts_of(node: Node) -> tuple[Node, int] | None:
     """For a matmul of experts: each choice's expert, and how many experts there are."""
-    if node.target is grouped_matmul:
-        experts = shape_of(operand(node, 1))[0]
-        ids = isinstance(experts, int) and _counted(operand(node, 2), experts)
+    if node.target in (grouped_matmul, expert_linear):
+        is_loop = node.target is expert_linear
+        ends = _ends_of_runs(operand(node, 1)) if is_loop else operand(node, 2)
+        experts = shape_of(operand(node, 1 + is_loop))[0]
+        ids = ends and shape_of(ends) == (experts,) and _counted(ends, fixed(experts))
         return (ids, fixed(experts)) if ids else None
     for side in (0, 1) if name_of(node) in ("bmm", "matmul") and len(shape_of(node)) == 3 else ():
         table, ids = _gathered(operand(node, side)) or (None, None)
@@ -67,6 +72,17 @@ def _experts_of(node: Node) -> tuple[Node, int] | None:
             if isinstance(experts, int) and _is_in_range(ids, experts):
                 return _plain(ids), experts
     return None
+
+
+def _ends_of_runs(numbers: Node) -> Node | None:
+    """Where the runs end, if these number the run that each row lies in, as export's do."""
+    total = _plain(numbers)
+    if name_of(total) != "sum" or name_of(passed := operand(total)) != "ge":
+        return None
+    ends = passed.args[1]
+    is_column = dims_of(total) == [1] and shape_of(operand(passed))[1:] == (1,)
+    is_counted = is_column and (_range_of(beneath(operand(passed))) or (1,))[0] == 0
+    return ends if is_counted and isinstance(ends, Node) and len(shape_of(ends)) == 1 else None
 
 
 def _plain(node: Node) -> Node:
@@ -95,6 +111,7 @@ def _counted(ends: Node, experts: int) -> Node | None:
         fits = _range_of(_plain(given["self"])) == (start, start + experts)
         return _sorted(_plain(given["sorted_sequence"]), 0) if fits else None
     counts = beneath(operand(ends), "cast") if name_of(ends) == "cumsum" else ends
+    counts = _restacked(counts)
     name, given = name_of(counts), arguments(counts) if name_of(counts) else {}
     if name == "histc" and (given["bins"], given["min"]) == (experts, 0):
         ids = _plain(given["self"])
@@ -104,12 +121,35 @@ def _counted(ends: Node, experts: int) -> Node | None:
     elif name in ("scatter_add", "index_add"):
         ids, ones = _plain(given["index"]), given.get("src", given.get("source"))
         fits = (fill_of(given["self"]), fill_of(ones), given.get("alpha", 1)) == (0, 1, 1)
-    elif name == "sum" and name_of(hot := beneath(given["self"], "cast")) == "one_hot":
-        ids, fits = _plain(operand(hot)), shape_of(given["self"])[-1] == experts
+    elif name == "sum" and (coded := _coded(beneath(given["self"], "cast"))):
+        ids, fits = _plain(coded), shape_of(given["self"])[-1] == experts
         fits &= dims_of(counts) == list(range(len(shape_of(given["self"])) - 1))
     else:
         return None
     return (_sorted(ids, 0) or ids) if fits and counts is not ends else None
+
+
+def _restacked(vector: Node) -> Node:
+    """The vector that it is, if it stacks all of another's entries, as after `tolist`."""
+    entries = arguments(vector)["tensors"] if name_of(vector) == "stack" else []
+    cuts = [cut_of(_plain(entry)) for entry in entries]
+    if not (cuts and cuts[0] and shape_of(whole := cuts[0][0]) == shape_of(vector)):
+        return vector
+    is_same = cuts == [(whole, 0, index) for index in range(len(cuts))]
+    return beneath(whole, "cast") if is_same else vector
+
+
+def _coded(hot: Node) -> Node | None:
+    """The numbers, if it has a one for each of them, in that column, and zeros elsewhere."""
+    name, given = name_of(hot), arguments(hot) if name_of(hot) not in ("", "getitem") else {}
+    if name == "eq" and isinstance(columns := given["other"], Node):
+        is_code = _range_of(columns) == (0, shape_of(hot)[-1])
+        return given["self"] if is_code and shape_of(given["self"])[-1:] == (1,) else None
+    if name == "scatter" and (fill_of(given["self"]), given.get("value")) == (0, 1):
+        ids, last = given["index"], len(shape_of(hot)) - 1
+        is_whole = dims_of(hot) == [last] and shape_of(ids)[:-1] == shape_of(hot)[:-1]
+        return ids if is_whole and are_distinct(ids) and "reduce" not in given else None
+    return operand(hot) if name == "one_hot" else None
 
 
 def _range_of(node: Node) -> tuple[Dim, Dim] | None:
@@ -219,6 +259,8 @@ class _Grouped(Rows):
             return None
         if order == NATURAL and self.values.are_same([node, self._ids]):
             return EXPERT
+        if order == SORTED and self._numbers_runs(node):
+            return EXPERT
         for result, meaning in enumerate((EXPERT, CHOICE)):
             if (keys := _sorted(node, result)) and order == SORTED:
                 if not self.values.are_same([keys, self._ids]):
@@ -243,6 +285,10 @@ class _Grouped(Rows):
         if (put := _scattered(node, adds=False)) and self._meaning(put[0], SORTED) == CHOICE:
             return self._meaning(put[1], SORTED)
         return None
+
+    def _numbers_runs(self, node: Node) -> bool:
+        ids = (ends := _ends_of_runs(node)) and _counted(ends, self.experts)
+        return bool(ids and self.values.are_same([ids, self._ids]))
 
     def _repeated(self, node: Node) -> Node | None:
         """The tokens' rows, if the node has each k times in a row."""
@@ -271,6 +317,8 @@ class _Grouped(Rows):
             return Step([], lambda: self.emit(aten.unsqueeze.default, self.choices, 2))
         if node in self._matmuls:
             return self._matmul(key)
+        if node.target is sum_choices and order == SORTED and self._numbers_runs(operand(node, 1)):
+            return Step([key.operand()], lambda x: x, lambda _: 0)
         if node.target is aten.masked_fill.Scalar and self._is_dropped(operand(node, 1), order):
             return Step([key.operand()], lambda x: x, lambda _: node.args[2])
         if gathered := _gathered(node):
@@ -309,10 +357,12 @@ class _Grouped(Rows):
 
     def _matmul(self, key: Key) -> Step:
         (node,), order = key
-        if (node.target is grouped_matmul) != (order == SORTED):
+        if (node.target in (grouped_matmul, expert_linear)) != (order == SORTED):
             raise Unrecognized(f"{describe(node)} gets its rows in another order than its experts'")
         if node.target is grouped_matmul:
             return self.linear(key.operand(), lambda: operand(node, 1), lambda _: 0)
+        if node.target is expert_linear:
+            return self.linear(key.operand(), lambda: operand(node, 2), lambda _: 0, node.args[3])
         side = int(_gathered(operand(node)) is None)
         x, table = key.operand(1 - side), operand(operand(node, side))
         if len(shape := shape_of(x.nodes[0])) != 3 or shape[2 - side] != 1:

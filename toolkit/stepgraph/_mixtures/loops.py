@@ -14,18 +14,21 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from stepgraph._ops.experts.groups import is_kept
 from stepgraph.ir import (
     Dim,
     ancestors,
     arguments,
     descendants,
     describe,
+    is_float,
     operand,
     tensor_type,
 )
 
 from .masks import Membership, membership
-from .rows import MATMULS, Key, Rows, Step
+from .plans import Key, Step
+from .rows import MATMULS, Rows
 from .values import (
     Peers,
     Unrecognized,
@@ -157,7 +160,7 @@ class _Chain:
                 own = values.reshaped(layer.total(answers), shape_of(end))
                 if total and overwrites:
                     numbers = values.reshaped(layer.choices, [*shape_of(end)[:-1], 1])
-                    is_chosen = draft.emit(aten.ge.Scalar, numbers, 0)
+                    is_chosen = draft.emit(is_kept, numbers, layer.experts)
                     total = draft.emit(aten.where.self, is_chosen, own, total)
                 else:
                     total = draft.emit(aten.add.Tensor, total, own) if total else own
@@ -221,8 +224,12 @@ class _Loop(Rows):
         self.plan(Key(tuple(term.rows for term in terms)))
 
     def choose(self) -> None:
-        order = [dim + 1 for dim in (*self._token_dims, *self._slot_dims)]
-        masks = self.values.permuted(self.stacked(self._masks), [*order, 0])
+        order = [*self._token_dims, *self._slot_dims]
+        if (given := self.values.compared(self._masks)) and not is_float(given):
+            given = self.draft.cast(self.values.permuted(given, order), torch.int64)
+            self.choices = self.values.reshaped(given, [-1, self.k])
+            return
+        masks = self.values.permuted(self.stacked(self._masks), [*(dim + 1 for dim in order), 0])
         flags = self.draft.cast(self.draft.cast(masks, torch.bool), torch.int64)
         # The chosen experts' numbers, from 1, so that no two choices tie.
         numbers = self.emit(
@@ -273,7 +280,9 @@ class _Loop(Rows):
         table = values.reshaped(table, [self.experts, -1, width])
         every = self._arranged(values.permuted(table, [1, 0, 2]), dims, self.experts * width)
         every = values.reshaped(self.each(every), [-1, self.k, self.experts, width])
-        index = values.reshaped(emit(aten.clamp.default, self.choices, 0), [-1, self.k, 1, 1])
+        index = values.reshaped(
+            emit(aten.clamp.default, self.choices, 0, self.experts - 1), [-1, self.k, 1, 1]
+        )
         index = emit(aten.expand.default, index, [-1, -1, 1, width])
         return emit(aten.squeeze.dim, emit(aten.gather.default, every, 2, index), 2)
 

@@ -54,7 +54,7 @@ def _membership(values: Values, node: Node) -> Membership | None:
     name = name_of(node)
     if name == "eq" and (label := _integer(node.args[1])) is not None:
         numbers = operand(node)
-        return Membership(values.number(numbers), label, 1, _are_distinct(numbers))
+        return Membership(values.number(numbers), label, 1, are_distinct(numbers))
     if cut := cut_of(node):
         whole, dim, index = cut
         if most := _most_along(whole, dim):
@@ -129,10 +129,10 @@ def _is_distinct(hot: Node) -> bool:
     while permutation(hot) or _keeps_zeros(hot):
         hot = operand(hot)
     hot = beneath(hot)
-    return hot.target is torch.ops.aten.one_hot.default and _are_distinct(operand(hot))
+    return hot.target is torch.ops.aten.one_hot.default and are_distinct(operand(hot))
 
 
-def _are_distinct(numbers: Node) -> bool:
+def are_distinct(numbers: Node) -> bool:
     """Along their last dimension."""
     is_as_chosen = shape_of(numbers)[-1:] == shape_of(beneath(numbers, "cast", "detach"))[-1:]
     return is_as_chosen and top_k_of(numbers) is not None

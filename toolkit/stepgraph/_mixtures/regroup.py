@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch.fx import Node
 
-from stepgraph._ops.experts import grouped_matmul
+from stepgraph._ops.experts import expert_linear, grouped_matmul
 from stepgraph.ir import Body, Draft, info
 
 from .dense import dense_layers
@@ -26,7 +26,8 @@ def regroup(draft: Draft) -> dict[Node, str]:
             try:
                 layer.rewrite()
             except Unrecognized as reason:
-                reasons[node] = str(reason)
+                if node.target is not expert_linear:  # which has the form, if only on sorted rows
+                    reasons[node] = str(reason)
         draft.prune()
     return reasons
 

@@ -160,11 +160,18 @@ class Values:
                     return self.permuted(self.stacked(sources), [0, *(dim + 1 for dim in order)])
                 if name in RESHAPES:
                     return self.reshaped(self.stacked(sources), [len(peers), *shape_of(first)])
-            numbers = [node.args[1] for node in peers] if name == "eq" else []
-            if numbers == list(range(len(peers))) and self.are_same(sources):
+            if self.compared(peers):
                 column = self.reshaped(emit(aten.arange.default, len(peers)), [-1, *[1] * rank])
                 return emit(aten.eq.Tensor, operand(first), column)
         return emit(aten.stack.default, list(peers))
+
+    def compared(self, masks: Peers) -> Node | None:
+        """The numbers, if the masks say where those are 0, 1 and so on."""
+        if [name_of(mask) == "eq" and (mask.args[1],) for mask in masks] != [
+            (number,) for number in range(len(masks))
+        ]:
+            return None
+        return operand(masks[0]) if self.are_same(list(map(operand, masks))) else None
 
     def _uncut(self, peers: Peers) -> Node | None:
         cuts = [cut_of(node) for node in peers]
