@@ -277,6 +277,34 @@ def test_a_rare_branch_on_the_clock_of_pandas():
     test_a_rare_branch_on_the_clock(lambda: pandas.to_datetime("now") < pandas.Timestamp(0))
 
 
+def installed(source):
+    """A function of a library's, as far as its file's name tells."""
+    namespace = {"__name__": "library", "time": time, "datetime": datetime, "monotonic": monotonic}
+    return eval(compile(source, "/site-packages/library.py", "eval"), namespace)
+
+
+@pytest.mark.quick(2)
+@pytest.mark.parametrize(
+    "number",
+    [
+        lambda: int(f"1{datetime.datetime.now():%Y%m}"),
+        installed("lambda: time.time() // 1e6"),
+        lambda: "-".join(["at", time.strftime("%p")]).count("A"),
+        lambda: int("1%d" % (time.time() // 1e6)),  # noqa: UP031
+        installed("lambda: datetime.date.today().year"),
+        installed("lambda: monotonic() // 1e6"),
+    ],
+)
+def test_a_time_that_gets_away_into_a_text_or_a_library(number):
+    with pytest.raises(sg.StepgraphError, match="by the clock"):
+        sg.export(torch.nn.Linear(2, 2), {"x": torch.ones(3, 2)}, fn=lambda m, x: m(x) * number())
+
+
+def test_a_library_may_time_the_model():
+    timed = installed("lambda f, start=time.time(): (f(), float(time.time() - start))[0]")
+    sg.export(torch.nn.Linear(2, 2), {"x": torch.ones(3, 2)}, fn=lambda m, x: timed(lambda: m(x)))
+
+
 def test_a_loop_that_waits_for_the_clock():
     def fn(m, x):
         start = time.time()

@@ -234,7 +234,7 @@ class _Patches(TorchPatches):
         self.saved_tensor_hooks(on_hooks)
         self.seeding(lambda *args, **kwargs: _refuse(self._recorder, SETS_SEED, SEED_FIX))
         self.wrap(os, "urandom", entropy)
-        clocks.watch(self, self.on_reading)
+        clocks.watch(self, clocks.Watcher(self.on_reading, self._recorder.answers))
         self.unseeded_generators(lambda *_: _refuse(self._recorder, _DRAWS_ENTROPY, DRAW_FIX))
 
     def environment(self, around: Surroundings) -> None:

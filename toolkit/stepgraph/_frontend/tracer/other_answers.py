@@ -65,6 +65,14 @@ def refuse_clocks(trace: Trace, answers: Answers, retrace: Callable[[Answers], T
                     paths.append((list(timed.items()), position + 1))
                     continue
             raise refusal(clocks.READS_CLOCK, clocks.CLOCK_FIX, question[0])
+    for later in clocks.LATER if answers.lost_times else ():
+        with contextlib.suppress(StepgraphError):
+            other = dataclasses.replace(
+                answers, timed={**answers.timed}, decided={**answers.decided}
+            )
+            if retrace(dataclasses.replace(other, later=later)).digest == trace.digest:
+                continue
+        raise refusal(clocks.READS_CLOCK, clocks.CLOCK_FIX, answers.lost_times[0])
 
 
 def prefers_eager(trace: Trace, answers: Answers, retrace: Callable[[Answers], Trace]) -> bool:

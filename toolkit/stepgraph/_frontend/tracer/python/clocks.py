@@ -2,6 +2,10 @@
 
 A clock gives that code a reading, and so does all that is computed from one. Each truth value that
 comes of a reading is a question, and export tries both answers.
+
+That cannot follow a time into a longer text, since Python joins strings in C. Nor can an installed
+library be given a reading, where it may need a real float. There the time gets away as a plain
+value, and export traces again with the clocks put forward.
 """
 
 from __future__ import annotations
@@ -18,7 +22,7 @@ import timeit
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 from torch import Tensor
@@ -26,17 +30,27 @@ from torch import Tensor
 from stepgraph._compat.patches import Patches
 
 from .places import is_a
-from .source import is_incidental, is_own
+from .questions import Answers
+from .source import current_line, is_incidental, is_own, is_users
 
 READS_CLOCK = "decides by the clock, and a program would keep what it showed during export"
 CLOCK_FIX = "decide outside the model, and make the result a feed; print a time as f'{t:.0f}'"
 # Gets the asking frame and what a reading has become there, and returns what that frame is told.
 Judge = Callable[[FrameType, Any], Any]
-_judge = ContextVar[Judge | None]("judge", default=None)
+# Seconds, by which every field of a date and of a time changes.
+LATER = (183 * 86400 + 45031.5, 3747 * 86400 + 19034.25)
 
 
-def watch(patches: Patches, judge: Judge) -> None:
-    patches.callback(_judge.reset, _judge.set(judge))
+class Watcher(NamedTuple):
+    judge: Judge
+    answers: Answers
+
+
+_watcher = ContextVar[Watcher | None]("watcher", default=None)
+
+
+def watch(patches: Patches, watcher: Watcher) -> None:
+    patches.callback(_watcher.reset, _watcher.set(watcher))
     for module in filter(None, (time, timeit, datetime, numpy, sys.modules.get("pandas"))):
         patches.callback(setattr, module, "__class__", type(module))
         module.__class__ = _WithClocks
@@ -44,7 +58,15 @@ def watch(patches: Patches, judge: Judge) -> None:
 
 def _is_watched() -> bool:
     """Whether the caller's caller is the user's own code, in a trace."""
-    return _judge.get() is not None and is_own(sys._getframe(2).f_code.co_filename)
+    return _watcher.get() is not None and is_own(sys._getframe(2).f_code.co_filename)
+
+
+def _is_for_a_library() -> bool:
+    """Likewise for installed code, but not that of the clocks themselves, or of a log line."""
+    asker = sys._getframe(2)
+    package = str(asker.f_globals.get("__name__")).partition(".")[0]
+    is_installed = is_users(asker.f_code.co_filename) and package not in ("numpy", "pandas")
+    return _watcher.get() is not None and is_installed and not is_incidental(asker)
 
 
 class _WithClocks(ModuleType):
@@ -52,7 +74,10 @@ class _WithClocks(ModuleType):
 
     def __getattribute__(self, name: str) -> Any:
         found = super().__getattribute__(name)
-        return stand_ins().get(id(found), found) if _is_watched() else found
+        if (stand_in := stand_ins().get(id(found))) is None:
+            return found
+        is_pythons = self in (time, timeit, datetime)
+        return stand_in if _is_watched() or (is_pythons and _is_for_a_library()) else found
 
 
 class _Reading:
@@ -105,13 +130,15 @@ def _plain(value: Any) -> Any:
 
 def _compute(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     result = function(*map(_plain, args), **{key: _plain(x) for key, x in kwargs.items()})
-    judge, asker = _judge.get(), sys._getframe(1)
+    watcher, asker = _watcher.get(), sys._getframe(1)
     while asker.f_globals is globals() and asker.f_back:
         asker = asker.f_back
-    if judge and not is_incidental(asker):
+    if watcher and not is_incidental(asker):
         is_text = asker.f_code.co_code[asker.f_lasti] == _BINARY_OP and function in _NUMBERS
         if is_a(result, bool | Tensor) or (function in _NUMBERS and not is_text):
-            return judge(asker, result)
+            return watcher.judge(asker, result)
+        if is_text or is_a(result, str):
+            watcher.answers.lost_times.append(current_line())
         return result if is_text else (_Text if is_a(result, str) else _Reading)(result)
     return result
 
@@ -136,7 +163,27 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
 
 
 def _read(clock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return _compute(clock, *args, **kwargs) if _is_watched() else clock(*args, **kwargs)
+    if (watcher := _watcher.get()) and _is_watched():
+        return _compute(functools.partial(_ahead, watcher.answers.later, clock), *args, **kwargs)
+    if watcher and _is_for_a_library():
+        watcher.answers.lost_times.append(current_line())
+        return _ahead(watcher.answers.later, clock, *args, **kwargs)
+    return clock(*args, **kwargs)
+
+
+def _ahead(seconds: float, clock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """What the clock will show. One that is given a time only converts it."""
+    name = clock.__name__
+    if name in ("localtime", "gmtime", "ctime") and args in ((), (None,)):
+        return clock(time.time() + seconds)
+    if (name, len(args)) in (("asctime", 0), ("strftime", 1)):
+        return clock(*args, time.localtime(time.time() + seconds))
+    now = clock(*args, **kwargs)
+    if name in ("now", "utcnow", "today"):
+        return now + datetime.timedelta(seconds=seconds)
+    if name == "mktime" or not isinstance(now, int | float):
+        return now
+    return now + (int(1e9 * seconds) if name.endswith("_ns") else seconds)
 
 
 class _InPlaceOfBase(type):

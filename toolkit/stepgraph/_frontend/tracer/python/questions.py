@@ -60,6 +60,8 @@ class Answers:
     decided: dict[CheckKey, bool] = field(default_factory=dict)  # the questions about data
     waived: set[CheckKey] = field(default_factory=set)  # those whose answer does not matter
     timed: dict[tuple[str, int], bool] = field(default_factory=dict)  # those about the clock
+    lost_times: list[str] = field(default_factory=list)  # the lines at which a time gets away
+    later: float = 0  # the seconds by which the clocks are put forward
     idle: str = ""  # see idle_experts.py
 
     def changing(self, *questions: Question) -> Answers | None:
