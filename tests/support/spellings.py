@@ -153,6 +153,49 @@ def by_splitting(m, x, scores, chosen):
     return x.index_add(0, order // m.k, answers * scores.flatten()[order, None])
 
 
+def by_slicing(m, x, scores, chosen):
+    order, counts = chosen.flatten().argsort(), torch.zeros_like(x[:, : m.count]).long()
+    rows, answers, start = x[order // m.k], [], 0
+    for expert, count in zip(m.experts, counts.scatter(1, chosen, 1).sum(0).tolist(), strict=True):
+        if count == 0:
+            continue
+        answers.append(expert(rows[start : start + count]))
+        start += count
+    y = torch.empty_like(rows)
+    y[order] = torch.cat(answers)
+    return (y.view(*scores.shape, -1) * scores.unsqueeze(-1)).sum(1)
+
+
+def by_filling_slices(m, x, scores, chosen):
+    order, counts = chosen.flatten().argsort(), F.one_hot(chosen.flatten(), m.count).sum(0)
+    rows, ends = x[order // m.k], F.pad(counts.cumsum(0), (1, 0))
+    y = torch.zeros_like(rows)
+    for number, expert in enumerate(m.experts):
+        y[ends[number] : ends[number + 1]] = expert(rows[ends[number] : ends[number + 1]])
+    return x.index_add(0, order // m.k, y * scores.flatten()[order, None])
+
+
+def by_slicing_indices(m, x, scores, chosen):
+    y, order = torch.zeros_like(x), chosen.flatten().argsort()
+    ends = chosen.flatten().bincount(minlength=m.count).cumsum(0).tolist()
+    for expert, start, end in zip(m.experts, [0, *ends], ends, strict=False):
+        if start == end:
+            continue
+        token = order[start:end] // m.k
+        y[token] += expert(x[token]) * scores.view(-1, 1)[order[start:end]]
+    return y
+
+
+def by_concatenating(m, x, scores, chosen):
+    tokens, slots, answers = [], [], []
+    for number, expert in enumerate(m.experts):
+        token, slot = torch.where(chosen == number)
+        if token.numel():
+            tokens.append(token), slots.append(slot), answers.append(expert(x[token]))
+    token, slot = torch.cat(tokens), torch.cat(slots)
+    return x.index_add(0, token, torch.cat(answers) * scores[token, slot, None])
+
+
 def by_lists(m, x, scores, chosen):
     y = torch.zeros_like(x)
     for number, expert in enumerate(m.experts):
@@ -257,6 +300,10 @@ LOOPS = _by_name(
     by_slots,
     by_copies,
     by_splitting,
+    by_slicing,
+    by_filling_slices,
+    by_slicing_indices,
+    by_concatenating,
     by_lists,
     by_scattering,
     by_own_zeros,

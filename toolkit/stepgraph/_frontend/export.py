@@ -33,7 +33,6 @@ from .tracer.conversion import Converted, convert
 from .tracer.dimensions import Axis, Dimensions, attempts, is_dimension_name
 from .tracer.fakes import CPU
 from .tracer.fingerprints import Fingerprints, identity
-from .tracer.ops.idle_experts import check_skips
 from .tracer.python.effects import without_collections
 from .tracer.python.questions import Answers, Question
 from .tracer.python.source import LeavesTorch
@@ -212,7 +211,7 @@ def _trace(
         sizes = dimensions.example_sizes()
         if sizes is None:
             continue
-        check_skips(
+        other_answers.check_skips(
             trace, answers, functools.partial(trace_at, dimensions.dims, tracer, dimensions)
         )
         other_answers.waive(trace, answers, functools.partial(_retrace, tracer, recipe))

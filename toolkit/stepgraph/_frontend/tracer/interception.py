@@ -333,6 +333,10 @@ class _Methods(TorchFunctionMode):
             return self._duals.make(*args[:2])
         if name == "_unpack_dual" and not in_a_transform():
             return args[0], self._duals.tangent_of(args[0])
+        is_indexed = func in (Tensor.__getitem__, Tensor.__setitem__) and is_fake(args[0])
+        if is_indexed and (run := recorder.selections.of_run(*args[:2])):
+            part = func(args[0], run, *args[2:])
+            return None if part is None else recorder.selections.as_view_of(args[0], part)
         if func is Tensor.__getitem__ and not in_a_transform():
             args = recorder.selections.indexed(*args)
         if func in (torch.tensor, torch.as_tensor) and _is_one_integer(args, kwargs):

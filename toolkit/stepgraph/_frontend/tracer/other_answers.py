@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection
 from stepgraph._ir.errors import StepgraphError
 
 from .fingerprints import Fingerprints
+from .ops.idle_experts import ALL_SKIPPED, NOTHING_PUT_BACK
 from .python import clocks
 from .python.questions import Answers, CheckKey, Question
 from .python.source import LeavesTorch, refusal
@@ -51,6 +52,34 @@ def waive(trace: Trace, answers: Answers, retrace: Callable[[Answers], Trace]) -
         for key in needless:
             del trace.checks[key], trace.digest[key]
             answers.waived.add(key)
+
+
+def check_skips(trace: Trace, answers: Answers, retrace: Callable[[Answers], Trace]) -> None:
+    """Skipping an expert must only leave out putting back its rows; see idle_experts.py."""
+
+    def summary(idle: str, turns: tuple[int, ...]) -> object:
+        decided = {**answers.decided}
+        other = retrace(dataclasses.replace(answers, idle=idle, idle_turns=turns, decided=decided))
+        digests = Fingerprints(other).summary().items()
+        return {key: digest for key, digest in digests if isinstance(key, str)}, other.skips
+
+    def holds(*turns: int) -> bool:
+        try:
+            skipped = summary(ALL_SKIPPED, turns)
+        except ModelFailed:
+            return len(turns) > 1 and holds(0) and holds(1)
+        return skipped == summary(NOTHING_PUT_BACK, turns)
+
+    try:
+        if not trace.skips or holds(0, 1):
+            return
+    except StepgraphError:
+        pass
+    raise refusal(
+        "does something else for an expert without tokens than to add nothing",
+        "run every expert, also on no rows, and put its answers back with index_add_",
+        next(iter(trace.skips)),
+    )
 
 
 def refuse_clocks(trace: Trace, answers: Answers, retrace: Callable[[Answers], Trace]) -> None:

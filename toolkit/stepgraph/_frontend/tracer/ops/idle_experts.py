@@ -2,14 +2,15 @@
 
 The model hears that every expert has tokens, so a program holds them all. That is right if skipping
 an expert only leaves out putting back its rows, of which there are none. `check_skips` proves it by
-two more traces: one in which nothing is put back, and one in which every expert is skipped.
+two more traces: one in which nothing is put back, and one in which every expert is skipped. If
+the model fails without any expert, as `torch.cat([])` does, it is shown every other one idle.
 """
 
 from __future__ import annotations
 
-import dataclasses
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,11 +18,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from stepgraph._frontend.tracer.fakes import Result, spelling
-from stepgraph._frontend.tracer.fingerprints import Fingerprints
-from stepgraph._frontend.tracer.python.questions import Answers, Question
-from stepgraph._frontend.tracer.python.source import current_place, refusal
+from stepgraph._frontend.tracer.python.questions import Question
+from stepgraph._frontend.tracer.python.source import current_place
 from stepgraph._frontend.tracer.recording import facts, result_of
-from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.nodes import is_item, operand
 from stepgraph._ir.op import arguments
 from stepgraph._ir.ordering import reachable
@@ -30,7 +29,6 @@ from stepgraph._mixtures.values import RESHAPES, beneath, name_of
 
 if TYPE_CHECKING:
     from stepgraph._frontend.tracer.recorder import Recorder
-    from stepgraph._frontend.tracer.tracing import Trace
 
 NOTHING_PUT_BACK, ALL_SKIPPED = "nothing put back", "all skipped"  # values of Answers.idle
 _REDUCTIONS = ("any", "sum", "amax")
@@ -42,22 +40,34 @@ class IdleExperts:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.asked = Counter[str]()  # how often each place has
-        self._supports: set[Hashable] = set()  # of the masks that were asked about
+        self.counted_by: dict[Node, Hashable] = {}  # a count's support, for the mask of its run
+        self.skipped: set[Hashable] = set()  # the supports that it has been told are empty
+        self._supports: set[Hashable] = set()  # those that were asked about, and are on trial
 
     def _has_tokens(self, support: Hashable) -> bool | None:
         """None if the example is to answer, or the model has not asked about an expert."""
         is_asked = support and self._recorder.answers.is_first(Question.IDLE)
-        return self._answer([support]) if is_asked else None
+        return self._answer([support])[0] if is_asked else None
 
-    def _answer(self, supports: Iterable[Hashable]) -> bool:
-        self.asked[current_place()] += 1
-        self._supports.update(supports)
-        return self._recorder.answers.idle != ALL_SKIPPED
+    def _answer(self, supports: Collection[Hashable]) -> list[bool]:
+        answers, place = self._recorder.answers, current_place()
+        numbered = enumerate(supports, self.asked[place])
+        tried = {each for number, each in numbered if number % 2 in answers.idle_turns}
+        self.asked[place] += len(supports)
+        self._supports |= tried
+        self.skipped |= tried if answers.idle == ALL_SKIPPED else set()
+        return [each not in self.skipped for each in supports]
 
     def asked_about(self, mask: Node) -> list[Node]:
         """The mask and its conditions, as far as the model has asked whether they are ever true."""
-        own = [mask] if support(mask) in self._supports else []
+        own = [] if self._supports.isdisjoint(self._supports_of(mask)) else [mask]
         return own or [each for part in _conditions(mask) for each in self.asked_about(part)]
+
+    def is_skipped(self, mask: Node) -> bool:
+        return not self.skipped.isdisjoint(self._supports_of(mask))
+
+    def _supports_of(self, mask: Node) -> tuple[Hashable, Hashable]:
+        return support(mask), self.counted_by.get(mask)
 
     def puts_back(self, mask: Node) -> bool:
         return self._recorder.answers.idle != NOTHING_PUT_BACK or not self.asked_about(mask)
@@ -67,8 +77,10 @@ class IdleExperts:
         negated = False
         while name_of(flag) in ("logical_not", "bitwise_not") or _compares(flag, "eq", 0):
             flag, negated = operand(flag), not negated
-        answer = self._has_tokens(support(flag)) if is_routing(flag) else None
-        return None if answer is None else answer != negated
+        of_run = self._recorder.selections.runs.question(flag)
+        subject, if_busy = of_run or (is_routing(flag) and support(flag), True)
+        answer = self._has_tokens(subject)
+        return None if answer is None else (answer == if_busy) != negated
 
     def on_size(self, question: Any, symbol: Any, mask: Node) -> bool | None:
         """The answer, if the question is whether the mask selects any rows."""
@@ -83,27 +95,9 @@ class IdleExperts:
         size = spelling(result_of(mask).shape[0])
         if not (isinstance(size, int) and is_routing(mask)):
             return None
-        entries = {number: _entry(mask, 0, number) for number in range(size)}
-        possible = [number for number, entry in entries.items() if _can_be_chosen(*entry)]
-        return possible if self._answer(entries.values()) else []
-
-
-def check_skips(trace: Trace, answers: Answers, retrace: Callable[[Answers], Trace]) -> None:
-    def summary(idle: str) -> object:
-        other = retrace(dataclasses.replace(answers, idle=idle, decided={**answers.decided}))
-        digests = Fingerprints(other).summary().items()
-        return {key: digest for key, digest in digests if isinstance(key, str)}, other.skips
-
-    try:
-        if not trace.skips or summary(NOTHING_PUT_BACK) == summary(ALL_SKIPPED):
-            return
-    except StepgraphError:
-        pass
-    raise refusal(
-        "does something else for an expert without tokens than to add nothing",
-        "run every expert, also on no rows, and put its answers back with index_add_",
-        next(iter(trace.skips)),
-    )
+        entries = {number: entry(mask, 0, number) for number in range(size)}
+        possible = {number: own for number, own in entries.items() if _can_be_chosen(*own)}
+        return list(itertools.compress(possible, self._answer(possible.values())))
 
 
 def never_all_idle(masks: Iterable[Node]) -> list[list[Node]]:
@@ -156,9 +150,13 @@ def is_count(node: Node) -> bool:
     """Whether it is one element of how often each expert is chosen."""
     if not (is_item(node) or name_of(node) == "select"):
         return False
-    whole = beneath(operand(node), "unbind", "detach")
-    is_vector = name_of(whole) == "sum" and len(result_of(whole).shape) == 1
-    return is_vector and result_of(whole).dtype == torch.int64 and is_routing(whole)
+    return are_counts(beneath(operand(node), "unbind", "detach"))
+
+
+def are_counts(node: Node) -> bool:
+    shape = result_of(node).shape if name_of(node) == "sum" else ()
+    is_vector = len(shape) == 1 and isinstance(spelling(shape[0]), int)
+    return is_vector and result_of(node).dtype == torch.int64 and is_routing(node)
 
 
 def literal(node: Node) -> int | None:
@@ -183,7 +181,7 @@ def support(node: Node) -> Hashable:
     if name_of(cut) not in ("select", "unbind"):
         return None
     index = arguments(node)["index"] if cut is node else node.args[1]
-    return _entry(operand(cut), arguments(cut)["dim"], index) if type(index) is int else None
+    return entry(operand(cut), arguments(cut)["dim"], index) if type(index) is int else None
 
 
 def _conditions(mask: Node) -> list[Node]:
@@ -197,16 +195,16 @@ def _can_be_chosen(source: Any, *place: int) -> bool:
     return experts is None or place[0] < experts
 
 
-def _entry(whole: Node, dim: int, index: int) -> tuple[Any, ...]:
+def entry(whole: Node, dim: int, index: int) -> tuple[Any, ...]:
     dim %= len(result_of(whole).shape)
     if _keeps_zeros(whole):
-        return _entry(operand(whole), dim, index)
+        return entry(operand(whole), dim, index)
     if name_of(whole) in _REDUCTIONS and not (given := arguments(whole)).get("keepdim"):
         rank, dims = len(result_of(operand(whole)).shape), given["dim"]
         reduced = {d % rank for d in ([dims] if isinstance(dims, int) else dims)}
-        return _entry(operand(whole), [d for d in range(rank) if d not in reduced][dim], index)
+        return entry(operand(whole), [d for d in range(rank) if d not in reduced][dim], index)
     if name_of(whole) == "permute":
-        return _entry(operand(whole), arguments(whole)["dims"][dim], index)
+        return entry(operand(whole), arguments(whole)["dims"][dim], index)
     numbers = _numbers_in(whole, dim)
     return (identity(numbers), index) if numbers else (whole, dim, index)
 

@@ -164,7 +164,11 @@ def _by_whole_rows(rows: Selections, name: str, given: Given) -> Any:
     if index is None or values is None or "reduce" in given or values.shape[1:] != x.shape[1:]:
         return NotImplemented
     adds = name == "scatter_add"
-    return put_back(rows, {"self": x, "indices": [index], "values": values, "accumulate": adds})
+    return put_rows(rows, x, [index], values, adds)
+
+
+def put_rows(rows: Selections, x: Tensor, indices: Any, values: Tensor, adds: bool) -> Any:
+    return put_back(rows, {"self": x, "indices": indices, "values": values, "accumulate": adds})
 
 
 def put_back(rows: Selections, given: Given) -> Any:

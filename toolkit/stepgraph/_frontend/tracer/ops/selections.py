@@ -34,6 +34,8 @@ from stepgraph._mixtures.loops import Coordinate, PutBack
 from stepgraph._mixtures.values import beneath, name_of
 
 from . import across_rows, idle_experts, padded_ops
+from .runs import Runs
+from .turns import Turns
 
 if TYPE_CHECKING:
     from stepgraph._frontend.tracer.recorder import Recorder
@@ -109,9 +111,8 @@ class Selections:
             return NotImplemented
         self._check_turn(*args, *kwargs.values())
         with self._rewrite():
-            is_joined = op is aten.cat.default and args[1:] in ((), (0,))
-            if is_joined and (whole := self._joined(args[0])) is not NotImplemented:
-                return whole
+            if (found := self._in_a_loop(op, args, kwargs)) is not None:
+                return found
             is_iterated = op is aten.unbind.int and args[1:] in ((), (0,))
             if is_iterated and (numbers := self.numbers(args[0])) is not None:
                 return [torch.full(args[0].shape[1:], number) for number in numbers]
@@ -224,12 +225,16 @@ class Selections:
         # What a loop over experts is recognized by.
         self.coordinates: dict[Node, Coordinate] = {}
         self.puts: list[PutBack] = []
-        self._splits: dict[Hashable, list[Tensor]] = {}  # their masks, by their sizes
+        self.runs, self._turns_apart = Runs(self._recorder, self), Turns(self._recorder, self)
         self.idle = idle_experts.IdleExperts(self._recorder)
 
     def put_back(self, x: Tensor, indices: Any, rows: Tensor, adds: bool, put: Any) -> Any:
         """`put()`, which writes rows at these indices of the first dimensions of `x`."""
-        read = self._recorder.read
+        read, is_single = self._recorder.read, len(indices) == 1
+        if is_single and (whole := self.runs.put_once(x, indices[0], rows, adds)) is not None:
+            return whole
+        if (whole := self._turns_apart.put_apart(x, indices, rows, adds)) is not None:
+            return whole
         places = [self._coordinate(index) for index in indices if index is not None]
         if not (places and places[0]) or len(places) < len(indices):
             return put()
@@ -245,27 +250,31 @@ class Selections:
 
     def split(self, x: Tensor, counts: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """Its rows in runs of these sizes, which are data."""
-        recorder, place = self._recorder, current_place()
         with self._rewrite():
-            ends = torch.stack(list(counts)).cumsum(0)
-            runs = (torch.arange(x.shape[0]).unsqueeze(1) >= ends).sum(1)
-            masks = [runs == number for number in range(len(counts))]
-            parts = tuple(x[self.indices(mask)[0]] for mask in masks)
-            message = f"The sizes by which the model splits at {place} do not add up to the rows."
-            holds = recorder.read(ends[-1] == x.shape[0])
-            recorder.checks[recorder.next_check(place)] = holds, message
-        self._splits[tuple(spelling(part.shape[0]) for part in parts)] = masks
-        return parts
+            return self.runs.split(x, counts)
 
-    def _joined(self, parts: Sequence[Tensor]) -> Any:
-        """The inverse of `split`; NotImplemented for other parts."""
-        if not (masks := self._splits.get(tuple(spelling(part.shape[0]) for part in parts))):
-            return NotImplemented
-        whole = parts[0].new_zeros(masks[0].shape[0], *parts[0].shape[1:])
-        for mask, part in zip(masks, parts, strict=True):
-            given = {"self": whole, "indices": [mask], "values": part, "accumulate": False}
-            whole = padded_ops.put_back(self, given)
-        return whole
+    def of_run(self, x: Tensor, index: Any) -> tuple[Any, ...] | None:
+        """The index with positions for its slice of rows, if that is one expert's run."""
+        first, *rest = index if type(index) is tuple and index else [index]
+        bounds = [first.start, first.stop] if type(first) is slice and first.step is None else []
+        if not tensors_in(bounds) or tensors_in(rest) or self.involves(x):
+            return None
+        with self._rewrite():
+            positions = self.runs.positions(first.start, first.stop, x.shape[0])
+        return None if positions is None else (positions, *rest)
+
+    def mask_of(self, size: Any) -> Any:
+        """The mask, if the size is the count of its rows; otherwise None."""
+        made = self._made.get(expression_of(size)) if isinstance(size, SYMBOLIC) else None
+        return made and made.mask
+
+    def _in_a_loop(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        """What stands in for the op, if a loop over experts needs it in another form."""
+        if op is aten.cat.default and (args[1] if args[1:] else kwargs.get("dim", 0)) == 0:
+            whole = self.runs.joined(args[0])
+            return self._turns_apart.joined(args[0]) if whole is None else whole
+        found = self.runs.read_once(op, args, kwargs)
+        return self._turns_apart.by_parts(op, args, kwargs) if found is None else found
 
     def _first(self, x: Tensor, dim: int, start: Any, end: Any, step: Any) -> Tensor | None:
         """`indices[:capacity]`, as the indices of a mask that ends there."""

@@ -63,6 +63,7 @@ class Answers:
     lost_times: list[str] = field(default_factory=list)  # the lines at which a time gets away
     later: float = 0  # the seconds by which the clocks are put forward
     idle: str = ""  # see idle_experts.py
+    idle_turns: tuple[int, ...] = (0, 1)  # whether that is for a loop's even turns, and its odd
 
     def changing(self, *questions: Question) -> Answers | None:
         """With the second answer to the first of these that was asked, if there is one."""
