@@ -9,6 +9,7 @@ from torch import optim
 
 import stepgraph as sg
 from stepgraph import passes as P
+from tests.support.onnx import train, written
 from tests.support.spellings import LOOPS, Gated, Mixture, by_one_hot, call, routed
 
 # The logits of each token. In turn: two experts idle, none, two others, and one.
@@ -38,7 +39,9 @@ def stock_lamb(parameters):
     from timm.optim import Lamb
 
     # It counts the updates of a group, and torch those of a parameter.
-    return Lamb([{"params": [p]} for p in parameters], 0.05, max_grad_norm=None, **SETTINGS)
+    return Lamb(
+        [{"params": [p], "step": 0} for p in parameters], 0.05, max_grad_norm=None, **SETTINGS
+    )
 
 
 OPTIMIZERS = {
@@ -180,6 +183,18 @@ def test_it_passes_the_comparison_and_survives_a_file(tmp_path):
     batches = [routed(*rows) for rows in ROUTES]
     report = sg.compare(sg.load(tmp_path / "program.sgp"), batches, device="cpu", backend="lowered")
     assert report.ok, report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", ["adamw", "formula"])
+def test_an_onnx_file_of_the_step_does_the_same(rule, tmp_path):
+    forward = sg.export(Mixture(by_one_hot), routed(*ROUTES[0]), check=False)
+    program = forward.apply(*P.training(OPTIMIZERS[rule][0], precision="fp32"))
+    batches, exe = [routed(*rows) for rows in ROUTES], sg.Executor(program, device="cpu")
+    _, state = train(written(program, tmp_path / "step.onnx"), batches)
+    for batch in batches:
+        exe.run(batch)
+    torch.testing.assert_close(state, {name: exe.scope[name] for name in state})
 
 
 @pytest.mark.slow

@@ -166,6 +166,32 @@ def test_loops_that_do_more_than_add_their_answers(spelling):
     assert_follows_eager(fused(sg.export(model, IDLE)), model, hard_batches(), call)
 
 
+def with_overlapping_slices(m, x, scores, chosen):
+    y, order = x * scores[:, :1], chosen.flatten().argsort(stable=True)
+    ends = chosen.flatten().bincount(minlength=m.count).cumsum(0).tolist()
+    for expert, end in zip(m.experts, ends, strict=True):
+        token = order[:end] // m.k
+        y = y.index_add(0, token, expert(x[token]))
+    return y
+
+
+def with_tokens_twice_in_a_run(m, x, scores, chosen):
+    y, order = x * scores[:, :1], chosen.flatten().argsort(stable=True)
+    ends = chosen.flatten().bincount(minlength=m.count).cumsum(0).tolist()
+    for expert, start, end in zip(m.experts, [0, *ends], ends, strict=False):
+        token = order[start:end] // (2 * m.k)
+        y[token] += expert(x[token]).detach()
+    return y + sum(expert(x) for expert in m.experts)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:In the loop over experts")
+@pytest.mark.parametrize("spelling", [with_overlapping_slices, with_tokens_twice_in_a_run])
+def test_slices_that_only_look_like_runs(spelling):
+    model = Mixture(spelling)
+    assert_follows_eager(fused(sg.export(model, IDLE)), model, hard_batches(), call, tol=1e-4)
+
+
 def penalized(m, x, scores, chosen):
     y = torch.zeros_like(x)
     for number, expert in enumerate(m.experts):

@@ -290,3 +290,9 @@ def unfold(x: Tensor, axis: int, size: int, step: int) -> Tensor:
     return index(x, [*[None] * axis, starts.unsqueeze(1) + torch.arange(size)]).movedim(
         axis + 1, -1
     )
+
+
+@_decomposes("one_hot")
+def _one_hot(numbers: Tensor, classes: int) -> Tensor:
+    """Without the assertions that torch's has."""
+    return (numbers.unsqueeze(-1) == torch.arange(classes)).long()

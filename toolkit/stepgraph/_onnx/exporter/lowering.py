@@ -35,7 +35,7 @@ _CPU = torch.device("cpu")
 # torch would take these apart first: products into two dimensions, which hides their pattern from
 # runtimes, and recurrent layers into steps.
 _WHOLE = {aten.linear.default, aten.matmul.default, aten.lstm.input, aten.gru.input}
-_WHOLE |= {aten.rnn_tanh.input, aten.rnn_relu.input}
+_WHOLE |= {aten.rnn_tanh.input, aten.rnn_relu.input, aten.one_hot.default}
 _X = Pattern.any("x")
 _IMPORTED_GELU = _X * 0.5 * Pattern("erfc", _X * -math.sqrt(0.5))
 

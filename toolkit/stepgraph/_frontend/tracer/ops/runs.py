@@ -39,15 +39,15 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 class _Cut(NamedTuple):
     masks: list[Tensor]
-    supports: list[Hashable]  # of the counts, as IdleExperts knows them
+    supports: Sequence[Hashable]  # of the counts, as IdleExperts knows them
     is_whole: Tensor  # whether the runs cover all rows
 
 
 class _Chain(NamedTuple):
-    """A tensor that is `base`, with `rows` put at `index`."""
+    """A tensor that is `base`, with `rows` put at `places`."""
 
     base: Tensor
-    index: Node
+    places: Node
     rows: Tensor
     adds: bool
 
@@ -136,7 +136,7 @@ class Runs:
         if not self._rows.idle.puts_back(mask):
             return x.clone()
         places, chain = self._tensor(whole), self._chains.get(beneath(self._read(x)))
-        if not chain or (chain.index, chain.adds) != (whole, adds):
+        if not chain or (chain.places, chain.adds) != (whole, adds):
             is_blank = adds or fill_of(self._read(x)) == 0
             first = x.new_zeros(places.shape[0], *x.shape[1:]) if is_blank else x[places]
             chain = _Chain(self._tensor(self._read(x), x.requires_grad), whole, first, adds)
@@ -147,7 +147,7 @@ class Runs:
         self._chains[self._read(result)] = chain._replace(rows=gathered)
         return result
 
-    def _cut(self, counts: Tensor, supports: list[Hashable], size: Any) -> _Cut:
+    def _cut(self, counts: Tensor, supports: Sequence[Hashable], size: Any) -> _Cut:
         if (key := (self._read(counts), spelling(size))) not in self._cuts:
             ends = counts.cumsum(0)
             runs = (torch.arange(size).unsqueeze(1) >= ends).sum(1)
@@ -220,8 +220,9 @@ class Runs:
                 if node not in self._probes:
                     self._probes[node] = self._evaluated(node)
             counts, value = self._probes[bound] or (None, None)
-            is_integer = value is not None and value.numel() == 1 and not value.is_floating_point()
-            return (counts, int(value)) if is_integer else None
+            if value is None or value.numel() != 1 or value.is_floating_point():
+                return None
+            return counts, int(value)
 
     def _evaluated(self, node: Node) -> tuple[Node | None, Any] | None:
         if idle_experts.are_counts(node):

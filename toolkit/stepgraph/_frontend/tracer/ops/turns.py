@@ -71,7 +71,8 @@ class Turns:
         chosen = filter(self._rows.involves, tensors_in(arguments) if self._parts else ())
         parts = {id(x): self._parts.get(self._recorder.read(x), []) for x in chosen}
         sizes = {tuple(spelling(part.shape[0]) for part in own) for own in parts.values()}
-        return [
-            map_tensors(lambda x, turn=turn: parts[id(x)][turn] if id(x) in parts else x, arguments)
-            for turn in range(len(sizes.pop()) if len(sizes) == 1 else 0)
-        ]
+
+        def of_turn(turn: int) -> Any:
+            return map_tensors(lambda x: parts[id(x)][turn] if id(x) in parts else x, arguments)
+
+        return list(map(of_turn, range(len(sizes.pop())))) if len(sizes) == 1 else []
