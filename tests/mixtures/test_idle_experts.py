@@ -39,9 +39,8 @@ def stock_lamb(parameters):
     from timm.optim import Lamb
 
     # It counts the updates of a group, and torch those of a parameter.
-    return Lamb(
-        [{"params": [p], "step": 0} for p in parameters], 0.05, max_grad_norm=None, **SETTINGS
-    )
+    groups = [{"params": [p], "step": torch.zeros(())} for p in parameters]
+    return Lamb(groups, 0.05, max_grad_norm=None, **SETTINGS)
 
 
 OPTIMIZERS = {
