@@ -28,6 +28,9 @@ __device__ __forceinline__ Activated activate(float x) {
   auto reciprocal = [](float v) { return kExact ? 1 / v : fast_reciprocal(v); };
   if constexpr (kKind == Activation::relu) {
     return {x < 0 ? 0 : x, x > 0 ? 1.f : 0.f};
+  } else if constexpr (kKind == Activation::squared_relu) {
+    const float positive = x < 0 ? 0 : x;
+    return {positive * positive, 2 * positive};
   } else if constexpr (kKind == Activation::gelu) {
     const float bell = exponential(-0.5f * x * x);
     float below;  // the normal distribution's mass below x
@@ -42,10 +45,11 @@ __device__ __forceinline__ Activated activate(float x) {
       below = x < 0 ? tail : 1 - tail;
     }
     return {x * below, below + 0.39894228f * x * bell};
-  } else {  // x * sigmoid(z): z = x for SiLU, and GELU's 0.5 * (1 + tanh(u)) is sigmoid(2u)
-    constexpr bool kSilu = kKind == Activation::silu;
-    const float z = kSilu ? x : x * (1.59576912f + 0.0713548163f * x * x);
-    const float dz = kSilu ? 1 : 1.59576912f + 0.214064449f * x * x;
+  } else {  // x * sigmoid(z): GELU's 0.5 * (1 + tanh(u)) is sigmoid(2u)
+    constexpr bool kLinear = kKind != Activation::gelu_tanh;
+    constexpr float kSteepness = kKind == Activation::quick_gelu ? 1.702f : 1;
+    const float z = kLinear ? kSteepness * x : x * (1.59576912f + 0.0713548163f * x * x);
+    const float dz = kLinear ? kSteepness : 1.59576912f + 0.214064449f * x * x;
     const float gate = reciprocal(1 + exponential(-z));
     return {x * gate, gate + x * gate * (1 - gate) * dz};
   }
@@ -59,8 +63,10 @@ __host__ __device__ __forceinline__ void with_activation(Activation kind, Body b
   switch (kind) {
     case A::gelu: return body(std::integral_constant<A, A::gelu>{});
     case A::gelu_tanh: return body(std::integral_constant<A, A::gelu_tanh>{});
+    case A::quick_gelu: return body(std::integral_constant<A, A::quick_gelu>{});
     case A::relu: return body(std::integral_constant<A, A::relu>{});
     case A::silu: return body(std::integral_constant<A, A::silu>{});
+    case A::squared_relu: return body(std::integral_constant<A, A::squared_relu>{});
   }
 }
 

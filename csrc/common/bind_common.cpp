@@ -9,8 +9,10 @@ static Binding binding([](py::module_& module) {
   py::enum_<Activation>(module, "Activation")
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
+      .value("quick_gelu", Activation::quick_gelu)
       .value("relu", Activation::relu)
-      .value("silu", Activation::silu);
+      .value("silu", Activation::silu)
+      .value("squared_relu", Activation::squared_relu);
 
   module.def("most_partial_rows", &most_partial_rows);
   module.def("finish_column_sums", &finish_column_sums);

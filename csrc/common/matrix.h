@@ -28,6 +28,6 @@ void finish_column_sums(const std::vector<ColumnSums>& all, Address stream);
 // A bit for each element, set if dropout keeps it. Of every 2^15, `threshold` are dropped.
 void draw_mask(Address seed, unsigned threshold, Address mask, std::int64_t octets, Address stream);
 
-enum class Activation { gelu, gelu_tanh, relu, silu };
+enum class Activation { gelu, gelu_tanh, quick_gelu, relu, silu, squared_relu };
 
 }  // namespace stepgraph

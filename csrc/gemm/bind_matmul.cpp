@@ -6,6 +6,7 @@ namespace stepgraph {
 static Binding binding([](py::module_& module) {
   py::class_<Linear>(module, "Linear")
       .def(py::init<Dtype, Address, Address, bool, int, int, int, Address, Address, int>());
+  py::class_<Dropout>(module, "Dropout").def(py::init<Address, Address>());
   module.def("linear", &linear);
   module.def("linear_activation", &linear_activation);
   module.def("linear_times_slopes", &linear_times_slopes);

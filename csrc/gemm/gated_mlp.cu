@@ -8,6 +8,9 @@
 // where dh = dy V, with the next layer's weight V, is never written. Only z is kept between the
 // two: the backward writes `hidden` again for V's gradient, and so needs a third less memory.
 //
+// Where a dropout drops `hidden`, the forward keeps zeros as g and u, which makes both gradients
+// zero. Elsewhere it scales u. So the backward needs no mask, and only the scale for du.
+//
 // Reference: gated_mlp in _ops/mlp.
 #include "common/activations.cuh"
 #include "gemm/linear.cuh"
@@ -17,19 +20,14 @@ namespace {
 
 using namespace matmul;
 
-template <typename T>
-STEPGRAPH_INLINE unsigned packed(float low, float high) {
-  Accumulator two{low, high};
-  return rounded<T>(two).at[0];
-}
-
 // The first half of a tile's strips are g's, and the others u's.
 template <typename T>
 struct Gate : Trailing {
   static constexpr int kSlices = Held::kStrips / 2;
   Activation kind;
   const T* bias;
-  int half;
+  int rows, half;
+  Dropout dropout;
   Runs runs;
   Kept z;
 
@@ -42,7 +40,12 @@ struct Gate : Trailing {
     const int column = place.column / 2 + index * kStripWidth;
     if (column >= half) return;  // or it would reach into the other half
     const auto both = held.get<2, kSlices>(index);
-    const Strip g = both.at[0], u = both.at[1];
+    Strip g = both.at[0], u = both.at[1];
+    if (dropout.mask) {
+      const Survivors<unsigned short> survivors(dropout.mask, rows, half, place.row, column);
+      survivors.template keep<T>(g, 1);
+      survivors.template keep<T>(u, *as<const float>(dropout.keep_scale));
+    }
     Strip hidden;
     with_activation(kind, [&](auto function) {
       constexpr Activation kKind = decltype(function)::value;
@@ -69,6 +72,7 @@ struct GateBackward {
   int rows, half;
   Runs runs;
   Kept z;
+  const float* keep_scale;
   bool writes_hidden;
   float* partials;  // a row for each warp of each row of panels
 
@@ -130,6 +134,13 @@ struct GateBackward {
           now.u.at[k] = packed<T>(dh.x * x.value, dh.y * y.value);
         }
       });
+      if (keep_scale) {
+#pragma unroll
+        for (unsigned& pair : now.u.at) {
+          const float2 du = unpacked<T>(pair);
+          pair = packed<T>(du.x * __ldg(keep_scale), du.y * __ldg(keep_scale));
+        }
+      }
       const Halves next = index + 1 < kPanels ? fetch(panel_at(place, index + 1)) : Halves{};
       if (writes_hidden) writer.put_second(hidden, at.row, at.column);
       writer.put(now.g, at.row, at.column + runs.first);
@@ -154,26 +165,29 @@ Runs runs_of(int gate, int half) {
 
 }  // namespace
 
-void linear_gate(Linear op, Activation kind, int gate, Address bias, Address hidden, Address z,
-                 Address stream) {
+void linear_gate(Linear op, Activation kind, int gate, Dropout dropout, Address bias,
+                 Address hidden, Address z, Address stream) {
   const int half = op.width / 2;
   const Runs runs = runs_of(gate, half);
   dispatch_half(op.dtype, [&](auto zero) {
     using T = decltype(zero);
-    const Gate<T> epilogue{{}, kind, as<const T>(bias), half, runs, {z, op.rows, op.width}};
+    const Gate<T> epilogue{{},      kind, as<const T>(bias),     op.rows, half,
+                           dropout, runs, {z, op.rows, op.width}};
     launch_linear<T, WidePlan>(op, hidden, half, epilogue, stream, runs);
   });
 }
 
-void linear_gate_backward(Linear op, Activation kind, int gate, Address z, Address dz,
-                          Address hidden, Address partials, Address stream) {
+void linear_gate_backward(Linear op, Activation kind, int gate, Address keep_scale, Address z,
+                          Address dz, Address hidden, Address partials, Address stream) {
   const int half = op.width;
   const Runs runs = runs_of(gate, half);
   dispatch_half(op.dtype, [&](auto zero) {
     using T = decltype(zero);
     const Kept kept{z, op.rows, 2 * half};
-    const GateBackward<T> epilogue{
-        kind, op.rows, half, runs, kept, hidden != 0, as<float>(partials)};
+    const GateBackward<T> epilogue{kind,        op.rows,
+                                   half,        runs,
+                                   kept,        as<const float>(keep_scale),
+                                   hidden != 0, as<float>(partials)};
     launch_linear<T, TurnsPlan>(op, dz, 2 * half, epilogue, stream, {}, hidden);
   });
 }

@@ -55,6 +55,41 @@ class Kept {
   int rows_, width_;
 };
 
+template <typename T>
+STEPGRAPH_INLINE unsigned packed(float low, float high) {
+  Accumulator two{low, high};
+  return rounded<T>(two).at[0];
+}
+
+// A thread's share of a dropout's mask, in as many columns as a Word has bits.
+template <typename Word>
+class Survivors {
+ public:
+  STEPGRAPH_INLINE Survivors(Address mask, int rows, int width, int row, int column) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const std::int64_t own = row + own_row() + 8 * half;
+      const bool inside = mask && own < rows && column < width;
+      bits_[half] = inside ? __ldg(as<const Word>(mask + (own * width + column) / 8)) : 0;
+    }
+  }
+
+  // Makes the others zero, and scales these. `x` is a Strip or an Operand.
+  template <typename T, typename Pairs>
+  STEPGRAPH_INLINE void keep(Pairs& x, float scale) const {
+    const Word own[] = {Word(bits_[0] >> own_column()), Word(bits_[1] >> own_column())};
+#pragma unroll
+    for (int k = 0; k < 2 * sizeof(Word); ++k) {
+      const unsigned two = own[k % 2] >> k / 2 * 8;
+      const float2 pair = unpacked<T>(x.at[k]);
+      x.at[k] = packed<T>(two & 1 ? pair.x * scale : 0, two & 2 ? pair.y * scale : 0);
+    }
+  }
+
+ private:
+  Word bits_[2];
+};
+
 // Adds x[i] over the 8 lanes that share own_column(). Each round halves what a lane is left with,
 // so lane l ends with the sums of x[2 * (l / 4)] and the next.
 STEPGRAPH_INLINE float2 sum_over_rows(float (&x)[16]) {

@@ -17,13 +17,18 @@ struct Linear {
   int rank;
 };
 
+// Of the hidden activations, if there is a mask. That has a bit for each, in rows of whole 64s.
+struct Dropout {
+  Address mask, keep_scale;
+};
+
 // y = the product + bias.
 void linear(Linear op, Address bias, Address y, Address stream);
 
 // y = activation(the product + bias). `slopes`, if present, gets the activation's derivative, in an
 // order that only linear_times_slopes knows; it is [rows][width], rounded up to multiples of 64.
-void linear_activation(Linear op, Activation kind, Address bias, Address y, Address slopes,
-                       Address stream);
+void linear_activation(Linear op, Activation kind, Dropout dropout, Address bias, Address y,
+                       Address slopes, Address stream);
 
 // y = the product * slopes. `partials`, if present, gets 4 * ceil(rows / 128) rows of partial sums
 // of y's columns, in fp32.
@@ -31,13 +36,13 @@ void linear_times_slopes(Linear op, Address slopes, Address y, Address partials,
 
 // z = the product + bias has two halves, each a multiple of 64 wide. `hidden` is the activation of
 // half number `gate` times the other. `z`, if present, is kept like `slopes` above.
-void linear_gate(Linear op, Activation kind, int gate, Address bias, Address hidden, Address z,
-                 Address stream);
+void linear_gate(Linear op, Activation kind, int gate, Dropout dropout, Address bias,
+                 Address hidden, Address z, Address stream);
 
 // The product is the gradient of `hidden`; dz gets that of z. `hidden`, if present, is computed
 // again. `partials`, if present, gets 4 * ceil(rows / 64) rows of partial sums of dz's columns.
-void linear_gate_backward(Linear op, Activation kind, int gate, Address z, Address dz,
-                          Address hidden, Address partials, Address stream);
+void linear_gate_backward(Linear op, Activation kind, int gate, Address keep_scale, Address z,
+                          Address dz, Address hidden, Address partials, Address stream);
 
 // A classifier's last layer with its cross-entropy, in bf16. The weight is [classes][depth].
 struct Classifier {

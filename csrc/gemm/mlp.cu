@@ -4,7 +4,8 @@
 //   backward:  dz = (dy V) * slopes   dbias = dz's column sums     (V is the next layer's weight)
 //
 // z and dy V are never written. The slopes take z's place in memory, so one backward kernel serves
-// all activations. They lie in the order of the threads that make and use them.
+// all activations. They lie in the order of the threads that make and use them. A dropout of y
+// goes into the slopes too, so the backward knows nothing of it.
 //
 // Reference: mlp in _ops/mlp.
 #include "common/activations.cuh"
@@ -21,7 +22,8 @@ template <typename T>
 struct Activate {
   Activation kind;
   const T* bias;
-  int width;
+  int rows, width;
+  Dropout dropout;
   Kept slopes;
 
   STEPGRAPH_INLINE Nothing start(TurnsPlan::Tile& tile, Place place) const {
@@ -39,6 +41,8 @@ struct Activate {
       for_panels(tile, [&](Accumulator& panel, int i, int j) {
         if (i + j > 0 && i == down && j == across) z = panel, pin(z);
       });
+      const int row = place.row + down * kSide, column = place.column + across * kSide;
+      const Survivors<unsigned long long> survivors(dropout.mask, rows, width, row, column);
       Operand y, slope;
       with_activation(kind, [&](auto function) {
         Accumulator values, derivatives;
@@ -49,7 +53,10 @@ struct Activate {
         }
         y = rounded<T>(values), slope = rounded<T>(derivatives);
       });
-      const int row = place.row + down * kSide, column = place.column + across * kSide;
+      if (dropout.mask) {
+        const float scale = *as<const float>(dropout.keep_scale);
+        survivors.template keep<T>(y, scale), survivors.template keep<T>(slope, scale);
+      }
       writer.put(y, row, column);
       slopes.put(slope, row, column);
     }
@@ -107,11 +114,12 @@ struct TimesSlopes {
 
 }  // namespace
 
-void linear_activation(Linear op, Activation kind, Address bias, Address y, Address slopes,
-                       Address stream) {
+void linear_activation(Linear op, Activation kind, Dropout dropout, Address bias, Address y,
+                       Address slopes, Address stream) {
   dispatch_half(op.dtype, [&](auto zero) {
     using T = decltype(zero);
-    const Activate<T> epilogue{kind, as<const T>(bias), op.width, {slopes, op.rows, op.width}};
+    const Activate<T> epilogue{kind,     as<const T>(bias), op.rows,
+                               op.width, dropout,           {slopes, op.rows, op.width}};
     launch_linear<T, TurnsPlan>(op, y, op.width, epilogue, stream);
   });
 }

@@ -9,15 +9,20 @@ from torch.fx import Node
 
 from stepgraph.ir import (
     Draft,
+    annotate,
     arguments,
     at_least_fp32,
+    info,
     is_float,
+    is_item,
     is_precision_cast,
+    is_random,
+    items,
     op_name,
     operand,
     tensor_type,
 )
-from stepgraph.ops import ACTIVATIONS
+from stepgraph.ops import dropout_mask, named_activation
 
 aten = torch.ops.aten
 MUL, ADD = aten.mul.Tensor, aten.add.Tensor
@@ -38,9 +43,32 @@ def constant_factor(node: Node) -> tuple[Node, float] | None:
 
 def activation_name(node: Node) -> str | None:
     """Its key in ACTIVATIONS."""
-    if node.op != "call_function" or (name := op_name(node.target)) not in ACTIVATIONS:
+    if node.target is named_activation:
+        return str(arguments(node)["activation"])
+    if node.target not in (aten.gelu.default, aten.relu.default, aten.silu.default):
         return None
-    return "gelu_tanh" if arguments(node).get("approximate") == "tanh" else name
+    return "gelu_tanh" if arguments(node).get("approximate") == "tanh" else op_name(node.target)
+
+
+def dropout_of(node: Node) -> Node | None:
+    """The dropout whose result is `node`, if nothing else reads its result or its mask."""
+    source = operand(node) if is_item(node) else None
+    if source is None or source.target is not aten.native_dropout.default or not is_random(source):
+        return None
+    width = tensor_type(node).shape[-1]
+    private = len(node.users) == len(source.users) == 1
+    return source if private and isinstance(width, int) and width % 8 == 0 else None
+
+
+def as_mask(draft: Draft, dropout: Node) -> list[Node]:
+    """The `mask` and the `keep_scale` with which a fused op can apply it."""
+    found = tensor_type(operand(dropout))
+    with draft.before(dropout):
+        mask = draft.emit_many(
+            dropout_mask, list(found.shape), arguments(dropout)["p"], found.dtype
+        )
+    annotate(operand(mask[0]), site=info(dropout).site)
+    return list(mask)
 
 
 def only_reader(node: Node) -> tuple[Node | None, Node]:
@@ -51,6 +79,13 @@ def only_reader(node: Node) -> tuple[Node | None, Node]:
             return user, node
         node = user
     return None, node
+
+
+def past_dropout(node: Node) -> tuple[Node | None, Node]:
+    """The dropout that alone reads `node`, if one does, and what comes of it after any casts."""
+    reader, last = only_reader(node)
+    result = reader and items(reader).get(0)
+    return (reader, only_reader(result)[1]) if result and dropout_of(result) else (None, last)
 
 
 def unwidened(node: Node) -> Node:

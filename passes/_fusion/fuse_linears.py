@@ -34,8 +34,9 @@ from stepgraph.ops import (
 from stepgraph.passes._autodiff.gradient_paths import gradient_paths, is_scalar, results
 from stepgraph.passes._calls import explaining_calls
 
+from .activations import LAST_OPS, name_activation
 from .dense_layers import SPLITS, Dense, are_treated_alike, part_widths, with_rows
-from .elementwise import activation_name, only_reader, unwidened_alone
+from .elementwise import activation_name, as_mask, only_reader, past_dropout, unwidened_alone
 from .quantized_weights import dequantize_last
 from .unfused_mlps import explain_unfused_mlp
 
@@ -47,8 +48,8 @@ aten = torch.ops.aten
 class FuseLinears(Pass):
     """Merge linear layers that read the same input, such as Q, K and V, into one matmul. Move a
     layer's bias into the activation that follows it, or, if a second layer follows that, make the
-    three one op, also where the activation gates a third layer, as in SwiGLU. Their backward sums
-    the bias gradient on its way, not in a pass of its own.
+    three one op, also where the activation gates a third layer, as in SwiGLU, or has a dropout.
+    Their backward sums the bias gradient on its way, not in a pass of its own.
 
     Example:
         >>> forward.apply(P.FuseLinears()).op_counts()["mlp"]
@@ -58,13 +59,14 @@ class FuseLinears(Pass):
     phase: ClassVar[Phase] = Phase.FORWARD
 
     def rewrite(self, draft: Draft) -> None:
+        named = draft.apply_rule(LAST_OPS, name_activation).rewritten
         merged = sum(_merge(draft, layers) for layers in _siblings(draft))
         dequantize_last(draft)
         draft.apply_rule(aten.slice.Tensor, _join_slices)
         splits = draft.apply_rule(SPLITS, _absorb_split).rewritten
         # From the end, so that in a chain of layers no activation loses the layer before it.
         activations = draft.apply_rule(None, _fuse_activation, reverse=True).rewritten
-        if merged or splits or activations:
+        if named or merged or splits or activations:
             draft.prune()
             draft.note(
                 f"{merged} layers merged, {splits} splits and {activations} activations fused"
@@ -275,18 +277,26 @@ def _fuse_gated_mlp(draft: Draft, activation: Node, name: str) -> bool:
 
 def _fuse_layers(draft: Draft, op: Any, first: Dense, between: list[Node], *options: Any) -> bool:
     """What lies between may be widened, since the kernels compute it in fp32 anyway."""
-    second = Dense.reading(only_reader(between[-1])[1])
+    dropout, hidden = past_dropout(between[-1])
+    between = [*between, dropout] if dropout else between
+    second = Dense.reading(hidden)
     if not second or any(layer.low or layer.is_float8 for layer in (first, second)):
         return False
     if tensor_type(first.x).dtype != tensor_type(second.x).dtype:
         return False
     if not are_treated_alike(first.node, *between, second.node):
         return False
-    adapters = {"adapters": [first.a, first.b, second.a, second.b]} if first.b or second.b else {}
+    more: dict[str, Any] = {}
+    if first.b or second.b:
+        more["adapters"] = [first.a, first.b, second.a, second.b]
     with draft.before(second.node):
-        x = with_rows(draft, first.x, tensor_type(second.x).shape[:-1])
+        rows = tensor_type(second.x).shape[:-1]
+        x = with_rows(draft, first.x, rows)
+        if dropout:
+            mask, keep_scale = as_mask(draft, dropout)
+            more |= {"mask": with_rows(draft, mask, rows), "keep_scale": keep_scale}
         layers = first.linear_weight(draft), first.bias, second.linear_weight(draft), second.bias
-        fused = draft.emit(op, x, *layers, *options, **adapters)
+        fused = draft.emit(op, x, *layers, *options, **more)
     draft.fused([*between, first.node, second.node], "MLP", op)
     draft.replace(second.node, absorbing(fused, [first.node, *between, second.node]))
     return True

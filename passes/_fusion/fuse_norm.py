@@ -14,21 +14,18 @@ from stepgraph.ir import (
     Phase,
     absorbing,
     ancestors,
-    annotate,
     arguments,
-    info,
     is_float,
     is_item,
-    is_random,
     item_index,
     operand,
     tensor_type,
 )
-from stepgraph.ops import add_norm, cast, dropout_mask, modulated_norm
+from stepgraph.ops import add_norm, cast, modulated_norm
 from stepgraph.passes._calls import explaining_calls
 
 from .dense_layers import Dense
-from .elementwise import MUL, Vector, combined, unwidened_alone
+from .elementwise import MUL, Vector, as_mask, combined, dropout_of, unwidened_alone
 from .group_norms import fuse_group_norm
 from .norm_patterns import Norm, find_norm
 
@@ -185,32 +182,17 @@ def _residual_add(total: Node) -> tuple[Node, Node] | None:
         return None
 
     def likely_branch(term: Node) -> tuple[bool, bool]:
-        fusable = _dropout_of(term) is not None or Dense.feeding(term) is not None
+        fusable = dropout_of(term) is not None or Dense.feeding(term) is not None
         return tensor_type(term).dtype != tensor_type(total).dtype, fusable
 
     residual, branch = sorted(terms, key=likely_branch)
     return residual, branch
 
 
-def _dropout_of(node: Node) -> Node | None:
-    """The dropout whose result is `node`, if nothing else reads its result or its mask."""
-    source = operand(node) if is_item(node) else None
-    if source is None or source.target is not aten.native_dropout.default or not is_random(source):
-        return None
-    width = tensor_type(node).shape[-1]
-    private = len(node.users) == len(source.users) == 1
-    return source if private and isinstance(width, int) and width % 8 == 0 else None
-
-
 def _branch_operands(draft: Draft, residual: Node, x: Node) -> tuple[Any, ...]:
     mask: list[Any] = [None, None]
-    if dropout := _dropout_of(x):
-        found, x = tensor_type(x), operand(dropout)
-        with draft.before(dropout):
-            mask = draft.emit_many(
-                dropout_mask, list(found.shape), arguments(dropout)["p"], found.dtype
-            )
-        annotate(operand(mask[0]), site=info(dropout).site)
+    if dropout := dropout_of(x):
+        mask, x = as_mask(draft, dropout), operand(dropout)
     if tensor_type(residual).dtype == torch.float32:  # the sum widens the branch anyway
         x = unwidened_alone(x)
     layer = Dense.feeding(x)

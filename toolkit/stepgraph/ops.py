@@ -23,6 +23,7 @@ from stepgraph._ops.linear import (
     MOST_PARTS,
     adapted_linear,
     bias_activation,
+    named_activation,
     split_linear,
 )
 from stepgraph._ops.mlp import gated_mlp, mlp

@@ -159,6 +159,57 @@ def test_a_gate_between_two_layers_becomes_one_op_with_them(function, device):
     assert (counts["gated_mlp"], counts["linear"], counts["split_linear"]) == (1, 0, 0)
 
 
+def quick_gelu(x, steepness=1.702):
+    return x * torch.sigmoid(steepness * x)
+
+
+@pytest.mark.quick(3)
+@pytest.mark.parametrize(
+    ("op", "hidden"),
+    [
+        ("mlp", lambda m, x: F.dropout(quick_gelu(m.a(x)), 0.3)),
+        ("gated_mlp", lambda m, x: F.dropout(F.relu(m.a(x)).square() * m.b(x))),
+        ("mlp", lambda m, x: F.relu(m.a(x)) ** 2),
+        ("mlp", lambda m, x: (h := m.a(x).relu()) * h),
+        ("gated_mlp", lambda m, x: quick_gelu((h := m.both(x).chunk(2, -1))[1]) * h[0]),
+    ],
+)
+def test_an_activation_of_several_ops_and_a_dropout_join_the_mlp(op, hidden):
+    model = Net(lambda m, x: m.down(hidden(m, x)), **gated_layers())
+    counts = assert_equals_eager(model, {"x": torch.randn(3, 5, 8)}, P.FuseLinears()).op_counts()
+    assert (counts[op], counts["linear"], counts["dropout"]) == (1, 0, 0)
+
+
+@pytest.mark.slow
+def test_such_mlps_agree_with_their_baseline_in_bf16(device):
+    def function(m, x):
+        return m.layers(x) + m.down(F.dropout(F.relu(m.a(x)).square() * m.b(x)))
+
+    layers = chain(8, 2048, 8, activation=lambda: nn.Sequential(nn.GELU(), nn.Dropout(0.1)))
+    model = Net(function, layers=layers, **gated_layers(1024))
+    forward = sg.export(model, {"x": torch.randn(3, 701 if device == "cuda" else 5, 8)})
+    program = forward.apply(*P.training(P.Sgd(0.1), precision="bf16"))
+    assert program.op_counts()["mlp"] == program.op_counts()["gated_mlp"] == 1
+    sg.testing.assert_matches_baseline(program, device=device)
+
+
+@pytest.mark.quick(3)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: m.down(quick_gelu(m.a(x), 1.7)),
+        lambda m, x: m.down((h := m.a(x).relu()).square()) + h[..., :8],
+        lambda m, x: m.down(h := F.dropout(m.a(x).relu())) + h[..., :8],
+        lambda m, x: m.down(F.dropout1d(m.a(x).relu())),
+        lambda m, x: m.down(F.layer_norm(m.a(x).relu().square(), [16])),
+    ],
+    ids=["steepness", "inner value", "dropped value", "whole rows", "norm"],
+)
+def test_what_only_resembles_those_stays(function):
+    counts = fused(function, **gated_layers()).op_counts()
+    assert not counts["mlp"] and not counts["named_activation"]
+
+
 def test_a_router_that_reads_the_same_input_leaves_the_gate_its_op():
     counts = fused(lambda m, x: swiglu(m, x) + m.both(x)[..., :8], **gated_layers()).op_counts()
     assert (counts["gated_mlp"], counts["linear"]) == (1, 1)

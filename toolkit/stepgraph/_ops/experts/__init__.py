@@ -7,7 +7,7 @@ experts that each token goes to. A number that is no expert's marks a choice tha
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,10 +20,6 @@ from stepgraph._ops.linear import ACTIVATIONS
 
 from .groups import by_blocks, by_groups, is_kept, sort_choices
 
-EXPERT_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    **ACTIVATIONS,
-    "squared_relu": lambda x: F.relu(x).square(),
-}
 # Which columns of the first layer are activated, and then multiplied by the others.
 GATES = ("first", "second", "even", "odd")
 # For the first layer and then for the second, a and b: the weights count as weights + a @ b.
@@ -114,7 +110,7 @@ def _check_mlp(
     mask: Tensor | None,
 ) -> None:
     _check_choices(x, choices)
-    if activation not in EXPERT_ACTIVATIONS or gate not in (None, *GATES) or not sharpness > 0:
+    if activation not in ACTIVATIONS or gate not in (None, *GATES) or not sharpness > 0:
         raise ValueError(f"it has no activation {activation!r} with the gate {gate!r}")
     if x.dim() != 2 or scores.shape != choices.shape or len(adapters) != 4:
         raise ValueError("it needs a matrix of tokens, and a score for each choice")
@@ -164,7 +160,7 @@ def expert_mlp(
         return y
 
     def f(g: Tensor) -> Tensor:
-        function = EXPERT_ACTIVATIONS[activation]
+        function = ACTIVATIONS[activation]
         return function(g) if sharpness == 1 else function(sharpness * g) / sharpness
 
     wide = at_least_fp32(x.dtype)

@@ -16,7 +16,6 @@ from stepgraph._ops.kernels import (
     unsupported_width,
     without_hopper,
 )
-from stepgraph._ops.linear import ACTIVATIONS
 
 from . import GATES, Adapters, Middle
 from .groups import is_transposed
@@ -35,7 +34,7 @@ def unsupported(up: Tensor, down: Tensor, adapters: Adapters) -> str:
 
 
 def has_epilogues(middle: Middle, mask: Tensor | None, hidden: int) -> bool:
-    is_plain = middle.activation in ACTIVATIONS and middle == Middle(*middle[:2])
+    is_plain = middle == Middle(*middle[:2])
     return is_plain and mask is None and middle.gate in GATES[:2] and hidden % 64 == 0
 
 

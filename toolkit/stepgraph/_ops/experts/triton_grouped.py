@@ -208,11 +208,7 @@ def _store_halves(rows, across, live, g, u, HALF: tl.constexpr, GATE: tl.constex
 
 @triton.jit
 def _function(g, KIND: tl.constexpr, SHARPNESS: tl.constexpr):
-    if KIND == "squared_relu":
-        value, _ = activate(g * SHARPNESS, "relu")
-        value, slope = value * value, 2 * value
-    else:
-        value, slope = activate(g * SHARPNESS, KIND)
+    value, slope = activate(g * SHARPNESS, KIND)
     return value * (1 / SHARPNESS), slope
 
 

@@ -15,14 +15,22 @@ from stepgraph._ir.types import at_least_fp32
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
     "relu": F.relu,
     "silu": F.silu,
+    "squared_relu": lambda x: F.relu(x).square(),
 }
 MOST_PARTS = 4  # kMostParts in csrc/linear/linear.h
 
 
 def linear_flops(x: Tensor, weight: Tensor) -> int:
     return 2 * math.prod(x.shape[:-1]) * math.prod(weight.shape)
+
+
+@op(sharding="x: ... -> ...")
+def named_activation(x: Tensor, activation: str) -> Tensor:
+    """One of the `ACTIVATIONS` for which ATen has no op."""
+    return ACTIVATIONS[activation](x.to(at_least_fp32(x.dtype))).to(x.dtype)
 
 
 @op(sharding="x: ... d, bias: d -> ... d")

@@ -11,11 +11,17 @@ from torch import Tensor
 from stepgraph._ir.dispatch import KERNEL
 from stepgraph._ops.samples import Sample, column_major, randn, samples
 
-from . import ACTIVATIONS, adapted_linear, bias_activation, split_linear
+from . import ACTIVATIONS, adapted_linear, bias_activation, named_activation, split_linear
 
 
 def _stock_activation(x: Tensor, bias: Tensor, activation: str) -> Tensor:
     return ACTIVATIONS[activation](x + bias)
+
+
+@samples(named_activation)
+def _of_several_ops(dtype: torch.dtype) -> Iterator[Sample]:
+    for activation in "quick_gelu", "squared_relu":
+        yield Sample(randn(dtype, 3, 5), activation)
 
 
 @samples(bias_activation, reference=_stock_activation, served_by=KERNEL)

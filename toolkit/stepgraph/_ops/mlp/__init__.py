@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from stepgraph._ir.op import op
+from stepgraph._ir.types import at_least_fp32
+from stepgraph._ops.dropout import unpack_mask
 from stepgraph._ops.linear import (
     ACTIVATIONS,
     adapted_linear,
@@ -22,7 +25,13 @@ NO_ADAPTERS = (None,) * 4
 
 
 def _check(
-    x: Tensor, up: Tensor, down: Tensor, adapters: Adapters, gate: int | None = None
+    x: Tensor,
+    up: Tensor,
+    down: Tensor,
+    adapters: Adapters,
+    mask: Tensor | None,
+    keep_scale: Tensor | None,
+    gate: int | None = None,
 ) -> None:
     if gate not in (None, 0, 1):
         raise ValueError(f"its gate is half 0 or 1, not {gate}")
@@ -30,6 +39,11 @@ def _check(
     fits = up.dim() == down.dim() == 2 and (parts * down.shape[1], *x.shape[-1:]) == up.shape
     if not fits or len(adapters) != 4:
         raise ValueError("its operands do not fit together")
+    bits = torch.uint8, *x.shape[:-1], down.shape[1]
+    if mask is not None and (mask.dtype, *mask.shape[:-1], 8 * mask.shape[-1]) != bits:
+        raise ValueError("its mask needs a bit for each hidden activation")
+    if (mask is None) != (keep_scale is None) or (keep_scale is not None and keep_scale.dim()):
+        raise ValueError("a mask and one number as its scale go together")
     check_adapter(up, *adapters[:2])
     check_adapter(down, *adapters[2:])
 
@@ -45,7 +59,14 @@ def _layer(x: Tensor, weight: Tensor, bias: Tensor | None, adapter: Adapters) ->
     return y
 
 
-@op(precision="half", sharding="x: ... _ -> ... _", flops=_flops, check=_check)
+def dropped(hidden: Tensor, mask: Tensor | None, keep_scale: Tensor | None) -> Tensor:
+    if mask is None or keep_scale is None:
+        return hidden
+    wide = hidden.to(at_least_fp32(hidden.dtype))
+    return (wide * unpack_mask(mask) * keep_scale).to(hidden.dtype)
+
+
+@op(precision="half", sharding="x: ... _, mask: ... _ -> ... _", flops=_flops, check=_check)
 def mlp(
     x: Tensor,
     up: Tensor,
@@ -55,16 +76,21 @@ def mlp(
     activation: str,
     *,
     adapters: Adapters = NO_ADAPTERS,
+    mask: Tensor | None = None,
+    keep_scale: Tensor | None = None,
 ) -> Tensor:
-    """linear(activation(linear(x, up, up_bias)), down, down_bias)"""
+    """linear(activation(linear(x, up, up_bias)), down, down_bias)
+
+    `mask` and `keep_scale` come from `dropout_mask`, for a dropout of the activations.
+    """
     z = _layer(x, up, None, adapters[:2])
     hidden = (
         ACTIVATIONS[activation](z) if up_bias is None else bias_activation(z, up_bias, activation)
     )
-    return _layer(hidden, down, down_bias, adapters[2:])
+    return _layer(dropped(hidden, mask, keep_scale), down, down_bias, adapters[2:])
 
 
-@op(precision="half", sharding="x: ... _ -> ... _", flops=_flops, check=_check)
+@op(precision="half", sharding="x: ... _, mask: ... _ -> ... _", flops=_flops, check=_check)
 def gated_mlp(
     x: Tensor,
     up: Tensor,
@@ -75,9 +101,11 @@ def gated_mlp(
     gate: int,
     *,
     adapters: Adapters = NO_ADAPTERS,
+    mask: Tensor | None = None,
+    keep_scale: Tensor | None = None,
 ) -> Tensor:
     """`mlp` whose first layer gives two halves, as in SwiGLU: the activation of half number `gate`
     is multiplied by the other."""
     halves = _layer(x, up, up_bias, adapters[:2]).split([down.shape[1]] * 2, -1)
     hidden = ACTIVATIONS[activation](halves[gate]) * halves[1 - gate]
-    return _layer(hidden, down, down_bias, adapters[2:])
+    return _layer(dropped(hidden, mask, keep_scale), down, down_bias, adapters[2:])

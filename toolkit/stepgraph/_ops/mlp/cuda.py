@@ -13,7 +13,7 @@ from stepgraph._ops.kernels import TRITON_KERNEL, dense, room, unsupported_width
 from stepgraph._ops.linear import ACTIVATIONS, adapted_linear, bias_activation
 from stepgraph._ops.linear.layers import Layer
 
-from . import Adapters, gated_mlp, mlp
+from . import Adapters, dropped, gated_mlp, mlp
 from .two_layers import Middle, two_layers
 
 
@@ -33,6 +33,8 @@ def _around_kernel(
     down_bias: Tensor | None,
     activation: str,
     adapters: Adapters,
+    mask: Tensor | None,
+    keep_scale: Tensor | None,
 ) -> Tensor:
     def layer(x: Tensor, weight: Tensor, bias: Tensor | None, a: Any, b: Any) -> Tensor:
         if b is None:
@@ -41,12 +43,15 @@ def _around_kernel(
 
     z = layer(x, up, None, *adapters[:2])
     if up_bias is None:
-        return layer(ACTIVATIONS[activation](z), down, down_bias, *adapters[2:])
-    hidden = bias_activation.run(context, z, up_bias, activation)
-    return layer(hidden, down, down_bias, *adapters[2:])
+        hidden = ACTIVATIONS[activation](z)
+    else:
+        hidden = bias_activation.run(context, z, up_bias, activation)
+    return layer(dropped(hidden, mask, keep_scale), down, down_bias, *adapters[2:])
 
 
-@gated_mlp.implementation(TRITON_KERNEL)
+@gated_mlp.implementation(
+    TRITON_KERNEL, unsupported=lambda mask: "" if mask is None else "it has a dropout"
+)
 def _around_gate(
     x: Tensor,
     up: Tensor,

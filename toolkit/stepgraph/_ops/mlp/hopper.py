@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,11 +26,16 @@ _PANEL = 64  # kSide in csrc/sm90/tiles.cuh
 
 
 def _unsupported(
-    x: Tensor, up: Tensor, down: Tensor, adapters: Adapters, gate: int | None = None
+    x: Tensor,
+    up: Tensor,
+    down: Tensor,
+    adapters: Adapters,
+    mask: Tensor | None,
+    gate: int | None = None,
 ) -> str:
     if reason := unsupported_on_hopper(x, up, *adapters) or unsupported_on_hopper(x, down):
         return reason
-    if gate is not None and down.shape[1] % _PANEL:
+    if (gate is not None or mask is not None) and down.shape[1] % _PANEL:
         return f"the hidden width {down.shape[1]} is not a multiple of {_PANEL}"
     return ""
 
@@ -50,21 +56,28 @@ def _by_kernel(
     down_bias: Tensor | None,
     activation: str,
     adapters: Adapters,
+    mask: Tensor | None,
+    keep_scale: Tensor | None,
     gate: int | None = None,
 ) -> Tensor:
-    return two_layers(_Epilogues(activation, gate), x, up, up_bias, down, down_bias, adapters)
+    middle = _Epilogues(activation, gate, mask, None if keep_scale is None else keep_scale.float())
+    return two_layers(middle, x, up, up_bias, down, down_bias, adapters)
 
 
+@dataclass(frozen=True)
 class _Epilogues(Middle):
+    mask: Tensor | None
+    keep_scale: Tensor | None
     on_hopper = True
 
     def forward(self, x: Tensor, low: Any, up: Layer, keeps: bool) -> tuple[Tensor, Tensor]:
-        return _forward(x, up.weight, low, up.b, up.bias, self.activation, self.gate, keeps)
+        options = self.mask, self.keep_scale, self.activation, self.gate, keeps
+        return _forward(x, up.weight, low, up.b, up.bias, *options)
 
     def backward(
         self, cotangent: Tensor, low: Any, back: Layer, kept: Tensor, hidden: bool, sums: bool
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        options = self.activation, self.gate, hidden, sums
+        options = self.keep_scale, self.activation, self.gate, hidden, sums
         inner, again, partials = _backward(cotangent, back.weight, low, back.b, kept, *options)
         return inner, again, column_sums(partials, inner.shape[1], inner.dtype) if sums else None
 
@@ -76,18 +89,22 @@ def _forward(
     low: Tensor | None,
     b: Tensor | None,
     bias: Tensor | None,
+    mask: Tensor | None,
+    keep_scale: Tensor | None,
     activation: str,
     gate: int | None,
     keeps: bool,
 ) -> tuple[Tensor, Tensor]:
     """The hidden activations, and their slopes or, with a gate, the layer's own result."""
     results, native = _forward_results(x, weight, gate, keeps), extension()
-    (linear, _held), bias = native_linear(x, weight, low, b), None if bias is None else dense(bias)
+    linear, _held = native_linear(x, weight, low, b)
+    bias, mask = (None if given is None else dense(given) for given in (bias, mask))
+    dropout = native.Dropout(address(mask), address(keep_scale))
     kind, rest = getattr(native.Activation, activation), map(address, (bias, *results))
     if gate is None:
-        native.linear_activation(linear, kind, *rest, stream(x.device))
+        native.linear_activation(linear, kind, dropout, *rest, stream(x.device))
     else:
-        native.linear_gate(linear, kind, gate, *rest, stream(x.device))
+        native.linear_gate(linear, kind, gate, dropout, *rest, stream(x.device))
     return results
 
 
@@ -107,6 +124,7 @@ def _backward(
     low: Tensor | None,
     b: Tensor | None,
     kept: Tensor,
+    keep_scale: Tensor | None,
     activation: str,
     gate: int | None,
     with_hidden: bool,
@@ -118,7 +136,7 @@ def _backward(
     if gate is None:
         native.linear_times_slopes(linear, *map(address, (kept, *results[::2])), stream(x.device))
     else:
-        tensors = map(address, (kept, *results))
+        tensors = map(address, (keep_scale, kept, *results))
         native.linear_gate_backward(linear, kind, gate, *tensors, stream(x.device))
     return results
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stepgraph._ir.types import HALF_DTYPES
+from stepgraph._ops.dropout import unpack_mask
 from stepgraph._ops.kernels import HOPPER_KERNEL
 from stepgraph._ops.linear import ACTIVATIONS
 from stepgraph._ops.linear.samples import adapter
@@ -27,13 +28,14 @@ def _stock(
     down_bias: Tensor | None,
     activation: str,
     adapters: Sequence[Any],
+    mask: Tensor | None,
     gate: int | None = None,
 ) -> Tensor:
     up = up if adapters[0] is None else up + adapters[1] @ adapters[0]
     down = down if adapters[2] is None else down + adapters[3] @ adapters[2]
     z, function = F.linear(x, up, up_bias), ACTIVATIONS[activation]
     hidden = function(z) if gate is None else function(z.chunk(2, -1)[gate]) * z.chunk(2, -1)[~gate]
-    return F.linear(hidden, down, down_bias)
+    return F.linear(hidden if mask is None else hidden * unpack_mask(mask) * 2, down, down_bias)
 
 
 def _operands(
@@ -69,10 +71,18 @@ def _with_adapters(operands: list[Tensor], *options: Any) -> Iterator[Sample]:
     yield Sample(*operands, *options, adapters=[*first, *second])
 
 
+def _with_dropout(operands: list[Tensor], *options: Any) -> Sample:
+    x, _, _, down, _ = operands
+    mask = torch.randint(256, (*x.shape[:-1], down.shape[1] // 8), dtype=torch.uint8)
+    keep_scale = torch.tensor(2.0)
+    return Sample(*operands, *options, mask=mask, keep_scale=keep_scale).frozen(keep_scale)
+
+
 @samples(mlp, reference=_stock)
 def _small(dtype: torch.dtype) -> Iterator[Sample]:
     yield from _with_frozen_or_absent(_operands(dtype, [200], (72, 40), 136), "gelu")
     yield from _with_adapters(_operands(dtype, [200], (72, 40), 136), "gelu")
+    yield _with_dropout(_operands(dtype, [3, 5], (8, 16), 24), "relu")
 
 
 @samples(gated_mlp, reference=_stock)
@@ -80,6 +90,7 @@ def _small_gated(dtype: torch.dtype) -> Iterator[Sample]:
     for index, activation in enumerate(ACTIVATIONS):
         yield Sample(*_operands(dtype, [3, 7], (8, 16), 1100, parts=2), activation, index % 2)
     yield from _with_adapters(_operands(dtype, [3, 43], (72, 40), 192, parts=2), "silu", 0)
+    yield _with_dropout(_operands(dtype, [3, 5], (8, 16), 24, parts=2), "gelu", 1)
 
 
 @samples(mlp, reference=_stock, dtypes=HALF_DTYPES, served_by=HOPPER_KERNEL)
@@ -89,6 +100,7 @@ def _ragged_tiles_and_several_for_each_block(dtype: torch.dtype, large: bool) ->
         yield from _with_frozen_or_absent(_operands(dtype, [200], (72, 40), 136), "gelu")
     for rows in [0], [], [129]:
         yield Sample(*_operands(dtype, rows, (8, 16), 24), "gelu")
+    yield _with_dropout(_operands(dtype, [3, 1111 if large else 5], (72, 40), 17 * 64), "gelu")
 
 
 @samples(gated_mlp, reference=_stock, dtypes=HALF_DTYPES, served_by=HOPPER_KERNEL)
@@ -97,6 +109,8 @@ def _halves_that_end_inside_a_tile(dtype: torch.dtype, large: bool) -> Iterator[
         yield from _in_both_layouts(_operands(dtype, [3, 1111], (456, 264), 17 * 64, parts=2), gate)
     for rows in [0], [], [129]:
         yield from _with_frozen_or_absent(_operands(dtype, rows, (8, 16), 128, parts=2), "silu", 0)
+    operands = _operands(dtype, [3, 1111 if large else 5], (72, 40), 17 * 64, parts=2)
+    yield _with_dropout(operands, "gelu_tanh", 0)
 
 
 @samples(gated_activation)
