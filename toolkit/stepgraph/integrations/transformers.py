@@ -7,12 +7,14 @@ The loop's own `optimizer.step()` then finds no gradients, and does nothing.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from accelerate.data_loader import DataLoaderShard
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
-from transformers import Trainer, TrainerCallback
+from transformers import PreTrainedModel, Trainer, TrainerCallback
 
 from stepgraph._compat.patches import Patches
 from stepgraph._ir.errors import StepgraphError, a_kind
@@ -34,7 +36,12 @@ _REFUSED = {
     "auto_find_batch_size": "choose per_device_train_batch_size yourself",
     "debug": "turn it off: its hooks would read every module's values into Python",
 }
-_BATCH_METHODS = ("get_batch_samples", "_prepare_inputs", "_prepare_input")
+_BATCH_METHODS = (
+    "get_batch_samples",
+    "_get_num_items_in_batch",
+    "_prepare_inputs",
+    "_prepare_input",
+)
 _ITEMS, _WINDOW = "items_in_window", "runs_in_window"
 _PRECISIONS = {"no": "fp32", "bf16": "bf16", "fp16": "fp16"}
 
@@ -85,9 +92,7 @@ class _Attachment(TrainerCallback):
 
             self._trl = Trl(trainer)
         # On the GPU, counting a batch's tokens would make each step wait for the one before it.
-        self._on_host = trainer.accelerator.num_processes == 1 and not any(
-            _own_method(trainer, name) for name in _BATCH_METHODS
-        )
+        self._on_host = not any(_own_method(trainer, name) for name in _BATCH_METHODS)
 
     def make_step(self) -> None:
         trainer, trl = self._trainer, self._trl
@@ -134,8 +139,10 @@ class _Attachment(TrainerCallback):
         # A blocking copy of the next batch would wait for the step before it.
         accelerator.dataloader_config.non_blocking |= trainer.args.dataloader_pin_memory
         if self._on_host:
-            take = trainer.get_batch_samples
-            trainer.get_batch_samples = lambda batches, count, _: take(batches, count, "cpu")
+            count = trainer._get_num_items_in_batch
+            trainer._get_num_items_in_batch = lambda batches, device: count(
+                [_with_labels_on(device, batch) for batch in batches], device
+            )
         if self._trl:
             self._trl.install()
 
@@ -143,6 +150,8 @@ class _Attachment(TrainerCallback):
         self.make_step()
         if self._on_host and isinstance(train_dataloader, DataLoaderShard):
             train_dataloader.device = None
+        if not _own_method(self._trainer, "floating_point_ops"):
+            self._trainer.floating_point_ops = _flop_counter(self._trainer)
         if self._trainer.neftune_noise_alpha is not None:
             handle = self._trainer.neftune_hook_handle
             handle.hooks_dict_ref()[handle.id] = _neftune
@@ -154,7 +163,8 @@ class _Attachment(TrainerCallback):
         self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
     ) -> Tensor:
         trainer, step = self._trainer, self._trainer.stepgraph
-        model.train()
+        if not _is_training(model):
+            model.train()
         counts = {_ITEMS: num_items_in_batch, _WINDOW: trainer.current_gradient_accumulation_steps}
         inputs = inputs if self._on_host and inputs else trainer._prepare_inputs(inputs)
         loss = step({**inputs, **counts})["loss"]
@@ -178,6 +188,26 @@ class _Filtered(Tensor):
         if func in (torch.isnan, torch.isinf):
             return False
         return torch.nn.Parameter.__torch_function__(func, types, args, kwargs or {})  # a plain one
+
+
+def _is_training(module: nn.Module) -> bool:
+    """Whether `train()` would change nothing. That call takes milliseconds in a deep model."""
+    is_plain = type(module).train in (nn.Module.train, PreTrainedModel.train)
+    children = (child for child in module._modules.values() if child is not None)
+    return module.training and is_plain and all(map(_is_training, children))
+
+
+def _flop_counter(trainer: Any) -> Callable[[Any], int]:
+    """The trainer's own counts the parameters again in every step."""
+    name = getattr(trainer.model, "main_input_name", "input_ids")
+    each: int = type(trainer).floating_point_ops(trainer, {name: torch.empty(1)})
+    return lambda inputs: each * inputs[name].numel() if each and name in inputs else 0
+
+
+def _with_labels_on(device: torch.device, batch: Any) -> dict[str, Any]:
+    """The trainer would move their count to the device, with a copy that waits."""
+    labels = {name: batch[name] for name in ("labels", "shift_labels") if name in batch}
+    return {**batch, **send_to_device(labels, device, non_blocking=True)}
 
 
 def _neftune(embedding: Any, _: Any, output: Tensor) -> Tensor:
