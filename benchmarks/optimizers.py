@@ -73,7 +73,8 @@ def _replay_of(exe: sg.Executor, gradients: list[Tensor]) -> Step:
     for _ in range(2):
         exe.run({f"{index}@GRAD": gradient for index, gradient in enumerate(gradients)})
     (replayable,) = exe._backend.graphs._captured.values()  # type: ignore[attr-defined]
-    return replayable.graph.replay
+    (recorded,) = replayable.recorded.values()
+    return recorded.graph.replay
 
 
 def _torchao(parameters: Any) -> torch.optim.Optimizer:

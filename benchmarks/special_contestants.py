@@ -46,7 +46,8 @@ def update(workload: Workload) -> Contest:
         executor.run(gradients), executor.run(gradients)
         # The graph itself: `run` would also copy the fed gradients in, which a backward does not.
         (replayable,) = executor._backend.graphs._captured.values()  # type: ignore[attr-defined]
-        steps[name] = replayable.graph.replay
+        (recorded,) = replayable.recorded.values()
+        steps[name] = recorded.graph.replay
     stock = peers.fused_adamw(parameters)
     for parameter in parameters:
         parameter.grad = torch.randn_like(parameter)

@@ -117,6 +117,8 @@ class Demands:
         self.of: dict[Node, Demand] = {}
         # Those among them that can work on packed tokens, with how they read their inputs.
         self.tokenwise: dict[Node, dict[Node, Reading]] = {}
+        # The attentions among them, with the tokens of their keys, and why those are needed.
+        self.keys: dict[Node, tuple[TokenSet, Seen]] = {}
         # Losses, whose results are right as a whole all the same: other tokens' terms are zero.
         self.losses: set[Node] = set()
         # Ops that were asked for some tokens, and need all of their inputs for that.
@@ -243,6 +245,7 @@ class Demands:
         seen = Seen(demand.tokens, (shape[0], shape[2], keys), order[0] == 0, **self._mask(given))
         self._ask(query, demand.tokens, varying(query, order))
         tokens = TokenSet([seen])
+        self.keys[node] = tokens, seen
         for x in (key, value):
             self._ask(x, tokens, varying(x, order))
         others = [x for name, x in arguments(node).items() if name not in _HEADS]

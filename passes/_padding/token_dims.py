@@ -53,6 +53,8 @@ def readings(node: Node, dims: TokenDims, partitioner: Partitioner) -> dict[Node
     if labels := labels_of(node):  # the classes are the second dimension of its first operand
         rows = tuple(dim + (dim > 0) for dim in dims)
         return {operand(node): Reading(rows), labels[0]: Reading(dims)}
+    if name == "embedding" and len(shape_of(node)) - 1 not in dims:
+        return None if given["scale_grad_by_freq"] else {given["indices"]: Reading(dims)}
     if name in RESHAPES and "dtype" not in given:
         found = _before_reshape(node, dims, partitioner)
         return {operand(node): Reading(found)} if found else None

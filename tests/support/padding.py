@@ -1,6 +1,8 @@
 """Padded batches, and a check of a program that skips their padding against its model."""
 
 import copy
+import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -8,9 +10,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import stepgraph as sg
+from stepgraph import passes as P
+from stepgraph._ops.attention import plain
 
 ROWS, LENGTH, WORDS, WIDTH = 4, 24, 40, 16
 KINDS = ("right", "left", "holes", "label on padding", "empty row", "prompts", "none")
+ANY_SHAPE = {name: ["batch", "seq"] for name in ("input_ids", "attention_mask", "labels")}
 
 
 def cases(all_of_them, *quick):
@@ -64,6 +69,23 @@ class Model(nn.Module):
 
 def own_labels(model, labels, **batch):
     return F.cross_entropy(model.head(model(**batch)).flatten(0, 1), labels.flatten())
+
+
+def skipping_for_any_shape(model, fn):
+    """In fp32, with the fused attention that half precision would get."""
+    forward = sg.export(model, padded(), fn=fn, dynamic=ANY_SHAPE, check=False)
+    with mock.patch("stepgraph._ops.attention.call.HALF_DTYPES", [torch.float32]):
+        fused = forward.apply(P.Simplify(), P.FuseCrossEntropy(), P.FuseAttention())
+    return fused.apply(P.SkipPadding(), P.Backward())
+
+
+def attending_as_kernels_do():
+    """By the mask of the packed tokens alone, and not in their rows."""
+
+    def in_one_row(call, attend):
+        return attend(dataclasses.replace(call, rows=None))
+
+    return mock.patch.object(plain, "by_rows", in_one_row)
 
 
 def sizes_of(exe):

@@ -1,10 +1,26 @@
 """Real architectures, as transformers builds them, through the whole of `P.training`."""
 
+import functools
+import itertools
+
 import pytest
+import torch
 
 import stepgraph as sg
 from stepgraph import passes as P
-from tests.support.padding import KINDS, LENGTH, ROWS, WORDS, assert_as_eager, cases, eager, padded
+from stepgraph._ops.kernels import imagining_a_gpu
+from stepgraph._runtime import lowered
+from tests.support.padding import (
+    ANY_SHAPE,
+    KINDS,
+    LENGTH,
+    ROWS,
+    WORDS,
+    assert_as_eager,
+    cases,
+    eager,
+    padded,
+)
 
 transformers = pytest.importorskip("transformers")
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -44,16 +60,16 @@ def built(name):
     return model
 
 
-def batches(name, kinds=KINDS):
-    found = [padded(kind) for kind in kinds]
+def batches(name, kinds=KINDS, lengths=(LENGTH,)):
+    found = [padded(kind, length=n) for kind, n in zip(kinds, itertools.cycle(lengths))]
     for batch in found if name.startswith("pooled") else ():
         batch["labels"] = batch["input_ids"][:, 0] % 2
         batch["input_ids"] = batch["input_ids"] * batch["attention_mask"]
     return found
 
 
-def trained(model, name, precision):
-    forward = sg.export(model, batches(name)[0], fn=own_loss, check=False)
+def trained(model, name, precision, **options):
+    forward = sg.export(model, batches(name)[0], fn=own_loss, check=False, **options)
     program = forward.apply(*P.training(P.Sgd(0.0), precision=precision))
     (note,) = (line for line in program.history if line.startswith("SkipPadding"))
     assert "products compute" in note and "all tokens" not in note, note
@@ -95,3 +111,34 @@ def test_changing_lengths_share_their_code_and_replay_graphs():
             )
     (codes,) = exe._backend.lowered.values()
     assert len(codes) == 1 and len(exe._backend.graphs._captured) > 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", cases(["lora", "gpt2", "gemma3", "pooled bert"], "lora"))
+def test_batches_of_any_shape_replay_a_few_graphs(name):
+    model, given = built(name).eval(), batches(name, KINDS * 3, range(17, 38))
+    dynamic = {key: ["batch", "seq"][: x.dim()] for key, x in given[0].items()}
+    exe = sg.Executor(trained(model, name, "bf16", dynamic=dynamic))
+    for batch in given:
+        wanted = eager(model, own_loss, batch)
+        found = exe.run(batch, list(wanted))
+        ours, theirs = (torch.cat([x[n].cpu().flatten() for n in wanted]) for x in (found, wanted))
+        assert (ours - theirs).norm() < 0.02 * theirs.norm()
+        assert (ours - theirs)[1:].norm() < 0.04 * theirs[1:].norm()  # the gradients alone
+    ((code,),) = exe._backend.lowered.values()
+    assert code.uncaptured_dims == {"batch", "seq"}
+    assert 1 <= len(exe._backend.graphs._captured) <= 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["lora", "gpt2", "gemma3", "bert"])
+def test_no_layer_depends_on_the_shape_of_the_batch(name, monkeypatch):
+    """Not even by its dropout."""
+    program = trained(built(name).train(), name, "bf16", dynamic=ANY_SHAPE)
+    symbolic = functools.partial(lowered.expand, symbols=["batch", "seq", "tokens"])
+    monkeypatch.setattr(lowered, "expand", symbolic)
+    with imagining_a_gpu():
+        graph = sg.lower(program, device="cpu")._graph
+    assert graph.uncaptured_dims == {"batch", "seq"}
+    outside = (str(node.target) for node in graph.nodes if node.meta.get("uncaptured"))
+    assert not [name for name in outside if name.startswith(("stepgraph.", "aten.mm"))]

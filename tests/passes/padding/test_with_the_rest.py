@@ -91,7 +91,7 @@ def test_an_onnx_file_computes_every_token(tmp_path):
 
 def test_too_few_slots_are_an_error_and_no_update():
     exe = sg.Executor(training(), device="cpu")
-    exe._sizer.sizes = lambda *_: {"tokens": 8}
+    exe._sizer.sizes = lambda *_, **__: {"tokens": 8}
     with pytest.raises(sg.StepgraphError, match="after SkipPadding's tokens were counted"):
         exe.run(padded())
     torch.testing.assert_close(exe.state_dict(), model().state_dict())

@@ -152,6 +152,12 @@ class Body:
         """For each size that is counted in the feeds' values, the one that suits all values."""
         return {name: tensor_type(node).shape[0] for name, node in self.table(Table.SIZES).items()}
 
+    def padded_dims(self) -> set[str]:
+        """The sizes of the batches whose padding is counted, if their length is dynamic."""
+        rows = {str(feed.shape[0]) for feed in self.feeds.values() if feed.shape}
+        names = (limit.names for limit in self.size_limits().values() if isinstance(limit, Size))
+        return {name for each in names if each - rows for name in each}
+
     def placeholders(self) -> dict[str, Node]:
         return {info(node).name: node for node in self.graph.find_nodes(op="placeholder")}
 

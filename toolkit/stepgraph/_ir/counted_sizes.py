@@ -1,7 +1,8 @@
 """Dynamic sizes that come from the values of the feeds rather than from their shapes.
 
 Each is an entry of Table.SIZES: a vector of flags that the feeds and fixed state decide. The
-program is right with any size from the count of true flags up to the vector's length: its limit.
+program is right with any size from the count of true flags on. The vector's length, which suits
+all feeds, is the size's limit.
 """
 
 from __future__ import annotations
@@ -20,12 +21,17 @@ from .ordering import inputs_first
 from .sizes import Dims
 from .state.variables import round_up
 
-_BUCKETS, _FINEST = 32, 8
+_BUCKETS, _FINEST, _FINEST_FOR_ANY_LENGTH = 32, 8, 64
 
 
-def bucketed(count: int, limit: int) -> int:
-    """One of a few sizes, since each needs a CUDA graph. Saving an eighth or less does not pay."""
+def bucketed(count: int, limit: int, *, any_length: bool = False) -> int:
+    """One of a few sizes, since each needs a CUDA graph. Saving an eighth or less does not pay.
+
+    With `any_length` the limit itself takes many values, and so is rounded up too.
+    """
     step = max(_FINEST, 1 << (-(-limit // _BUCKETS) - 1).bit_length())
+    if any_length:
+        return round_up(max(count, 1), max(step, _FINEST_FOR_ANY_LENGTH))
     return limit if 8 * count >= 7 * limit else min(round_up(max(count, 1), step), limit)
 
 

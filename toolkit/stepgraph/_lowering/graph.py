@@ -45,6 +45,8 @@ class LoweredGraph:
         self.history: list[str] = []
         self.budget: Budget | None = None
         self.feeds: Collection[str] = ()
+        self.counted: Collection[str] = ()  # the sizes that come from the feeds' values
+        self.uncaptured_dims = frozenset[str]()  # only the nodes marked "uncaptured" read these
         self.state_bytes: Mapping[str, int] = {}  # of all that the rank holds, read or not
 
     def copy(self) -> tuple[LoweredGraph, dict[Node, Node]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -26,14 +26,20 @@ class GraphInterpreter:
         for used, node in last_use.items():
             self._dying[node].append(used)
 
-    @property
-    def input_names(self) -> list[str]:
-        return list(self._inputs.values())
-
     def run(self, inputs: Mapping[str, Tensor], context: Context) -> list[Tensor]:
         """Returns the fetches, and assigns to the state among `inputs`."""
-        values: dict[Node, Any] = {node: inputs[name] for node, name in self._inputs.items()}
-        for node in self._nodes[:-1]:
+        values = self.bound(inputs)
+        self.run_nodes(self._nodes[:-1], values, context)
+        return self.results(values, context)
+
+    def bound(
+        self, inputs: Mapping[str, Tensor], nodes: Iterable[Node] | None = None
+    ) -> dict[Node, Any]:
+        """The values of these placeholders, by default of all."""
+        return {n: inputs[self._inputs[n]] for n in (self._inputs if nodes is None else nodes)}
+
+    def run_nodes(self, nodes: Iterable[Node], values: dict[Node, Any], context: Context) -> None:
+        for node in nodes:
             args, kwargs = resolve(node, values.__getitem__, context)
             args = list(args)
             for dead in self._dying[node]:
@@ -42,6 +48,8 @@ class GraphInterpreter:
             del args, kwargs
             if not node.users:
                 del values[node]
+
+    def results(self, values: Mapping[Node, Any], context: Context) -> list[Tensor]:
         return list(resolve(self._nodes[-1], values.__getitem__, context)[0][0])
 
     def call(self, node: Node, args: list[Any], kwargs: Any, context: Context) -> Any:

@@ -47,6 +47,7 @@ def expand(
     fakes = Fakes(context.device, context.dims, symbols)
     graph = LoweredGraph(dataclasses.replace(context, kernels={}), fakes, list(schedule.fetches))
     graph.budget, graph.feeds = body.budget, body.feeds.keys()
+    graph.counted = body.size_limits().keys()
     graph.state_bytes = sizes_of(state, body.buffers)
     names = dict.fromkeys(schedule.input_names)
     holders = {name: flat for name, flat in body.buffers.items() if names.keys() & flat.members}

@@ -377,9 +377,9 @@ class Executor:
         self._refresh()
         captures = self._backend.captures(schedule)
         with failures.computing_on_feeds():
-            counted = self._sizer.sizes(schedule, feeds, dims)
+            counted = self._sizer.sizes(schedule, feeds, dims, for_graphs=captures)
         peers, dims = self._collective_check.before_run(
-            schedule, feeds, dims, counted, fetch, captures=captures
+            schedule, feeds, dims, counted, fetch, self._backend.kind_of_graph if captures else None
         )
         feeds = {n: on_device(t, body.feeds[n].dtype, self._device) for n, t in feeds.items()}
         with self._drawing(), failures.computing_on_feeds():

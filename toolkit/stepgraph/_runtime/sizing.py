@@ -35,24 +35,37 @@ class Sizer:
         # The gradient of a token's weight is its loss, even where that weight is 0.
         differentiated = any(gradient_name(name) in outputs for name in inputs)
         self._countable = not differentiated and body.assigned().isdisjoint(inputs)
+        # A budget was planned for sizes up to their limits.
+        self._has_any_length = bool(body.padded_dims()) and body.budget is None
         self._skips: dict[Schedule, bool] = {}
         self._on_host: dict[str, tuple[int, Tensor]] = {}
         padded = any(body.dims[n] < evaluate(limit, body.dims) for n, limit in self._limits.items())
         self._unpadded_runs = 0 if padded else _PATIENCE
         self._probe: tuple[Tensor, torch.cuda.Event, dict[str, int]] | None = None
 
-    def sizes(self, schedule: Schedule, feeds: Mapping[str, Tensor], dims: Dims) -> dict[str, int]:
+    def sizes(
+        self,
+        schedule: Schedule,
+        feeds: Mapping[str, Tensor],
+        dims: Dims,
+        *,
+        for_graphs: bool = False,
+    ) -> dict[str, int]:
         """`dims` holds each of them at its limit."""
         limits = {name: dims[name] for name in self._limits if name in dims}
-        if not limits or not self._may_skip(schedule):
-            return limits
+        counts = self._counted(feeds, dims) if limits and self._may_skip(schedule) else limits
+        any_length = for_graphs and self._has_any_length
+        return {n: bucketed(counts[n], x, any_length=any_length) for n, x in limits.items()}
+
+    def _counted(self, feeds: Mapping[str, Tensor], dims: Dims) -> dict[str, int]:
+        limits = {name: dims[name] for name in self._limits}
         devices = (feeds[name].device for name in self._counter.inputs if name in feeds)
         device = next((found for found in devices if found != _HOST), _HOST)
         if device != _HOST and not self._may_wait(feeds, dims, device):
             return limits
-        sizes = _bucketed(self._counts(feeds, dims, device), limits)
-        self._unpadded_runs = self._unpadded_runs + 1 if sizes == limits else 0
-        return sizes
+        counts = self._counts(feeds, dims, device).tolist()
+        self._unpadded_runs = 0 if _is_padded(counts, limits) else self._unpadded_runs + 1
+        return dict(zip(limits, counts, strict=True))
 
     def _may_skip(self, schedule: Schedule) -> bool:
         if schedule not in self._skips:
@@ -68,7 +81,7 @@ class Sizer:
             if probe:
                 counts, arrived, limits = probe
                 arrived.synchronize()
-                if _bucketed(counts, limits) != limits:
+                if _is_padded(counts.tolist(), limits):
                     return True
             counts = self._counts(feeds, dims, device).to(_HOST, non_blocking=True)
             arrived = torch.cuda.current_stream(device).record_event()
@@ -101,6 +114,5 @@ def initial_sizes(body: Body, schedule: Schedule, feed: Mapping[str, Any] | None
     return dims | Sizer(body, state).sizes(schedule, {n: x.cpu() for n, x in feeds.items()}, dims)
 
 
-def _bucketed(counts: Tensor, limits: Mapping[str, int]) -> dict[str, int]:
-    pairs = zip(limits.items(), counts.tolist(), strict=True)
-    return {name: bucketed(count, limit) for (name, limit), count in pairs}
+def _is_padded(counts: list[int], limits: Mapping[str, int]) -> bool:
+    return any(bucketed(n, limit) < limit for n, limit in zip(counts, limits.values(), strict=True))

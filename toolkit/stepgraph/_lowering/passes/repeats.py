@@ -55,6 +55,7 @@ class CutAtRepeats(LoweredPass):
     """Put a boundary between the repetitions of a block, where it parts the least fused work."""
 
     stage = Stage.SEGMENTS
+    after = ("CutAtPaddedShapes",)
 
     def rewrite(self, graph: LoweredGraph) -> str:
         calls = (node for node in graph.nodes if node.op == "call_function")

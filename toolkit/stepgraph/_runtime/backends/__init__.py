@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -30,6 +30,10 @@ class Backend(Protocol):
     def captures(self, schedule: Schedule) -> bool:
         """Whether it may run this as a CUDA graph."""
         return False
+
+    def kind_of_graph(self, schedule: Schedule, dims: Mapping[str, int]) -> Sequence[Hashable]:
+        """Runs of a schedule share their CUDA graphs if this is equal."""
+        return ()
 
     def run(
         self,

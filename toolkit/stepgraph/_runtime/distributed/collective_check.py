@@ -80,12 +80,11 @@ class CollectiveCheck:
         dims: Dims,
         counted: Mapping[str, int],
         fetch: Sequence[str],
-        *,
-        captures: bool,
+        kind_of_graph: Callable[[Schedule, Dims], object] | None,
     ) -> tuple[tuple[int, ...] | None, Dims]:
         """Collective among the ranks of the run's collectives. If one raises, they all do.
 
-        Returns a digest of each such rank's kind of run, or None unless each of them `captures` it;
+        Returns a digest of each such rank's `kind_of_graph`, or None unless each of them has one;
         and the run's sizes. Each of the `counted` ones, whose limits are in `dims`, becomes the
         largest among those ranks: they wait for the slowest anyway, and so need few CUDA graphs.
         """
@@ -105,11 +104,18 @@ class CollectiveCheck:
                 own.shapes[name] = list(feed.shape)
                 if "@" not in name:  # sg.compare feeds each rank its own part
                     own.checksums[name] = checksum(feed.to(self._body.feeds[name].dtype))
-        kind = derived_seed(schedule.blocks, list(schedule.fetches), sorted(dims.items()))
-        kinds, largest = self._compare(own, peers, kind if captures else 0, counted)
-        sizes = {name: min(size, dims[name]) for name, size in largest.items() if name in dims}
-        digests = tuple(derived_seed(each, largest) for each in kinds) if largest else kinds
-        return digests if all(kinds) else None, {**dims, **sizes}
+
+        def kind(sizes: Dims) -> int:
+            graph = kind_of_graph and kind_of_graph(schedule, sizes)
+            return derived_seed(schedule.blocks, list(schedule.fetches), graph) if graph else 0
+
+        kinds, largest = self._compare(own, peers, kind(dims), counted)
+        most = largest if all(kinds) else {n: max(dims[n], size) for n, size in counted.items()}
+        dims = {**dims, **{name: min(largest[name], most[name]) for name in counted}}
+        if self._world and all(kinds) and any(largest.values()):  # the graphs depend on those
+            sent = torch.tensor([kind(dims)], device="cpu")
+            kinds = tuple(self._world.gather_on_hosts(peers, sent).flatten().tolist())
+        return kinds if all(kinds) else None, dims
 
     def after_run(self) -> None:
         """Raise what the run has left to raise, unless other ranks depend on this one."""

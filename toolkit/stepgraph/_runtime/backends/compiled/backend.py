@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import logging
 import warnings
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Hashable, Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from stepgraph._ir.body import Body
@@ -45,7 +45,7 @@ class CompiledBackend(Backend):
         context = storage.context
         on_gpu = context.device.type == "cuda"
         self.graphs = (
-            GraphCache(storage.guard.begin_writing)
+            GraphCache(storage.guard.begin_writing, self._limits)
             if on_gpu and can_be_captured(context.mesh)
             else None
         )
@@ -54,6 +54,12 @@ class CompiledBackend(Backend):
 
     def captures(self, schedule: Schedule) -> bool:
         return bool(self.graphs) and schedule not in self._uncapturable
+
+    def kind_of_graph(self, schedule: Schedule, dims: Mapping[str, int]) -> Sequence[Hashable]:
+        for number, code in enumerate(self.lowered.get(schedule, ())):
+            if fits(code.assumptions, dims):
+                return number, *sorted(x for x in dims.items() if x[0] not in code.uncaptured_dims)
+        return len(self.lowered.get(schedule, ())), *sorted(dims.items())
 
     def run(
         self,
@@ -77,20 +83,21 @@ class CompiledBackend(Backend):
     def _run(
         self, schedule: Schedule, feeds: Mapping[str, Tensor], dims: Mapping[str, int], peers: Peers
     ) -> dict[str, Tensor]:
-        def run_lowered(given: Mapping[str, Tensor]) -> list[Tensor]:
-            context = dataclasses.replace(self._storage.context, dims=dims)
-            code, inputs = self._code_for(schedule, context), {**self._storage.tensors, **given}
-            if self.graphs and torch.cuda.is_current_stream_capturing():  # it writes nothing yet
-                return code.run(inputs, context)
+        context = dataclasses.replace(self._storage.context, dims=dims)
+        code, inputs = (
+            self._code_for(schedule, context),
+            ChainMap(dict(feeds), self._storage.tensors),
+        )
+
+        def run_lowered() -> list[Tensor]:
             with self._storage.guard.running(schedule, assigns_early=True):
                 return code.run(inputs, context)
 
         results = None
         if self.graphs and self.captures(schedule) and peers is not None:
+            key = peers, schedule, *self.kind_of_graph(schedule, dims)
             try:
-                results = self.graphs.run(
-                    (peers, schedule, *sorted(dims.items())), run_lowered, feeds
-                )
+                results = self.graphs.run(key, code, inputs, context, run_lowered)
             except NotCapturable as error:
                 if self._storage.context.mesh.world_size > 1:  # it may hold half of a collective
                     raise StepgraphError(
@@ -98,7 +105,7 @@ class CompiledBackend(Backend):
                         "replace the op that waits for the GPU, or use backend='reference'",
                     ) from error
                 self._give_up_graphs(schedule, f'its capture failed with "{error}"')
-        results = run_lowered(feeds) if results is None else results
+        results = run_lowered() if results is None else results
         return dict(zip(schedule.fetches, results, strict=True))
 
     def _give_up_graphs(self, schedule: Schedule, reason: str) -> None:
@@ -116,8 +123,9 @@ class CompiledBackend(Backend):
             self._varying |= {name for name, size in dims.items() if size != self._first_dims[name]}
         # Padding differs from batch to batch, so the first padded one gets code for all.
         limits = self._limits.items() if dims else ()
-        if self._varying or any(dims[name] < evaluate(limit, dims) for name, limit in limits):
+        if self._varying or any(dims[name] != evaluate(limit, dims) for name, limit in limits):
             self._varying |= self._limits.keys()
+            self._varying |= self._body.padded_dims() if self._generalize else set()
         symbols = sorted(name for name in self._varying & dims.keys() if dims[name] > 1)
         if cause := self._why_again(schedule, dims):
             varying = f" The new code takes {listing(symbols)} as variable." if symbols else ""

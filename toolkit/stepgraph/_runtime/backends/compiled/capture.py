@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 from torch.cuda import CUDAGraph
 from torch.fx import Graph
 
-from stepgraph._compat.cuda import release_pool, unowned
+from stepgraph._compat.cuda import release_pool
 from stepgraph._compat.overloads import is_torch_op
 from stepgraph._ir.op import op_name
 from stepgraph._ir.parallel.streams import register_own_stream
 from stepgraph._runtime.failures import shortage_behind
 
-Run = Callable[[Mapping[str, Tensor]], list[Tensor]]
+T = TypeVar("T")
 
 _SOLVERS = "_linalg_eigh _linalg_svd _linalg_eigvals linalg_eig linalg_lstsq linalg_pinv"
 _WAITING = {f"aten::{name}" for name in _SOLVERS.split()}
@@ -27,13 +25,6 @@ _abandoned: list[CUDAGraph] = []  # torch's allocator of pinned memory still poi
 
 class NotCapturable(Exception):
     """A function that has run before cannot run inside a capture. None of it was executed."""
-
-
-@dataclass(frozen=True)
-class Captured:
-    graph: CUDAGraph
-    feeds: dict[str, Tensor]
-    results: list[Tensor]  # valid only until the next replay of a graph in the same pool
 
 
 def uncapturable_reason(trace: Graph) -> str:
@@ -45,18 +36,15 @@ def uncapturable_reason(trace: Graph) -> str:
     return ""
 
 
-def capture(
-    function: Run, feeds: Mapping[str, Tensor], pool: Any, stream: torch.cuda.Stream
-) -> Captured:
+def capture(function: Callable[[], T], pool: Any, stream: torch.cuda.Stream) -> tuple[CUDAGraph, T]:
     """After a failure, `pool` can take no further graph."""
-    static = {name: torch.empty_like(feed) for name, feed in feeds.items()}
     stream.wait_stream(torch.cuda.current_stream())
     try:
         with torch.cuda.stream(stream):
             # In torch 2.14 the end of any graph frees the cuBLAS workspace of its stream. Ending
             # one now makes this graph take its own, and not one from another executor's pool.
             _capture_nothing()
-            return _record(function, static, pool)
+            return _record(function, pool)
     except Exception as error:
         if shortage_behind(error):
             raise
@@ -65,17 +53,16 @@ def capture(
         torch.cuda.current_stream().wait_stream(stream)
 
 
-def _record(function: Run, feeds: dict[str, Tensor], pool: Any) -> Captured:
+def _record(function: Callable[[], T], pool: Any) -> tuple[CUDAGraph, T]:
     graph = _begun(pool)
     try:
-        results = [result.resolve_conj().resolve_neg() for result in function(feeds)]
+        results = function()
     except BaseException:
         with suppress(RuntimeError):  # it would only say that an earlier call has failed
             _end(graph, pool)
         raise
     _end(graph, pool)
-    # Their memory goes back to the pool, for other graphs, and stays there while this one lives.
-    return Captured(graph, feeds, list(map(unowned, results)))
+    return graph, results
 
 
 def _begun(pool: Any = None) -> CUDAGraph:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,13 +19,14 @@ from stepgraph._compat import inductor
 from stepgraph._compat.tracing import graph_of
 from stepgraph._ir.context import Context
 from stepgraph._ir.nodes import Info, info, value_type
+from stepgraph._ir.op import Op
 from stepgraph._ir.records import from_records, to_records
 from stepgraph._ir.sizes import Dim, Size, evaluate
 from stepgraph._lowering.fakes import Fakes
 from stepgraph._lowering.graph import LoweredGraph
 from stepgraph._lowering.interpreter import GraphInterpreter
 from stepgraph._lowering.segments import Segment, input_type, is_free, segments_of
-from stepgraph._lowering.values import boundary, stretch, strided_type
+from stepgraph._lowering.values import boundary, is_tensor, stretch, strided_type, written_by
 
 from .capture import uncapturable_reason
 
@@ -72,6 +74,18 @@ def _with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """Consecutive calls that are one CUDA graph, or that run between two."""
+
+    nodes: list[Node]
+    is_captured: bool
+    writes: bool  # whether it assigns state
+    taken: list[Node]  # the feeds and uncaptured values that it is the first graph to read
+    given: list[Node]  # those of its values that are fetched, or that uncaptured calls read
+    dying: list[Node]  # the earlier values that nothing reads after it
+
+
 class Executable(GraphInterpreter):
     first_dims: Mapping[str, int]  # of the run for which this process compiled or loaded it
 
@@ -81,17 +95,37 @@ class Executable(GraphInterpreter):
         assumptions: list[Size],
         kernels: dict[str, str],
         uncapturable_reason: str,
+        uncaptured_dims: frozenset[str],
     ) -> None:
         super().__init__(graph)
         self._graph = graph
         self.assumptions = assumptions  # it is valid for the sizes that meet all of these
         self.kernels = kernels  # what the traced ops chose
         self.uncapturable_reason = uncapturable_reason  # why it cannot be a CUDA graph, if known
+        self.uncaptured_dims = uncaptured_dims  # its CUDA graphs serve any values of these
+        self.pieces = self._pieces()
+        self.read_outside = [n for n in self._inputs if _is_outside(n) or _is_read_outside(n)]
+
+    def _pieces(self) -> list[Piece]:
+        pieces, seen = [], set[Node]()
+        for is_outside, group in itertools.groupby(self._nodes[:-1], _is_outside):
+            own = dict.fromkeys(group)
+            read = dict.fromkeys(x for node in own for x in node.all_input_nodes if x not in own)
+            taken = [] if is_outside else [x for x in read if _is_outside(x) and x not in seen]
+            seen.update(taken)
+            given, writes = list(filter(_is_read_outside, own)), any(n.meta["writes"] for n in own)
+            dying = [x for node in own for x in self._dying[node] if x not in own]
+            pieces.append(Piece(list(own), not is_outside, writes, taken, given, dying))
+        return pieces
 
     def run(self, inputs: Mapping[str, Tensor], context: Context) -> list[Tensor]:
-        fetched = super().run(inputs, context)
-        # Inductor may compute a result in the memory of the state that is assigned the same value.
-        borrowed = {StorageWeakRef(inputs[name].untyped_storage()) for name in self.input_names}
+        return self.owned(super().run(inputs, context), inputs, self._inputs)
+
+    def owned(
+        self, fetched: list[Tensor], inputs: Mapping[str, Tensor], read: Iterable[Node]
+    ) -> list[Tensor]:
+        """Inductor may compute a result in the memory of the state that is assigned its value."""
+        borrowed = {StorageWeakRef(x.untyped_storage()) for x in self.bound(inputs, read).values()}
         return [
             x.clone() if StorageWeakRef(x.untyped_storage()) in borrowed else x for x in fetched
         ]
@@ -107,7 +141,17 @@ class Executable(GraphInterpreter):
             self.assumptions,
             self.kernels,
             self.uncapturable_reason,
+            self.uncaptured_dims,
         )
+
+
+def _is_outside(node: Node) -> bool:
+    """Whether its value is new in each run, and made by no CUDA graph. So is a feed's."""
+    return bool(node.meta.get("uncaptured"))
+
+
+def _is_read_outside(node: Node) -> bool:
+    return any(user.op == "output" or _is_outside(user) for user in node.users)
 
 
 def _loaded(records: Any, *rest: Any) -> Executable:
@@ -131,33 +175,68 @@ def compile_lowered(
         code = _compiled(alike, lowered.fakes, {**settings, **inductor.tuning(not is_minor)})
         compiled |= {segment.nodes[-1]: (segment, code) for segment in alike}
     calls, reason = _outline(lowered, compiled), uncapturable_reason(lowered.graph)
-    return Executable(calls, lowered.fakes.assumptions(), lowered.context.kernels, reason)
+    assumptions, kernels = lowered.fakes.assumptions(), lowered.context.kernels
+    return Executable(calls, assumptions, kernels, reason, lowered.uncaptured_dims)
 
 
 def _outline(lowered: LoweredGraph, compiled: Mapping[Node, tuple[Segment, Code]]) -> Graph:
-    graph, copies = Graph(), dict[Node, Node]()
+    graph, copies, views = Graph(), dict[Node, Node](), dict[Node, Node]()
     inside = {node for segment, _ in compiled.values() for node in segment.own}
+    outside = False  # whether the latest call is
+
+    def enter(node: Node) -> None:
+        """Each piece makes its own views, so that only whole tensors are copied between them."""
+        nonlocal outside
+        if outside != _is_outside(node):
+            outside = not outside
+            views.clear()
+
+    def made(call: Node, value: Node, *ops: Node) -> Node:
+        is_feed = value.op == "placeholder" and info(value).name in lowered.feeds
+        call.meta = {
+            "info": Info(name=info(value).name),
+            "uncaptured": is_feed if value.op == "placeholder" else outside,
+            "writes": any(map(_assigns, ops)),
+        }
+        if outside and is_tensor(value):
+            call.meta["type"] = value_type(value)
+        if value.op == "get_attr":
+            call.meta["constant"] = value.meta["constant"]
+        return call
 
     def copy(node: Node) -> Node:
         """Views are made only when a call here needs them."""
-        if node not in copies:
+        known = views if is_free(node) else copies
+        if node not in known:
             args, kwargs = map_arg((node.args, node.kwargs), copy)
-            copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name)
-            copies[node].meta = {"info": Info(name=info(node).name)}
-            if node.op == "get_attr":
-                copies[node].meta["constant"] = node.meta["constant"]
-        return copies[node]
+            call = graph.create_node(node.op, node.target, args, kwargs, node.name)
+            known[node] = made(call, node, node)
+        return known[node]
 
-    for node in lowered.nodes:
+    for node in lowered.nodes[:-1]:
         if node in compiled:
+            enter(node)
             segment, code = compiled[node]
             sizes: list[Any] = list(map(Size, lowered.fakes.symbols))
             call = graph.call_function(code, (*sizes, *map(copy, segment.inputs)))
+            made(call, node, *segment.own)
             for index, output in enumerate(segment.outputs):
-                copies[output] = graph.call_function(operator.getitem, (call, index))
-        elif not (node in inside or is_free(node) or node.target is boundary):
+                copies[output] = made(graph.call_function(operator.getitem, (call, index)), output)
+        elif node.op == "placeholder":
             copy(node)
+        elif not (node in inside or is_free(node) or node.target is boundary):
+            enter(node)
+            copy(node)
+    fetched = {}
+    for node in sorted(lowered.fetched, key=_is_outside):
+        enter(node) if _is_outside(node) else None
+        fetched[node] = copy(node)
+    graph.output([fetched[node] for node in lowered.fetched])
     return graph
+
+
+def _assigns(node: Node) -> bool:
+    return isinstance(node.target, Op) or any(x.op == "placeholder" for x in written_by(node))
 
 
 def _compiled(alike: Sequence[Segment], fakes: Fakes, settings: Mapping[str, Any]) -> Code:
