@@ -18,7 +18,6 @@ from typing import Any
 from . import __doc__ as summary
 from . import table, worker
 
-_BACKENDS = "compiled", "lowered", "reference"
 Row = dict[str, Any]
 
 
@@ -26,8 +25,8 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=summary.splitlines()[0])
     add = parser.add_argument
     add("names", nargs="*", help="such as transformers/llama, or timm for all of a library")
-    add("--backend", default="compiled", choices=_BACKENDS)
-    add("--fp32-backend", choices=_BACKENDS, help="of the second step, if not the same")
+    add("--backend", default="compiled", choices=table.BACKENDS)
+    add("--fp32-backend", choices=table.BACKENDS, help="of the second step, if not the same")
     add("--out", type=Path, default=Path("build/breadth"), help="to go on from there")
     add("--count", type=int, default=sys.maxsize, help="stop when so many have been tried")
     add("--workers", type=int, default=os.cpu_count())
@@ -46,7 +45,7 @@ def chosen(given: list[str], known: list[str]) -> list[str]:
 
 def is_done(row: Row, backends: dict[str, str]) -> bool:
     if row.get("outcome") == "trains":
-        return all(row[p]["backend"] == backend for p, backend in backends.items() if p in row)
+        return all(table.covers(row[p], backend) for p, backend in backends.items() if p in row)
     return row.get("outcome") == "not built"
 
 

@@ -7,13 +7,18 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+BACKENDS = "reference", "lowered", "compiled"  # each tests all that those before it do
 OUTCOMES = "trains", "refused", "failed", "wrong"
 _HEAD = """# Architectures
 
-`python -m benchmarks.breadth` wrote this page. [Exporting](exporting.md#architectures) describes
+`python -m benchmarks.breadth` wrote this page. [Exporting](../exporting.md#architectures) describes
 the method. A layer's column says how many of its kind were fused."""
 _STEPS = "bf16", "fp32"
 _LAYERS = "attention", "norm", "MLP", "loss", "experts"
+
+
+def covers(step: dict[str, Any], backend: str) -> bool:
+    return BACKENDS.index(step["backend"]) >= BACKENDS.index(backend)
 
 
 def tried(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -43,8 +48,9 @@ def totals(rows: Sequence[dict[str, Any]]) -> str:
     for library, group in groups.items():
         counts = Counter(row["outcome"] for row in group)
         devices = ", ".join(sorted({row["device"] for row in group if "device" in row}))
-        lines.append((library, devices, len(group), *(counts[o] for o in OUTCOMES)))
-    return _table(("Library", "Device", "tried", *OUTCOMES), lines)
+        compiled = sum(covers(r["bf16"], "compiled") for r in group if r["outcome"] == "trains")
+        lines.append((library, devices, len(group), *(counts[o] for o in OUTCOMES), compiled))
+    return _table(("Library", "Device", "tried", *OUTCOMES, "trains, compiled"), lines)
 
 
 def _reasons(rows: Sequence[dict[str, Any]]) -> str:

@@ -18,6 +18,7 @@ from stepgraph._rewrite.layers import layer_remarks
 
 from . import gradients as G
 from .architectures import Batch, Case, NotBuilt, build
+from .table import covers
 
 _RATE = 2.0**20  # so that an update shows its gradient with all its bits
 
@@ -36,7 +37,7 @@ def run(earlier: Row, backends: Mapping[str, str]) -> Row:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     machine = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
     row: Row = {"name": earlier["name"], "device": machine, "seconds": {}}
-    if earlier.get("outcome") == "trains" and earlier["bf16"]["backend"] == backends["bf16"]:
+    if earlier.get("outcome") == "trains" and covers(earlier["bf16"], backends["bf16"]):
         row |= {"bf16": earlier["bf16"], "layers": earlier["layers"]}
     try:
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):

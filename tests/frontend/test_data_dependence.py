@@ -123,6 +123,12 @@ def contrastive(m, x):
     return F.cross_entropy(m.a(x) @ m.b(x).T, torch.arange(len(x), device=x.device))
 
 
+def attention(m, x):
+    h = m.a(x)[chosen(x)]
+    h = F.scaled_dot_product_attention(h, m.b(h), h.sin())
+    return F.pad(h, (0, 0, 0, len(x) - len(h)), value=2.0)
+
+
 def batch_norm(m, x):
     h = m.a(x)[chosen(x)].view(-1, 1, 4).expand(-1, 4, 4) * m.b.weight
     return F.batch_norm(h, m.total, torch.ones_like(m.total), training=True).tanh().sum(0)
@@ -154,6 +160,7 @@ SELECTIONS = {
     "einsum": lambda m, x: torch.einsum("ij,ik->jk", h := m.a(x)[chosen(x)], h.exp()),
     "pairs": lambda m, x: torch.cdist(m.a(x)[chosen(x)], x[chosen(x)]).mean(),
     "contrastive": contrastive,
+    "attention": attention,
     "images": lambda m, x: F.conv1d(x[chosen(x)][:, None], m.a.weight[:, None]).tanh().sum(0),
     "batch-norm": batch_norm,
     "unique": by_class,

@@ -137,6 +137,29 @@ def _median(rows: Selections, op: Any, given: Given) -> Any:
     return tuple(found) if "dim" in given else found[0]
 
 
+@_rule("scaled_dot_product_attention")
+def _attention(rows: Selections, op: Any, given: Given) -> Any:
+    keys, mask = given["key"].shape[-2], given["attn_mask"]
+    if given["is_causal"] and (rows.involves(keys) or rows.involves(given["query"].shape[-2])):
+        raise rows.refusal("calls a causal attention over rows whose number")
+    if rows.involves(keys):
+        real = (torch.arange(keys) < rows.real(keys).clamp(min=1)).unsqueeze(0)
+        hidden = False if mask is None or mask.dtype == torch.bool else -math.inf
+        mask = real if mask is None else torch.where(real, mask, hidden)
+    return op(**{**given, "attn_mask": mask})
+
+
+@_rule("pad")
+def _padded(rows: Selections, op: Any, given: Given) -> Any:
+    x, widths = given["self"], given["pad"]
+    dims = range(x.dim() - len(widths) // 2, x.dim())
+    if rows.involves((x.shape[dims.start :], widths)):
+        if given["mode"] != "constant" or rows.involves(widths[::2]) or min(widths[::2]) < 0:
+            raise rows.refusal("pads on the left, or by a mode, rows whose number")
+        x = filled(rows, x, given["value"] or 0, dims)
+    return refilled(rows, op(**{**given, "self": x}))
+
+
 @_rule("cat")
 def _joined(rows: Selections, op: Any, given: Given) -> Tensor:
     parts, dim = given["tensors"], given["dim"]

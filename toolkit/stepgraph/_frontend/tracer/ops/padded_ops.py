@@ -43,7 +43,7 @@ _ROW_WISE = frozenset(
 # These treat the samples of a batch alike.
 _BATCHED = re.compile(
     r"conv(_transpose)?\dd|(adaptive_)?(avg|max)_pool\dd|upsample_\w+|group_norm|instance_norm|"
-    r"batch_norm|pixel_(un)?shuffle|scaled_dot_product_attention"
+    r"batch_norm|pixel_(un)?shuffle"
 )
 _INSERTS_DIM = ("unsqueeze", "stack", "squeeze", "index_select", "gather")
 
@@ -95,7 +95,7 @@ def rewrite(rows: Selections, op: Any, args: Any, kwargs: dict[str, Any], given:
 
 def _is_across(rows: Selections, given: Given) -> bool:
     parts = given.get("tensors") or [next(iter(given.values()))]
-    bounds = [given.get(name) for name in ("start", "end", "index")]
+    bounds = [given.get(name) for name in ("start", "end", "index", "key", "value", "pad")]
     by_rows = any(x.dim() and dims_of(x, given) & {*rows.dims(x.shape)} for x in parts)
     return by_rows or rows.involves(bounds)
 
@@ -114,8 +114,6 @@ def is_row_wise(rows: Selections, op: Any, given: Given, results: Any) -> bool:
     if _BATCHED.fullmatch(name):
         dims = [rows.dims(each.shape) for each in given.values() if isinstance(each, Tensor)]
         return (x.dim() > 2 or "norm" in name) and all(each in ([], [0]) for each in dims)
-    if name == "pad":
-        return before == after and not rows.involves(x.shape[x.dim() - len(given["pad"]) // 2 :])
     if not (name in _ROW_WISE or (given and torch.Tag.pointwise in op.tags)):
         return False
     if name in ("linear", "layer_norm", "rms_norm", "pairwise_distance", "cdist"):
