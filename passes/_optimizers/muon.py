@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -47,6 +47,7 @@ _RATE_FACTORS = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
 }
+_SHARED = {"params", "lr_scale", "weight_decay"}  # the keys of a group that also reach `rest`
 _PRODUCTS = ("addmm", "baddbmm", "bmm", "einsum", "linear", "matmul", "mm")
 
 
@@ -71,7 +72,8 @@ class Muon(Optimizer):
         params: Patterns of the matrices, or stacks of experts' matrices, to train so. By default
             those of the hidden layers, which leaves out embeddings and the last layer.
         rest: The optimizer of the other parameters; by default AdamW at the same rate. Its rate
-            follows `@lr` in proportion.
+            follows `@lr` in proportion. `no_decay` covers its parameters too, and so do the
+            `lr_scale` and `weight_decay` of `groups`, after its own groups.
         ns_coefficients: The polynomial of the Newton-Schulz iteration.
         ns_steps: How often that is applied.
         eps: Keeps the norm by which the iteration first divides above 0.
@@ -148,11 +150,28 @@ class Muon(Optimizer):
         matrices = [name for name in trained if name in chosen]
         _check_matrices(draft, matrices)
         super().add_updates(draft, matrices, lr_scale=lr_scale, prefix=prefix)
-        rest = self.rest or AdamW(self.lr, no_decay=self.no_decay, scheduled=self.scheduled)
-        ratio = lr_scale * (rest.lr / self.lr if self.lr else 1.0)
         others = [name for name in trained if name not in chosen]
+        rest = self._rest(draft, set(matrices), set(others))
+        ratio = lr_scale * (rest.lr / self.lr if self.lr else 1.0)
         rest.add_updates(draft, others, lr_scale=ratio, prefix=f"{prefix}rest.")
         draft.note(f"{len(matrices)} matrices; {type(rest).__name__} has {len(others)} parameters")
+
+    def _rest(self, draft: Draft, matrices: set[str], others: set[str]) -> Optimizer:
+        """With `no_decay`, and with what `groups` say that any optimizer can take."""
+        rest = self.rest or AdamW(self.lr, scheduled=self.scheduled)
+        own = [group for group in self.groups if group.keys() - _SHARED]
+        sides = (own, others, matrices, "rest"), (rest.groups, matrices, others, "Muon")
+        for groups, theirs, ours, other in sides:
+            for patterns in (group["params"] for group in groups):
+                chosen = select_parameters(draft.body, patterns, "groups")
+                if chosen & theirs and not chosen & ours:
+                    raise StepgraphError(
+                        f"The group {listing(patterns)} has only parameters that {other} trains.",
+                        f"move it to the groups of {other}, or change params=",
+                    )
+        shared = [{key: group[key] for key in group.keys() & _SHARED} for group in self.groups]
+        no_decay = (*rest.no_decay, *self.no_decay)
+        return replace(rest, no_decay=no_decay, groups=(*rest.groups, *shared))
 
 
 def _check_matrices(draft: Draft, names: list[str]) -> None:

@@ -3,6 +3,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Iterator
 from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
 from typing import ClassVar
 
 from torch.fx import Node
@@ -67,7 +68,7 @@ class QuantizeFrozen(Pass):
     precedes: ClassVar[tuple[str, ...]] = FUSIONS
 
     def __post_init__(self) -> None:
-        if self.bits not in (4, 8):
+        if not isinstance(self.bits, Integral) or self.bits not in (4, 8):
             refuse(self, "bits", self.bits, "4 or 8")
         check_count(self, "bits")
         check_names(self, "skip")

@@ -282,7 +282,9 @@ class ReadsMoment(sg.Pass):
         draft.assign("p0@seen", draft.emit(torch.abs, draft.read("p0@m")))
 
 
-def test_refusals():
+def test_refusals(tmp_path):
+    with pytest.raises(sg.StepgraphError, match=r"ONNX has no ops .* state='int8'"):
+        sg.to_onnx(fused(tensors_of([3]), P.AdamW(0.1, state="int8")), tmp_path / "step.onnx")
     with pytest.raises(sg.StepgraphError, match=r"state.*'fp8'"):
         P.AdamW(0.1, state="fp8")
     with pytest.raises(sg.StepgraphError, match="state='int8' narrows fp32 state, but 'p0' is f64"):

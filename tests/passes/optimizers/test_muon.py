@@ -107,6 +107,16 @@ def test_each_matrix_has_one_owner(on_ranks):
     assert_follows_torch(states[0], {})
 
 
+def test_no_decay_and_groups_reach_the_other_parameters():
+    start = {"matrix": torch.randn(4, 4), **{name: torch.ones(4) for name in "abcd"}}
+    rest = P.Sgd(0.1, weight_decay=1, groups=[{"params": "c", "lr_scale": 3}])
+    groups = [{"params": ["matrix", "b", "c"], "lr_scale": 2, "momentum": 0.5}]
+    muon = P.Muon(0.01, params="matrix", no_decay="a", groups=groups, rest=rest)
+    zeros = {name: torch.zeros_like(x) for name, x in start.items()}
+    found = state_of(run_updates(fed_program(start, muon), [zeros], "cpu"))
+    assert [float(found[name][0]) for name in "abcd"] == pytest.approx([1, 0.8, 0.7, 0.9])
+
+
 def test_stacked_experts_are_separate_matrices(device):
     start = {"experts": torch.randn(3, 12, 8)}
     gradients = random_like(start)
@@ -123,6 +133,8 @@ def test_stacked_experts_are_separate_matrices(device):
     ("before", "options", "message"),
     [
         ([], {"params": ["q.*"]}, "which q.bias are not"),
+        ([], {"groups": [{"params": "*.bias", "momentum": 0.5}]}, "only parameters that rest"),
+        ([], {"rest": P.Sgd(0.1, groups=[{"params": "q.weight"}])}, "only parameters that Muon"),
         ([], {"params": []}, "no matrix"),
         ([], {"ns_coefficients": (1, 2)}, "ns_coefficients"),
         ([P.TensorParallel(2)], {}, "TensorParallel has cut"),

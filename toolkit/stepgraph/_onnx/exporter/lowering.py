@@ -15,7 +15,7 @@ from stepgraph._ir.builtin import grad
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError, listing
 from stepgraph._ir.evaluation import call_op, plain_torch, resolve
-from stepgraph._ir.nodes import describe, grad_parts, info, tensor_type
+from stepgraph._ir.nodes import Role, describe, grad_parts, info, tensor_type
 from stepgraph._ir.op import Op
 from stepgraph._ir.sizes import Size, evaluate
 from stepgraph._ir.symbolic import FakeWorld
@@ -60,6 +60,10 @@ def check_expressible(body: Body) -> None:
             f"ONNX has no ops for the formats that {narrow[0]} gives a layer's operands.",
             f"write the program without {narrow[0]}; with_state gives it the trained weights",
         )
+    updates = (node for node in body.graph.nodes if info(node).role is Role.UPDATE)
+    if width := next(filter(None, (node.kwargs.get("state") for node in updates)), None):
+        cause = f"ONNX has no ops for the formats of an optimizer's state={width!r}."
+        raise StepgraphError(cause, "write the program with state='fp32'")
     types = {**body.feeds, **{name: variable.type for name, variable in body.variables.items()}}
     if odd := [f"{name} ({type})" for name, type in types.items() if type.dtype not in ONNX_CODES]:
         cause = f"ONNX cannot compute with {listing(odd)}."
