@@ -36,6 +36,11 @@ FUSIONS = (
 )
 _CHOICES = {"topk", "sort", "argsort", "argmax", "multinomial", "moe_route"}
 _LOSSES = {"log_softmax", "cross_entropy", "sharded_cross_entropy"}
+# These also read a target, which passes for another activation.
+_DISTANCES = {
+    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
+}
 _SOFTMAXES = {"softmax", "logsumexp"}
 
 
@@ -94,7 +99,8 @@ def _role(layer: Dense, layers: Mapping[Node, Dense], varying: Collection[Node])
         node = heapq.heappop(pending)
         others = (n for n in node.all_input_nodes if n not in own and n in varying)
         is_last &= node not in layers
-        if node not in own and node not in layers and not any(map(is_float, others)):
+        is_alone = op_name(node.target) in _LOSSES | _DISTANCES or not any(map(is_float, others))
+        if node not in own and node not in layers and is_alone:
             own.add(node)
             for user in node.users:
                 heapq.heappush(pending, user)
@@ -103,4 +109,5 @@ def _role(layer: Dense, layers: Mapping[Node, Dense], varying: Collection[Node])
     is_returned = any(is_bind(node) and tensor_type(operand(node)).shape for node in own)
     if names & _CHOICES and not (is_last and names & _LOSSES):
         return "a router"
-    return "a head" if is_last and (is_returned or names & (_LOSSES | _SOFTMAXES)) else ""
+    is_judged = names & (_LOSSES | _DISTANCES | _SOFTMAXES)
+    return "a head" if is_last and (is_returned or is_judged) else ""

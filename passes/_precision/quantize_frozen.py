@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 from typing import ClassVar
@@ -20,13 +20,16 @@ from stepgraph.ir import (
     ancestors,
     dtype_name,
     info,
+    is_item,
+    is_precision_cast,
     listing,
+    op_name,
     operand,
     tensor_type,
 )
 from stepgraph.ops import dequantize_rows, expert_linear
 from stepgraph.passes._calls import explaining_calls
-from stepgraph.passes._fusion.dense_layers import Dense
+from stepgraph.passes._fusion.dense_layers import SPLITS
 from stepgraph.passes._options import (
     Patterns,
     check_count,
@@ -38,6 +41,9 @@ from stepgraph.passes._options import (
 
 from .hidden_layers import FUSIONS, linear_layers, note_left, parameter_of, refuse_both
 
+_PARTS = (*SPLITS, "slice")
+_LOOKUPS = ("embedding", "embedding_bag", "index", "index_select", "select", "gather")
+
 
 @explaining_calls
 @dataclass(frozen=True)
@@ -45,7 +51,7 @@ class QuantizeFrozen(Pass):
     """Store the frozen weights of linear layers in 4 bits, as in QLoRA, or in 8.
 
     A weight is frozen if it did not require a gradient at export. Heads, routers, adapters and
-    weights that anything else reads stay as they are. The scope and the `state_dict` still have the
+    weights that are embeddings too stay as they are. The scope and the `state_dict` still have the
     weights as floats, with the values that the codes have.
 
     Args:
@@ -75,11 +81,10 @@ class QuantizeFrozen(Pass):
 
     def rewrite(self, draft: Draft) -> None:
         refuse_both(draft, "Float8")
-        layers, reasons = linear_layers(draft, self.skip), dict[str, str]()
-        wanted = {layer.node: layer for layer, reason in layers.items() if not reason}
-        for layer, reason in layers.items():
-            if (weight := parameter_of(draft, layer.weight)) and not weight.trainable:
-                reason = reason or _read_otherwise(draft, weight, wanted)
+        tables, reasons = _looked_up(draft), dict[str, str]()
+        for layer, reason in linear_layers(draft, self.skip).items():
+            if (weight := _owner(draft, layer.weight)) and not weight.trainable:
+                reason = reason or ("a table too" if weight.name in tables else "")
                 reasons[weight.name] = reasons.get(weight.name) or reason
         reasons |= _stacked_experts(draft, self.skip)
         assigned = draft.body.assigned()
@@ -104,16 +109,18 @@ def _forms(draft: Draft, name: str) -> list[Node]:
     return list(map(draft.placeholder, (name, *draft.copies(name))))
 
 
-def _read_otherwise(draft: Draft, weight: Variable, layers: dict[Node, Dense]) -> str:
-    def are_layers(value: Node) -> Iterator[bool]:
-        for user in value.users:
-            if parameter_of(draft, user):
-                yield from are_layers(user)
-            else:
-                yield user in layers and layers[user].weight is value is not layers[user].x
+def _owner(draft: Draft, weight: Node) -> Variable | None:
+    """The parameter that a weight is, or is a part of, as in `nn.MultiheadAttention`."""
+    while is_precision_cast(weight) or is_item(weight) or op_name(weight.target) in _PARTS:
+        weight = operand(weight)
+    return parameter_of(draft, weight)
 
-    is_private = all(all(are_layers(form)) for form in _forms(draft, weight.name))
-    return "" if is_private else "used elsewhere too"
+
+def _looked_up(draft: Draft) -> set[str]:
+    """All of such a table would be written out for a few of its rows."""
+    lookups = (node for node in draft.step.nodes if op_name(node.target) in _LOOKUPS)
+    tables = (parameter_of(draft, operand(node)) for node in lookups)
+    return {table.name for table in tables if table}
 
 
 def _stacked_experts(draft: Draft, skip: Patterns) -> dict[str, str]:

@@ -159,9 +159,9 @@ def test_it_goes_before_or_after_amp(forward, level):
     assert not {"4.weight", "4.weight@bf16"} & {*first._storage.tensors, *second._storage.tensors}
 
 
-def test_a_weight_that_is_read_otherwise_or_skipped_is_left(forward):
+def test_a_weight_that_is_looked_up_or_skipped_is_left(forward):
     tied = sg.export(net(), X, fn=lambda m, x: loss(m, x) + m[4].weight[0].sum(), check=False)
-    assert note(tied.apply(P.QuantizeFrozen()), "Q").endswith("1 left as used elsewhere too")
+    assert note(tied.apply(P.QuantizeFrozen()), "Q").endswith("1 left as a table too")
     skipping = executor(forward.apply(P.QuantizeFrozen(skip=["6"])))
     assert_same(skipping.scope["6.weight"], net()[6].weight.data)
 
@@ -202,6 +202,31 @@ def test_it_agrees_with_its_baseline(case):
     forward = sg.export(model, batch, fn=own_loss, check=False)
     program = training(forward, P.QuantizeFrozen(), **options)
     sg.testing.assert_matches_baseline(program, [batch], device="cpu", backend="lowered")
+
+
+def cross_attention():
+    layer = nn.TransformerDecoderLayer(64, 2, 96, dropout=0, batch_first=True).requires_grad_(False)
+    layer.norm1.requires_grad_()
+    feed = {"x": torch.randn(2, 5, 64), "y": torch.randn(2, 7, 64)}
+    return layer, feed, lambda model, x, y: (model(x, y) * x).mean()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("build", "count"),
+    [(cross_attention, 6), (lambda: (lora(llama(), use_dora=True), tokens(), own_loss), 7)],
+    ids=["in-parts", "dora"],
+)
+def test_weights_that_more_than_one_op_reads(build, count):
+    model, feed, fn = build()
+    forward = sg.export(model, feed, fn=fn, check=False)
+    program = training(forward, P.QuantizeFrozen(), precision="fp32")
+    assert note(program, "Q").startswith(f"{count} weights")
+    exe = executor(program, backend="lowered")
+    model.load_state_dict(exe.state_dict())
+    fn(model, **feed).backward()
+    expected = {f"{n}@GRAD": p.grad for n, p in model.named_parameters() if p.requires_grad}
+    torch.testing.assert_close(exe.run(feed, list(expected)), expected)
 
 
 @pytest.mark.gpu
