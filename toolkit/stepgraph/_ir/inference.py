@@ -75,10 +75,7 @@ class Inference:
 
     def dependencies(self, node: Node, wrt: Sequence[Node]) -> tuple[frozenset[int], ...]:
         """For each result of `node`, the positions in `wrt` that its gradient reaches."""
-        key = (
-            _key(node),
-            _key_of((node.args, node.kwargs), lambda n: n in wrt and wrt.index(n) + 1),
-        )
+        key = node.target, _key_without_sizes(node, wrt)
         if key not in self._known:
             fakes = {n: self._example.tensor(tensor_type(n)) for n in node.all_input_nodes}
 
@@ -121,6 +118,23 @@ def _shared(dims: tuple[tuple[str, int], ...], axes: tuple[tuple[str, int], ...]
 
 def _key(node: Node) -> Hashable:
     return node.target, _key_of((node.args, node.kwargs), value_type)
+
+
+def _key_without_sizes(node: Node, wrt: Sequence[Node]) -> Hashable:
+    """Those of tensors, and the lists of numbers that are shapes or dimensions to an ATen op."""
+
+    def kind(of: Node) -> Any:
+        found: Any = value_type(of)
+        parts = found if isinstance(found, tuple) else (found,)
+        place = wrt.index(of) if of in wrt else None
+        return place, *(part and (part.dtype, len(part.shape)) for part in parts)
+
+    def is_sizes(x: Any) -> bool:
+        return isinstance(x, list | tuple) and all(type(item) in (int, Size) for item in x)
+
+    is_atens = getattr(node.target, "namespace", "") == "aten"
+    args = [len(x) if is_atens and is_sizes(x) else x for x in node.args]
+    return _key_of((args, node.kwargs, node), kind)
 
 
 def _key_of(argument: Any, of_node: Any) -> Any:

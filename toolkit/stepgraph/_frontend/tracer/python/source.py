@@ -73,7 +73,10 @@ def _first_of(frames: Iterable[tuple[FrameType, int]]) -> str:
 
 
 def current_line() -> str:
-    return _first_of(traceback.walk_stack(sys._getframe()))
+    frame: FrameType | None = sys._getframe(1)  # a plain loop, since each op asks
+    while frame and not is_users(file := frame.f_code.co_filename):
+        frame = frame.f_back
+    return f"{file}:{frame.f_lineno}" if frame else ""
 
 
 def current_place() -> str:
