@@ -27,6 +27,7 @@ from stepgraph._lowering.values import (
     is_elementwise,
     is_tensor,
     producer,
+    readers,
     written_by,
 )
 
@@ -35,6 +36,7 @@ aten = torch.ops.aten
 _COMPILATION_COST = 50
 _SHORTEST = 6  # ops in a block; shorter ones are taken several at a time
 _PERIODS_TRIED = 24
+_FEWEST_TRIMMED = 12  # calls and results
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class CutAtRepeats(LoweredPass):
             cuts = min((cuts | more for more in found), key=planner.cost)
         if not (cuts := planner.without_idle(cuts)):
             return ""
+        cuts |= planner.trims(cuts).intersection(itertools.compress(ops, np.isfinite(costs)))
         for node in sorted(cuts):
             graph.emit(node, boundary)
         segments = segments_of(graph)
@@ -159,6 +162,10 @@ def _could_fuse(maker: Node, reader: Node) -> bool:
     return is_near and (takes_sum or (is_generated(maker.target) and is_generated(reader.target)))
 
 
+def _gains_from_compiling(node: Node) -> bool:
+    return is_generated(producer(node).target) or any(_could_fuse(node, n) for n in readers(node))
+
+
 def _cheapest_cuts(repeat: _Repeat, costs: NDArray[np.float64]) -> range:
     starts = range(repeat.start, repeat.start + repeat.period)
     choices = [range(start, repeat.end + 1, repeat.period) for start in starts]
@@ -171,7 +178,7 @@ class _Planner:
     """Tells how long compiling would take with cuts before some nodes."""
 
     def __init__(self, graph: LoweredGraph) -> None:
-        self._runs = list(graph.segments())
+        self._runs = [[node for node in run if not is_free(node)] for run in graph.segments()]
         self._known: dict[tuple[Node, Node], Hashable] = {}
 
     def cost(self, cuts: Collection[Node]) -> int:
@@ -190,11 +197,22 @@ class _Planner:
         pairs = (pair for run in runs for pair in itertools.pairwise(run))
         return {b[0] for a, b in pairs if max(uses[keys[a[0]]], uses[keys[b[0]]]) > 1}
 
+    def trims(self, cuts: Collection[Node]) -> set[Node]:
+        """Cuts that spare the compiler the kernels at the ends of a piece that occurs once."""
+        pieces, found = [piece for run in self._pieces(cuts) for piece in run], set[Node]()
+        uses = Counter(keys := self._keys(pieces))
+        for piece in (piece for piece, key in zip(pieces, keys, strict=True) if uses[key] == 1):
+            places = [i for i, op in enumerate(piece) if _gains_from_compiling(op)]
+            if places and places[0] >= _FEWEST_TRIMMED:
+                found.add(piece[places[0]])
+            if places and len(piece) - places[-1] > _FEWEST_TRIMMED:
+                found.add(piece[places[-1] + 1])
+        return found
+
     def _pieces(self, cuts: Collection[Node]) -> list[list[list[Node]]]:
         """For each run between barriers, the ops of each of its pieces."""
         found = []
-        for run in self._runs:
-            ops = [node for node in run if not is_free(node)]
+        for ops in self._runs:
             starts = sorted({0, *(index for index, node in enumerate(ops) if node in cuts)})
             found.append([ops[a:b] for a, b in itertools.pairwise([*starts, len(ops)]) if b > a])
         return found
