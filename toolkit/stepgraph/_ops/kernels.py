@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.library import CustomOpDef
 
 from stepgraph._compat.cuda import raw_stream
 from stepgraph._ir.dispatch import KERNEL as KERNEL
@@ -25,6 +26,16 @@ NO_HOPPER = _SWITCHED_OFF, _OTHER_GPU = (
 )
 # As `enum class Dtype` in csrc/common/common.cuh.
 DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+TRITON_OPS: dict[str, Callable[..., Any]] = {}  # the function of each, by its name
+
+
+def triton_op(name: str, **options: Any) -> Callable[[Callable[..., Any]], CustomOpDef]:
+    """`torch.library.custom_op`, for a function whose only launches are of Triton kernels.
+
+    It is also called on the meta device, to learn which kernels to compile ahead.
+    """
+    define = torch.library.custom_op(name, mutates_args=(), **options)
+    return lambda function: define(TRITON_OPS.setdefault(name, function))
 
 
 class _ImaginedGpu:
@@ -156,5 +167,5 @@ def room(like: Tensor, wanted: bool, shape: Any, dtype: torch.dtype) -> Tensor:
 def blocks_to_fill(device: torch.device, on_each: int) -> int:
     """For a Triton kernel whose blocks work through many rows: `on_each` multiprocessor. The CPU
     has one, for Triton's interpreter."""
-    is_gpu = (STAND_IN_FOR.get() or device.type) == "cuda"
+    is_gpu = (STAND_IN_FOR.get() or device.type) != "cpu"
     return on_each * gpu_properties().multi_processor_count if is_gpu else on_each

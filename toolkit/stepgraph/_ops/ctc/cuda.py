@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
-from stepgraph._ops.kernels import TRITON_KERNEL, dense
+from stepgraph._ops.kernels import TRITON_KERNEL, dense, triton_op
 
 from . import by_paths, ctc_losses
 
@@ -22,7 +21,7 @@ def _by_kernel(
     return by_paths(_paths, log_probs, targets, frames, lengths, blank, zero_infinity)
 
 
-@torch.library.custom_op("stepgraph::ctc_paths_at_once", mutates_args=())
+@triton_op("stepgraph::ctc_paths_at_once")
 def _paths(emitted: Tensor, skips: Tensor) -> Tensor:
     from .triton_paths import launch
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from stepgraph._ir.context import Context
-from stepgraph._ops.kernels import HOPPER_KERNEL, TRITON_KERNEL, dense, room
+from stepgraph._ops.kernels import HOPPER_KERNEL, TRITON_KERNEL, dense, room, triton_op
 
 from . import Adapters, Middle, expert_linear, expert_mlp, grouped_matmul, hopper
 from .groups import is_kept, is_transposed, sort_choices
@@ -294,7 +294,7 @@ def _outer_result(a: Tensor, b: Tensor, ends: Tensor, *_: Any) -> Tensor:
     return a.new_empty(ends.shape[0], a.shape[1], b.shape[1])
 
 
-@torch.library.custom_op("stepgraph::combine_choices", mutates_args=())
+@triton_op("stepgraph::combine_choices")
 def _combine(rows: Tensor, choices: Tensor, scores: Tensor | None, experts: int) -> Tensor:
     y = _combine_result(rows, choices)
     _triton().combine(rows, dense(choices), None if scores is None else dense(scores), experts, y)

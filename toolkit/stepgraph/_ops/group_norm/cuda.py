@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepgraph._ops.kernels import TRITON_KERNEL, blocks_to_fill, dense
+from stepgraph._ops.kernels import TRITON_KERNEL, blocks_to_fill, dense, triton_op
 
 from . import fused_group_norm
 
@@ -85,7 +85,7 @@ def _parts(x: Tensor) -> Any:
     return torch.sym_max(1, blocks_to_fill(x.device, 20) // torch.sym_max(1, others))
 
 
-@torch.library.custom_op("stepgraph::channel_sums", mutates_args=())
+@triton_op("stepgraph::channel_sums")
 def _sums(x: Tensor, g: Tensor | None, terms: Sequence[Tensor], activation: str | None) -> Tensor:
     """`[batch, parts, 2, channels]`"""
     from .triton_channels import launch
@@ -100,7 +100,7 @@ def _sums_result(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty((x.shape[0], _parts(x), 2, x.shape[3]), dtype=torch.float32)
 
 
-@torch.library.custom_op("stepgraph::channel_map", mutates_args=())
+@triton_op("stepgraph::channel_map")
 def _map(
     x: Tensor, g: Tensor | None, terms: Sequence[Tensor], activation: str | None, dtype: torch.dtype
 ) -> Tensor:

@@ -22,6 +22,7 @@ from stepgraph._ops.kernels import (
     dense,
     extension,
     stream,
+    triton_op,
     unsupported_width,
     without_hopper,
 )
@@ -174,7 +175,7 @@ def _with_adapter(
 _with_adapter.register_fake(lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[0]))
 
 
-@torch.library.custom_op("stepgraph::adapter_backward", mutates_args=())
+@triton_op("stepgraph::adapter_backward")
 def _adapter_backward(cotangent: Tensor, low: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """`cotangent @ b` and `cotangent.T @ low`."""
     from .triton_adapter import launch

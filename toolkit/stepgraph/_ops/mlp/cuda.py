@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from stepgraph._ir.context import Context
-from stepgraph._ops.kernels import TRITON_KERNEL, dense, room, unsupported_width
+from stepgraph._ops.kernels import TRITON_KERNEL, dense, room, triton_op, unsupported_width
 from stepgraph._ops.linear import ACTIVATIONS, adapted_linear, bias_activation
 from stepgraph._ops.linear.layers import Layer
 
@@ -80,7 +79,7 @@ class _Gate(Middle):
         return inner, again, inner.sum(0) if sums else None
 
 
-@torch.library.custom_op("stepgraph::gate", mutates_args=())
+@triton_op("stepgraph::gate")
 def _gate(
     z: Tensor, cotangent: Tensor | None, activation: str, gate: int, with_hidden: bool
 ) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from stepgraph._ops.column_sums import column_sums
-from stepgraph._ops.kernels import TRITON_KERNEL, blocks_to_fill, dense, room
+from stepgraph._ops.kernels import TRITON_KERNEL, blocks_to_fill, dense, room, triton_op
 
 from . import modulated_norm
 from .cuda import keeps_normal
@@ -94,7 +94,7 @@ def _dense(*tensors: Tensor | None) -> list[Any]:
     return [None if tensor is None else dense(tensor) for tensor in tensors]
 
 
-@torch.library.custom_op("stepgraph::modulated_norm_forward", mutates_args=())
+@triton_op("stepgraph::modulated_norm_forward")
 def _forward(
     residual: Tensor,
     x: Tensor | None,
@@ -126,7 +126,7 @@ def _forward_results(
     )
 
 
-@torch.library.custom_op("stepgraph::modulated_norm_backward", mutates_args=())
+@triton_op("stepgraph::modulated_norm_backward")
 def _backward(
     of_y: Tensor,
     of_total: Tensor | None,

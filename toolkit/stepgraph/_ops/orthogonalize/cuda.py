@@ -16,7 +16,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from stepgraph._ops.kernels import TRITON_KERNEL, gpu_properties
+from stepgraph._ops.kernels import TRITON_KERNEL, gpu_properties, triton_op
 
 from . import orthogonalize
 
@@ -49,7 +49,7 @@ def _by_symmetry(x: Tensor, coefficients: Sequence[float], steps: int, eps: floa
     return (y.float() / _SCALE).to(x.dtype).reshape(x.shape)
 
 
-@torch.library.custom_op("stepgraph::symmetric_product", mutates_args=())
+@triton_op("stepgraph::symmetric_product")
 def _symmetric(
     left: Tensor, right: Tensor, alpha: float = 1.0, beta: float = 0.0, gamma: float = 0.0
 ) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stepgraph._ops.column_sums import column_sums
-from stepgraph._ops.kernels import TRITON_KERNEL, blocks_to_fill, dense, room
+from stepgraph._ops.kernels import TRITON_KERNEL, blocks_to_fill, dense, room, triton_op
 
 from . import norm_rotary
 
@@ -64,7 +64,7 @@ def _dense(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
     return [None if tensor is None else dense(tensor) for tensor in tensors]
 
 
-@torch.library.custom_op("stepgraph::norm_rotary", mutates_args=())
+@triton_op("stepgraph::norm_rotary")
 def _forward(
     packed: Tensor,
     tensors: Sequence[Tensor | None],
@@ -86,7 +86,7 @@ def _forward(
 _forward.register_fake(lambda packed, *_: packed.new_empty(packed.shape))
 
 
-@torch.library.custom_op("stepgraph::norm_rotary_backward", mutates_args=())
+@triton_op("stepgraph::norm_rotary_backward")
 def _backward(
     cotangent: Tensor,
     packed: Tensor | None,
