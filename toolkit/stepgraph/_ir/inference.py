@@ -133,7 +133,7 @@ def _key_without_sizes(node: Node, wrt: Sequence[Node]) -> Hashable:
         return isinstance(x, list | tuple) and all(type(item) in (int, Size) for item in x)
 
     is_atens = getattr(node.target, "namespace", "") == "aten"
-    args = [len(x) if is_atens and is_sizes(x) else x for x in node.args]
+    args = [len(x) if is_atens and is_sizes(x) else x for x in list[Any](node.args)]
     return _key_of((args, node.kwargs, node), kind)
 
 
