@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -7,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from stepgraph.ir import (
+    HALF_DTYPES,
     Draft,
     Pass,
     Phase,
@@ -21,6 +23,8 @@ from stepgraph.passes._calls import explaining_calls
 
 aten = torch.ops.aten
 _CONVOLUTIONS = (aten.conv2d.default, aten.conv2d.padding, aten.conv_transpose2d.input)
+_OF_ANY_RANK = (aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
+_ALIGNMENT = 8  # elements, of the rows that tensor cores read
 _ORDER = (0, 2, 3, 1)
 _FOLDED_CHANNELS = 16
 
@@ -28,10 +32,11 @@ _FOLDED_CHANNELS = 16
 @explaining_calls
 @dataclass(frozen=True)
 class ChannelsLast(Pass):
-    """Lay out the inputs and weights of 2-D convolutions with channels last, as tensor cores read.
+    """Lay out the inputs and weights of convolutions with channels last, as tensor cores read.
 
     A first layer of stride 2 over up to 4 channels would leave them mostly idle. It becomes one of
-    stride 1 over 16 channels, which hold 2 x 2 pixels each.
+    stride 1 over 16 channels, which hold 2 x 2 pixels each. One whose windows do not overlap, as
+    in a vision transformer, becomes a linear layer on the patches.
 
     Example:
         >>> convolution = sg.export(nn.Conv2d(8, 8, 3), {"input": torch.randn(2, 8, 6, 6)})
@@ -41,8 +46,55 @@ class ChannelsLast(Pass):
     phase: ClassVar[Phase] = Phase.FORWARD
 
     def rewrite(self, draft: Draft) -> None:
-        if count := draft.apply_rule(_CONVOLUTIONS, _lay_out).rewritten:
+        count = draft.apply_rule(_OF_ANY_RANK, _as_linear).rewritten
+        draft.apply_rule(aten.conv1d.default, _as_image)
+        if count := count + draft.apply_rule(_CONVOLUTIONS, _lay_out).rewritten:
             draft.note(f"{count} convolutions")
+
+
+def _as_linear(draft: Draft, node: Node) -> Node | None:
+    """cuDNN pads each pixel's few channels, and then takes several times as long."""
+    given = arguments(node)
+    x, weight, emit = given["input"], given["weight"], draft.emit
+    if len(tensor_type(x).shape) != len(tensor_type(weight).shape) or given["groups"] != 1:
+        return None
+    if not all(isinstance(n, int) for n in (*tensor_type(x).shape[1:], *tensor_type(weight).shape)):
+        return None
+    (channels, *window), counts = _fixed_sizes(weight, 1), _fixed_sizes(node, 2)
+    rank, width = len(window), channels * math.prod(window)
+    are_patches = _for_each(given["stride"], rank) == window and set(given["dilation"]) == {1}
+    if not are_patches or any(given["padding"]) or width == channels or not channels % _ALIGNMENT:
+        return None
+    batch, grid = tensor_type(x).shape[0], list(zip(counts, window, strict=True))
+    for dim, (count, size) in enumerate(grid, 2):
+        if count * size != tensor_type(x).shape[dim]:
+            x = emit(aten.slice.Tensor, x, dim, 0, count * size)
+    x = emit(aten.reshape.default, x, [batch, channels, *(n for pair in grid for n in pair)])
+    outer, inner = range(2, 2 + 2 * rank, 2), range(3, 2 + 2 * rank, 2)
+    x = emit(aten.permute.default, x, [0, *outer, 1, *inner])
+    rows = [
+        emit(aten.reshape.default, x, [batch, *counts, width]),
+        emit(aten.reshape.default, weight, [tensor_type(weight).shape[0], width]),
+    ]
+    if padding := -width % _ALIGNMENT:
+        rows = [emit(aten.constant_pad_nd.default, each, [0, padding]) for each in rows]
+    y = emit(aten.linear.default, *rows, given["bias"])
+    return emit(aten.permute.default, y, [0, rank + 1, *range(1, rank + 1)])
+
+
+def _as_image(draft: Draft, node: Node) -> Node | None:
+    """torch has no channels-last form of 1-D data, so cuDNN would convert it around each call."""
+    given, found = arguments(node), tensor_type(node)
+    if len(found.shape) != 3 or found.dtype not in HALF_DTYPES or given["groups"] != 1:
+        return None
+    if any(
+        not isinstance(n, int) or n % _ALIGNMENT for n in tensor_type(given["weight"]).shape[:2]
+    ):
+        return None
+    x, weight = (draft.emit(aten.unsqueeze.default, given[name], 2) for name in ("input", "weight"))
+    options = [1, *given["stride"]], [0, *given["padding"]], [1, *given["dilation"]]
+    y = draft.emit(aten.conv2d.default, x, weight, given["bias"], *options)
+    return draft.emit(aten.squeeze.dim, y, 2)
 
 
 def _lay_out(draft: Draft, node: Node) -> bool:
@@ -68,15 +120,15 @@ def _store_channels_last(draft: Draft, weight: Node) -> bool:
     return variable is not None
 
 
-def _pair(values: list[Any]) -> list[Any]:
-    return list(values) * (2 // len(values))
+def _for_each(values: list[Any], rank: int = 2) -> list[Any]:
+    return list(values) * (rank // len(values))
 
 
 def _is_narrow_stem(node: Node) -> bool:
     if node.target is not aten.conv2d.default:
         return False
     given = arguments(node)
-    halves = _pair(given["stride"]) == [2, 2] and _pair(given["dilation"]) == [1, 1]
+    halves = _for_each(given["stride"]) == [2, 2] and _for_each(given["dilation"]) == [1, 1]
     sizes = (*tensor_type(given["input"]).shape[1:], *tensor_type(given["weight"]).shape)
     if not all(isinstance(size, int) for size in (*sizes, *given["padding"])):
         return False
@@ -96,7 +148,7 @@ def _fold_pixels(draft: Draft, node: Node) -> None:
     channels, *size = _fixed_sizes(given["input"], 1)
     window, result = _fixed_sizes(given["weight"], 2), _fixed_sizes(node, 2)
     image_padding: list[Any] = []
-    for n, k, out, before in zip(size, window, result, _pair(given["padding"]), strict=True):
+    for n, k, out, before in zip(size, window, result, _for_each(given["padding"]), strict=True):
         covered = 2 * (out - 1) + k + k % 2
         image_padding = [before, covered - n - before, *image_padding]
     paddings = {"input": image_padding, "weight": [0, window[1] % 2, 0, window[0] % 2]}

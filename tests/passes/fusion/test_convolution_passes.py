@@ -11,7 +11,7 @@ from tests.support.fusions import Net, assert_equals_eager
 @pytest.mark.quick(2)
 @pytest.mark.parametrize(
     ("window", "padding", "size"),
-    [(7, 3, (16, 16)), (3, 1, (9, 12)), (2, 0, (7, 8)), ((3, 4), (0, 2), (10, 9))],
+    [(7, 3, (16, 16)), (3, 1, (9, 12)), (2, 1, (7, 8)), ((3, 4), (0, 2), (10, 9))],
 )
 def test_a_narrow_stem_folds_its_pixels_into_channels(window, padding, size, device):
     model = Net(lambda m, x: m.stem(x), stem=nn.Conv2d(3, 8, window, 2, padding))
@@ -19,6 +19,39 @@ def test_a_narrow_stem_folds_its_pixels_into_channels(window, padding, size, dev
         model, {"x": torch.randn(2, 3, *size)}, P.ChannelsLast(), device=device
     )
     assert program.op_counts()["pixel_unshuffle"] == 2
+
+
+@pytest.mark.quick(3)
+@pytest.mark.parametrize(
+    ("layer", "size", "is_linear"),
+    [
+        (nn.Conv2d(3, 8, (3, 2), (3, 2)), (10, 9), True),
+        (nn.Conv2d(3, 8, 4, 3), (8, 8), False),
+        (nn.Conv3d(3, 8, (2, 2, 4), (2, 2, 4), bias=False), (4, 6, 8), True),
+        (nn.Conv1d(1, 8, 5, 5), (21,), True),
+        (nn.Conv2d(3, 8, 4, 4, padding=1), (8, 8), False),
+        (nn.Conv2d(3, 8, 3, 3, dilation=2), (9, 9), False),
+        (nn.Conv2d(3, 6, 4, 4, groups=3), (8, 8), False),
+        (nn.Conv2d(8, 8, 4, 4), (8, 8), False),
+    ],
+)
+def test_patches_of_few_channels_go_through_a_linear_layer(layer, size, is_linear):
+    model, shape = Net(lambda m, x: m.stem(x * m.gain), stem=layer), (layer.in_channels, *size)
+    model.gain = nn.Parameter(torch.ones(()))
+    feed, other = ({"x": torch.randn(rows, *shape)} for rows in (2, 3))
+    program = assert_equals_eager(model, feed, P.ChannelsLast(), other_feeds=[other])
+    assert program.op_counts()["linear"] == is_linear
+
+
+@pytest.mark.slow
+def test_dense_1d_convolutions_in_half_precision_have_channels_last(device):
+    layers = nn.Conv1d(8, 16, 3, 2, 2, 3), nn.GELU(), nn.Conv1d(16, 16, 3, groups=16)
+    model = Net(lambda m, x: m.layers(x), layers=nn.Sequential(*layers))
+    forward = sg.export(model, {"x": torch.randn(2, 8, 21)}, dynamic={"x": ["n", None, "length"]})
+    assert not forward.apply(P.ChannelsLast()).op_counts()["conv2d"]
+    program = forward.apply(*P.training(P.Sgd(0.1), precision="bf16"))
+    assert program.op_counts()["conv2d"] == program.op_counts()["conv1d"] == 1
+    sg.testing.assert_matches_baseline(program, [{"x": torch.randn(3, 8, 30)}], device=device)
 
 
 def residual_net():
