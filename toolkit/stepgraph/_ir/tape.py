@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from stepgraph._compat.fakes import FakeTensor
 
 
 class _Attach(torch.autograd.Function):
@@ -20,6 +22,14 @@ class _Attach(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[None, None]:
         return None, None
+
+
+def _edge(x: Tensor) -> GradientEdge:
+    """Torch keeps a Function's node alive by taking a view, which is slow for a fake. That has no
+    memory, and so can do the job itself."""
+    if isinstance(x, FakeTensor) and x.grad_fn:
+        return GradientEdge(x.grad_fn, x.output_nr, cast(Any, x))
+    return get_gradient_edge(x)
 
 
 def _as_list(result: Any) -> list[Any]:
@@ -40,9 +50,9 @@ class Tape:
             attached = [_Attach.apply(anchor, x) for x in inputs]
             result = function(attached)
             outputs = _as_list(result)
-            self._inputs = [get_gradient_edge(x) for x in attached]
+            self._inputs = [_edge(x) for x in attached]
             self._outputs = [
-                get_gradient_edge(y) if y is not None and y.requires_grad else None for y in outputs
+                _edge(y) if y is not None and y.requires_grad else None for y in outputs
             ]
         self._zeros = [_zeros_like(x) for x in inputs]
         detached = [y if y is None else y.detach() for y in outputs]
