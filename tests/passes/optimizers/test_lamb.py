@@ -72,3 +72,20 @@ def test_bad_options(options):
 def test_a_pattern_that_matches_nothing():
     with pytest.raises(sg.StepgraphError, match="'bais' in no_decay matches no parameter"):
         fed_program({"bias": torch.ones(1)}, P.Lamb(0.1, no_decay=["bais"]))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda node: node.update_arg(0, node.args[3]), "moments of the parameter's shape"),
+        (lambda node: node.update_kwarg("state", "fp7"), "the state is one of"),
+        (lambda node: node.update_kwarg("gamma", 1.0), "unexpected keyword"),
+    ],
+)
+def test_an_update_with_wrong_arguments_is_refused(spoil, message):
+    class Spoil(sg.Pass):
+        def rewrite(self, draft):
+            spoil(next(node for node in draft.body.graph.nodes if node.target is sg.ops.lamb))
+
+    with pytest.raises(sg.StepgraphError, match=message):
+        sg.export(Mlp(), mlp_batch()).apply(P.Backward(), P.Lamb(0.25), Spoil())

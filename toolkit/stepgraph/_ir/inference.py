@@ -19,6 +19,7 @@ from torch.fx.node import map_arg
 from stepgraph._compat.fakes import quiet_failures, stop_caching
 
 from .context import Context
+from .dispatch import apply
 from .errors import StepgraphError
 from .evaluation import call, plain_torch
 from .nodes import describe, is_item, item_index, operand, tensor_type, value_type
@@ -60,6 +61,11 @@ class Inference:
         if isinstance(node.target, Op) and node.target.infer:
             typed: Any = value_type  # fx believes that it maps nodes only to arguments
             args, kwargs = map_arg((node.args, node.kwargs), typed)
+            if node.target.check:
+                try:
+                    apply(node.target.check, node.target.bind(self._context, *args, **kwargs))
+                except (TypeError, ValueError) as error:
+                    raise _ill_typed(node, error) from error
             inferred: ValueType = node.target.infer(*args, **kwargs)
             return inferred
         key = _key(node)

@@ -16,8 +16,10 @@ from torch import Tensor
 
 from stepgraph._ir.builtin import squared_norm
 from stepgraph._ir.context import Context
+from stepgraph._ir.errors import StepgraphError, listing
 from stepgraph._ir.op import Op, op
 from stepgraph._ir.parallel.collectives import all_reduce
+from stepgraph._ir.types import TensorType
 
 from .small_state import as_stored, check_state
 
@@ -77,7 +79,19 @@ def descend(parameter: Tensor, rate: Tensor, direction: Direction) -> tuple[Tens
     return tuple(result.to(parameter.dtype) for result in results)
 
 
-@op(check=check_state)
+def _types(
+    gradient: TensorType, parameter: TensorType, moments: Sequence[TensorType], *_: Any, **__: Any
+) -> tuple[TensorType, ...]:
+    """Running a rule on fakes, for each shape of parameter, would be the slowest of all passes."""
+    if any(x.shape != parameter.shape for x in (gradient, *moments)):
+        raise StepgraphError(
+            f"The update of a {parameter} is given {listing(map(str, (gradient, *moments)))}.",
+            "give it a gradient and moments of the parameter's shape",
+        )
+    return (parameter,) * (1 + len(moments))
+
+
+@op(check=check_state, infer=_types)
 def lamb(
     context: Context,
     gradient: Tensor,
@@ -109,7 +123,7 @@ def lamb(
     return as_stored(descend(parameter, rate, direction), step, state, half)
 
 
-@op(check=check_state)
+@op(check=check_state, infer=_types)
 def adam(
     gradient: Tensor,
     parameter: Tensor,
