@@ -48,6 +48,16 @@ def mask_for_a_slice_by_data(m, x):
     return m.a(x) * (torch.arange(4) < x.argmax() % 4)
 
 
+def ring_buffer(m, x):
+    with torch.no_grad():
+        m.total[x.argmax() % 4] = x.mean()
+    return m.a(x) * m.total.clone()
+
+
+def tensor_of_numbers(m, x):
+    return m.a(x) * torch.tensor(m.b(x).sum(0).tolist())
+
+
 def given_sizes(m, x):
     twice = torch.full((len(x),), 2)
     return (m.a(x) * F.one_hot(x.argmax(1), 4)).repeat_interleave(twice, 0, output_size=2 * len(x))

@@ -21,7 +21,6 @@ from stepgraph._compat.dispatch import by_name
 from stepgraph._compat.fakes import expression_of, guards_of
 from stepgraph._compat.recording import example_of, unified
 from stepgraph._frontend.tracer.branches import on_example, require, without_value
-from stepgraph._frontend.tracer.constants import depends_on_data
 from stepgraph._frontend.tracer.fakes import spelling, tensors_in
 from stepgraph._frontend.tracer.python.questions import Question
 from stepgraph._frontend.tracer.python.source import current_line, current_place, refusal
@@ -52,11 +51,6 @@ class _Selection:
     flags: Tensor
 
 
-def _dims_taken(index: Any) -> int:
-    is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
-    return index.dim() if is_mask else int(not isinstance(index, bool | None))
-
-
 class Selections:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -67,7 +61,7 @@ class Selections:
     def select(self, op: Any, args: Any) -> Any:
         """The result of an op that chooses by a mask; NotImplemented for any other."""
         self._check_turn(*args)
-        with self._rewrite():
+        with self.rewriting():
             if op is aten.index.Tensor:
                 return op(args[0], self.without_masks(args[1]))
             if op is aten.masked_select.default:
@@ -105,12 +99,12 @@ class Selections:
             is_indexed
             and (turn := idle_experts.literal(self._recorder.read(args[1][0]))) is not None
         ):
-            with self._rewrite():
+            with self.rewriting():
                 return args[0][turn][(None,) * args[1][0].dim()].clone()
         if not self.involves((args, tuple(kwargs.values()))):
             return NotImplemented
         self._check_turn(*args, *kwargs.values())
-        with self._rewrite():
+        with self.rewriting():
             if (found := self._in_a_loop(op, args, kwargs)) is not None:
                 return found
             is_iterated = op is aten.unbind.int and args[1:] in ((), (0,))
@@ -164,32 +158,6 @@ class Selections:
         for tensor in (x, copy):
             self._recorder.value(tensor).base.locked = "that is sliced by data, or such a slice"
         return copy
-
-    def indexed(self, x: Tensor, index: Any) -> tuple[Tensor, Any]:
-        """For `x[index]`: takes the positions and slices that are data, and gives what is left."""
-
-        def is_data(number: Any) -> bool:
-            if not isinstance(number, Tensor):
-                return type(number) is torch.SymInt and self.involves(number)
-            is_integer = not number.dim() and number.dtype not in (torch.bool, torch.uint8)
-            return is_integer and depends_on_data(self._recorder, number)
-
-        parts = list(index) if type(index) is tuple else [index]
-        for place, part in enumerate(parts):
-            is_slice = type(part) is slice
-            if not any(map(is_data, tensors_in([part.start, part.stop]) if is_slice else [part])):
-                continue
-            is_from_end = any(each is ... for each in parts[:place])
-            others = parts[place:] if is_from_end else parts[:place]
-            dim = sum(map(_dims_taken, others)) * (-1 if is_from_end else 1) % x.dim()
-            with self._rewrite():
-                if is_slice:
-                    x = across_rows.sliced(self, x, dim, part.start, part.stop, part.step or 1)
-                else:
-                    x = across_rows.row(self, x, dim, part).unsqueeze(dim)
-            parts[place] = slice(None) if is_slice else 0
-            index = tuple(parts)
-        return x, index
 
     def on_question(self, question: Any, ask: Callable[[], bool]) -> bool:
         """The model compares sizes in Python."""
@@ -250,7 +218,7 @@ class Selections:
 
     def split(self, x: Tensor, counts: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """Its rows in runs of these sizes, which are data."""
-        with self._rewrite():
+        with self.rewriting():
             return self.runs.split(x, counts)
 
     def of_run(self, x: Tensor, index: Any) -> tuple[Any, ...] | None:
@@ -259,7 +227,7 @@ class Selections:
         bounds = [first.start, first.stop] if type(first) is slice and first.step is None else []
         if not tensors_in(bounds) or tensors_in(rest) or self.involves(x):
             return None
-        with self._rewrite():
+        with self.rewriting():
             positions = self.runs.positions(first.start, first.stop, x.shape[0])
         return None if positions is None else (positions, *rest)
 
@@ -327,7 +295,7 @@ class Selections:
         )
 
     @contextmanager
-    def _rewrite(self) -> Iterator[None]:
+    def rewriting(self) -> Iterator[None]:
         outer, self._rewriting = self._rewriting, True
         try:
             with self._recorder.working(), self._recorder:
@@ -406,7 +374,7 @@ class Selections:
             raise self.refusal("computes in Python with a size that", current_line()) from None
 
     def _require(self, question: Any, answer: bool, place: str) -> None:
-        with self._rewrite():
+        with self.rewriting():
             self._check_turn(question)
             holds = self._evaluated(question, offset=1) == answer
             message = (
