@@ -44,6 +44,9 @@ def options(*, fp16: bool, in_order: bool = False) -> dict[str, Any]:
 
 def tuning(wanted: bool) -> dict[str, Any]:
     """Options by which elementwise kernels try several block sizes as they compile, or take one."""
+    from torch._inductor import config
+
+    wanted = wanted and config.triton.autotune_pointwise  # the user may have turned it off
     return {"triton.autotune_pointwise": wanted, "triton.autotune_at_compile_time": wanted}
 
 
