@@ -29,6 +29,7 @@ def parse() -> argparse.Namespace:
     add("--fp32-backend", choices=table.BACKENDS, help="of the second step, if not the same")
     add("--out", type=Path, default=Path("build/breadth"), help="to go on from there")
     add("--count", type=int, default=sys.maxsize, help="stop when so many have been tried")
+    add("--most-ops", type=int, default=sys.maxsize, help="leave out larger models, to save time")
     add("--workers", type=int, default=os.cpu_count())
     add("--seconds", type=int, default=600, help="the most for one architecture")
     return parser.parse_args()
@@ -43,9 +44,11 @@ def chosen(given: list[str], known: list[str]) -> list[str]:
     return list(dict.fromkeys(name for names in found.values() for name in names)) or known
 
 
-def is_done(row: Row, backends: dict[str, str]) -> bool:
+def is_done(row: Row, backends: dict[str, str], most_ops: int) -> bool:
     if row.get("outcome") == "trains":
         return all(table.covers(row[p], backend) for p, backend in backends.items() if p in row)
+    if row.get("outcome") == "too large":
+        return row["ops"] > most_ops
     return row.get("outcome") == "not built"
 
 
@@ -63,7 +66,7 @@ def main() -> int:
     workers, lock = [new_worker() for _ in range(options.workers)], threading.Lock()
     known, *_ = [each.submit(worker.names) for each in workers]  # so that all start now
     names = chosen(options.names, known.result())
-    waiting = deque(name for name in names if not is_done(rows.get(name, {}), backends))
+    waiting = deque(n for n in names if not is_done(rows.get(n, {}), backends, options.most_ops))
 
     def following() -> Row | None:
         with lock:
@@ -83,7 +86,8 @@ def main() -> int:
     def work(process: ProcessPoolExecutor) -> None:
         for earlier in iter(following, None):
             try:
-                row = process.submit(worker.run, earlier, backends, options.seconds).result()
+                limits = options.most_ops, options.seconds
+                row = process.submit(worker.run, earlier, backends, *limits).result()
             except BrokenProcessPool:
                 row = {"name": earlier["name"], "seconds": {}, "outcome": "failed"}
                 row["message"] = "its process ended"

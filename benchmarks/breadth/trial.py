@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import time
 import traceback
 from collections import Counter
@@ -29,8 +30,9 @@ class TooLong(BaseException):
     """No Exception, which a model or a library might catch."""
 
 
-def run(earlier: Row, backends: Mapping[str, str]) -> Row:
-    """Its `outcome` is "trains", "wrong", "refused", "failed" or "not built".
+def run(earlier: Row, backends: Mapping[str, str], most_ops: float = math.inf) -> Row:
+    """Its `outcome` is "trains", "wrong", "refused" or "failed"; or, if stepgraph has not seen
+    the model, "not built" or "too large".
 
     `earlier` has the name, and may have steps that need not be taken again.
     """
@@ -41,11 +43,11 @@ def run(earlier: Row, backends: Mapping[str, str]) -> Row:
         row |= {"bf16": earlier["bf16"], "layers": earlier["layers"]}
     try:
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            _train(row, backends, device)
+            _train(row, backends, device, most_ops)
     except (Exception, TooLong) as error:
         stage = list(row["seconds"])[-1]
         is_refusal = isinstance(error, sg.StepgraphError) and stage == "export"
-        is_eagers = stage == "build" and not isinstance(error, TooLong | torch.OutOfMemoryError)
+        is_eagers = stage == "build" and not isinstance(error, torch.OutOfMemoryError)
         row["outcome"] = "not built" if is_eagers else "refused" if is_refusal else "failed"
         row["message"] = str(error) if is_refusal or is_eagers else f"{stage}: {error}"
         row["traceback"] = "" if is_eagers else traceback.format_exc()
@@ -61,10 +63,14 @@ def _stage(row: Row, name: str) -> Iterator[None]:
         row["seconds"][name] = round(time.thread_time() - start, 1)
 
 
-def _train(row: Row, backends: Mapping[str, str], device: torch.device) -> None:
+def _train(row: Row, backends: Mapping[str, str], device: torch.device, most_ops: float) -> None:
     with _stage(row, "build"):
         case = build(row["name"], device)
         example, batch = case.batch(), case.batch()
+        row["ops"] = _count_ops(case.loss(case.model, **example))
+        if row["ops"] > most_ops:
+            row["outcome"] = "too large"
+            return
         exact = G.eager(case, batch)
         rounding = {"bf16": G.rounding_errors(case, batch, exact, "bf16")}
         if not torch.allclose(G.eager(case, batch)[G.LOSS], exact[G.LOSS], rtol=1e-5):
@@ -93,6 +99,16 @@ def _train(row: Row, backends: Mapping[str, str], device: torch.device) -> None:
             row["message"] = f"in {precision}, {verdict.worst} is off by {off}"
         if not (verdict.ok and verdict.blunt):
             break
+
+
+def _count_ops(loss: torch.Tensor) -> int:
+    """Of eager's backward. The time to compile grows with them."""
+    seen, waiting = set[Any](), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return len(seen)
 
 
 def _applied(

@@ -15,6 +15,7 @@ ENVIRONMENT = {
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "TORCHINDUCTOR_UNIQUE_KERNEL_NAMES": "0",
     "TRITON_DISABLE_LINE_INFO": "1",
+    "TRITON_STORE_BINARY_ONLY": "1",
     "STEPGRAPH_CACHE": "",
 }
 
@@ -31,7 +32,9 @@ def names() -> list[str]:
     return architectures.names()
 
 
-def run(earlier: dict[str, Any], backends: dict[str, str], seconds: int) -> dict[str, Any]:
+def run(
+    earlier: dict[str, Any], backends: dict[str, str], most_ops: int, seconds: int
+) -> dict[str, Any]:
     """`seconds` are the processor's. If native code hangs, the process ends."""
     import torch._inductor.config
 
@@ -48,7 +51,7 @@ def run(earlier: dict[str, Any], backends: dict[str, str], seconds: int) -> dict
     signal.setitimer(signal.ITIMER_PROF, seconds)
     faulthandler.dump_traceback_later(3 * seconds, exit=True)
     try:
-        return trial.run(earlier, backends)
+        return trial.run(earlier, backends, most_ops)
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         faulthandler.cancel_dump_traceback_later()
