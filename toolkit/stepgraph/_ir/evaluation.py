@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -87,10 +87,11 @@ def _in_standard_layout(target: Any, args: Any, kwargs: Any) -> Any:
 @contextmanager
 def plain_torch(device: torch.device) -> Iterator[None]:
     """Shut out the caller's autocast, gradient and inference modes: the program has its own."""
+    casts = torch.is_autocast_enabled(device.type)  # every run comes here, and autocast is slow
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        torch.autocast(device.type, enabled=False),
+        torch.autocast(device.type, enabled=False) if casts else nullcontext(),
         torch.autograd.set_multithreading_enabled(False),
     ):
         yield

@@ -91,8 +91,8 @@ def quick_test(
         if entry.probe is state_of:  # its parts are builtins, and so faster
             for probe, seen in zip((id, _REQUIRES_GRAD), entry.seen, strict=True):
                 by_probe[probe][index] = seen
-        elif not (entry.branches and entry.probe is type and issubclass(entry.seen, dict)):
-            by_probe[entry.probe][index] = entry.seen  # a dict has been tested as a holder
+        elif entry.name and not _is_tested_as_a_holder(entry):  # a nameless root only holds others
+            by_probe[entry.probe][index] = entry.seen
     probes = [(p, _picker(list(seen)), tuple(seen.values())) for p, seen in by_probe.items()]
     getters = [get for get, _ in roots]
 
@@ -112,6 +112,10 @@ def quick_test(
             return False
 
     return holds
+
+
+def _is_tested_as_a_holder(entry: Entry) -> bool:
+    return bool(entry.branches) and entry.probe is type and issubclass(entry.seen, dict)
 
 
 def _is_empty_hook_table(entry: Entry) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,15 +68,16 @@ def head(
 ) -> Results:
     """As `chunks.py` describes it. The weight's rows beyond `classes` are padding."""
     losses, normalizer, *gradients = results = results_of(x, weight, needs, normalizers)
-    target, native, lift, sums = dense(target), extension(), None, list(gradients)
+    target, native, unit, sums = dense(target), extension(), None, list(gradients)
     if x.dtype == torch.float16 and cotangents and len(x):
         # A mean's 1 / rows times a probability would be subnormal. Lifted, the sums need fp32.
         counted = [cotangents[0].where(target != ignore_index, 0), *cotangents[1:]]
-        lift = (16 / torch.stack(counted).abs().amax()).clamp(max=2.0**60)
-        cotangents = [cotangent * lift for cotangent in counted]
+        every = torch.cat(counted) if counted[1:] else counted[0]
+        unit = torch.linalg.vector_norm(every, math.inf).clamp(min=2.0**-56) / 16
+        cotangents = [cotangent / unit for cotangent in counted]
         sums = [torch.empty_like(gradient, dtype=torch.float32) for gradient in gradients]
     of_x, of_weight, of_bias = sums
-    wide: dict[str, Any] = {} if lift is None else {"out_dtype": torch.float32}
+    wide: dict[str, Any] = {} if unit is None else {"out_dtype": torch.float32}
     for part in chunks(x, weight):
         logits, earlier = F.linear(x[part], weight, bias), int(part.start > 0)
         of_rows = [address(t[part]) for t in (target, losses, normalizer, *cotangents)]
@@ -91,7 +93,10 @@ def head(
             of_bias = of_bias + own if earlier else own
         del logits
     for gradient, found in zip(gradients, (of_x, of_weight, of_bias), strict=True):
-        gradient.copy_(found if lift is None else found.div_(lift))  # mostly it is itself
+        if unit is None:
+            gradient.copy_(found)  # mostly it is itself
+        else:
+            torch.mul(found, unit, out=gradient)
     return results
 
 
