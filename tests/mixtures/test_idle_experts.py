@@ -9,6 +9,7 @@ from torch import optim
 
 import stepgraph as sg
 from stepgraph import passes as P
+from tests.support.experts import language_loss, padded, published
 from tests.support.onnx import train, written
 from tests.support.spellings import LOOPS, Gated, Mixture, by_one_hot, call, routed
 
@@ -204,3 +205,19 @@ def test_the_truth_of_a_count_is_a_question_like_any_other():
     program = sg.export(torch.nn.Linear(2, 2), {"x": torch.ones(3, 2)}, fn=fn)
     with pytest.raises(sg.StepgraphError, match="number of rows that a mask selects"):
         sg.Executor(program, device="cpu").run({"x": -torch.ones(3, 2)})
+
+
+@pytest.mark.slow
+def test_switch_transformers_on_padded_batches():
+    """An expert that gets only padding has a gradient of zeros, and so decays."""
+    model = published("switch", num_experts=8, dropout_rate=0.0, router_jitter_noise=0.0)
+    batches, (ours, stock) = [padded() for _ in range(4)], OPTIMIZERS["sgd"]
+    forward = sg.export(model, batches[0], fn=language_loss)
+    exe = sg.Executor(forward.apply(*P.training(ours, precision="fp32")), device="cpu")
+    optimizer = stock(model.parameters())
+    for batch in batches:
+        exe.run(batch)
+        language_loss(model, **batch).backward()
+        optimizer.step(), optimizer.zero_grad()
+    assert exe.scope["@steps"].min() < len(batches)
+    torch.testing.assert_close(exe.state_dict(), model.state_dict(), rtol=0, atol=1e-4)
