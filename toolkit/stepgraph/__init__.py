@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from ._training.train_step import TrainStep as TrainStep
     from .passes._optimizers.optimizer import Optimizer as Optimizer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Importing torch takes seconds, so each name is imported when it is first used.
 _HOMES = {
