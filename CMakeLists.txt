@@ -45,7 +45,11 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cu csrc/*.cpp)
 pybind11_add_module(_cuda NO_EXTRAS ${sources})
 target_include_directories(_cuda PRIVATE csrc)
 set_target_properties(_cuda PROPERTIES CXX_STANDARD 17 CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static)
+# Reading pybind11 is most of a binding's compile time, so they are compiled as one file, in which
+# each one's static `binding` gets a name of its own.
+set_target_properties(_cuda PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 UNITY_BUILD_UNIQUE_ID binding)
+list(FILTER sources INCLUDE REGEX "[.]cu$")
+set_source_files_properties(${sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 string(REPLACE ";" " " architectures "${CMAKE_CUDA_ARCHITECTURES}")
-set_source_files_properties(csrc/module.cpp PROPERTIES
-                            COMPILE_DEFINITIONS "STEPGRAPH_ARCHITECTURES=\"${architectures}\"")
+target_compile_definitions(_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:STEPGRAPH_ARCHITECTURES=\"${architectures}\">")
 install(TARGETS _cuda DESTINATION stepgraph)
