@@ -190,9 +190,36 @@ def test_selections(name, device):
     assert_runs_like_eager(program, model.cpu(), batches, fn)
 
 
-def test_nothing_selected():
-    model, fn = Toy(), scored(put_back)
-    assert_runs_like_eager(sg.export(model, POSITIVE, fn=fn), model, [{"x": -POSITIVE["x"]}], fn)
+def attended(m, x):
+    h = m.a(x[chosen(x)])
+    return m.b(h * h[:, :1].softmax(0)).sum(0)
+
+
+# Each would give NaN on the rows that are not chosen, or on none.
+EMPTY = {
+    "log": lambda m, x: F.l1_loss(m.a(x[chosen(x)]), x[chosen(x)].log(), reduction="sum"),
+    "missing": lambda m, x: (m.a(x)[chosen(x)] * x.sqrt()[chosen(x)]).sum(),
+    "features": lambda m, x: m.b(m.a(x.log()[chosen(x)]).tanh()).sum(0),
+    "centred": lambda m, x: m.b((h := m.a(x[chosen(x)])) - h.mean(0)).sum(0),
+    "shares": lambda m, x: (m.a(x)[chosen(x)] * (w := m.b(x)[chosen(x)].exp()) / w.sum()).sum(0),
+    "product": lambda m, x: m.a(x)[chosen(x)].T @ x.log()[chosen(x)],
+    "twice": lambda m, x: ((h := m.a(x)[chosen(x)] * x[chosen(x)].log())[h > 0] ** 0.5).sum(),
+    "softmax": attended,
+    "put-back": put_back,
+}
+
+
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("name", EMPTY)
+def test_nothing_selected(name):
+    model, fn = Toy(), scored(EMPTY[name])
+    batches = [{"x": -POSITIVE["x"]}, POSITIVE]
+    assert_runs_like_eager(sg.export(model, POSITIVE, fn=fn), model, batches, fn)
+
+
+def test_the_layers_of_a_selection_read_their_weights_directly():
+    program = sg.export(Toy(), POSITIVE, fn=scored(EMPTY["features"]))
+    assert all(f", {layer}.weight, {layer}.bias)" in str(program) for layer in "ab")
 
 
 @pytest.mark.quick(3)

@@ -24,6 +24,7 @@ from stepgraph._rewrite.draft import Draft
 
 from .dimensions import Dimensions
 from .fingerprints import identity
+from .ops import empty_selections
 from .ops.idle_experts import never_all_idle
 from .python.source import refusal
 from .reached import bind_reached
@@ -100,17 +101,18 @@ def convert(trace: Trace, state: Sequence[Held], dimensions: Dimensions) -> Conv
 def _regrouped(
     body: Body, trace: Trace, nodes: Mapping[Node, Node], puts: Sequence[PutBack]
 ) -> Body:
-    """With its mixtures of experts at sparse cost."""
+    """With its mixtures of experts at sparse cost, and gates on the selections that are left."""
     coordinates = {
         nodes[index]: Coordinate(nodes[mask], dim)
         for index, (mask, dim) in trace.coordinates.items()
         if index in nodes
     }
-    if len(puts) < 2 and not may_have_mixtures(body):
+    if len(puts) < 2 and not trace.counts and not may_have_mixtures(body):
         return body
     draft = Draft(body, take_graph=True)
     regroup_loops(draft, coordinates, puts)
     regroup(draft)
+    empty_selections.gate(draft, trace, nodes)
     return verified(draft.body)
 
 

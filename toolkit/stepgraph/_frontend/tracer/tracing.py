@@ -58,6 +58,7 @@ class Trace:
     draws: dict[CheckKey, Drawn] = field(default_factory=dict)
     joins: set[Node] = field(default_factory=set)  # of the sides of the branches on those
     coordinates: dict[Node, Coordinate] = field(default_factory=dict)  # of selections
+    counts: dict[Node, Node] = field(default_factory=dict)  # of selections, by their positions
     puts: list[PutBack] = field(default_factory=list)
     skips: dict[str, int] = field(default_factory=dict)  # see idle_experts.py
     # These come from calling the model twice.
@@ -157,7 +158,7 @@ class Tracer:
         trace.nodes = recorder.recording.nodes[recorder.first :]
         selections = recorder.selections
         trace.coordinates, trace.puts = selections.coordinates, selections.puts
-        trace.skips = selections.idle.asked
+        trace.counts, trace.skips = selections.counts, selections.idle.asked
         return trace
 
     def _check_feed_names(self, inputs: Mapping[str, Tensor]) -> None:

@@ -52,7 +52,8 @@ def refilled(rows: Selections, y: Tensor) -> Tensor:
 @_rule("softmax", "log_softmax")
 def _softmax(rows: Selections, op: Any, given: Given) -> Tensor:
     x, *rest = given.values()
-    return refilled(rows, op(filled(rows, x, -math.inf, dims_of(x, given)), *rest))
+    kept = rows.chosen(x, [dim for dim in rows.dims(x.shape) if dim in dims_of(x, given)])
+    return refilled(rows, op(torch.where(kept | ~kept.any(), x, -math.inf), *rest))  # never NaN
 
 
 @_rule("cumsum", "cumprod", "logcumsumexp")

@@ -87,9 +87,10 @@ def rewrite(rows: Selections, op: Any, args: Any, kwargs: dict[str, Any], given:
     if name == "addmm" and not rows.involves((x, args[1].shape[-1], args[2])):
         return op(*args, **kwargs)
     if name in ("matmul", "mm", "bmm"):
+        y = args[1]
         if rows.involves(x.shape[-1]):
-            x = torch.where(rows.chosen(x, [x.dim() - 1]), x, 0)
-        return op(x, args[1])
+            x, y = filled(rows, x, 0, [x.dim() - 1]), filled(rows, y, 0, [max(y.dim() - 2, 0)])
+        return op(x, y)
     return NotImplemented
 
 

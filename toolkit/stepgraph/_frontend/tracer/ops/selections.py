@@ -56,6 +56,7 @@ class Selections:
         self._recorder = recorder
         self._rewriting = False
         self._turns: dict[Hashable, Any] = {}  # the size of the selections at each place
+        self.counts: dict[Node, Node] = {}  # of all calls' selections, by their positions
         self.forget()
 
     def select(self, op: Any, args: Any) -> Any:
@@ -328,6 +329,7 @@ class Selections:
             order = torch.argsort((~flags).flatten().to(torch.uint8), stable=True)
             positions = order[torch.where(rows < count, rows, 0)]
             alike[shape] = _Selection(count, positions, current_place(), node, flags)
+            self.counts[self._recorder.read(positions)] = self._recorder.read(count)
             self._made[expression_of(size)] = next(iter(alike.values()))
         return alike[shape]
 
