@@ -1,6 +1,8 @@
 """A run is an error once something that the program froze has changed, and only then."""
 
+import array
 import gc
+import multiprocessing
 import os
 import pickle
 import types
@@ -82,6 +84,26 @@ def test_a_change_is_an_error_that_names_it(started, monkeypatch, change, name):
         with pytest.raises(sg.StepgraphError, match=name):
             exe.run(batch)
     assert exe.scope["@step"] == 1
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: multiprocessing.Array("d", [1]),
+        lambda: multiprocessing.RawArray("d", [1]),
+        lambda: array.array("d", [1]),
+        lambda: bytearray([1]),
+    ],
+)
+def test_a_change_in_shared_memory_or_another_buffer(make):
+    model, batch = Toy(), rows(3)
+    model.gains = make()
+    exe = sg.Executor(sg.export(model, batch, fn=lambda m, x: m(x) * m.gains[0]), device="cpu")
+    exe.run(batch)
+    model.gains[0] = 2
+    with pytest.raises(sg.StepgraphError, match=r"model\.gains"):
+        exe.run(batch)
 
 
 def test_what_does_not_matter_is_no_error(started, monkeypatch):

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from stepgraph._compat import writes
 from stepgraph._compat.patches import ABSENT
-from stepgraph._frontend.tracer.python.places import PLAIN, Access, is_a, itself
+from stepgraph._frontend.tracer.python.places import BUFFERS_OF_BYTES, PLAIN, Access, is_a, itself
 
 _VALUES = (*PLAIN, torch.dtype, torch.device, torch.memory_format, enum.Enum, type, frozenset,
            range, slice, types.ModuleType)  # fmt: skip
@@ -139,6 +139,10 @@ def _array(values: Any) -> tuple[Any, bytes]:
     return values.shape, writes.sample(values)
 
 
+def _bytes(buffer: Any) -> bytes:
+    return writes.sample(numpy.frombuffer(buffer, numpy.uint8))
+
+
 _CODE_OF, _SHAPE_OF = operator.attrgetter("__code__"), operator.attrgetter("shape")
 
 
@@ -155,6 +159,8 @@ def probe_of(value: Any) -> Callable[[Any], Any]:
         return itself
     if is_a(value, numpy.ndarray):
         return _array
+    if is_a(value, BUFFERS_OF_BYTES):  # as in a `multiprocessing.Value`
+        return _bytes
     return (
         _SHAPE_OF if is_a(value, Tensor) else _CODE_OF if is_a(value, types.FunctionType) else type
     )
