@@ -192,3 +192,19 @@ def test_a_layout_rules_out_no_image_size():
     flat = torch.randn(1, 3, 3, 7)
     found = sg.Executor(program, device="cpu").run({"x": flat})["output"]
     torch.testing.assert_close(found, function(conv, flat))
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize(
+    "gain",
+    [lambda n: {"9": 2}.get(str(n), 1), lambda n: 2 if f"{n}" == "9" else 1],
+    ids=["key", "comparison"],
+)
+def test_a_size_whose_text_decides_is_fixed(gain):
+    program = sg.export(Toy(), rows(3), fn=lambda m, x: m(x) * gain(len(x)))
+    assert program.feeds["x"].shape == (3, 4)
+
+
+def test_a_size_that_is_only_printed_stays_dynamic():
+    program = sg.export(Toy(), rows(3), fn=lambda m, x: print(str(len(x)), x.shape) or m(x))
+    assert str(program.feeds["x"]) == "f32[batch,4]"

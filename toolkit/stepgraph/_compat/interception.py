@@ -39,6 +39,25 @@ class _Generator(torch.Generator, metaclass=_AnyGenerator):
     pass
 
 
+class _SizeText(str):
+    size: torch.SymInt
+
+    @classmethod
+    def of(cls, size: torch.SymInt, name: str) -> str:
+        text = cls(name)
+        text.size = size
+        return text
+
+    def __eq__(self, other: object) -> bool:
+        return other == str(int(self.size))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(str(int(self.size)))
+
+
 class TorchPatches(Patches):
     """A `wrapper` is called with the original function, and then with its arguments."""
 
@@ -165,6 +184,14 @@ class TorchPatches(Patches):
         self.wrap(torch.SymBool, "__bool__", truth)
         self.wrap(SymNode, "guard_int", number)
         self.wrap(SymNode, "guard_float", number)
+
+    def texts_of_sizes(self, is_models: Callable[[FrameType], bool]) -> None:
+        """`str(size)` stays the symbol's name, but comparing it or looking it up fixes the size."""
+
+        def text(original: Any, size: Any) -> str:
+            return _SizeText.of(size, original(size)) if is_models(_asker()) else original(size)
+
+        self.wrap(torch.SymInt, "__repr__", text)
 
     def as_if_compiled(self, answer: Callable[[FrameType], bool]) -> None:
         """Like torch.compile, this also leaves out the checks that distributions make of data."""

@@ -92,6 +92,7 @@ def intercepting(
         if recorder.answers.device != CPU:
             patches.device_of_fakes(recorder.answers.device_for)
         patches.size_questions(patches.on_truth, recorder.selections.on_number)
+        patches.texts_of_sizes(lambda asker: is_users(file_of(asker)))
         patches.lists_of_fakes(recorder.selections.to_list)
         for namespace in around.namespaces():
             patches.builtins(namespace)
