@@ -30,7 +30,7 @@ def squared_relu_gate(gate: Tensor, up: Tensor) -> Tensor:
 relu = sg.Pattern("relu", sg.Pattern.any("gate"))
 
 
-@squared_relu_gate.pattern((sg.Pattern("square", relu) | relu**2) * sg.Pattern.any("up"))
+@squared_relu_gate.pattern(relu**2 * sg.Pattern.any("up"))
 def fuse(draft: sg.Draft, node: Node, gate: Node, up: Any) -> Node | str:
     if not isinstance(up, Node) or draft.type_of(gate) != draft.type_of(up):
         return "the two factors differ in type"

@@ -188,6 +188,7 @@ def test_another_process_says_why_it_lacks_the_op():
         (lambda: define().implementation(device="gpu"), "'cuda' or 'cpu'"),
         (lambda: define().pattern("mul"), "sg.Pattern"),
         (lambda: samples(torch.relu), "takes an op"),
+        (lambda: samples(define(), reference=lambda y: y), "'y', which is not an argument"),
     ],
 )
 def test_mistakes_in_a_registration(mistake, message):

@@ -153,6 +153,7 @@ SILU = x * sg.Pattern("sigmoid", x)
     ("pattern", "function", "count"),
     [
         (SILU, lambda t: t * t.sigmoid(), 1),
+        (x**2, lambda t: t.square().pow(2) ** 3, 2),
         (SILU, lambda t: t.sigmoid() * t, 1),
         (SILU, lambda t: t * t.half().sigmoid().float(), 1),
         (SILU, lambda t: t * t.long().float().sigmoid(), 0),

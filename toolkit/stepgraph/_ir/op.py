@@ -103,7 +103,7 @@ class Op:
         object.__setattr__(self, "takes_context", takes_context)
         object.__setattr__(self, "signature", inspect.Signature(parameters[takes_context:]))
         object.__setattr__(self, "__name__", self.name)
-        self._check_parameters(self.check, self.flops)
+        self.check_parameters(self.check, self.flops)
         self._check_names(
             "The trait indices", (n for n in self.indices or () if isinstance(n, str))
         )
@@ -140,7 +140,7 @@ class Op:
             raise StepgraphError(cause, "pass 'cuda' or 'cpu'")
 
         def register(function: _F) -> _F:
-            self._check_parameters(function, unsupported, slower)
+            self.check_parameters(function, unsupported, slower)
             added = Implementation(function, name, device, dtypes, unsupported, slower, priority)
             self.implementations.append(added)
             self.implementations.sort(key=lambda known: -known.priority)
@@ -198,7 +198,8 @@ class Op:
         bound.apply_defaults()
         return {"context": context, **bound.arguments}
 
-    def _check_parameters(self, *functions: Callable[..., Any] | None) -> None:
+    def check_parameters(self, *functions: Callable[..., Any] | None) -> None:
+        """Raise if one of them needs an argument that the op does not have."""
         for function in filter(None, functions):
             named = (p for p in parameters_of(function).values() if p.kind is not p.VAR_KEYWORD)
             needed = (p.name for p in named if p.default is p.empty)

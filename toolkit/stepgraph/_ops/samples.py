@@ -87,8 +87,8 @@ def samples(
 
     Args:
         op: What `sg.op` returned.
-        reference: Computes the op independently in float64, from the arguments that it names. By
-            default the definition does.
+        reference: Computes the op independently in float64, from those of the op's arguments that
+            it names. By default the definition does.
         dtypes: The function is called for each of these.
         served_by: The implementation that the samples are for. On its device it must be able to
             serve them all, and it alone is tested with them.
@@ -107,6 +107,8 @@ def samples(
     if not set(dtypes) <= set(KERNEL_DTYPES):
         cause = f"Samples cannot be tested in {list(dtypes)}."
         raise StepgraphError(cause, "choose among torch.float32, torch.float16 and torch.bfloat16")
+
+    op.check_parameters(reference)
 
     def register(function: _F) -> _F:
         SAMPLES.setdefault(op, []).append(SampleSet(function, reference, dtypes, served_by))

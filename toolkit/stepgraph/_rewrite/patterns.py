@@ -32,9 +32,9 @@ class Pattern:
     """Matches a call of an op whose arguments match in turn.
 
     Arguments that are left out match anything, and numbers match to fp32 precision. Patterns
-    combine with `+`, `-`, `*`, `/` and `**`, where sums and products match either way round, and `a
-    | b` matches either. Casts among fp32, fp16 and bf16 are looked through, so one pattern serves
-    before and after Amp.
+    combine with `+`, `-`, `*`, `/` and `**`, where sums and products match either way round, and
+    `x**2` matches `square` too. `a | b` matches either. Casts among fp32, fp16 and bf16 are looked
+    through, so one pattern serves before and after Amp.
 
     Args:
         op: The op, or its name in a program's text.
@@ -125,7 +125,8 @@ class Pattern:
         return Pattern("div", self, other)
 
     def __pow__(self, other: Any) -> Pattern:
-        return Pattern("pow", self, other)
+        power = Pattern("pow", self, other)
+        return power | Pattern("square", self) if other == 2 else power
 
     def result(self, index: int) -> Pattern:
         """One of the results of an op that has several, such as dropout or batch norm."""
