@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import workers
 from benchmarks.workers import Job, can_all_finish
-from tests.support import contests
+from tests.benchmarks import contests
 
 # A process has one fork server, which the tests of several ranks share.
 Pool = partial(workers.Pool, preload=["tests.support.preload"])

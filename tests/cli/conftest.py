@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from stepgraph._cli.app import app
-from tests.support.program_files import tiny_batch, tiny_forward, tiny_training
+from tests.serialization.program_files import tiny_batch, tiny_forward, tiny_training
 
 
 class Shell:

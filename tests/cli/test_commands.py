@@ -16,7 +16,7 @@ from stepgraph import passes as P
 from stepgraph._cli import recipes, terminal
 from stepgraph._ir.progress import progress
 from stepgraph._serialization import container
-from tests.support.program_files import Forger, Tiny, node, tiny_forward, tiny_training
+from tests.serialization.program_files import Forger, Tiny, node, tiny_forward, tiny_training
 
 COMMANDS = ["export", "opt", "show", "compare", "train", "passes"]
 
@@ -177,7 +177,9 @@ def test_export_calls_a_function_beside_its_modules(shell, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     (shell.folder / "code").mkdir()
-    (shell.folder / "code/cli_sibling.py").write_text("from tests.support.program_files import *")
+    (shell.folder / "code/cli_sibling.py").write_text(
+        "from tests.serialization.program_files import *"
+    )
     (shell.folder / "code/cli_model.py").write_text(
         "import cli_sibling\n"
         "def build(): return cli_sibling.tiny_forward()\n"

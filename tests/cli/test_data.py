@@ -10,7 +10,7 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph._cli.data import Data, read_arrays
-from tests.support.program_files import tiny_batch, tiny_forward
+from tests.serialization.program_files import tiny_batch, tiny_forward
 
 X, LABEL = (tensor.numpy() for tensor in tiny_batch(8).values())
 

@@ -3,7 +3,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from tests.support.onnx import run, session
+from tests.onnx.files import run, session
 
 RANDOM = numpy.random.default_rng(0)
 X, TRUTH = RANDOM.normal(size=(64, 32)), RANDOM.normal(size=(32, 32)) / 6

@@ -16,8 +16,8 @@ import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._cli.app import app
 from stepgraph._runtime.checkpoints.reader import read_checkpoint
+from tests.serialization.program_files import Tiny, tiny_batch, tiny_forward
 from tests.support.models import Mlp
-from tests.support.program_files import Tiny, tiny_batch, tiny_forward
 
 
 @pytest.fixture

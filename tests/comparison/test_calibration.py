@@ -4,8 +4,8 @@ import pytest
 
 import stepgraph as sg
 from stepgraph import passes as P
-from tests.support.planted import BUGS, NEED_RANKS, with_bug
-from tests.support.random_programs import random_model, random_recipe
+from tests.comparison.planted import BUGS, NEED_RANKS, with_bug
+from tests.comparison.random_programs import random_model, random_recipe
 from tests.support.zoo import ZOO
 
 PRECISIONS = ["fp32", "fp16", "bf16"]

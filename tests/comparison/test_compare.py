@@ -16,8 +16,8 @@ import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._runtime import executor, interpreter
 from stepgraph._runtime.backends import Backend
+from tests.comparison.planted import BUGS, SplitAdd, every, find, net_program
 from tests.support.models import Mlp, mlp_batch
-from tests.support.planted import BUGS, SplitAdd, every, find, net_program
 
 aten = torch.ops.aten
 compare = functools.partial(sg.compare, device="cpu")

@@ -10,8 +10,8 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
-from tests.support.planted import with_bug
-from tests.support.random_programs import random_model, random_recipe
+from tests.comparison.planted import with_bug
+from tests.comparison.random_programs import random_model, random_recipe
 
 pytestmark = pytest.mark.gpu
 

@@ -12,9 +12,9 @@ from stepgraph import passes as P
 from stepgraph._comparison import blocks, lowering, piecewise, sides, trials
 from stepgraph._ops.optim import plain
 from stepgraph._runtime.backends.lowered import LoweredBackend
+from tests.comparison.planted import BUGS, NEED_RANKS, find, with_bug
 from tests.comparison.test_compare import Edit, compare
 from tests.support.memory import PeakBytes
-from tests.support.planted import BUGS, NEED_RANKS, find, with_bug
 from tests.support.zoo import ZOO
 
 WIDTH, DEPTH = 96, 20

@@ -9,8 +9,8 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
+from tests.comparison.planted import SplitAdd, find
 from tests.frontend.toys import Toy, rows, scored
-from tests.support.planted import SplitAdd, find
 
 aten = torch.ops.aten
 SEQUENCES = {"x": ["batch", "seq"]}

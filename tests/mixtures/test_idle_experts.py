@@ -9,9 +9,9 @@ from torch import optim
 
 import stepgraph as sg
 from stepgraph import passes as P
+from tests.mixtures.spellings import LOOPS, Gated, Mixture, by_one_hot, call, routed
+from tests.onnx.files import train, written
 from tests.support.experts import language_loss, padded, published
-from tests.support.onnx import train, written
-from tests.support.spellings import LOOPS, Gated, Mixture, by_one_hot, call, routed
 
 # The logits of each token. In turn: two experts idle, none, two others, and one.
 ROUTES = (

@@ -6,6 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import stepgraph as sg
 from stepgraph import passes as P
+from tests.onnx.files import train, written
 from tests.support.experts import (
     PUBLISHED,
     adapted,
@@ -16,7 +17,6 @@ from tests.support.experts import (
     published,
     tokens_for,
 )
-from tests.support.onnx import train, written
 
 FORMS = [(name, None) for name in PUBLISHED] + [
     ("mixtral", "eager"),

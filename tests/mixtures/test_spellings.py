@@ -8,8 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import stepgraph as sg
 from stepgraph import passes as P
-from tests.support.experts import assert_follows_eager, fused
-from tests.support.spellings import (
+from tests.mixtures.spellings import (
     LOOPS,
     STACKED,
     WIDTH,
@@ -24,6 +23,7 @@ from tests.support.spellings import (
     spread,
     with_capacity,
 )
+from tests.support.experts import assert_follows_eager, fused
 
 SPELLINGS = LOOPS | STACKED
 IDLE = routed([3, 2, 0, 1], [2, 3, 1, 0], [3, 2, 1, 0])  # the example leaves two experts out

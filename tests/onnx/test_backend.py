@@ -11,8 +11,8 @@ from stepgraph._ir.sizes import Size
 from stepgraph._ir.types import TensorType
 from stepgraph._onnx.backend import operators_not_on
 from stepgraph._onnx.exporter.graph import Graph
+from tests.onnx.files import DEVICES, HAS_CUDA_PROVIDER, PROVIDERS, run, written
 from tests.support.models import Mlp, mlp_batch
-from tests.support.onnx import DEVICES, HAS_CUDA_PROVIDER, PROVIDERS, run, written
 
 pytestmark = pytest.mark.filterwarnings("default:ONNX Runtime runs some nodes")
 on_both = pytest.mark.parametrize("device", DEVICES)

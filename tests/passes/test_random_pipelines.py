@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import stepgraph as sg
 from stepgraph import passes as P
-from tests.support.random_programs import random_model, random_recipe
+from tests.comparison.random_programs import random_model, random_recipe
 
 SEEDED = {"derandomize": True, "deadline": None, "database": None}
 SEEDED["suppress_health_check"] = list(HealthCheck)

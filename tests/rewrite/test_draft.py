@@ -10,8 +10,8 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
+from tests.comparison.planted import find
 from tests.support.models import Mlp, mlp_batch
-from tests.support.planted import find
 
 aten = torch.ops.aten
 x, y = sg.Pattern.any("x"), sg.Pattern.any("y")

@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._ir.state.initializers import FromFile
+from tests.serialization.program_files import Tiny, tiny_batch, tiny_forward
 from tests.support.distributed import error_of, rank
-from tests.support.program_files import Tiny, tiny_batch, tiny_forward
 
 X = {"x": torch.ones(4, 8)}
 

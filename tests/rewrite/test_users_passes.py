@@ -8,9 +8,9 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
+from tests.comparison.planted import find
 from tests.frontend.toys import Toy, rows
 from tests.support.eager import assert_runs_like_eager
-from tests.support.planted import find
 
 
 def defining(rewrite, **members):

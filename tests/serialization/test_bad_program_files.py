@@ -13,7 +13,7 @@ import torch
 
 import stepgraph as sg
 from stepgraph._serialization import container, migrations, schema
-from tests.support.program_files import VERSION_1, Forger, input_of, named, node, tiny_batch
+from tests.serialization.program_files import VERSION_1, Forger, input_of, named, node, tiny_batch
 
 TANH, ADAM = "aten.tanh.default", "stepgraph.distributed_fused_adam"
 

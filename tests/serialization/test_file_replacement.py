@@ -5,7 +5,7 @@ import signal
 
 import stepgraph as sg
 from stepgraph._serialization.files import replacing
-from tests.support.program_files import tiny_forward
+from tests.serialization.program_files import tiny_forward
 
 
 def test_the_next_save_removes_what_a_killed_one_left(tmp_path):

@@ -20,7 +20,7 @@ from stepgraph._ir.op import OPS
 from stepgraph._ir.records import Ref
 from stepgraph._ir.sizes import Size
 from stepgraph._serialization import codecs, container, flat_operands, known_ops, literals
-from tests.support.program_files import tiny_batch, tiny_forward, tiny_training
+from tests.serialization.program_files import tiny_batch, tiny_forward, tiny_training
 
 aten = torch.ops.aten
 ROOT = Path(__file__).parents[2]
@@ -92,7 +92,7 @@ def test_passes_go_on_where_the_file_left_off(path):
 @pytest.mark.slow
 def test_the_bytes_do_not_depend_on_the_process_or_the_folder(path, tmp_path):
     (tmp_path / "program_files.py").write_bytes(
-        (ROOT / "tests/support/program_files.py").read_bytes()
+        (ROOT / "tests/serialization/program_files.py").read_bytes()
     )
     script = "import program_files; program_files.tiny_training().save('other.sgp')"
     environment = os.environ | {"PYTHONHASHSEED": "1234"}

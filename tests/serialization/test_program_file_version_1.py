@@ -6,7 +6,7 @@ Never write it again: it stands for the files that users have kept.
 import torch
 
 import stepgraph as sg
-from tests.support.program_files import VERSION_1, Tiny, tiny_batch
+from tests.serialization.program_files import VERSION_1, Tiny, tiny_batch
 
 
 def test_it_still_trains_as_eager_does(device):

@@ -13,7 +13,7 @@ from stepgraph import passes as P
 from stepgraph._ir.op import OPS, Op, call_whole
 from stepgraph._ir.upgraders import UPGRADERS
 from stepgraph._serialization import container, migrations
-from tests.support.program_files import Forger, node
+from tests.serialization.program_files import Forger, node
 
 aten = torch.ops.aten
 SIGNATURES = Path(__file__).parents[1] / "data" / "op_signatures.txt"

@@ -10,8 +10,8 @@ from torch import nn
 import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._onnx import to_onnx
+from tests.onnx.files import run, run_program, written
 from tests.support.models import Mlp, mlp_batch
-from tests.support.onnx import run, run_program, written
 from tests.support.zoo import ZOO
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
-from tests.support.onnx import DEVICES, train, written
+from tests.onnx.files import DEVICES, train, written
 
 
 def assert_same_state(state, exe, title):

@@ -9,8 +9,8 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
+from tests.onnx.files import DEVICES, run, run_program, written
 from tests.support.models import Holder
-from tests.support.onnx import DEVICES, run, run_program, written
 
 AWKWARD = [0.0, -0.0, 1.0, -1.0, 0.1, 0.5, -2.5, 1.5, 7.0, 1e-9, -3e4]
 AWKWARD += [math.inf, -math.inf, math.nan]

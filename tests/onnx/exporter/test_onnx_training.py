@@ -7,8 +7,8 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
+from tests.onnx.files import run, train, written
 from tests.support.models import Mlp, mlp_batch
-from tests.support.onnx import run, train, written
 
 
 def assert_same_training(program, batches, path, **tolerance):

@@ -15,7 +15,7 @@ from packaging.version import Version
 
 import stepgraph as sg
 from stepgraph._onnx.types import from_proto
-from tests.support.onnx import run_program, session
+from tests.onnx.files import run_program, session
 
 # Their expected outputs are one draw of NumPy's generator; test_operators.py checks distributions.
 RANDOM = re.compile(r"test_(bernoulli|training_dropout(?!.*zero_ratio))")

@@ -13,7 +13,7 @@ from onnx.helper import make_node
 
 import stepgraph as sg
 from stepgraph import passes as P
-from tests.support.onnx import run_program, write_model
+from tests.onnx.files import run_program, write_model
 
 W = np.arange(12, dtype=np.float32).reshape(4, 3) / 10
 

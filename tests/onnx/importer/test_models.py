@@ -5,7 +5,7 @@ import torch
 
 import stepgraph as sg
 from stepgraph import passes as P
-from tests.support.onnx import run, run_program, session, written
+from tests.onnx.files import run, run_program, session, written
 
 
 def assert_matches_the_runtime(program, path, feeds):

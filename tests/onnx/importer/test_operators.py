@@ -9,7 +9,7 @@ from onnx.helper import make_node
 
 import stepgraph as sg
 from stepgraph import passes as P
-from tests.support.onnx import run, run_program, session, write_model, written
+from tests.onnx.files import run, run_program, session, write_model, written
 
 rng = np.random.default_rng(0)
 

@@ -8,7 +8,7 @@ import stepgraph as sg
 from samples.lion import Lion
 from samples.weight_average import WeightAverage
 from stepgraph import passes as P
-from tests.support.displace import Misalign
+from tests.ops.optim.displace import Misalign
 from tests.support.models import Mlp, mlp_batch
 from tests.support.updates import as_feed, fed_program, random_like
 

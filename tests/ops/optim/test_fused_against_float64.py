@@ -5,12 +5,12 @@ import torch
 
 import stepgraph as sg
 from stepgraph import passes as P
+from tests.ops.optim.displace import ColumnMajor, Misalign
 from tests.ops.optim.programs import (
     CHUNK,
     MORE_THAN_ONE_LAUNCH_CARRIES,
     beyond_lambs_slots,
 )
-from tests.support.displace import ColumnMajor, Misalign
 from tests.support.updates import (
     as_feed,
     assert_near_float64,

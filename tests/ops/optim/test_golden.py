@@ -3,7 +3,7 @@
 import pytest
 
 from stepgraph import passes as P
-from tests.support.golden import Golden
+from tests.ops.optim.golden import Golden
 from tests.support.updates import fed_program, in_float64, run_updates
 
 FUSED_OPS = {

@@ -10,8 +10,8 @@ import stepgraph as sg
 from samples.weight_average import WeightAverage
 from stepgraph import passes as P
 from stepgraph._runtime.checkpoints.reader import read_checkpoint
+from tests.ops.optim.displace import Misalign
 from tests.ops.optim.programs import CHUNK, beyond_lambs_slots
-from tests.support.displace import Misalign
 from tests.support.models import Mlp, mlp_batch
 from tests.support.updates import (
     as_feed,

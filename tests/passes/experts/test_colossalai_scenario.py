@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._ir.nodes import info, is_computation, tensor_type, value_type
-from tests.support.autocast import differences_from_autocast
+from tests.passes.precision.autocast import differences_from_autocast
 
 MODELS = ["mlp", "resnet18"]
 

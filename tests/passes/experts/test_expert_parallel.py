@@ -10,7 +10,7 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
-from tests.support.expert_ranks import compared
+from tests.passes.experts.expert_ranks import compared
 from tests.support.moe import batch_of, export_fixed, mixture, mlp, step, step_by_loop
 from tests.support.sharding import eager, traced_for_any_size
 

@@ -5,8 +5,8 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
+from tests.onnx.files import train, written
 from tests.support.moe import batch_of, export_fixed, mixture, mlp, step
-from tests.support.onnx import train, written
 from tests.support.sharding import eager
 
 DYNAMIC = {name: ["batch", "seq", None] for name in ("x", "cotangent")}

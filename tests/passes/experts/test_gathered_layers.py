@@ -8,9 +8,9 @@ import torch
 
 import stepgraph as sg
 from stepgraph import passes as P
-from tests.support.expert_ranks import compared, mean_gradients, trained
+from tests.mixtures.spellings import Mixture, Unit, by_one_hot, by_sorting, routed, spread
+from tests.passes.experts.expert_ranks import compared, mean_gradients, trained
 from tests.support.experts import adapted, language_loss, padded, published
-from tests.support.spellings import Mixture, Unit, by_one_hot, by_sorting, routed, spread
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._ops.kernels import imagining_a_gpu
 from stepgraph._runtime import lowered
-from tests.support.padding import (
+from tests.passes.padding.batches import (
     ANY_SHAPE,
     KINDS,
     LENGTH,

@@ -7,7 +7,7 @@ from torch import nn
 import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._ir.counted_sizes import bucketed
-from tests.support.padding import (
+from tests.passes.padding.batches import (
     KINDS,
     WIDTH,
     Model,

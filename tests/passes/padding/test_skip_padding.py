@@ -9,7 +9,7 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
-from tests.support.padding import (
+from tests.passes.padding.batches import (
     KINDS,
     LENGTH,
     ROWS,

@@ -8,9 +8,17 @@ import torch
 import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph.ir import Table
-from tests.support import onnx
+from tests.onnx import files as onnx
+from tests.passes.padding.batches import (
+    KINDS,
+    Model,
+    assert_as_eager,
+    eager,
+    own_labels,
+    padded,
+    sizes_of,
+)
 from tests.support.lowering import without_inductor
-from tests.support.padding import KINDS, Model, assert_as_eager, eager, own_labels, padded, sizes_of
 
 ALL = padded()["labels"].numel()
 

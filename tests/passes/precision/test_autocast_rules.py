@@ -12,7 +12,7 @@ from torch import nn
 import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph.passes._precision import autocast_rules as rules
-from tests.support.autocast import DTYPES, differences_from_autocast, dtypes_of
+from tests.passes.precision.autocast import DTYPES, differences_from_autocast, dtypes_of
 
 # Kernels that only autocast's composite ops reach, and the one op that it refuses to run.
 NEVER_EXPORTED = {"_cudnn_rnn", "_thnn_fused_gru_cell", "_thnn_fused_lstm_cell"}

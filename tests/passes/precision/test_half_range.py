@@ -10,7 +10,7 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
-from tests.support.autocast import DTYPES, dtypes_of
+from tests.passes.precision.autocast import DTYPES, dtypes_of
 from tests.support.updates import as_feed, fed_program
 
 LOWEST = torch.finfo(torch.float32).min

@@ -11,8 +11,7 @@ from torch.utils._pytree import tree_leaves
 import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._runtime.backends.compiled import backend, cuda_graphs, replay
-from tests.support.lowering import without_inductor
-from tests.support.padding import (
+from tests.passes.padding.batches import (
     ANY_SHAPE,
     KINDS,
     Model,
@@ -21,6 +20,7 @@ from tests.support.padding import (
     padded,
     skipping_for_any_shape,
 )
+from tests.support.lowering import without_inductor
 
 BATCHES = [padded(kind, 2 + n % 3, 24 - n) for n, kind in enumerate(KINDS * 2)]
 

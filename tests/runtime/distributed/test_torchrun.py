@@ -34,7 +34,7 @@ def on_two_machines(device, folder, ending):
         command = [
             *(sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}"),
             *("--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={port}"),
-            *("-m", "tests.support.torchrun_job", device, str(folder), ending),
+            *("-m", "tests.runtime.distributed.torchrun_job", device, str(folder), ending),
         ]
         with log.open("w") as output:
             root = pathlib.Path(__file__).parents[3]
@@ -56,7 +56,7 @@ def as_a_worker(rank, port, folder):
     os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
     sys.argv[1:] = "cpu", str(folder), "even"
     atexit._clear()
-    runpy.run_module("tests.support.torchrun_job", run_name="__main__")
+    runpy.run_module("tests.runtime.distributed.torchrun_job", run_name="__main__")
     atexit._run_exitfuncs()
     assert not torch.distributed.is_initialized()
 

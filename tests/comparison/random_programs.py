@@ -10,7 +10,7 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
-from tests.support.planted import SpellOutLinear, SplitAdd
+from tests.comparison.planted import SpellOutLinear, SplitAdd
 
 CLASSES, LENGTH = 5, 4
 

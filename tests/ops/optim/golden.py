@@ -8,7 +8,7 @@ import torch
 
 from stepgraph import passes as P
 
-GOLDEN = Path(__file__).parents[1] / "data" / "golden"
+GOLDEN = Path(__file__).parents[2] / "data" / "golden"
 OPTIMIZERS = {"lamb": P.Lamb, "adam": P.Adam, "adamw": P.AdamW}
 
 
