@@ -115,6 +115,14 @@ def test_unlike_experts_are_right_and_warn_of_their_cost():
     assert_follows_eager(program, model, hard_batches(), call)
 
 
+@pytest.mark.slow
+def test_a_loop_warns_of_its_cost_also_if_its_last_expert_has_no_layer():
+    model = Mixture(by_one_hot)
+    model.experts[-1] = torch.nn.Identity()
+    with pytest.warns(UserWarning, match="loop over experts at"):
+        sg.export(model, IDLE)
+
+
 def stacking(m, x, scores, chosen):
     parts = x.new_zeros(m.count, *x.shape).unbind()
     places = (torch.where(chosen == number)[0] for number in range(m.count))

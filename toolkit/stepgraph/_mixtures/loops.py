@@ -127,10 +127,9 @@ class _Chain:
         try:
             self._rewrite()
         except Unrecognized:
-            put = self._puts[-1]
-            between = ancestors([put.rows]) & descendants(
-                self._known.keys() & ancestors(put.indices)
-            )
+            indices = ancestors(index for put in self._puts for index in put.indices)
+            between = ancestors(put.rows for put in self._puts)
+            between &= descendants(self._known.keys() & indices)
             if len(self._puts) > 2 and any(name_of(node) in MATMULS for node in between):
                 raise
 
