@@ -197,7 +197,7 @@ def attended(m, x):
 
 # Each would give NaN on the rows that are not chosen, or on none.
 EMPTY = {
-    "log": lambda m, x: F.l1_loss(m.a(x[chosen(x)]), x[chosen(x)].log(), reduction="sum"),
+    "log": lambda m, x: F.mse_loss(m.a(x[chosen(x)]), x[chosen(x)].log(), reduction="sum"),
     "missing": lambda m, x: (m.a(x)[chosen(x)] * x.sqrt()[chosen(x)]).sum(),
     "features": lambda m, x: m.b(m.a(x.log()[chosen(x)]).tanh()).sum(0),
     "centred": lambda m, x: m.b((h := m.a(x[chosen(x)])) - h.mean(0)).sum(0),
