@@ -112,7 +112,8 @@ class Packer:
         node.args, node.kwargs = map_arg((node.args, node.kwargs), new.__getitem__)
         if (name := op_name(node.target)) in (*RESHAPES, "expand"):
             node.target = aten.expand.default if name == "expand" else aten.reshape.default
-            node.args, node.kwargs = (node.args[0], self._packed_shape(shape, *demand)), {}
+            sizes: Any = self._packed_shape(shape, *demand)
+            node.args, node.kwargs = (node.args[0], sizes), {}
         self._draft.retype(node)
         if shape:  # it is not a reduced loss
             self._packed[node], self._shapes[node] = demand, shape
