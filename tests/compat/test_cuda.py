@@ -1,7 +1,14 @@
 import pytest
 import torch
 
-from stepgraph._compat.cuda import raw_stream
+from stepgraph._compat.cuda import cudnn_settings, raw_stream
+
+
+def test_cudnns_settings_change_for_a_while():
+    cudnn = torch.backends.cudnn
+    with cudnn_settings(enabled=False, benchmark=True, deterministic=True):
+        assert (cudnn.enabled, cudnn.benchmark, cudnn.deterministic) == (False, True, True)
+    assert (cudnn.enabled, cudnn.benchmark, cudnn.deterministic) == (True, False, False)
 
 
 @pytest.mark.gpu

@@ -411,6 +411,16 @@ def test_the_check_needs_the_memory_of_an_eager_step(recomputes):
 
 
 @pytest.mark.gpu
+def test_convolutions_with_batch_norms_need_no_closer_look(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    monkeypatch.setattr(SameChoices, "__enter__", lambda _: pytest.fail("the bits differ"))
+    blocks = (nn.Sequential(nn.Conv2d(32, 32, 3), nn.BatchNorm2d(32), nn.ReLU()) for _ in range(4))
+    model, x = nn.Sequential(*blocks).cuda(), torch.randn(8, 32, 24, 24)
+    assert "checked outputs, gradients" in str(sg.export(model, {"input": x}))
+    assert torch.backends.cudnn.benchmark and not torch.backends.cudnn.deterministic
+
+
+@pytest.mark.gpu
 def test_a_model_whose_own_step_does_not_fit_is_checked_all_the_same():
     model = nn.Sequential(nn.Linear(8, 4096), *(nn.Tanh() for _ in range(40))).cuda()
     x = torch.randn(1, 4096, 8)  # each layer saves 64 MiB

@@ -1,7 +1,9 @@
-"""The allocator and the storages of torch, as CUDA graphs need them."""
+"""The allocator and the storages of torch, as CUDA graphs need them, and cuDNN's settings."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -26,3 +28,14 @@ def unowned(tensor: Tensor) -> Tensor:
         memory.data_ptr(), tensor.device, memory.nbytes()
     )
     return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+@contextmanager
+def cudnn_settings(**settings: bool) -> Iterator[None]:
+    """`torch.backends.cudnn.flags` would also reset those that are not given."""
+    with ExitStack() as stack:
+        for name, value in settings.items():
+            change = getattr(torch._C, f"_set_cudnn_{name}")
+            stack.callback(change, getattr(torch.backends.cudnn, name))
+            change(value)
+        yield

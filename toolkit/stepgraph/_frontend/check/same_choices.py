@@ -14,8 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepgraph._compat.cuda import cudnn_settings
 from stepgraph._compat.dispatch import TorchDispatchMode, by_name, takes
 from stepgraph._compat.overloads import is_mutable
+from stepgraph._compat.patches import Patches
 
 from ..tracer.fakes import map_tensors, tensors_in
 
@@ -47,6 +49,18 @@ def checked_attention(
         key, value = (x.repeat_interleave(heads // x.shape[-3], -3) for x in (key, value))
     result = attention(query, key, value, attn_mask, dropout_p * draws, *args, **kwargs)
     return result if draws or not dropout_p else result * (1 - dropout_p)
+
+
+def same_kernels(patches: Patches) -> None:
+    """So that the bits agree. The program's batch norm is never cuDNN's, and convolutions in TF32
+    would magnify that difference. Nor is it worth tuning a kernel for two calls."""
+
+    def batch_norm(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        with cudnn_settings(enabled=False):
+            return original(*args, **kwargs)
+
+    patches.wrap(torch, "batch_norm", batch_norm)
+    patches.enter_context(cudnn_settings(benchmark=False, deterministic=True))
 
 
 class SameChoices(TorchDispatchMode):

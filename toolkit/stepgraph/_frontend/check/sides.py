@@ -73,7 +73,8 @@ class Sides:
         sites = dict(self._converted.boundaries) if boundaries else {}
 
         def read(name: str) -> Tensor:
-            return leaves[name] if name in leaves else given[name].to(self._device)
+            x = leaves.get(name, given[name])
+            return x.to(self._device, non_blocking=x.is_cpu)
 
         def after(node: Node, value: Any) -> Any:
             value = perturb(node, value) if perturb else value
@@ -116,7 +117,7 @@ class Sides:
             if held.kind is Kind.PARAMETER and tensor.requires_grad != (name in self._trained):
                 tensor.requires_grad = name in self._trained
         for name in self._changed({name: held.tensor for name, held in self._held.items()}):
-            self._held[name].tensor.data.copy_(self._values[name])
+            self._held[name].tensor.data.copy_(self._values[name], non_blocking=True)
             self._versions[name] = version(self._held[name].tensor)
 
     def _changed(self, tensors: Mapping[str, Tensor]) -> list[str]:

@@ -25,7 +25,7 @@ from ..tracer import layers
 from ..tracer.conversion import Converted
 from ..tracer.generators import generator_states, set_generator_states
 from ..tracer.tracing import Tracer
-from .same_choices import SameChoices, checked_attention
+from .same_choices import SameChoices, checked_attention, same_kernels
 from .sides import BOUNDARY, GRADIENT, OUTPUT, STATE, Key, Results, Sides
 from .sizes import Sizes, calls, resized, spelled
 from .sketches import Sketch
@@ -122,6 +122,7 @@ class Check:
     def _borrowing_model(self, closely: bool) -> Iterator[None]:
         with TorchPatches() as patches:
             patches.callback(self._sides.restore_tensors)
+            same_kernels(patches)
             stand_ins = patches.attention(functools.partial(checked_attention, draws=not closely))
             layers.replace(patches, self._tracer.model, None)
             with self._tracer.undoing(stand_ins):
@@ -140,6 +141,7 @@ class Check:
         @contextmanager
         def running(side: str) -> Iterator[None]:
             set_generator_states(drawn)
+            gc.collect(0)  # export holds the collector back, and cycles may hold a run's tensors
             try:
                 with same_choices if closely else nullcontext():
                     yield
