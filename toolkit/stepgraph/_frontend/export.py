@@ -7,7 +7,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy
@@ -22,6 +22,7 @@ from stepgraph._ir.progress import progress
 from stepgraph._ir.sizes import Size, evaluate
 from stepgraph._ir.state.extra_state import encoded
 from stepgraph._ir.state.variables import Kind
+from stepgraph._rewrite.passes import collecting_once
 from stepgraph._rewrite.program import Program
 
 from .check.verdict import Check, ModelDiffers
@@ -33,11 +34,10 @@ from .tracer.conversion import Converted, convert
 from .tracer.dimensions import Axis, Dimensions, attempts, is_dimension_name
 from .tracer.fakes import CPU
 from .tracer.fingerprints import Fingerprints, identity
-from .tracer.python.effects import without_collections
 from .tracer.python.questions import Answers, Question
 from .tracer.python.source import LeavesTorch
 from .tracer.small_sizes import conditions_down_to_one, satisfied, trace_at
-from .tracer.state import check_dense, extra_state
+from .tracer.state import check_dense, extra_state, taking_snapshots
 from .tracer.tracing import ModelFailed, Trace, Tracer
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -137,6 +137,7 @@ def _guards(tracer: Tracer, trace: Trace, follow: bool, ignored: Collection[str]
     return Guards(tracer, constants, trace.writes, follow=follow, ignored=ignored)
 
 
+@collecting_once()
 def exported(
     model: nn.Module,
     inputs: Mapping[str, Any],
@@ -150,10 +151,11 @@ def exported(
     """Tries the answers to the model's questions until one set gives a program that is right."""
     if not isinstance(check, bool):
         raise StepgraphError(f"check is {a_kind(check)}.", "pass True or False")
-    with progress("exporting") as update, _tracing():
+    with progress("exporting") as update, _tracing(), ExitStack() as background:
         _check_model(model, fn)
         example = _example(inputs)
         named, tracer = _named_axes(example, dynamic), tracer_type(model, fn)
+        background.enter_context(taking_snapshots(tracer.state))
         device, feed_devices = _devices(tracer, inputs)
         answers: Answers | None = Answers(device, example)
         errors: list[StepgraphError] = []
@@ -194,7 +196,6 @@ def exported(
     raise next((error for error in errors if isinstance(error, ModelDiffers)), errors[-1])
 
 
-@without_collections()  # they would only walk the growing graphs, again and again
 def _trace(
     tracer: Tracer, example: dict[str, Tensor], named: dict[Axis, str], answers: Answers
 ) -> tuple[_Recipe, Trace, Dimensions, tuple[Size, ...]]:

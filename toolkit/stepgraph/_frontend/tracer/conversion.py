@@ -29,7 +29,7 @@ from .ops.idle_experts import never_all_idle
 from .python.source import refusal
 from .reached import bind_reached
 from .recording import facts, is_leaf
-from .state import Held, check_separate, take_snapshots
+from .state import Held, check_separate, taking_snapshots
 from .tracing import Trace
 
 Boundary = tuple[str, str, int]  # a module, "given" or "returned", and which of its calls
@@ -124,7 +124,8 @@ def _declare(body: Body, state: Sequence[Held], read: list[Held], trace: Trace) 
     ]
     kept = dict.fromkeys([*registered, *read, *trace.writes])
     check_separate(kept, {held for held in kept if held.trainable or held in trace.writes})
-    take_snapshots(kept)
+    with taking_snapshots(kept):  # some may have come to light only in the trace
+        values = {held: held.snapshot() for held in kept if not held.tensor.is_meta}
     names: dict[Held, str] = {}
     constants: dict[Hashable, str] = {}
     for held in kept:
@@ -140,5 +141,5 @@ def _declare(body: Body, state: Sequence[Held], read: list[Held], trace: Trace) 
         if held.tensor.is_meta:
             body.initializers[name] = Missing(name, bool(held.keys))
         elif name not in body.values:
-            body.values[name] = held.snapshot()
+            body.values[name] = values[held]
     return names

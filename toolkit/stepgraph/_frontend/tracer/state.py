@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterable
+import threading
+from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +34,7 @@ class Held:
     digest: Hashable = None  # of its contents, once that has been asked for
     used_at: str = ""  # the first line to use it, if it is a constant
     _copy: Tensor | None = None
+    _copying: threading.Lock = field(default_factory=threading.Lock)
 
     @property
     def name(self) -> str:
@@ -46,25 +49,32 @@ class Held:
 
     def snapshot(self) -> Tensor:
         """Its contents when this was first called. Nothing may write into them."""
-        if self._copy is None:
-            x = self.tensor.detach()
-            # The driver copies for one thread at a time, and is slow on pages that are new.
-            blank = torch.empty if x.is_cpu else torch.zeros
-            self._copy = blank(x.shape, dtype=x.dtype, device="cpu").copy_(x)
-        return self._copy
+        with self._copying:
+            if self._copy is None:
+                x = self.tensor.detach()
+                # The driver copies for one thread at a time, and is slow on pages that are new.
+                blank = torch.empty if x.is_cpu else torch.zeros
+                self._copy = blank(x.shape, dtype=x.dtype, device="cpu").copy_(x)
+            return self._copy
 
     def current(self) -> Tensor | None:
         """The tensor that lies in its place now."""
         return self.places[0][0].get(self.places[0][1]) if self.places else self.tensor
 
 
-def take_snapshots(tensors: Iterable[Held]) -> None:
-    """Of those on a GPU, several at once."""
-    on_gpus = [held for held in tensors if held.tensor.is_cuda]
+@contextmanager
+def taking_snapshots(state: Iterable[Held]) -> Iterator[None]:
+    """Of the parameters and buffers on a GPU, in the background: a trace leaves them alone."""
+    on_gpus = [held for held in state if held.tensor.is_cuda and held.kind is not Kind.CONSTANT]
     for device in {held.tensor.device for held in on_gpus}:
         torch.cuda.current_stream(device).synchronize()  # the threads have another
-    with ThreadPoolExecutor(8) as threads:
-        list(threads.map(Held.snapshot, on_gpus))
+    threads = ThreadPoolExecutor(8)
+    try:
+        for held in on_gpus:
+            threads.submit(held.snapshot)  # if that fails, so does the next call
+        yield
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 def held_by(model: nn.Module) -> list[Held]:
