@@ -7,6 +7,7 @@ import inspect
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
@@ -64,12 +65,16 @@ def is_generated(op: Any) -> bool:
 
 
 def start_workers(device: torch.device) -> None:
-    """Let the processes that compile kernels start while we trace."""
+    """Let the processes that compile kernels start while we trace, and Triton build its driver."""
     from torch._inductor.async_compile import AsyncCompile
+    from torch.utils._triton import triton_backend
 
     if device.type == "cuda":
         AsyncCompile.warm_pool()
         AsyncCompile.use_process_pool()  # they start only when this is first asked
+        thread = ThreadPoolExecutor(1, "stepgraph-triton", torch.cuda.set_device, (device,))
+        thread.submit(triton_backend)  # if that fails, so does Inductor's own call
+        thread.shutdown(wait=False)
 
 
 def settings_digest(mode: Any, settings: Mapping[str, Any]) -> str | None:

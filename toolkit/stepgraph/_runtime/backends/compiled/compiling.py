@@ -26,7 +26,7 @@ from stepgraph._lowering.registry import LOWERED_PASSES, skipped_passes
 from stepgraph._lowering.schedule import Schedule
 from stepgraph._rewrite.passes import collecting_once
 
-from . import disk_cache
+from . import disk_cache, triton_kernels
 from .executable import Executable, NotStorable, compile_lowered
 
 _log = logging.getLogger("stepgraph")
@@ -64,7 +64,8 @@ def executable_for(
     with progress("compiling: lowering the step") as update:
         lowered = run_passes(expand(body, schedule, state, context, symbols), skip)
         check_budget(lowered)
-    executable = compile_lowered(lowered, settings, update)
+    with triton_kernels.compiling(lowered):
+        executable = compile_lowered(lowered, settings, update)
     if key:
         with suppress(NotStorable):
             disk_cache.store(key, (executable.assumptions, pickle.dumps(executable)))
