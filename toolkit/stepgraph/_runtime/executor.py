@@ -336,7 +336,7 @@ class Executor:
         with self._reading(doing), self._communicator.together(doing):
             tensors, dims = checked_feeds(body, feed)
             self._refresh()
-            feeds = {n: on_device(t, body.feeds[n].dtype, self._device) for n, t in tensors.items()}
+            feeds = on_device(body, tensors, self._device)
             with generator_kept(self._device), self._drawing(), failures.computing_on_feeds():
                 yield feeds, dataclasses.replace(self._storage.context, dims=dims)
 
@@ -381,7 +381,7 @@ class Executor:
         peers, dims = self._collective_check.before_run(
             schedule, feeds, dims, counted, fetch, self._backend.kind_of_graph if captures else None
         )
-        feeds = {n: on_device(t, body.feeds[n].dtype, self._device) for n, t in feeds.items()}
+        feeds = on_device(body, feeds, self._device)
         with self._drawing(), failures.computing_on_feeds():
             results = self._backend.run(schedule, feeds, dims, peers)
         scope._wrote(self._storage, self._assigned)

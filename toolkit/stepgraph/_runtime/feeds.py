@@ -60,16 +60,22 @@ def checked_feeds(body: Body, feed: Mapping[str, Any]) -> tuple[dict[str, Tensor
     return tensors, dims | {name: evaluate(limit, dims) for name, limit in limits.items()}
 
 
-def on_device(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    if device.type == "cuda" and tensor.device.type == "cpu":
-        # On a stream of its own the copy does not wait for the previous step, yet it has ended
-        # when this returns, so the caller may reuse its buffer.
-        with torch.cuda.stream(_copy_stream(device)):
-            tensor = tensor.to(device)
-        tensor.record_stream(torch.cuda.current_stream(device))
-        if not tensor.is_contiguous():  # a kernel may still be rearranging what has arrived
-            torch.cuda.current_stream(device).wait_stream(_copy_stream(device))
-    tensor = tensor.to(device, dtype).contiguous()
+def on_device(body: Body, feeds: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    moved = dict(feeds)
+    if device.type == "cuda" and (on_host := [name for name, x in feeds.items() if x.is_cpu]):
+        # On a stream of their own the copies do not wait for the previous step, yet they have
+        # ended when this returns, so the caller may reuse its buffers.
+        main, side = torch.cuda.current_stream(device), _copy_stream(device)
+        with torch.cuda.stream(side):
+            for name in on_host:
+                moved[name] = feeds[name].to(device, non_blocking=True)
+                moved[name].record_stream(main)
+        side.synchronize()
+    return {name: _aligned(x.to(device, body.feeds[name].dtype)) for name, x in moved.items()}
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    tensor = tensor.contiguous()
     return tensor if tensor.data_ptr() % 16 == 0 else tensor.clone()
 
 
