@@ -9,7 +9,6 @@ python -m benchmarks.optimizers train --peer        likewise, with torchao's 8-b
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import gc
 import itertools
 import time
@@ -22,12 +21,14 @@ from typing import Annotated, Any
 import torch
 import typer
 from torch import Tensor, nn
+from torch.optim._muon import muon as torch_muon
 
 import stepgraph as sg
 from stepgraph import passes as P
 
 from . import peers
 from .timing import Step, captured, copy_bandwidth, kernel_times, milliseconds
+from .workers import locked
 from .workloads import MAX_NORM, WEIGHT_DECAY, WORKLOADS, next_tokens
 
 RATE = 1e-5
@@ -41,16 +42,8 @@ Lock = Annotated[Path | None, typer.Option(help="A file to lock while timing.")]
 Profile = Annotated[bool, typer.Option(help="Also list the longest kernels.")]
 
 
-@contextlib.contextmanager
-def _alone(lock: Path | None) -> Iterator[None]:
-    with lock.open("a") if lock else contextlib.nullcontext() as file:
-        if file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield
-
-
 def _timed(step: Step, lock: Path | None, profile: bool = False) -> float:
-    with _alone(lock):
+    with locked(lock):
         for name, (ms, launches) in list(kernel_times(step).items())[:14] if profile else ():
             print(f"{ms:9.3f} {launches:4} {name[:110]}")
         return milliseconds(step)
@@ -95,7 +88,7 @@ def update(layers: Layers = 16, lock: Lock = None, profile: Profile = False) -> 
     weights = _weights(layers, lambda name: layers == 16 or "embed" not in name)
     gradients, count = list(map(torch.randn_like, weights)), sum(map(torch.numel, weights))
     fed = _update_of(weights)
-    with _alone(lock):
+    with locked(lock):
         bandwidth = copy_bandwidth()
     print(f"{count / 1e6:.0f} M parameters on one {torch.cuda.get_device_name()}")
     for kind, state in itertools.product((P.AdamW, P.Lamb), FLOOR_BYTES):
@@ -117,6 +110,22 @@ def update(layers: Layers = 16, lock: Lock = None, profile: Profile = False) -> 
     print(f"torchao's AdamW8bit: {_timed(step, lock, profile):.2f} ms")
 
 
+def _torch_muon(masters: list[Tensor], gradients: list[Tensor], layers: int) -> Step:
+    """The function behind `torch.optim.Muon.step`, compiled for one layer and called for each."""
+    options = torch.optim.Muon(masters, 0.02).defaults | {"has_complex": False}
+    compiled = torch.compile(partial(torch_muon, **options), dynamic=False, fullgraph=True)
+    lists, count = (
+        (masters, gradients, list(map(torch.zeros_like, masters))),
+        len(masters) // layers,
+    )
+
+    def step() -> None:
+        for first in range(0, len(masters), count):
+            compiled(*(tensors[first : first + count] for tensors in lists))
+
+    return step
+
+
 @app.command()
 def muon(layers: Layers = 16, lock: Lock = None, profile: Profile = False) -> None:
     """Both make two updates from the same gradients, which are compared, and are then timed."""
@@ -129,11 +138,8 @@ def muon(layers: Layers = 16, lock: Lock = None, profile: Profile = False) -> No
     del exe, ours
     _free()
     masters = [weight.float() for weight in weights]
-    for master, gradient in zip(masters, gradients, strict=True):
-        master.grad = gradient.float()
-    optimizer = torch.optim.Muon(masters, 0.02)
-    optimizer.step()
-    (step := torch.compile(optimizer.step))()
+    step = _torch_muon(masters, [gradient.float() for gradient in gradients], layers)
+    step(), step()
     theirs = ((new - start).cpu() for new, start in zip(masters, weights, strict=True))
     apart = max(float((a - b).norm() / b.norm()) for a, b in zip(moved, theirs, strict=True))
     ms = _timed(captured(step), lock, profile)

@@ -12,16 +12,17 @@ ours = torch.ops.stepgraph
 
 
 def assert_is_cast(source, expected, dtype, flips=0.0):
-    largest = ours.float8_largest(*source)
-    rows, columns, scale = ours.float8_cast(*source, largest, dtype, True, True)
-    torch.testing.assert_close(largest, largest_of(expected), rtol=flips * 10, atol=0)
-    assert (
-        scale == scale_for(largest, dtype) and 0.5 <= largest / scale / torch.finfo(dtype).max < 1
-    )
+    """Returns how many times the scale is the definition's."""
+    from stepgraph._ops.float8.triton_casts import HEADROOM
+
+    rows, columns, scale = ours.float8_cast(*source, dtype, True, True)
+    ratio = scale / scale_for(largest_of(expected), dtype)
+    assert 1 <= ratio <= HEADROOM[dtype] and scale.frexp().mantissa == 0.5
     exact = (expected.float() / scale).to(dtype).float()
     assert (rows.float() != exact).float().mean() <= flips
     assert torch.equal(columns.float()[:, : len(rows)], rows.float().t())
     assert not columns.float()[:, len(rows) :].any()
+    return ratio
 
 
 @pytest.mark.parametrize("dtype", [VALUES, GRADIENTS])
@@ -47,3 +48,14 @@ def test_a_norms_last_step_and_an_activation(activation):
     weight, shift = torch.randn(2, 272, device="cuda")
     y = ACTIVATIONS.get(activation, torch.clone)(x * weight + shift).bfloat16()
     assert_is_cast(Source(x, weight, shift, activation), y, VALUES, flips=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [VALUES, GRADIENTS])
+@pytest.mark.parametrize("shape", [(5, 48), (4099, 2064)], ids=["no-sample", "many-tiles"])
+@pytest.mark.parametrize("row", [0, -1])
+def test_an_outlier_beside_the_sample_gets_the_definitions_scale(dtype, shape, row):
+    x = torch.randn(shape, device="cuda").bfloat16()
+    x[row, -3] = -1e4
+    assert assert_is_cast(Source(x), x, dtype) == 1
+    z = torch.cat([x.abs(), torch.ones_like(x)], 1)
+    assert assert_is_cast(Source(z, None, None, "relu", 0), x.abs(), dtype) == 1

@@ -81,7 +81,7 @@ def test_the_backward_keeps_inputs_in_float8_and_no_weights(program):
     with imagining_a_gpu():
         lowered = sg.lower(program, device="cpu")
     assert notes(lowered)["CastInProducers"].startswith("4 values") and not calls(lowered, "gate")
-    assert len(calls(lowered, "float8_matmul")) == 12
+    assert len(calls(lowered, "float8_matmul")) == 12 and len(calls(lowered, "float8_cast")) == 8
     saved = str(lowered).partition("saved")[2].partition("segment")[0]
     assert saved.count("float8_e4m3fn[") == saved.count(",32]") == 4  # 18 tokens, filled up
 
@@ -102,6 +102,13 @@ def test_skip_and_narrow_layers(decoder):
     assert skipping.op_counts()["gated_activation"] == 1
     narrow = decoder.apply(P.Float8(min_width=256))
     assert "7 left as narrower than 256" in note(narrow, "Float8")
+
+
+@pytest.mark.parametrize("loss", [F.mse_loss, F.binary_cross_entropy_with_logits, F.cross_entropy])
+def test_a_head_that_is_held_to_float_targets_is_left(loss):
+    model, feed = nn.Linear(128, 128), {"x": torch.randn(2, 128), "y": torch.rand(2, 128)}
+    forward = sg.export(model, feed, fn=lambda m, x, y: loss(m(x), y), check=False)
+    assert note(forward.apply(P.Float8()), "Float8").endswith("1 left as a head")
 
 
 @pytest.mark.slow

@@ -122,6 +122,7 @@ def lower(
         choose_device(device), dims, mesh, body.variables, body.buffers, guards_indices=True
     )
     body, placed = place(body, context)
+    context = dataclasses.replace(context, variables=body.variables, buffers=body.buffers)
     blocks = Blocks.BOTH if update else Blocks.STEP
     schedule = make_schedule(body, blocks, _outputs(body, fetch), overlap=mesh.size(DATA) > 1)
     context = dataclasses.replace(context, dims={**dims, **initial_sizes(body, schedule, feed)})

@@ -24,6 +24,7 @@ from stepgraph._ir.state.variables import (
     unflatten,
 )
 from stepgraph._ir.types import at_least_fp32
+from stepgraph._ops.float8.copies import copies_by_source, write_copy
 from stepgraph._ops.optim.shards import own_shard
 from stepgraph._ops.parallel.varying import bound_placements
 
@@ -42,6 +43,7 @@ class Storage:
         self, body: Body, context: Context, given: Mapping[str, Tensor] | None = None
     ) -> None:
         """`given` is memory that exists already, for some of the variables and flat buffers."""
+        context = dataclasses.replace(context, variables=body.variables, buffers=body.buffers)
         self.variables, self.context = body.variables, context
         self.tensors = dict(given or {})  # by the names that placeholders read
         self.guard = StateGuard(self.tensors, context)
@@ -50,6 +52,7 @@ class Storage:
         self.follow_stream()
         self._pieces: dict[str, tuple[FlatBuffer, Piece | None]] = {}
         self._copies: dict[str, list[str]] = {}
+        self._float8_copies = copies_by_source(body)
         for buffer in body.buffers.values():
             self._allocate_flat(buffer)
         for name, variable in body.variables.items():
@@ -144,6 +147,8 @@ class Storage:
                 piece.copy_(own.to(device, dtype))
             else:
                 self.tensors[target].copy_(part)
+            for sources in self._float8_copies.get(target, ()):
+                write_copy(self.tensors, sources)
 
     def part_of(self, name: str, whole: Tensor) -> Tensor:
         """This rank's part of a tensor that is split as `name` is, such as its gradient."""

@@ -59,7 +59,7 @@ class SharingExecutor(Executor):
                 "leave that pass or option out, or train with sg.Executor",
             )
         _FLAT_BUFFERS.update(storage.tensors[name].untyped_storage() for name in body.buffers)
-        copies = [v for v in body.variables.values() if v.kind is Kind.COPY]
+        copies = [v for v in body.variables.values() if v.kind is Kind.COPY and v.source]
         self._twinned = {v.source for v in copies}
         # The model sees a half-precision parameter's copy, and not its master.
         self._shown = {name: name for name in tensors} | {

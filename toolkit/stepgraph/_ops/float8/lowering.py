@@ -25,7 +25,7 @@ from . import MULTIPLE
 from .cuda import Source
 
 aten, ours = torch.ops.aten, torch.ops.stepgraph
-LARGEST, CAST = ours.float8_largest.default, ours.float8_cast.default
+CAST = ours.float8_cast.default
 GATE, ACTIVATION = ours.gate.default, ours.bias_activation_forward.default
 _HALF, _NORMAL = 2, 5  # among a norm's results
 
@@ -72,7 +72,7 @@ def _is_only_cast(result: Node) -> bool:
         view.target is aten.reshape.default and strided_type(view).shape[-1] == width
         for view in with_aliases(result) - {result}
     )
-    is_cast = {reader.target for reader in readers(result)} == {LARGEST, CAST}
+    is_cast = {reader.target for reader in readers(result)} == {CAST}
     return has_rows and is_cast and not any(any(each.args[1:4]) for each in readers(result))
 
 
@@ -101,22 +101,17 @@ def _gate(
     return result(cotangent is not None, cotangent), result(with_hidden, None)
 
 
-@meaning(LARGEST)
-def _largest(**source: Any) -> Tensor:
-    return F.pad(_matrix(Source(**source)).flatten(), (0, 1)).abs().amax()
-
-
 @meaning(CAST)
-def _cast(
-    largest: Tensor, dtype: torch.dtype, by_rows: bool, by_columns: bool, **source: Any
-) -> tuple[Tensor, ...]:
-    """Nothing is rounded. It saturates, so that a wrong maximum shows."""
-    x = _matrix(Source(**source)).clamp(-largest, largest).contiguous()
+def _cast(dtype: torch.dtype, by_rows: bool, by_columns: bool, **source: Any) -> tuple[Tensor, ...]:
+    """Nothing is rounded."""
+    x = _matrix(Source(**source)).contiguous()
     columns, absent = F.pad(x.t(), (0, -len(x) % MULTIPLE)).contiguous(), x.new_empty(0)
     return x if by_rows else absent, columns if by_columns else absent, x.new_ones(())
 
 
 @meaning(ours.float8_matmul.default)
-def _matmul(left: Tensor, right: Tensor, bias: Tensor | None, low: Any, b: Any) -> Tensor:
-    y = F.linear(left, right, bias)
+def _matmul(
+    left: Tensor, right: Tensor, right_scale: Tensor, bias: Tensor | None, low: Any, b: Any
+) -> Tensor:
+    y = F.linear(left, right * right_scale, bias)  # only a weight's copy has a scale other than 1
     return y if low is None else y + F.linear(low, b)

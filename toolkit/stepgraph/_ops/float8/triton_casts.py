@@ -1,12 +1,15 @@
-"""The two passes over a float8 operand: one finds its largest magnitude, and one casts it.
+"""Computes a float8 operand, finds its maximum, and casts it in both layouts, in one pass.
 
-The operand is a matrix in memory. Or both passes compute it, and it is never written in 16 bits: a
+The operand is a matrix in memory. Or the kernel computes it, and it is never written in 16 bits: a
 norm's or an activation's result, or that of a gate whose z has the halves g and u:
 
     hidden = activation(g) * u      dg = dh * activation'(g) * u      du = dh * activation(g)
 
-Bytes per element of a 16-bit matrix: the first pass reads 2; the second reads 2, and writes 1 for
-the rows and 1 for the columns. The first goes backwards, so each starts on what the L2 cache holds.
+The scale is needed before the maximum is known. So a first launch guesses it from one row in 32,
+with room to spare. The second casts, and notes the largest that overflows. The third ends at once
+if none has, and otherwise casts again with the definition's scale.
+
+Bytes per element of a 16-bit matrix: reads 2.06, and writes 1 for the rows and 1 for the columns.
 
 A maximum is the same in any order, so reruns match bit for bit. It is taken over the magnitudes'
 bits, among which NaN is the largest.
@@ -23,42 +26,47 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph._ir.state.variables import round_up
-from stepgraph._ops.kernels import dense
+from stepgraph._ops.kernels import blocks_to_fill, dense
 from stepgraph._ops.triton_common import activate, present
 
-from . import MULTIPLE
+from . import GRADIENTS, MULTIPLE, VALUES
 from .cuda import Source
 
+# The most by which the scale exceeds the definition's. Gradients have range to spare.
+HEADROOM = {VALUES: 2, GRADIENTS: 64}
+_STRIDE = 32
 # A tile's rows and columns, and its warps; by whether it is transposed, and whether it is gated.
 _TILES = {
     (False, False): (32, 512, 8),
     (False, True): (8, 512, 4),
-    (True, False): (128, 64, 4),
-    (True, True): (64, 64, 4),
+    (True, False): (128, 128, 8),
+    (True, True): (64, 128, 8),
 }
 
 
-def launch(
-    source: Source,
-    largest: Tensor,
-    rows: Tensor | None = None,
-    columns: Tensor | None = None,
-    scale: Tensor | None = None,
-) -> None:
-    """Without the last three it is the first pass, and `largest` starts as zero."""
+def launch(source: Source, rows: Tensor, columns: Tensor, scale: Tensor) -> None:
+    """One of the layouts may be empty."""
     (x, weight, shift, kind, gate, dh), is_gated = source, source.gate is not None
     count, width = x.shape[0], x.shape[1] // (2 if is_gated else 1)
-    down, across, warps = _TILES[present(columns) is not None, is_gated]
-    _pass[(max(triton.cdiv(count, down), 1) * triton.cdiv(width, across),)](
-        *(tensor if tensor is None else dense(tensor) for tensor in (x, weight, shift, dh)),
-        *(largest.view(torch.int32), present(rows), present(columns), scale),
-        *(count, round_up(count, MULTIPLE), width, kind, gate),
-        *(0.0 if rows is None else torch.finfo(rows.dtype).max, down, across),
-        num_warps=warps,
-    )
+    inputs = [tensor if tensor is None else dense(tensor) for tensor in (x, weight, shift, dh)]
+    largest = x.new_zeros(2, dtype=torch.int32)  # of the sample, and of what overflows
+
+    def run(stride: int, *results: Tensor | None, again: bool = False) -> None:
+        down, across, warps = _TILES[results[1] is not None, is_gated]
+        tiles = max(triton.cdiv(count, stride * down), 1) * triton.cdiv(width, across)
+        _pass[(min(tiles, blocks_to_fill(x.device, 4)) if again else tiles,)](
+            *(*inputs, largest, *results, count, round_up(count, MULTIPLE), tiles, int(again)),
+            *(width, kind, gate, torch.finfo(rows.dtype).max, HEADROOM[rows.dtype]),
+            *(stride, down, across),
+            num_warps=warps,
+        )
+
+    run(_STRIDE, None, None, None)
+    for again in False, True:
+        run(1, present(rows), present(columns), scale, again=again)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tiles"])
 def _pass(
     x,
     weight,
@@ -70,19 +78,59 @@ def _pass(
     scale,
     count,
     padded,
+    tiles,
+    AGAIN: tl.constexpr,
     WIDTH: tl.constexpr,
     KIND: tl.constexpr,
     GATE: tl.constexpr,
     TOP: tl.constexpr,
+    ROOM: tl.constexpr,
+    STRIDE: tl.constexpr,
     DOWN: tl.constexpr,
     ACROSS: tl.constexpr,
 ):
     TILES: tl.constexpr = (WIDTH + ACROSS - 1) // ACROSS
-    tile = tl.program_id(0)
-    if scale is None:
-        tile = tl.num_programs(0) - 1 - tile
-    row = (tile // TILES * DOWN + tl.arange(0, DOWN)).to(tl.int64)
-    column = tile % TILES * ACROSS + tl.arange(0, ACROSS)
+    if AGAIN:  # a few blocks, which end sooner than one for each tile would
+        tiles = tl.where(tl.load(largest + 1) == 0, 0, tiles)
+    for turn in range(tl.cdiv(tiles - tl.program_id(0), tl.num_programs(0)) if AGAIN else 1):
+        tile = tl.program_id(0) + turn * tl.num_programs(0)
+        # The sample avoids the first token, whose outliers should get the definition's scale.
+        row = (tile // TILES * DOWN + tl.arange(0, DOWN)).to(tl.int64) * STRIDE + STRIDE // 2
+        column = tile % TILES * ACROSS + tl.arange(0, ACROSS)
+        first, second = _values(x, weight, shift, dh, row, column, count, WIDTH, KIND, GATE)
+        if scale is None:
+            tl.atomic_max(largest, _largest(first, second), sem="relaxed")
+        else:
+            unit = _scale_for(largest + AGAIN, TOP if AGAIN else TOP / ROOM)
+            if tile == 0:
+                tl.store(scale, unit)
+            # Before CUDA 13.3, ptxas corrupts the transposed bytes if one conversion serves both
+            # layouts. It cannot tell that these two factors are the same.
+            factors = 1 / unit, 1 / _scale_for(largest + AGAIN, TOP if AGAIN else TOP / ROOM)
+            place = row, column, count, padded
+            if dh is None:
+                _put(first, factors, rows, columns, place, WIDTH, 0, 1)
+            else:
+                _put(first, factors, rows, columns, place, WIDTH, GATE, 2)
+                _put(second, factors, rows, columns, place, WIDTH, 1 - GATE, 2)
+            bits, limit = _largest(first, second), (unit * TOP).to(tl.int32, bitcast=True)
+            tl.atomic_max(largest + 1, bits, bits >= limit, sem="relaxed")
+
+
+@triton.jit
+def _values(
+    x,
+    weight,
+    shift,
+    dh,
+    row,
+    column,
+    count,
+    WIDTH: tl.constexpr,
+    KIND: tl.constexpr,
+    GATE: tl.constexpr,
+):
+    """A tile of the operand twice; or one of each half, of a gate's gradient."""
     inside = (row < count)[:, None] & (column < WIDTH)[None, :]
     if GATE is None:
         first = tl.load(x + row[:, None] * WIDTH + column[None, :], inside, 0.0)
@@ -93,39 +141,29 @@ def _pass(
             if shift is not None:
                 y += tl.load(shift + column, column < WIDTH).to(tl.float32)[None, :]
             first = tl.where(inside, activate(y, KIND)[0], 0.0).to(x.dtype.element_ty)
+        second = first
     else:
         z = x + row[:, None] * (2 * WIDTH) + column[None, :]
         value, slope = activate(tl.load(z + GATE * WIDTH, inside, 0.0).to(tl.float32), KIND)
         u = tl.load(z + (1 - GATE) * WIDTH, inside, 0.0).to(tl.float32)
         if dh is None:
             first = (value * u).to(x.dtype.element_ty)
+            second = first
         else:
             given = tl.load(dh + row[:, None] * WIDTH + column[None, :], inside, 0.0).to(tl.float32)
             first = (given * slope * u).to(x.dtype.element_ty)
             second = (given * value).to(x.dtype.element_ty)
-    if scale is None:
-        bits = _magnitude(first)
-        if dh is not None:
-            bits = tl.maximum(bits, _magnitude(second))
-        tl.atomic_max(largest, tl.max(bits), sem="relaxed")
-    else:
-        unit = _scale_for(largest, TOP)
-        if tile == 0:
-            tl.store(scale, unit)
-        # Before CUDA 13.3, ptxas corrupts the transposed bytes if one conversion serves both
-        # layouts. It cannot tell that these two factors are the same.
-        factors = 1 / unit, 1 / _scale_for(largest, TOP)
-        place = row, column, count, padded
-        if dh is None:
-            _put(first, factors, rows, columns, place, WIDTH, 0, 1)
-        else:
-            _put(first, factors, rows, columns, place, WIDTH, GATE, 2)
-            _put(second, factors, rows, columns, place, WIDTH, 1 - GATE, 2)
+    return first, second
 
 
 @triton.jit
-def _magnitude(x):
-    return x.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+def _largest(first, second):
+    """The fp32 bits of the largest magnitude."""
+    BITS: tl.constexpr = first.dtype.primitive_bitwidth
+    WORD: tl.constexpr = tl.uint16 if BITS == 16 else tl.uint32
+    unsigned = tl.maximum(first.to(WORD, bitcast=True) << 1, second.to(WORD, bitcast=True) << 1)
+    largest = (tl.max(unsigned) >> 1).to(WORD).to(first.dtype, bitcast=True)
+    return largest.to(tl.float32).to(tl.int32, bitcast=True)
 
 
 @triton.jit

@@ -95,7 +95,7 @@ class _Staged:
         codes = {variable.graph_name for variable in variables.values() if variable.quantization}
         for name, variable in variables.items():
             fresh = contents.belongs_to_window(variable) or variable.kind is Kind.REPORT
-            is_cast = variable.kind is Kind.COPY and name not in codes
+            is_cast = variable.kind is Kind.COPY and variable.source and name not in codes
             if name in self._pieces or not (fresh or is_cast):
                 continue
             if variable.source:
