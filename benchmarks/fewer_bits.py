@@ -11,11 +11,15 @@ from torch import nn
 
 from .workloads import Workload
 
+_KEPT_BLOCKS = 6  # whose activations fill the rest of llama-8b-qlora's 12 GiB
+
 
 def for_peer(workload: Workload, model: Any) -> nn.Module:
-    """A quantized base fits its memory only if every block is computed twice."""
+    """A quantized base fits its memory only if most blocks are computed twice."""
     if workload.nf4_within:
         model.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
+        for block in model.get_base_model().model.layers[-_KEPT_BLOCKS:]:
+            block.gradient_checkpointing = False
         return with_bitsandbytes(model)
     return _with_torchao(model) if workload.precision == "fp8" else model
 

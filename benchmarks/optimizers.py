@@ -168,7 +168,11 @@ def train(
     lock: Lock = None,
     profile: Profile = False,
 ) -> None:
-    """From the model in bf16 on the GPU. Both contestants print the losses of the same steps."""
+    """From the model in bf16 on the GPU.
+
+    torchao's loss falls sooner. Its weights are rounded stochastically, whereas a master's copy
+    shows these tiny updates only once they add up to half of its last bit.
+    """
     torch.cuda.set_per_process_memory_fraction(min(gib * 2**30 / torch.cuda.mem_get_info()[1], 1))
     sliced = WORKLOADS["llama-8b-slice"]
     workload = replace(

@@ -109,7 +109,9 @@ class _Formula:
             new = torch.vmap(self._on_row, dims)(scalars, gradient, *state)
         else:
             new = run_steps(self.steps, [gradient, *state, *scalars], self.results, self.context)
-        kept = skipped | (torch.arange(gradient.shape[1], device=gradient.device) >= filled)
+        kept = skipped
+        if not self.like:  # whole tensors come without their padding
+            kept = kept | (torch.arange(gradient.shape[1], device=gradient.device) >= filled)
         values = [torch.where(kept, a, b.to(a.dtype)) for a, b in zip(state, new, strict=True)]
         for target, value in zip((*state, *copies), (*values, values[0]), strict=False):
             target.copy_(value)
