@@ -10,6 +10,7 @@ from torch import nn
 import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._ir.op import Op
+from stepgraph._lowering.passes.rematerialize import saved_values
 from tests.support.lowering import assert_runs_as_the_reference, notes
 
 aten = torch.ops.aten
@@ -177,3 +178,15 @@ def test_guards_that_read_the_old_state_share_a_compiled_launch(device):
         exe.run({"input": torch.tensor(x)})
     assert exe.scope["@log1"].exp().tolist() == pytest.approx([1.5, 1.5, 8, 1])
     assert exe.scope["@log-1"].exp().tolist() == pytest.approx([6, 3, 1.5, 2])
+
+
+def test_a_residual_is_kept_and_not_added_up_again_from_all_layers():
+    def deep(layers, x):
+        for layer in layers:
+            x = x + layer(x.sin())
+        return x.sum()
+
+    layers = nn.ModuleList(nn.Linear(8, 8, bias=False) for _ in range(4))
+    forward = sg.export(layers, {"x": torch.randn(64, 8)}, fn=deep, check=False)
+    graph = sg.lower(forward.apply(P.Backward(), P.Sgd(0.1)), device="cpu")._graph
+    assert aten.mm.default not in {value.target for value in saved_values(graph)}

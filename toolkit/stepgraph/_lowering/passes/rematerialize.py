@@ -4,6 +4,7 @@ kept must be written, held and read. Inductor makes use of that only within a se
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Collection, Iterable
 
 import networkx
@@ -11,7 +12,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from stepgraph._compat.inductor import is_generated
-from stepgraph._ir.nodes import Role, info
+from stepgraph._ir.nodes import Role, info, is_computation
 from stepgraph._lowering.graph import LoweredGraph, typed
 from stepgraph._lowering.registry import LoweredPass, Stage, lowered_pass
 from stepgraph._lowering.values import (
@@ -99,16 +100,25 @@ def _behind_minimum_cut(
 ) -> set[Node]:
     """The ops to run again. A value is an edge, whose capacity is what it costs to keep."""
     network, pending = networkx.DiGraph(), list[Node]()
+    alone = (is_computation(n) and not (is_alias(n) or is_generated(n.target)) for n in graph.nodes)
+    calls_before = dict(zip(graph.nodes, itertools.accumulate(map(int, alone)), strict=True))
 
     def is_kept_anyway(node: Node) -> bool:
         if node not in cheap:
             return node.op != "call_function" or bool(_late_readers(node))
         return not all(is_generated(reader.target) for reader in _late_readers(node))
 
+    def is_written(node: Node) -> bool:
+        """A residual is, since a matmul runs before its last reader. Were its terms kept in its
+        place, the last layer's backward would add up all layers' again, and hold them."""
+        if node not in cheap or not all(is_generated(reader.target) for reader in readers(node)):
+            return True
+        early = (reader for reader in readers(node) if info(reader).role is Role.FORWARD)
+        return any(calls_before[reader] > calls_before[node] for reader in early)
+
     def add(node: Node) -> None:
         if (node, "in") not in network:
-            is_written = node not in cheap or not all(is_generated(r.target) for r in readers(node))
-            cost = graph.nbytes(node) * (1 if is_written else 2)
+            cost = graph.nbytes(node) * (1 if is_written(node) else 2)
             network.add_edge((node, "in"), (node, "out"), capacity=cost)
             pending.append(node)
 
