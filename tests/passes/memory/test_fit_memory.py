@@ -154,17 +154,20 @@ def test_a_train_step_takes_the_option():
 
 
 @pytest.mark.slow
-def test_the_least_is_below_what_recomputing_each_block_takes():
-    """With sharded weights. A norm's shortcut must not chain one block to the one before."""
-    config = hf.LlamaConfig(num_hidden_layers=8, vocab_size=4096, use_cache=False)
+@pytest.mark.parametrize(("width", "tokens", "share"), [(4096, 16384, 0.9), (8704, 2048, 1)])
+def test_the_least_is_below_what_recomputing_each_block_takes(width, tokens, share):
+    """With sharded weights. A norm's shortcut must not chain one block to the one before, nor an
+    op that runs again hold the forward's gather. The wider norms have no kernel."""
+    sizes = {"hidden_size": width, "num_attention_heads": width // 128, "vocab_size": 4096}
+    config = hf.LlamaConfig(**sizes, num_hidden_layers=8, use_cache=False)
     with torch.device("meta"):
         model = hf.LlamaForCausalLM(config).bfloat16()
-    ids = torch.randint(4096, (2, 16384))
+    ids = torch.randint(4096, (2, tokens))
     forward = sg.export(model, {"ids": ids}, fn=lambda m, ids: m(ids, labels=ids).loss)
     training = functools.partial(P.training, P.AdamW(1e-3), precision="bf16", shard_parameters=True)
     by_blocks = sg.estimate_memory(forward.apply(*training(recompute="*.layers.*")), ranks=8)
-    program = forward.apply(*training(), P.FitMemory(0.9 * by_blocks.peak_bytes / GIB, ranks=8))
-    assert sg.estimate_memory(program, ranks=8).peak_bytes <= 0.9 * by_blocks.peak_bytes
+    program = forward.apply(*training(), P.FitMemory(share * by_blocks.peak_bytes / GIB, ranks=8))
+    assert sg.estimate_memory(program, ranks=8).peak_bytes <= share * by_blocks.peak_bytes
 
 
 @pytest.mark.slow

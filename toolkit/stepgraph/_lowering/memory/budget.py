@@ -61,9 +61,7 @@ class MeetBudget(LoweredPass):
         # Code for sizes that vary should serve somewhat larger ones too, if the budget allows.
         for dims in ({**exact.dims, **_rounded_up(graph)}, exact.dims):
             graph.context = finished.context = dataclasses.replace(exact, dims=dims)
-            plan, peak = _best_plan(
-                graph, Planner(graph, profile_of(finished), place), twins, budget
-            )
+            plan, peak = _best_plan(graph, Planner(graph, finished, place), twins, budget)
             if peak <= budget or dims == exact.dims:
                 break
         graph.fakes.limits += [Size(f"{name} <= {dims[name]}") for name in graph.fakes.symbols]

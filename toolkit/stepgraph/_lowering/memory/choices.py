@@ -11,9 +11,10 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import networkx
 import numpy as np
@@ -23,7 +24,9 @@ from torch.fx import Node
 
 from stepgraph._ir.nodes import Role, info, is_item, items, value_type
 from stepgraph._ir.op import is_foreign
+from stepgraph._lowering.gathers import Unit, start_gather
 from stepgraph._lowering.graph import LoweredGraph
+from stepgraph._lowering.passes.gathered_weights import gathered_forms
 from stepgraph._lowering.values import (
     base,
     draws,
@@ -36,7 +39,7 @@ from stepgraph._lowering.values import (
     written_by,
 )
 
-from . import inlined_values
+from . import Allocation, allocations, inlined_values, profile_of
 from .chains import Chain
 from .costs import seconds
 
@@ -62,11 +65,15 @@ class _Value(NamedTuple):
 
 
 class Planner:
-    """`profile` is that of the graph if nothing runs again, and `place` gives a node's position
-    in it."""
+    """`finished` is the graph after all passes if nothing runs again, and `place` gives a node's
+    position in it."""
 
-    def __init__(self, graph: LoweredGraph, profile: Profile, place: Callable[[Node], int]) -> None:
-        self._graph, self._profile, self._place = graph, profile, place
+    def __init__(
+        self, graph: LoweredGraph, finished: LoweredGraph, place: Callable[[Node], int]
+    ) -> None:
+        self._graph, self._place = graph, place
+        self._profile = profile = profile_of(finished)
+        self._gathers = _gathers_by_reader(graph, finished)
         calls = (node for node in graph.nodes if node.op == "call_function")
         ops = [n for n in calls if info(n).role is Role.FORWARD and not (is_alias(n) or is_item(n))]
         self._inlined = inlined_values(graph)
@@ -86,7 +93,8 @@ class Planner:
             sources=lambda node: map(base, node.all_input_nodes),
         )
         self._choices: list[_Choices] = []
-        for halvings in range(1, len(ops).bit_length()):
+        # Gathers start about a layer ahead, so a block of one layer must not be stepped over.
+        for halvings in np.arange(1, len(ops).bit_length(), 0.5 if self._gathers else 1):
             cut, _ = chain.blocks(chain.total / 2**halvings)
             blocks = [[node for node in block if node in self._results] for block in cut]
             if len(ops) <= _MOST_OPS * len(blocks):
@@ -133,7 +141,7 @@ class Planner:
     def _change(self, ops: Sequence[Node], again: set[Node]) -> Profile:
         """What it does to the profile if these ops run again, each just before it is needed."""
         steps, place = np.zeros(len(self._profile) + 1, dtype=np.int64), self._place
-        runs_at: dict[Node, int] = {}
+        runs_at, kept_until = dict[Node, int](), dict[Allocation, int]()
 
         def hold(value: Node, first: int, last: int, sign: int = 1) -> None:
             if first <= last:
@@ -145,6 +153,11 @@ class Planner:
 
         for op in reversed(ops):
             runs_at[op] = min(at for v in self._results[op] if v in again for at in reads(v))
+            for gathers in self._gathers.get(op, ()):  # it reads the latest, which must wait for it
+                latest = next((g for g in reversed(gathers) if g.first <= runs_at[op]), gathers[0])
+                kept_until[latest] = max(kept_until.get(latest, 0), runs_at[op])
+        for gather, last in kept_until.items():
+            hold(gather.value, gather.last + 1, last)
         for value in {v for op in ops for v in (*self._inputs[op], *self._results[op])}:
             users, is_inlined = self._readers[value], value in self._inlined
             lasted = max(map(place, (value, *users)))
@@ -227,6 +240,21 @@ def _best_cuts(nanoseconds: tuple[int, ...], values: tuple[_Value, ...]) -> list
         leaner = pending.pop()
         found += [leaner] if small < large else []
     return found
+
+
+def _gathers_by_reader(
+    graph: LoweredGraph, finished: LoweredGraph
+) -> dict[Node, list[list[Allocation]]]:
+    """For each op that reads sharded weights, the gathers of each in the `finished` graph."""
+    gathers, forms = defaultdict[Unit, list[Allocation]](list), gathered_forms(graph)
+    for each in allocations(finished) if forms else ():
+        if each.value.target is start_gather:
+            gathers[Unit(*list[Any](each.value.args[1:]))].append(each)
+    return {
+        reader: [gathers[u] for source in reader.all_input_nodes for u in forms.get(source, ())]
+        for form in forms
+        for reader in form.users
+    }
 
 
 def _is_repeatable(op: Node, results: Sequence[Node], written: set[Node]) -> bool:

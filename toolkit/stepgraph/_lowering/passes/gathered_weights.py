@@ -36,15 +36,21 @@ class ReadGatheredWeights(LoweredPass):
         return f"{len(starts)} gathers of {byte_text(sum(map(graph.nbytes, starts)))}"
 
 
+def gathered_forms(graph: LoweredGraph) -> dict[Node, tuple[Unit, ...]]:
+    """The sharded weights and what is made from them alone, each with the units that it is of."""
+    inputs = graph.inputs
+    weights = {inputs[n]: at.unit for n, at in sharded_members(graph.context, inputs).items()}
+    weights |= {inputs[unit.name]: unit for unit in weights.values() if unit.name in inputs}
+    written = {each for n in graph.nodes if (own := written_by(n)) for each in (n, *own)}
+    return forms_of(weights, graph.nodes, written.union(filter(is_barrier, graph.nodes)))
+
+
 class _Binding:
     def __init__(self, graph: LoweredGraph) -> None:
         self._graph, inputs = graph, graph.inputs
         self._places = {inputs[n]: at for n, at in sharded_members(graph.context, inputs).items()}
-        self._weights = {node: place.unit for node, place in self._places.items()}
-        self._weights |= {inputs[u.name]: u for u in self._weights.values() if u.name in inputs}
-        written = {each for n in graph.nodes if (own := written_by(n)) for each in (n, *own)}
-        barriers = filter(is_barrier, graph.nodes)
-        self._forms = forms_of(self._weights, graph.nodes, written.union(barriers))
+        self._forms = gathered_forms(graph)
+        self._weights = {node for node in self._forms if node.op == "placeholder"}
         self._latest: dict[Unit, Node] = {}  # the start of each one's gather
         self._under_way: list[Node] = []
         self._made: dict[tuple[Node, ...], Node] = {}  # by the value, and the gathers behind it
