@@ -85,7 +85,8 @@ def _head(
     softcap: float = 0,
     normalizers: bool = False,
 ) -> tuple[Tensor, ...]:
-    def terms(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+    def terms(*given: Tensor) -> tuple[Tensor, ...]:
+        x, weight, bias = (t if need else t.detach() for t, need in zip(given, needs, strict=True))
         options = {"label_smoothing": smoothing, "softcap": softcap, "normalizers": normalizers}
         operands = x, weight[:classes], bias[:classes], target
         return linear_token_losses(*operands, ignore_index=ignore_index, **options)
