@@ -61,7 +61,7 @@ def fill(body: Body, storage: Storage, scope: Scope, communicator: Communicator)
                 if initializer
                 else body.values[name]
             )
-            value = value.to(device, variable.type.dtype)
+            value = value.to(device).to(variable.type.dtype)  # in one call, the host would convert
             storage.write(name, collectives.broadcast(value, mesh, WORLD))
         elif variable.source:
             storage.write(name, storage.read(variable.source))
