@@ -229,10 +229,10 @@ def test_a_gathered_weight_is_freed_after_its_use_and_so_is_a_whole_gradient(cas
     assert sum(map(bool, waits)) > 0.8 * len(starts)  # later gathers are under way by then
 
 
-def wide_step():
+def wide_step(widths=(64,) * 4):
     """Its matrices fill buckets without padding, and the ranks' shares of the mean differ."""
     torch.manual_seed(0)
-    mlp = nn.Sequential(*(nn.Linear(64, 64, bias=False) if i % 2 else nn.Tanh() for i in range(8)))
+    mlp = nn.Sequential(*(m for n in widths for m in (nn.Tanh(), nn.Linear(64, n, bias=False))))
     forward = sg.export(mlp, wide_batch(0), fn=lambda m, x: m(x).float().square().mean())
     passes = P.training(P.Sgd(1.0), precision="bf16")
     return mlp, forward.apply(*passes[:-1], P.FuseOptimizer(bucket_mb=2**-6), P.ShardParameters())
@@ -246,6 +246,15 @@ def test_on_a_gpu_a_matmul_writes_its_bucket():
     with imagining_a_gpu():
         lowered = sg.lower(wide_step()[1], device="cpu", ranks=2)
     assert "MultiplyIntoBuckets: 4 buckets are not copied" in lowered.history
+
+
+def test_gradients_travel_for_several_buckets_but_a_heads_makes_room_at_once(monkeypatch):
+    monkeypatch.setattr(buckets, "_MOST_BYTES", 0)
+    with imagining_a_gpu():
+        graph = sg.lower(wide_step([64] * 9 + [64 * 7])[1], device="cpu", ranks=2)._graph
+    products, waits = graph.calls(torch.ops.aten.mm.dtype), graph.calls(buckets.finish_reduction)
+    made_before = [sum(product < wait for product in products) for wait in waits]
+    assert made_before == [1, 7, 8, 9]  # there is room for 4 times the mean of 1.6
 
 
 def after_wide_steps(program):

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from stepgraph._ir.context import Context
+from stepgraph._ir.nodes import operand
 from stepgraph._ir.op import Op, arguments
 from stepgraph._ir.types import HALF_DTYPES, TensorType
 from stepgraph._lowering.graph import LoweredGraph
@@ -22,8 +23,9 @@ from stepgraph._ops.optim.flat import flat_accumulate, pack, reduce_scatter, sca
 from stepgraph._ops.optim.previews import ONE_TENSOR
 
 aten = torch.ops.aten
-# The backward waits for the oldest transfer when the next would go beyond both of these.
-_MOST_UNDER_WAY, _MOST_BYTES = 2, 2**28
+# Whole gradients may take as much as so many average buckets, which is about a transformer layer's,
+# or else so many bytes.
+_MOST_WHOLE, _MOST_BYTES = 4, 2**28
 
 
 @lowered_pass
@@ -79,22 +81,30 @@ def _as_one_bucket(buffer: str) -> Preview:
 
 @lowered_pass
 class ReleaseBuckets(LoweredPass):
-    """Wait for each reduce-scatter a few buckets later, so that whole gradients never pile up."""
+    """Wait for the oldest reduce-scatter when the next bucket needs its room, so that whole
+    gradients never pile up, and each has about a layer's backward to travel in."""
 
     stage = Stage.TRANSFERS
+    after = ("MultiplyIntoBuckets",)
 
     def rewrite(self, graph: LoweredGraph) -> str:
         size = graph.context.mesh.size
         transfers = [n for n in graph.nodes if n.target is reduce_scatter]
         transfers = [n for n in transfers if size(arguments(n)["shard"]) > 1]
-        under_way, count = deque[Node](), 0
+        mean = sum(map(graph.nbytes, transfers)) / max(len(transfers), 1)
+        under_way, count, room = deque[Node](), 0, max(_MOST_WHOLE * mean, _MOST_BYTES)
         for transfer in transfers:
+            while under_way and sum(map(graph.nbytes, (*under_way, transfer))) > room:
+                oldest, made = under_way.popleft(), _maker(transfer)
+                count += _release(graph, oldest, made if oldest < made else transfer)
             under_way.append(transfer)
-            while len(under_way) > _MOST_UNDER_WAY and (
-                sum(map(graph.nbytes, under_way)) > _MOST_BYTES
-            ):
-                count += _release(graph, under_way.popleft(), transfer)
         return f"{count} of {len(transfers)} buckets are freed during the backward" if count else ""
+
+
+def _maker(transfer: Node) -> Node:
+    """The op that takes the memory of the whole bucket."""
+    bucket = operand(transfer)
+    return operand(bucket) if bucket.target is as_one_bucket else transfer
 
 
 def _release(graph: LoweredGraph, transfer: Node, place: Node) -> bool:
