@@ -9,7 +9,7 @@ from __future__ import annotations
 import gc
 import logging
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,7 +24,7 @@ from stepgraph import passes as P
 
 from . import peers
 from .contestants import rival, seconds_since, training
-from .timing import milliseconds, peak_megabytes
+from .timing import milliseconds, peak_megabytes, wait_for_quiet
 from .workers import Contest, Figures, Job, Need, Pool, clock, locked
 from .workloads import WORKLOADS, Batch, Workload
 
@@ -33,7 +33,7 @@ Layers = Annotated[int | None, typer.Option(min=1, help="Build at most this many
 Memory = Annotated[float, typer.Option(min=1, help="The GiB of the GPU that it may use.")]
 Together = Annotated[int, typer.Option(min=1, help="Processes at once.")]
 Lock = Annotated[Path | None, typer.Option(help="A file to lock while timing.")]
-_PEERS = {"checkpoint": None, "inductor-0.5": 0.5, "inductor-0.2": 0.2}
+_PEERS = {"checkpoint": None, "inductor-0.5": 0.5}
 
 
 def _program(workload: Workload) -> tuple[sg.Program, Batch]:
@@ -42,26 +42,44 @@ def _program(workload: Workload) -> tuple[sg.Program, Batch]:
     return training(workload, forward), batch
 
 
-def _ours(workload: Workload, share: float, gib: float | None) -> Contest:
-    """Within `gib`, or else with this share of the activations."""
-    yield Need(workload.gigabytes[1])
-    program, batch = _program(workload)
-    if gib is None and share < 1:
-        whole = sg.estimate_memory(program)
-        gib = (whole.peak_bytes - (1 - share) * whole.parts["activations"]) / 2**30
-    program = program.apply(P.FitMemory(gib)) if gib else program
+def _timed(program: sg.Program, batch: Batch, gigabytes: float) -> Contest:
+    """Its peak leaves out what the process held before."""
+    yield Need(gigabytes)
+    gc.collect()
+    held = torch.cuda.memory_allocated() / 2**20
     run = partial(sg.Executor(program).run, batch)
     run()
     torch.cuda.empty_cache()
-    figures = {"peak_mb": peak_megabytes(run), "budget_mb": gib and 1024 * gib}
-    figures |= {"estimate_mb": sg.estimate_memory(program).peak_bytes / 2**20}
+    figures = {"peak_mb": peak_megabytes(run) - held}
     figures |= {"loss": run()["loss"].item()}  # after two updates, so it shows the gradients too
-    yield Need(workload.gigabytes[1], alone=True)
+    yield Need(gigabytes, alone=True)
+    wait_for_quiet()
     return figures | {"ms": milliseconds(run)}
 
 
-def _peer(workload: Workload, budget: float | None) -> Contest:
+def _halved(workload: Workload) -> Contest:
+    yield Need(most := workload.gigabytes[1])
+    program, batch = _program(workload)
+    whole = sg.estimate_memory(program)
+    half = program.apply(P.FitMemory((whole.peak_bytes - whole.parts["activations"] / 2) / 2**30))
+    return {
+        "all activations": (yield from _timed(program, batch, most)),
+        "half of them": (yield from _timed(half, batch, most)),
+    }
+
+
+def _within(workload: Workload, megabytes: Mapping[str, float]) -> Contest:
+    yield Need(workload.gigabytes[1])
+    (program, batch), found = _program(workload), Figures()
+    for name, peak in megabytes.items():
+        fitted = program.apply(P.FitMemory(peak / 1024))
+        found[f"ours at the peak of {name}"] = yield from _timed(fitted, batch, peak / 1024 + 2)
+    return found
+
+
+def _peer(workload: Workload, name: str) -> Contest:
     """With Inductor's activation memory budget, or else a checkpoint in each compiled block."""
+    budget = _PEERS[name]
 
     def prepare(size: Workload, model: Any, batch: Batch) -> peers.Loss:
         loss = peers.compiled(size, model, batch)
@@ -71,17 +89,16 @@ def _peer(workload: Workload, budget: float | None) -> Contest:
         return loss
 
     torch._functorch.config.activation_memory_budget = budget or 1.0
-    return (yield from rival(workload, prepare, graphed=True, profile=False))
+    return {name: (yield from rival(workload, prepare, graphed=True, profile=False))}
 
 
-def _run(
-    pool: Pool, contests: Mapping[str, Callable[[], Contest]], gigabytes: float
-) -> dict[str, Figures]:
-    found = {}
-    for job, figures in pool.run(Job(name, c, gigabytes) for name, c in contests.items()):
-        numbers = (f"{k} {x:.5g}" for k, x in (figures or {}).items() if isinstance(x, float))
-        print(f"{job.name}: {', '.join(numbers) or 'failed'}", flush=True)
-        found |= {job.name: figures} if figures else {}
+def _run(pool: Pool, jobs: Iterable[Job]) -> dict[str, Figures]:
+    found: dict[str, Figures] = {}
+    for job, rows in pool.run(jobs):
+        for name, figures in (rows or {}).items():
+            numbers = (f"{key} {x:.5g}" for key, x in figures.items() if isinstance(x, float))
+            print(f"{job.name.partition('+')[0]}, {name}: {', '.join(numbers)}", flush=True)
+        found |= rows or {}
     return found
 
 
@@ -106,13 +123,14 @@ def fit(
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         pool = Pool(Path(scratch), together, memory, partial(locked, lock), ["benchmarks.preload"])
         for name, workload in _workloads(workloads, layers).items():
-            ours, most = partial(_ours, workload), workload.gigabytes[1]
-            own = {f"{name}+{share}": partial(ours, share, None) for share in (1.0, 0.5)}
-            chosen = _PEERS.items() if rivals else ()
-            others = {f"{name}+{k}": partial(_peer, workload, budget) for k, budget in chosen}
-            found = _run(pool, own | others, most)
-            peaks = {job: found[job]["peak_mb"] / 1024 for job in others if job in found}
-            _run(pool, {f"{job}+ours": partial(ours, 1, at) for job, at in peaks.items()}, most)
+            most, own = workload.gigabytes[1], f"{name}+halved"
+            jobs = [Job(own, partial(_halved, workload), most)]
+            jobs += [
+                Job(f"{name}+{k}", partial(_peer, workload, k), most) for k in _PEERS if rivals
+            ]
+            found = _run(pool, jobs)
+            if peaks := {peer: found[peer]["peak_mb"] for peer in _PEERS if peer in found}:
+                _run(pool, [Job(f"{name}+within", partial(_within, workload, peaks), most, own)])
 
 
 @app.command()
