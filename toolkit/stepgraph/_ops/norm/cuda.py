@@ -22,7 +22,7 @@ from stepgraph._ops.kernels import (
 
 from . import add_norm, carried_dtype
 
-_WIDEST = 6144  # kWidestNorm in csrc/norm/norm.h
+_WIDEST, _WIDEST_PLAIN = 6144, 8192  # kMostThreads and kMostPlainThreads of add_norm.cu, times 8
 
 
 def _narrow_dtype(
@@ -34,13 +34,21 @@ def _narrow_dtype(
 
 
 def _unsupported(
-    residual: Tensor, x: Tensor | None, bias: Tensor | None, dtypes: list[torch.dtype]
+    residual: Tensor,
+    x: Tensor | None,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    shift: Tensor | None,
+    rms: bool,
+    dtypes: list[torch.dtype],
 ) -> str:
     narrow, width = _narrow_dtype(residual, x, bias, dtypes), residual.shape[-1]
     branch_fits = all(t is None or t.dtype == narrow for t in (x, bias))
     if not (branch_fits and {residual.dtype, *dtypes} <= {narrow, torch.float32}):
         return "its dtypes are mixed"
-    return unsupported_width(width) or (f"the width is over {_WIDEST}" if width > _WIDEST else "")
+    is_plain = rms and bias is mask is shift is None and torch.float32 not in dtypes
+    widest = _WIDEST_PLAIN if is_plain else _WIDEST
+    return unsupported_width(width) or (f"the width is over {widest}" if width > widest else "")
 
 
 @add_norm.implementation(unsupported=_unsupported)

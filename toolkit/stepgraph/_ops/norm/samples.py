@@ -53,6 +53,14 @@ def _in_one_dtype_without_parameters(dtype: torch.dtype) -> Iterator[Sample]:
         yield Sample(randn(dtype, 40, 7).t(), x, *[None] * 5, eps=1e-5, rms=False, dtypes=[dtype])
 
 
+@samples(add_norm, reference=_stock, served_by=KERNEL)
+def _as_in_a_decoder(dtype: torch.dtype, large: bool) -> Iterator[Sample]:
+    shape = 1001 if large else 3, 6144 if dtype.itemsize > 2 else 8192
+    for carried in dict.fromkeys([dtype, torch.float32]):
+        operands = randn(carried, *shape), randn(dtype, *shape), *[None] * 3, torch.randn(shape[1])
+        yield Sample(*operands, None, eps=1e-5, rms=True, dtypes=[dtype])
+
+
 def _stock_modulated(
     residual: Tensor,
     x: Tensor | None,
