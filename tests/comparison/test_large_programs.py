@@ -57,6 +57,20 @@ def test_frozen_weights_are_held_once_and_in_their_own_dtype(as_if_large):
 
 
 @pytest.mark.slow
+def test_joined_weights_wait_for_the_backward_in_their_own_dtype(as_if_large):
+    def joined(layers, x):
+        for first, second in zip(layers[::2], layers[1::2], strict=True):
+            x = F.linear(x.sin(), torch.cat([first.weight, second.weight])).view(2, -1).sum(0)
+        return x.float().sum()
+
+    layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH, False) for _ in range(4 * DEPTH)).bfloat16()
+    layers[1:].requires_grad_(False)
+    forward = sg.export(layers, {"x": torch.randn(WIDTH).bfloat16()}, fn=joined, check=False)
+    wide = len(layers) * WIDTH**2 * 8
+    assert peak_bytes(forward.apply(P.Backward()), backend="lowered") < wide
+
+
+@pytest.mark.slow
 def test_activations_are_held_for_a_block_at_a_time(as_if_large):
     program, value = stack(512, frozen=True, depth=36).apply(P.Backward()), 512 * WIDTH * 8
     assert peak_bytes(program) < 36 * value  # each layer's backward reads two

@@ -32,6 +32,7 @@ from .values import (
 
 aten = torch.ops.aten
 _MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+_COPIES = (aten.cat.default, aten.clone.default, aten._to_copy.default)
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MEANINGS: dict[Any, Callable[..., Any]] = {}
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -51,8 +52,8 @@ class Float64Interpreter(GraphInterpreter):
     Its results wait in `calls`, on the host, under those inputs. Two graphs that share `calls` thus
     get the very same results from it, even if it sums in no fixed order.
 
-    State and the results of such kernels stay in their own dtypes until they are read, which
-    loses nothing. Fetched gradients are kept in fp32.
+    State, the results of such kernels, and joins and casts of those stay in their own dtypes until
+    they are read, which loses nothing. Fetched gradients are kept in fp32.
     """
 
     def __init__(self, graph: Graph, calls: dict[Hashable, Any]) -> None:
@@ -71,6 +72,10 @@ class Float64Interpreter(GraphInterpreter):
 
     def call(self, node: Node, args: list[Any], kwargs: Any, context: Context) -> Any:
         value = self._computed(node, args, kwargs, context)
+        if node.target in _COPIES and node not in self._written and value.is_floating_point():
+            sources = args[0] if node.target is aten.cat.default else args[:1]
+            dtype, *others = {x.dtype for x in sources}
+            value = _retyped(value, dtype) if dtype.is_floating_point and not others else value
         is_final = (
             node in self._gradients and value.dtype == torch.float64 != strided_type(node).dtype
         )
