@@ -11,13 +11,14 @@ import logging
 import tempfile
 from collections.abc import Iterable, Mapping
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 import torch._functorch.config
 import typer
-from torch.utils.checkpoint import checkpoint
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import stepgraph as sg
 from stepgraph import passes as P
@@ -53,8 +54,7 @@ def _timed(program: sg.Program, batch: Batch, gigabytes: float) -> Contest:
     figures = {"peak_mb": peak_megabytes(run) - held}
     figures |= {"loss": run()["loss"].item()}  # after two updates, so it shows the gradients too
     yield Need(gigabytes, alone=True)
-    wait_for_quiet()
-    return figures | {"ms": milliseconds(run)}
+    return figures | {"alone": wait_for_quiet(), "ms": milliseconds(run)}
 
 
 def _halved(workload: Workload) -> Contest:
@@ -82,12 +82,12 @@ def _peer(workload: Workload, name: str) -> Contest:
     budget = _PEERS[name]
 
     def prepare(size: Workload, model: Any, batch: Batch) -> peers.Loss:
-        loss = peers.compiled(size, model, batch)
         decoder = model.get_base_model() if hasattr(model, "peft_config") else model
-        for block in decoder.model.layers if budget is None else ():
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-        return loss
+        for index, block in enumerate(decoder.model.layers if budget is None else ()):
+            decoder.model.layers[index] = checkpoint_wrapper(block, preserve_rng_state=False)
+        return peers.compiled(size, model, batch)
 
+    torch._dynamo.config.fail_on_recompile_limit_hit = True  # or later blocks would run eagerly
     torch._functorch.config.activation_memory_budget = budget or 1.0
     return {name: (yield from rival(workload, prepare, graphed=True, profile=False))}
 
@@ -96,7 +96,7 @@ def _run(pool: Pool, jobs: Iterable[Job]) -> dict[str, Figures]:
     found: dict[str, Figures] = {}
     for job, rows in pool.run(jobs):
         for name, figures in (rows or {}).items():
-            numbers = (f"{key} {x:.5g}" for key, x in figures.items() if isinstance(x, float))
+            numbers = (f"{key} {x:.5g}" for key, x in figures.items() if isinstance(x, Real))
             print(f"{job.name.partition('+')[0]}, {name}: {', '.join(numbers)}", flush=True)
         found |= rows or {}
     return found

@@ -3,9 +3,10 @@
 python -m benchmarks.sharded [8b] [70b] [--tokens 4096] [--layers N]
 python -m benchmarks.sharded 70b --estimate      # needs no GPU
 
-Both run as the first rank of torch's fake process group: of 8 for 8B, and of 64 for 70B, where both
-also recompute every block. A gather fills its result with the rank's own shard, and a reduction
-keeps the rank's own term. Both compute in bf16, and reduce, clip and run AdamW in fp32.
+Both run as the first rank of torch's fake process group: of 8 for 8B, and of 64 for 70B. There
+FSDP2 checkpoints every block, and ours gets the memory that this takes as its budget. A gather
+fills its result with the rank's own shard, and a reduction keeps the rank's own term. Both compute
+in bf16, and reduce, clip and run AdamW in fp32.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from __future__ import annotations
 import argparse
 import functools
 import resource
+import statistics
 import sys
 import tempfile
 from collections.abc import Callable
@@ -40,8 +42,9 @@ class Setting:
     heads: int
     layers: int
     ranks: int
-    recompute: bool
     gigabytes: float  # the most that a contestant needs
+    steps: int  # that are timed
+    budget: float | None = None  # if FSDP2 checkpoints: its peak in GiB, rounded down
     tokens: int = 4096
 
     def model(self, dtype: torch.dtype) -> Any:
@@ -67,8 +70,8 @@ class Setting:
 
 
 SETTINGS = {
-    "8b": Setting(4096, 14336, 32, layers=32, ranks=8, recompute=False, gigabytes=48),
-    "70b": Setting(8192, 28672, 64, layers=80, ranks=64, recompute=True, gigabytes=42),
+    "8b": Setting(4096, 14336, 32, layers=32, ranks=8, gigabytes=48, steps=9),
+    "70b": Setting(8192, 28672, 64, layers=80, ranks=64, gigabytes=42, steps=3, budget=29.5),
 }
 Step = Callable[[], Tensor]  # gives the loss
 
@@ -129,10 +132,10 @@ def program_of(setting: Setting) -> Any:
         P.AdamW(LEARNING_RATE, weight_decay=WEIGHT_DECAY),
         precision="bf16",
         max_norm=MAX_NORM,
-        recompute=["model.layers.*"] if setting.recompute else [],
         shard_parameters=True,
     )
-    return forward.apply(*passes)
+    fitting = [P.FitMemory(setting.budget, ranks=setting.ranks)] if setting.budget else []
+    return forward.apply(*passes, *fitting)
 
 
 def ours(setting: Setting, device: str = "cuda") -> Step:
@@ -185,7 +188,7 @@ def fsdp2(setting: Setting, device: str = "cuda") -> Step:
     mesh = init_device_mesh(device, (setting.ranks,))
     fully_shard(model.model.embed_tokens, mesh=mesh, mp_policy=policy)
     for index, block in enumerate(layers):
-        block = checkpoint_wrapper(block, preserve_rng_state=False) if setting.recompute else block
+        block = checkpoint_wrapper(block, preserve_rng_state=False) if setting.budget else block
         layers[index] = torch.compile(block, dynamic=False)
         fully_shard(layers[index], mesh=mesh, mp_policy=policy)
     model.model.norm.compile(dynamic=False)
@@ -213,7 +216,7 @@ def fsdp2(setting: Setting, device: str = "cuda") -> Step:
     return step
 
 
-def contest(make: Callable[[Setting], Step], setting: Setting, steps: int) -> Contest:
+def contest(make: Callable[[Setting], Step], setting: Setting) -> Contest:
     if make is ours:
         program_of(setting)  # which needs no GPU
     yield Need(setting.gigabytes)
@@ -224,11 +227,11 @@ def contest(make: Callable[[Setting], Step], setting: Setting, steps: int) -> Co
     losses.append(step())
     torch.cuda.synchronize()
     yield Need(setting.gigabytes, alone=True)
-    timing.wait_for_quiet()
-    milliseconds = timing._median(lambda: losses.append(step()), steps)
-    print(f"losses {[round(loss.item(), 3) for loss in losses]}")
+    is_alone = timing.wait_for_quiet()
+    times = timing._each(lambda: losses.append(step()), setting.steps)
+    print(f"alone: {is_alone}, ms: {times}, losses: {[round(loss.item(), 3) for loss in losses]}")
     assert torch.stack(losses).isfinite().all(), "the training has diverged"
-    return {"ms": milliseconds, "GiB": megabytes / 1024}
+    return {"ms": statistics.median(times), "GiB": megabytes / 1024}
 
 
 def estimate(setting: Setting) -> None:
@@ -245,17 +248,15 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=list(SETTINGS), help="8b, 70b or both")
     parser.add_argument("--tokens", type=int, default=Setting.tokens, help="of each rank's one row")
     parser.add_argument("--layers", type=int, help="fewer than the model has")
-    parser.add_argument("--steps", type=int, default=5, help="how many are timed")
     parser.add_argument("--memory", type=float, help="the GB of the GPU to use; by default all")
     parser.add_argument("--lock", type=Path, help="a file that is locked while timing")
     parser.add_argument("--logs", type=Path, help="a folder for the contestants' output")
     parser.add_argument("--estimate", action="store_true", help="only estimate the memory")
     options = parser.parse_args()
-    settings = {
-        name: replace(given, tokens=options.tokens, layers=options.layers or given.layers)
-        for name, given in SETTINGS.items()
-        if name in options.models
-    }
+    if unknown := set(options.models) - set(SETTINGS):
+        parser.error(f"{sorted(unknown)} is not among {list(SETTINGS)}")
+    sizes = {"tokens": options.tokens} | ({"layers": options.layers} if options.layers else {})
+    settings = {name: replace(SETTINGS[name], **sizes) for name in options.models}
     if options.estimate:
         for setting in settings.values():
             estimate(setting)
@@ -266,8 +267,8 @@ def main() -> None:
     print("| Model | Contestant | ms | Peak GiB |\n|---|---|---:|---:|")
     jobs = []
     for name, setting in settings.items():
-        for make in (ours, fsdp2):
-            run = functools.partial(contest, make, setting, options.steps)
+        for make in (fsdp2, ours):  # ours is exported meanwhile
+            run = functools.partial(contest, make, setting)
             jobs.append(Job(f"{name}+{make.__name__}", run, setting.gigabytes))
     with tempfile.TemporaryDirectory() as scratch:
         total = options.memory or torch.cuda.get_device_properties().total_memory / 2**30
