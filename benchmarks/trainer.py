@@ -25,8 +25,8 @@ from .workers import Contest, Figures, Job, Need, Pool, clock, locked, wait_for
 from .workloads import MAX_NORM, WEIGHT_DECAY, WORKLOADS, Batch, Workload, own_loss
 
 # Each with its memory, as a multiple of the workload's. The longest set-up comes first.
-CONTESTANTS = {"torch_compile": 1.3, "attached": 1, "executor": 1, "stock": 1.8, "liger": 1.2}
-RATE, ROWS, WARM_UP = 1e-5, 8, 20
+CONTESTANTS = {"torch_compile": 1.3, "attached": 0.75, "executor": 0.75, "stock": 1.8, "liger": 1.2}
+RATE, ROWS = 1e-5, 8
 MULTIPLE, LONGEST = 8, 1024  # as collators pad for tensor cores, and as TRL truncates
 
 
@@ -45,10 +45,11 @@ def batches(count: int) -> list[Batch]:
 
 
 class Stopwatch(TrainerCallback):
-    """Times the first step, the warm-up, and the rest with the GPU to itself."""
+    """Times two epochs, the second with the GPU to itself. By then every shape has occurred, as in
+    a long run, so no contestant pays for a plan or a CUDA graph that it makes once."""
 
-    def __init__(self, steps: int, gigabytes: float) -> None:
-        self._marks = {1: "first step", WARM_UP: "warm-up", steps: "timed"}
+    def __init__(self, epoch: int, gigabytes: float) -> None:
+        self._marks = {1: "first step", epoch: "first epoch", 2 * epoch: "second epoch"}
         self._gigabytes, self._steps, self._start = gigabytes, 0, clock()
         self.seconds: dict[str, float] = {}
 
@@ -57,8 +58,8 @@ class Stopwatch(TrainerCallback):
         if name := self._marks.get(self._steps):
             torch.cuda.synchronize()
             self.seconds[name] = clock() - self._start
-        if self._steps == WARM_UP:
-            wait_for(Need(self._gigabytes, alone=True))
+        if name == "first epoch":
+            wait_for(Need(self._gigabytes, alone=True, keeps_cache=True))
             self._start = clock()
 
 
@@ -97,27 +98,36 @@ def _with_trainer(
             disable_tqdm=True,
         )
         trainer: Any = Trainer(model, arguments, lambda rows: rows[0], data, callbacks=[watch])
+        if name == "torch_compile":
+            trainer.compute_loss = partial(_with_dynamic_length, trainer.compute_loss)
         loss = (attach(trainer) if name == "attached" else trainer).train().training_loss
     return trainer.stepgraph.executor if name == "attached" else None, loss
+
+
+def _with_dynamic_length(compute_loss: Any, model: Any, batch: Batch, **options: Any) -> Any:
+    """Otherwise torch would compile for the first length, and only then for all."""
+    for x in batch.values():
+        torch._dynamo.maybe_mark_dynamic(x, 1)
+    return compute_loss(model, batch, **options)
 
 
 def _contest(name: str, workload: str, layers: int, steps: int) -> Contest:
     chosen = WORKLOADS[workload].with_layers(layers)
     yield Need(gigabytes := _gigabytes(name, chosen))
-    model, data = chosen.build()[0], batches(WARM_UP + steps)
+    model, data = chosen.build()[0], batches(steps)
     train = _with_executor if name == "executor" else partial(_with_trainer, name)
-    exe, loss = train(model, data, watch := Stopwatch(len(data), gigabytes))
+    exe, loss = train(model, 2 * data, watch := Stopwatch(steps, gigabytes))
     if exe:
         compilations = sum(map(len, exe._backend.lowered.values()))
     else:
         compilations = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    tokens = sum(int(batch["attention_mask"].sum()) for batch in data[WARM_UP:])
+    tokens = sum(int(batch["attention_mask"].sum()) for batch in data)
     return {
-        "Tokens/s": round(tokens / watch.seconds["timed"]),
+        "Tokens/s": round(tokens / watch.seconds["second epoch"]),
         "First step, s": round(watch.seconds["first step"]),
-        f"First {WARM_UP} steps, s": round(watch.seconds["warm-up"]),
+        "First epoch, s": round(watch.seconds["first epoch"]),
         "Compilations": compilations,
-        "Peak, GiB": round(torch.cuda.max_memory_allocated() / 2**30, 1),
+        "Reserved, GiB": round(torch.cuda.max_memory_reserved() / 2**30, 1),
         "Mean loss": round(loss, 3),
     }
 
@@ -140,7 +150,7 @@ def main(
     workload: Annotated[str, typer.Argument(help="One of the decoders.")] = "qwen3-0.6b",
     only: Annotated[list[str] | None, typer.Option(help=", ".join(CONTESTANTS))] = None,
     layers: Annotated[int | None, typer.Option(min=1, help="Build at most this many.")] = None,
-    steps: Annotated[int, typer.Option(min=1, help="Timed ones, after the warm-up.")] = 100,
+    steps: Annotated[int, typer.Option(min=2, help="In each of the two epochs.")] = 50,
     memory: Annotated[float, typer.Option(min=1, help="The GiB that they may share.")] = 78,
     lock: Annotated[Path | None, typer.Option(help="A file to lock while timing.")] = None,
     out: Annotated[Path, typer.Option(help="The folder for the results.")] = Path("out"),
@@ -156,13 +166,14 @@ def main(
         for name in only or CONTESTANTS
     ]
     results: dict[str, Figures] = {}
-    out.mkdir(parents=True, exist_ok=True)
+    (logs := out / "trainer").mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        for job, found in Pool(Path(scratch), len(jobs), memory, partial(locked, lock)).run(jobs):
+        pool = Pool(Path(scratch), len(jobs), memory, partial(locked, lock), logs=logs)
+        for job, found in pool.run(jobs):
             if found:
                 results[job.name] = found
                 (out / "trainer.md").write_text(table(results))
-                print(table(results))
+                print(table(results), flush=True)
     raise typer.Exit(int(len(results) < len(jobs)))
 
 

@@ -38,6 +38,7 @@ class Need:
 
     gigabytes: float
     alone: bool = False
+    keeps_cache: bool = False  # the allocator's, for one who is timed without a new warm-up
 
 
 Figures = dict[str, Any]
@@ -223,7 +224,8 @@ def clock() -> float:
 
 def wait_for(need: Need) -> None:
     """What yielding `need` does, for a contestant inside another library's loop."""
-    _give_back()
+    if not need.keeps_cache:
+        _give_back()
     _note(f"asks for {need.gigabytes:.1f} GiB")
     _pipe.send(need)
     _pipe.recv()

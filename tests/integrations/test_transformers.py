@@ -13,7 +13,16 @@ from transformers.integrations.neftune import neftune_post_forward_hook
 import stepgraph as sg
 from stepgraph.integrations.transformers import attach
 from tests.support.loops import assert_close
-from tests.support.trainers import ARGUMENTS, assert_same_run, llama, pad, tokens, train_both
+from tests.support.trainers import (
+    ARGUMENTS,
+    ON_A_GPU,
+    assert_replays_follow_the_stock_trainer,
+    assert_same_run,
+    llama,
+    pad,
+    tokens,
+    train_both,
+)
 
 
 def maker(folder, kind=Trainer, rows=10, keywords=(), **arguments):
@@ -118,6 +127,17 @@ def test_a_step_on_padded_batches_does_not_wait_for_the_one_before(tmp_path):
     attach(trainer, check=False).train()
     assert trainer.stepgraph.program.op_counts()["token_slots"]
     assert probe.waited[-3:] == (False,) * 3
+
+
+@pytest.mark.gpu
+def test_batches_of_changing_shapes_replay_graphs(tmp_path):
+    data = [{"input_ids": (ids := tokens(3, 60)), "labels": ids} for _ in range(118)]
+    settings = ON_A_GPU | {"per_device_train_batch_size": 4}
+
+    def make(model, name):
+        return Trainer(model, TrainingArguments(str(tmp_path / name), **settings), pad, data)
+
+    assert_replays_follow_the_stock_trainer(make)
 
 
 class OwnStep(Trainer):

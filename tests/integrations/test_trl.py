@@ -5,7 +5,15 @@ import pytest
 import tokenizers
 import transformers
 
-from tests.support.trainers import ARGUMENTS, VOCABULARY, llama, tokens, train_both
+from tests.support.trainers import (
+    ARGUMENTS,
+    ON_A_GPU,
+    VOCABULARY,
+    assert_replays_follow_the_stock_trainer,
+    llama,
+    tokens,
+    train_both,
+)
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
 
@@ -19,9 +27,9 @@ def tokenizer():
     )
 
 
-def texts(*columns, rows=6):
+def texts(*columns, rows=6, longest=6):
     def text():
-        return "".join(f" {n} " for n in tokens(2, 6))
+        return "".join(f" {n} " for n in tokens(2, longest))
 
     return datasets.Dataset.from_list([{name: text() for name in columns} for _ in range(rows)])
 
@@ -93,3 +101,27 @@ def test_dpo(tmp_path, arguments, adapter):
     ours, _ = train_both(make, llama())
     assert "rewards/margins" in ours.state.log_history[0]
     assert len(ours.stepgraph._traces) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.quick(2)
+@pytest.mark.parametrize(
+    ("kind", "arguments", "adapter"),
+    [
+        ("SFT", {"completion_only_loss": True}, True),
+        ("DPO", {}, True),
+        ("SFT", {"padding_free": True, "max_length": None}, False),
+    ],
+    ids=["completions", "dpo", "padding-free"],
+)
+def test_batches_of_changing_shapes_replay_graphs(tmp_path, kind, arguments, adapter):
+    answers = ["completion"] if kind == "SFT" else ["chosen", "rejected"]
+    data = texts("prompt", *answers, rows=80, longest=30)
+
+    def make(model, name):
+        transformers.set_seed(0)
+        args = getattr(trl, f"{kind}Config")(str(tmp_path / name), **ON_A_GPU | arguments)
+        more = {"processing_class": tokenizer(), "peft_config": lora() if adapter else None}
+        return getattr(trl, f"{kind}Trainer")(model, args=args, train_dataset=data, **more)
+
+    assert_replays_follow_the_stock_trainer(make)
