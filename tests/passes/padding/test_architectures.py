@@ -8,6 +8,7 @@ import torch
 
 import stepgraph as sg
 from stepgraph import passes as P
+from stepgraph._ir.body import Budget
 from stepgraph._ops.kernels import imagining_a_gpu
 from stepgraph._runtime import lowered
 from tests.passes.padding.batches import (
@@ -142,3 +143,14 @@ def test_no_layer_depends_on_the_shape_of_the_batch(name, monkeypatch):
     assert graph.uncaptured_dims == {"batch", "seq"}
     outside = (str(node.target) for node in graph.nodes if node.meta.get("uncaptured"))
     assert not [name for name in outside if name.startswith(("stepgraph.", "aten.mm"))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("nbytes", "uncaptured"), [(2**30, {"batch", "seq"}), (2**12, set())])
+def test_a_tight_budget_has_no_room_for_copies_between_graphs(nbytes, uncaptured, monkeypatch):
+    program = trained(built("lora"), "lora", "bf16", dynamic=ANY_SHAPE)
+    program._body.budget = Budget(nbytes, binding=False)
+    symbolic = functools.partial(lowered.expand, symbols=["batch", "seq", "tokens"])
+    monkeypatch.setattr(lowered, "expand", symbolic)
+    with imagining_a_gpu():
+        assert sg.lower(program, device="cpu")._graph.uncaptured_dims == uncaptured

@@ -64,6 +64,9 @@ class CutAtPaddedShapes(LoweredPass):
             or not _can_be_parted(runs)
         ):
             return ""
+        copied = sum(map(graph.nbytes, _copied(ops, outside)))
+        if graph.budget and copied > graph.budget.nbytes / 100:  # its plan leaves no room for them
+            return ""
         first = next(n for n in graph.nodes if n.op != "placeholder" and n not in early)
         for node in [node for node in graph.nodes if node in early and node.op != "placeholder"]:
             first.prepend(node)
@@ -106,15 +109,15 @@ def _varying(graph: LoweredGraph, shape: Collection[str]) -> set[Node]:
 
 
 def _from_the_feeds(graph: LoweredGraph, varying: Collection[Node]) -> set[Node]:
-    """The light work on feeds whose results do not vary, such as packed labels. It can go first."""
+    """The work on feeds whose results do not vary, such as packed labels. It can go first."""
     written = {owner for node in graph.nodes for owner in written_by(node)}
     flat = {*graph.places, *(graph.inputs.get(name) for name in graph.context.buffers)}
     given = set[Node]()
     for node in graph.nodes[:-1]:
-        is_light = node.op != "call_function" or is_free(node) or is_item(node)
-        is_light = is_light or _is_light(node)
+        can_move = node.op != "call_function" or is_free(node) or is_item(node)
+        can_move = can_move or (_is_pure(node) and (node in varying or _is_light(node)))
         is_fixed = node not in written and node not in flat
-        if is_light and is_fixed and given.issuperset(node.all_input_nodes):
+        if can_move and is_fixed and given.issuperset(node.all_input_nodes):
             given.add(node)
     read = {
         base(x) for node in graph.nodes[:-1] if node not in varying for x in node.all_input_nodes
@@ -123,10 +126,12 @@ def _from_the_feeds(graph: LoweredGraph, varying: Collection[Node]) -> set[Node]
     return found | {item for node in found for item in node.users if is_item(item)}
 
 
+def _is_pure(node: Node) -> bool:
+    return not (is_barrier(node) or draws(node) or written_by(node))
+
+
 def _is_light(node: Node) -> bool:
     """Some ops on integers, such as cumsum and sort, are a library's."""
-    if is_barrier(node) or draws(node) or written_by(node):
-        return False
     types = (value_type(x) for x in node.all_input_nodes)
     on_floats = any(isinstance(x, StridedType) and x.dtype.is_floating_point for x in types)
     return is_generated(node.target) or not on_floats
@@ -140,6 +145,11 @@ def _is_bound(node: Node) -> bool:
 
 def _runs(ops: Sequence[Node], outside: Collection[Node]) -> list[tuple[bool, list[Node]]]:
     return [(flag, list(run)) for flag, run in itertools.groupby(ops, outside.__contains__)]
+
+
+def _copied(ops: Sequence[Node], outside: Collection[Node]) -> set[Node]:
+    pairs = ((node, base(x)) for node in ops for x in node.all_input_nodes)
+    return {x for n, x in pairs if x.op == "call_function" and (x in outside) != (n in outside)}
 
 
 def _can_be_parted(runs: Sequence[tuple[bool, list[Node]]]) -> bool:
