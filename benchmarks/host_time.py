@@ -26,7 +26,8 @@ def main(workload: str = "llama-1b", lock: Path | None = None) -> None:
     model, batch = WORKLOADS[workload].build()
     batch = {name: x[:1, :64].contiguous() for name, x in batch.items()}
     passes = P.training(P.AdamW(LEARNING_RATE), precision="bf16", max_norm=MAX_NORM)
-    program = sg.export(model, batch, fn=own_loss, check=False).apply(*passes)
+    dynamic = {name: ["batch", "seq"] for name in batch}  # as a TrainStep's are
+    program = sg.export(model, batch, fn=own_loss, dynamic=dynamic, check=False).apply(*passes)
 
     def run(exe: sg.Executor, rate: float) -> None:
         exe.scope["@lr"] = rate

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import weakref
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -62,7 +63,12 @@ class WriteWatch:
     latest: object = None
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors, self._token = tensors, object()
+        self._count, self._token = len(tensors), object()
+        sharing = defaultdict[torch.UntypedStorage, list[int]](list)  # a mark is a storage's
+        for index, tensor in enumerate(tensors):
+            sharing[tensor.untyped_storage()].append(index)
+        self._indices = list(sharing.values())
+        self._tensors = [tensors[indices[0]] for indices in self._indices]
 
     def start(self) -> None:
         for tensor in itertools.filterfalse(_is_marked, self._tensors):
@@ -73,9 +79,9 @@ class WriteWatch:
     def written(self) -> Sequence[int]:
         """The indices of those that may have been written since `start`."""
         if WriteWatch.latest is not self._token:
-            return range(len(self._tensors))
-        marked = list(map(_is_marked, self._tensors))
-        return [] if all(marked) else [i for i, is_marked in enumerate(marked) if not is_marked]
+            return range(self._count)
+        pairs = zip(self._tensors, self._indices, strict=True)
+        return [index for tensor, indices in pairs if not _is_marked(tensor) for index in indices]
 
 
 def sample(array: Any) -> bytes:
