@@ -203,8 +203,10 @@ def _small_options(config: Any, limits: Mapping[str, int]) -> dict[str, Any]:
             small[name] = value % SPECIAL_TOKENS if isinstance(value, int) else 2
         elif re.fullmatch("init(ializer)?_(range|std)", name) and value == 0.02:
             small[name] = 0.06  # or attention is uniform at this width
+        elif re.search("norm_eps(ilon)?$", name) and name in given and value == 1e-6:
+            small[name] = 1e-5  # so that more models find their compiled code in the cache
     for name in ("pad_token_id", "decoder_start_token_id"):
-        if getattr(config, name, None) is None:
+        if getattr(config, name, None) not in range(SPECIAL_TOKENS):
             small[name] = 0
     if options.get("image_size") in range(SIDE, 1024) and limits is not COUNTS:
         small["image_size"] = SIDE

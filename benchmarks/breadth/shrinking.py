@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -116,38 +117,42 @@ def _kind(block: nn.Module) -> frozenset[object]:
     return frozenset(found)
 
 
-def drop_repeats(model: nn.Module, run: Callable[[], object]) -> None:
-    """Of the blocks in lists that keep their input's shape, leave one of each kind."""
-    keeping: set[nn.Module] = set()
+def _calls(blocks: Iterable[nn.Module], run: Callable[[], object]) -> dict[nn.Module, bool]:
+    """The blocks that run, and whether each keeps its input's shape."""
+    found: dict[nn.Module, bool] = {}
 
     def watch(block: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         given, returned = (
             next((x.shape for x in tree_leaves(side) if isinstance(x, Tensor)), None)
             for side in ((args, kwargs), result)
         )
-        if given and given == returned:
-            keeping.add(block)
+        found[block] = bool(given) and given == returned
 
+    with ExitStack() as hooks:
+        for block in blocks:
+            hooks.enter_context(block.register_forward_hook(watch, with_kwargs=True))
+        run()
+    return found
+
+
+def drop_repeats(model: nn.Module, run: Callable[[], object]) -> None:
+    """Of the blocks in lists that keep their input's shape, leave one of each kind."""
     chained = (module for name, module in model.named_modules() if "expert" not in name)
     lists = [module for module in chained if isinstance(module, nn.Sequential | nn.ModuleList)]
     blocks = {block for found in lists for block in found if len(list(block.parameters())) > 3}
-    hooks = [block.register_forward_hook(watch, with_kwargs=True) for block in blocks]
-    try:
-        run()
-    finally:
-        for hook in hooks:
-            hook.remove()
+    calls = _calls(blocks, run)
     seen: Counter[frozenset[object]] = Counter()
     for found in lists:
         whole, dropped = dict(found._modules), []
         for name, block in found.named_children():
-            if block in keeping:
+            if calls.get(block):
                 seen[kind := _kind(block)] += 1
                 dropped += [name] * (seen[kind] > 1)
         if dropped:
             kept = [block for name, block in whole.items() if name not in dropped]
             found._modules = {str(index): block for index, block in enumerate(kept)}
-            try:
-                run()
-            except Exception:  # the model counts on this list's length or names
-                found._modules = whole
+            left = calls.keys() & set(model.modules())
+            with suppress(Exception):
+                if _calls(left, run).keys() == left:
+                    continue
+            found._modules = whole  # the model counts on its length or names, or zips it

@@ -58,3 +58,12 @@ def test_one_wrong_gradient_is_noticed(monkeypatch, name, planted):
     monkeypatch.setattr(P, "training", training)
     row = trial.run({"name": name}, {"bf16": "reference", "fp32": "reference"})
     assert row["outcome"] == "wrong" and planted.name in row["message"]
+
+
+@pytest.mark.slow
+def test_shrinking_leaves_no_layer_idle():
+    """This model zips its attentions with its residual blocks."""
+    case = architectures.build("diffusers/AutoencoderKL", torch.device("cpu"))
+    case.loss(case.model, **case.batch()).backward()
+    assert any("attentions" in name for name, _ in case.model.named_parameters())
+    assert all(parameter.grad is not None for parameter in case.model.parameters())
