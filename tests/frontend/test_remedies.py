@@ -54,8 +54,31 @@ def ring_buffer(m, x):
     return m.a(x) * m.total.clone()
 
 
-def tensor_of_numbers(m, x):
-    return m.a(x) * torch.tensor(m.b(x).sum(0).tolist())
+def queue_of_rows(m, x):
+    start = (x.argmax() % 3).item()
+    queue = m.b.weight.T.repeat(1, 2)
+    queue[:, start : start + len(x)] = m.a(x).T
+    return queue
+
+
+def writes_at_positions_that_are_data(m, x):
+    h, i = m.a(x)[:, None].repeat(1, 3, 1), x.argmax() % 3
+    h[0, i] = 2.0
+    h[..., -i - 1] = m.b(x)[None, :, :3]
+    h[:, i, : i + 1 : 2] = m.b(x)[:, :1]
+    h[None, :, 1, i] = h.clone()[:, 0, i] + 1
+    return h
+
+
+def tensors_of_numbers(m, x):
+    mixed = torch.tensor([[x.max().item(), 1, x.argmax(), len(x)]])
+    filled = torch.full((4,), x.argmin().item()) + x.new_full((4,), x.min().item())
+    return m.a(x) * (x.new_tensor(m.b(x).sum(0).tolist()) + mixed + filled)
+
+
+def ops_in_place_of_math_and_options(m, x):
+    scale, shift = x.abs().max().item(), x.argmax().item()
+    return (m.a(x) + scale**0.5 * m.b(x))[:, (torch.arange(4) - shift) % 4]
 
 
 def given_sizes(m, x):
@@ -126,6 +149,17 @@ def test_it_runs_like_eager(fn):
     model = Toy()
     model.norm = nn.BatchNorm1d(4, momentum=None)
     check(fn, model)
+
+
+def test_a_write_that_does_not_fit_is_an_error():
+    def fn(m, x):
+        h, start = m.a(x), x[0, 0].long()
+        h[:, start : start + 2] = m.b(x)[:, :2]
+        return h.sum()
+
+    exe = sg.Executor(sg.export(Toy(), {"x": torch.ones(3, 4)}, fn=fn), device="cpu")
+    with pytest.raises(sg.StepgraphError, match="differ in length"):
+        exe.run({"x": torch.full((3, 4), 3.0)})
 
 
 def test_numbers_among_the_results_are_dropped():

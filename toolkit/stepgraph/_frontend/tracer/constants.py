@@ -26,7 +26,10 @@ if TYPE_CHECKING:
     from .recorder import Recorder
 
 aten = torch.ops.aten
-_NUMBERS_FIX = "compute with the tensor or its item(); in place of a size, use a slice or a mask"
+_NUMBERS_FIX = (
+    "compute with the tensor or its item(), by operators and torch's ops but not math's; "
+    "in place of a size or an op's option, use arithmetic, an index, a slice or a mask"
+)
 _SIZES_FIX = "give the op its size (num_classes=, minlength=, output_size=), or use a mask"
 
 

@@ -37,7 +37,7 @@ from stepgraph._ir.types import at_least_fp32
 
 from .constants import contents, depends_on_data
 from .fakes import CPU, as_number, is_number, same_shape, tensors_in
-from .ops import derivatives, functions, indexing, sequences
+from .ops import derivatives, functions, indexing, scalars, sequences
 from .ops.functions import HOOK_FIX
 from .ops.idle_experts import is_count
 from .python import clocks
@@ -340,10 +340,8 @@ class _Methods(TorchFunctionMode):
             return None if part is None else recorder.selections.as_view_of(args[0], part)
         if func in (Tensor.__getitem__, Tensor.__setitem__) and not in_a_transform():
             return (indexing.put if args[2:] else indexing.get)(recorder, *args)
-        if func in (torch.tensor, torch.as_tensor) and _are_numbers(args, kwargs):
-            joined = torch.stack(list(args[0]))
-            default = torch.get_default_dtype() if joined.is_floating_point() else joined.dtype
-            return joined.to(kwargs.get("dtype") or default)
+        if (built := scalars.built(func, args, kwargs)) is not None:
+            return built
         if func in (torch.tensor, torch.as_tensor) and _is_one_integer(args, kwargs):
             return torch.scalar_tensor(args[0], dtype=kwargs.get("dtype") or torch.int64)
         if func is Tensor.detach_:
@@ -390,12 +388,6 @@ class _GradFn:
         if name.startswith("__"):
             raise AttributeError(name)
         _refuse(self._recorder, f"reaches into autograd's graph (grad_fn.{name})", HOOK_FIX)
-
-
-def _are_numbers(args: Any, kwargs: dict[str, Any]) -> bool:
-    """As in `torch.tensor(x.tolist())`."""
-    items = args[0] if args and isinstance(args[0], list | tuple) else ()
-    return bool(items) and all(map(is_number, items)) and not kwargs.get("requires_grad")
 
 
 def _is_one_integer(args: Any, kwargs: dict[str, Any]) -> bool:

@@ -52,6 +52,7 @@ class Value:
         self.writes: int = parent.base.writes if parent else 0
         self.required_grad = tensor.requires_grad  # when it was last read
         self.locked = ""  # why a base must not be written, as the end of a sentence
+        self.remedy = ""  # for that, unless a clone serves
         self.shown: dict[Node, None] = {}  # a base's, and its views', nodes since the last write
 
     def lineage(self) -> Iterator[Value]:
@@ -103,7 +104,8 @@ class Memory:
     def _check(self, value: Value) -> None:
         base = value.base
         if base.locked:
-            raise refusal(f"writes into a tensor {base.locked}", "write into a clone of it")
+            fix = base.remedy or "write into a clone of it, or take the view from a clone"
+            raise refusal(f"writes into a tensor {base.locked}", fix)
         if self._barrier and facts(base.node).position < self._barrier[0]:
             raise refusal(
                 f"uses {self._barrier[1]} writes into state or a tensor from outside it",

@@ -263,3 +263,4 @@ class Recorder(TorchDispatchMode):
         value = self.hold(held)
         if not held.places:
             value.locked = "that is not part of the model, so a program could not keep the write"
+            value.remedy = "make it a buffer of the model, or write into a clone of it"

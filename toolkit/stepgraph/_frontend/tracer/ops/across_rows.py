@@ -181,18 +181,27 @@ def _part(rows: Selections, op: Any, given: Given) -> Tensor:
     return (row if "index" in given else sliced)(rows, *given.values())
 
 
-def row(rows: Selections, x: Tensor, dim: int, index: Any) -> Tensor:
-    at = position(rows, index, x.shape[dim])
-    exists = (at >= 0) & (at < rows.real(x.shape[dim]))
+def checked_position(rows: Selections, index: Any, size: Any) -> Tensor:
+    at = position(rows, index, size)
+    exists = (at >= 0) & (at < rows.real(size))
     rows.require(exists, "the index is out of range")
-    return rows.as_view_of(x, x.index_select(dim, (at * exists).reshape(1)).select(dim, 0))
+    return at * exists
+
+
+def row(rows: Selections, x: Tensor, dim: int, index: Any) -> Tensor:
+    at = checked_position(rows, index, x.shape[dim])
+    return rows.as_view_of(x, x.index_select(dim, at.reshape(1)).select(dim, 0))
+
+
+def slice_mask(rows: Selections, size: Any, start: Any, end: Any, step: int) -> Tensor:
+    at = torch.arange(size)
+    start = position(rows, 0 if start is None else start, size).clamp(min=0)
+    mask = (at >= start) & ((at - start) % step == 0)
+    return mask if end is None else mask & (at < position(rows, end, size))
 
 
 def sliced(rows: Selections, x: Tensor, dim: int, start: Any, end: Any, step: int) -> Tensor:
-    size, at = x.shape[dim], torch.arange(x.shape[dim])
-    start = position(rows, 0 if start is None else start, size).clamp(min=0)
-    mask = (at >= start) & ((at - start) % step == 0)
-    mask = mask if end is None else mask & (at < position(rows, end, size))
+    mask = slice_mask(rows, x.shape[dim], start, end, step)
     return rows.as_view_of(x, x.index_select(dim, rows.indices(mask)[0]))
 
 

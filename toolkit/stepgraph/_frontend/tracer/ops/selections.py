@@ -157,7 +157,9 @@ class Selections:
     def as_view_of(self, x: Tensor, copy: Tensor) -> Tensor:
         """Neither may be written, since the other would not show it."""
         for tensor in (x, copy):
-            self._recorder.value(tensor).base.locked = "that is sliced by data, or such a slice"
+            base = self._recorder.value(tensor).base
+            base.locked = "that is sliced by data, or such a slice"
+            base.remedy = "read from a clone, as in x[i] = x.clone()[i] + y"
         return copy
 
     def on_question(self, question: Any, ask: Callable[[], bool]) -> bool:
