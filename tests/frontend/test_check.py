@@ -1,6 +1,7 @@
 """Export runs the model for real: it refuses a program that is not the model, and no other."""
 
 import copy
+import functools
 import random
 
 import numpy
@@ -15,6 +16,7 @@ from transformers.utils import is_torchdynamo_compiling
 
 import stepgraph as sg
 from stepgraph._frontend.check import sizes
+from stepgraph._frontend.check.attention import checked_attention
 from stepgraph._frontend.check.same_choices import SameChoices
 from stepgraph._frontend.check.sketches import Sketch
 from tests.frontend.toys import Toy, check, marked_line, refused, rows
@@ -418,6 +420,26 @@ def test_convolutions_with_batch_norms_need_no_closer_look(monkeypatch):
     model, x = nn.Sequential(*blocks).cuda(), torch.randn(8, 32, 24, 24)
     assert "checked outputs, gradients" in str(sg.export(model, {"input": x}))
     assert torch.backends.cudnn.benchmark and not torch.backends.cudnn.deterministic
+
+
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_half_attention_has_the_same_bits_with_and_without_its_mask(device, is_causal):
+    shapes = [(2, heads, 600, 64) for heads in (4, 2, 2, 4)]
+    *tensors, cotangent = (torch.randn(shape, device=device).bfloat16() for shape in shapes)
+    mask = torch.ones(2, 1, 600, 600, dtype=torch.bool, device=device)
+    ours = functools.partial(checked_attention, F.scaled_dot_product_attention, draws=True)
+
+    def results(attention, dtype, **options):
+        given = [x.to(dtype).requires_grad_() for x in tensors]
+        y = attention(*given, scale=0.1, enable_gqa=True, **options)
+        return y, *torch.autograd.grad(y, given, cotangent.to(dtype))
+
+    exact = results(F.scaled_dot_product_attention, torch.float32, is_causal=is_causal)
+    without = results(ours, torch.bfloat16, is_causal=is_causal)
+    masked = results(ours, torch.bfloat16, attn_mask=mask.tril() if is_causal else mask)
+    for a, b, wanted in zip(without, masked, exact, strict=True):
+        assert torch.equal(a, b) and (a - wanted).norm() < 0.02 * wanted.norm()
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
 @pytest.mark.gpu

@@ -20,7 +20,7 @@ from stepgraph._ir.nodes import describe, info, is_bind, passes_gradients
 from stepgraph._ir.op import is_foreign, op_name
 from stepgraph._ir.ordering import reachable
 
-from .same_choices import checked_attention
+from .attention import checked_attention
 
 aten = torch.ops.aten
 Values = dict[Node, Any]

@@ -31,26 +31,6 @@ _CHOICES = frozenset(
 _SAMPLES = 4096
 
 
-def checked_attention(
-    attention: Callable[..., Tensor],
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    *args: Any,
-    draws: bool,
-    **kwargs: Any,
-) -> Tensor:
-    """Each kernel draws in its own way, so without `draws` a factor stands in for the dropout."""
-    # In fp32, torch's only kernel for shared heads on a GPU keeps all scores for the backward.
-    if kwargs.get("enable_gqa") and query.dtype == torch.float32 and query.dim() > 2:
-        heads, kwargs["enable_gqa"] = query.shape[-3], False
-        key, value = (x.repeat_interleave(heads // x.shape[-3], -3) for x in (key, value))
-    result = attention(query, key, value, attn_mask, dropout_p * draws, *args, **kwargs)
-    return result if draws or not dropout_p else result * (1 - dropout_p)
-
-
 def same_kernels(patches: Patches) -> None:
     """So that the bits agree. The program's batch norm is never cuDNN's, and convolutions in TF32
     would magnify that difference. Nor is it worth tuning a kernel for two calls."""

@@ -25,7 +25,8 @@ from ..tracer import layers
 from ..tracer.conversion import Converted
 from ..tracer.generators import generator_states, set_generator_states
 from ..tracer.tracing import Tracer
-from .same_choices import SameChoices, checked_attention, same_kernels
+from .attention import checked_attention
+from .same_choices import SameChoices, same_kernels
 from .sides import BOUNDARY, GRADIENT, OUTPUT, STATE, Key, Results, Sides
 from .sizes import Sizes, calls, resized, spelled
 from .sketches import Sketch
