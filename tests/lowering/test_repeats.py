@@ -14,6 +14,7 @@ from stepgraph._compat import inductor
 from stepgraph._ir.nodes import is_item, operand
 from stepgraph._ir.op import op_name
 from stepgraph._lowering.passes import repeats
+from stepgraph._lowering.segments import segments_of
 from stepgraph._ops.kernels import imagining_a_gpu
 from stepgraph._runtime.backends.compiled.backend import CompiledBackend
 from tests.support.lowering import assert_runs_as_the_reference, notes, without_inductor
@@ -123,11 +124,17 @@ def test_inductor_writes_into_what_an_earlier_segment_has_made(tied, device):
     assert (changes[1] - changes[0]).norm() < 0.03 * changes[0].norm()
 
 
-def test_only_segments_that_write_much_are_tuned(deep):
+def test_only_segments_that_write_much_are_tuned():
+    deep = stack([1.0] * 5, P.LossScale())
     with without_inductor(), mock.patch.object(inductor, "tuning", return_value={}) as tuning:
         sg.Executor(deep, device="cpu", backend="compiled").run(batch())
     wanted = [call.args[0] for call in tuning.call_args_list]
-    assert all(wanted[:2]) and not wanted[-1]  # the last only assigns the count of updates
+    assert all(wanted[:2]) and not wanted[-1]  # the last only updates the loss scale
+
+
+def test_a_few_assignments_of_scalars_are_not_compiled(deep):
+    *_, last = segments_of(sg.lower(deep, device="cpu")._graph)
+    assert "copy_" in [op_name(node.target) for node in last.own] and not last.is_compiled
 
 
 @pytest.mark.gpu

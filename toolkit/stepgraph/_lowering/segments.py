@@ -19,6 +19,8 @@ from stepgraph._ir.ordering import inputs_first
 from .graph import LoweredGraph
 from .values import StridedType, is_alias, is_barrier, producer, spelling, stretch
 
+_MOST_LEFT = 4  # ops on scalars, as in the assignments after an update
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -30,8 +32,14 @@ class Segment:
 
     @property
     def is_compiled(self) -> bool:
-        """One that only calls kernels leaves the compiler nothing to do."""
-        return any(is_generated(node.target) for node in self.own)
+        return is_worth_compiling(self.own)
+
+
+def is_worth_compiling(ops: Sequence[Node]) -> bool:
+    """Calls of kernels leave the compiler nothing to do, and a few ops on scalars very little."""
+    generated = [node for node in ops if is_generated(node.target)]
+    values = (value_type(x) for node in generated for x in (node, *node.all_input_nodes))
+    return len(generated) > _MOST_LEFT or any(getattr(x, "shape", None) != () for x in values)
 
 
 def is_free(node: Node) -> bool:

@@ -19,7 +19,7 @@ from stepgraph._compat.inductor import is_generated
 from stepgraph._ir.nodes import Role, info, is_item, value_type
 from stepgraph._lowering.graph import LoweredGraph
 from stepgraph._lowering.registry import LoweredPass, Stage, lowered_pass
-from stepgraph._lowering.segments import is_free, segment_of, segments_of
+from stepgraph._lowering.segments import is_free, is_worth_compiling, segment_of, segments_of
 from stepgraph._lowering.values import (
     base,
     boundary,
@@ -185,7 +185,7 @@ class _Planner:
         """In ops."""
         pieces = [piece for run in self._pieces(cuts) for piece in run]
         distinct = dict(zip(self._keys(pieces), pieces, strict=True)).values()
-        compiled = (ops for ops in distinct if any(is_generated(op.target) for op in ops))
+        compiled = filter(is_worth_compiling, distinct)
         return sum(_COMPILATION_COST + len(ops) for ops in compiled)
 
     def without_idle(self, cuts: Collection[Node]) -> set[Node]:
