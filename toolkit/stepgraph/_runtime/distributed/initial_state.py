@@ -61,7 +61,10 @@ def fill(body: Body, storage: Storage, scope: Scope, communicator: Communicator)
                 if initializer
                 else body.values[name]
             )
-            value = value.to(device).to(variable.type.dtype)  # in one call, the host would convert
+            # Pageable memory has been read when the call returns, so the host need not wait.
+            is_pageable = device.type == "cuda" and value.is_cpu and not value.is_pinned()
+            value = value.to(device, non_blocking=is_pageable)
+            value = value.to(variable.type.dtype)  # in one call, the host would convert
             storage.write(name, collectives.broadcast(value, mesh, WORLD))
         elif variable.source:
             storage.write(name, storage.read(variable.source))
