@@ -1,6 +1,7 @@
 """Each fails if torch moves a private part of Inductor, or changes what it does."""
 
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -57,6 +58,16 @@ def test_every_option_and_patch_has_its_target():
     options = inductor.options(fp16=True) | inductor_faults.correcting_options()
     options |= inductor.tuning(False)
     with torch._inductor.config.patch(options), inductor_faults.keeping_write_order():
-        inductor.start_workers(torch.device("cpu"))
-    workers = torch._inductor.async_compile.AsyncCompile
-    assert callable(workers.warm_pool) and callable(workers.use_process_pool)
+        assert torch._inductor.config.deterministic
+
+
+def test_warming_up_starts_the_workers_and_three_jobs():
+    from torch._inductor.async_compile import AsyncCompile
+
+    with (
+        mock.patch.object(AsyncCompile, "warm_pool") as warm_pool,
+        mock.patch.object(AsyncCompile, "use_process_pool"),
+        mock.patch.object(inductor, "ThreadPoolExecutor") as threads,
+    ):
+        inductor.warm_up.__wrapped__(torch.device("cuda"))
+    assert warm_pool.called and threads.return_value.submit.call_count == 3

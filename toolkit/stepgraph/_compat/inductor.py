@@ -64,17 +64,21 @@ def is_generated(op: Any) -> bool:
     return op in decompositions or (op in lowerings and op not in fallbacks)
 
 
-def start_workers(device: torch.device) -> None:
-    """Let the processes that compile kernels start while we trace, and Triton build its driver."""
+@functools.cache
+def warm_up(gpu: torch.device) -> None:
+    """Begin what the first compilation would wait seconds for: the processes that compile kernels,
+    the hashes of Triton's and torch's files, and the build of Triton's driver."""
     from torch._inductor.async_compile import AsyncCompile
+    from torch._inductor.codecache import torch_key
+    from torch._inductor.runtime.triton_compat import triton_key
     from torch.utils._triton import triton_backend
 
-    if device.type == "cuda":
-        AsyncCompile.warm_pool()
-        AsyncCompile.use_process_pool()  # they start only when this is first asked
-        thread = ThreadPoolExecutor(1, "stepgraph-triton", torch.cuda.set_device, (device,))
-        thread.submit(triton_backend)  # if that fails, so does Inductor's own call
-        thread.shutdown(wait=False)
+    AsyncCompile.warm_pool()
+    AsyncCompile.use_process_pool()  # they start only when this is first asked
+    threads = ThreadPoolExecutor(2, "stepgraph-triton", torch.cuda.set_device, (gpu,))
+    for job in triton_key, triton_backend, torch_key:
+        threads.submit(job)  # if one fails, so does Inductor's own call
+    threads.shutdown(wait=False)
 
 
 def settings_digest(mode: Any, settings: Mapping[str, Any]) -> str | None:

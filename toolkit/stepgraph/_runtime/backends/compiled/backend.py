@@ -10,6 +10,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from torch import Tensor
 
+from stepgraph._compat import inductor
 from stepgraph._ir.body import Body
 from stepgraph._ir.context import Context
 from stepgraph._ir.errors import StepgraphError, listing
@@ -50,6 +51,7 @@ class CompiledBackend(Backend):
             else None
         )
         if on_gpu:
+            inductor.warm_up(context.device)
             context.kernels["CUDA graph"] = "yes" if self.graphs else "no (gloo cannot be captured)"
 
     def captures(self, schedule: Schedule) -> bool:

@@ -60,7 +60,6 @@ def executable_for(
         except Exception as error:
             _log.warning("Cached code did not load (%s), and is being rebuilt.", error)
 
-    inductor.start_workers(context.device)
     with progress("compiling: lowering the step") as update:
         lowered = run_passes(expand(body, schedule, state, context, symbols), skip)
         check_budget(lowered)
