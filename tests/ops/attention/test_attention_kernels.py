@@ -8,13 +8,13 @@ import torch
 
 from stepgraph._ir.context import Context
 from stepgraph._ops.attention import fused_attention, packed_attention
-from stepgraph._ops.attention.cuda import TRITON_KERNEL
-from stepgraph._ops.kernels import HOPPER_KERNEL, without_hopper
+from stepgraph._ops.attention.choice import CUDNN_FORWARD
+from stepgraph._ops.kernels import HOPPER_KERNEL, TRITON_KERNEL, without_hopper
 from tests.support.attention import kept_weights, spelled_out, structure, structures
 
 pytestmark = pytest.mark.gpu
 TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 8e-3}
-KERNELS = {"hopper": HOPPER_KERNEL, "triton": TRITON_KERNEL}
+KERNELS = {"hopper": HOPPER_KERNEL, "triton": TRITON_KERNEL, "cudnn": CUDNN_FORWARD}
 
 
 def crossed(**axes):
@@ -107,6 +107,22 @@ def test_lengths_and_shared_heads(context, lengths, counts, is_causal):
     check(
         context, heads(*lengths, counts=counts, batches=batches), None, 0.25, is_causal, scale=0.2
     )
+
+
+@pytest.mark.parametrize("context", ["cudnn"], indirect=True)
+@pytest.mark.parametrize(("width", "is_causal"), [(64, True), (128, False)])
+def test_cudnns_forward_serves_our_backward(context, width, is_causal):
+    inputs = heads(461, 461, width=width, counts=(4, 2))
+    check(context, inputs, None, 0.0, is_causal, 0.2)
+    check(context, [x.transpose(1, 2).contiguous().transpose(1, 2) for x in inputs])
+
+
+@pytest.mark.parametrize("width", [64, 128])
+@pytest.mark.parametrize("name", [None, "causal", "left padding", "window or first keys"])
+def test_more_jobs_than_run_at_once(context, width, name):
+    """Blocks then add to the queries' gradient in their second and later jobs."""
+    mask = structures(701, "cuda", batches=7)[name] if name else {"is_causal": True}
+    check(context, heads(701, 701, width=width, counts=(22, 11), batches=7), **mask)
 
 
 def test_one_query(context):
@@ -256,8 +272,10 @@ def test_a_bias_that_repeats_along_the_batch(context, dtype):
 
 @crossed(dtype=TOLERANCE, width=[64, 128, 256], p=[0.0, 0.1])
 def test_a_bias_and_sinks_under_a_window(context, dtype, width, p):
-    more = {"bias": torch.randn(4, 333, 333).cuda().to(dtype), "sinks": torch.randn(4).cuda() + 2}
-    inputs = heads(333, 333, width=width, counts=(4, 2), dtype=dtype)
+    """With many heads, since the relative error of a few sinks' gradients varies widely."""
+    bias, sinks = torch.randn(24, 333, 333, device="cuda").to(dtype), torch.randn(24).cuda() + 2
+    more = {"bias": bias, "sinks": sinks}
+    inputs = heads(333, 333, width=width, counts=(24, 12), dtype=dtype)
     check(context, inputs, None, p, trained=more, **more, **structures(333, "cuda")["window"])
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,87 +10,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepgraph._compat.cudnn_attention import attend_with_log_sums
 from stepgraph._ops.column_sums import column_sums
 from stepgraph._ops.dropout import draw_seed
-from stepgraph._ops.kernels import (
-    HOPPER_KERNEL,
-    TRITON_KERNEL,
-    extension,
-    gpu_properties,
-    room,
-    without_hopper,
-)
+from stepgraph._ops.kernels import extension, room
 
-from . import fused_attention, hopper, packed_attention
-from .call import DROPOUT_LEVELS, MOST_MASK_TERMS, Call, unsupported_heads
-from .launch import Gradients, Operands, Settings
+from . import hopper
+from .call import DROPOUT_LEVELS, Call
+from .launch import Gradients, Operands, Settings, triton_plans
 from .rows import by_rows, fills_rows
 from .tiles import TILE, map_of, tile_count
 
-_SHARED_MEMORY_FOR_WIDE_HEADS = 160 << 10
 # Below so many blocks, the longest of them keeps the rest of the GPU waiting.
 _ENOUGH_BLOCKS, _LONG_BLOCK = 512, 32
 
 
-def _unsupported(call: Call) -> str:
-    if call.mask is not None and call.mask.dtype != torch.bool:
-        return "the mask is not boolean"
-    if call.labels is not None and call.labels.shape[:2].numel() > MOST_MASK_TERMS:
-        return f"the mask has more than {MOST_MASK_TERMS} terms"
-    return unsupported_heads(call.parts(), call.dropout_p, call.scale)
-
-
-def _unsupported_on_hopper(**arguments: Any) -> str:
-    call = Call.of(**arguments)
-    if call.softcap and call.bias is not None and call.bias.requires_grad:
-        return "a trained bias follows a soft cap"
-    return _unsupported(call) or without_hopper()
-
-
-def _unsupported_by_triton(**arguments: Any) -> str:
-    call, gpu = Call.of(**arguments), gpu_properties()
-    if gpu.major < 8 or not importlib.util.find_spec("triton"):
-        return "the Triton kernel needs Triton, and an Ampere GPU or a later one"
-    wide = max(x.shape[-1] for x in call.parts()) > 128
-    room = gpu.shared_memory_per_block_optin
-    if wide and room < _SHARED_MEMORY_FOR_WIDE_HEADS:
-        return "this GPU has too little shared memory for heads wider than 128"
-    return _unsupported(call)
-
-
-def _torch_is_faster(**arguments: Any) -> str:
-    call = Call.of(**arguments)
-    return "" if call.is_masked or call.changes_scores else "torch has a kernel for this form"
-
-
-def _by_hopper(**arguments: Any) -> Tensor:
-    return _attend(Call.of(**arguments), on_hopper=True)
-
-
-def _by_triton(**arguments: Any) -> Tensor:
-    return _attend(Call.of(**arguments), on_hopper=False)
-
-
-for _op in (fused_attention, packed_attention):
-    _op.implementation(HOPPER_KERNEL, unsupported=_unsupported_on_hopper)(_by_hopper)
-    _op.implementation(TRITON_KERNEL, unsupported=_unsupported_by_triton, slower=_torch_is_faster)(
-        _by_triton
-    )
-
-
-def _attend(call: Call, on_hopper: bool) -> Tensor:
+def attend(call: Call, kernels: str) -> Tensor:
+    """By the `kernels` of Settings."""
     if fills_rows(call):  # rows begin at a tile's edge, and short ones have a kernel of their own
-        return by_rows(call, lambda rows: _attend(rows, on_hopper))
-    sources, sinks = call.sources, call.sinks
+        return by_rows(call, lambda rows: attend(rows, kernels))
+    sources, sinks, on_hopper = call.sources, call.sinks, kernels == "hopper"
     bias = call.bias if on_hopper else call.repeated_bias()
     if len(sources) == 1:
         sources = [sources[0].unflatten(2, (call.heads + 2 * call.key_heads, -1)).transpose(1, 2)]
     query, value = sources[0], sources[-1]
     dropped, widest = round(call.dropout_p * DROPOUT_LEVELS), max(query.shape[3], value.shape[3])
-    changed = call.changes_scores or not on_hopper or (dropped > 0 and widest > 128)
+    changed = call.changes_scores or (on_hopper and dropped > 0 and widest > 128)
     mask: Sequence[Tensor | None] = (None, None, None)
     if call.is_masked or call.finite_fill is not None or not on_hopper:
-        owned = extension().attention_tiles_of_blocks(widest, changed) if on_hopper else (1, 1, 1)
+        if on_hopper:
+            owned = extension().attention_tiles_of_blocks(widest, changed)
+        else:
+            owned = [plan.tiles for plan in triton_plans(widest, changed)]
         mask = map_of(call, query.shape[2], value.shape[2], owned)
     if bias is not None:
         bias = bias[(None,) * (4 - bias.dim())]
@@ -105,7 +55,7 @@ def _attend(call: Call, on_hopper: bool) -> Tensor:
         call.finite_fill,
         call.fill_replaces,
         changed,
-        on_hopper,
+        kernels,
     )
     seed = draw_seed(query.device) if dropped else None
     sinks = None if sinks is None else sinks.float()
@@ -175,13 +125,15 @@ def _operands(sources: Sequence[Tensor], out: Tensor, statistics: Tensor, *rest:
 
 
 def _kernels(settings: Settings) -> Any:
-    return hopper if settings.hopper else importlib.import_module(".triton_kernels", __package__)
+    if settings.kernels == "hopper":
+        return hopper
+    return importlib.import_module(".triton_kernels", __package__)
 
 
 _SHARED_ARGUMENTS = (
     "Tensor? bias, Tensor? sinks, Tensor? seed, Tensor? tiles, Tensor? ranges, Tensor? labels, "
     "int heads, int dropped, bool is_causal, float scale, float? softcap, float? fill, "
-    "str fill_replaces, bool changed, bool hopper"
+    "str fill_replaces, bool changed, str kernels"
 )
 
 
@@ -195,8 +147,16 @@ def _forward(sources: Sequence[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
     if not all(x.numel() for x in sources):
         return out.zero_(), statistics.fill_(torch.inf)
     given = _operands(sources, out, statistics, *rest)
-    _kernels(given.settings).forward(given)
-    return out, statistics
+    if given.settings.kernels != "cudnn":
+        _kernels(given.settings).forward(given)
+        return out, statistics
+    found, log_sums = attend_with_log_sums(
+        *given[:3], given.settings.is_causal, given.settings.scale
+    )
+    queries = out.shape[2]
+    torch.mul(log_sums, math.log2(math.e), out=statistics[0, :, :, :queries])
+    statistics[0, :, :, queries:] = torch.inf
+    return found if found.stride() == out.stride() else out.copy_(found), statistics
 
 
 @_forward.register_fake
@@ -246,7 +206,7 @@ def _backward(
     parts = wholes
     if splits > 1:
         parts = [_room_for_heads(x, x.shape[1] * splits, x.shape[3]) for x in wholes]
-    kernel_sums = summed and splits == 1 and given.settings.hopper
+    kernel_sums = summed and splits == 1 and given.settings.kernels == "hopper"
     of_key, of_value = parts
     targets = Gradients(
         of_query,

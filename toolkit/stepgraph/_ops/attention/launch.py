@@ -7,7 +7,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from stepgraph._ops.kernels import gpu_properties
+
 from .call import DROPOUT_LEVELS
+
+MUCH_SHARED_MEMORY = 160 << 10  # as in an A100; consumer GPUs have 99 KiB
 
 
 class Settings(NamedTuple):
@@ -19,7 +23,7 @@ class Settings(NamedTuple):
     fill: float | None
     fill_replaces: str
     changed: bool  # whether the statistics have bases: see ScoreChanges in attention.h
-    hopper: bool
+    kernels: str  # "hopper", "triton", or "cudnn" for its forward with Triton's backward
 
     def replaces(self, part: str) -> bool:
         return self.fill is None or self.fill_replaces in (part, "both")
@@ -51,3 +55,21 @@ class Gradients(NamedTuple):
     splits: int
     partials: Tensor | None
     of_bias: bool  # whether the backward is to return the bias's
+
+
+class Plan(NamedTuple):
+    """How a Triton kernel is launched."""
+
+    tiles: int  # that a program owns
+    warps: int
+    stages: int
+
+
+def triton_plans(widest: int, changed: bool) -> list[Plan]:
+    """Of the forward, the queries' gradient and the keys': the fastest on an H200 that fit."""
+    roomy = gpu_properties().shared_memory_per_block_optin >= MUCH_SHARED_MEMORY
+    if widest > 128:
+        return [Plan(1 if changed else 2, 8, 2), Plan(1, 8, 2), Plan(1, 8, 1)]
+    if widest > 64 and roomy and not changed:
+        return [Plan(1, 4, 3), Plan(1, 4, 2), Plan(2, 8, 3)]
+    return [Plan(1, 4, 3 if widest <= 64 and (roomy or not changed) else 2)] * 3

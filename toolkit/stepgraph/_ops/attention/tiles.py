@@ -30,12 +30,12 @@ def map_of(
 
     `owned` is the number of tiles of a block in each of the three kernels.
     """
-    mask, ranges, labels, like = call.mask, call.ranges, call.labels, call.sources[0]
+    mask, ranges, labels, device = call.mask, call.ranges, call.labels, call.sources[0].device
     if mask is not None:
         mask = mask[(None,) * (4 - mask.dim())].expand(-1, -1, queries, keys)
-    elif ranges is None:
-        ranges = like.new_zeros((1, 1, 2, 1, 1, queries), dtype=torch.int64)
-        labels = like.new_zeros((1, 1, 1, 1, keys), dtype=torch.int64)
+    elif ranges is None:  # made from no layer's tensor, so that all layers share the map
+        ranges = torch.zeros((1, 1, 2, 1, 1, queries), dtype=torch.int64, device=device)
+        labels = torch.zeros((1, 1, 1, 1, keys), dtype=torch.int64, device=device)
     fill = call.finite_fill
     visit_all = None if fill is None else _may_outweigh(call, fill)
     tiles = _map(mask, ranges, labels, visit_all, call.is_causal, fill is not None, list(owned))

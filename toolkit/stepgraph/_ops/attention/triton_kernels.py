@@ -1,8 +1,8 @@
 """The kernels of csrc/attention again, in Triton, for the GPUs that lack Hopper's instructions.
 
 They read the same map of tiles, draw the same dropout, and likewise sum in a fixed order. A program
-owns one tile. Helpers take the indices of queries and keys as a row and a column that broadcast, so
-that they serve the transposed matrices of the keys' kernel too.
+owns a block of one or two tiles. Helpers take the indices of queries and keys as a row and a column
+that broadcast, so that they serve the transposed matrices of the keys' kernel too.
 """
 
 # mypy: ignore-errors
@@ -21,7 +21,7 @@ from torch import Tensor
 from stepgraph._ops.kernels import extension
 
 from . import tiles as maps
-from .launch import Gradients, Operands
+from .launch import Gradients, Operands, triton_plans
 
 TILE = tl.constexpr(maps.TILE)
 LOG2E = tl.constexpr(math.log2(math.e))
@@ -34,13 +34,10 @@ FORWARD, QUERIES, KEYS = (tl.constexpr(kernel) for kernel in range(3))
 class Form(NamedTuple):
     """What a kernel is compiled for."""
 
-    heads: int
-    sharing: int
     width: int
     value_width: int
-    causal: bool
-    alternatives: int
-    terms: int
+    ragged: bool  # whether a last tile is not full
+    changed: bool
     biased: bool
     capped: bool
     filled: bool
@@ -50,8 +47,22 @@ class Form(NamedTuple):
     drops: bool
 
 
+class Counts(NamedTuple):
+    """Passed as floats, or Triton would compile anew for each that is 1 or divides by 16."""
+
+    heads: int
+    sharing: int
+    members: int  # the heads of queries for each of dk and dv
+    mask_batches: int
+    mask_heads: int
+    slots: int
+    alternatives: int
+    terms: int
+    causal: int
+
+
 class Mask(NamedTuple):
-    """An AttentionMask."""
+    """The arrays of an AttentionMask."""
 
     turns: Tensor
     visits: Tensor
@@ -59,9 +70,6 @@ class Mask(NamedTuple):
     stored: Tensor
     ranges: Tensor
     labels: Tensor
-    batches: int
-    heads: int
-    slots: int
 
 
 class Problem(NamedTuple):
@@ -89,44 +97,60 @@ def _padded(width):
 
 
 @triton.jit
-def _pointers(x, batch, head, tile, count, WIDTH: tl.constexpr):
-    """Only the tile's start takes 64 bits, or the addresses would fill the registers."""
-    rows, columns = tl.arange(0, TILE)[:, None], tl.arange(0, _padded(WIDTH))[None, :]
+def _pointers(x, batch, head, block, count, WIDTH: tl.constexpr, ROWS: tl.constexpr):
+    """Only the block's start takes 64 bits, or the addresses would fill the registers."""
+    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, _padded(WIDTH))[None, :]
     at = x[0] + batch.to(tl.int64) * x[1] + head.to(tl.int64) * x[2]
-    at += tile.to(tl.int64) * TILE * x[3]
-    return at + (rows * x[3] + columns), (rows < count - tile * TILE) & (columns < WIDTH)
+    at += block.to(tl.int64) * ROWS * x[3]
+    return at + (rows * x[3] + columns), (rows < count - block * ROWS) & (columns < WIDTH)
 
 
 @triton.jit
-def _load(x, batch, head, tile, count, WIDTH: tl.constexpr):
-    at, inside = _pointers(x, batch, head, tile, count, WIDTH)
+def _load(x, batch, head, block, count, WIDTH: tl.constexpr, ROWS: tl.constexpr):
+    at, inside = _pointers(x, batch, head, block, count, WIDTH, ROWS)
     return tl.load(at, inside, 0.0)
 
 
 @triton.jit
-def _store(x, batch, head, tile, count, values, WIDTH: tl.constexpr):
-    at, inside = _pointers(x, batch, head, tile, count, WIDTH)
+def _stream(x, batch, head, tile, count, WIDTH: tl.constexpr, RAGGED: tl.constexpr):
+    at, inside = _pointers(x, batch, head, tile, count, WIDTH, TILE)
+    return tl.load(at, inside, 0.0) if RAGGED or _padded(WIDTH) != WIDTH else tl.load(at)
+
+
+@triton.jit
+def _store(x, batch, head, block, count, values, WIDTH: tl.constexpr):
+    at, inside = _pointers(x, batch, head, block, count, WIDTH, values.shape[0])
     tl.store(at, values.to(at.dtype.element_ty), inside)
 
 
 @triton.jit
-def _work(mask, p, HEADS: tl.constexpr, KERNEL: tl.constexpr):
-    """The program's batch, head, matrix of the mask and tile, and its list of visits."""
+def _work(mask, p, counts, KERNEL: tl.constexpr):
+    """The counts, the program's batch, head, matrix of the mask and block, and its visits."""
+    n = Counts(*[count.to(tl.int32) for count in counts])
     rows, columns = (p.queries + TILE - 1) // TILE, (p.keys + TILE - 1) // TILE
-    batch, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-    matrix = (batch % mask.batches * mask.heads + head % mask.heads).to(tl.int64)
+    heads = n.heads // n.members if KERNEL == KEYS else n.heads
+    batch, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+    matrix = (batch % n.mask_batches * n.mask_heads + head % n.mask_heads).to(tl.int64)
     turn = mask.turns + ((matrix * 3 + KERNEL) * 2 * (rows + columns) + tl.program_id(1)) * 2
-    tile, count = tl.load(turn), tl.load(turn + 1)
-    first = (matrix * 3 + KERNEL) * rows * columns + tile * (rows if KERNEL == KEYS else columns)
-    return batch, head, matrix, tile, mask.visits + first * 2, count
+    block, count = tl.load(turn), tl.load(turn + 1)
+    first = (matrix * 3 + KERNEL) * rows * columns + block * (rows if KERNEL == KEYS else columns)
+    return n, batch, head, matrix, block, mask.visits + first, count
 
 
 @triton.jit
-def _evaluate(mask, p, matrix, query, key, FORM: tl.constexpr):
-    matrices, allowed = mask.batches * mask.heads, query + key < 0
-    for alternative in tl.static_range(FORM.alternatives):
-        inside = (key < p.keys) & (query >= (key if FORM.causal else 0))
-        for term in tl.static_range(alternative * FORM.terms, (alternative + 1) * FORM.terms):
+def _visit(visits, index, count):
+    """The other side's tile, and the codes of the block's. Loops ask a step ahead, or Triton would
+    spend half of its stages on this load."""
+    both = tl.load(visits + index, index < count, 0)
+    return both.to(tl.int32) & 0xFFFF, (both >> 32).to(tl.int32) & 0xFFFF
+
+
+@triton.jit
+def _evaluate(mask, p, n, matrix, query, key):
+    matrices, allowed = n.mask_batches * n.mask_heads, query + key < 0
+    for alternative in range(n.alternatives):
+        inside = (key < p.keys) & (query >= key * n.causal)
+        for term in range(alternative * n.terms, (alternative + 1) * n.terms):
             bounds = mask.ranges + (2 * term * matrices + matrix) * p.queries + query
             labels = mask.labels + (term * matrices + matrix) * p.keys + key
             label = tl.load(labels, key < p.keys, 0)
@@ -137,43 +161,49 @@ def _evaluate(mask, p, matrix, query, key, FORM: tl.constexpr):
 
 
 @triton.jit
-def _allowed(mask, p, place, TRANSPOSED: tl.constexpr, FORM: tl.constexpr):
+def _allowed(mask, p, place, TRANSPOSED: tl.constexpr, ROWS: tl.constexpr):
     """By way of a word for each row, which takes few registers."""
-    _batch, _head, matrix, code, query_tile, key_tile = place
-    line = matrix * ((p.queries + TILE - 1) // TILE) + query_tile
-    columns, rows = (p.keys + TILE - 1) // TILE, tl.arange(0, TILE)
-    words = tl.zeros((TILE,), tl.int64)
-    if code >= STORED:
-        slot = line * mask.slots + tl.where(mask.slots >= columns, key_tile, code - STORED)
-        words = tl.load(mask.stored + (2 * slot + (1 if TRANSPOSED else 0)) * TILE + rows)
-    elif code == SHARED:
-        words += tl.load(mask.shared + line * columns + key_tile)
-        if TRANSPOSED:
-            words = -(words >> rows & 1)
-    else:
+    n, _batch, _head, matrix, block, other, codes = place
+    own, columns = block * ROWS + tl.arange(0, ROWS), (p.keys + TILE - 1) // TILE
+    code = codes >> own % ROWS // TILE * 8 & 0xFF
+    key_tile = own // TILE if TRANSPOSED else other
+    line = matrix * ((p.queries + TILE - 1) // TILE) + (other if TRANSPOSED else own // TILE)
+    words = tl.load(mask.shared + line * columns + key_tile, (code == WHOLE) | (code == SHARED), 0)
+    if TRANSPOSED:
+        words = -(words >> own % TILE & 1)
+    slot = line * n.slots + tl.where(n.slots >= columns, key_tile, code - STORED)
+    stored = mask.stored + (2 * slot + (1 if TRANSPOSED else 0)) * TILE + own % TILE
+    words |= tl.load(stored, code >= STORED, 0)
+    if (codes & 0xFF == COMPUTED) | (codes >> 8 == COMPUTED):
         for column in range(TILE):
-            query = query_tile * TILE + (column if TRANSPOSED else rows)
-            key = key_tile * TILE + (rows if TRANSPOSED else column)
-            words |= _evaluate(mask, p, matrix, query, key, FORM).to(tl.int64) << column
-    return (words[:, None] >> rows[None, :] & 1) != 0
+            query = other * TILE + column if TRANSPOSED else own
+            key = own if TRANSPOSED else other * TILE + column
+            words |= _evaluate(mask, p, n, matrix, query, key).to(tl.int64) << column
+    low, high = words.to(tl.int32)[:, None], (words >> 32).to(tl.int32)[:, None]
+    bits = tl.arange(0, TILE)[None, :]
+    return (tl.where(bits < 32, low, high) >> bits % 32 & 1) != 0
 
 
 @triton.jit
 def _scores(x, mask, p, place, query, key, FORM: tl.constexpr):
-    """Also what their gradient is multiplied by, for the product's and for the bias's."""
-    x *= p.scale
+    """Also what their gradient is multiplied by, for the product's and for the bias's.
+
+    As in csrc/attention/attention_scores.cuh, the scale of plain scores joins the exponent later.
+    """
+    if FORM.changed:
+        x *= p.scale
     slope, reach = tl.full(x.shape, 1, tl.float32), tl.full(x.shape, 1, tl.float32)
     if FORM.capped:
         bounded = 2 * tl.sigmoid(x * (2 / p.cap)) - 1
         x, slope = bounded * p.cap, 1 - bounded * bounded
     added = tl.zeros(x.shape, tl.float32)
     if FORM.biased:
-        at = p.bias + place[0].to(tl.int64) * p.by_batch
-        at += place[1].to(tl.int64) * p.by_head
+        at = p.bias + place[1].to(tl.int64) * p.by_batch
+        at += place[2].to(tl.int64) * p.by_head
         at += query.to(tl.int64) * p.by_query + key.to(tl.int64) * p.by_key
         added = tl.load(at, (query < p.queries) & (key < p.keys), 0).to(tl.float32)
-    if place[3] != WHOLE:
-        allowed = _allowed(mask, p, place, query.shape[0] == 1, FORM)
+    if place[6] != (WHOLE if x.shape[0] == TILE else WHOLE * 0x101):
+        allowed = _allowed(mask, p, place, query.shape[0] == 1, x.shape[0])
         if not FORM.filled:
             x = tl.where(allowed, x, -float("inf"))
         else:
@@ -185,6 +215,28 @@ def _scores(x, mask, p, place, query, key, FORM: tl.constexpr):
     if FORM.biased:
         x += added
     return x, slope, reach
+
+
+@triton.jit
+def _whole(positions):
+    return (positions + TILE - 1) // TILE * TILE
+
+
+@triton.jit
+def _lines(p, index, query):
+    """Where the statistics of these queries lie."""
+    return index.to(tl.int64) * _whole(p.queries) + query
+
+
+@triton.jit
+def _statistics(p, lines, FORM: tl.constexpr):
+    log_sum = tl.load(p.log_sums + lines)
+    return log_sum, tl.load(p.bases + lines) if FORM.changed else log_sum
+
+
+@triton.jit
+def _weights(x, p, log_sum, base, FORM: tl.constexpr):
+    return tl.exp2(((x - base) * LOG2E if FORM.changed else x * (p.scale * LOG2E)) - log_sum)
 
 
 @triton.jit
@@ -203,7 +255,7 @@ def _draw_tags(tags, seed):
 def _dropped(x, p, index, query, key, FORM: tl.constexpr):
     """`index` counts the heads of all batches."""
     if FORM.drops:
-        tiles = (tl.maximum(p.queries, p.keys) + TILE - 1) // TILE
+        tiles = (tl.maximum(p.queries, p.keys) + 2 * TILE - 1) // (2 * TILE) * 2
         tags = p.tags + index.to(tl.int64) * tiles * 2 * TILE
         a = tl.load(tags + query + query // TILE * TILE)
         b = tl.load(tags + key + key // TILE * TILE + TILE)
@@ -214,143 +266,163 @@ def _dropped(x, p, index, query, key, FORM: tl.constexpr):
 
 
 @triton.jit
-def _lines(p, index, query):
-    """Where the statistics of these queries lie."""
-    return index.to(tl.int64) * ((p.queries + TILE - 1) // TILE * TILE) + query
-
-
-@triton.jit
-def _forward(q, k, v, out, mask, p, FORM: tl.constexpr):
-    batch, head, matrix, tile, visits, count = _work(mask, p, FORM.heads, FORWARD)
-    index, query = tl.program_id(0), tile * TILE + tl.arange(0, TILE)
-    own = _load(q, batch, head, tile, p.queries, FORM.width)
-    base, total = tl.full((TILE,), LOWEST, tl.float32), tl.zeros((TILE,), tl.float32)
+def _forward(q, k, v, out, mask, p, counts, FORM: tl.constexpr, ROWS: tl.constexpr):
+    n, batch, head, matrix, block, visits, count = _work(mask, p, counts, FORWARD)
+    index, query, key_head = tl.program_id(0), block * ROWS + tl.arange(0, ROWS), head // n.sharing
+    own = _load(q, batch, head, block, p.queries, FORM.width, ROWS)
+    before, after = (1.0, LOG2E) if FORM.changed else (p.scale * LOG2E, 1.0)
+    base, total = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
     if FORM.sunk:
         base = tl.maximum(base, tl.load(p.sinks + head))
         total = tl.exp(tl.load(p.sinks + head) - base)
-    result = tl.zeros((TILE, _padded(FORM.value_width)), tl.float32)
+    result = tl.zeros((ROWS, _padded(FORM.value_width)), tl.float32)
+    coming = _visit(visits, 0, count)
     for step in range(count):
-        other, code = tl.load(visits + 2 * step), tl.load(visits + 2 * step + 1)
+        other, codes = coming
+        coming = _visit(visits, step + 1, count)
         key = other * TILE + tl.arange(0, TILE)
-        x = tl.dot(own, _load(k, batch, head // FORM.sharing, other, p.keys, FORM.width).T)
-        values = _load(v, batch, head // FORM.sharing, other, p.keys, FORM.value_width)
-        place = batch, head, matrix, code, tile, other
+        x = tl.dot(own, _stream(k, batch, key_head, other, p.keys, FORM.width, FORM.ragged).T)
+        values = _stream(v, batch, key_head, other, p.keys, FORM.value_width, FORM.ragged)
+        place = n, batch, head, matrix, block, other, codes
         x = _scores(x, mask, p, place, query[:, None], key[None, :], FORM)[0]
-        raised = tl.maximum(base, tl.max(x, 1))
-        factor, x = tl.exp2((base - raised) * LOG2E), tl.exp2((x - raised[:, None]) * LOG2E)
+        raised = tl.maximum(base, tl.max(x, 1) * before)
+        factor = tl.exp2((base - raised) * after)
+        x = tl.exp2((x * before - raised[:, None]) * after)
         base, total = raised, total * factor + tl.sum(x, 1)
         x = _dropped(x, p, index, query[:, None], key[None, :], FORM)
         result = tl.dot(x.to(own.dtype), values, result * factor[:, None])
-    lines = _lines(p, index, query)
-    tl.store(p.log_sums + lines, tl.where(total == 0, float("inf"), tl.log2(total)))
-    tl.store(p.bases + lines, base)
+    lines, present = _lines(p, index, query), query < _whole(p.queries)
+    log_sum = tl.log2(total) if FORM.changed else tl.log2(total) + base
+    tl.store(p.log_sums + lines, tl.where(total == 0, float("inf"), log_sum), present)
+    tl.store(p.bases + lines, base, present)
     result *= tl.where(total == 0, 0, p.keep_scale / total)[:, None]
-    _store(out, batch, head, tile, p.queries, result, FORM.value_width)
+    _store(out, batch, head, block, p.queries, result, FORM.value_width)
 
 
 @triton.jit
-def _queries(q, k, v, out, d_out, dq, d_bias, offsets, mask, p, FORM: tl.constexpr):
-    batch, head, matrix, tile, visits, count = _work(mask, p, FORM.heads, QUERIES)
-    index, query = tl.program_id(0), tile * TILE + tl.arange(0, TILE)
-    own = _load(q, batch, head, tile, p.queries, FORM.width)
-    given = _load(d_out, batch, head, tile, p.queries, FORM.value_width)
-    results = _load(out, batch, head, tile, p.queries, FORM.value_width)
+def _queries(
+    q, k, v, out, d_out, dq, d_bias, offsets, mask, p, counts, FORM: tl.constexpr, ROWS: tl.constexpr
+):  # fmt: skip
+    n, batch, head, matrix, block, visits, count = _work(mask, p, counts, QUERIES)
+    index, query, key_head = tl.program_id(0), block * ROWS + tl.arange(0, ROWS), head // n.sharing
+    own = _load(q, batch, head, block, p.queries, FORM.width, ROWS)
+    given = _load(d_out, batch, head, block, p.queries, FORM.value_width, ROWS)
+    results = _load(out, batch, head, block, p.queries, FORM.value_width, ROWS)
     offset = tl.sum(given.to(tl.float32) * results.to(tl.float32), 1) / p.keep_scale
     lines = _lines(p, index, query)
-    tl.store(offsets + lines, offset)
-    log_sum, base = tl.load(p.log_sums + lines), tl.load(p.bases + lines)
+    tl.store(offsets + lines, offset, query < _whole(p.queries))
+    log_sum, base = _statistics(p, _lines(p, index, tl.minimum(query, p.queries - 1)), FORM)
     result = tl.zeros(own.shape, tl.float32)
+    coming = _visit(visits, 0, count)
     for step in range(count):
-        other, code = tl.load(visits + 2 * step), tl.load(visits + 2 * step + 1)
+        other, codes = coming
+        coming = _visit(visits, step + 1, count)
         key = other * TILE + tl.arange(0, TILE)
-        others = _load(k, batch, head // FORM.sharing, other, p.keys, FORM.width)
-        values = _load(v, batch, head // FORM.sharing, other, p.keys, FORM.value_width)
+        others = _stream(k, batch, key_head, other, p.keys, FORM.width, FORM.ragged)
+        values = _stream(v, batch, key_head, other, p.keys, FORM.value_width, FORM.ragged)
         x, dx = tl.dot(own, others.T), tl.dot(given, values.T)
-        place = batch, head, matrix, code, tile, other
+        place = n, batch, head, matrix, block, other, codes
         x, slope, reach = _scores(x, mask, p, place, query[:, None], key[None, :], FORM)
         dx = _dropped(dx, p, index, query[:, None], key[None, :], FORM) - offset[:, None]
-        dx *= tl.exp2((x - base[:, None]) * LOG2E - log_sum[:, None])
+        dx *= _weights(x, p, log_sum[:, None], base[:, None], FORM)
         if d_bias is not None:
             at = d_bias + (index.to(tl.int64) * p.queries + query[:, None]) * p.keys + key[None, :]
             inside = (query[:, None] < p.queries) & (key[None, :] < p.keys)
             tl.store(at, (dx * reach).to(own.dtype), inside)
         result = tl.dot((dx * slope).to(own.dtype), others, result)
-    _store(dq, batch, head, tile, p.queries, result * (p.scale * p.keep_scale), FORM.width)
+    _store(dq, batch, head, block, p.queries, result * (p.scale * p.keep_scale), FORM.width)
 
 
 @triton.jit
-def _keys(q, k, v, d_out, dk, dv, offsets, mask, p, FORM: tl.constexpr, SPLITS: tl.constexpr):
-    MEMBERS: tl.constexpr = FORM.sharing // SPLITS
-    batch, part, matrix, tile, visits, count = _work(mask, p, FORM.heads // MEMBERS, KEYS)
-    key = tile * TILE + tl.arange(0, TILE)
-    own = _load(k, batch, part // SPLITS, tile, p.keys, FORM.width)
-    values = _load(v, batch, part // SPLITS, tile, p.keys, FORM.value_width)
+def _keys(q, k, v, d_out, dk, dv, offsets, mask, p, counts, FORM: tl.constexpr, ROWS: tl.constexpr):
+    # Starting both products at once is faster, where the registers suffice.
+    EARLY: tl.constexpr = not (FORM.changed or FORM.drops or FORM.width + FORM.value_width > 256)
+    n, batch, part, matrix, block, visits, count = _work(mask, p, counts, KEYS)
+    key, key_head = block * ROWS + tl.arange(0, ROWS), part * n.members // n.sharing
+    own = _load(k, batch, key_head, block, p.keys, FORM.width, ROWS)
+    values = _load(v, batch, key_head, block, p.keys, FORM.value_width, ROWS)
     of_keys, of_values = tl.zeros(own.shape, tl.float32), tl.zeros(values.shape, tl.float32)
-    for step in range(count * MEMBERS):
-        visit, head = visits + 2 * (step // MEMBERS), part * MEMBERS + step % MEMBERS
-        other, code, index = tl.load(visit), tl.load(visit + 1), batch * FORM.heads + head
-        query = other * TILE + tl.arange(0, TILE)
-        others = _load(q, batch, head, other, p.queries, FORM.width)
-        given = _load(d_out, batch, head, other, p.queries, FORM.value_width)
-        lines = _lines(p, index, query)
-        log_sum, base = tl.load(p.log_sums + lines), tl.load(p.bases + lines)
-        x = tl.dot(own, others.T)
-        place = batch, head, matrix, code, other, tile
-        x, slope, _reach = _scores(x, mask, p, place, query[None, :], key[:, None], FORM)
-        x = tl.exp2((x - base[None, :]) * LOG2E - log_sum[None, :])
-        kept = _dropped(x, p, index, query[None, :], key[:, None], FORM)
-        of_values = tl.dot(kept.to(own.dtype), given, of_values)
-        dx = (kept * tl.dot(values, given.T) - x * tl.load(offsets + lines)[None, :]) * slope
-        of_keys = tl.dot(dx.to(own.dtype), others, of_keys)
-    _store(dk, batch, part, tile, p.keys, of_keys * (p.scale * p.keep_scale), FORM.width)
-    _store(dv, batch, part, tile, p.keys, of_values * p.keep_scale, FORM.value_width)
+    for head in range(part * n.members, (part + 1) * n.members):
+        index = batch * n.heads + head
+        coming = _visit(visits, 0, count)
+        for step in range(count):
+            other, codes = coming
+            coming = _visit(visits, step + 1, count)
+            query = other * TILE + tl.arange(0, TILE)
+            others = _stream(q, batch, head, other, p.queries, FORM.width, FORM.ragged)
+            given = _stream(d_out, batch, head, other, p.queries, FORM.value_width, FORM.ragged)
+            lines = _lines(p, index, query)
+            log_sum, base = _statistics(p, lines, FORM)
+            x = tl.dot(own, others.T)
+            if EARLY:
+                dx = tl.dot(values, given.T)
+            place = n, batch, head, matrix, block, other, codes
+            x, slope, _reach = _scores(x, mask, p, place, query[None, :], key[:, None], FORM)
+            x = _weights(x, p, log_sum[None, :], base[None, :], FORM)
+            kept = _dropped(x, p, index, query[None, :], key[:, None], FORM)
+            if not EARLY:
+                of_values = tl.dot(kept.to(own.dtype), given, of_values)
+                dx = tl.dot(values, given.T)
+            offset = tl.load(offsets + lines)[None, :]
+            dx = kept * dx - x * offset if FORM.drops else x * (dx - offset)
+            if EARLY:
+                of_values = tl.dot(kept.to(own.dtype), given, of_values)
+            of_keys = tl.dot((dx * slope).to(own.dtype), others, of_keys)
+    _store(dk, batch, part, block, p.keys, of_keys * (p.scale * p.keep_scale), FORM.width)
+    _store(dv, batch, part, block, p.keys, of_values * p.keep_scale, FORM.value_width)
 
 
 def forward(given: Operands) -> None:
-    grid = given.query.shape[:2].numel(), maps.tile_count(given.query.shape[2])
-    _forward[grid](*map(_strided, given[:4]), **_common(given), **_launch(given, FORWARD))
+    q, k, v = map(_streamed, given[:3])
+    _launch(_forward, FORWARD, given.query, q, k, v, _strided(given.out), **_common(given))
 
 
 def backward(given: Operands, gradients: Gradients) -> Tensor | None:
-    q, k, v, out, dq, dk, dv, d_out = map(_strided, (*given[:4], *gradients[:4]))
-    (batches, heads, queries, _), keys = given.query.shape, given.key.shape[2]
-    of_bias = given.out.new_zeros(batches, heads, queries, keys) if gradients.of_bias else None
-    offsets, common = torch.empty_like(given.statistics[0]), _common(given)
-    grid = batches * heads, maps.tile_count(queries)
-    _queries[grid](q, k, v, out, d_out, dq, of_bias, offsets, **common, **_launch(given, QUERIES))
-    grid = batches * gradients.key.shape[1], maps.tile_count(keys)
-    common |= _launch(given, KEYS)
-    _keys[grid](q, k, v, d_out, dk, dv, offsets, SPLITS=gradients.splits, **common)
+    q, k, v, d_out = map(_streamed, (*given[:3], gradients.out))
+    out, dq, dk, dv = map(_strided, (given.out, *gradients[:3]))
+    scores = *given.query.shape[:3], given.key.shape[2]
+    of_bias = given.out.new_zeros(scores) if gradients.of_bias else None
+    offsets, common = torch.empty_like(given.statistics[0]), _common(given, gradients.splits)
+    _launch(_queries, QUERIES, given.query, q, k, v, out, d_out, dq, of_bias, offsets, **common)
+    _launch(_keys, KEYS, gradients.key, q, k, v, d_out, dk, dv, offsets, **common)
     return of_bias
 
 
-def _launch(given: Operands, kernel: tl.constexpr) -> dict:
-    widest = _padded(max(given.query.shape[3], given.value.shape[3]))
-    # Each stage holds two tiles, and 36 KiB are left for a bias and for changes of layout.
-    room = torch.cuda.get_device_properties().shared_memory_per_block_optin - (36 << 10)
-    fitting = (room // (2 * maps.TILE * widest) - (1 if kernel == FORWARD else 2)) // 2
-    # More stages leave no room for a second program. These were the fastest on an H200.
-    best = 3 if widest <= 64 else 1 if widest > 128 and kernel == KEYS else 2
-    return {"num_warps": 8 if widest > 128 else 4, "num_stages": max(1, min(best, fitting))}
+def _launch(kernel, which: tl.constexpr, owned: Tensor, *arguments, **common) -> None:
+    form = common["FORM"]
+    plan = triton_plans(max(form.width.value, form.value_width.value), form.changed.value)[which]
+    rows = plan.tiles * maps.TILE
+    grid = owned.shape[:2].numel(), triton.cdiv(owned.shape[2], rows)
+    kernel[grid](*arguments, **common, ROWS=rows, num_warps=plan.warps, num_stages=plan.stages)
 
 
 def _strided(x: Tensor) -> tuple:
     return x, *x.stride()[:3]
 
 
-def _common(given: Operands) -> dict:
+def _streamed(x: Tensor) -> tuple:
+    """With the rows' distance known, one address serves all of a thread's loads."""
+    return x, *x.stride()[:2], tl.constexpr(x.stride(2))
+
+
+def _common(given: Operands, splits: int = 1) -> dict:
     settings, tiles, bias, dense = given.settings, given.tiles, given.bias, not given.terms
     batches, heads, queries, width = given.query.shape
     _, key_heads, keys, value_width = given.value.shape
     arrays, unread = maps.arrays_of(tiles, queries, keys, dense), given.statistics
     mask = Mask(
-        *(arrays[name].view(torch.int32) for name in ("turns", "visits")),
-        *(arrays["shared"], arrays["stored"], *(given.terms or (unread, unread))),
+        *(arrays["turns"].view(torch.int32), arrays["visits"]),
+        *(arrays["shared"], arrays["stored"], *(given.terms or (tiles, tiles))),
+    )
+    counts = Counts(
+        *(heads, heads // key_heads, heads // key_heads // splits),
         *(*tiles.shape[:2], maps.slot_count(keys, dense)),
+        *((0, 0) if dense else mask.labels.shape[:2]),
+        settings.is_causal,
     )
     tags, bias = None, None if bias is None else bias.contiguous()
     if given.seed is not None:
-        grid = batches * heads, maps.tile_count(max(queries, keys))
+        grid = batches * heads, triton.cdiv(max(queries, keys), 2 * maps.TILE) * 2
         tags = tiles.new_empty((*grid, 2, maps.TILE), dtype=torch.uint32)
         _draw_tags[grid](tags, given.seed)
     bits = extension().attention_dropout_threshold(settings.dropped) & 0xFFFF
@@ -363,10 +435,10 @@ def _common(given: Operands) -> dict:
         *(settings.keep_scale, *struct.unpack("<e", bits.to_bytes(2, "little"))),
     )
     fields = (
-        *(heads, heads // key_heads, width, value_width, settings.is_causal),
-        *((0, 0) if dense else mask.labels.shape[:2]),
+        *(width, value_width, bool(queries % maps.TILE or keys % maps.TILE), settings.changed),
         *(x is not None for x in (bias, settings.softcap, settings.fill)),
         *(settings.replaces("product"), settings.replaces("bias")),
         *(given.sinks is not None, settings.dropped > 0),
     )
-    return {"mask": mask, "p": problem, "FORM": Form(*map(tl.constexpr, fields))}
+    form = Form(*map(tl.constexpr, fields))
+    return {"mask": mask, "p": problem, "counts": tuple(map(float, counts)), "FORM": form}
