@@ -24,7 +24,9 @@ struct Place {
 struct Launch {
   dim3 grid, block;
   explicit Launch(Matrix shape, bool heavy = false) {
-    const int across = std::min(shape.width / 8, 8);
+    // With 96 or 144 channels, blocks of 64 would leave a quarter of the threads idle.
+    const int octets = shape.width / 8;
+    const int across = octets < 24 && octets % 6 == 0 ? 6 : std::min(octets, 8);
     block = dim3(across, kThreads / across);
     const int groups = ceil_div(shape.width / 8, across);
     const int wave =

@@ -63,9 +63,11 @@ inline __host__ __device__ int pitch_of(const Classifier& op) {
   return round_up(op.classes, kSide);
 }
 
-// The rows that dx's parts may take together. Many rows fill the GPU without being split.
+// The rows that dx's parts may take together. Many or wide rows fill the GPU in few parts.
 inline int room_for_parts(const Classifier& op) {
-  return std::max(op.rows, 2 * std::clamp(op.rows, 2048, 8192));
+  constexpr int kElements = 20 << 20;
+  const int if_narrow = std::min(4 * op.rows, kElements / op.depth);
+  return std::max({op.rows, 2 * std::clamp(op.rows, 2048, 8192), if_narrow});
 }
 
 constexpr int kBiasParts = 8;

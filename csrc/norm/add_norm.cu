@@ -9,7 +9,8 @@
 //   The gradients of weight, shift and bias are column sums, kept in registers on the way.
 //
 // Launch: a row belongs to blockDim.x threads, 8 elements each, which meet at a barrier of their
-// own, so the rows of a block do not wait for each other. Sums use a fixed order.
+// own, so the rows of a block do not wait for each other. Narrow rows share a warp. Sums use a
+// fixed order.
 //
 // Reference: add_norm in _ops/norm.
 #include <algorithm>
@@ -22,6 +23,7 @@ namespace stepgraph {
 namespace {
 
 constexpr int kMostThreads = kWidestNorm / 8, kMostPlainThreads = 1024;
+constexpr int kFewestThreads = 8;    // of a row
 constexpr int kMostRowsAtOnce = 15;  // a block has 16 barriers, and __syncthreads takes one
 
 // Sums over the threads of one row. Calls alternate between two slots, so one barrier is enough.
@@ -29,9 +31,13 @@ class RowSums {
  public:
   __device__ __forceinline__ float2 operator()(float a, float b) {
     __shared__ float2 of_warp[2][kMostPlainThreads / 32];
-    a = warp_sum(a), b = warp_sum(b);
+#pragma unroll
+    for (int step = 16; step > 0; step /= 2) {
+      const float2 other{__shfl_xor_sync(~0u, a, step), __shfl_xor_sync(~0u, b, step)};
+      if (step < kFewestThreads || step < blockDim.x) a += other.x, b += other.y;
+    }
     const int warps = blockDim.x / 32;
-    if (warps == 1) return {a, b};
+    if (warps <= 1) return {a, b};
     float2* slots = of_warp[turn_ ^= 1] + threadIdx.y * warps;
     if (threadIdx.x % 32 == 0) slots[threadIdx.x / 32] = {a, b};
     asm volatile("bar.sync %0, %1;" ::"r"(threadIdx.y + 1), "r"(blockDim.x) : "memory");
@@ -211,8 +217,10 @@ __global__ void __launch_bounds__(kPlain ? kMostPlainThreads : kMostThreads, 1)
 }
 
 dim3 block_for(int width, int threads) {
-  const int across = ceil_div(width, 32 * 8) * 32;
-  return dim3(across, std::clamp(threads / across, 1, kMostRowsAtOnce));
+  int across = ceil_div(width, 32 * 8) * 32;
+  if (across > 32) return dim3(across, std::clamp(threads / across, 1, kMostRowsAtOnce));
+  while (across > kFewestThreads && across * 4 >= width) across /= 2;
+  return dim3(across, threads / across);
 }
 
 template <typename Body>

@@ -1,4 +1,4 @@
-"""The rule of FuseNorm for group norms of images."""
+"""The rule of FuseNorm for group norms of images and sequences."""
 
 from __future__ import annotations
 
@@ -24,8 +24,9 @@ aten = torch.ops.aten
 
 def fuse_group_norm(draft: Draft, norm: Node) -> bool | str:
     given = arguments(norm)
-    if len(tensor_type(norm).shape) != 4 or not isinstance(tensor_type(norm).shape[1], int):
-        return "its input is not a batch of images with a fixed number of channels"
+    shape = tensor_type(norm).shape
+    if len(shape) not in (3, 4) or not isinstance(shape[1], int):
+        return "its input is not a batch of images or sequences with a fixed number of channels"
     x, offset = unwidened(given["input"]), None
     if len(given["input"].users) == 1:
         x, offset = _without_offsets(draft, x)
@@ -37,15 +38,17 @@ def fuse_group_norm(draft: Draft, norm: Node) -> bool | str:
     if not others and is_precision_cast(user) and tensor_type(user).dtype in HALF_DTYPES:
         last = user
     with draft.before(last):
+        image = x if len(shape) == 4 else draft.emit(aten.unsqueeze.default, x, 2)
         fused = draft.emit(
             fused_group_norm,
-            *(x, offset, *affine.folded(draft, given["weight"], given["bias"])),
+            *(image, offset, *affine.folded(draft, given["weight"], given["bias"])),
             groups=given["num_groups"],
             eps=given["eps"],
             activation=activation,
             dtype=tensor_type(last).dtype,
         )
-    draft.replace(last, absorbing(fused, absorbed))
+        absorbing(fused, absorbed)
+        draft.replace(last, fused if len(shape) == 4 else draft.emit(aten.squeeze.dim, fused, 2))
     return True
 
 

@@ -27,6 +27,7 @@ _OF_ANY_RANK = (aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
 _ALIGNMENT = 8  # elements, of the rows that tensor cores read
 _ORDER = (0, 2, 3, 1)
 _FOLDED_CHANNELS = 16
+_EXACT_FACTORS = frozenset((1, 2, 4, 8))  # with others, eager PyTorch rounds the pixels' indices
 
 
 @explaining_calls
@@ -49,6 +50,7 @@ class ChannelsLast(Pass):
         count = draft.apply_rule(_OF_ANY_RANK, _as_linear).rewritten
         draft.apply_rule(aten.conv1d.default, _as_image)
         if count := count + draft.apply_rule(_CONVOLUTIONS, _lay_out).rewritten:
+            draft.apply_rule(aten.upsample_nearest2d.vec, _repeat_pixels)
             draft.note(f"{count} convolutions")
 
 
@@ -95,6 +97,19 @@ def _as_image(draft: Draft, node: Node) -> Node | None:
     options = [1, *given["stride"]], [0, *given["padding"]], [1, *given["dilation"]]
     y = draft.emit(aten.conv2d.default, x, weight, given["bias"], *options)
     return draft.emit(aten.squeeze.dim, y, 2)
+
+
+def _repeat_pixels(draft: Draft, node: Node) -> Node | None:
+    """Its gradient is then a plain sum, and not a scatter with atomics."""
+    x, factors, emit = arguments(node)["input"], arguments(node)["scale_factors"], draft.emit
+    if not factors or not _EXACT_FACTORS.issuperset(factors):
+        return None
+    (batch, channels, height, width), (down, across) = tensor_type(x).shape, map(int, factors)
+    x = emit(aten.permute.default, x, list(_ORDER))
+    x = emit(aten.reshape.default, x, [batch, height, 1, width, 1, channels])
+    x = emit(aten.expand.default, x, [batch, height, down, width, across, channels])
+    x = emit(aten.reshape.default, x, [batch, *tensor_type(node).shape[2:], channels])
+    return emit(aten.permute.default, x, [0, 3, 1, 2])
 
 
 def _lay_out(draft: Draft, node: Node) -> bool:

@@ -33,7 +33,10 @@ aten = torch.ops.aten
 # These return their input whenever their result has its type.
 _SHAPE_OPS = (aten.reshape.default, aten.expand.default, aten.slice.Tensor, aten.alias.default)
 # The backward of enter_region sends half the bytes after a narrowing cast.
-_MOVES = (aten.reshape.default, aten.permute.default, aten.roll.default, enter_region)
+_MOVES = (
+    *(aten.reshape.default, aten.permute.default, aten.transpose.int, aten.roll.default),
+    enter_region,
+)
 _NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
 _STRIDE_READERS = ("as_strided", "as_strided_scatter", "view", "view_as_complex")
 

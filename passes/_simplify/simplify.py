@@ -23,6 +23,7 @@ from stepgraph.ir import (
     is_repeatable,
     literals,
     operand,
+    tensor_type,
     value_type,
 )
 from stepgraph.ops import cast, grad
@@ -31,6 +32,12 @@ from stepgraph.passes._calls import explaining_calls
 
 from .identities import Identities
 
+aten = torch.ops.aten
+_FACTORIES: dict[Any, Any] = {
+    aten.new_zeros.default: aten.zeros.default,
+    aten.new_ones.default: aten.ones.default,
+    aten.new_full.default: aten.full.default,
+}
 _MOST_FOLDED_ELEMENTS = 1 << 16  # beyond this, storing a constant costs more than making it
 
 
@@ -51,6 +58,7 @@ class Simplify(Pass):
 
     def rewrite(self, draft: Draft) -> None:
         before = sum(map(is_computation, draft.step.nodes))
+        draft.apply_rule(tuple(_FACTORIES), _without_template)
         draft.prune()
         casts_are_final = draft.has_gradients or any(
             applied.provides == "casts" for applied in draft.body.history
@@ -76,6 +84,13 @@ class Simplify(Pass):
             draft.note(f"{removed} fewer ops")
         for kind, count in folded.items():
             draft.note(f"{count} {kind} attention masks")
+
+
+def _without_template(draft: Draft, node: Node) -> Node | None:
+    """`x.new_zeros` needs only the dtype of x, and as a reader would keep x from fusing."""
+    if _on_tape(node):
+        return None
+    return draft.emit(_FACTORIES[node.target], *node.args[1:], dtype=tensor_type(node).dtype)
 
 
 def _on_tape(node: Node) -> bool:

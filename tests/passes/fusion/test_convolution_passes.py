@@ -5,7 +5,9 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
+from stepgraph._ops.kernels import imagining_a_gpu
 from tests.support.fusions import Net, assert_equals_eager
+from tests.support.lowering import notes
 
 
 @pytest.mark.quick(2)
@@ -73,6 +75,46 @@ def test_batch_norms_take_in_the_add_the_relu_and_the_pool(device):
     ).op_counts()
     assert counts["fused_batch_norm"] == 4
     assert not {"batch_norm", "relu", "max_pool2d"} & counts.keys()
+
+
+@pytest.mark.parametrize(("factor", "stays"), [((2, 4), False), (1.5, True)])
+def test_upsampling_by_a_power_of_two_repeats_the_pixels(factor, stays):
+    model = Net(lambda m, x: F.interpolate(m.conv(x), scale_factor=factor), conv=nn.Conv2d(8, 8, 1))
+    sizes, other = {"x": ["n", None, "height", None]}, {"x": torch.randn(3, 8, 6, 3)}
+    options = {} if stays else {"dynamic": sizes, "other_feeds": [other]}
+    program = assert_equals_eager(
+        model, {"x": torch.randn(2, 8, 4, 3)}, P.ChannelsLast(), **options
+    )
+    assert program.op_counts()["upsample_nearest2d"] == stays
+
+
+def excited(m, x):
+    y = F.silu(m.bn(x * m.gain))
+    return y * y.mean((2, 3), keepdim=True).sigmoid()
+
+
+@pytest.mark.parametrize(
+    ("function", "images"), [(excited, 1), (lambda m, x: m.conv(F.silu(m.bn(x * m.gain))), 2)]
+)
+def test_a_batch_norm_that_only_generated_code_reads_is_not_kept(function, images, device):
+    model = Net(function, bn=nn.BatchNorm2d(8), conv=nn.Conv2d(8, 8, 1))
+    model.gain, x = nn.Parameter(torch.ones(())), torch.randn(3, 8, 16, 16)
+    assert_equals_eager(model, {"x": x}, P.FuseBatchNorm(), device=device)
+    forward = sg.export(model, {"x": x}, fn=lambda m, x: m(x=x).sum())
+    with imagining_a_gpu():
+        lowered = sg.lower(forward.apply(P.FuseBatchNorm(), P.Backward()), device="cpu")
+    assert lowered.saved_bytes // x.nbytes == images
+
+
+def test_convolutions_share_one_copy_of_their_slice_of_a_concatenations_gradient(device):
+    model = Net(
+        lambda m, x: torch.cat([m.a(x) + m.b(x), x], 1), a=nn.Conv2d(8, 8, 1), b=nn.Conv2d(8, 8, 1)
+    )
+    feed = {"x": torch.randn(2, 8, 3, 3)}
+    forward = sg.export(model, feed, fn=lambda m, x: m(x=x).sin().sum())
+    program = forward.apply(P.ChannelsLast(), P.Backward())
+    assert notes(sg.lower(program))["CopySlicesOnce"].startswith("1 slices")
+    sg.testing.assert_matches_baseline(program, device=device)
 
 
 def test_batch_norm_in_eval_mode_is_left_alone():

@@ -97,6 +97,15 @@ def test_a_group_norm_takes_in_offsets_a_modulation_and_the_activation(device):
     assert (counts["fused_group_norm"], counts["group_norm"], counts["silu"]) == (1, 0, 0)
 
 
+@pytest.mark.parametrize(("shape", "fused"), [((3, 8, 32), 1), ((3, 8, 2, 2, 8), 0)])
+def test_a_group_norm_of_sequences_fuses_and_one_of_volumes_does_not(shape, fused, device):
+    def function(m, x, t):
+        return F.gelu(m.norm(m.conv(x).reshape(-1, *shape[1:])))
+
+    counts = images(function, P.FuseNorm(), device=device)
+    assert (counts["fused_group_norm"], counts["gelu"]) == (fused, 1 - fused)
+
+
 @pytest.mark.parametrize(
     "function",
     [

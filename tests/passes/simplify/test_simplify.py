@@ -37,7 +37,8 @@ def test_a_slice_that_is_whole_only_for_the_example_stays():
 def test_a_narrowing_cast_goes_before_the_ops_that_only_move_values(fill, pads_in):
     def function(m, x):
         padded = F.pad(F.pad(x.sin(), (0, 0)), (0, 0, 0, 2), value=fill)
-        return m.fc(padded.roll(1, 1).permute(1, 0, 2))
+        y = m.fc(padded.roll(1, 1).permute(1, 0, 2).transpose(0, 1))
+        return y + padded.new_full((8,), 2) * padded.new_ones(()) + padded.new_zeros(y.shape)
 
     forward = sg.export(Net(function, fc=nn.Linear(8, 8)), {"x": torch.randn(3, 6, 8)})
     program = forward.apply(P.Amp("bf16"), P.Simplify(), P.Backward())

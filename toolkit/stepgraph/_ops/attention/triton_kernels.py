@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -301,7 +301,8 @@ def _forward(q, k, v, out, mask, p, counts, FORM: tl.constexpr, ROWS: tl.constex
 
 @triton.jit
 def _queries(
-    q, k, v, out, d_out, dq, d_bias, offsets, mask, p, counts, FORM: tl.constexpr, ROWS: tl.constexpr
+    q, k, v, out, d_out, dq, d_bias, offsets, mask, p, counts,
+    FORM: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     n, batch, head, matrix, block, visits, count = _work(mask, p, counts, QUERIES)
     index, query, key_head = tl.program_id(0), block * ROWS + tl.arange(0, ROWS), head // n.sharing
@@ -388,7 +389,7 @@ def backward(given: Operands, gradients: Gradients) -> Tensor | None:
     return of_bias
 
 
-def _launch(kernel, which: tl.constexpr, owned: Tensor, *arguments, **common) -> None:
+def _launch(kernel, which: tl.constexpr, owned: Tensor, *arguments: Any, **common: Any) -> None:
     form = common["FORM"]
     plan = triton_plans(max(form.width.value, form.value_width.value), form.changed.value)[which]
     rows = plan.tiles * maps.TILE

@@ -45,7 +45,9 @@ def _with_what_follows(dtype: torch.dtype, large: bool) -> Iterator[Sample]:
         (False, False, (4, 3, 2)),
         (False, False, (2, 3, 0)),
     ]
-    for channels, (relu, adds, pool) in itertools.product((8, 24, 200) if large else [8], tails):
+    for channels, (relu, adds, pool) in itertools.product(
+        (8, 24, 96, 200) if large else [8], tails
+    ):
         # On a coarse grid, so that fp32 and float64 agree on every ReLU and maximum.
         x, residual = (randn(dtype, 2, 150 if large else 5, channels, 13, 10) * 4).round() / 4
         state = [*torch.randn(3, channels), torch.randn(channels).abs()]

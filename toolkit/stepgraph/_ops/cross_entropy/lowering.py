@@ -111,5 +111,5 @@ def _logits_and_parts(x: Tensor, weight: Tensor, cotangents: Sequence[Tensor]) -
     if not cotangents:
         return x.nbytes + len(x) * len(weight) // 32
     rows = chunks(x, weight)[0].stop
-    parts = max(rows, 2 * min(max(rows, 2048), 8192))
+    parts = max(rows, 2 * min(max(rows, 2048), 8192), min(4 * rows, (20 << 20) // x.shape[1]))
     return rows * len(weight) * x.element_size() + 4 * parts * x.shape[1]

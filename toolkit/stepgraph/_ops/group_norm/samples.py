@@ -35,12 +35,13 @@ def _stock(
 def _offsets_and_activations(dtype: torch.dtype, large: bool) -> Iterator[Sample]:
     batch, height = (37, 67) if large else (2, 5)
     # The vectors are the offset, weight and shift: of each channel, of each image, or absent.
-    for channels, groups, vectors, activation in [
-        (160, 32, "icc", "silu"),
-        (21, 3, "cii", "gelu"),
-        (8, 8, "---", None),
+    for width, channels, groups, vectors, activation in [
+        (13, 160, 32, "icc", "silu"),
+        (1, 384, 32, "ccc", None),
+        (61, 21, 3, "cii", "gelu"),  # several blocks share these pixels
+        (13, 8, 8, "---", None),
     ]:
-        x = (randn(dtype, batch, height, 13, channels) + 5).permute(0, 3, 1, 2)
+        x = (randn(dtype, batch, height, width, channels) + 5).permute(0, 3, 1, 2)
         shapes = {"c": [channels], "i": [batch, channels]}
         given = [torch.randn(shapes[kind]) if kind in shapes else None for kind in vectors]
         options = {"groups": groups, "eps": 1e-3, "activation": activation, "dtype": dtype}

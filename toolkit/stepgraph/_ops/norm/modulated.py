@@ -158,8 +158,12 @@ def _backward(
 
 def _grid(x: Tensor, vectors: Sequence[Tensor | None]) -> tuple[Any, Any]:
     """The samples, and the blocks that share each one's rows."""
-    samples = _samples(x, vectors)
-    return samples, torch.sym_max(1, blocks_to_fill(x.device, 4) // torch.sym_max(1, samples))
+    samples, blocks = _samples(x, vectors), blocks_to_fill(x.device, _on_each(x.shape[-1]))
+    return samples, torch.sym_max(1, blocks // torch.sym_max(1, samples))
+
+
+def _on_each(width: int) -> int:
+    return 8 if width <= 512 else 4
 
 
 @_backward.register_fake

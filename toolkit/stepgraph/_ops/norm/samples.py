@@ -39,7 +39,7 @@ def _stock(
 @samples(add_norm, reference=_stock, served_by=KERNEL)
 def _with_everything(dtype: torch.dtype, large: bool) -> Iterator[Sample]:
     rows, dtypes = (3, 1001 if large else 5), list(dict.fromkeys([dtype, torch.float32]))
-    for width, rms in itertools.product((8, 264, 768, 6144), (False, True)):
+    for width, rms in itertools.product((8, 96, 264, 768, 6144), (False, True)):
         branch = randn(dtype, *rows, width), randn(dtype, width)
         bits = torch.randint(256, (2, *rows, width // 8), dtype=torch.uint8)
         mask, keep_scale = bits[0] | bits[1], torch.tensor(1 / 0.75)

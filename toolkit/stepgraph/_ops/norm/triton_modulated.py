@@ -28,6 +28,8 @@ from torch import Tensor
 
 from stepgraph._ops.triton_common import present
 
+_FEWEST_ELEMENTS = 1024  # of a block's tile, which takes several rows if they are narrow
+
 
 def forward(
     residual: Tensor,
@@ -39,7 +41,8 @@ def forward(
 ) -> None:
     if rows := residual.shape[:-1].numel():
         operands = residual, x, *vectors, *map(present, results), *_steps(vectors[1:])
-        _forward[rows,](*operands, rows // samples, *options, **_launch(residual, 512))
+        launch, rows = _launch(residual, 512), rows // samples
+        _forward[samples * triton.cdiv(rows, launch["ROWS"]),](*operands, rows, *options, **launch)
 
 
 def backward(
@@ -67,8 +70,36 @@ def _steps(vectors: Sequence[Any]) -> list[int]:
 
 def _launch(x: Tensor, columns_of_warp: int) -> dict[str, int]:
     block = triton.next_power_of_2(x.shape[-1])
-    warps = min(max(block // columns_of_warp, 1), 16)
-    return {"WIDTH": x.shape[-1], "BLOCK": block, "num_warps": warps}
+    rows = max(_FEWEST_ELEMENTS // block, 1)
+    warps = min(max(rows * block // columns_of_warp, 1), 16)
+    return {"WIDTH": x.shape[-1], "ROWS": rows, "BLOCK": block, "num_warps": warps}
+
+
+@triton.jit
+def _tile(index, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    """Its rows and columns. A single row is a scalar, and its values a vector."""
+    if ROWS == 1:
+        return index, tl.arange(0, BLOCK)
+    else:
+        # Each row loads the vectors for itself, or they would go through shared memory.
+        columns = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], [ROWS, BLOCK])
+        return index * ROWS + tl.arange(0, ROWS)[:, None], columns
+
+
+@triton.jit
+def _mean(x, WIDTH: tl.constexpr):
+    if len(x.shape) == 1:
+        return tl.sum(x) / WIDTH
+    else:
+        return tl.sum(x, 1, keep_dims=True) / WIDTH
+
+
+@triton.jit
+def _leave(at, sums, WIDTH: tl.constexpr):
+    if len(sums.shape) == 2:
+        sums = tl.sum(sums, 0)
+    column = tl.arange(0, sums.shape[0])
+    tl.store(at + column, sums, column < WIDTH)
 
 
 @triton.jit
@@ -96,46 +127,50 @@ def _forward(
     EPS: tl.constexpr,
     RMS: tl.constexpr,
     WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    sample, at, inside = (
-        (tl.program_id(0) // rows).to(tl.int64),
-        row * WIDTH + column,
+    tiles = tl.cdiv(rows, ROWS)
+    within, column = _tile(tl.program_id(0) % tiles, ROWS, BLOCK)
+    sample, has_row, exists = (
+        (tl.program_id(0) // tiles).to(tl.int64),
+        within < rows,
         column < WIDTH,
     )
+    row = sample * rows + within
+    at, inside = row * WIDTH + column, has_row & exists
     value = _load(residual + at, inside)
     if x is not None:
         branch = _load(x + at, inside)
         if bias is not None:
-            branch += _load(bias + column, inside)
+            branch += _load(bias + column, exists)
         if BRANCH_EPS is not None:
-            factor = tl.rsqrt(tl.sum(branch * branch) / WIDTH + BRANCH_EPS)
-            tl.store(statistics + 3 * row + 2, factor)
+            factor = tl.rsqrt(_mean(branch * branch, WIDTH) + BRANCH_EPS)
+            tl.store(statistics + 3 * row + 2, factor, has_row)
             branch *= factor
         if gate is not None:
-            branch *= _load(gate + sample * gate_step + column, inside)
+            branch *= _load(gate + sample * gate_step + column, exists)
         # Rounded as it is stored, so that the backward sees what was normalized.
         rounded = (value + branch).to(total.dtype.element_ty)
         tl.store(total + at, rounded, inside)
         value = rounded.to(tl.float32)
     if BRANCH_EPS is None or x is None:
-        tl.store(statistics + 3 * row + 2, 1.0)
+        tl.store(statistics + 3 * row + 2, 1.0, has_row)
     mean, rstd = 0.0, 1.0
     if EPS is not None:
         if not RMS:
-            mean = tl.sum(value) / WIDTH
+            mean = _mean(value, WIDTH)
             value = tl.where(inside, value - mean, 0.0)
-        rstd = tl.rsqrt(tl.sum(value * value) / WIDTH + EPS)
+        rstd = tl.rsqrt(_mean(value * value, WIDTH) + EPS)
         value *= rstd
-    tl.store(statistics + 3 * row, mean)
-    tl.store(statistics + 3 * row + 1, rstd)
+    tl.store(statistics + 3 * row, mean, has_row)
+    tl.store(statistics + 3 * row + 1, rstd, has_row)
     if normal is not None:
         tl.store(normal + at, value, inside)
     if weight is not None:
-        value *= _load(weight + sample * weight_step + column, inside)
+        value *= _load(weight + sample * weight_step + column, exists)
     if shift is not None:
-        value += _load(shift + sample * shift_step + column, inside)
+        value += _load(shift + sample * shift_step + column, exists)
     tl.store(y + at, value, inside)
 
 
@@ -164,36 +199,40 @@ def _backward(
     NORMALIZED: tl.constexpr,
     STAGES: tl.constexpr,
     WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    sample, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    inside, zeros = column < WIDTH, tl.zeros([BLOCK], tl.float32)
+    within, column = _tile(0, ROWS, BLOCK)
+    sample, exists = tl.program_id(0).to(tl.int64), column < WIDTH
+    zeros = tl.zeros(column.shape, tl.float32)
     bias_sums, gate_sums, weight_sums, shift_sums = zeros, zeros, zeros, zeros
-    for within in tl.range(tl.program_id(1), rows, tl.num_programs(1), num_stages=STAGES):
-        row = sample * rows + within
-        at = row * WIDTH + column
+    tiles = tl.cdiv(rows, ROWS)
+    for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), num_stages=STAGES):
+        row, has_row = sample * rows + tile * ROWS + within, tile * ROWS + within < rows
+        at, inside = row * WIDTH + column, has_row & exists
         g = _load(dy + at, inside)
         if total is not None:
-            mean, rstd = tl.load(statistics + 3 * row), tl.load(statistics + 3 * row + 1)
+            mean = _load(statistics + 3 * row, has_row)
+            rstd = _load(statistics + 3 * row + 1, has_row)
             normal = _load(total + at, inside)
             if not NORMALIZED:
                 normal = (normal - mean) * rstd
         if dtotal is not None:
             passed = _load(dtotal + at, inside)
         if x is not None:
-            branch, factor = _load(x + at, inside), tl.load(statistics + 3 * row + 2)
+            branch, factor = _load(x + at, inside), _load(statistics + 3 * row + 2, has_row)
             if bias is not None:
-                branch += _load(bias + column, inside)
+                branch += _load(bias + column, exists)
             branch *= factor
         shift_sums += g
         if of_weight is not None:
             weight_sums += g * normal
         if weight is not None:
-            g *= _load(weight + sample * weight_step + column, inside)
+            g *= _load(weight + sample * weight_step + column, exists)
         if EPS is not None:
-            slope = tl.sum(g * normal) / WIDTH
+            slope = _mean(g * normal, WIDTH)
             if not RMS:
-                g -= tl.sum(g) / WIDTH
+                g -= _mean(g, WIDTH)
             g = tl.where(inside, (g - normal * slope) * rstd, 0.0)
         if dtotal is not None:
             g += passed
@@ -202,18 +241,18 @@ def _backward(
         if of_gate is not None:
             gate_sums += g * branch
         if gate is not None:
-            g *= _load(gate + sample * gate_step + column, inside)
+            g *= _load(gate + sample * gate_step + column, exists)
         if BRANCH_EPS is not None and x is not None:
-            g = (g - branch * (tl.sum(g * branch) / WIDTH)) * factor
+            g = (g - branch * _mean(g * branch, WIDTH)) * factor
         bias_sums += g
         if dx is not None:
             tl.store(dx + at, g, inside)
-    own = (sample * tl.num_programs(1) + tl.program_id(1)) * WIDTH + column
+    own = (sample * tl.num_programs(1) + tl.program_id(1)) * WIDTH
     if of_bias is not None:
-        tl.store(of_bias + own, bias_sums, inside)
+        _leave(of_bias + own, bias_sums, WIDTH)
     if of_gate is not None:
-        tl.store(of_gate + own, gate_sums, inside)
+        _leave(of_gate + own, gate_sums, WIDTH)
     if of_weight is not None:
-        tl.store(of_weight + own, weight_sums, inside)
+        _leave(of_weight + own, weight_sums, WIDTH)
     if of_shift is not None:
-        tl.store(of_shift + own, shift_sums, inside)
+        _leave(of_shift + own, shift_sums, WIDTH)

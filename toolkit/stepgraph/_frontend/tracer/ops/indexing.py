@@ -73,7 +73,8 @@ def _spread(rows: Selections, new: Tensor, dim: int, chosen: Tensor) -> Tensor:
     if type(count := new.shape[dim]) is int and count == 1:
         return new
     length = torch.scalar_tensor(count, dtype=torch.int64)
-    rows.require((chosen.sum() == length) | (length == 1), "the slice and its value differ in length")
+    fits = (chosen.sum() == length) | (length == 1)
+    rows.require(fits, "the slice and its value differ in length")
     return new.index_select(dim, (chosen.cumsum(0) - 1).clamp(0, count - 1))
 
 
