@@ -122,7 +122,33 @@ def _lay_out(draft: Draft, node: Node) -> bool:
         if name == "input" or not _store_channels_last(draft, uncast(source)):
             last = draft.emit(aten.contiguous.default, source, memory_format=torch.channels_last)
             set_argument(node, name, last)
+    if node.target is aten.conv2d.default:
+        _trim_window(draft, node)
     return True
+
+
+def _trim_window(draft: Draft, node: Node) -> None:
+    """Leave out a window's rim if it only ever covers padding, as on a small feature map."""
+    given = arguments(node)
+    weight = given["weight"]
+    options = [_for_each(given[name]) for name in ("stride", "dilation", "padding")]
+    shapes = [tensor_type(each).shape[2:] for each in (given["input"], weight, node)]
+    axes: list[tuple[Any, ...]] = list(zip(*options, *shapes, strict=True))
+    for dim, axis in enumerate(axes, 2):
+        if not all(isinstance(n, int) for n in axis):
+            continue
+        stride, dilation, padding, size, window, count = axis
+        # Of the first and of the last tap, how far each stays from the image.
+        before = padding - (count - 1) * stride
+        after = (window - 1) * dilation - padding - size + 1
+        rim = min(-(-min(before, after) // dilation), padding // dilation, (window - 1) // 2)
+        if rim > 0:
+            weight = draft.emit(aten.slice.Tensor, weight, dim, rim, window - rim)
+            options[2][dim - 2] -= rim * dilation
+    if weight is not given["weight"]:
+        weight = draft.emit(aten.contiguous.default, weight, memory_format=torch.channels_last)
+        set_argument(node, "weight", weight)
+        set_argument(node, "padding", options[2])
 
 
 def _store_channels_last(draft: Draft, weight: Node) -> bool:

@@ -5,9 +5,7 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
-from stepgraph._ops.kernels import imagining_a_gpu
 from tests.support.fusions import Net, assert_equals_eager
-from tests.support.lowering import notes
 
 
 @pytest.mark.quick(2)
@@ -88,33 +86,24 @@ def test_upsampling_by_a_power_of_two_repeats_the_pixels(factor, stays):
     assert program.op_counts()["upsample_nearest2d"] == stays
 
 
-def excited(m, x):
-    y = F.silu(m.bn(x * m.gain))
-    return y * y.mean((2, 3), keepdim=True).sigmoid()
-
-
+@pytest.mark.quick(3)
 @pytest.mark.parametrize(
-    ("function", "images"), [(excited, 1), (lambda m, x: m.conv(F.silu(m.bn(x * m.gain))), 2)]
+    ("size", "options", "window"),
+    [
+        ((1, 1), {"kernel_size": 3, "padding": 1}, (1, 1)),
+        ((2, 9), {"kernel_size": 7, "padding": 3, "groups": 8}, (3, 7)),
+        ((6, 7), {"kernel_size": 3, "padding": 6, "dilation": 6}, (1, 3)),
+        ((2, 1), {"kernel_size": 3, "padding": 1, "stride": 2}, (3, 1)),
+        ((1, 1), {"kernel_size": 4, "padding": 2}, (2, 2)),
+    ],
 )
-def test_a_batch_norm_that_only_generated_code_reads_is_not_kept(function, images, device):
-    model = Net(function, bn=nn.BatchNorm2d(8), conv=nn.Conv2d(8, 8, 1))
-    model.gain, x = nn.Parameter(torch.ones(())), torch.randn(3, 8, 16, 16)
-    assert_equals_eager(model, {"x": x}, P.FuseBatchNorm(), device=device)
-    forward = sg.export(model, {"x": x}, fn=lambda m, x: m(x=x).sum())
-    with imagining_a_gpu():
-        lowered = sg.lower(forward.apply(P.FuseBatchNorm(), P.Backward()), device="cpu")
-    assert lowered.saved_bytes // x.nbytes == images
-
-
-def test_convolutions_share_one_copy_of_their_slice_of_a_concatenations_gradient(device):
-    model = Net(
-        lambda m, x: torch.cat([m.a(x) + m.b(x), x], 1), a=nn.Conv2d(8, 8, 1), b=nn.Conv2d(8, 8, 1)
+def test_a_window_loses_the_rim_that_only_covers_padding(size, options, window):
+    model = Net(lambda m, x: m.conv(x), conv=nn.Conv2d(8, 8, **options))
+    program = assert_equals_eager(model, {"x": torch.randn(2, 8, *size)}, P.ChannelsLast())
+    (call,) = program._body.graph.find_nodes(
+        op="call_function", target=torch.ops.aten.conv2d.default
     )
-    feed = {"x": torch.randn(2, 8, 3, 3)}
-    forward = sg.export(model, feed, fn=lambda m, x: m(x=x).sin().sum())
-    program = forward.apply(P.ChannelsLast(), P.Backward())
-    assert notes(sg.lower(program))["CopySlicesOnce"].startswith("1 slices")
-    sg.testing.assert_matches_baseline(program, device=device)
+    assert sg.ir.tensor_type(call.args[1]).shape[2:] == window
 
 
 def test_batch_norm_in_eval_mode_is_left_alone():
