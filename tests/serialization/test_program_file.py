@@ -104,6 +104,16 @@ def test_the_bytes_do_not_depend_on_the_process_or_the_folder(path, tmp_path):
     assert not re.search(rb" at 0x|support/", path.read_bytes())
 
 
+@pytest.mark.parametrize("folder", ["/home/me/work/", "C:\\Program Files (x86)\\"])
+def test_a_note_names_a_line_without_its_folder(path, folder):
+    class Tell(sg.Pass):
+        def rewrite(self, draft):
+            draft.note(f"kept topk in gate ({folder}model.py:7) and add ({folder}a b.py:12), 1/2")
+
+    tiny_forward().apply(Tell()).save(path)
+    assert "kept topk in gate (model.py:7) and add (a b.py:12), 1/2" in sg.load(path).history[-1]
+
+
 def test_the_documented_layout_holds_each_weight_once(path):
     tiny_training().save(path)
     with safetensors.safe_open(path, "np") as file:

@@ -88,6 +88,7 @@ def _by_name(item: Codec) -> Codec:
 
 
 _SOURCE = _text_without(r"^.*[/\\]")  # the folder says nothing on another machine
+_NOTE = _text_without(r"(?<=\()(\w:)?[/\\].*?(?=[^/\\]+:\d+\))")  # likewise, in `(model.py:7)`
 _INFO = record(
     Info,
     role=choice("role", {role.value: role for role in Role}),
@@ -173,7 +174,7 @@ _APPLIED = record(
     defining=FLAG,
     phase=choice("phase", {phase.name.lower(): phase for phase in Phase}),
     provides=TEXT,
-    note=TEXT,
+    note=_NOTE,
     remarks=_many(record(Remark, layer=TEXT, module=TEXT, source=_SOURCE, op=TEXT, reason=TEXT)),
 )
 
