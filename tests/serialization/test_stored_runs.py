@@ -1,7 +1,8 @@
-"""Runs that stepgraph 0.1 saved go on to the numbers that it went on to.
+"""Runs that a release saved go on to the numbers that it went on to.
 
-Each folder of tests/data/runs_v1 has a program, its checkpoint after 3 runs, the feeds of 8 runs by
-data rank, and rank 0's losses and final state. Never write them again: they stand for users' files.
+tests/data/runs_vN has version N of the formats. Each of its folders has a program, its checkpoint
+after 3 runs, the feeds of 8 runs by data rank, and rank 0's losses and final state. Never write
+them again: they stand for users' files.
 """
 
 from pathlib import Path
@@ -12,8 +13,18 @@ from safetensors.torch import load_file
 
 import stepgraph as sg
 
-RUNS = Path(__file__).parents[1] / "data" / "runs_v1"
-RANKS = {"tensor-parallel": 2, "expert-parallel": 2, "fp16-mid-merge": 2, "users-optimizer": 1}
+RUNS = Path(__file__).parents[1] / "data"
+RANKS = {
+    "runs_v1/tensor-parallel": 2,
+    "runs_v1/expert-parallel": 2,
+    "runs_v1/fp16-mid-merge": 2,
+    "runs_v1/users-optimizer": 1,
+    "runs_v2/experts-muon": 1,
+    "runs_v2/quantized-adapter": 1,
+    "runs_v2/sharded-int8": 2,
+}
+# Processors round half-precision matmuls in different ways, and a moment's 8 bits may then differ.
+ROUNDED = ("runs_v1/fp16-mid-merge", "runs_v2/experts-muon", "runs_v2/sharded-int8")
 
 
 def part(tensors, prefix):
@@ -37,12 +48,11 @@ def trained(name, resumed):
 def test_a_stored_run_goes_on_to_the_same_numbers(on_ranks, name, resumed):
     ranks = RANKS[name]
     outcome = on_ranks(ranks, trained, name, resumed)[0] if ranks > 1 else trained(name, resumed)
-    # Processors round fp16 matmuls in different ways.
-    tolerances = {"rtol": 2e-3, "atol": 5e-4} if "fp16" in name else {"rtol": 1e-4, "atol": 1e-6}
+    tolerances = {"rtol": 2e-3, "atol": 5e-4} if name in ROUNDED else {"rtol": 1e-4, "atol": 1e-6}
     torch.testing.assert_close(*outcome, **tolerances)
 
 
-@pytest.mark.parametrize("name", ["tensor-parallel", "expert-parallel"])
+@pytest.mark.parametrize("name", ["runs_v1/tensor-parallel", "runs_v1/expert-parallel"])
 def test_a_sharded_checkpoint_goes_into_the_stored_baseline_whole(name):
     program = sg.load(RUNS / name / "program.sgp")
     exe = sg.Executor(program.baseline(), device="cpu")
