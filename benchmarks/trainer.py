@@ -21,6 +21,7 @@ import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph.integrations.transformers import attach
 
+from .timing import wait_for_quiet
 from .workers import Contest, Figures, Job, Need, Pool, clock, locked, wait_for
 from .workloads import MAX_NORM, WEIGHT_DECAY, WORKLOADS, Batch, Workload, own_loss
 
@@ -60,6 +61,7 @@ class Stopwatch(TrainerCallback):
             self.seconds[name] = clock() - self._start
         if name == "first epoch":
             wait_for(Need(self._gigabytes, alone=True, keeps_cache=True))
+            wait_for_quiet()
             self._start = clock()
 
 
