@@ -103,9 +103,9 @@ def test_a_write_that_only_the_real_model_makes_is_refused_and_undone(size):
     assert not model.seen.any()
 
 
-def test_a_size_that_is_read_as_text():
+def test_a_size_that_is_read_inside_a_text():
     with pytest.raises(sg.StepgraphError, match="computes something else"):
-        sg.export(Toy(), rows(3), fn=lambda m, x: m(x) * (2 if str(x.shape[0]) == "3" else 1))
+        sg.export(Toy(), rows(3), fn=lambda m, x: m(x) * (2 if f"n{x.shape[0]}" == "n3" else 1))
 
 
 def test_the_model_its_gradients_and_all_generators_stay(device):

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from stepgraph._compat.dispatch import tree_leaves
 from stepgraph._compat.recording import is_fake
 from stepgraph._frontend.tracer.fakes import is_number
 
