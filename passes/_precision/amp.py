@@ -19,6 +19,7 @@ from stepgraph.ir import (
     StepgraphError,
     Table,
     annotate,
+    arguments,
     dtype_name,
     familiar_name,
     info,
@@ -167,6 +168,8 @@ class _Conversion:
             if own in HALF_DTYPES:  # its statistics must keep the model's dtype
                 return [own] * len(floats)
             return [self._listed.get(name, offered[0]), *[torch.float32] * (len(floats) - 1)]
+        if "input_dtype" in arguments(node):  # as softmax's backward; on a GPU it must stay true
+            return [self._original[n] for n in floats]
         if name in rules.NORMS or node in self.needing_fp32:
             return [torch.float32] * len(floats)
         if dtype := self._listed.get(name) or self._unlisted_dtype(node):

@@ -1,5 +1,7 @@
 """A loss may hold the model's own derivatives."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -136,3 +138,12 @@ def test_a_penalty_goes_through_all_passes(device):
         found = exe.run(batch, list(wanted))
         ours, theirs = (torch.cat([x.flatten().cpu() for x in s.values()]) for s in (found, wanted))
         assert (ours - theirs).norm() < tolerance * theirs.norm()
+
+
+def test_amp_keeps_the_dtype_that_a_backward_op_is_told():
+    """A CPU ignores it, and a GPU refuses another."""
+    forward = sg.export(Critic(), {"x": torch.randn(4, 3, 6, 6)}, check=False)
+    text = str(forward.apply(P.Amp("bf16")))
+    dtypes = dict(re.findall(r"(\S+): (\w+)\[", text))
+    calls = re.findall(r"= _softmax_backward_data\((\S+), \S+, \S+, (\w+)\)", text)
+    assert calls and all(dtypes[gradient] == told for gradient, told in calls)
