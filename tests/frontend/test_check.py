@@ -103,6 +103,18 @@ def test_a_write_that_only_the_real_model_makes_is_refused_and_undone(size):
     assert not model.seen.any()
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_long_ctc_loss_magnifies_rounding_and_raises_no_alarm(seed):
+    def fn(model, x, text):
+        scores = model(x).log_softmax(-1).transpose(0, 1)
+        return F.ctc_loss(scores, text, [400] * 2, [6] * 2, reduction="sum")
+
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(4, 512), TwoFaced(lambda x: x * 3 / 3))
+    batch = {"x": torch.randn(2, 400, 4), "text": torch.randint(1, 512, (2, 6))}
+    assert "export checked" in str(sg.export(model, batch, fn=fn))
+
+
 def test_a_size_that_is_read_inside_a_text():
     with pytest.raises(sg.StepgraphError, match="computes something else"):
         sg.export(Toy(), rows(3), fn=lambda m, x: m(x) * (2 if f"n{x.shape[0]}" == "n3" else 1))

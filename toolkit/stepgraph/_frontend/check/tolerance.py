@@ -24,6 +24,8 @@ _OF_ONE_OP = {torch.float64: 1e-14, torch.float32: 1e-6, torch.float16: 2**-10}
 _NEGLIGIBLE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2**-10}
 _OF_BF16, _OF_TF32 = 2**-7, 2**-11
 _CUDNN = ("conv", "lstm", "gru", "rnn")  # these take TF32 by default
+# Their gradients are multiples of exp(result), so its absolute error is their relative one.
+_THROUGH_EXPONENT = ("ctc_losses",)
 _MARGIN = 4  # over the largest effect that added errors have had
 TRIALS = 4
 
@@ -42,7 +44,7 @@ class Rounding:
         self._generator = torch.Generator(device).manual_seed(0)
 
     def perturb(self, node: Node, value: Any) -> Any:
-        """The value with another rounding error. Gradients pass through it as they are."""
+        """The value with another rounding error. Most gradients pass through it as they are."""
         if node not in self._errors or value.dtype.itemsize == 1:
             return value
         exact: Tensor = value.detach()
@@ -50,6 +52,8 @@ class Rounding:
             error = torch.empty_like(exact).uniform_(-1, 1, generator=self._generator)
             is_ordinary = exact.abs() < torch.finfo(exact.dtype).max / 2
             error = (error * self._errors[node] * exact).where(is_ordinary, 0)
+        if op_name(node.target) in _THROUGH_EXPONENT:
+            return value + error * (1 + (value - exact).nan_to_num())
         return value + error
 
 
