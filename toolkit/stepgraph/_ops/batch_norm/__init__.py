@@ -41,9 +41,10 @@ def fused_batch_norm(
     compute = at_least_fp32(x.dtype)
     weight, bias, mean, variance = (tensor.to(compute).expand(x.shape[1]) for tensor in state)
     norm = torch.ops.aten._native_batch_norm_legit_functional.default
-    operands = x, weight, bias, mean, variance, True, momentum, eps
+    # In half precision, the CPU's backward rounds each step if the gradient has another layout.
+    operands = x.to(compute), weight, bias, mean, variance, True, momentum, eps
     y, _, _, mean, variance = call_op(norm, operands, {}, context)
-    y = y if residual is None else y + residual
+    y = y.to(x.dtype) if residual is None else y.to(x.dtype) + residual
     y = F.silu(y) if silu else y.relu() if relu else y
     y = F.max_pool2d(y, pool[0], pool[1], pool[2]) if pool else y
     return y, y, mean.detach().to(state[2].dtype), variance.detach().to(state[3].dtype)
