@@ -6,7 +6,7 @@ import stepgraph as sg
 
 
 def mean_gradients(programs, batches, device):
-    """For each program: the gradients' means over the ranks, and how many elements it stores."""
+    """For each program: the gradients' means over the ranks, and how many weights it stores."""
     results = []
     for program in programs:
         exe = sg.Executor(program, device=device, backend="reference")
@@ -15,7 +15,8 @@ def mean_gradients(programs, batches, device):
         for name, gradient in found.items():
             dist.all_reduce(share := gradient.cpu() / dist.get_world_size())
             means[name.removesuffix("@GRAD")] = share
-        results.append((means, sum(x.numel() for x in exe._storage.tensors.values())))
+        weights = (x for name, x in exe._storage.tensors.items() if name[0] != "@")
+        results.append((means, sum(x.numel() for x in weights)))
     return results
 
 

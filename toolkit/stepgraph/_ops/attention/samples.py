@@ -31,6 +31,11 @@ def _grouped_heads(dtype: torch.dtype) -> Iterator[Sample]:
         )
 
 
+@samples(fused_attention, dtypes=[torch.bfloat16])
+def _a_width_that_cudnn_has(dtype: torch.dtype) -> Iterator[Sample]:
+    yield Sample(randn(dtype, 1, 2, 20, 64), *randn(dtype, 2, 1, 1, 20, 64), None, 0.0, True, None)
+
+
 @samples(fused_attention, served_by=HOPPER_KERNEL, dtypes=[torch.bfloat16])
 def _masks_and_changes_at_each_width(dtype: torch.dtype, large: bool) -> Iterator[Sample]:
     length = 330 if large else 20
@@ -65,9 +70,11 @@ def _tiles_that_are_not_full(dtype: torch.dtype, large: bool) -> Iterator[Sample
 
 
 @samples(packed_attention, dtypes=[torch.bfloat16])
-def _with_a_structure(dtype: torch.dtype) -> Iterator[Sample]:
+def _with_and_without_a_structure(dtype: torch.dtype) -> Iterator[Sample]:
     x, mask = randn(dtype, 2, 70, 4 * 32), _window_with_padding(70)
     yield Sample(x, torch.zeros_like(x[0, 0]), 2, 1, None, 0.0, False, None, **mask)
+    x = randn(dtype, 1, 20, 4 * 64)
+    yield Sample(x, torch.zeros_like(x[0, 0]), 2, 1, None, 0.0, True, None)
 
 
 @samples(packed_attention, served_by=HOPPER_KERNEL, dtypes=[torch.bfloat16])
