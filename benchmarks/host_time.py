@@ -8,7 +8,6 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -28,12 +27,12 @@ def main(workload: str = "llama-1b", lock: Path | None = None) -> None:
     passes = P.training(P.AdamW(LEARNING_RATE), precision="bf16", max_norm=MAX_NORM)
     dynamic = {name: ["batch", "seq"] for name in batch}  # as a TrainStep's are
     program = sg.export(model, batch, fn=own_loss, dynamic=dynamic, check=False).apply(*passes)
+    exe = sg.Executor(program)
 
-    def run(exe: sg.Executor, rate: float) -> None:
+    def run(rate: float) -> None:
         exe.scope["@lr"] = rate
         exe.run(batch)
 
-    bare = _milliseconds(partial(run, sg.Executor(program)), lock)
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE)
     step = sg.TrainStep(
         model, optimizer, own_loss, precision="bf16", max_norm=MAX_NORM, check=False
@@ -43,20 +42,22 @@ def main(workload: str = "llama-1b", lock: Path | None = None) -> None:
         optimizer.param_groups[0]["lr"] = rate
         step(batch)
 
-    whole = _milliseconds(call, lock)
+    for _ in range(3):
+        run(LEARNING_RATE)
+        call(LEARNING_RATE)
+    with locked(lock):  # in turns, since the host's speed drifts
+        turns = [(_milliseconds(run), _milliseconds(call)) for _ in range(5)]
+    bare, whole = map(statistics.median, zip(*turns, strict=True))
     print(f"An executor takes {bare:.2f} ms, and a TrainStep {whole - bare:.2f} ms more.")
 
 
-def _milliseconds(step: Callable[[float], None], lock: Path | None) -> float:
+def _milliseconds(step: Callable[[float], None]) -> float:
     times = []
-    for _ in range(3):
-        step(LEARNING_RATE)
-    with locked(lock):
-        for count in range(1, 80):
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            step(LEARNING_RATE / count)
-            times.append(time.perf_counter() - start)
+    for count in range(1, 16):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        step(LEARNING_RATE / count)
+        times.append(time.perf_counter() - start)
     return 1000 * statistics.median(times)
 
 

@@ -66,10 +66,13 @@ def on_device(body: Body, feeds: Mapping[str, Tensor], device: torch.device) -> 
         # On a stream of their own the copies do not wait for the previous step, yet they have
         # ended when this returns, so the caller may reuse its buffers.
         main, side = torch.cuda.current_stream(device), _copy_stream(device)
-        with torch.cuda.stream(side):
+        try:  # `torch.cuda.stream` looks up the device and the stream again, which takes 40 µs
+            torch.cuda.set_stream(side)
             for name in on_host:
                 moved[name] = feeds[name].to(device, non_blocking=True)
                 moved[name].record_stream(main)
+        finally:
+            torch.cuda.set_stream(main)
         side.synchronize()
     return {name: _aligned(x.to(device, body.feeds[name].dtype)) for name, x in moved.items()}
 

@@ -84,6 +84,8 @@ def check_holds(name: str, dtype: torch.dtype, value: Tensor) -> None:
 
 
 def _from_array(value: Any) -> Tensor:
+    if type(value) is float:  # a schedule gives one before every step
+        return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
     array = numpy.asarray(value)
     array = numpy.asarray(array, array.dtype.newbyteorder("="), order="C")
     with warnings.catch_warnings():
