@@ -107,6 +107,19 @@ def test_a_cropped_channels_last_feed_has_arrived_before_the_run():
         assert torch.equal(exe.run({"input": images})["output"].cpu(), images)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("width", [8, 2**19])
+def test_a_buffer_can_be_refilled_while_the_gpu_is_behind(width, pinned):
+    buffer = torch.zeros(2, width, pin_memory=pinned)
+    forward = sg.export(nn.Identity(), {"x": buffer}, fn=lambda model, x: x.amax(1))
+    exe = sg.Executor(forward, backend="reference")
+    exe.run({"x": buffer})
+    torch.cuda._sleep(10**9)
+    found = [exe.run({"x": buffer.fill_(number)})["output"] for number in range(4)]
+    assert [x.tolist() for x in found] == [[number] * 2 for number in range(4)]
+
+
 def test_integers_are_narrowed_only_if_they_fit():
     example = {"pixels": torch.zeros(2, dtype=torch.uint8)}
     program = sg.export(nn.Identity(), example, fn=lambda model, pixels: pixels.float())

@@ -15,6 +15,9 @@ from stepgraph._ir.sizes import Size, evaluate
 from stepgraph._ir.state.given_values import as_tensor, keeps_its_values
 from stepgraph._ir.types import TensorType
 
+# Up to here, a second stream costs the host more time than it saves the GPU.
+_MOST_STAGED_BYTES = 2**20
+
 
 def checked_feeds(body: Body, feed: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, int]]:
     """The feeds as tensors, still where they were, and the dynamic sizes that they give.
@@ -61,20 +64,25 @@ def checked_feeds(body: Body, feed: Mapping[str, Any]) -> tuple[dict[str, Tensor
 
 
 def on_device(body: Body, feeds: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """No copy waits for the previous step, and the caller may reuse its buffers at once."""
     moved = dict(feeds)
-    if device.type == "cuda" and (on_host := [name for name, x in feeds.items() if x.is_cpu]):
-        # On a stream of their own the copies do not wait for the previous step, yet they have
-        # ended when this returns, so the caller may reuse its buffers.
-        main, side = torch.cuda.current_stream(device), _copy_stream(device)
-        try:  # `torch.cuda.stream` looks up the device and the stream again, which takes 40 µs
-            torch.cuda.set_stream(side)
-            for name in on_host:
-                moved[name] = feeds[name].to(device, non_blocking=True)
-                moved[name].record_stream(main)
-        finally:
-            torch.cuda.set_stream(main)
-        side.synchronize()
+    for name, x in feeds.items() if device.type == "cuda" else ():
+        if x.is_cpu:
+            moved[name] = (_staged if x.nbytes <= _MOST_STAGED_BYTES else _overlapped)(x, device)
     return {name: _aligned(x.to(device, body.feeds[name].dtype)) for name, x in moved.items()}
+
+
+def _staged(x: Tensor, device: torch.device) -> Tensor:
+    pinned = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True)
+    return pinned.copy_(x).to(device, non_blocking=True)
+
+
+def _overlapped(x: Tensor, device: torch.device) -> Tensor:
+    with torch.cuda.stream(side := _copy_stream(device)):
+        copy = x.to(device, non_blocking=True)
+    copy.record_stream(torch.cuda.current_stream(device))
+    side.synchronize()
+    return copy
 
 
 def _aligned(tensor: Tensor) -> Tensor:
