@@ -53,6 +53,7 @@ class Stopwatch(TrainerCallback):
         self._marks = {1: "first step", epoch: "first epoch", 2 * epoch: "second epoch"}
         self._gigabytes, self._steps, self._start = gigabytes, 0, clock()
         self.seconds: dict[str, float] = {}
+        self.is_alone = False
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self._steps += 1
@@ -61,7 +62,7 @@ class Stopwatch(TrainerCallback):
             self.seconds[name] = clock() - self._start
         if name == "first epoch":
             wait_for(Need(self._gigabytes, alone=True, keeps_cache=True))
-            wait_for_quiet()
+            self.is_alone = wait_for_quiet()
             self._start = clock()
 
 
@@ -131,6 +132,7 @@ def _contest(name: str, workload: str, layers: int, steps: int) -> Contest:
         "Compilations": compilations,
         "Reserved, GiB": round(torch.cuda.max_memory_reserved() / 2**30, 1),
         "Mean loss": round(loss, 3),
+        "Alone on the GPU": watch.is_alone,
     }
 
 
