@@ -22,7 +22,8 @@ def finish_on_the_cpu(partials, widths, dtypes):
 
 def main(patterns):
     for op in (op for op in SAMPLED if any(fnmatch(op.name, pattern) for pattern in patterns)):
-        for kernel in (each for each in op.implementations if each.name == TRITON_KERNEL):
+        kernels = (each for each in op.implementations if each.name == TRITON_KERNEL)
+        for kernel in (each for each in kernels if torch.float32 in each.dtypes):
             for case in checks.cases(op, torch.device("cpu")):
                 if case.dtype == torch.float32 and case.origin.served_by in (None, TRITON_KERNEL):
                     checks.check_float64(case, kernel.name, kernel.function, deterministic=False)

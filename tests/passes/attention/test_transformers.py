@@ -40,7 +40,7 @@ MODELS = {
     "t5": ("Seq2SeqLM", T5 | {"decoder_start_token_id": 0}, padded, "bias"),
     "bloom": ("CausalLM", SMALL, padded, "ranges bias fill"),
     "mpt": ("CausalLM", {"d_model": 32, "n_layers": 1, "n_heads": 2}, padded, "ranges bias fill"),
-    "gptj": ("CausalLM", SMALL | {"rotary_dim": 8}, padded, "ranges fill"),
+    "gptj": ("CausalLM", SMALL | EAGER | {"rotary_dim": 8}, padded, "ranges fill"),
     "mpnet": ("MaskedLM", SMALL | {"intermediate_size": 16}, padded, "bias"),
 }
 
