@@ -9,7 +9,7 @@ from fnmatch import fnmatch
 import torch
 
 from stepgraph._ops import column_sums
-from stepgraph._ops.kernels import TRITON_KERNEL
+from stepgraph._ops.kernels import TRITON_KERNEL, imagining_a_gpu
 from stepgraph.testing import _op_checks as checks
 from tests.ops.table import SAMPLED
 
@@ -20,14 +20,20 @@ def finish_on_the_cpu(partials, widths, dtypes):
     return [x.to(column_sums._DTYPES[code]) for x, code in zip(sums, dtypes, strict=True)]
 
 
+def serves(kernel, case):
+    if case.dtype != torch.float32 or case.origin.served_by not in (None, TRITON_KERNEL):
+        return False
+    with imagining_a_gpu():
+        return not kernel.unsupported_reason(case.call()[0])
+
+
 def main(patterns):
     for op in (op for op in SAMPLED if any(fnmatch(op.name, pattern) for pattern in patterns)):
-        kernels = (each for each in op.implementations if each.name == TRITON_KERNEL)
-        for kernel in (each for each in kernels if torch.float32 in each.dtypes):
-            for case in checks.cases(op, torch.device("cpu")):
-                if case.dtype == torch.float32 and case.origin.served_by in (None, TRITON_KERNEL):
-                    checks.check_float64(case, kernel.name, kernel.function, deterministic=False)
-            print(f"checked {op}", flush=True)
+        for kernel in (each for each in op.implementations if each.name == TRITON_KERNEL):
+            cases = [case for case in checks.cases(op, torch.device("cpu")) if serves(kernel, case)]
+            for case in cases:
+                checks.check_float64(case, kernel.name, kernel.function, deterministic=False)
+            print(f"{'checked' if cases else 'no sample in fp32 for'} {op}", flush=True)
 
 
 if __name__ == "__main__":
