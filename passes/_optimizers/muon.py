@@ -46,6 +46,7 @@ from .optimizers import AdamW
 _RATE_FACTORS = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
+    "spectral_unclamped": lambda rows, columns: math.sqrt(rows / columns),
 }
 _SHARED = {"params", "lr_scale", "weight_decay"}  # the keys of a group that also reach `rest`
 _PRODUCTS = ("addmm", "baddbmm", "bmm", "einsum", "linear", "matmul", "mm")
@@ -68,7 +69,8 @@ class Muon(Optimizer):
     Args:
         momentum: How much of the last step's direction stays.
         nesterov: Look one step ahead along the momentum.
-        adjust_lr: How the factor follows the shape: "original" or "match_rms_adamw".
+        adjust_lr: How the factor follows the shape: "original", "match_rms_adamw" or
+            "spectral_unclamped".
         params: Patterns of the matrices, or stacks of experts' matrices, to train so. By default
             those of the hidden layers, which leaves out embeddings and the last layer.
         rest: The optimizer of the other parameters; by default AdamW at the same rate. Its rate
@@ -216,11 +218,12 @@ def _hidden_matrices(draft: Draft) -> set[str]:
     layers: dict[Node, list[set[str]]] = {}  # a fused op has its layers' weights in their order
     tables: set[str] = set()
     for node in draft.step.nodes:
-        if is_computation(node) and info(node).role is Role.FORWARD and node in fed:
+        if is_computation(node) and info(node).role is Role.FORWARD:
             name = op_name(node.target)
-            if "embedding" in name:
+            is_product = name in _PRODUCTS or (isinstance(node.target, Op) and node.target.flops)
+            if "embedding" in name:  # that of positions may read no feed
                 tables |= matrices_in(node.args)
-            elif name in _PRODUCTS or (isinstance(node.target, Op) and node.target.flops):
+            elif is_product and node in fed:
                 given = map(matrices_in, _factors(node))
                 weights = [{n for n in found if _is_matrix(draft, n)} for found in given]
                 layers |= {node: list(filter(None, weights))} if any(weights) else {}

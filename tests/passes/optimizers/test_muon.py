@@ -129,6 +129,30 @@ def test_stacked_experts_are_separate_matrices(device):
     assert distances(found, {"experts": torch.stack(matrices)}, start)["experts"] < 0.05
 
 
+@pytest.mark.parametrize("shape", [(8, 32), (32, 8)], ids=["wide", "tall"])
+@pytest.mark.parametrize("rule", ["original", "match_rms_adamw", "spectral_unclamped"])
+def test_each_of_torchs_rules_for_the_rate(rule, shape):
+    start = {"matrix": torch.zeros(shape)}
+    gradients = random_like(start)
+    program = fed_program(start, P.Muon(0.1, params="matrix", adjust_lr=rule))
+    found = state_of(run_updates(program, [gradients], "cpu"))
+    matrix = torch.zeros(shape)
+    matrix.grad = gradients["matrix"]
+    torch.optim.Muon([matrix], 0.1, adjust_lr_fn=rule).step()
+    assert distances(found, {"matrix": matrix}, start)["matrix"] < 0.05
+
+
+def test_an_embedding_of_relative_positions_is_no_hidden_layer():
+    model = nn.ModuleDict({"q": nn.Linear(8, 8), "at": nn.Embedding(4, 8), "head": nn.Linear(4, 2)})
+
+    def loss(m, x):
+        return m.head(m.q(x) @ m.at(torch.arange(4)).T).square().mean()
+
+    forward = sg.export(model, {"x": torch.randn(3, 8)}, fn=loss, check=False)
+    scope = sg.Executor(forward.apply(P.Backward(), P.Muon(0.1)), device="cpu").scope
+    assert "at.weight@v" in scope and "q.weight@v" not in scope
+
+
 @pytest.mark.parametrize(
     ("before", "options", "message"),
     [
