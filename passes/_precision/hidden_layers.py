@@ -14,6 +14,7 @@ from stepgraph.ir import (
     Kind,
     StepgraphError,
     Variable,
+    ancestors,
     descendants,
     info,
     is_bind,
@@ -22,6 +23,7 @@ from stepgraph.ir import (
     items,
     op_name,
     operand,
+    reachable,
     tensor_type,
 )
 from stepgraph.passes._fusion.dense_layers import Dense, permutation
@@ -53,11 +55,16 @@ def linear_layers(draft: Draft, skip: Patterns) -> dict[Dense, str]:
     found = filter(None, map(Dense.at, draft.step.nodes))
     layers = {x.node: x for x in found if x.weight in learned and x.weight not in varying}
     adapters = {node for up in layers.values() for node in _adapter_ending_in(up)}
+    inner = ancestors(layer.x for layer in layers.values())
 
     def reason(layer: Dense) -> str:
         if not skipped.isdisjoint(info(layer.node).modules):
             return "named by skip"
-        return "part of an adapter" if layer.node in adapters else _role(layer, layers, varying)
+        if layer.node in adapters:
+            return "part of an adapter"
+        if layer.node not in inner and _meets_only_targets(layer, varying, learned):
+            return "a head"
+        return _role(layer, layers, varying)
 
     return {layer: reason(layer) for layer in layers.values()}
 
@@ -90,6 +97,19 @@ def _adapter_ending_in(up: Dense) -> list[Node]:
         return []
     rank, *ends = (tensor_type(node).shape[-1] for node in (up.x, down.x, up.node))
     return [down.node, up.node] if all(rank < end for end in ends) else []  # type: ignore[operator]
+
+
+def _meets_only_targets(layer: Dense, varying: Collection[Node], learned: Collection[Node]) -> bool:
+    """Whether its result and fed data alone are reduced to a number, as in a loss written out."""
+
+    def has_elements(node: Node) -> bool:
+        return is_float(node) and bool(tensor_type(node).shape)
+
+    own = reachable([layer.node], lambda node: node.users if has_elements(node) else ())
+    inputs = {x for node in own - {layer.node} for x in node.all_input_nodes} - own
+    others = [x for x in inputs if x in varying and has_elements(x)]
+    is_reduced = any(is_float(node) and not has_elements(node) for node in own)
+    return is_reduced and bool(others) and not any(x in learned for x in others)
 
 
 def _role(layer: Dense, layers: Mapping[Node, Dense], varying: Collection[Node]) -> str:

@@ -29,7 +29,12 @@ def one_layer():
     torch.manual_seed(0)
     layer, feed = nn.Linear(128, 256), {"x": torch.randn(9, 128), "dy": torch.randn(9, 256)}
     layer.gain = nn.Parameter(torch.ones(9, 128))  # its gradient shows the input's
-    forward = sg.export(layer, feed, fn=lambda m, x, dy: (m(x * m.gain) * dy).sum(), check=False)
+    layer.one = nn.Parameter(torch.ones(256))  # without it, dy is the target of a head
+
+    def loss(m, x, dy):
+        return (m(x * m.gain) * (dy * m.one)).sum()
+
+    forward = sg.export(layer, feed, fn=loss, check=False)
     return layer, feed, forward.apply(P.Float8(), P.Backward())
 
 
@@ -104,11 +109,32 @@ def test_skip_and_narrow_layers(decoder):
     assert "7 left as narrower than 256" in note(narrow, "Float8")
 
 
-@pytest.mark.parametrize("loss", [F.mse_loss, F.binary_cross_entropy_with_logits, F.cross_entropy])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        F.mse_loss,
+        F.binary_cross_entropy_with_logits,
+        F.cross_entropy,
+        F.poisson_nll_loss,
+        lambda a, b: ((a - b) ** 2 * b).sum() / b.sum(),
+    ],
+)
 def test_a_head_that_is_held_to_float_targets_is_left(loss):
     model, feed = nn.Linear(128, 128), {"x": torch.randn(2, 128), "y": torch.rand(2, 128)}
     forward = sg.export(model, feed, fn=lambda m, x, y: loss(m(x), y), check=False)
     assert note(forward.apply(P.Float8()), "Float8").endswith("1 left as a head")
+
+
+def test_a_last_layer_that_joins_other_activations_is_no_head():
+    model = nn.ModuleList(nn.Linear(128, 128) for _ in range(2))
+    feed = {"x": torch.randn(2, 128), "y": torch.rand(2, 128)}
+
+    def loss(m, x, y):
+        hidden = x + m[0](x)
+        return (hidden + m[1](hidden.relu()) - y).square().mean()
+
+    forward = sg.export(model, feed, fn=loss, check=False)
+    assert note(forward.apply(P.Float8()), "Float8") == "2 layers take float8 operands"
 
 
 @pytest.mark.slow
