@@ -99,7 +99,7 @@ class Fakes:
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """What the op returns, with a Result for each tensor. Repeated layers cost a lookup."""
-        key = (op, _key((args, tuple(kwargs.items()))))
+        key = (op, _key((args, tuple(kwargs.items()))), torch.is_inference_mode_enabled())
         if key not in self._known:
             # Each argument gets memory of its own, so that a result shows whose it shares.
             args, kwargs = map_tensors(self.like, (args, kwargs))

@@ -70,8 +70,7 @@ def put(recorder: Recorder, x: Tensor, index: Any, new: Any) -> None:
 
 def _spread(rows: Selections, new: Tensor, dim: int, chosen: Tensor) -> Tensor:
     """With its rows at the chosen places."""
-    if type(count := new.shape[dim]) is int and count == 1:
-        return new
+    count = new.shape[dim]
     length = torch.scalar_tensor(count, dtype=torch.int64)
     fits = (chosen.sum() == length) | (length == 1)
     rows.require(fits, "the slice and its value differ in length")
