@@ -107,7 +107,8 @@ def test_shapes_that_never_recur_replay_graphs(fn, fetch, graphs, monkeypatch):
 @pytest.mark.slow
 def test_layers_that_depend_on_the_shape_are_captured_for_each(monkeypatch):
     model = Model()
-    model.layers.extend(Model().layers)  # torch's attention reads the rows in each layer
+    for _ in range(3):  # torch's attention reads the rows in each layer
+        model.layers.extend(Model().layers)
     program = skipping_for_any_shape(model, own_labels).apply(P.Sgd(0.1))
     with without_inductor():
         exe = with_imitated_graphs(program, monkeypatch)
