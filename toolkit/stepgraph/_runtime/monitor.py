@@ -82,5 +82,5 @@ class Monitor:
             cause, fix = f"{cause} The losses were finite.", in_backward
         else:
             fix = f"{in_forward}; or {in_backward}"
-        fix += ". exe.find_nonfinite(feed) names the op"
+        fix += ". exe.find_nonfinite(feed), or a TrainStep's step.find_nonfinite(), names the op"
         return StepgraphError(f"{cause} The weights are unharmed.", fix)

@@ -24,6 +24,7 @@ from stepgraph._runtime.devices import choose_device
 from stepgraph._runtime.distributed import groups
 from stepgraph._runtime.distributed.communicator import Communicator
 from stepgraph._runtime.executor import Executor
+from stepgraph._runtime.nonfinite import Nonfinite
 
 from .batches import Flat, SizeHistory
 from .memory import SharingExecutor
@@ -109,6 +110,7 @@ class TrainStep:
         self._dropped: list[Any] = []
         self._linked: Hashable = None  # what the first of those was last linked to
         self._latest: Followed
+        self._batch: Flat | None = None  # the latest call's
 
     @property
     def executor(self) -> Executor:
@@ -129,7 +131,7 @@ class TrainStep:
         The results are the loss and the other scalars that `fn` returns, or else what `fetch`
         lists, as in `Executor.run`.
         """
-        flat = Flat(batch)
+        flat = self._batch = Flat(batch)
         with torch.inference_mode(False), torch.no_grad():
             self._notice_moves()
             trace = self._trace_for(flat)
@@ -147,6 +149,16 @@ class TrainStep:
                 self._notice_moves()
                 built = self._prepare(self._latest)
                 self._run(built, built.executor.flush)
+
+    def find_nonfinite(self, batch: Any = None) -> Nonfinite | None:
+        """As `Executor.find_nonfinite`, for a batch as a call takes it: by default the latest."""
+        flat = self._batch if batch is None else Flat(batch)
+        if flat is None:
+            raise StepgraphError("A TrainStep has no batch before its first call.", "pass one")
+        with torch.inference_mode(False), torch.no_grad():
+            self._notice_moves()
+            trace = self._trace_for(flat)
+            return self._prepare(trace).executor.find_nonfinite(trace.feeds(flat))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
         fix = "copy the model and the optimizer, and make a TrainStep of those"
