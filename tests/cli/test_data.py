@@ -63,6 +63,21 @@ def test_bad_arrays(shell, arrays, words):
     shell.refuses("train train.sgp --data bad.npz --checkpoint run --device cpu", *words)
 
 
+@pytest.mark.parametrize(
+    ("factor", "batch_size", "words"),
+    [(-1, 26, ["every update was skipped", "sqrt (test_data"]), (0, 1, ["grad[sqrt] (test_data"])],
+    ids=["an epoch of NaN", "too many skips"],
+)
+def test_a_run_that_stops_for_nan_names_the_op(shell, factor, batch_size, words):
+    def loss(model, x):
+        return (model(x).square() * factor).sqrt().mean()
+
+    forward = sg.export(nn.Linear(4, 2), {"x": torch.tensor(X)}, fn=loss)
+    forward.apply(sg.passes.Backward(), sg.passes.Sgd(0.1)).save("nan.sgp")
+    line = f"train nan.sgp --data data.npz --batch-size {batch_size} --device cpu"
+    shell.refuses(line, "In the last batch, ", *words)
+
+
 def test_bad_files(shell):
     whole = (shell.folder / "data.npz").read_bytes()
     flipped = bytearray(whole)

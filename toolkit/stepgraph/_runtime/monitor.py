@@ -19,6 +19,10 @@ from .deferred_checks import DeferredChecks
 MOST_SKIPS, AMONG_UPDATES = 25, 250
 
 
+class TooManySkipsError(StepgraphError):
+    """Training keeps skipping its updates."""
+
+
 class Monitor:
     def __init__(self, body: Body, state: Mapping[str, Tensor], checks: DeferredChecks) -> None:
         self._body, self._checks = body, checks
@@ -83,4 +87,4 @@ class Monitor:
         else:
             fix = f"{in_forward}; or {in_backward}"
         fix += ". exe.find_nonfinite(feed), or a TrainStep's step.find_nonfinite(), names the op"
-        return StepgraphError(f"{cause} The weights are unharmed.", fix)
+        return TooManySkipsError(f"{cause} The weights are unharmed.", fix)

@@ -22,6 +22,7 @@ from stepgraph._ir.progress import progress
 from stepgraph._ir.state.variables import LEARNING_RATE, UPDATE_COUNT
 from stepgraph._rewrite.program import Program
 from stepgraph._runtime.executor import Executor
+from stepgraph._runtime.monitor import TooManySkipsError
 from stepgraph._runtime.randomness import derived_seed
 from stepgraph._serialization.files import check_writable
 
@@ -106,6 +107,7 @@ class _Run:
     ) -> None:
         self._exe, self._ranks, self._data, self._validation = exe, ranks, data, validation
         self._plan, self._folder = plan, folder
+        self._batch: dict[str, Tensor] = {}  # the latest
         self._loss, self._every = str(exe.program._body.loss), exe.program._body.every
         unused = data.rows - sum(self._shares(0)) * exe.data_size
         if unused == data.rows:
@@ -133,7 +135,12 @@ class _Run:
             where = f"on {self._exe.device}, saving to {folder}"
             say(f"training on {data.rows:,} rows in batches of {data.batch_size}, {where}")
         while self._epoch < plan.epochs:
-            self._run_epoch()
+            try:
+                self._run_epoch()
+            except TooManySkipsError as error:
+                if self._exe._world:  # the search is collective, and the others may be in a run
+                    raise
+                raise self._with_source(error) from None
         state, path = (
             self._exe.state_dict(frozen=plan.frozen),
             plan.weights or folder / folders.WEIGHTS,
@@ -193,7 +200,8 @@ class _Run:
                     exe.scope[LEARNING_RATE] = self._schedule.rate(self._updates, self._total)
                 for share in shares[(done - 1) * self._every : done * self._every]:
                     own = order[self._row + exe.data_rank * share :][:share]
-                    total += exe.run(self._data.batch(own))[self._loss].sum() * share
+                    self._batch = self._data.batch(own)
+                    total += exe.run(self._batch)[self._loss].sum() * share
                     self._row += share * exe.data_size
                 self._updates += 1
                 show(completed=done)
@@ -209,13 +217,32 @@ class _Run:
         skipped = updates - (int(exe.scope[UPDATE_COUNT]) - applied)
         if skipped == updates > 0 and not math.isfinite(loss):
             cause = f"In epoch {self._epoch + 1} the loss is {loss}, and every update was skipped."
-            raise StepgraphError(cause, "check the data for NaN and huge values, or lower --lr")
+            fix = "check the data for NaN and huge values, or lower --lr"
+            raise self._with_source(StepgraphError(cause, fix))
         self._epoch, self._row = self._epoch + 1, 0
         self._save()
         held_out = f", validation {self._validation.loss():.6g}" if self._validation else ""
         lost = f", {skipped} skipped for non-finite gradients" if skipped > 0 else ""
         say(f"{title}: loss {loss:.6g}{held_out}, {updates} updates{lost}, {speed:,.0f} rows/s")
         self._stop_for(self._ranks.stop_signal())
+
+    def _with_source(self, error: StepgraphError) -> StepgraphError:
+        """The error, with where the latest batch's inf or NaN begins. Collective."""
+        try:
+            found = self._exe.find_nonfinite(self._batch)
+        except (StepgraphError, torch.OutOfMemoryError):  # op by op, a run needs more memory
+            found = None
+        if found is None:
+            return error
+        fix = {
+            "feed": "mend the data",
+            "state": "start from weights and buffers that are finite",
+        }.get(
+            found.op,
+            "keep that op's argument in range, as by adding a small number under a root; "
+            "if it is huge, check the data, or lower --lr",
+        )
+        return StepgraphError(f"{error.cause} In the last batch, {found}.", fix)
 
     def _stop_for(self, number: int) -> None:
         if number:
