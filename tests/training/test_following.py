@@ -30,6 +30,16 @@ def test_new_sizes_become_dynamic(caplog):
     ]
 
 
+def test_the_log_says_what_about_a_value_has_changed(caplog):
+    pair = Pair(fn=lambda model, x, y, weight: model(x, y) * weight)
+    pair.train(batch() | {"weight": 1.5}, batch() | {"weight": 1})
+    for run in pair:
+        run.model.first.bias.requires_grad_(False)
+    pair.train(batch() | {"weight": 1})
+    assert "a change of the type of weight, which" in caplog.messages[0]
+    assert "a change of model.first.bias.requires_grad." in caplog.messages[1]
+
+
 def test_a_size_that_the_model_fixes_gets_a_program_each():
     pair = Pair(fn=lambda model, x, y: model(sum(x.unbind(1)), y))
     for length in (2, 3, 2, 3):

@@ -88,7 +88,9 @@ class Symbols:
         """Why the trace does not serve these values, if it does not."""
         for formula, (value, line) in self._pinned.items():
             if not numpy.array_equal(evaluate(formula, values), value):
-                return f"{', '.join(sorted(_sources(formula)))}, which {line or 'the model'} reads"
+                names = ", ".join(sorted(_sources(formula)))
+                what = f"the type of {names}" if formula[0] is type else names
+                return f"{what}, which {line or 'the model'} reads"
         return ""
 
     def pin(self, formula: Formula) -> Any:

@@ -239,7 +239,9 @@ class Followed:
         elif changes := [c for c in self._guards.changes() if not self._absorbs(c)]:
             for change in changes:
                 self._moving.note(change)
-            self.reason = changes[0].name
+            first = changes[0]
+            is_same_tensor = first.subject is Subject.STATE and id(first.new) == first.old
+            self.reason = f"{first.name}.requires_grad" if is_same_tensor else first.name
         elif self._has_new_gradient_hooks():
             self.reason = "a hook on a gradient"
         else:
