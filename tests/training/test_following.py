@@ -344,3 +344,9 @@ def test_hooks_and_a_change_of_dtype():
     pair.ours.model.last.bias.register_hook(torch.neg)
     with pytest.raises(sg.StepgraphError, match="hook on its gradient"):
         pair.train(batch() | {"x": torch.randn(6, 4).double()})
+
+
+def test_a_draw_that_python_reads_is_to_be_made_before_the_step():
+    pair = Pair(fn=lambda model, x, y: model(x * float(torch.rand(())), y))
+    with pytest.raises(sg.StepgraphError, match="draw it before the step"):
+        pair.train()

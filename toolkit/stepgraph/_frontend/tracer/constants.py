@@ -30,6 +30,7 @@ _NUMBERS_FIX = (
     "compute with the tensor or its item(), by operators and torch's ops but not math's; "
     "in place of a size or an op's option, use arithmetic, an index, a slice or a mask"
 )
+_DRAWS_FIX = f"draw it before the step, and pass it or its result in the batch; or {_NUMBERS_FIX}"
 _SIZES_FIX = "give the op its size (num_classes=, minlength=, output_size=), or use a mask"
 
 
@@ -92,7 +93,7 @@ def contents(recorder: Recorder, tensor: Tensor) -> Tensor:
             raise refusal(
                 f"reads a value into Python: it comes from {source}, and a static program would "
                 "keep what it was during export",
-                _NUMBERS_FIX,
+                _NUMBERS_FIX if node.op == "placeholder" else _DRAWS_FIX,
             )
     values: dict[Node, Any] = {}
     with recorder.fakes.for_real():
