@@ -74,6 +74,7 @@ def test_values():
         ("Backward()\nLamb(1e-3\nFuseOptimizer()", r"line 2: '\(' is never closed"),
         ("Backward())", "closes nothing"),
         ("Amp('fp16)", "cannot be parsed|never closed"),
+        ("Guard()", r"no pass 'Guard'(?s:.*)your own in Python"),
         ("# nothing", "names no pass"),
         ("'Backward()'", "not a pass"),
         ("Lamb(9**9**9**9)", "not a value"),

@@ -16,7 +16,8 @@ from stepgraph.passes._calls import call_form
 def find(name: str) -> Any:
     """A pass's class, or the function `training`."""
     if name not in passes.__all__:
-        fix = suggest(name, passes.__all__, "`stepgraph passes` lists them")
+        own = "apply your own in Python: sg.load(path).apply(YourPass()).save(path)"
+        fix = suggest(name, passes.__all__, f"`stepgraph passes` lists them; {own}")
         raise StepgraphError(f"There is no pass {name!r}.", fix)
     return getattr(passes, name)
 
