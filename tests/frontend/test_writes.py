@@ -205,6 +205,15 @@ def complex_numbers(m, x):
 
 
 @kept
+def writes_into_a_spectrum(m, x):
+    spectrum = torch.fft.fft(m.a(x))
+    kept = torch.zeros_like(spectrum)
+    kept[:, :2] = spectrum[:, :2] * torch.complex(m.b.bias[:2], m.b.bias[2:])
+    kept[:, -1] += spectrum[:, 2].conj()
+    return torch.fft.ifft(kept).real
+
+
+@kept
 def constants_read_into_python(m, x):
     h = m.a(x)
     for rate in torch.linspace(1, 2, 3).tolist():

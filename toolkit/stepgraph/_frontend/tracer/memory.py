@@ -138,7 +138,7 @@ class Memory:
         emit, op, shape = self._recording.emit, view.op, list(result_of(parent).shape)
         if op in (cast, aten.alias.default):
             return new
-        if op in _SCATTERS:
+        if op in _SCATTERS and not result_of(new).dtype.is_complex:  # or it has no derivative
             return emit(_SCATTERS[op], parent, new, *view.args)
         if op in _RESHAPES:
             return emit(aten.reshape.default, new, shape)
