@@ -139,6 +139,27 @@ def by_class(m, x):
     return (m.a(x)[chosen(x)] / counts[places, None]).sum(0) * values.sum() / len(values)
 
 
+def messages(m, x):
+    h, to = m.a(x)[chosen(x)], x.argmin(1)[chosen(x)]
+    wide, table = to[:, None].expand(-1, 4), h.new_ones(4, 4)
+    pooled = [table.scatter_reduce(0, wide, h, how, include_self=False) for how in ("mean", "amax")]
+    return sum(pooled) * table[0].scatter_add(0, to, h[:, 0])
+
+
+def similarities(m, x):
+    h = m.a(x)[chosen(x)]
+    pairs = h @ h.T + torch.outer(h[:, 0], h[:, 1])
+    others = pairs * (1 - torch.eye(len(h), device=x.device))
+    return pairs.triu(1).sum() + 2 * pairs.diagonal().mean() + others.tril().sum()
+
+
+def within_rows(m, x):
+    h = m.a(x)[chosen(x)]
+    h = h.flip(1).roll(1, 1).cummax(1).values.scatter(1, h.argmax(1, keepdim=True), 0.5)
+    h = h * torch.linalg.norm(torch.cross(h[:, :3], h[:, 1:] + 1, dim=1), dim=1, keepdim=True)
+    return torch.hstack([F.hardswish(h).tile(1, 2), torch.fft.rfft(h).real]).nanmean(0)
+
+
 SELECTIONS = {
     "loss": lambda m, x: F.cross_entropy(m.a(x[mask := chosen(x)]), x.argmax(1)[mask]),
     "two-masks": lambda m, x: F.mse_loss(m.a(x)[chosen(x)], x[chosen(x)]),
@@ -173,6 +194,11 @@ SELECTIONS = {
     "bincount": lambda m, x: m.a(x) * torch.bincount(x.argmax(1)[chosen(x)], minlength=4),
     "put-back": put_back,
     "experts": experts,
+    "messages": messages,
+    "similarities": similarities,
+    "within-rows": within_rows,
+    "vectors": lambda m, x: (h := m.a(x)[chosen(x)]).T.mv(h[:, 0]) * h[:, 1].dot(h[:, 2]),
+    "reversed": lambda m, x: torch.vstack([m.a(x)[chosen(x)].flip(0, 1), x]).cumsum(0).mean(0),
 }
 
 
@@ -227,7 +253,13 @@ def test_the_layers_of_a_selection_read_their_weights_directly():
     ("fn", "message"),
     [
         (lambda m, x: m.a(x)[x > 0], "returns 'output', whose size depends on data"),
-        (lambda m, x: m.a(x)[x > 0].roll(1).sum(), "calls roll across rows"),
+        (lambda m, x: m.a(x)[x > 0].roll(1).sum(), "calls roll on rows"),
+        (lambda m, x: m.a(x)[x > 0].repeat(2).cumsum(0).sum(), "calls repeat on rows"),
+        (lambda m, x: (h := m.a(x)[chosen(x)]).roll(len(h), 1).sum(0), "calls roll on rows"),
+        (
+            lambda m, x: (h := x[x.abs() > 0]).dot(torch.cat([h[:1], h[1:]])),
+            "two sizes to be equal",
+        ),
         (lambda m, x: m(x) * int(len(x[x > 0])), "needs as a Python number"),  # noqa: RUF046
     ],
 )

@@ -139,6 +139,9 @@ class Tracer:
             if isinstance(error, TypeError):
                 self._check_feed_names(inputs)
             reason = (str(error).strip().splitlines() or [""])[0]
+            if recorder.selections.is_named_in(reason):
+                what = "needs two sizes to be equal, and export cannot tell if they are: one"
+                raise recorder.selections.refusal(what, line_of(error)) from error
             failure = refusal(
                 f"fails while it is traced, with {type(error).__name__}: {reason.rstrip('.')}",
                 "check that it runs on the example, and computes with torch's ops alone",

@@ -31,7 +31,7 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
 
 def dims_of(x: Tensor, given: Given) -> set[int]:
     """Those that the op works along."""
-    dims = given.get("dim")
+    dims = given.get("dim", given.get("dims"))
     dims = [dims] if isinstance(dims, int) else dims or range(x.dim())
     return {dim % x.dim() for dim in dims}
 
@@ -159,6 +159,15 @@ def _padded(rows: Selections, op: Any, given: Given) -> Any:
             raise rows.refusal("pads on the left, or by a mode, rows whose number")
         x = filled(rows, x, given["value"] or 0, dims)
     return refilled(rows, op(**{**given, "self": x}))
+
+
+@_rule("flip")
+def _flipped(rows: Selections, op: Any, given: Given) -> Tensor:
+    x = given["self"]
+    for dim in sorted(dims_of(x, given)) if given["dims"] else ():
+        last = rows.real(x.shape[dim]) - 1
+        x = x.index_select(dim, (last - torch.arange(x.shape[dim])).clamp(min=0))
+    return refilled(rows, x)
 
 
 @_rule("cat")

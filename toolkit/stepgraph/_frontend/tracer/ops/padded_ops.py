@@ -38,6 +38,8 @@ _ROW_WISE = frozenset(
      "gelu", "silu", "leaky_relu", "softplus", "log_sigmoid", "arange", "zeros", "ones", "full",
      "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "rand", "randn",
      "rand_like", "randn_like", "floor_divide", "rsub", "__and__", "__or__", "isclose",
+     "hardswish", "roll", "cummax", "cummin", "kthvalue", "linalg_cross", "fft_fft", "fft_ifft",
+     "fft_rfft", "fft_irfft", "view_as_real", "view_as_complex",
      *_NEUTRAL, *_EXTREMES, *_LOSSES, *RULES]
 )  # fmt: skip
 # These treat the samples of a batch alike.
@@ -45,6 +47,10 @@ _BATCHED = re.compile(
     r"conv(_transpose)?\dd|(adaptive_)?(avg|max)_pool\dd|upsample_\w+|group_norm|instance_norm|"
     r"batch_norm|pixel_(un)?shuffle"
 )
+# torch says these in other ops, with no question about the number of rows.
+_COMPOSITES = ("hstack", "vstack", "concat", "concatenate", "outer", "cross", "linalg_norm",
+               "nanmean", "tile", "atleast_1d", "atleast_2d")  # fmt: skip
+_SCATTERS = ("scatter", "scatter_add", "scatter_reduce", "index_copy", "index_reduce")
 _INSERTS_DIM = ("unsqueeze", "stack", "squeeze", "index_select", "gather")
 
 
@@ -67,8 +73,13 @@ def rewrite(rows: Selections, op: Any, args: Any, kwargs: dict[str, Any], given:
         )
     if name in ("index_put", "index_add"):
         return put_back(rows, given)
-    if name in ("gather", "scatter", "scatter_add", "index_copy") and given["dim"] == 0:
-        return _by_whole_rows(rows, name, given)
+    if name == "gather" or name in _SCATTERS:
+        found = _by_whole_rows(rows, name, given)
+        return (
+            _scattered(rows, op, given) if found is NotImplemented and name != "gather" else found
+        )
+    if name in ("triu", "tril", "eye") and not rows.involves(given.get("diagonal")):
+        return refilled(rows, op(*args, **kwargs))  # the chosen rows are in their places
     if name in RULES and _is_across(rows, given):
         return RULES[name](rows, op, given)
     is_reduction = name in (_NEUTRAL | _EXTREMES) and "other" not in given
@@ -86,12 +97,16 @@ def rewrite(rows: Selections, op: Any, args: Any, kwargs: dict[str, Any], given:
         return total / rows.real(math.prod(x.shape[dim] for dim in dims))
     if name == "addmm" and not rows.involves((x, args[1].shape[-1], args[2])):
         return op(*args, **kwargs)
-    if name in ("matmul", "mm", "bmm"):
+    if name in ("matmul", "mm", "bmm", "mv", "dot"):
         y = args[1]
         if rows.involves(x.shape[-1]):
             x, y = filled(rows, x, 0, [x.dim() - 1]), filled(rows, y, 0, [max(y.dim() - 2, 0)])
         return op(x, y)
     return NotImplemented
+
+
+def is_composite(op: Any) -> bool:
+    return op_name(op) in _COMPOSITES
 
 
 def _is_across(rows: Selections, given: Given) -> bool:
@@ -109,6 +124,14 @@ def is_row_wise(rows: Selections, op: Any, given: Given, results: Any) -> bool:
         return True
     x = x[0] if isinstance(x, list | tuple) and name in ("cat", "stack") else x
     before, after = rows.dims(getattr(x, "shape", ())), rows.dims(first.shape)
+    if name in ("new_zeros", "new_ones", "new_full"):
+        return not rows.involves(given.get("fill_value"))
+    if name == "repeat":
+        counts = given["repeats"]
+        return not rows.involves(counts) and all(spelling(counts[dim]) == 1 for dim in after)
+    if name == "diagonal":
+        sizes = {spelling(x.shape[given[dim]]) for dim in ("dim1", "dim2")}
+        return len(sizes) == 1 and spelling(given["offset"]) == 0
     if name == "reshape":  # the chosen elements must stay in front
         leading = [math.prod(y.shape[: d[0]]) for y, d in ((x, before), (first, after)) if d]
         return len(before) == len(after) == 1 and spelling(leading[0]) == spelling(leading[1])
@@ -120,9 +143,10 @@ def is_row_wise(rows: Selections, op: Any, given: Given, results: Any) -> bool:
     if name in ("linear", "layer_norm", "rms_norm", "pairwise_distance", "cdist"):
         return not rows.involves(x.shape[-1:])
     numbers = [a for a in given.values() if not isinstance(a, Tensor | list | tuple)]
-    if name != "arange" and rows.involves(numbers):
+    if name != "arange" and rows.involves((numbers, given.get("shifts"))):
         return False
-    if name in _INSERTS_DIM or "dim" not in given or not before:
+    has_dims = "dim" in given or name in ("flip", "roll")
+    if name in _INSERTS_DIM or not has_dims or not before:
         return bool(after) or name == "index"
     return dims_of(x, given).isdisjoint(before)
 
@@ -140,7 +164,7 @@ def _loss(rows: Selections, op: Any, given: Given) -> Any:
         given = {**given, "self": filled(rows, x, -math.inf, [1])}
         given["target"] = target = refilled(rows, target)
     elif op_name(op).startswith(("cosine", "triplet", "multi")) and rows.dims(x.shape) != [0]:
-        raise rows.refusal(f"calls {op_name(op)} across rows whose number")
+        raise rows.refusal(f"calls {op_name(op)} on rows whose number")
     if given["reduction"] == _NONE:
         return _call(op, given)
     if "ignore_index" in given and not target.is_floating_point():
@@ -154,16 +178,36 @@ def _loss(rows: Selections, op: Any, given: Given) -> Any:
 def _by_whole_rows(rows: Selections, name: str, given: Given) -> Any:
     """As indexing, if one index serves all columns of a row."""
     x, index, values = given["self"], given["index"], given.get("src", given.get("source"))
+    if given["dim"] != 0 or "reduce" in given:
+        return NotImplemented
     if name != "index_copy":
         is_whole = index.shape[1:] == x.shape[1:] and not rows.involves(x.shape)
         fits = values is None or spelling(values.shape[0]) == spelling(index.shape[0])
         index = rows.repeated(index) if is_whole and fits else None
     if index is not None and name == "gather":
         return x[index]
-    if index is None or values is None or "reduce" in given or values.shape[1:] != x.shape[1:]:
+    if index is None or values is None or values.shape[1:] != x.shape[1:]:
         return NotImplemented
     adds = name == "scatter_add"
     return put_rows(rows, x, [index], values, adds)
+
+
+def _scattered(rows: Selections, op: Any, given: Given) -> Any:
+    """Within each chosen row, or of the chosen rows, whose copies go to a spare row."""
+    x, index = given["self"], given["index"]
+    dim = given["dim"] % x.dim()
+    is_by_rows = op_name(op).startswith("index")
+    across = [dim] if is_by_rows and rows.involves(index) else rows.dims(index.shape)
+    if not across or rows.involves(given.get("value")):
+        return NotImplemented
+    if across == [dim] and not rows.involves(x):
+        size = x.shape[dim]
+        moved = torch.where(rows.chosen(index), index + (index >= size), size)  # still an error
+        spare = torch.cat([x, x.narrow(dim, 0, 1)], dim)
+        return _call(op, given, self=spare, index=moved).narrow(dim, 0, size)
+    is_aligned = all(spelling(index.shape[each]) == spelling(x.shape[each]) for each in across)
+    is_within = across == rows.dims(x.shape) and dim not in across and is_aligned
+    return _call(op, given) if is_within else NotImplemented
 
 
 def put_rows(rows: Selections, x: Tensor, indices: Any, values: Tensor, adds: bool) -> Any:

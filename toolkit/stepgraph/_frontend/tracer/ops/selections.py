@@ -105,6 +105,9 @@ class Selections:
         if not self.involves((args, tuple(kwargs.values()))):
             return NotImplemented
         self._check_turn(*args, *kwargs.values())
+        if padded_ops.is_composite(op):
+            with self._recorder:
+                return op.decompose(*args, **kwargs)
         with self.rewriting():
             if (found := self._in_a_loop(op, args, kwargs)) is not None:
                 return found
@@ -118,7 +121,7 @@ class Selections:
         if result is NotImplemented and not padded_ops.is_row_wise(
             self, op, given, self._recorder.fakes.run(op, args, kwargs)
         ):
-            raise self.refusal(f"calls {op_name(op)} across rows whose number")
+            raise self.refusal(f"calls {op_name(op)} on rows whose number")
         return result
 
     def involves(self, value: Any) -> bool:
@@ -126,6 +129,9 @@ class Selections:
             return not expression_of(value).free_symbols.isdisjoint(self._made)
         parts = value.shape if isinstance(value, Tensor) else value
         return isinstance(parts, list | tuple) and any(map(self.involves, parts))
+
+    def is_named_in(self, message: str) -> bool:
+        return any(str(symbol) in message for symbol in self._made)
 
     def dims(self, shape: Any) -> list[int]:
         return [dim for dim, size in enumerate(shape) if self.involves(size)]
