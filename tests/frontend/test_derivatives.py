@@ -11,8 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import stepgraph as sg
 from stepgraph import passes as P
-from tests.frontend.toys import check
-from tests.support.eager import eager_step
+from tests.frontend.toys import Toy, check, scored
+from tests.support.eager import assert_runs_like_eager, eager_step
 
 
 def slope(y, x, **options):
@@ -112,6 +112,34 @@ CASES += [
 @pytest.mark.parametrize("fn", CASES)
 def test_derivatives_in_the_loss(fn):
     check(fn, sizes=(3,) if fn is all_rows_at_once else (3, 5))
+
+
+def forces(m, x):
+    """An energy of the chosen rows, which is NaN on the others."""
+    rows = x.requires_grad_().log()[x.amin(1) > 0]
+    return slope(m.b(m.a(rows).tanh()).exp(), x).nan_to_num()
+
+
+def by_chosen_rows(m, x):
+    rows = x[x.amin(1) > 0].requires_grad_()
+    return slope(m.a(rows).sin(), rows).square().sum(1).sqrt().sum()
+
+
+def by_weights_of_chosen_rows(m, x):
+    hidden = Scaled.apply(m.a(x[x.amin(1) > 0])) + m.b.bias
+    joined = torch.cat([hidden, m.a(x)]).cumsum(0).sin()
+    return slope(joined, m.a.weight) + torch.autograd.grad(hidden, m.b.bias, hidden, None, True)[0]
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("fn", [forces, by_chosen_rows, by_weights_of_chosen_rows])
+def test_derivatives_through_a_selection(fn):
+    def batch(*signs):
+        return {"x": (torch.rand(len(signs), 4) + 0.1) * torch.tensor(signs)[:, None]}
+
+    model, fn = Toy(), scored(fn)
+    batches = [batch(-1, 1, -1), batch(1, 1), batch(-1, -1), batch(1, -1, -1, 1, 1, -1)]
+    assert_runs_like_eager(sg.export(model, batch(-1, 1, 1, -1), fn=fn), model, batches, fn)
 
 
 class Critic(nn.Module):

@@ -6,8 +6,8 @@ They are part of the forward, so the program's one backward gives the second der
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stepgraph._compat.dispatch import TorchDispatchMode
 from stepgraph._compat.recording import outside_transforms
-from stepgraph._frontend.tracer.fakes import CPU, map_tensors, tensors_in
+from stepgraph._frontend.tracer.fakes import CPU, map_tensors, spelling, tensors_in
 from stepgraph._frontend.tracer.python.questions import Question
 from stepgraph._frontend.tracer.python.source import refusal
 from stepgraph._frontend.tracer.recording import facts, gradient_targets, result_of
@@ -29,8 +29,12 @@ from stepgraph._ir.op import is_random, op_name
 from stepgraph._ir.ordering import reachable
 from stepgraph._ops.custom_gradient import custom_gradient
 
+from .across_rows import filled, refilled
+
 if TYPE_CHECKING:
     from stepgraph._frontend.tracer.recorder import Recorder
+
+    from .selections import Selections
 
 aten = torch.ops.aten
 Cotangents = dict[int, Tensor]  # by the position of the result
@@ -61,6 +65,13 @@ def grad(
     path = reachable(ends, _differentiated_inputs) & reachable(starts, lambda node: node.users)
     cotangents: dict[Node, Cotangents] = {node: {} for node in path}
 
+    rows = recorder.selections
+
+    def outside_copies(cotangent: Tensor) -> Tensor:
+        """The model's own code treats the copies in a selection as rows, but they do not count."""
+        with rows.rewriting():
+            return filled(rows, cotangent, 0)
+
     def add(node: Node, position: int, cotangent: Tensor) -> None:
         earlier = cotangents[node].get(position)
         cotangents[node][position] = cotangent if earlier is None else earlier + cotangent
@@ -68,17 +79,22 @@ def grad(
     with torch.set_grad_enabled(create_graph):
         for node, y, seed in zip(ends, outputs, given or [None] * len(ends), strict=True):
             if node in path:
-                add(node, 0, torch.ones_like(y) if seed is None else seed)
+                add(node, 0, outside_copies(torch.ones_like(y) if seed is None else seed))
         for node in sorted(path, key=lambda node: -facts(node).position):
             wrt = [n for n in _differentiated_inputs(node) if n in path]
             if wrt and cotangents[node] and is_item(node):
                 add(operand(node), item_index(node), cotangents[node][0])
             elif wrt and cotangents[node]:
-                pull = facts(node).backward or functools.partial(_pulled_back, recorder, node, wrt)
-                for source, found in pull(cotangents[node]):
+                if custom := facts(node).backward:
+                    pulled = [(n, outside_copies(x)) for n, x in custom(cotangents[node])]
+                else:
+                    pulled = _pulled_back(recorder, node, wrt, cotangents[node])
+                for source, found in pulled:
                     if source in path:
                         add(source, 0, found)
         gradients = [cotangents.get(node, {}).get(0) for node in starts]
+        with rows.rewriting():
+            gradients = [None if g is None else refilled(rows, g) for g in gradients]
         if not (allow_unused or materialize_grads) and any(g is None for g in gradients):
             raise RuntimeError("the outputs do not depend on one of the differentiated tensors")
         return tuple(
@@ -189,9 +205,22 @@ def _pulled_back(
         # With a graph, autograd picks the formulas that can be differentiated again.
         options: dict[str, Any] = {"create_graph": True, "allow_unused": True}
         found = torch.autograd.grad(ys, leaves, [seed for _, seed in seeded], **options)
-    for op, args, kwargs, results in log.calls:
-        args, kwargs = map_tensors(lambda x: known[id(x)], (args, kwargs))
-        # Autograd detaches the results that it saves, and joins them to its graph again.
-        made = args[0] if op is aten.detach.default else op(*args, **kwargs)
-        known.update(zip(map(id, tensors_in(results)), tensors_in(made), strict=True))
-    return [(n, known[id(x)]) for n, x in zip(wrt, found, strict=True) if x is not None]
+    # The node already leaves a selection's copies out, and so does its backward.
+    rows = recorder.selections
+    with rows.rewriting() if rows.involves([*known.values()]) else nullcontext():
+        for op, args, kwargs, results in log.calls:
+            args, kwargs = map_tensors(lambda x: known[id(x)], (args, kwargs))
+            # Autograd detaches the results that it saves, and joins them to its graph again.
+            made = args[0] if op is aten.detach.default else op(*args, **kwargs)
+            known.update(zip(map(id, tensors_in(results)), tensors_in(made), strict=True))
+        pairs = [(n, known[id(x)]) for n, x in zip(wrt, found, strict=True) if x is not None]
+        return [(n, _zero_if_empty(rows, x, next(iter(cotangents.values())))) for n, x in pairs]
+
+
+def _zero_if_empty(rows: Selections, gradient: Tensor, cotangent: Tensor) -> Tensor:
+    """The ops of an empty selection run on stand-ins, whose gradient must not leave it."""
+    kept = {spelling(size) for size in gradient.shape}
+    for dim in rows.dims(cotangent.shape):
+        if spelling(size := cotangent.shape[dim]) not in kept:
+            gradient = torch.where(rows.real(size) > 0, gradient, 0)
+    return gradient
