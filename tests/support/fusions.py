@@ -25,13 +25,15 @@ class Net(nn.Module):
         return {"loss": (y * weights).sum(), "y": y}
 
 
-def assert_equals_eager(model, feed, *passes, device="cpu", dynamic=None, other_feeds=()):
+def assert_equals_eager(
+    model, feed, *passes, device="cpu", dynamic=None, other_feeds=(), backend="reference"
+):
     """Outputs, gradients and buffers after `passes`; returns the forward program that they give."""
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * 0.1)
     forward = sg.export(model, feed, dynamic=dynamic).apply(*passes)
-    exe = sg.Executor(forward.apply(P.Backward()), device=device, backend="reference")
+    exe = sg.Executor(forward.apply(P.Backward()), device=device, backend=backend)
     eager = copy.deepcopy(model)
     for batch in (feed, *other_feeds):
         eager.zero_grad()

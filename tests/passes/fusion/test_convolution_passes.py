@@ -135,12 +135,12 @@ def test_one_batch_norm_on_two_branches_that_are_added(device):
 @pytest.mark.parametrize(
     "norm",
     [
+        lambda: nn.InstanceNorm2d(8, affine=True),
         lambda: nn.BatchNorm2d(8),
         lambda: nn.BatchNorm2d(8).eval(),
-        lambda: nn.InstanceNorm2d(8, affine=True),
         lambda: nn.GroupNorm(2, 8),
     ],
-    ids=["batch", "frozen batch", "instance", "group"],
+    ids=["instance", "batch", "frozen batch", "group"],
 )
 @pytest.mark.parametrize("shape", [(1, 5, 9, 9), (1, 5, 3, 9), (2, 5, 9, 3)], ids=str)
 @pytest.mark.parametrize("fusion", [[], [P.FuseBatchNorm()]], ids=["unfused", "fused"])
@@ -149,4 +149,6 @@ def test_norms_have_the_right_gradient_where_a_size_of_1_leaves_the_layout_open(
 ):
     layers = {"first": nn.Conv2d(5, 8, 3), "norm": norm(), "second": nn.Conv2d(8, 4, 1)}
     model = Net(lambda m, x: m.second(m.norm(m.first(x))), **layers)
-    assert_equals_eager(model, {"x": torch.randn(shape)}, *fusion, P.ChannelsLast(), device=device)
+    feed, passes = {"x": torch.randn(shape)}, (*fusion, P.ChannelsLast())
+    for backend in ("reference", "lowered"):
+        assert_equals_eager(model, feed, *passes, device=device, backend=backend)

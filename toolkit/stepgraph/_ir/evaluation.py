@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from stepgraph._compat.batch_norm import layout_matters, normalize_in_standard_layout
 from stepgraph._compat.dispatch import takes
 from stepgraph._compat.pooling import AVERAGE_POOLS, pool_padded_apart
 
@@ -45,8 +46,8 @@ def call_op(target: Any, args: Any, kwargs: Any, context: Context) -> Any:
     if target is _LSTM:  # on fakes, torch 2.11 gives the last states a dimension too many
         states, *last = target(*args, **kwargs)
         return states, *(new.reshape(old.shape) for new, old in zip(last, args[1], strict=True))
-    if _is_batch_norm(target) and _misleads_batch_norm(args[0]):
-        return _in_standard_layout(target, args, kwargs)
+    if _is_batch_norm(target) and layout_matters(args[0]):
+        return normalize_in_standard_layout(target, *args, **kwargs)
     if context.device.type == "cuda" and target in AVERAGE_POOLS:
         return pool_padded_apart(target, *args, **kwargs)
     if takes(target, "device"):
@@ -66,22 +67,6 @@ def _keep_cotangent_contiguous(result: Any) -> None:
 @functools.cache
 def _is_batch_norm(target: Any) -> bool:
     return op_name(target) in ("batch_norm", "instance_norm")
-
-
-def _misleads_batch_norm(x: Tensor) -> bool:
-    """A size of 1 can hide a channels-last layout from torch's backward on the CPU, which then
-    reads the input or the cotangent in the wrong order."""
-    return type(x) is Tensor and x.is_cpu and x.dim() > 3 and 1 in x.shape
-
-
-def _in_standard_layout(target: Any, args: Any, kwargs: Any) -> Any:
-    def laid_out(x: Tensor) -> Tensor:  # the backward does the same to the cotangent
-        return x.reshape(-1).view(x.shape)
-
-    results = target(laid_out(args[0]), *args[1:], **kwargs)
-    if isinstance(results, Tensor):
-        return laid_out(results)
-    return laid_out(results[0]), *results[1:]
 
 
 @contextmanager

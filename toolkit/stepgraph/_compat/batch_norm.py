@@ -1,0 +1,29 @@
+"""On a CPU, the gradient of torch's batch norm depends on how its tensors lie in memory.
+
+A size of 1 can hide a channels-last layout from it, so that it reads the input or the cotangent in
+the wrong order. And where their layouts are not its usual ones, it computes in the input's dtype,
+which in half precision biases each channel. Passes choose layouts, so neither may reach it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+
+def layout_matters(x: Tensor) -> bool:
+    has_one = any(type(size) is int and size == 1 for size in x.shape)  # no guard on a symbol
+    return x.is_cpu and (x.element_size() == 2 or (x.dim() > 3 and has_one))
+
+
+def normalize_in_standard_layout(norm: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    results = norm(_laid_out(x), *args, **kwargs)
+    if isinstance(results, Tensor):
+        return _laid_out(results)
+    return _laid_out(results[0]), *results[1:]
+
+
+def _laid_out(x: Tensor) -> Tensor:
+    """Its backward does the same to the cotangent."""
+    return x.reshape(-1).view(x.shape)
