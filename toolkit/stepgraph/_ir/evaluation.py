@@ -17,6 +17,7 @@ from stepgraph._compat.dispatch import takes
 from stepgraph._compat.pooling import AVERAGE_POOLS, pool_padded_apart
 
 from .context import Context
+from .dispatch import STAND_IN_FOR
 from .op import Op, is_foreign, op_name
 from .sizes import Size
 
@@ -46,7 +47,7 @@ def call_op(target: Any, args: Any, kwargs: Any, context: Context) -> Any:
     if target is _LSTM:  # on fakes, torch 2.11 gives the last states a dimension too many
         states, *last = target(*args, **kwargs)
         return states, *(new.reshape(old.shape) for new, old in zip(last, args[1], strict=True))
-    if _is_batch_norm(target) and layout_matters(args[0]):
+    if _is_batch_norm(target) and layout_matters(args[0]) and not STAND_IN_FOR.get():
         return normalize_in_standard_layout(target, *args, **kwargs)
     if context.device.type == "cuda" and target in AVERAGE_POOLS:
         return pool_padded_apart(target, *args, **kwargs)
