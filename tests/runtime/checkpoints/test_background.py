@@ -3,6 +3,7 @@
 import errno
 import gc
 import threading
+import time
 from concurrent import futures
 from unittest import mock
 
@@ -87,3 +88,19 @@ def test_a_failure_that_no_call_raises_is_a_warning_and_nan_is_refused_at_once(t
     with pytest.warns(RuntimeWarning, match="failed in the background"):
         del exe
         gc.collect()
+
+
+def slow_disk():
+    write = folders._write
+    return mock.patch.object(folders, "_write", lambda *args: time.sleep(0.1) or write(*args))
+
+
+def test_another_executor_waits_for_the_save_to_its_folder(tmp_path):
+    exe, other = (sg.Executor(program(), device="cpu") for _ in range(2))
+    exe.save(tmp_path, "old")
+    with slow_disk():
+        exe.save(tmp_path, "new", background=True)
+        assert other.load(tmp_path / ".." / tmp_path.name) == "new"
+        exe.save(tmp_path, "newer", background=True)
+        other.save(tmp_path, "newest")
+        assert exe.load(tmp_path) == "newest"

@@ -24,6 +24,7 @@ from . import contents
 from .digests import digests
 from .manifest import RANDOM_STATE, Entry
 from .reader import Reader
+from .saving import wait_for
 
 
 def load(
@@ -39,6 +40,7 @@ def load(
                 "load from a file system that all the machines share",
             )
 
+    wait_for(folder)
     communicator.agree(doing, scope._checks.finish_saves)
     communicator.agree(doing, lambda: staged.read(folder), check_same)
     if staged.frozen:

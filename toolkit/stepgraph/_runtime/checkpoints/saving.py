@@ -5,9 +5,11 @@ from __future__ import annotations
 import copy
 import functools
 import json
+import os
+import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,15 @@ FILE_BYTES = 2**28  # a file is built in memory, so this bounds what a save take
 _Piece = tuple[str, int, int, int, Tensor | Packed]
 _Item = tuple[str, Chunk, Tensor]
 
+# By folder, of all executors: one that saves is often not the one that loads.
+_in_background = weakref.WeakValueDictionary[str, Future[None]]()
+
+
+def wait_for(folder: Path) -> None:
+    """Until this process no longer writes to the folder. A failure is left to who saved."""
+    if writing := _in_background.get(os.path.realpath(folder)):
+        wait([writing])
+
 
 def save(
     folder: Path,
@@ -51,6 +62,7 @@ def save(
     background: bool,
 ) -> Future[None] | None:
     """In the `background`, it returns once the state is on the host. Only rank 0's result fails."""
+    wait_for(folder)
     doing, mesh = f"save({str(folder)!r})", storage.context.mesh
     kept, left_out = contents.kept(body, mid_merge=merged_runs > 0), dict[str, Frozen]()
     if not frozen:
@@ -105,6 +117,7 @@ def save(
     thread = ThreadPoolExecutor(1, "stepgraph-save")  # Python waits for it at exit
     result = thread.submit(finish_later, communicator.apart(replacement.token))
     thread.shutdown(wait=False)
+    _in_background[os.path.realpath(folder)] = result
     return result
 
 
