@@ -104,3 +104,13 @@ def test_another_executor_waits_for_the_save_to_its_folder(tmp_path):
         exe.save(tmp_path, "newer", background=True)
         other.save(tmp_path, "newest")
         assert exe.load(tmp_path) == "newest"
+
+
+def test_the_working_directory_may_change_during_a_save(tmp_path, monkeypatch):
+    exe = sg.Executor(program(), device="cpu")
+    monkeypatch.chdir(tmp_path)
+    exe.save("checkpoint", "old")
+    with slow_disk():
+        exe.save("checkpoint", "new", background=True)
+        monkeypatch.chdir("checkpoint")
+        assert exe.load(".") == "new"

@@ -83,7 +83,8 @@ def save(
         begun = Replacement.begin(folder)
         return begun.token, begun.first
 
-    replacement = Replacement(folder, *communicator.agree(doing, inspect, begin))
+    # The working directory may change while a thread writes.
+    replacement = Replacement(folder.absolute(), *communicator.agree(doing, inspect, begin))
 
     def commit(reports: list[dict[str, Any]]) -> None:
         files = {name: size for report in reports for name, size in report["files"].items()}
