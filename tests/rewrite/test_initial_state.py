@@ -213,3 +213,12 @@ def test_a_function_is_called_late_and_leaves_the_generators_alone(file, state):
     assert sg.compare(program, device="cpu")
     misshapen = program.with_state(lambda name, shape, dtype: torch.ones(3))
     assert "'first.weight' has shape [3]" in error_of(state_of, misshapen)
+
+
+def test_a_function_may_fill_the_same_memory_for_each_tensor(tmp_path):
+    memory = torch.empty(400)
+    program = wide()[1].with_state(
+        lambda _, shape, __: memory[: shape.numel()].view(shape).normal_()
+    )
+    program.save(tmp_path / "saved.sgp")
+    torch.testing.assert_close(state_of(sg.load(tmp_path / "saved.sgp")), state_of(program))

@@ -218,8 +218,9 @@ class Program:
     def _with_what_is_named(self, but: Collection[str] = ()) -> Program:
         """This program holding the values of its files and functions."""
         body = self._baseline
-        found = {name: body.initial_value(name) for name in body.initializers if name not in but}
-        values = {name: value.clone() for name, value in found.items() if value is not None}
+        # Each is copied before the next is made: a function may return the same memory again.
+        found = ((name, body.initial_value(name)) for name in body.initializers if name not in but)
+        values = {name: value.clone() for name, value in found if value is not None}
         return self._with_values(values) if values else self
 
     def _with_values(self, values: Mapping[str, torch.Tensor | Initializer]) -> Program:
