@@ -1,6 +1,7 @@
 """`with_state` reads a folder as `from_pretrained` does, whatever names the files use."""
 
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -87,3 +88,17 @@ def test_a_base_and_then_an_adapter_with_a_module_that_it_trained_whole(tmp_path
     real.save_pretrained(tmp_path / "adapter")
     program = program.with_state(tmp_path / "adapter", strict=False)
     assert_identical(started(program), dict(real.state_dict()))
+
+
+def test_a_tied_head_is_read_though_the_exported_model_has_lost_the_tie(tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    config = hf.LlamaConfig(**SIZES, tie_word_embeddings=True)
+    (saved := hf.LlamaForCausalLM(config)).save_pretrained(tmp_path)
+    with accelerate.init_empty_weights():
+        empty = hf.LlamaForCausalLM(config)
+    assert "model.tie_weights()" in error_of(program_of, empty)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        program_of(on_meta(hf.LlamaModel, config)).with_state(tmp_path)
+    program = program_of(empty.requires_grad_(False)).with_state(ones)
+    assert_identical(started(program.with_state(tmp_path, strict=False)), dict(saved.state_dict()))

@@ -7,7 +7,7 @@ import importlib.util
 import json
 import sys
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +100,7 @@ def conversions(folder: Path, keys: Collection[str]) -> tuple[list[Conversion], 
         return [], ""
     with torch.device("meta"), torch.random.fork_rng([]):
         model = kind(kind.config_class.from_pretrained(folder, local_files_only=True))
-    own, prefix = model.state_dict(), model.base_model_prefix
+    own, prefix = model.state_dict(keep_vars=True), model.base_model_prefix
     mapping = conversion_mapping.get_model_conversion_mapping(model)
     renamings = [each for each in mapping if isinstance(each, loading.WeightRenaming)]
     converters = [each for each in mapping if isinstance(each, loading.WeightConverter)]
@@ -113,4 +113,9 @@ def conversions(folder: Path, keys: Collection[str]) -> tuple[list[Conversion], 
         converter = by_pattern[pattern] if pattern else None
         found.setdefault(target, Conversion({}, target, converter, converter and model))
         found[target].sources[key] = pattern
+    # A tied tensor is stored under one of its names, and the exported model may have lost the tie.
+    stored = {id(own[name]): x for name, x in found.items() if name in own and not x.converter}
+    for name, tensor in own.items():
+        if name not in found and id(tensor) in stored:
+            found[name] = replace(stored[id(tensor)], target=name)
     return list(found.values()), prefix

@@ -68,7 +68,8 @@ def from_files(body: Body, path: Path, *, strict: bool) -> dict[str, FromFile | 
             _check_fits(variable, f"{key!r} in {path}", tensors[key])
             _check_tie(variable, first, tensors[key])
         found[name] = stored[keys[0]].initializer
-    unused = [key for key in stored if key not in known]
+    used = {id(stored[key]) for key in known & stored.keys()}  # a tied one has several names
+    unused = [key for key, each in stored.items() if id(each) not in used]
     if missing and (strict or not found):
         others = (
             f" It has {listing(map(repr, unused), 3)}, which the program lacks." if unused else ""

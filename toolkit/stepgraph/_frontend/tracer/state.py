@@ -154,7 +154,8 @@ def check_separate(tensors: Iterable[Held], changing: set[Held]) -> None:
             raise StepgraphError(
                 f"{first.name!r} and {second.name!r} are two tensors that share memory, and a "
                 "program would let them drift apart.",
-                "tie them by assigning the same tensor to both, or clone one",
+                "tie them by assigning the same tensor to both, or clone one"
+                + "; after init_empty_weights(), call model.tie_weights()" * first.tensor.is_meta,
             )
 
 
