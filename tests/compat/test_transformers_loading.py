@@ -102,3 +102,21 @@ def test_a_tied_head_is_read_though_the_exported_model_has_lost_the_tie(tmp_path
         program_of(on_meta(hf.LlamaModel, config)).with_state(tmp_path)
     program = program_of(empty.requires_grad_(False)).with_state(ones)
     assert_identical(started(program.with_state(tmp_path, strict=False)), dict(saved.state_dict()))
+
+
+@pytest.mark.parametrize(
+    ("names", "options"),
+    [(["default", "reference"], {"modules_to_save": ["norm"]}), (["mine"], {"use_dora": True})],
+)
+def test_an_adapter_with_a_name_is_read_from_the_folder_of_that_name(tmp_path, names, options):
+    peft, config = pytest.importorskip("peft"), hf.LlamaConfig(**SIZES)
+    model = peft.get_peft_model(hf.LlamaForCausalLM(config), peft.LoraConfig(**options), names[0])
+    for name in names[1:]:
+        model.add_adapter(name, peft.LoraConfig(**options))
+    program = program_of(model)
+    for key, parameter in model.named_parameters():
+        if f".{names[-1]}." in key:
+            parameter.data.normal_()
+    model.save_pretrained(tmp_path)
+    program = program.with_state(tmp_path / names[-1], strict=False)
+    assert_identical(started(program), dict(model.state_dict()))

@@ -20,8 +20,8 @@ from stepgraph._ir.state.initializers import FromFile, FromFiles, file_stamp
 _INDEX = ".index.json"
 _FORMS = "name a .safetensors file, or a folder that save_pretrained wrote"
 # What peft adds to the names in a model's own files, and to those in an adapter's.
-_WRAPPED = re.compile(r"\.(base_layer|original_module|modules_to_save\.\w+)(?=\.)")
-_ADAPTER = re.compile(r"(?<=magnitude_vector)\.default\.weight|(\.modules_to_save)?\.default\b")
+_WRAPPED = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
+_ADAPTER = r"(?<=magnitude_vector)\.{0}\.weight|(\.modules_to_save)?\.{0}(?=\.|$)"
 
 
 class Stored(NamedTuple):
@@ -42,7 +42,10 @@ def stored_tensors(path: Path, wanted: Collection[str]) -> dict[str, Stored]:
             "check that all tensors are there; to take them as they are named, remove that file",
         ) from error
     if file.name.startswith("adapter_model."):
-        return _as_wanted(stored, base, wanted, _ADAPTER)
+        # peft saves each adapter but the default one in a folder of its name.
+        added = (_ADAPTER.format(re.escape(name)) for name in (file.parent.name, "default"))
+        readings = (_as_wanted(stored, base, wanted, re.compile(each)) for each in added)
+        return max(readings, key=lambda reading: len(reading.keys() & wanted))
     renamed = _as_wanted(converted, base, wanted, _WRAPPED)
     is_better = len(renamed.keys() & wanted) >= max(len(stored.keys() & wanted), 1)
     return renamed if is_better else stored
