@@ -120,3 +120,16 @@ def test_an_adapter_with_a_name_is_read_from_the_folder_of_that_name(tmp_path, n
     model.save_pretrained(tmp_path)
     program = program.with_state(tmp_path / names[-1], strict=False)
     assert_identical(started(program), dict(model.state_dict()))
+
+
+def test_an_embedding_of_which_peft_trains_some_rows(tmp_path):
+    peft, config = pytest.importorskip("peft"), hf.LlamaConfig(**SIZES)
+    (base := hf.LlamaForCausalLM(config)).save_pretrained(tmp_path / "base")
+    real, blank = (
+        peft.get_peft_model(model, peft.LoraConfig(trainable_token_indices=[3, 4]))
+        for model in (base, hf.LlamaForCausalLM(config))
+    )
+    real.save_pretrained(tmp_path / "adapter")
+    program = program_of(blank).with_state(tmp_path / "base", strict=False)
+    program = program.with_state(tmp_path / "adapter", strict=False)
+    assert_identical(started(program), dict(real.state_dict()))

@@ -20,7 +20,7 @@ from stepgraph._ir.state.initializers import FromFile, FromFiles, file_stamp
 _INDEX = ".index.json"
 _FORMS = "name a .safetensors file, or a folder that save_pretrained wrote"
 # What peft adds to the names in a model's own files, and to those in an adapter's.
-_WRAPPED = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
+_WRAPPED = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)(?=\.)")
 _ADAPTER = r"(?<=magnitude_vector)\.{0}\.weight|(\.modules_to_save)?\.{0}(?=\.|$)"
 
 
