@@ -87,14 +87,23 @@ def _sources(node: Node) -> list[Node]:
     name = op_name(node.target) if node.op == "call_function" else ""
     if name in _RESHAPES:
         return [operand(node)]
-    alike = all(shape_of(source) == shape_of(node) for source in node.all_input_nodes)
-    return node.all_input_nodes if alike and name in ("cast", "add", "mul") else []
+    sources = [source for source in node.all_input_nodes if source not in _vectors(node)]
+    alike = all(shape_of(source) == shape_of(node) for source in sources)
+    return sources if alike and name in ("cast", "add", "mul") else []
+
+
+def _vectors(node: Node) -> list[Node]:
+    """Its inputs with one number for each column, such as a bias that is added after the matmul."""
+    shape = shape_of(node)
+    return [n for n in node.all_input_nodes if len(shape) > 1 and shape_of(n) == shape[-1:]]
 
 
 def _is_projected(node: Node, width: int) -> bool:
     if layer := Dense.at(node):
         return shape_of(node)[-1] == width and not layer.b and layer.x is not layer.weight
     sources = _sources(node)
+    if op_name(node.target) not in _RESHAPES and _vectors(node) and shape_of(node)[-1] != width:
+        return False
     return bool(sources) and all(len(n.users) == 1 and _is_projected(n, width) for n in sources)
 
 
@@ -111,10 +120,13 @@ def _in_pieces(draft: Draft, node: Node, widths: Sequence[int]) -> list[Node]:
             return pieces[operand(node)]
     made = []
     with draft.before(node):
+        vectors = [] if layer else _vectors(node)
+        parts = {x: draft.emit_many(aten.split_with_sizes.default, x, widths) for x in vectors}
         for index, width in enumerate(widths):
             own = {source: found[index] for source, found in pieces.items()}
             if not layer and len({shape_of(each) for each in own.values()}) > 1:
                 own = {s: draft.emit(aten.reshape.default, x, [-1, width]) for s, x in own.items()}
+            own |= {vector: found[index] for vector, found in parts.items()}
             args, kwargs = map_arg((node.args, node.kwargs), lambda n: own.get(n, n))  # noqa: B023
             made.append(draft.emit(node.target, *args, **kwargs))  # type: ignore[arg-type]
     return made

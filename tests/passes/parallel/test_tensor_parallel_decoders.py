@@ -18,6 +18,8 @@ CONFIGS = {
     "phi3+lora": lambda: hf.Phi3Config(**GROUPED),
     "llama+lora": lambda: hf.LlamaConfig(**GROUPED),
     "falcon-7b": lambda: hf.FalconConfig(**SIZES),
+    "falcon-biased": lambda: hf.FalconConfig(**SIZES, bias=True),
+    "falcon-biased+lora": lambda: hf.FalconConfig(**SIZES, bias=True),
     "falcon-40b": lambda: hf.FalconConfig(**SIZES, new_decoder_architecture=True, num_kv_heads=2),
     "falcon-rw": lambda: hf.FalconConfig(**SIZES, multi_query=False, alibi=True, bias=True),
     "bigcode": lambda: hf.GPTBigCodeConfig(**SIZES, attn_pdrop=0, resid_pdrop=0, embd_pdrop=0),
