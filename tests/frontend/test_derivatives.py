@@ -168,6 +168,18 @@ def test_a_penalty_goes_through_all_passes(device):
         assert (ours - theirs).norm() < tolerance * theirs.norm()
 
 
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("norm", [nn.InstanceNorm2d, nn.BatchNorm2d, lambda n: nn.GroupNorm(2, n)])
+def test_a_penalty_on_one_image_with_channels_last(norm):
+    def fn(m, x):
+        return slope(m(x.requires_grad_()).sin(), x).square().sum()
+
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), norm(4), nn.PReLU(), nn.Conv2d(4, 4, 1))
+    forward = sg.export(model, {"x": torch.randn(2, 3, 6, 6)}, fn=fn).apply(P.ChannelsLast())
+    batches = [{"x": torch.randn(1, 3, 6, 6)}]
+    assert_runs_like_eager(forward, model, batches, fn, rtol=1e-3, atol=1e-3)
+
+
 def test_amp_keeps_the_dtype_that_a_backward_op_is_told():
     """A CPU ignores it, and a GPU refuses another."""
     forward = sg.export(Critic(), {"x": torch.randn(4, 3, 6, 6)}, check=False)

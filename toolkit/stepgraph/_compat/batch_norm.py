@@ -17,13 +17,12 @@ def layout_matters(x: Tensor) -> bool:
     return x.is_cpu and (x.element_size() == 2 or (x.dim() > 3 and has_one))
 
 
-def normalize_in_standard_layout(norm: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    results = norm(_laid_out(x), *args, **kwargs)
-    if isinstance(results, Tensor):
-        return _laid_out(results)
-    return _laid_out(results[0]), *results[1:]
+def normalize_in_standard_layout(norm: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`norm` may be the backward itself, which a derivative inside the loss calls."""
+    results = norm(*map(_laid_out, args), **kwargs)
+    return _laid_out(results) if isinstance(results, Tensor) else tuple(map(_laid_out, results))
 
 
-def _laid_out(x: Tensor) -> Tensor:
+def _laid_out(x: Any) -> Any:
     """Its backward does the same to the cotangent."""
-    return x.reshape(-1).view(x.shape)
+    return x.reshape(-1).view(x.shape) if isinstance(x, Tensor) and x.dim() > 1 else x

@@ -67,7 +67,7 @@ def _keep_cotangent_contiguous(result: Any) -> None:
 
 @functools.cache
 def _is_batch_norm(target: Any) -> bool:
-    return op_name(target) in ("batch_norm", "instance_norm")
+    return op_name(target) in ("batch_norm", "instance_norm", "native_batch_norm_backward")
 
 
 @contextmanager
