@@ -160,6 +160,13 @@ def within_rows(m, x):
     return torch.hstack([F.hardswish(h).tile(1, 2), torch.fft.rfft(h).real]).nanmean(0)
 
 
+def written(m, x):
+    h = m.a(x)[chosen(x)].clone()
+    h[h < 0] *= 3
+    h[-1 - torch.arange(len(h), device=x.device), x.argmin(1)[chosen(x)]] = 0.9
+    return (h @ h.T).fill_diagonal_(0).sum() + h.cumsum(0).mean(0)
+
+
 SELECTIONS = {
     "loss": lambda m, x: F.cross_entropy(m.a(x[mask := chosen(x)]), x.argmax(1)[mask]),
     "two-masks": lambda m, x: F.mse_loss(m.a(x)[chosen(x)], x[chosen(x)]),
@@ -194,6 +201,7 @@ SELECTIONS = {
     "bincount": lambda m, x: m.a(x) * torch.bincount(x.argmax(1)[chosen(x)], minlength=4),
     "put-back": put_back,
     "experts": experts,
+    "written": written,
     "messages": messages,
     "similarities": similarities,
     "within-rows": within_rows,

@@ -66,11 +66,8 @@ def rewrite(rows: Selections, op: Any, args: Any, kwargs: dict[str, Any], given:
         return op.overloadpacket(*numbers, **kwargs)
     if name in _LOSSES:
         return _loss(rows, op, given)
-    if name == "index" and rows.involves(x.shape[: len(args[1])]):  # -1 is the last chosen row
-        sized = zip(rows.without_masks(args[1]), x.shape, strict=False)
-        return op(
-            x, [position(rows, i, n) if i is not None and rows.involves(n) else i for i, n in sized]
-        )
+    if name == "index" and rows.involves(x.shape[: len(args[1])]):
+        return op(x, _from_the_start(rows, x, rows.without_masks(args[1])))
     if name in ("index_put", "index_add"):
         return put_back(rows, given)
     if name == "gather" or name in _SCATTERS:
@@ -229,17 +226,22 @@ def put_back(rows: Selections, given: Given) -> Any:
     indices = rows.without_masks(given["indices"])
     dim = next(dim for dim, index in enumerate(indices) if index is not None)
     index, size = indices[dim], x.shape[dim]
-    if index is None or rows.involves(size) or not rows.dims(index.shape):
+    if index is None or not rows.dims(index.shape):
         return NotImplemented
     values, adds = given["values"], given["accumulate"]
 
     def put() -> Any:
-        moved = [
-            *indices[:dim],
-            torch.where(rows.chosen(index), index % size, size),
-            *indices[dim + 1 :],
-        ]
+        moved = _from_the_start(rows, x, indices)
+        moved[dim] = torch.where(rows.chosen(index), moved[dim] % size, size)
         spare = torch.cat([x, x.narrow(dim, 0, 1)], dim)
         return aten.index_put(spare, moved, values, adds).narrow(dim, 0, size)
 
+    if rows.involves(x.shape[: len(indices)]):
+        return refilled(rows, put())
     return rows.put_back(x, indices, values, adds, put)
+
+
+def _from_the_start(rows: Selections, x: Tensor, indices: Any) -> list[Any]:
+    """In a selection, -1 is the last chosen row."""
+    sized = zip(indices, x.shape, strict=False)
+    return [position(rows, i, n) if i is not None and rows.involves(n) else i for i, n in sized]
