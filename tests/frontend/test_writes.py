@@ -214,6 +214,19 @@ def writes_into_a_spectrum(m, x):
 
 
 @kept
+def parts_of_a_conjugate(m, x):
+    z = torch.complex(m.a(x), m.b(x)).conj()
+    return torch.view_as_real(z.resolve_conj())[..., 1] * z.T.imag.T.exp()
+
+
+@kept
+def filled_diagonals(m, x):
+    pairs = (m.a(x) @ m.b(x).T).fill_diagonal_(-9.0).softmax(1) @ x
+    tall = m.a.weight.reshape(8, 2).sin().fill_diagonal_(0, wrap=True).view(4, 4)
+    return pairs @ tall @ m.b.weight.view(2, 2, 2, 2).sin().fill_diagonal_(1).view(4, 4)
+
+
+@kept
 def constants_read_into_python(m, x):
     h = m.a(x)
     for rate in torch.linspace(1, 2, 3).tolist():
@@ -227,6 +240,16 @@ def constants_read_into_python(m, x):
 @pytest.mark.parametrize("fn", KEPT)
 def test_matches_eager(fn):
     check(fn)
+
+
+def test_a_conjugate_is_lowered():
+    def fn(m, x):
+        return torch.view_as_complex(m.a(x).view(-1, 2, 2)).conj().imag.exp().sum()
+
+    model, batch = Toy(), rows(3)
+    wanted, program = eager_step(model, batch, fn), sg.export(model, batch, fn=fn)
+    exe = sg.Executor(program.apply(P.Backward()), device="cpu", backend="lowered")
+    torch.testing.assert_close(exe.run(batch, list(wanted)), wanted)
 
 
 VIEWS = [

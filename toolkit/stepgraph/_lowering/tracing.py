@@ -159,6 +159,8 @@ class _Tracer:
 
         def run(attached: Sequence[Tensor] = ()) -> Any:
             given = fakes | dict(zip(wrt, attached, strict=True))
+            if node.target is aten._conj.default:  # a type cannot say that it is yet to be done
+                return given[operand(node)].conj_physical()
             if not is_interpolation(node.target):
                 return call(node, given.__getitem__, context)
             resolved = resolve(node, given.__getitem__, context)

@@ -235,6 +235,13 @@ def _view_as_complex(recorder: Recorder, op: OpOverload, x: Tensor) -> Tensor:
     return _plainly(recorder, op, _dense(recorder, x))
 
 
+@_rule("view_as_real")
+def _view_as_real(recorder: Recorder, op: OpOverload, x: Tensor) -> Any:
+    """torch conjugates lazily, which fakes do not show, and cannot view the result as real."""
+    views = (each.view.op for each in recorder.value(x).lineage() if each.view)
+    return op(_dense(recorder, x)) if "_conj" in map(op_name, views) else NotImplemented
+
+
 def _dense(recorder: Recorder, x: Tensor) -> Tensor:
     dense = x.clone(memory_format=torch.contiguous_format)
     for tensor in (x, dense):
@@ -297,6 +304,15 @@ def _overwrite(recorder: Recorder, op: OpOverload, x: Tensor, new: Any = 0, *_: 
         new = torch.full(x.shape, new, dtype=x.dtype)
     new = new if new.dtype == x.dtype else new.to(x.dtype)
     return recorder.write(x, new.expand(x.shape))
+
+
+@_rule("fill_diagonal_")
+def _fill_diagonal(
+    recorder: Recorder, op: OpOverload, x: Tensor, value: Any, wrap: bool = False
+) -> Tensor:
+    first, *others = torch.meshgrid(*map(torch.arange, x.shape), indexing="ij")
+    first = first % (x.shape[1] + 1) if wrap else first
+    return x.masked_fill_(functools.reduce(Tensor.__and__, (first == n for n in others)), value)
 
 
 @_rule("index_put")
