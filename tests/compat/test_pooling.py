@@ -41,3 +41,11 @@ def test_pools_after_a_convolution_get_the_gradients_of_the_cpu(backend):
     found = sg.Executor(program, device="cuda", backend=backend).run(feed, "weight@GRAD")
     loss(model, **feed).backward()
     torch.testing.assert_close(found["weight@GRAD"].cpu(), model.weight.grad, rtol=0.01, atol=1e-4)
+
+
+def test_a_cpu_pools_volumes_in_half_precision():
+    model = nn.Sequential(nn.Conv3d(2, 3, 1), nn.AvgPool3d(2))
+    x = torch.randn(2, 2, 4, 4, 4)
+    program = sg.export(model, {"x": x}, fn=lambda m, x: m(x)).apply(P.Amp("bf16"))
+    found = sg.Executor(program, device="cpu").run({"x": x})["output"]
+    torch.testing.assert_close(found.float(), model(x), atol=0.02, rtol=0.02)

@@ -22,6 +22,7 @@ from .op import Op, is_foreign, op_name
 from .sizes import Size
 
 _LSTM = torch.ops.aten.lstm.input
+_POOL_3D = torch.ops.aten.avg_pool3d.default
 
 
 def resolve(node: Node, value_of: Callable[[Node], Any], context: Context) -> tuple[Any, Any]:
@@ -49,6 +50,8 @@ def call_op(target: Any, args: Any, kwargs: Any, context: Context) -> Any:
         return states, *(new.reshape(old.shape) for new, old in zip(last, args[1], strict=True))
     if _is_batch_norm(target) and layout_matters(args[0]) and not STAND_IN_FOR.get():
         return normalize_in_standard_layout(target, *args, **kwargs)
+    if target is _POOL_3D and args[0].is_cpu and args[0].itemsize == 2:  # it has no such kernel
+        return target(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
     if context.device.type == "cuda" and target in AVERAGE_POOLS:
         return pool_padded_apart(target, *args, **kwargs)
     if takes(target, "device"):
