@@ -64,7 +64,6 @@ def grad(
         ends, starts = ([recorder.read(x) for x in side] for side in (outputs, inputs))
     path = reachable(ends, _differentiated_inputs) & reachable(starts, lambda node: node.users)
     cotangents: dict[Node, Cotangents] = {node: {} for node in path}
-
     rows = recorder.selections
 
     def outside_copies(cotangent: Tensor) -> Tensor:

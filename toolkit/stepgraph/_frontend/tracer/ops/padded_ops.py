@@ -70,11 +70,11 @@ def rewrite(rows: Selections, op: Any, args: Any, kwargs: dict[str, Any], given:
         return op(x, _from_the_start(rows, x, rows.without_masks(args[1])))
     if name in ("index_put", "index_add"):
         return put_back(rows, given)
-    if name == "gather" or name in _SCATTERS:
+    if name == "gather":
+        return _by_whole_rows(rows, name, given)
+    if name in _SCATTERS:
         found = _by_whole_rows(rows, name, given)
-        return (
-            _scattered(rows, op, given) if found is NotImplemented and name != "gather" else found
-        )
+        return _scattered(rows, op, given) if found is NotImplemented else found
     if name in ("triu", "tril", "eye") and not rows.involves(given.get("diagonal")):
         return refilled(rows, op(*args, **kwargs))  # the chosen rows are in their places
     if name in RULES and _is_across(rows, given):
@@ -199,7 +199,8 @@ def _scattered(rows: Selections, op: Any, given: Given) -> Any:
         return NotImplemented
     if across == [dim] and not rows.involves(x):
         size = x.shape[dim]
-        moved = torch.where(rows.chosen(index), index + (index >= size), size)  # still an error
+        index = index + (index >= size)  # past the spare row, so that it stays an error
+        moved = torch.where(rows.chosen(index), index, size)
         spare = torch.cat([x, x.narrow(dim, 0, 1)], dim)
         return _call(op, given, self=spare, index=moved).narrow(dim, 0, size)
     is_aligned = all(spelling(index.shape[each]) == spelling(x.shape[each]) for each in across)
