@@ -186,3 +186,17 @@ def test_a_second_start_does_not_get_code_that_was_compiled_for_other_sizes(
             for feed in feeds:
                 expected = function(None, **feed)
                 torch.testing.assert_close(exe.run(feed)["output"], expected, check_device=False)
+
+
+@pytest.mark.slow
+def test_two_biases_with_one_gradient_in_bf16():
+    def loss(model, x):
+        return (model[0](x) + model[1](x.flip(0))).sin().sum()
+
+    model, x = nn.ModuleList(nn.Linear(16, 16) for _ in range(2)), torch.randn(8, 16)
+    program = sg.export(model, {"x": x}, fn=loss).apply(*P.training(P.Sgd(1.0), precision="bf16"))
+    exe = sg.Executor(program, device="cpu", backend="compiled")
+    exe.run({"x": x})
+    loss(model, x).backward()
+    wanted = {name: weight - weight.grad for name, weight in model.named_parameters()}
+    torch.testing.assert_close(exe.state_dict(), wanted, atol=0.1, rtol=0.02)

@@ -143,12 +143,18 @@ def compile_graph(
     """
     from torch._inductor import standalone_compile
 
-    from .inductor_faults import correcting_options, keeping_write_order
+    from .inductor_faults import correcting_options, keeping_write_order, scoping_stored_sums
 
     hints = {str(fake): fake.node.hint for fake in fakes if isinstance(fake, torch.SymInt)}
     config: Any = torch.compiler.config
     tagged = config.patch(cache_key_tag=f"{config.cache_key_tag}{hints}{tag}")
-    with _brief_logs(), tagged, keeping_write_order(), tracing(TracingContext(mode)):
+    with (
+        _brief_logs(),
+        tagged,
+        keeping_write_order(),
+        scoping_stored_sums(),
+        tracing(TracingContext(mode)),
+    ):
         artifact = standalone_compile(
             module,
             list(fakes),

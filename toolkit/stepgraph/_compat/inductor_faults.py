@@ -1,4 +1,4 @@
-"""Mends Inductor where its code would give a wrong result, as under `torch.compile`."""
+"""Mends Inductor where its code would be wrong, as under `torch.compile`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._inductor.codegen.cpp import CppVecKernel
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.dependencies import StarDep, WeakDep
 from torch._inductor.scheduler import SchedulerNode
@@ -53,6 +54,18 @@ def keeping_write_order() -> AbstractContextManager[Any]:
     if torch.__version__ >= "2.14":
         return nullcontext()
     return mock.patch.object(SchedulerNode, "recompute_size_and_body", reshape_in_order)
+
+
+def scoping_stored_sums() -> AbstractContextManager[Any]:
+    """A CPU loop that stores one sum twice in half precision declares a variable twice."""
+    store = CppVecKernel.store_reduction
+
+    def store_in_a_block(kernel: CppVecKernel, *args: Any) -> None:
+        kernel.reduction_suffix.writeline("{")
+        store(kernel, *args)
+        kernel.reduction_suffix.writeline("}")
+
+    return mock.patch.object(CppVecKernel, "store_reduction", store_in_a_block)
 
 
 class _Corrections(CustomGraphPass):
