@@ -48,10 +48,11 @@ def call_op(target: Any, args: Any, kwargs: Any, context: Context) -> Any:
     if target is _LSTM:  # on fakes, torch 2.11 gives the last states a dimension too many
         states, *last = target(*args, **kwargs)
         return states, *(new.reshape(old.shape) for new, old in zip(last, args[1], strict=True))
-    if _is_batch_norm(target) and layout_matters(args[0]) and not STAND_IN_FOR.get():
-        return normalize_in_standard_layout(target, *args, **kwargs)
-    if target is _POOL_3D and args[0].is_cpu and args[0].itemsize == 2:  # it has no such kernel
-        return target(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
+    if not STAND_IN_FOR.get():  # these copies for the CPU's kernels are no part of a GPU's memory
+        if _is_batch_norm(target) and layout_matters(args[0]):
+            return normalize_in_standard_layout(target, *args, **kwargs)
+        if target is _POOL_3D and args[0].is_cpu and args[0].itemsize == 2:  # it has no such kernel
+            return target(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
     if context.device.type == "cuda" and target in AVERAGE_POOLS:
         return pool_padded_apart(target, *args, **kwargs)
     if takes(target, "device"):
