@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -36,7 +37,7 @@ _ROW_WISE = frozenset(
      "gather", "index_select", "linear", "embedding", "layer_norm", "rms_norm", "one_hot",
      "cdist", "glu", "prelu", "cosine_similarity", "pairwise_distance", "where", "masked_fill",
      "gelu", "silu", "leaky_relu", "softplus", "log_sigmoid", "arange", "zeros", "ones", "full",
-     "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "rand", "randn",
+     "zeros_like", "ones_like", "full_like", "rand", "randn",
      "rand_like", "randn_like", "floor_divide", "rsub", "__and__", "__or__", "isclose",
      "hardswish", "roll", "cummax", "cummin", "kthvalue", "linalg_cross", "fft_fft", "fft_ifft",
      "fft_rfft", "fft_irfft", "view_as_real", "view_as_complex",
@@ -48,8 +49,8 @@ _BATCHED = re.compile(
     r"batch_norm|pixel_(un)?shuffle"
 )
 # torch says these in other ops, with no question about the number of rows.
-_COMPOSITES = ("hstack", "vstack", "concat", "concatenate", "outer", "cross", "linalg_norm",
-               "nanmean", "tile", "atleast_1d", "atleast_2d")  # fmt: skip
+DECOMPOSED = ("hstack", "vstack", "concat", "concatenate", "outer", "cross", "linalg_norm",
+              "nanmean", "tile", "atleast_1d", "atleast_2d")  # fmt: skip
 _SCATTERS = ("scatter", "scatter_add", "scatter_reduce", "index_copy", "index_reduce")
 _INSERTS_DIM = ("unsqueeze", "stack", "squeeze", "index_select", "gather")
 
@@ -100,10 +101,6 @@ def rewrite(rows: Selections, op: Any, args: Any, kwargs: dict[str, Any], given:
             x, y = filled(rows, x, 0, [x.dim() - 1]), filled(rows, y, 0, [max(y.dim() - 2, 0)])
         return op(x, y)
     return NotImplemented
-
-
-def is_composite(op: Any) -> bool:
-    return op_name(op) in _COMPOSITES
 
 
 def _is_across(rows: Selections, given: Given) -> bool:
@@ -201,11 +198,15 @@ def _scattered(rows: Selections, op: Any, given: Given) -> Any:
         size = x.shape[dim]
         index = index + (index >= size)  # past the spare row, so that it stays an error
         moved = torch.where(rows.chosen(index), index, size)
-        spare = torch.cat([x, x.narrow(dim, 0, 1)], dim)
-        return _call(op, given, self=spare, index=moved).narrow(dim, 0, size)
+        return _with_spare_row(x, dim, lambda x: _call(op, given, self=x, index=moved))
     is_aligned = all(spelling(index.shape[each]) == spelling(x.shape[each]) for each in across)
     is_within = across == rows.dims(x.shape) and dim not in across and is_aligned
     return _call(op, given) if is_within else NotImplemented
+
+
+def _with_spare_row(x: Tensor, dim: int, write: Callable[[Tensor], Tensor]) -> Tensor:
+    """`write` gets one more row, for the copies, which is then dropped."""
+    return write(torch.cat([x, x.narrow(dim, 0, 1)], dim)).narrow(dim, 0, x.shape[dim])
 
 
 def put_rows(rows: Selections, x: Tensor, indices: Any, values: Tensor, adds: bool) -> Any:
@@ -213,7 +214,7 @@ def put_rows(rows: Selections, x: Tensor, indices: Any, values: Tensor, adds: bo
 
 
 def put_back(rows: Selections, given: Given) -> Any:
-    """`x[mask] = values`, and its kin. The copies go to a spare row, which is then dropped."""
+    """`x[mask] = values`, and its kin."""
     x = given["self"]
     if "index" in given:
         dim, source = given["dim"] % x.dim(), given["source"]
@@ -234,8 +235,7 @@ def put_back(rows: Selections, given: Given) -> Any:
     def put() -> Any:
         moved = _from_the_start(rows, x, indices)
         moved[dim] = torch.where(rows.chosen(index), moved[dim] % size, size)
-        spare = torch.cat([x, x.narrow(dim, 0, 1)], dim)
-        return aten.index_put(spare, moved, values, adds).narrow(dim, 0, size)
+        return _with_spare_row(x, dim, lambda x: aten.index_put(x, moved, values, adds))
 
     if rows.involves(x.shape[: len(indices)]):
         return refilled(rows, put())

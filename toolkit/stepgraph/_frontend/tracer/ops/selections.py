@@ -105,7 +105,7 @@ class Selections:
         if not self.involves((args, tuple(kwargs.values()))):
             return NotImplemented
         self._check_turn(*args, *kwargs.values())
-        if padded_ops.is_composite(op):
+        if op_name(op) in padded_ops.DECOMPOSED:
             with self._recorder:
                 return op.decompose(*args, **kwargs)
         with self.rewriting():
