@@ -8,7 +8,7 @@ import random
 import numpy
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -174,6 +174,33 @@ def test_each_rank_reads_its_own_slices_of_the_same_file(on_ranks, tmp_path):
         assert elements == 25 * 8
     for error in on_ranks(2, refusal_to_start_from, files):
         assert "but rank 1 from a file" in error
+
+
+def refusals_of_a_huge_weight(file, ranks):
+    model = wide()[0].half().requires_grad_(False)
+    model.register_buffer("mask", torch.zeros(8).half())
+    forward = sg.export(model, {"x": X["x"].half()}, fn=lambda m, x: (m(x) + m.mask).exp().sum())
+    forward = forward.apply(*[P.TensorParallel(ranks)] * (ranks > 1))
+    state = load_file(file)
+    exe = sg.Executor(forward.with_state({"mask": state["mask"]}), device="cpu")
+    assert exe.scope["mask"].isneginf().all()
+    return [
+        error_of(state_of, forward.with_state(file)),
+        error_of(state_of, forward.with_state(lambda name, *_: state[name])),
+        error_of(forward.with_state, state),
+        error_of(exe.scope.__setitem__, "0.weight", state["0.weight"]),
+    ]
+
+
+def test_a_weight_that_would_overflow_float16_is_refused(on_ranks, tmp_path):
+    state = drawn(wide()[0]) | {"mask": torch.full([8], -1e9)}
+    state["0.weight"][-1, -1] = 7e4  # only the last rank reads it
+    save_file(state, file := tmp_path / "weights.safetensors")
+    for errors in (
+        refusals_of_a_huge_weight(file, 1),
+        *on_ranks(2, refusals_of_a_huge_weight, file, 2),
+    ):
+        assert all("'0.weight' is float16" in error and "bfloat16" in error for error in errors)
 
 
 def noisy(name, shape, dtype):

@@ -13,7 +13,7 @@ from torch import Tensor
 from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError, listing, suggest
 from stepgraph._ir.state import extra_state
-from stepgraph._ir.state.given_values import as_tensor, check_holds
+from stepgraph._ir.state.given_values import as_tensor, check_holds, check_no_overflow, may_overflow
 from stepgraph._ir.state.initializers import FromFile, FromFiles, FromFunction
 from stepgraph._ir.state.variables import Kind, Variable
 
@@ -31,6 +31,8 @@ def from_mapping(body: Body, state_dict: Mapping[str, Any]) -> dict[str, Tensor]
         variable = body.variables[names[key]]
         value = as_tensor(given, f"The value for {key!r}")
         _check_fits(variable, repr(key), value)
+        if may_overflow(variable, value.dtype):
+            check_no_overflow(key, value)
         value = value.to("cpu", variable.type.dtype, copy=True)
         _check_tie(variable, values.setdefault(variable.name, value), value)
     return values
@@ -39,12 +41,14 @@ def from_mapping(body: Body, state_dict: Mapping[str, Any]) -> dict[str, Tensor]
 def from_function(body: Body, function: Callable[..., Any]) -> dict[str, FromFunction]:
     seed = int(torch.randint(2**32, (), device="cpu"))
     previous = {**body.values, **body.initializers}
-    return {
-        name: FromFunction(
-            function, name, v.whole_shape, v.model_dtype or v.type.dtype, seed, previous[name]
+
+    def initializer(v: Variable) -> FromFunction:
+        dtype, is_weight = v.model_dtype or v.type.dtype, v.kind is Kind.PARAMETER
+        return FromFunction(
+            function, v.name, v.whole_shape, dtype, seed, previous[v.name], is_weight
         )
-        for name, v in _of_the_model(body).items()
-    }
+
+    return {name: initializer(variable) for name, variable in _of_the_model(body).items()}
 
 
 def from_files(body: Body, path: Path, *, strict: bool) -> dict[str, FromFile | FromFiles]:

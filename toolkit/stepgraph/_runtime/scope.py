@@ -14,7 +14,15 @@ from torch import Tensor
 
 from stepgraph._ir.errors import StepgraphError, listing, suggest
 from stepgraph._ir.parallel.placement import REPLICATED, Partial, Varying
-from stepgraph._ir.state.given_values import as_tensor, check_holds, check_range, in_range, range_of
+from stepgraph._ir.state.given_values import (
+    as_tensor,
+    check_holds,
+    check_no_overflow,
+    check_range,
+    in_range,
+    may_overflow,
+    range_of,
+)
 from stepgraph._ir.state.variables import LEARNING_RATE, UPDATE_COUNT, Kind, Variable
 
 from .deferred_checks import DeferredChecks
@@ -252,6 +260,8 @@ def _equal(a: Tensor, b: Tensor) -> bool:
 def _check_value(variable: Variable, value: Tensor) -> None:
     _check_shape(variable, value.shape)
     check_holds(variable.name, variable.type.dtype, value)
+    if may_overflow(variable, value.dtype):
+        check_no_overflow(variable.name, value)
 
 
 def _check_shape(variable: Variable, shape: Collection[int]) -> None:

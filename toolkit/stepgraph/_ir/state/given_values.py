@@ -14,7 +14,7 @@ from torch import Tensor
 
 from stepgraph._ir.errors import StepgraphError
 
-from .variables import LEARNING_RATE, LOSS_SCALE, UPDATE_COUNT
+from .variables import LEARNING_RATE, LOSS_SCALE, UPDATE_COUNT, Kind, Variable
 
 # Options and settings meet fp32 tensors, where numbers beyond these would become zero or inf.
 SMALLEST, LARGEST = 1e-37, 1e38
@@ -81,6 +81,17 @@ def check_holds(name: str, dtype: torch.dtype, value: Tensor) -> None:
         raise StepgraphError(cause, "round or convert them yourself")
     if range_of(name) and value.is_cpu and value.numel() == 1:  # a GPU's would need a wait
         check_range(name, value.item())
+
+
+def may_overflow(variable: Variable, given: torch.dtype) -> bool:
+    """Only weights count: a buffer may be a mask, which is as right with inf."""
+    return variable.kind is Kind.PARAMETER and variable.type.dtype == torch.float16 != given
+
+
+def check_no_overflow(name: str, value: Tensor) -> None:
+    if value.half().isinf().any():
+        cause = f"{name!r} is float16, and is given a value beyond 65,504, which would become inf."
+        raise StepgraphError(cause, "export the model in bfloat16 or float32")
 
 
 def _from_array(value: Any) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from stepgraph._ir.errors import StepgraphError, listing
 
-from .given_values import as_tensor, check_holds
+from .given_values import as_tensor, check_holds, check_no_overflow
 from .host_random import random_state, set_random_state
 from .quantization import Quantization
 
@@ -94,6 +94,7 @@ class FromFunction:
     dtype: torch.dtype
     seed: int
     previous: Tensor | Initializer
+    is_weight: bool = False
 
     def read(self) -> Tensor:
         given = self._call()
@@ -105,6 +106,8 @@ class FromFunction:
             cause = f"{what} has shape {list(value.shape)}, not {list(self.shape)}."
             raise StepgraphError(cause, "return a tensor of the shape that it is given")
         check_holds(self.name, self.dtype, value)
+        if self.is_weight and self.dtype == torch.float16 != value.dtype:
+            check_no_overflow(self.name, value)
         return value.to(self.dtype)
 
     def _call(self) -> Any:

@@ -12,6 +12,7 @@ from stepgraph._ir.body import Body
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.parallel import collectives
 from stepgraph._ir.parallel.mesh import WORLD
+from stepgraph._ir.state.given_values import check_no_overflow, may_overflow
 from stepgraph._ir.state.initializers import FromCodes, FromFile, FromFiles, lack_of_values
 from stepgraph._ir.state.variables import Kind
 from stepgraph._runtime.scope import Scope
@@ -47,11 +48,19 @@ def fill(body: Body, storage: Storage, scope: Scope, communicator: Communicator)
         lacking.extend(scope._attach(storage))
         return {name: _origin(body, name) for name in lacking}
 
+    narrowed: list[str] = []
+
+    def check_narrowed() -> None:
+        for name in narrowed:  # in this rank's share, which is all that it reads of a file
+            check_no_overflow(name, storage.piece(name)[1])  # type: ignore[arg-type]
+
     origins = communicator.agree(_DOING, attach, _first_origins)
     for name in (*constants, *lacking):
         variable, initializer = body.variables[name], body.initializers.get(name)
         if isinstance(initializer, FromFile | FromFiles):
-            storage.write(name, initializer.read())
+            storage.write(name, stored := initializer.read())
+            if may_overflow(variable, stored.dtype) and variable.in_graph:
+                narrowed.append(name)
         elif isinstance(initializer, FromCodes):
             codes = collectives.broadcast(initializer.rows.to(device), mesh, WORLD)
             storage.write(variable.graph_name, codes)
@@ -71,6 +80,7 @@ def fill(body: Body, storage: Storage, scope: Scope, communicator: Communicator)
         elif number := origins.get(name, variable.fill):
             value = torch.tensor(number, dtype=torch.float64, device=device)
             storage.write(name, value.expand(variable.whole_shape))
+    communicator.agree(_DOING, check_narrowed)
 
 
 def _made_on_rank_0(
