@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from stepgraph._compat import inductor, inductor_faults
+from stepgraph._compat import inductor
+from stepgraph._compat.faults import inductor as inductor_faults
 from stepgraph._ir.symbolic import FakeWorld
 
 aten = torch.ops.aten

@@ -7,7 +7,7 @@ from torch import nn
 
 import stepgraph as sg
 from stepgraph import passes as P
-from stepgraph._compat.pooling import AVERAGE_POOLS, pool_padded_apart
+from stepgraph._compat.faults.pooling import AVERAGE_POOLS, pool_padded_apart
 
 
 @pytest.mark.parametrize("pool", AVERAGE_POOLS, ids=str)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import stepgraph as sg
 from stepgraph import passes as P
-from stepgraph._compat import spec_augment
+from stepgraph._compat.transformers import spec_augment
 from tests.frontend.toys import Toy, refused, rows, scored
 from tests.support.eager import eager_step
 

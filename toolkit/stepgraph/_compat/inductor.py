@@ -143,7 +143,7 @@ def compile_graph(
     """
     from torch._inductor import standalone_compile
 
-    from .inductor_faults import correcting_options, keeping_write_order, scoping_stored_sums
+    from .faults.inductor import correcting_options, keeping_write_order, scoping_stored_sums
 
     hints = {str(fake): fake.node.hint for fake in fakes if isinstance(fake, torch.SymInt)}
     config: Any = torch.compiler.config

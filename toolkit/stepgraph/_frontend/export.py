@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from stepgraph._compat.hooks import has_gradient_hooks
-from stepgraph._compat.transformers_loading import recomputed_buffers
+from stepgraph._compat.transformers.loading import recomputed_buffers
 from stepgraph._ir.errors import StepgraphError, a_kind, listing, suggest
 from stepgraph._ir.evaluation import plain_torch
 from stepgraph._ir.progress import progress

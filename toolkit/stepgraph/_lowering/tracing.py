@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from stepgraph._compat.interpolation import interpolate_as_in_eager, is_interpolation
+from stepgraph._compat.faults.interpolation import interpolate_as_in_eager, is_interpolation
 from stepgraph._compat.tracing import Recording, record
 from stepgraph._ir.builtin import grad
 from stepgraph._ir.errors import StepgraphError

@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from stepgraph._compat.transformers_loading import Conversion, conversions
+from stepgraph._compat.transformers.loading import Conversion, conversions
 from stepgraph._ir.errors import StepgraphError, listing
 from stepgraph._ir.state.initializers import FromFile, FromFiles, file_stamp
 

@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stepgraph._compat import dynamic_rotary, spec_augment
 from stepgraph._compat.interception import TorchPatches
+from stepgraph._compat.transformers import dynamic_rotary, spec_augment
 from stepgraph._ir.types import at_least_fp32
 from stepgraph._ops.parallel.statistics import sum_over_ranks
 

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stepgraph._compat import dynamic_rotary
 from stepgraph._compat.hooks import BUFFERS, PARAMETERS, is_persistent
 from stepgraph._compat.recording import memory_of
+from stepgraph._compat.transformers import dynamic_rotary
 from stepgraph._ir.errors import StepgraphError
 from stepgraph._ir.state.extra_state import is_key
 from stepgraph._ir.state.variables import Kind, Variable

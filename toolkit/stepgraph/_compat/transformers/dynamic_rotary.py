@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .hooks import BUFFERS
-from .patches import Patches
+from stepgraph._compat.hooks import BUFFERS
+from stepgraph._compat.patches import Patches
 
 _LONGEST = "max_seq_len_cached"
 _kept: weakref.WeakKeyDictionary[nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()

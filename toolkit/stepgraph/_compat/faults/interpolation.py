@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .overloads import is_torch_op
+from stepgraph._compat.overloads import is_torch_op
 
 _DECOMPOSED = re.compile(r"_?upsample_(nearest|nearest_exact|linear|bilinear|trilinear|bicubic)\dd")
 _EXACT_RATIOS = [2.0**power for power in range(-5, 6)]

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .patches import Patches
+from stepgraph._compat.patches import Patches
 
 _NAME = "_compute_mask_indices"  # each model's file has a copy
 

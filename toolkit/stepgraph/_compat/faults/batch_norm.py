@@ -12,13 +12,15 @@ from typing import Any
 from torch import Tensor
 
 
-def layout_matters(x: Tensor) -> bool:
+def _layout_matters(x: Tensor) -> bool:
     has_one = any(type(size) is int and size == 1 for size in x.shape)  # no guard on a symbol
-    return x.is_cpu and (x.element_size() == 2 or (x.dim() > 3 and has_one))
+    return x.element_size() == 2 or (x.dim() > 3 and has_one)
 
 
 def normalize_in_standard_layout(norm: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`norm` may be the backward itself, which a derivative inside the loss calls."""
+    if not _layout_matters(args[0]):
+        return norm(*args, **kwargs)
     results = norm(*map(_laid_out, args), **kwargs)
     return _laid_out(results) if isinstance(results, Tensor) else tuple(map(_laid_out, results))
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .hooks import BUFFERS, CHILDREN, PARAMETERS
+from stepgraph._compat.hooks import BUFFERS, CHILDREN, PARAMETERS
 
 _INITIALIZED = "_is_hf_initialized"
 

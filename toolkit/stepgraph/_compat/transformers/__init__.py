@@ -1,0 +1,1 @@
+"""What stepgraph needs of transformers beyond its public interface."""
