@@ -70,6 +70,8 @@ class _Head:
     def then(self, draft: Draft, node: Node) -> _Head:
         if L.picks_rows(node):
             return replace(self, x=L.pick_rows(draft, node, self.x, tensor_type(self.x).shape[-1:]))
+        if L.indexes_rows(node):
+            return replace(self, x=draft.emit(node.target, self.x, *node.args[1:]))  # type: ignore[arg-type]
         if step := constant_factor(node):
             name = "cap" if self.cap else "scale"
             return replace(self, **{name: getattr(self, name) * step[1]})
@@ -92,7 +94,7 @@ def _times(draft: Draft, x: Node, factor: float) -> Node:
 
 def _fuse(draft: Draft, root: Node) -> bool | str:
     node = L.source(root)
-    while L.picks_rows(node) or L.changes_logits(node) or L.puts_classes_second(node):
+    while _moves_rows(node) or L.changes_logits(node) or L.puts_classes_second(node):
         node = L.source(node)
     if not (layer := Dense.at(node)):
         is_loss = op_name(root.target) != "logsumexp"  # which attention and routers use too
@@ -111,6 +113,10 @@ def _fuse(draft: Draft, root: Node) -> bool | str:
     return True
 
 
+def _moves_rows(node: Node) -> bool:
+    return L.picks_rows(node) or L.indexes_rows(node)
+
+
 def _trunk(layer: Node) -> list[Node]:
     """The layer, and the ops after it that all of its readers share."""
     trunk, is_capped = [layer], False
@@ -119,7 +125,7 @@ def _trunk(layer: Node) -> list[Node]:
         is_cap = node.target is aten.tanh.default
         # A cap can be followed only by scales.
         changes = L.changes_logits(node) and not (is_capped and (is_cap or node.target is ADD))
-        if not (changes or L.picks_rows(node)) or L.source(node) is not trunk[-1]:
+        if not (changes or _moves_rows(node)) or L.source(node) is not trunk[-1]:
             break
         trunk, is_capped = [*trunk, node], is_capped or is_cap
     return trunk

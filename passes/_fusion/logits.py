@@ -54,6 +54,14 @@ def picks_rows(node: Node) -> bool:
     return copies or is_precision_cast(node) or reshapes_rows(node)
 
 
+def indexes_rows(node: Node) -> bool:
+    """Whether tensors choose its rows, as in `logits[mask]`. They may choose one twice."""
+    if node.target is aten.index_select.default:
+        return not _is_last(arguments(node)["dim"], node)
+    is_index = node.target is aten.index.Tensor
+    return is_index and len(arguments(node)["indices"]) < len(tensor_type(operand(node)).shape)
+
+
 def pick_rows(draft: Draft, like: Node, x: Node, tail: tuple[Dim, ...] = ()) -> Node:
     """The rows of x that `like` picks of the logits. A row of x has the shape `tail`."""
     rows = tensor_type(like).shape[:-1]
@@ -173,8 +181,13 @@ def users(node: Node) -> Iterator[Node]:
 def _is_only_fetched(node: Node) -> bool:
     if not (node.users and passes_gradients(node)):
         return True
-    passes_on = picks_rows(node) or changes_logits(node) or normalizes(node) or permutation(node)
-    return bool(passes_on) and not any(users(node))
+    passes_on = picks_rows, indexes_rows, changes_logits, normalizes, permutation
+    return any(kind(node) for kind in passes_on) and not any(users(node))
+
+
+def _past_casts(node: Node) -> Iterator[Node]:
+    for user in users(node):
+        yield from _past_casts(user) if is_precision_cast(user) else [user]
 
 
 def readers(logits: Node, normalized: bool = False) -> list[Reader] | str:
@@ -187,7 +200,7 @@ def readers(logits: Node, normalized: bool = False) -> list[Reader] | str:
                 return further
             found += further
             continue
-        for node in users(user) if puts_classes_second(user) else [user]:
+        for node in _past_casts(user) if puts_classes_second(user) else [user]:
             is_direct = node is user or op_name(node.target) in _LOSSES
             reader = _reader(node, logits, normalized) if is_direct else _OTHER_DIM
             if isinstance(reader, str):

@@ -86,6 +86,31 @@ def test_whatever_needs_only_a_chosen_logit_and_the_logsumexp_is_fused(name, dev
     assert counts["linear"] == 0
 
 
+def test_classes_that_are_put_second_fuse_behind_the_cast_that_amp_adds():
+    def loss(model, x, label):
+        return F.cross_entropy(model(x).transpose(1, 2), label, ignore_index=7)
+
+    program = sg.export(nn.Linear(8, 11), batch(), fn=loss)
+    program = program.apply(P.Amp("bf16"), P.FuseCrossEntropy(), P.Backward())
+    assert (program.op_counts()["linear_cross_entropy"], program.op_counts()["linear"]) == (1, 0)
+    sg.testing.assert_matches_baseline(program)
+
+
+INDEXED = {
+    "by a mask": lambda z, y: F.cross_entropy(z[:, :-1][y[:, 1:] != 7], y[:, 1:][y[:, 1:] != 7]),
+    "some twice": lambda z, y: flat(z[:, torch.tensor([4, 0, 4])], y[:, :3]),
+    "one of each row": lambda z, y: F.cross_entropy(z[y[:, 1] % 3, y[:, 0] % 5], y[:, 2]),
+    "index_select": lambda z, y: flat(z.index_select(-2, y[0] % 5) * 2, y),
+}
+
+
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("name", INDEXED)
+def test_rows_that_tensors_choose_are_chosen_before_the_head(name):
+    counts = fused(lambda m, x, label: INDEXED[name](m.head(x), label))
+    assert (counts["linear_cross_entropy"], counts["linear"]) == (1, 0)
+
+
 def test_a_loop_over_the_batch_is_one_head():
     def loss(model, x, label):
         pairs = zip(model(x), label, strict=True)
@@ -99,6 +124,8 @@ def test_a_loop_over_the_batch_is_one_head():
 
 LEFT_ALONE = {
     "an entropy": lambda z, y: flat(z, y) + (z.softmax(-1) * z).sum(),
+    "indexed classes": lambda z, y: flat(z[..., torch.tensor([3, 1, 1])], y % 3),
+    "indexed for one reader": lambda z, y: flat(z[y[:, 0] % 3], y) + z.logsumexp(-1).sum(),
     "class weights": lambda z, y: flat(z, y, weight=torch.arange(11.0)),
     "soft targets": lambda z, y: F.cross_entropy(z[0], F.one_hot(y[0], 11).float()),
     "two targets": lambda z, y: flat(z, y) + flat(z, (y + 1) % 11),
