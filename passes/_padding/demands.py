@@ -15,6 +15,7 @@ from torch.fx import Node
 
 from stepgraph.ir import (
     Draft,
+    Pattern,
     ancestors,
     arguments,
     is_float,
@@ -43,6 +44,12 @@ _MASKS = {
     ("masked_fill", 0): (1, 1),
 }
 MASKING = frozenset(name for name, _ in _MASKS)
+_COUNT = Pattern(
+    "scatter_add",
+    dim=0,
+    index=Pattern("reshape").named("index"),
+    src=Pattern("repeat_interleave", Pattern.any("mask"), Pattern.any("times")),
+)
 
 
 class Differs(NamedTuple):
@@ -151,6 +158,8 @@ class Demands:
             return node.all_input_nodes if demand else ()
         if asked := self._through_mask(node, demand) or self._through_pick(node, demand):
             return asked
+        if asked := self._through_count(node):
+            return asked
         if demand and op_name(node.target) in _ATTENTIONS:
             asked = self._through_attention(node, demand)
         elif demand and (found := readings(node, demand.dims, self._partitioner)):
@@ -196,6 +205,21 @@ class Demands:
         if not (is_finer and self.origins[mask].known and self.origins[mask].fed):
             return []
         self._ask(x, TokenSet([Differs(mask, lost)]), dims)
+        return [x]
+
+    def _through_count(self, node: Node) -> list[Node]:
+        """A router's choices, flattened to be counted with a mask as their weights.
+
+        A token that is left out still has a valid choice, and adds 0 there.
+        """
+        parts = len(node.users) == 1 and _COUNT.match(*node.users)
+        if not parts or parts["index"] is not node:
+            return []
+        x, mask = operand(node), parts["mask"]
+        fits = len(shape_of(mask)) == 1 and shape_of(x) == (*shape_of(mask), parts["times"])
+        if not (fits and self.origins[mask].known and self.origins[mask].fed):
+            return []
+        self._ask(x, TokenSet([Differs(mask, 0)]), varying(mask))
         return [x]
 
     def _through_pick(self, node: Node, demand: Demand | None) -> list[Node]:

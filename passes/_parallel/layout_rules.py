@@ -175,6 +175,19 @@ def _gather(call: _Call) -> _Pairs:
     return [(call.x, call.layout), (call.arguments["index"], call.layout)]
 
 
+def _scatter(call: _Call) -> _Pairs:
+    dim, operands = call.layout.dim, call.node.all_input_nodes
+    call.refuse_if(dim in call.dims() or not all(map(shape_of, operands)))
+    call.refuse_if(any(shape_of(x)[dim] != call.shape[dim] for x in operands))
+    return [(x, call.layout) for x in operands]
+
+
+def _last_dimension_apart(call: _Call) -> _Pairs:
+    """The op adds or removes a last dimension, and keeps the others."""
+    call.refuse_if(call.layout.dim >= len(shape_of(call.x)))
+    return [(call.x, call.layout)]
+
+
 def _repeat(call: _Call) -> _Pairs:
     """Whole copies of the input follow one another, so each must hold whole turns of the ranks."""
     shape = shape_of(call.x)
@@ -334,17 +347,21 @@ _RULES: dict[str, Callable[[_Call], _Pairs]] = {
     for names, rule in {
         """alias clone contiguous detach expand fill full_like masked_fill ones_like
         where zeros_like gelu silu mish softplus hardswish leaky_relu elu
-        __and__ __or__ ones zeros full scalar_tensor""": _elementwise,
+        __and__ __or__ ones zeros full scalar_tensor log_sigmoid
+        kl_div mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy
+        binary_cross_entropy_with_logits""": _elementwise,
         "dropout": _dropout,
         "reshape view _unsafe_view flatten unflatten squeeze unsqueeze": _reshape,
         "transpose permute t mT numpy_T movedim swapaxes": _transpose,
         """select unbind sum mean amax amin max min var std logsumexp any all
         argmax argmin linalg_vector_norm""": _reduction,
         """softmax _softmax _safe_softmax log_softmax _log_softmax cumsum flip glu
-        slice_scatter""": _along_a_dimension,
+        slice_scatter topk sort argsort""": _along_a_dimension,
+        "view_as_complex view_as_real one_hot": _last_dimension_apart,
         "select_scatter": _select_scatter,
         "index_select": _index_select,
         "gather": _gather,
+        "scatter scatter_add": _scatter,
         "repeat": _repeat,
         "layer_norm rms_norm": _norm,
         "tril triu": _triangle,

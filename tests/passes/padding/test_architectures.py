@@ -29,6 +29,7 @@ DECODER = SMALL | {"intermediate_size": 16, "num_key_value_heads": 1, "head_dim"
 WINDOW = DECODER | {"sliding_window": 5}
 ENCODER = SMALL | {"intermediate_size": 16}
 T5 = {"d_model": 32, "d_kv": 16, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+EXPERTS = DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size_mlp": 16}
 MODELS = {
     "llama": ("llama", "CausalLM", DECODER),
     "lora": ("llama", "CausalLM", DECODER),
@@ -36,6 +37,8 @@ MODELS = {
     "gpt2": ("gpt2", "CausalLM", SMALL),
     "gemma3": ("gemma3_text", "CausalLM", WINDOW),
     "gemma2": ("gemma2", "CausalLM", WINDOW | {"attn_implementation": "eager"}),
+    "mixtral": ("mixtral", "CausalLM", EXPERTS | {"output_router_logits": True}),
+    "llama4": ("llama4_text", "CausalLM", EXPERTS | {"num_experts_per_tok": 1}),
     "bert": ("bert", "MaskedLM", ENCODER),
     "pooled bert": ("bert", "SequenceClassification", ENCODER),
     "pooled llama": ("llama", "SequenceClassification", DECODER | {"pad_token_id": 0}),
@@ -132,7 +135,7 @@ def test_batches_of_any_shape_replay_a_few_graphs(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["lora", "gpt2", "gemma3", "bert"])
+@pytest.mark.parametrize("name", ["lora", "gpt2", "gemma3", "mixtral", "bert"])
 def test_no_layer_depends_on_the_shape_of_the_batch(name, monkeypatch):
     """Not even by its dropout."""
     program = trained(built(name).train(), name, "bf16", dynamic=ANY_SHAPE)

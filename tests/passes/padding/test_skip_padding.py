@@ -227,6 +227,61 @@ def test_ops_that_mix_tokens_get_them_all(between):
     assert_as_eager(skipping(model, own_labels), model, own_labels, [padded(), padded("holes")])
 
 
+def routed(h, dim=-1):
+    weights, chosen = h.softmax(-1).topk(2, dim)
+    return h + torch.zeros_like(h).scatter(dim, chosen, weights)
+
+
+def turned(h):
+    angles = torch.arange(LENGTH)[:, None] * torch.arange(WIDTH // 2)
+    pairs = torch.view_as_complex(h.unflatten(2, (-1, 2)))
+    return torch.view_as_real(pairs * torch.polar(angles.cos(), angles.sin())).flatten(2)
+
+
+TOKENWISE = {
+    "a router": routed,
+    "a complex rotation": turned,
+    "a sort": lambda h: h.sort(-1).values * F.one_hot(h.argmax(-1), WIDTH),
+    "a distillation": lambda h: F.kl_div(h.log_softmax(-1), h.sigmoid(), reduction="none"),
+    "other losses": lambda h: F.logsigmoid(F.mse_loss(h, h.cos(), reduction="none").neg()),
+}
+ACROSS = {
+    "experts that choose tokens": lambda h: routed(h, 1),
+    "a scatter over positions": lambda h: h.scatter_add(1, torch.zeros_like(h).long(), h / 9),
+    "a scatter into the first rows": lambda h: h.scatter(2, torch.zeros(2, 5, 1).long(), 1.0),
+    "a reduced loss": lambda h: h + F.mse_loss(h, h.cos()),
+}
+
+
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("name", TOKENWISE)
+def test_ops_that_treat_each_token_by_itself_let_all_layers_skip(name):
+    program = skipping(model := Model(between=TOKENWISE[name]), own_labels)
+    assert "3 products" in program.history[2] and "all tokens" not in program.history[2]
+    assert_as_eager(program, model, own_labels, [padded(), padded("holes")])
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("name", ACROSS)
+def test_the_same_ops_across_tokens_get_them_all(name):
+    program = skipping(model := Model(between=ACROSS[name]), own_labels)
+    assert "3 products" not in program.history[2]
+    assert_as_eager(program, model, own_labels, [padded(), padded("holes")])
+
+
+@pytest.mark.parametrize("of_padding", [0, 1])
+def test_a_routers_balance_needs_only_the_tokens_that_it_counts(of_padding):
+    def fn(model, labels, **batch):
+        h, weights = model(**batch), batch["attention_mask"].flatten().clamp(min=of_padding).float()
+        chosen = h.flatten(0, 1).topk(2).indices.flatten()
+        counts = torch.zeros(WIDTH).scatter_add(0, chosen, weights.repeat_interleave(2))
+        return F.cross_entropy(model.head(h).mT, labels) * (counts / 50).square().sum()
+
+    program = skipping(model := Model(), fn)
+    sizes = assert_as_eager(program, model, fn, [padded("prompts"), padded("holes")])
+    assert "3 products" in program.history[2] and (tokens(sizes)[0] == ALL) == of_padding
+
+
 def test_it_says_where_it_had_to_stop():
     program = skipping(Model(between=MIXING["a shift"]), own_labels)
     assert "all tokens are computed before roll" in program.history[2]

@@ -97,6 +97,12 @@ CLOSING = {
         *(heads(x, 3) for x in h.split([12, 6, 6], -1)), enable_gqa=True
     ),
     "spelled-out-norm": lambda m, h: (y := h - h.mean(-1, True)) / y.square().sum(-1, True).sqrt(),
+    "largest-of-each-head": lambda m, h: merged(
+        heads(h).scatter_add(-1, *reversed(heads(h).topk(2)))
+    ),
+    "complex": lambda m, h: torch.view_as_real(
+        torch.view_as_complex(h.unflatten(-1, (4, 3, 2))) * 1j
+    ).flatten(2),
     "one-head-each": lambda m, h: merged(
         heads(h, 12).mean(-1, keepdim=True).squeeze(-1)[..., None] * m.gain
     ),
