@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from stepgraph.ir import (
+    HALF_DTYPES,
     Draft,
     Pass,
     Phase,
@@ -14,15 +15,19 @@ from stepgraph.ir import (
     arguments,
     is_float,
     is_precision_cast,
+    items,
+    op_name,
     operand,
     tensor_type,
 )
+from stepgraph.ops import cast
 from stepgraph.passes._calls import explaining_calls
 
-from .dense_layers import Dense, are_treated_alike, reshapes_rows, with_rows
-from .elementwise import constant_factor
+from .dense_layers import SPLITS, Dense, are_treated_alike, reshapes_rows, with_rows
+from .elementwise import constant_factor, unwidened
 
 aten = torch.ops.aten
+_CUTS = (*SPLITS, "slice", "select", "unbind", "reshape", "permute", "transpose")
 
 
 @explaining_calls
@@ -47,6 +52,7 @@ class FuseAdapters(Pass):
     def rewrite(self, draft: Draft) -> None:
         outcome = draft.apply_rule(aten.add.Tensor, _fuse, layer="adapter")
         if outcome.rewritten:
+            draft.apply_rule(cast, _widen_parts)
             draft.note(f"{outcome.rewritten} adapters")
         for reason in sorted(set(outcome.declined.values())):
             draft.note(f"an adapter is left alone where {reason}")
@@ -101,6 +107,30 @@ def _adapted(
     else:
         fused = draft.emit(base.adapted_op, *layer, None, b, with_rows(draft, down.node, rows))
     return draft.cast(absorbing(fused, nodes), tensor_type(total).dtype)
+
+
+def _widen_parts(draft: Draft, wide: Node) -> bool:
+    """peft casts a layer's result to its base's dtype. If that is fp32, the cast would hide that
+    the layer is cut into query, key and value, or into a gate and a value."""
+    layer = Dense.at(_origin(wide))
+    widens = tensor_type(operand(wide)).dtype in HALF_DTYPES and unwidened(wide) is not wide
+    return bool(layer and layer.b) and widens and _widen_later(draft, wide)
+
+
+def _widen_later(draft: Draft, wide: Node) -> bool:
+    cuts = list(wide.users)
+    if not all(op_name(cut.target) in _CUTS for cut in cuts):
+        return False
+    for cut in cuts:
+        parts = list(items(cut).values()) or [cut]
+        cut.replace_input_with(wide, operand(wide))
+        for node in cut, *parts:
+            draft.retype(node)
+        for part in parts:
+            with draft.before(part):
+                draft.replace(part, later := draft.cast(part, tensor_type(wide).dtype))
+            _widen_later(draft, later)
+    return True
 
 
 def _origin(x: Node) -> Node:

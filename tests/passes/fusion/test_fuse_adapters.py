@@ -8,6 +8,7 @@ from torch import nn
 import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._ops.kernels import imagining_a_gpu
+from tests.support.eager import eager_step
 from tests.support.fusions import Net, assert_equals_eager
 from tests.support.lowering import notes
 
@@ -66,6 +67,24 @@ def test_siblings_merge_with_other_ranks_or_no_adapter(dropout):
     parts = {"q": Adapted(8, 16, 3, 2, dropout), "k": plain, "v": Adapted(8, 8)}
     counts = fused(lambda m, x: m.q(x)[..., 8:] * m.k(x) * m.v(x), **parts).op_counts()
     assert (counts["adapted_linear"], counts["linear"]) == (1, 2 if dropout else 0)
+
+
+@pytest.mark.parametrize("read_whole", [False, True])
+def test_a_layer_that_the_model_cuts_keeps_its_fusions_behind_pefts_cast(read_whole):
+    def function(m, x):
+        heads = m.qkv(x).float().unflatten(2, (3, 1, 8)).permute(2, 0, 3, 1, 4)
+        both = m.up(F.scaled_dot_product_attention(*heads.unbind())).float()
+        gate, value = both.chunk(2, -1)
+        return m.down(F.silu(gate) * value) + (both.sum() if read_whole else 0)
+
+    model = Net(function, qkv=Adapted(8, 24), up=Adapted(8, 32), down=Adapted(16, 8))
+    passes = P.Amp("fp16"), P.Simplify(), *PASSES, P.FuseAttention(), P.Backward()
+    program = sg.export(model, feed := {"x": torch.randn(3, 5, 8)}).apply(*passes)
+    counts = program.op_counts()
+    assert (counts["packed_attention"], counts["gated_mlp"]) == (1, not read_whole)
+    expected = eager_step(model, feed)
+    found = sg.Executor(program, device="cpu").run(feed, list(expected))
+    torch.testing.assert_close(found, expected, rtol=0.02, atol=0.02, check_dtype=False)
 
 
 def test_a_sibling_whose_adapter_reads_the_other_is_not_merged():
