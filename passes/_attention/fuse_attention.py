@@ -22,7 +22,7 @@ from stepgraph.ir import (
 from stepgraph.ops import fused_attention, packed_attention, unsupported_heads
 from stepgraph.passes._calls import explaining_calls
 
-from .heads import unrepeated
+from .heads import FourDimensions, repeated_last, unrepeated
 from .projections import Projection
 from .scores import Changes, Mask, ScoreReader
 from .spelled_out import Attention, SpelledOut, recognize
@@ -56,6 +56,7 @@ class FuseAttention(Pass):
         fused = draft.apply_rule([_SDPA, "softmax"], fuse, layer="attention")
         if fused.declined:
             draft.prune()
+        draft.apply_rule(fused_attention, _repeat_last)
         packed = draft.apply_rule(fused_attention, functools.partial(_share_and_pack, angles={}))
         if fused.rewritten:
             draft.apply_rule(aten.reshape.default, _one_reshape)
@@ -72,6 +73,7 @@ def _fuse(draft: Draft, node: Node, reader: ScoreReader) -> Node | bool | str | 
     if not isinstance(attention, Attention):
         return attention
     last = attention.path[-1] if isinstance(attention, SpelledOut) else node
+    is_folded = last is node and _fold(draft, node, attention)
     types = [tensor_type(x) for x in attention.heads]
     options: dict[str, Any] = {"mask": None, "is_causal": False} | attention.options
     if reason := unsupported_heads(types, options["dropout_p"], options["scale"]):
@@ -82,8 +84,29 @@ def _fuse(draft: Draft, node: Node, reader: ScoreReader) -> Node | bool | str | 
         fused = draft.emit(fused_attention, *attention.heads, *required, **options)
         if isinstance(attention, SpelledOut):
             fused = attention.as_the_model_has_it(draft, absorbing(fused, attention.path))
+        elif is_folded:
+            fused = draft.emit(aten.reshape.default, fused, list(tensor_type(node).shape))
     draft.replace(last, fused)
     return True
+
+
+def _fold(draft: Draft, sdpa: Node, attention: Attention) -> bool:
+    """Give 4 dimensions to a call with 3 or over 4, which torch has no fused kernel for."""
+    (*lead, _, _), changes = tensor_type(sdpa).shape, attention.changes
+    if len(lead) in (0, 2) or any([*tensor_type(x).shape[:-2]] != lead for x in attention.heads):
+        return False
+    form = FourDimensions(draft, [sdpa], attention.heads[:2])
+    attention.heads = [form.heads(x, sdpa) for x in attention.heads]
+    changes.added = [form.beside(x, sdpa) for x in changes.added]
+    changes.mask = changes.mask and changes.mask._replace(node=form.beside(changes.mask.node, sdpa))
+    return True
+
+
+def _repeat_last(draft: Draft, node: Node) -> bool:
+    given = {name: arguments(node)[name] for name in _HEADS[1:]}
+    for name, heads in given.items():
+        set_argument(node, name, repeated_last(draft, heads))
+    return any(arguments(node)[name] is not heads for name, heads in given.items())
 
 
 def _one_reshape(draft: Draft, node: Node) -> bool | None:

@@ -11,7 +11,6 @@ import torch
 from torch.fx import Node
 
 from stepgraph.ir import (
-    Dim,
     Draft,
     Pattern,
     Size,
@@ -26,8 +25,9 @@ from stepgraph.ir import (
 )
 from stepgraph.ops import FORBIDDING
 
+from .heads import FourDimensions
 from .mask_values import called
-from .products import PRODUCTS, before_reshapes, keeps_matrices, query_and_key, reshaped, values_of
+from .products import PRODUCTS, keeps_matrices, query_and_key, values_of
 from .scores import Changes, ScoreReader, Selection
 
 aten = torch.ops.aten
@@ -154,9 +154,9 @@ class _Walk:
         )
         if not (operands and values) or tensor_type(first).dtype != tensor_type(last).dtype:
             return "its products have another form"
-        self._lead = _lead_of([first, *steps], operands)
-        self._query = self._as_heads(self._unscaled(operands[0]), first)
-        key = self._as_heads(self._unscaled(operands[1]), first, shared=True)
+        self._form = FourDimensions(self._draft, [first, *steps], operands)
+        self._query = self._form.heads(self._unscaled(operands[0]), first)
+        key = self._form.heads(self._unscaled(operands[1]), first, shared=True)
         if called(first) == "baddbmm":
             given = arguments(first)
             if isinstance(given["beta"], Size) or not self._scale(given["alpha"]):
@@ -172,9 +172,9 @@ class _Walk:
                 return f"its scores or weights pass through a {called(node)} of another form"
         if ("sinks" in self._options) != self._sinks_are_cut:
             return "its weights are cut"
-        value = self._as_heads(values[0], steps[-1], shared=True)
+        value = self._form.heads(values[0], steps[-1], shared=True)
         if tensor_type(key).shape[1] != tensor_type(value).shape[1]:
-            key, value = (self._as_heads(x, None) for x in (key, value))
+            key, value = (self._form.heads(x, None) for x in (key, value))
         return SpelledOut(
             [self._query, key, value], self._changes, self._options, self._path, values[1]
         )
@@ -209,7 +209,7 @@ class _Walk:
         )
         if not per_query or changes.mask or changes.added or "softcap" in options:
             return False
-        factor = other if isinstance(other, Size) else self._beside_scores(other, node)
+        factor = other if isinstance(other, Size) else self._form.beside(other, node)
         scaled = self._draft.emit(
             aten.mul.Tensor if name == "mul" else aten.div.Tensor,
             self._draft.cast(self._query, torch.float32),
@@ -240,7 +240,7 @@ class _Walk:
     def _forbid(self, chosen: Selection, scores: Node) -> bool:
         earlier, values = self._changes.mask, self._reader.values
         mask = chosen.mask("both" if self._changes.added else "product")
-        mask = mask._replace(node=self._beside_scores(mask.node, scores))
+        mask = mask._replace(node=self._form.beside(mask.node, scores))
         if earlier:
             both = (values.is_among(each.node, each.allowing) for each in (earlier, mask))
             node = self._draft.emit(aten.logical_and.default, *both)
@@ -268,13 +268,14 @@ class _Walk:
         if mask and mask.replaces == "both" and mask.fill > -math.inf:
             return False
         bias = bias if factor == 1 else self._draft.emit(aten.mul.Tensor, bias, factor)
-        self._changes.added.append(self._beside_scores(bias, scores))
+        self._changes.added.append(self._form.beside(bias, scores))
         return True
 
     def _take_sinks(self, node: Node) -> bool:
         """`cat([scores, sinks], -1)`, where sinks is a number for each head, expanded."""
         given, shape = arguments(node), tensor_type(node).shape
-        if len(given["tensors"]) != 2 or given["dim"] not in (-1, 3) or shape[:-2] != self._lead:
+        is_last = given["dim"] in (-1, 3) and shape[:-2] == self._form.lead
+        if len(given["tensors"]) != 2 or not is_last:
             return False
         column = sinks = uncast(given["tensors"][1])
         while called(sinks) == "expand":
@@ -294,44 +295,3 @@ class _Walk:
                 self._scale(factor if called(inner) == "mul" else 1 / factor)
                 return self._draft.cast(operand(inner), tensor_type(x).dtype)
         return x
-
-    def _as_heads(self, x: Node, scores: Node | None, shared: bool = False) -> Node:
-        """A factor of `scores`, with 4 dimensions. If `shared`, one head may serve them all."""
-        x = self._beside_scores(x, scores) if scores else x
-        own = (1, 1, *tensor_type(x).shape)[-4:]
-        shape = [self._lead[0], own[1] if shared else self._lead[1], *own[2:]]
-        whole = list(tensor_type(x).shape) == shape
-        return x if whole else self._draft.emit(aten.expand.default, x, shape)
-
-    def _beside_scores(self, x: Node, scores: Node) -> Node:
-        """What broadcasts against `scores`, made to do so against their form of 4 dimensions."""
-        lead, own = tensor_type(scores).shape[:-2], tensor_type(x).shape
-        if lead == self._lead or len(own) <= 2:
-            return x
-        if all(size == 1 for size in own[:-2]):
-            return reshaped(self._draft, x, own[-2:])
-        if lead[-1] != self._lead[1]:
-            whole, target = lead, self._lead
-        elif all(size == 1 for size in own[:-3]):
-            return reshaped(self._draft, x, own[-3:])
-        else:
-            whole, target = (*lead[:-1], own[-3]), (self._lead[0], own[-3])
-        if own[:-2] != whole:
-            x = self._draft.emit(aten.expand.default, x, [*whole, *own[-2:]])
-        return reshaped(self._draft, x, [*target, *own[-2:]])
-
-
-def _lead_of(path: list[Node], factors: Sequence[Node]) -> tuple[Dim, ...]:
-    """Batch and heads, as the model has them anywhere along the way."""
-    lead = tensor_type(path[0]).shape[:-2]
-    whole = [before_reshapes(x) for x in factors if tensor_type(x).shape[:-2] == lead]
-    for shape in (tensor_type(x).shape for x in (*path, *whole) if is_float(x)):
-        if len(shape) == 4 and isinstance(shape[1], int):
-            return shape[:2]
-    return (_count(lead[:-1]), lead[-1]) if len(lead) > 1 else (lead[0], 1)
-
-
-def _count(sizes: Sequence[Dim]) -> Dim:
-    static = math.prod(size for size in sizes if isinstance(size, int))
-    dynamic = [f"({size})" for size in sizes if isinstance(size, Size)]
-    return Size("*".join([str(static), *dynamic])) if dynamic else static

@@ -97,6 +97,12 @@ def sharing(repeat):
     return {"key_width": 16, "change": lambda q, k, v: (q, repeat(k), repeat(v))}
 
 
+def repeated_by_position(x, copies_after=3):
+    """As in Meta's Llama, while the positions come before the heads."""
+    sizes = [2 if dim == copies_after else -1 for dim in range(5)]
+    return x.transpose(1, 2).unsqueeze(copies_after).expand(sizes).flatten(2, 3).transpose(1, 2)
+
+
 PACKED, APART = KINDS[:2]
 CASES = {
     "rotary": (PACKED, rotating()),
@@ -135,6 +141,46 @@ def test_what_is_fused_still_computes_what_the_model_does(case, device):
     exe = sg.Executor(program, device=device, backend="reference")
     for feed in (batch(), batch(2, 131)):
         assert_near_eager(model, exe, feed)
+
+
+@pytest.mark.parametrize(("copies_after", "expected"), [(3, PACKED), (2, APART)])
+def test_heads_may_be_repeated_before_they_are_transposed(copies_after, expected):
+    def function(m, x):
+        q = cut(m.q(x) * 3, 8)
+        k, v = (repeated_by_position(cut(layer(x), 8), copies_after) for layer in (m.k, m.v))
+        return F.scaled_dot_product_attention(q, k, v)
+
+    model = Net(function, q=nn.Linear(32, 32), k=nn.Linear(32, 16), v=nn.Linear(32, 16))
+    feed = {"x": torch.randn(3, 9, 32)}
+    program = sg.export(model, feed).apply(*FUSIONS, P.Backward())
+    assert kind(program) == expected
+    assert_near_eager(model, sg.Executor(program, device="cpu"), feed)
+
+
+RANKS = {
+    "one head": (APART, lambda h, p: (h, h.cos(), h.sin(), p[:, None])),
+    "windows": (
+        APART,
+        lambda h, p: (*[cut(h).unflatten(2, (7, 10))] * 3, p.view(-1, 1, 7, 1, 10) * 2.0),
+    ),
+    "heads in the batch": (
+        APART,
+        lambda h, p: (*[cut(h).flatten(0, 1)] * 3, p.repeat_interleave(2, 0)[:, None]),
+    ),
+    "keys for all rows": (KINDS[2], lambda h, p: (h, h[:1], h[:1])),
+}
+
+
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("name", RANKS)
+def test_operands_of_three_or_five_dimensions_get_four(name, device):
+    def function(m, x, present):
+        return F.scaled_dot_product_attention(*RANKS[name][1](m.fc(x), present)).square()
+
+    model = Net(function, fc=nn.Linear(32, 32))
+    program = sg.export(model, batch(), check=False).apply(*FUSIONS, P.Backward())
+    assert kind(program) == RANKS[name][0]
+    assert_near_eager(model, sg.Executor(program, device=device, backend="reference"), batch(2))
 
 
 def test_heads_that_are_tiled_are_not_taken_for_shared_ones():
