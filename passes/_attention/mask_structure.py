@@ -86,6 +86,8 @@ class StructureReader:
         assert values is not None
         if values <= wanted or not values & wanted:
             return _ALWAYS if values <= wanted else _NEVER
+        if called(node) == "expand":  # so that the heads share their ranges
+            return self._formula(operand(node), wanted)
         if _is_vector(node):
             flag = self._draft.cast(self._values.is_among(node, wanted), torch.int64)
             return ((Comparison(((None, 1), (flag, -1))),),)

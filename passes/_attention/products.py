@@ -23,7 +23,7 @@ def query_and_key(draft: Draft, product: Node) -> tuple[Node, Node] | None:
         assert isinstance(query, Node) and isinstance(key, Node)
         matrices = all(len(tensor_type(x).shape) > 1 for x in (query, key))
         return (query, _transposed(draft, key)) if matrices else None
-    letters, result = _letters(product)
+    letters, result = letters_of(product)
     summed = {letter for own in letters.values() for letter in own} - {*result}
     if len(letters) != 2 or len(summed) != 1:
         return None
@@ -43,7 +43,7 @@ def values_of(draft: Draft, product: Node, weights: Node) -> tuple[Node, Sequenc
         fits = value is not weights and len(tensor_type(value).shape) > 1
         fits = fits and tensor_type(product).shape[:-1] == shape[:-1]
         return (value, range(len(shape))) if fits else None
-    letters, result = _letters(product)
+    letters, result = letters_of(product)
     own, others = letters.get(weights, ""), [x for x in letters if x is not weights]
     width = "".join({*result} - {*own})
     if len(others) != 1 or len(width) != 1 or sorted(result) != sorted(own[:-1] + width):
@@ -101,7 +101,7 @@ def before_reshapes(x: Node) -> Node:
     return operand(inner) if inner.target is aten.reshape.default and keeps_matrices(inner) else x
 
 
-def _letters(einsum: Node) -> tuple[dict[Node, str], str]:
+def letters_of(einsum: Node) -> tuple[dict[Node, str], str]:
     """Those of each operand and of the result, with no `...`; or nothing, for odd forms."""
     given = arguments(einsum)
     operands, _, result = given["equation"].replace(" ", "").partition("->")

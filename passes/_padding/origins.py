@@ -21,7 +21,8 @@ from stepgraph.ir import (
 
 # What the host and a GPU do alike with floats. Arithmetic may round differently on the two.
 _EXACT = (
-    *("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isfinite", "where", "masked_fill"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isfinite", "logical_not"),
+    *("where", "masked_fill"),
     *("clone", "contiguous", "reshape", "pad", "cat", "stack", "index", "gather", "repeat"),
 )
 

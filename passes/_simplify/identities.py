@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +28,8 @@ from stepgraph.ir import (
     value_type,
 )
 from stepgraph.ops import cast, enter_region
+from stepgraph.passes._attention.products import letters_of
+from stepgraph.passes._fusion.dense_layers import permutation, reshapes_rows
 
 aten = torch.ops.aten
 
@@ -71,7 +74,10 @@ class Identities:
             self._item_that_passes_through,
             self._fewer_casts,
             self._fewer_reshapes,
+            self._split_before_permutation,
+            self._layer_on_unmerged_rows,
             self._cat_without_empties,
+            self._layer_by_einsum,
             self._activation,
             self._global_pool,
         )
@@ -147,6 +153,52 @@ class Identities:
         if value_type(origin) == value_type(node):
             return origin
         return self._draft.emit(aten.reshape.default, origin, node.args[1])
+
+    def _split_before_permutation(self, node: Node) -> Node | None:
+        """nn.MultiheadAttention merges batch and heads, transposes, and splits them again. In
+        between, no dimension would hold just the tokens."""
+        order = permutation(moved := operand(node)) if node.target is aten.reshape.default else None
+        if not order or operand(moved).target is not node.target or len(moved.users) > 1:
+            return None
+        before, after = tensor_type(moved).shape, tensor_type(node).shape
+        for at, dim in enumerate(order if (len(before), len(after)) == (3, 4) else ()):
+            if (before[:at], before[at + 1 :]) == (after[:at], after[at + 2 :]):
+                shape = list(tensor_type(operand(moved)).shape)
+                shape[dim : dim + 1] = after[at : at + 2]
+                order = [each + (each > dim) for each in order]
+                order.insert(at + 1, dim + 1)
+                split = self._draft.emit(aten.reshape.default, operand(operand(moved)), shape)
+                return self._draft.emit(aten.permute.default, split, order)
+        return None
+
+    def _layer_on_unmerged_rows(self, node: Node) -> Node | None:
+        """nn.MultiheadAttention flattens its tokens positions first for its last layer, and
+        SkipPadding could not follow the batch's order through that."""
+        layer = operand(node) if reshapes_rows(node) else node
+        if layer is node or layer.target is not aten.linear.default or len(layer.users) > 1:
+            return None
+        x = operand(layer)
+        is_flattened = x.target is node.target and len(x.users) == 1 and permutation(operand(x))
+        if not is_flattened or len(tensor_type(operand(layer, 1)).shape) != 2:
+            return None
+        shape = [*tensor_type(node).shape[:-1], tensor_type(x).shape[-1]]
+        with self._draft.before(layer):
+            rows = self._draft.emit(aten.reshape.default, operand(x), shape)
+            return self._draft.emit(aten.linear.default, rows, *layer.args[1:], **layer.kwargs)
+
+    def _layer_by_einsum(self, node: Node) -> Node | None:
+        """`...d,vd->...v` is a linear layer, and `...d,dv->...v` a product with a matrix."""
+        if node.target is not aten.einsum.default or len(arguments(node)["tensors"]) != 2:
+            return None
+        letters, result = letters_of(node)
+        for (x, rows), (weight, own) in itertools.permutations(letters.items()):
+            if len(own) != 2 or rows[:-1] != result[:-1] or {*own} != {*rows[-1:], result[-1]}:
+                continue
+            op = aten.linear.default if own[1] == rows[-1:] else aten.matmul.default
+            # einsum would also broadcast a size of 1.
+            if rows and tensor_type(weight).shape[own.index(rows[-1])] == tensor_type(x).shape[-1]:
+                return self._draft.emit(op, x, weight) if is_float(node) else None
+        return None
 
     def _cat_without_empties(self, node: Node) -> Node | None:
         if node.target is not aten.cat.default:

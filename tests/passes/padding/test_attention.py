@@ -96,3 +96,16 @@ def test_a_fixed_length_is_never_exceeded(rounding_up):
         P.SkipPadding(), P.Backward()
     )
     assert assert_as_eager(program, model, own_labels, [batch])[0]["tokens"] == 72
+
+
+def test_torchs_own_transformer_layer_attends_in_the_packed_row(rounding_up):
+    def fn(model, input_ids, attention_mask, labels):
+        h = model.layer(model.words(input_ids), src_key_padding_mask=attention_mask == 0)
+        return F.cross_entropy(model.head(h).mT, labels)
+
+    model = Model()
+    model.layer = nn.TransformerEncoderLayer(WIDTH, 2, 8, dropout=0, batch_first=True)
+    program = skipping_for_any_shape(model, fn)
+    assert program.op_counts()["fused_attention"] == 1 and not program.op_counts()["unpack_tokens"]
+    with attending_as_kernels_do():
+        assert_as_eager(program, model, fn, BATCHES)

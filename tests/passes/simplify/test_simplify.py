@@ -85,6 +85,26 @@ def test_spelled_out_activations_are_recognized_and_near_misses_are_not(spelled,
     assert simplified(lambda m, x: spelled(m.fc(x))).op_counts()[op] == 1
 
 
+@pytest.mark.parametrize(
+    ("spelled", "op"),
+    [
+        (lambda x, w: torch.einsum("btd,vd->btv", x, w[:5]), "linear"),
+        (lambda x, w: torch.einsum("dv,...d->...v", w, x), "matmul"),
+        (lambda x, w: torch.einsum("btd,vd->tbv", x, w), "einsum"),
+        (lambda x, w: torch.einsum("btd,td->btd", x, w[:6]), "einsum"),
+        (lambda x, w: torch.einsum("btd,vd->btv", x, w[:, :1]), "einsum"),
+    ],
+)
+def test_an_einsum_with_a_matrix_becomes_a_layer(spelled, op):
+    assert simplified(lambda m, x: spelled(x, m.fc.weight)).op_counts()[op] == 1
+
+
+@pytest.mark.parametrize(("shape", "permutes"), [((-1, 8, 2, 3), 1), ((-1, 2, 6, 4), 0)])
+def test_a_dimension_is_split_before_a_transposition_and_a_mix_of_them_is_not(shape, permutes):
+    program = simplified(lambda m, x: m.fc(x.flatten(0, 1)).view(-1, 6, 8).mT.reshape(shape))
+    assert program.op_counts()["permute"] == permutes
+
+
 def test_a_cast_up_and_back_goes_but_one_down_and_back_stays():
     def casts(function):
         forward = sg.export(Net(function, fc=nn.Linear(8, 8)), {"x": torch.randn(3, 8)})
