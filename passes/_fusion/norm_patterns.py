@@ -46,13 +46,19 @@ def _divided(top: Pattern, variance: Pattern) -> Pattern:
 
 
 _X = Pattern.any("x")
-_CENTERED = _X - _mean(_X)
+_MOMENTS = Pattern("var_mean", _X, [Pattern.any("dim")], unbiased=False, keepdim=True) | Pattern(
+    "var_mean", _X, [Pattern.any("dim")], correction=0, keepdim=True
+)
+_CENTERED = _X - (_mean(_X) | _MOMENTS.result(1))
 _VARIANCE = (
     _mean_square(_CENTERED)
     | Pattern("var", _X, [Pattern.any("dim")], unbiased=False, keepdim=True)
     | Pattern("var", _X, [Pattern.any("dim")], correction=0, keepdim=True)
+    | _MOMENTS.result(0)
 )
-_LAYER, _RMS = _divided(_CENTERED, _VARIANCE), _divided(_X, _mean_square(_X))
+# Python reads `weight * x / root` from the left, so the weight may come before the division.
+_LAYER = _divided(_CENTERED | Pattern.any("weight") * _CENTERED, _VARIANCE)
+_RMS = _divided(_X | Pattern.any("weight") * _X, _mean_square(_X))
 _LENGTH = Pattern("clamp_min", Pattern("linalg_vector_norm"))  # as in F.normalize
 _NORM_LIKE = _divided(_X, Pattern("mean") | Pattern("var") | Pattern("sum")) | _X / (
     Pattern("expand", _LENGTH) | Pattern("std") + Pattern.any("eps")
@@ -74,11 +80,12 @@ def find_norm(node: Node) -> Norm | str | None:
     for pattern in (_LAYER, _RMS):
         parts = pattern.match(node)
         if parts and is_float(parts["x"]) and isinstance(parts["eps"], float):
-            shape = tensor_type(parts["x"]).shape
-            if shape and parts["dim"] in (-1, len(shape) - 1):
+            shape, weight = tensor_type(parts["x"]).shape, parts.get("weight")
+            if not (shape and parts["dim"] in (-1, len(shape) - 1)):
+                return "it normalizes over another dimension than the last"
+            if weight is None or (is_float(weight) and tensor_type(weight).shape == shape[-1:]):
                 affine = Affine.after(node, -1)
-                return Norm(parts["x"], None, None, parts["eps"], pattern is _RMS, affine)
-            return "it normalizes over another dimension than the last"
+                return Norm(parts["x"], weight, None, parts["eps"], pattern is _RMS, affine)
     if _NORM_LIKE.match(node):
         return "its formula is not a layer norm's or an RMS norm's over one dimension"
     return None

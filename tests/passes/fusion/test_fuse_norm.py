@@ -23,6 +23,11 @@ def spelled_layer_norm(m, h):
     return centered / torch.sqrt(centered.pow(2).mean(-1, keepdim=True) + 1e-5) * m.gain + m.shift
 
 
+def weight_first(m, h):
+    variance, mean = torch.var_mean(h, -1, correction=0, keepdim=True)
+    return m.gain * (h - mean) / (variance + 1e-5).sqrt() + m.shift
+
+
 @pytest.mark.parametrize(
     "norm",
     [
@@ -33,6 +38,8 @@ def spelled_layer_norm(m, h):
         lambda m, h: m.gain * (h * torch.rsqrt(h.float().pow(2).mean(-1, keepdim=True) + 1e-6)),
         lambda m, h: (h - h.mean(2, True)) / (h.var(2, unbiased=False, keepdim=True) + 1e-5).sqrt(),
         spelled_layer_norm,
+        weight_first,
+        lambda m, h: h * m.gain * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6),
     ],
 )
 def test_every_spelling_is_fused_with_its_residual_add(norm, device):
@@ -57,6 +64,7 @@ def test_the_default_eps_of_an_rms_norm_is_eagers(dtype):
         lambda m, h: F.layer_norm(h, [5, 16]),
         lambda m, h: h * torch.rsqrt(h.pow(2).mean(1, keepdim=True) + 1e-6),
         lambda m, h: (h - h.mean(-1, True)) / (h.var(-1, keepdim=True) + 1e-5).sqrt(),  # unbiased
+        lambda m, h: h.sigmoid() * h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6),
     ],
 )
 def test_other_normalizations_are_left_alone(norm):
