@@ -61,7 +61,9 @@ def _without_offsets(draft: Draft, x: Node) -> tuple[Node, Node | None]:
         if not vector:
             break
         x, offset = term, combined(draft, ADD, offset, vector.flat(draft, x))
-    if len(x.users) == 1 and x.target is aten.conv2d.default and (bias := arguments(x)["bias"]):
+    # Without a batch, a convolution's channels are the norm's samples.
+    is_batched = x.target is aten.conv2d.default and len(tensor_type(x).shape) == 4
+    if len(x.users) == 1 and is_batched and (bias := arguments(x)["bias"]):
         set_argument(annotate(x, site=""), "bias", None)
         offset = combined(draft, ADD, offset, bias)
     return x, offset
