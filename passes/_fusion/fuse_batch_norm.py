@@ -16,10 +16,14 @@ from stepgraph.ir import (
     items,
     reachable,
     tensor_type,
+    uncast,
     value_type,
 )
 from stepgraph.ops import fused_batch_norm, pool_fits_kernel
 from stepgraph.passes._calls import explaining_calls
+from stepgraph.passes._simplify.channels_last import is_dense_1d
+
+from .dense_layers import permutation
 
 aten = torch.ops.aten
 _STATE = ("weight", "bias", "running_mean", "running_var")
@@ -28,8 +32,8 @@ _STATE = ("weight", "bias", "running_mean", "running_var")
 @explaining_calls
 @dataclass(frozen=True)
 class FuseBatchNorm(Pass):
-    """Fuse each training batch norm of images with the residual add, ReLU and max-pool after it, or
-    with the SiLU after it.
+    """Fuse each training batch norm with the residual add, ReLU and max-pool after it, or with the
+    SiLU after it. It may be of images, of rows, or of sequences that have their channels last.
 
     The kernels work on channels-last images, so put ChannelsLast in the pipeline too.
 
@@ -53,8 +57,10 @@ def _fuse(draft: Draft, norm: Node, claimed: set[Node]) -> bool | str:
     shape = tensor_type(given["input"]).shape
     if not given.get("training"):
         return "it is in eval mode"
-    if len(shape) != 4:
+    if len(shape) > 4:
         return f"its input has {len(shape)} dimensions, and a batch of images has 4"
+    if len(shape) == 3 and not _has_channels_last(given["input"]):
+        return "its sequences would have to be copied, to have their channels last"
     if not isinstance(shape[1], int) or shape[1] % 8:
         return f"its {shape[1]} channels are not a multiple of 8"
     if missing := [name for name in _STATE if not given.get(name)]:
@@ -75,18 +81,25 @@ def _fuse(draft: Draft, norm: Node, claimed: set[Node]) -> bool | str:
         last, relu = activation, True
     silu = _only_reader(last, aten.silu.default) if last is results[0] else None
     last = silu or last
-    window = None if residual or silu else _only_reader(last, aten.max_pool2d.default)
+    is_image = len(shape) == 4
+    window = is_image and not (residual or silu) and _only_reader(last, aten.max_pool2d.default)
     if window and (pool := _square_window(window)):
         last = window
     with draft.before(last if last is not results[0] else norm):
+        x = given["input"]
+        if not is_image:
+            image = [*shape[:2], 1, *(shape[2:] or [1])]
+            x, residual = (t and draft.emit(aten.reshape.default, t, image) for t in (x, residual))
         y, again, *statistics = draft.emit_many(
             fused_batch_norm,
-            *(given["input"], [given[name] for name in _STATE], residual),
+            *(x, [given[name] for name in _STATE], residual),
             momentum=given["momentum"],
             eps=given["eps"],
             relu=relu,
             **({"pool": pool} if pool else {"silu": True} if silu else {}),
         )
+        if not is_image:
+            y, again = (draft.emit(aten.reshape.default, t, list(shape)) for t in (y, again))
     readers = [user for user in last.users if not is_bind(user) and user not in claimed]
     if len(readers) > 1:
         readers[-1].replace_input_with(last, again)
@@ -95,6 +108,12 @@ def _fuse(draft: Draft, norm: Node, claimed: set[Node]) -> bool | str:
         if index in results:
             draft.replace(results[index], new)
     return True
+
+
+def _has_channels_last(sequences: Node) -> bool:
+    """They come from a transposition, or from a convolution that ChannelsLast lays out."""
+    source = uncast(sequences)
+    return permutation(source) == [0, 2, 1] or is_dense_1d(source)
 
 
 def _only_reader(node: Node, op: object) -> Node | None:

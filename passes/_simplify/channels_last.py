@@ -84,15 +84,21 @@ def _as_linear(draft: Draft, node: Node) -> Node | None:
     return emit(aten.permute.default, y, [0, rank + 1, *range(1, rank + 1)])
 
 
+def is_dense_1d(node: Node) -> bool:
+    """Whether it is a 1-D convolution for tensor cores, whose result gets its channels last."""
+    if node.target is not aten.conv1d.default:
+        return False
+    given, found = arguments(node), tensor_type(node)
+    channels = tensor_type(given["weight"]).shape[:2]
+    aligned = all(isinstance(n, int) and n % _ALIGNMENT == 0 for n in channels)
+    return len(found.shape) == 3 and found.dtype in HALF_DTYPES and given["groups"] == 1 and aligned
+
+
 def _as_image(draft: Draft, node: Node) -> Node | None:
     """torch has no channels-last form of 1-D data, so cuDNN would convert it around each call."""
-    given, found = arguments(node), tensor_type(node)
-    if len(found.shape) != 3 or found.dtype not in HALF_DTYPES or given["groups"] != 1:
+    if not is_dense_1d(node):
         return None
-    if any(
-        not isinstance(n, int) or n % _ALIGNMENT for n in tensor_type(given["weight"]).shape[:2]
-    ):
-        return None
+    given = arguments(node)
     x, weight = (draft.emit(aten.unsqueeze.default, given[name], 2) for name in ("input", "weight"))
     options = [1, *given["stride"]], [0, *given["padding"]], [1, *given["dilation"]]
     y = draft.emit(aten.conv2d.default, x, weight, given["bias"], *options)

@@ -127,3 +127,25 @@ def test_a_batch_norm_takes_in_a_silu_unless_an_add_lies_between(residual, devic
 
     counts = images(function, P.FuseBatchNorm(), device=device)
     assert (counts["fused_batch_norm"], counts["silu"]) == (1, residual)
+
+
+ROWS = {
+    "rows": (1, lambda m, x: F.silu(m.norm(m.fc(x).flatten(0, 1)))),
+    "a residual": (1, lambda m, x: (y := F.relu(m.norm(m.fc(x).mT) + x.mT)) * y.cos()),
+    "a pool over channels": (1, lambda m, x: F.max_pool2d(m.norm(m.fc(x).mT), 2)),
+    "positions last": (0, lambda m, x: F.relu(m.norm(m.fc(x)))),
+}
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_a_batch_norm_of_rows_or_sequences_fuses_if_its_channels_lie_last(name, device):
+    model = Net(ROWS[name][1], fc=nn.Linear(8, 8), norm=nn.BatchNorm1d(8))
+    given = {"x": torch.randn(3, 8, 8)}
+    program = assert_equals_eager(model, given, P.FuseBatchNorm(), device=device)
+    assert program.op_counts()["fused_batch_norm"] == ROWS[name][0]
+
+
+def test_the_bias_of_a_convolution_without_a_batch_is_not_along_the_norms_channels():
+    model = Net(lambda m, x: m.norm(m.conv(x)), conv=nn.Conv2d(3, 8, 1), norm=nn.GroupNorm(2, 8))
+    program = assert_equals_eager(model, {"x": torch.randn(3, 8, 4)}, P.FuseNorm(), dynamic={})
+    assert program.op_counts()["fused_group_norm"] == 1
