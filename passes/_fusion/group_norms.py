@@ -1,4 +1,4 @@
-"""The rule of FuseNorm for group norms of images and sequences."""
+"""The rule of FuseNorm for group norms of sequences, images and volumes."""
 
 from __future__ import annotations
 
@@ -20,13 +20,14 @@ from stepgraph.ops import fused_group_norm
 from .elementwise import ADD, Affine, Vector, activation_name, combined, only_reader, unwidened
 
 aten = torch.ops.aten
+_BATCHED_RANKS: dict[object, int] = {aten.conv2d.default: 4, aten.conv3d.default: 5}
 
 
 def fuse_group_norm(draft: Draft, norm: Node) -> bool | str:
     given = arguments(norm)
     shape = tensor_type(norm).shape
-    if len(shape) not in (3, 4) or not isinstance(shape[1], int):
-        return "its input is not a batch of images or sequences with a fixed number of channels"
+    if len(shape) not in (3, 4, 5) or not isinstance(shape[1], int):
+        return "its input is not a batch of sequences, images or volumes with fixed channels"
     x, offset = unwidened(given["input"]), None
     if len(given["input"].users) == 1:
         x, offset = _without_offsets(draft, x)
@@ -38,7 +39,11 @@ def fuse_group_norm(draft: Draft, norm: Node) -> bool | str:
     if not others and is_precision_cast(user) and tensor_type(user).dtype in HALF_DTYPES:
         last = user
     with draft.before(last):
-        image = x if len(shape) == 4 else draft.emit(aten.unsqueeze.default, x, 2)
+        image = (
+            x
+            if len(shape) == 4
+            else draft.emit(aten.reshape.default, x, [*shape[:2], -1, shape[-1]])
+        )
         fused = draft.emit(
             fused_group_norm,
             *(image, offset, *affine.folded(draft, given["weight"], given["bias"])),
@@ -48,7 +53,9 @@ def fuse_group_norm(draft: Draft, norm: Node) -> bool | str:
             dtype=tensor_type(last).dtype,
         )
         absorbing(fused, absorbed)
-        draft.replace(last, fused if len(shape) == 4 else draft.emit(aten.squeeze.dim, fused, 2))
+        draft.replace(
+            last, fused if image is x else draft.emit(aten.reshape.default, fused, list(shape))
+        )
     return True
 
 
@@ -62,7 +69,7 @@ def _without_offsets(draft: Draft, x: Node) -> tuple[Node, Node | None]:
             break
         x, offset = term, combined(draft, ADD, offset, vector.flat(draft, x))
     # Without a batch, a convolution's channels are the norm's samples.
-    is_batched = x.target is aten.conv2d.default and len(tensor_type(x).shape) == 4
+    is_batched = len(tensor_type(x).shape) == _BATCHED_RANKS.get(x.target)
     if len(x.users) == 1 and is_batched and (bias := arguments(x)["bias"]):
         set_argument(annotate(x, site=""), "bias", None)
         offset = combined(draft, ADD, offset, bias)

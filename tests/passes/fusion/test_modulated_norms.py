@@ -97,8 +97,8 @@ def test_a_group_norm_takes_in_offsets_a_modulation_and_the_activation(device):
     assert (counts["fused_group_norm"], counts["group_norm"], counts["silu"]) == (1, 0, 0)
 
 
-@pytest.mark.parametrize(("shape", "fused"), [((3, 8, 32), 1), ((3, 8, 2, 2, 8), 0)])
-def test_a_group_norm_of_sequences_fuses_and_one_of_volumes_does_not(shape, fused, device):
+@pytest.mark.parametrize(("shape", "fused"), [((3, 8, 32), 1), ((96, 8), 0)])
+def test_a_group_norm_of_sequences_fuses_and_one_of_rows_does_not(shape, fused, device):
     def function(m, x, t):
         return F.gelu(m.norm(m.conv(x).reshape(-1, *shape[1:])))
 
@@ -143,6 +143,19 @@ def test_a_batch_norm_of_rows_or_sequences_fuses_if_its_channels_lie_last(name, 
     given = {"x": torch.randn(3, 8, 8)}
     program = assert_equals_eager(model, given, P.FuseBatchNorm(), device=device)
     assert program.op_counts()["fused_batch_norm"] == ROWS[name][0]
+
+
+def test_a_group_norm_of_volumes_takes_in_the_bias_the_time_and_the_activation(device):
+    def function(m, x, t):
+        return F.silu(m.norm(m.conv(x) + t[..., None, None, None]))
+
+    def videos(frames):
+        return {"x": torch.randn(2, 3, frames, 4, 5), "t": torch.randn(2, 8)}
+
+    model = Net(function, conv=nn.Conv3d(3, 8, 1), norm=nn.GroupNorm(2, 8))
+    sizes = {"dynamic": {"x": [None, None, "frames", None, None]}, "other_feeds": [videos(5)]}
+    counts = assert_equals_eager(model, videos(3), P.FuseNorm(), device=device, **sizes).op_counts()
+    assert (counts["fused_group_norm"], counts["add"], counts["silu"]) == (1, 1, 0)
 
 
 def test_the_bias_of_a_convolution_without_a_batch_is_not_along_the_norms_channels():
