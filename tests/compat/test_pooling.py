@@ -32,6 +32,8 @@ def test_pools_after_a_convolution_get_the_gradients_of_the_cpu(backend):
             F.avg_pool2d(y, 3, 1, 1, count_include_pad=False),
             F.avg_pool2d(y, 3, 2, 1, ceil_mode=True),
             F.avg_pool2d(y, 7, 1, 3),
+            F.avg_pool2d(y, 2),
+            F.avg_pool1d(y.flatten(2), 2),
             F.avg_pool1d(y.flatten(2), 3, 1, 1),
         ]
         return sum(each.sin().mean() for each in pooled)

@@ -30,10 +30,11 @@ def pool_padded_apart(
     **named_divisor: Any,
 ) -> Tensor:
     """Pools a padded copy. Pooling ones in both ways gives the factors that make up for that."""
+    dims, wide = AVERAGE_POOLS[pool], torch.promote_types(x.dtype, torch.float32)
+    padding = [*padding] * (dims // len(padding))  # Inductor takes no shorter list
     if not any(padding):
         return pool(x, kernel_size, stride, padding, ceil_mode, *divisor, **named_divisor)
-    dims, wide = AVERAGE_POOLS[pool], torch.promote_types(x.dtype, torch.float32)
-    sides = [n for n in reversed([*padding] * (dims // len(padding))) for _ in range(2)]
+    sides = [n for n in reversed(padding) for _ in range(2)]
     ones = x.new_ones((1, *x.shape[-dims:]), dtype=wide)
     wanted = pool(ones, kernel_size, stride, padding, ceil_mode, *divisor, **named_divisor)
 
