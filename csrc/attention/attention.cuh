@@ -313,7 +313,20 @@ void dispatch_attention(const Attention& op, Body body) {
   });
 }
 
-// `turns` blocks for every head. They start early, as in common/launch.cuh.
+// They start early, as in common/launch.cuh.
+template <typename Shared, typename Arguments>
+void launch_blocks(void (*kernel)(Arguments), dim3 blocks, int threads, const Arguments& arguments,
+                   Address stream) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)),
+        "attention's shared memory");
+  cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config = {
+      blocks, dim3(threads), sizeof(Shared), as_stream(stream), &early, 1};
+  check(cudaLaunchKernelEx(&config, kernel, arguments), "attention");
+}
+
+// `turns` blocks for every head.
 template <typename Plan, typename Shared, typename Arguments>
 void launch(void (*kernel)(Arguments), const Arguments& arguments, int heads, int turns,
             Address stream) {
@@ -322,13 +335,7 @@ void launch(void (*kernel)(Arguments), const Arguments& arguments, int heads, in
   const auto most = std::int64_t{all} * turns / (2 * multiprocessors() * Plan::kBlocks);
   const int sections = std::clamp<std::int64_t>(most, 1, std::min(arguments.p.sections, all));
   const dim3 blocks(ceil_div(all, sections), turns, sections);
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)),
-        "attention's shared memory");
-  cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {
-      blocks, Plan::kThreads, sizeof(Shared), as_stream(stream), &early, 1};
-  check(cudaLaunchKernelEx(&config, kernel, arguments), "attention");
+  launch_blocks<Shared>(kernel, blocks, Plan::kThreads, arguments, stream);
 }
 
 }  // namespace stepgraph::attention

@@ -89,6 +89,10 @@ struct AttentionGradients {
   // that share a key, and is all of them if each head has its own mask.
   int splits;
   Address scratch;  // four times the size of log_sums
+  // If present, one kernel computes all gradients, and sums dq here. There is then no map of tiles,
+  // scores are plain, and heads are at most 128 wide, or 64 with dropout. For each tile of queries
+  // and each 64 columns of its head it has 4097 words of 32 bits, and then one more.
+  Address relay;
   // If present, it gets partial sums of the gradients of q, k and v over batch and position. There
   // are then as many queries as keys, equal widths and no splits.
   Address partials;           // fp32 [batch][tile][heads + 2 * key_heads][width]

@@ -1,7 +1,7 @@
-// Attention's backward in two kernels, for dq and for dk and dv, which each compute the weights.
+// Chooses among the kernels of attention's backward.
 //
-// That is seven products where one kernel would need five. In return there are no atomics, and no
-// fp32 copy of dq to clear and to round.
+// The general way is two kernels, for dq and for dk and dv, which each compute the weights. That is
+// seven products where one kernel needs five, but no sum passes between blocks.
 #include "attention/attention_backward.cuh"
 
 namespace stepgraph {
@@ -23,6 +23,7 @@ void attention_backward(const Attention& op, const AttentionGradients& d, Addres
                                     of_keys(d.v, op.value_width, d.splits),
                                     Problem(op),
                                     d};
+  if (d.relay) return long_backward(arguments, stream);
   if (is_short(op)) return short_backward(arguments, stream);
   queries_backward(arguments, stream);
   keys_backward(arguments, stream);

@@ -5,7 +5,7 @@
 //   dq = d_scores k * scale * keep_scale
 //   dk = d_scores^T q * scale * keep_scale            dv = dropout(weights)^T d_out * keep_scale
 //
-// Each gradient is summed in one group's registers, in a fixed order, so reruns match bit for bit.
+// Each gradient is summed in a fixed order, so reruns match bit for bit.
 //
 // Reference: autograd of spelled_out in tests/support/attention.py.
 #pragma once
@@ -24,13 +24,23 @@ struct BackwardArguments {
 bool is_short(const Attention& op);
 void short_backward(const BackwardArguments& arguments, Address stream);
 
+// attention_long.cu takes it if it has room for a relay.
+void long_backward(const BackwardArguments& arguments, Address stream);
+
 // Otherwise these two do, in this order.
 void queries_backward(const BackwardArguments& arguments, Address stream);
 void keys_backward(const BackwardArguments& arguments, Address stream);
 
-// What the first leaves the second about a tile of queries.
-struct alignas(16) QueryNotes {
-  float log_sums[kTile], offsets[kTile], bases[kTile];
+// Calls body(i) for the elements of the upper row. i + 2 is that of the key 8 further on.
+template <typename Body>
+STEPGRAPH_INLINE void for_key_pairs(Body body) {
+#pragma unroll
+  for (int pair = 0; pair < 16; ++pair) body(pair / 2 * 4 + pair % 2);
+}
+
+// What a kernel whose rows are keys must know of a tile of queries.
+struct alignas(16) PlainNotes {
+  float log_sums[kTile], offsets[kTile];
   unsigned tags[kTile];
 
   // So that a thread finds those of its columns side by side, four for each 16.
@@ -43,6 +53,25 @@ struct alignas(16) QueryNotes {
   static STEPGRAPH_INLINE T own(const T (&field)[kTile], int i) {
     return load_raw<4>(field + i / 8 * 16 + threadIdx.x % 4 * 4).at[i / 4 % 2 * 2 + i % 2];
   }
+
+  // From the weights and their gradient to the weights that are kept and the scores' gradient.
+  STEPGRAPH_INLINE void differentiate(Accumulator& x, Accumulator& dx, bool drops,
+                                      unsigned keys_tag, unsigned threshold) const {
+    if (drops) {
+      for_key_pairs([&](int i) {
+        const float upper = x.at[i] * own(offsets, i), lower = x.at[i + 2] * own(offsets, i);
+        drop(x.at[i], x.at[i + 2], own(tags, i), keys_tag, threshold);
+        dx.at[i] = x.at[i] * dx.at[i] - upper, dx.at[i + 2] = x.at[i + 2] * dx.at[i + 2] - lower;
+      });
+    } else {
+#pragma unroll
+      for (int i = 0; i < 32; ++i) dx.at[i] = x.at[i] * (dx.at[i] - own(offsets, i));
+    }
+  }
+};
+
+struct QueryNotes : PlainNotes {
+  float bases[kTile];
 };
 
 // sum(out * d_out) of a row, by the four threads that share it.
@@ -65,10 +94,11 @@ STEPGRAPH_INLINE float output_product(const BackwardArguments& a, const Place& p
   return row_sum(total);
 }
 
-// The column sums of a tile of gradients, as its product with ones. `head` counts through q, k, v.
+// The column sums of a tile of gradients, as its product with ones. `head` counts through q, k, v,
+// and `first` is the tile's first column.
 template <typename T, int kPanels>
 STEPGRAPH_INLINE void sum_columns(const Panel (&tile)[kPanels], const BackwardArguments& a,
-                                  int batch, int index, int head) {
+                                  int batch, int index, int head, int first = 0) {
   if (!a.d.partials) return;
   Operand ones;
 #pragma unroll
@@ -81,11 +111,12 @@ STEPGRAPH_INLINE void sum_columns(const Panel (&tile)[kPanels], const BackwardAr
   if (own_row() != 0) return;
   const Problem& p = a.p;
   const auto line = (std::int64_t{batch} * p.query_tiles + index) * (p.heads + 2 * p.key_heads);
-  float* target = as<float>(a.d.partials) + (line + head) * p.width + own_column();
+  float* target = as<float>(a.d.partials) + (line + head) * p.width + first + own_column();
 #pragma unroll
   for (int i = 0; i < 8 * kPanels; ++i) {
     const float* pair = sums[i / 8].at + i % 8 * 4;
-    if (8 * i < p.width) *reinterpret_cast<float2*>(target + 8 * i) = {pair[0], pair[1]};
+    if (first + 8 * i < p.width)
+      *reinterpret_cast<float2*>(target + 8 * i) = {pair[0], pair[1]};
   }
 }
 

@@ -63,13 +63,6 @@ STEPGRAPH_INLINE void weigh(Accumulator& x, const Problem& p, const QueryNotes& 
         weight_of<kChanged>(p, x.at[i], notes.own(notes.bases, i), notes.own(notes.log_sums, i));
 }
 
-// Calls body(i) for the elements of the upper row. i + 2 is that of the key 8 further on.
-template <typename Body>
-STEPGRAPH_INLINE void for_key_pairs(Body body) {
-#pragma unroll
-  for (int pair = 0; pair < 16; ++pair) body(pair / 2 * 4 + pair % 2);
-}
-
 template <typename T, typename Form, typename Plan = typename Form::Keys>
 __global__ void __launch_bounds__(Plan::kThreads, Plan::kBlocks)
     attention_keys_kernel(const __grid_constant__ BackwardArguments a) {
@@ -197,19 +190,7 @@ __global__ void __launch_bounds__(Plan::kThreads, Plan::kBlocks)
         scores.finish(p, x, bias, shared.bias[stage]);
         weigh<kChanged>(x, p, notes);
         if (!kChanged) await_products(dx);
-        if (Form::drops(p)) {
-          for_key_pairs([&](int i) {
-            const float offset = notes.own(notes.offsets, i);
-            const float upper = x.at[i] * offset, lower = x.at[i + 2] * offset;
-            drop(x.at[i], x.at[i + 2], notes.own(notes.tags, i), keys_tag, p.threshold);
-            dx.at[i] = x.at[i] * dx.at[i] - upper,
-            dx.at[i + 2] = x.at[i + 2] * dx.at[i + 2] - lower;
-          });
-        } else {
-#pragma unroll
-          for (int i = 0; i < 32; ++i)
-            dx.at[i] = x.at[i] * (dx.at[i] - notes.own(notes.offsets, i));
-        }
+        notes.differentiate(x, dx, Form::drops(p), keys_tag, p.threshold);
         scores.stop_where(p, p.changes.fill_replaces_product, dx);
       }
     }

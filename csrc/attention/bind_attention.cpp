@@ -29,8 +29,10 @@ static Binding binding([](py::module_& module) {
            "key_heads"_a, "queries"_a, "keys"_a, "width"_a, "value_width"_a, "scale"_a, "mask"_a,
            "changes"_a, "seed"_a, "dropped"_a, "log_sums"_a, "bases"_a);
   py::class_<AttentionGradients>(module, "AttentionGradients")
-      .def(py::init<Heads, Heads, Heads, Heads, int, Address, Address, BiasTiles, Address>(), "q"_a,
-           "k"_a, "v"_a, "out"_a, py::kw_only(), "splits"_a, "scratch"_a, "partials"_a,
+      .def(py::init<Heads, Heads, Heads, Heads, int, Address, Address, Address, BiasTiles,
+                    Address>(),
+           "q"_a, "k"_a, "v"_a, "out"_a, py::kw_only(), "splits"_a, "scratch"_a, "relay"_a,
+           "partials"_a,
            "transposed_bias"_a, "bias"_a);
 
   module.def("attention_dropout_threshold", &attention_dropout_threshold);

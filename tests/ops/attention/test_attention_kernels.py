@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from stepgraph._ir.context import Context
-from stepgraph._ops.attention import fused_attention, packed_attention
+from stepgraph._ops.attention import fused_attention, hopper, packed_attention
 from stepgraph._ops.attention.choice import CUDNN_FORWARD
 from stepgraph._ops.kernels import HOPPER_KERNEL, TRITON_KERNEL, without_hopper
 from tests.support.attention import kept_weights, spelled_out, structure, structures
@@ -15,19 +15,22 @@ from tests.support.attention import kept_weights, spelled_out, structure, struct
 pytestmark = pytest.mark.gpu
 TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 8e-3}
 KERNELS = {"hopper": HOPPER_KERNEL, "triton": TRITON_KERNEL, "cudnn": CUDNN_FORWARD}
+KERNELS["relay"] = HOPPER_KERNEL  # with the backward of five matmuls, however short the rows
+TRITON = pytest.param("triton", marks=pytest.mark.slow)
+also_in_a_relay = pytest.mark.parametrize("context", ["hopper", "relay", TRITON], indirect=True)
 
 
-def crossed(**axes):
+def crossed(*more_kernels, **axes):
     """Every combination, for Hopper's kernels, which have other code for each. Triton's have one
     source and compile for seconds in each, so they get just enough to meet every value."""
     values = [list(axis) for axis in axes.values()]
     few = [[axis[-i % len(axis)] for axis in values] for i in range(1, max(map(len, values)) + 1)]
-    cases = [("hopper", *case) for case in itertools.product(*values)]
+    cases = list(itertools.product(["hopper", *more_kernels], *values))
     cases += [pytest.param("triton", *case, marks=pytest.mark.slow) for case in few]
     return pytest.mark.parametrize(["context", *axes], cases, indirect=["context"], ids=str)
 
 
-@pytest.fixture(params=["hopper", pytest.param("triton", marks=pytest.mark.slow)])
+@pytest.fixture(params=["hopper", TRITON])
 def context(request, monkeypatch):
     too_old, name = torch.cuda.get_device_capability() < (8, 0), KERNELS[request.param]
     if too_old or (name == HOPPER_KERNEL and without_hopper()):
@@ -35,6 +38,8 @@ def context(request, monkeypatch):
     for op in (fused_attention, packed_attention):
         (chosen,) = (x for x in op.implementations if x.name == name)
         monkeypatch.setitem(vars(op), "implementations", [dataclasses.replace(chosen, slower=None)])
+    if request.param == "relay":
+        monkeypatch.setattr(hopper, "SHORTEST_FOR_RELAY", 0)
     context = Context(torch.device("cuda"))
     yield context
     assert set(context.kernels.values()) == {name}
@@ -87,6 +92,7 @@ def heads(queries, keys, *, width=64, counts=(3, 3), batches=2, dtype=torch.bflo
 
 
 @crossed(
+    "relay",
     size=[(100, 40), (461, 8), (461, 64), (99, 80), (461, 128), (77, 136), (461, 256)],
     dtype=TOLERANCE,
     p=[0.1, 0.0],
@@ -102,11 +108,18 @@ def test_every_kernel(context, dtype, size, p, is_causal):
 )
 @pytest.mark.parametrize("counts", [(2, 2), (6, 2), (5, 1)], ids=str)
 @pytest.mark.parametrize("is_causal", [False, True])
+@also_in_a_relay
 def test_lengths_and_shared_heads(context, lengths, counts, is_causal):
     batches = max(2, 256 // lengths[0])  # the rounding of a few rows varies by a factor of 3
     check(
         context, heads(*lengths, counts=counts, batches=batches), None, 0.25, is_causal, scale=0.2
     )
+
+
+@pytest.mark.parametrize("lengths", [(70, 2100), (2300, 2050), (2100, 2100)], ids=str)
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_long_rows_of_wide_heads(context, lengths, is_causal):
+    check(context, heads(*lengths, width=104, counts=(6, 2)), is_causal=is_causal)
 
 
 @pytest.mark.parametrize("context", ["cudnn"], indirect=True)
@@ -119,12 +132,14 @@ def test_cudnns_forward_serves_our_backward(context, width, is_causal):
 
 @pytest.mark.parametrize("width", [64, 128])
 @pytest.mark.parametrize("name", [None, "causal", "left padding", "window or first keys"])
+@also_in_a_relay
 def test_more_jobs_than_run_at_once(context, width, name):
     """Blocks then add to the queries' gradient in their second and later jobs."""
     mask = structures(701, "cuda", batches=7)[name] if name else {"is_causal": True}
     check(context, heads(701, 701, width=width, counts=(22, 11), batches=7), **mask)
 
 
+@also_in_a_relay
 def test_one_query(context):
     check(context, heads(1, 200), None, 0.1)
 
@@ -170,6 +185,7 @@ def test_the_mask_is_the_one_whose_statistics_are_tested(context, p):
     assert torch.equal(weights.flatten(0, 1).cpu() != 0, kept_weights(seed, 6, 128, 128, p))
 
 
+@also_in_a_relay
 def test_layouts_that_must_be_copied_or_need_not(context):
     query, key, value = heads(70, 70, width=72)
     check(context, [query[..., 8:], key[..., 1:65], value[:1, :, :, :64].expand(2, -1, -1, -1)])
@@ -189,6 +205,7 @@ def test_an_overflow_reaches_the_result(context):
 
 
 @crossed(
+    "relay",
     size=[(128, 64, 4), (77, 32, 4), (333, 40, 4), (333, 96, 2), (150, 256, 1), (1100, 32, 1)],
     dtype=TOLERANCE,
 )
@@ -243,7 +260,8 @@ def test_tiles_that_are_wholly_masked_are_not_read(context, dense, width):
     assert y.isfinite().all() and torch.autograd.grad(y.sum(), query)[0].isfinite().all()
 
 
-@pytest.mark.parametrize("widths", [(192, 128), (32, 64)], ids=str)
+@pytest.mark.parametrize("widths", [(192, 128), (32, 64), (128, 40)], ids=str)
+@also_in_a_relay
 def test_values_of_another_width(context, widths):
     query, key, _ = heads(100, 120, width=widths[0])
     check(context, [query, key, heads(100, 120, width=widths[1])[2]], is_causal=True)

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from stepgraph._lowering.memory import scratch
 
-from . import cuda
+from . import cuda, hopper
 from .launch import Settings
 
 
@@ -31,4 +31,5 @@ def _backward(
     given = cuda._operands(sources, out, statistics, *shared)
     splits, scores = cuda._splits(given), out.shape[:3].numel() * given.key.shape[2]
     parts = splits * (given.key.nbytes + given.value.nbytes) if splits > 1 else 0
-    return 2 * statistics.nbytes + parts + biased * scores * out.element_size()
+    relay = 4 * hopper.relay_words(given)
+    return 2 * statistics.nbytes + relay + parts + biased * scores * out.element_size()

@@ -17,6 +17,8 @@ from .tiles import TILE, describe_mask, tile_count
 # its elements side by side in the order (sixteen, warp, row, thread, eight, half, pair).
 _ROWS, _COLUMNS = (4, 2, 8), (4, 2, 4, 2)
 _TO_THREADS = (0, 1, 2, 6, 7, 3, 5, 9, 8, 4, 10)
+# Keys for each 64 columns of a head. On fewer, the backward with seven matmuls is as fast.
+SHORTEST_FOR_RELAY = 1024
 
 
 def forward(given: Operands) -> None:
@@ -32,14 +34,27 @@ def backward(given: Operands, gradients: Gradients) -> Tensor | None:
         counts = [tile_count(x.shape[2]) for x in (given.query, given.key)]
         of_bias = given.out.new_empty((*given.query.shape[:2], *counts, TILE * TILE))
     scratch = given.statistics.new_empty((2, *given.statistics.shape))
+    words = relay_words(given)
+    relay = scratch.new_empty(words) if words else None
     targets = extension().AttentionGradients(
         *map(_describe_heads, gradients[:4]),
-        **addresses(scratch=scratch, partials=gradients.partials, bias=of_bias),
+        **addresses(scratch=scratch, relay=relay, partials=gradients.partials, bias=of_bias),
         splits=gradients.splits,
         transposed_bias=_describe_bias(transposed),
     )
     extension().attention_backward(_describe(given, bias), targets, stream(given.out.device))
     return None if of_bias is None else _from_tiles(of_bias, given)
+
+
+def relay_words(given: Operands) -> int:
+    """The room in which the backward with five matmuls sums dq; none if another is to serve."""
+    settings, widest = given.settings, max(given.query.shape[3], given.value.shape[3])
+    is_plain = settings.kernels == "hopper" and given.tiles is None and not settings.changed
+    if not is_plain or widest > (64 if settings.dropped else 128):
+        return 0
+    if given.key.shape[2] < SHORTEST_FOR_RELAY * tile_count(widest):
+        return 0
+    return given.statistics[0].numel() // TILE * tile_count(widest) * (TILE * TILE + 1) + 1
 
 
 def _in_tiles(bias: Tensor) -> Tensor:

@@ -62,6 +62,7 @@ def _tiles_that_are_not_full(dtype: torch.dtype, large: bool) -> Iterator[Sample
     """In the short kernel and the long ones, with and without a mask, and with dropout."""
     sizes = [(5, 8, 2), (100, 64, 2)]
     sizes += [(170, 64, 2), (330, 40, 1), (330, 128, 2), (130, 256, 1)] * large
+    sizes += [(1030, 40, 2), (2050, 72, 1)] * large
     for (length, width, key_heads), p in itertools.product(sizes, (0.0, 0.1)):
         keys = torch.rand(2, 1, 1, length) < 0.8
         for mask in None, keys | (torch.arange(length) == 0):
