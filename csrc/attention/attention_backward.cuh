@@ -115,8 +115,7 @@ STEPGRAPH_INLINE void sum_columns(const Panel (&tile)[kPanels], const BackwardAr
 #pragma unroll
   for (int i = 0; i < 8 * kPanels; ++i) {
     const float* pair = sums[i / 8].at + i % 8 * 4;
-    if (first + 8 * i < p.width)
-      *reinterpret_cast<float2*>(target + 8 * i) = {pair[0], pair[1]};
+    if (first + 8 * i < p.width) *reinterpret_cast<float2*>(target + 8 * i) = {pair[0], pair[1]};
   }
 }
 

@@ -8,8 +8,8 @@
 //
 // A last group has few registers. One of its warps loads, one waits for the block's turn to add to
 // dq, and one tells the next job when it has.
-#include "attention/attention_products.cuh"
 #include "attention/attention_relay.cuh"
+#include "sm90/products.cuh"
 
 #if !STEPGRAPH_HOPPER
 #pragma nv_diag_suppress declared_but_not_referenced  // the kernel is empty
@@ -171,8 +171,10 @@ class Worker {
   }
 
   STEPGRAPH_INLINE void add(Sums& sums, const Operand& x, const Panel (&tile)[P::kPanels]) {
-    if constexpr (P::kPanels == 2) multiply_add_wide<T>(sums, x, tile);
-    else multiply_add<T>(sums, x, tile);
+    if constexpr (P::kPanels == 2)
+      matmul::multiply_add_wide<T>(sums, x, tile);
+    else
+      multiply_add<T>(sums, x, tile);
   }
 
   STEPGRAPH_INLINE void multiply(Stop stop, Sums& dk, Sums& dv) {
@@ -227,7 +229,8 @@ class Worker {
     shared.scores_written[step].arrive();
   }
 
-  // Keys that the queries do not see may hold anything, so their d_scores, zeros, stand in for them.
+  // Keys that the queries do not see may hold anything, so their d_scores, zeros, stand in for
+  // them.
   STEPGRAPH_INLINE void start_dq(Accumulator& dq) {
     const auto& d_scores = shared.d_scores[(step - 1) % P::kGroups];
     shared.scores_written.wait(step - 1);
@@ -261,7 +264,8 @@ class Worker {
     owed.seen = 0;
   }
 
-  // Makes the panel of dq that is owed, with nothing beside it. It may be the last to read the keys.
+  // Makes the panel of dq that is owed, with nothing beside it. It may be the last to read the
+  // keys.
   STEPGRAPH_INLINE void settle(Barrier* keys_read) {
     const bool is_last = job.is_last_at(owed);
     Accumulator dq;

@@ -115,8 +115,8 @@ __global__ void __launch_bounds__(ShortPlan<kTiles>::kThreads, ShortPlan<kTiles>
 #pragma unroll 1
     do {
       begin_products(sums);
-      transposed_multiply_add<T>(sums[0], shared.of_scores[side][queries],
-                                 shared.of_queries[side][queries][0]);
+      transposed_multiply<T>(sums[0], shared.of_scores[side][queries],
+                             shared.of_queries[side][queries][0], true);
       end_products();
     } while (++queries < p.query_tiles);
     await_products(sums);

@@ -32,8 +32,7 @@ static Binding binding([](py::module_& module) {
       .def(py::init<Heads, Heads, Heads, Heads, int, Address, Address, Address, BiasTiles,
                     Address>(),
            "q"_a, "k"_a, "v"_a, "out"_a, py::kw_only(), "splits"_a, "scratch"_a, "relay"_a,
-           "partials"_a,
-           "transposed_bias"_a, "bias"_a);
+           "partials"_a, "transposed_bias"_a, "bias"_a);
 
   module.def("attention_dropout_threshold", &attention_dropout_threshold);
   module.def("attention_tiles_of_blocks", &attention_tiles_of_blocks);

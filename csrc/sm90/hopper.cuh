@@ -257,13 +257,18 @@ STEPGRAPH_INLINE void multiply_add(Accumulator (&d)[kPanels], const Operand& a,
   }
 }
 
-// d += a^T b
+// d += a^T b, or else d = a^T b
 template <typename T>
-STEPGRAPH_INLINE void transposed_multiply_add(Accumulator& d, const Panel& a, const Panel& b) {
+STEPGRAPH_INLINE void transposed_multiply(Accumulator& d, const Panel& a, const Panel& b,
+                                          bool adds) {
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
-    STEPGRAPH_WGMMA(T, "+f", d, "%32, %33, 1, 1, 1, 1, 1;", "l"(descriptor(a, step * 2048)),
-                    "l"(descriptor(b, step * 2048)))
+    const auto left = descriptor(a, step * 2048), right = descriptor(b, step * 2048);
+    if (step == 0 && !adds) {
+      STEPGRAPH_WGMMA(T, "=f", d, "%32, %33, 0, 1, 1, 1, 1;", "l"(left), "l"(right))
+    } else {
+      STEPGRAPH_WGMMA(T, "+f", d, "%32, %33, 1, 1, 1, 1, 1;", "l"(left), "l"(right))
+    }
   }
 }
 

@@ -19,7 +19,7 @@ namespace stepgraph::matmul {
 #define STEPGRAPH_WGMMA_AS(types, n, operands, ...)                            \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32" types operands \
                : __VA_ARGS__                                                   \
-               : "l"(a), "l"(b), "n"(int{kTransposedA}), "n"(int{kTransposedB}))
+               : STEPGRAPH_INPUTS)
 #define STEPGRAPH_WGMMA(...)                        \
   if constexpr (std::is_same_v<T, __half>) {        \
     STEPGRAPH_WGMMA_AS(".f16.f16 ", __VA_ARGS__);   \
@@ -28,6 +28,7 @@ namespace stepgraph::matmul {
   }
 
 // d += a b^T over a depth of 16, for a whole row of panels in one instruction.
+#define STEPGRAPH_INPUTS "l"(a), "l"(b), "n"(int{kTransposedA}), "n"(int{kTransposedB})
 template <typename T, bool kTransposedA, bool kTransposedB, int kAcross>
 STEPGRAPH_INLINE void multiply_row(Accumulator (&d)[kAcross], std::uint64_t a, std::uint64_t b) {
   if constexpr (kAcross == 2) {
@@ -44,6 +45,23 @@ STEPGRAPH_INLINE void multiply_row(Accumulator (&d)[kAcross], std::uint64_t a, s
                     STEPGRAPH_32(d[0]), STEPGRAPH_32(d[1]), STEPGRAPH_32(d[2]), STEPGRAPH_32(d[3]))
   }
 }
+#undef STEPGRAPH_INPUTS
+
+// hopper.cuh's multiply_add, with half as many instructions for two panels.
+#define STEPGRAPH_INPUTS \
+  "r"(a.at[i]), "r"(a.at[i + 1]), "r"(a.at[i + 2]), "r"(a.at[i + 3]), "l"(right)
+template <typename T>
+STEPGRAPH_INLINE void multiply_add_wide(Accumulator (&d)[2], const Operand& a,
+                                        const Panel (&b)[2]) {
+  constexpr std::uint64_t kNextPanel = sizeof(Panel) / 16 << 16;
+#pragma unroll
+  for (int i = 0; i < 16; i += 4) {
+    const auto right = descriptor(b[0], i / 4 * 2048) | kNextPanel;
+    STEPGRAPH_WGMMA(128, "{" STEPGRAPH_60 ",%60,%61,%62,%63}, {%64,%65,%66,%67}, %68, 1, 1, 1, 1;",
+                    STEPGRAPH_32(d[0]), STEPGRAPH_32(d[1]))
+  }
+}
+#undef STEPGRAPH_INPUTS
 
 #undef STEPGRAPH_4
 #undef STEPGRAPH_32
