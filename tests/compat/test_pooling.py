@@ -45,6 +45,24 @@ def test_pools_after_a_convolution_get_the_gradients_of_the_cpu(backend):
     torch.testing.assert_close(found["weight@GRAD"].cpu(), model.weight.grad, rtol=0.01, atol=1e-4)
 
 
+@pytest.mark.slow
+def test_one_size_in_a_list_serves_all_dimensions_in_compiled_code(device):
+    def loss(convolution, x):
+        y = convolution(x)
+        pooled = [
+            F.avg_pool2d(y, 3, (2,), (1,)),
+            F.max_pool2d(y, [3], [2], [1], [1]),
+            F.avg_pool3d(y[:, None], [2]),
+        ]
+        return sum(each.sin().mean() for each in pooled)
+
+    model, feed = nn.Conv2d(3, 4, 1), {"x": torch.randn(2, 3, 8, 8)}
+    program = sg.export(model, feed, fn=loss).apply(P.Backward())
+    found = sg.Executor(program, device=device, backend="compiled").run(feed, "weight@GRAD")
+    loss(model, **feed).backward()
+    torch.testing.assert_close(found["weight@GRAD"].cpu(), model.weight.grad, rtol=0.01, atol=1e-4)
+
+
 def test_a_cpu_pools_volumes_in_half_precision():
     model = nn.Sequential(nn.Conv3d(2, 3, 1), nn.AvgPool3d(2))
     x = torch.randn(2, 2, 4, 4, 4)

@@ -13,6 +13,7 @@ from torch._inductor.codegen.cpp import CppVecKernel
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.dependencies import StarDep, WeakDep
 from torch._inductor.scheduler import SchedulerNode
+from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
@@ -33,7 +34,7 @@ _SCATTERS = (
 def correcting_options() -> dict[str, Any]:
     """One pass runs before Inductor's patterns, and one after it has dropped clones."""
     return {
-        "post_grad_custom_pre_pass": _Corrections(_spell_out_alphas),
+        "post_grad_custom_pre_pass": _Corrections(_spell_out_alphas, _spell_out_windows),
         "post_grad_custom_post_pass": _Corrections(
             _keep_scattered_values, _scatter_beside_state, _keep_old_values, _call_torchs_pools
         ),
@@ -90,6 +91,17 @@ def _spell_out_alphas(graph: Graph) -> None:
             with graph.inserting_before(node):
                 node.args = terms[0], _emit(graph, aten.mul.Tensor, terms[1], alpha)
             node.kwargs = {}
+
+
+def _spell_out_windows(graph: Graph) -> None:
+    """A pool takes a list of one size for all dimensions, on which Inductor fails."""
+    for node in graph.nodes:
+        if isinstance(node.target, OpOverload) and "_pool" in node.target.name():
+            parameters = node.target._schema.arguments
+            node.args = tuple(
+                [*x] * (parameter.N or 1) if isinstance(x, list | tuple) and len(x) == 1 else x
+                for parameter, x in zip(parameters, node.args, strict=False)
+            )
 
 
 def _keep_scattered_values(graph: Graph) -> None:

@@ -31,7 +31,7 @@ def pool_padded_apart(
 ) -> Tensor:
     """Pools a padded copy. Pooling ones in both ways gives the factors that make up for that."""
     dims, wide = AVERAGE_POOLS[pool], torch.promote_types(x.dtype, torch.float32)
-    padding = [*padding] * (dims // len(padding))  # Inductor takes no shorter list
+    padding = [*padding] * (dims // len(padding))
     if not any(padding):
         return pool(x, kernel_size, stride, padding, ceil_mode, *divisor, **named_divisor)
     sides = [n for n in reversed(padding) for _ in range(2)]
