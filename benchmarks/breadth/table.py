@@ -31,7 +31,8 @@ def page(rows: Sequence[dict[str, Any]]) -> str:
     parts = [_HEAD, "## Totals", totals(built), "## Why layers did not fuse", _reasons(built)]
     if problems := [(r["name"], r["outcome"], r["message"]) for r in built if "message" in r]:
         parts += ["## What did not train", _table(("Architecture", "Outcome", "Why"), problems)]
-    head = "Architecture", "Outcome", *(f"Median tolerance in {p}" for p in _STEPS), *_LAYERS
+    tolerances = (f"Median tolerance in {precision}" for precision in _STEPS)
+    head = "Architecture", "Device", "Outcome", *tolerances, *_LAYERS
     parts += ["## Each architecture", _table(head, [_cells(row) for row in built])]
     if unbuilt:
         why = "The rules found no small version of these that eager PyTorch trains repeatably"
@@ -40,16 +41,15 @@ def page(rows: Sequence[dict[str, Any]]) -> str:
 
 
 def totals(rows: Sequence[dict[str, Any]]) -> str:
-    groups: dict[str, list[dict[str, Any]]] = {}
+    groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
     for row in tried(rows):
         for library in "all", row["name"].split("/")[0]:
-            groups.setdefault(library, []).append(row)
+            groups.setdefault((library, row.get("device", "")), []).append(row)
     lines = []
-    for library, group in groups.items():
+    for where, group in sorted(groups.items()):
         counts = Counter(row["outcome"] for row in group)
-        devices = ", ".join(sorted({row["device"] for row in group if "device" in row}))
         compiled = sum(covers(r["bf16"], "compiled") for r in group if r["outcome"] == "trains")
-        lines.append((library, devices, len(group), *(counts[o] for o in OUTCOMES), compiled))
+        lines.append((*where, len(group), *(counts[o] for o in OUTCOMES), compiled))
     return _table(("Library", "Device", "tried", *OUTCOMES, "trains, compiled"), lines)
 
 
@@ -62,7 +62,7 @@ def _reasons(rows: Sequence[dict[str, Any]]) -> str:
 def _cells(row: dict[str, Any]) -> list[str]:
     steps = (row.get(precision) for precision in _STEPS)
     tolerances = [f"{s['median_tolerance']:.1%}, {s['backend']}" if s else "" for s in steps]
-    cells = [row["name"], row["outcome"], *tolerances]
+    cells = [row["name"], row.get("device", ""), row["outcome"], *tolerances]
     for layer in _LAYERS:
         counts = [(why, count) for kind, why, count in row.get("layers", ()) if kind == layer]
         fused, total = sum(n for why, n in counts if not why), sum(n for _, n in counts)

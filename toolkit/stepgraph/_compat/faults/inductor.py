@@ -97,7 +97,7 @@ def _spell_out_windows(graph: Graph) -> None:
     """A pool takes a list of one size for all dimensions, on which Inductor fails."""
     for node in graph.nodes:
         if isinstance(node.target, OpOverload) and "_pool" in node.target.name():
-            parameters = node.target._schema.arguments
+            parameters: list[Any] = node.target._schema.arguments
             node.args = tuple(
                 [*x] * (parameter.N or 1) if isinstance(x, list | tuple) and len(x) == 1 else x
                 for parameter, x in zip(parameters, node.args, strict=False)
