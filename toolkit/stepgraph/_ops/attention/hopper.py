@@ -19,6 +19,7 @@ _ROWS, _COLUMNS = (4, 2, 8), (4, 2, 4, 2)
 _TO_THREADS = (0, 1, 2, 6, 7, 3, 5, 9, 8, 4, 10)
 # Keys for each 64 columns of a head. On fewer, the backward with seven matmuls is as fast.
 SHORTEST_FOR_RELAY = 1024
+_LARGEST_RELAY = 256 << 20  # bytes; a step that would need more is short of memory as it is
 
 
 def forward(given: Operands) -> None:
@@ -54,7 +55,8 @@ def relay_words(given: Operands) -> int:
         return 0
     if given.key.shape[2] < SHORTEST_FOR_RELAY * tile_count(widest):
         return 0
-    return given.statistics[0].numel() // TILE * tile_count(widest) * (TILE * TILE + 1) + 1
+    panels = given.statistics[0].numel() // TILE * tile_count(widest)
+    return panels * (TILE * TILE + 1) + 1 if 4 * panels * TILE * TILE <= _LARGEST_RELAY else 0
 
 
 def _in_tiles(bias: Tensor) -> Tensor:
