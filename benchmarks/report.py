@@ -103,16 +103,22 @@ def tables(results: Results) -> str:
 
 def profiles(results: Results) -> str:
     """The longest kernels of each step that was profiled, with their launches."""
-    lines = []
-    for name, row in results["workloads"].items():
-        for contestant, figures in row.items():
-            if kernels := list(figures.get("kernels", {}).items()):
-                rest = sum(ms for _, (ms, _) in kernels[_KERNELS_SHOWN:])
-                lines += [
-                    f"Kernels of {name}, {contestant}; ms and launches",
-                    *(f"{ms:9.3f} {n:4} {k[:110]}" for k, (ms, n) in kernels[:_KERNELS_SHOWN]),
-                    f"{rest:9.3f}      the rest\n",
-                ]
+    return "".join(
+        longest_kernels(f"{name}, {contestant}", figures["kernels"])
+        for name, row in results["workloads"].items()
+        for contestant, figures in row.items()
+        if figures.get("kernels")
+    )
+
+
+def longest_kernels(step: str, times: dict[str, tuple[float, int]]) -> str:
+    kernels = list(times.items())
+    rest = sum(ms for _, (ms, _) in kernels[_KERNELS_SHOWN:])
+    lines = [
+        f"Kernels of {step}; ms and launches",
+        *(f"{ms:9.3f} {n:4} {k[:110]}" for k, (ms, n) in kernels[:_KERNELS_SHOWN]),
+        f"{rest:9.3f}      the rest\n",
+    ]
     return "".join(f"{line}\n" for line in lines)
 
 

@@ -1,6 +1,6 @@
 """One rank of a Llama with sharded parameters, beside compiled FSDP2, without communication.
 
-python -m benchmarks.sharded [8b] [70b] [--tokens 4096] [--layers N]
+python -m benchmarks.sharded [8b] [70b] [--tokens 4096] [--layers N] [--profile]
 python -m benchmarks.sharded 70b --estimate      # needs no GPU
 
 Both run as the first rank of torch's fake process group: of 8 for 8B, and of 64 for 70B. There
@@ -29,6 +29,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from . import timing
+from .report import longest_kernels
 from .workers import Contest, Job, Need, Pool, locked
 from .workloads import LEARNING_RATE, MAX_NORM, WEIGHT_DECAY
 
@@ -216,7 +217,7 @@ def fsdp2(setting: Setting, device: str = "cuda") -> Step:
     return step
 
 
-def contest(make: Callable[[Setting], Step], setting: Setting) -> Contest:
+def contest(make: Callable[[Setting], Step], setting: Setting, profile: bool) -> Contest:
     if make is ours:
         program_of(setting)  # which needs no GPU
     yield Need(setting.gigabytes)
@@ -231,7 +232,8 @@ def contest(make: Callable[[Setting], Step], setting: Setting) -> Contest:
     times = timing._each(lambda: losses.append(step()), setting.steps)
     print(f"alone: {is_alone}, ms: {times}, losses: {[round(loss.item(), 3) for loss in losses]}")
     assert torch.stack(losses).isfinite().all(), "the training has diverged"
-    return {"ms": statistics.median(times), "GiB": megabytes / 1024}
+    kernels = timing.kernel_times(step, repeats=1) if profile else {}
+    return {"ms": statistics.median(times), "GiB": megabytes / 1024, "kernels": kernels}
 
 
 def estimate(setting: Setting) -> None:
@@ -251,6 +253,7 @@ def main() -> None:
     parser.add_argument("--memory", type=float, help="the GB of the GPU to use; by default all")
     parser.add_argument("--lock", type=Path, help="a file that is locked while timing")
     parser.add_argument("--logs", type=Path, help="a folder for the contestants' output")
+    parser.add_argument("--profile", action="store_true", help="also list each step's kernels")
     parser.add_argument("--estimate", action="store_true", help="only estimate the memory")
     options = parser.parse_args()
     if unknown := set(options.models) - set(SETTINGS):
@@ -265,10 +268,10 @@ def main() -> None:
         sys.exit("This benchmark needs a CUDA device.")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, without communication\n")
     print("| Model | Contestant | ms | Peak GiB |\n|---|---|---:|---:|")
-    jobs = []
+    jobs, profiles = [], ""
     for name, setting in settings.items():
         for make in (fsdp2, ours):  # ours is exported meanwhile
-            run = functools.partial(contest, make, setting)
+            run = functools.partial(contest, make, setting, options.profile)
             jobs.append(Job(f"{name}+{make.__name__}", run, setting.gigabytes))
     with tempfile.TemporaryDirectory() as scratch:
         total = options.memory or torch.cuda.get_device_properties().total_memory / 2**30
@@ -277,6 +280,9 @@ def main() -> None:
         for job, found in pool.run(jobs):
             row = "{ms:.1f} | {GiB:.2f}".format(**found) if found else "failed |"
             print(f"| {job.name.replace('+', ' | ')} | {row} |", flush=True)
+            if found and options.profile:
+                profiles += longest_kernels(job.name, found["kernels"])
+    print(f"\n{profiles}", end="")
 
 
 if __name__ == "__main__":
