@@ -97,9 +97,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
 template <typename T>
 __global__ void finish_statistics_kernel(BatchNorm op, Matrix shape, const float* partials,
-                                         int blocks, const float* mean, const float* variance,
-                                         float* new_mean, float* new_variance, float momentum,
-                                         float eps) {
+                                         int blocks, const float* weight, const float* mean,
+                                         const float* variance, float* new_mean,
+                                         float* new_variance, float momentum, float eps) {
   const int channel = blockIdx.x * 8 + threadIdx.x;
   const float2 totals = channel_totals(partials, blocks, shape.width, channel);
   if (threadIdx.y != 0) return;
@@ -107,8 +107,10 @@ __global__ void finish_statistics_kernel(BatchNorm op, Matrix shape, const float
   float spread = totals.y / count - offset * offset;
   spread = spread < 0 ? 0 : spread;
   const float center = static_cast<float>(as<const T>(op.x)[channel]) + offset;
+  const float rstd = 1 / sqrtf(spread + eps);
   as<float>(op.saved)[channel] = center;
-  as<float>(op.saved)[shape.width + channel] = 1 / sqrtf(spread + eps);
+  as<float>(op.saved)[shape.width + channel] = rstd;
+  as<float>(op.saved)[2 * shape.width + channel] = rstd * weight[channel];
   new_mean[channel] = (1 - momentum) * mean[channel] + momentum * center;
   new_variance[channel] =
       (1 - momentum) * variance[channel] + momentum * spread * count / (count - 1);
@@ -193,7 +195,7 @@ __global__ void finish_gradient_kernel(BatchNorm op, Matrix shape, const float* 
   const float2 totals = channel_totals(partials, blocks, shape.width, channel);
   if (threadIdx.y != 0) return;
   const float rstd = as<const float>(op.saved)[shape.width + channel],
-              scale = as<const float>(op.weight)[channel] * rstd;
+              scale = as<const float>(op.saved)[2 * shape.width + channel];
   dbias[channel] = totals.x, dweight[channel] = totals.y * rstd;
   terms[channel] = scale;
   terms[shape.width + channel] = -scale * rstd * rstd * totals.y / shape.rows;
@@ -237,22 +239,31 @@ const dim3 kFinishBlock(8, 128);
 
 int batch_norm_scratch_rows() { return 2 * kBlocksPerSm * multiprocessors() + 3; }
 
-void batch_norm_forward(BatchNorm op, Matrix shape, Address mean, Address variance,
-                        Address new_mean, Address new_variance, float momentum, float eps,
-                        Address scratch, Address stream) {
+void batch_norm_statistics(BatchNorm op, Matrix shape, Address weight, Address mean,
+                           Address variance, Address new_mean, Address new_variance, float momentum,
+                           float eps, Address scratch, Address stream) {
   const cudaStream_t on = as_stream(stream);
   const Launch in(shape);
   dispatch(op.dtype, [&](auto zero) {
     using T = decltype(zero);
     statistics_kernel<<<in.grid, in.block, 0, on>>>(as<const T>(op.x), shape, as<float>(scratch));
     finish_statistics_kernel<T><<<shape.width / 8, kFinishBlock, 0, on>>>(
-        op, shape, as<float>(scratch), in.grid.y, as<float>(mean), as<float>(variance),
-        as<float>(new_mean), as<float>(new_variance), momentum, eps);
+        op, shape, as<float>(scratch), in.grid.y, as<float>(weight), as<float>(mean),
+        as<float>(variance), as<float>(new_mean), as<float>(new_variance), momentum, eps);
+  });
+  check_launch("batch_norm_statistics");
+}
+
+void batch_norm_apply(BatchNorm op, Matrix shape, Address stream) {
+  const cudaStream_t on = as_stream(stream);
+  const Launch in(shape);
+  dispatch(op.dtype, [&](auto zero) {
+    using T = decltype(zero);
     if (op.pool.size) return normalize_and_pool(op, result_shape(op, shape), on);
     const auto kernel = op.silu ? normalize_kernel<T, true> : normalize_kernel<T, false>;
     kernel<<<in.grid, in.block, 0, on>>>(op, shape);
   });
-  check_launch("batch_norm_forward");
+  check_launch("batch_norm_apply");
 }
 
 void batch_norm_backward(BatchNorm op, Matrix shape, Address dy, Address dy2, Address gated,

@@ -40,12 +40,8 @@ struct Normalizer {
   Octet mean, scale, bias;
   __device__ Normalizer(const BatchNorm& op, int column, int width)
       : mean(load<8>(as<const float>(op.saved) + column)),
-        scale(load<8>(as<const float>(op.saved) + width + column)),
-        bias(load<8>(as<const float>(op.bias) + column)) {
-    const Octet weight = load<8>(as<const float>(op.weight) + column);
-#pragma unroll
-    for (int k = 0; k < 8; ++k) scale.at[k] *= weight.at[k];
-  }
+        scale(load<8>(as<const float>(op.saved) + 2 * width + column)),
+        bias(load<8>(as<const float>(op.bias) + column)) {}
   __device__ __forceinline__ float operator()(float x, int k) const {
     return (x - mean.at[k]) * scale.at[k] + bias.at[k];
   }

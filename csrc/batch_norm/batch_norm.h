@@ -14,8 +14,8 @@ struct Pool {
 // y = pool(relu(batch_norm(x) + residual)), each but the norm optional; columns are channels.
 struct BatchNorm {
   Address x, residual, y;    // `dtype`
-  Address weight, bias;      // fp32, as are the statistics
-  Address saved;             // [2][channels]: the batch's mean and 1/deviation
+  Address bias;              // fp32, as are the weight and the statistics
+  Address saved;             // [3][channels]: the batch's mean, 1/deviation and weight/deviation
   Address alive;             // with ReLU, a bit for each element of y
   Address picked, position;  // with a pool: the x behind each y, and its place in the window
   Dtype dtype;
@@ -24,9 +24,11 @@ struct BatchNorm {
 };
 
 int batch_norm_scratch_rows();  // `scratch` holds this many rows of fp32 channels
-void batch_norm_forward(BatchNorm op, Matrix shape, Address mean, Address variance,
-                        Address new_mean, Address new_variance, float momentum, float eps,
-                        Address scratch, Address stream);
+// Writes `saved`, and the new running statistics.
+void batch_norm_statistics(BatchNorm op, Matrix shape, Address weight, Address mean,
+                           Address variance, Address new_mean, Address new_variance, float momentum,
+                           float eps, Address scratch, Address stream);
+void batch_norm_apply(BatchNorm op, Matrix shape, Address stream);
 // y's gradient is dy + dy2. `gated` gets it after the ReLU, which is the residual's gradient; it
 // may be absent if there is no dy2, residual or pool.
 void batch_norm_backward(BatchNorm op, Matrix shape, Address dy, Address dy2, Address gated,

@@ -101,7 +101,8 @@ def _fuse(draft: Draft, norm: Node, claimed: set[Node]) -> bool | str:
         if not is_image:
             y, again = (draft.emit(aten.reshape.default, t, list(shape)) for t in (y, again))
     readers = [user for user in last.users if not is_bind(user) and user not in claimed]
-    if len(readers) > 1:
+    # Otherwise the kernels would write the gradients' sum only to read it again.
+    if len(readers) > 1 and (residual or pool):
         readers[-1].replace_input_with(last, again)
     draft.replace(last, y)
     for index, new in zip((3, 4), statistics, strict=True):

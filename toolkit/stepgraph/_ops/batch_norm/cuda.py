@@ -58,11 +58,14 @@ class _BatchNorm(torch.autograd.Function):
     """On [batch, height, width, channels]."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, *rest: Any) -> Any:
+    def forward(
+        ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, *rest: Any
+    ) -> Any:
+        *running, ctx.silu, relu, ctx.pool = rest
         x = x.contiguous()
-        y, mean, variance, *saved = _forward(x, residual, weight, *rest)
-        ctx.save_for_backward(x, weight, rest[0], *saved)
-        ctx.silu, _, ctx.pool = rest[-3:]
+        saved, mean, variance = _statistics(x, weight, *running)
+        y, *kept = _apply(x, residual, saved, bias, ctx.silu, relu, ctx.pool)
+        ctx.save_for_backward(x, bias, saved, *kept)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(mean, variance)
         return y, y.view_as(y), mean, variance
@@ -100,46 +103,55 @@ def _scratch(x: Tensor) -> Tensor:
     return x.new_empty((extension().batch_norm_scratch_rows(), x.shape[3]), dtype=torch.float32)
 
 
-@torch.library.custom_op("stepgraph::batch_norm_forward", mutates_args=())
-def _forward(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor,
-    bias: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    momentum: float,
-    eps: float,
-    silu: bool,
-    relu: bool,
-    pool: Sequence[int],
+@torch.library.custom_op("stepgraph::batch_norm_statistics", mutates_args=())
+def _statistics(
+    x: Tensor, weight: Tensor, mean: Tensor, variance: Tensor, momentum: float, eps: float
 ) -> list[Tensor]:
-    results = _forward_results(x, relu, pool)
-    y, new_mean, new_variance, saved, alive, picked, position = results
-    x, weight, bias, mean, variance = map(dense, (x, weight, bias, mean, variance))
-    inputs = {
-        "residual": None if residual is None else dense(residual),
-        "weight": weight,
-        "bias": bias,
-    }
-    outputs = {"y": y, "saved": saved, "alive": alive, "picked": picked, "position": position}
+    """The batch's mean, 1/deviation and weight/deviation as one tensor, and the running two."""
+    saved, new_mean, new_variance = results = _statistics_results(x)
+    x, weight, mean, variance = map(dense, (x, weight, mean, variance))
     scratch = _scratch(x)
-    extension().batch_norm_forward(
-        *_launch_arguments(x, pool, silu, **inputs, **outputs),
-        *map(address, (mean, variance, new_mean, new_variance)),
+    extension().batch_norm_statistics(
+        *_launch_arguments(x, (), False, saved=saved),
+        *map(address, (weight, mean, variance, new_mean, new_variance)),
         *(momentum, eps, address(scratch), stream(x.device)),
     )
     return results
 
 
-@_forward.register_fake
-def _forward_results(x: Tensor, *rest: Any) -> list[Tensor]:
+@_statistics.register_fake
+def _statistics_results(x: Tensor, *rest: Any) -> list[Tensor]:
+    channels = x.shape[3]
+    return [x.new_empty(size, dtype=torch.float32) for size in ((3, channels), channels, channels)]
+
+
+@torch.library.custom_op("stepgraph::batch_norm_apply", mutates_args=())
+def _apply(
+    x: Tensor,
+    residual: Tensor | None,
+    saved: Tensor,
+    bias: Tensor,
+    silu: bool,
+    relu: bool,
+    pool: Sequence[int],
+) -> list[Tensor]:
+    y, alive, picked, position = results = _apply_results(x, relu, pool)
+    x, saved, bias = map(dense, (x, saved, bias))
+    residual = None if residual is None else dense(residual)
+    inputs = {"residual": residual, "saved": saved, "bias": bias}
+    outputs = {"y": y, "alive": alive, "picked": picked, "position": position}
+    operands = _launch_arguments(x, pool, silu, **inputs, **outputs)
+    extension().batch_norm_apply(*operands, stream(x.device))
+    return results
+
+
+@_apply.register_fake
+def _apply_results(x: Tensor, *rest: Any) -> list[Tensor]:
     *_, relu, pool = rest
-    shape, channels = _result_shape(x, pool), x.shape[3]
+    shape = _result_shape(x, pool)
     return [
         x.new_empty(shape),
-        *(x.new_empty(size, dtype=torch.float32) for size in (channels, channels, (2, channels))),
-        room(x, relu, (*shape[:3], channels // 8), torch.uint8),
+        room(x, relu, (*shape[:3], x.shape[3] // 8), torch.uint8),
         room(x, bool(pool), shape, x.dtype),
         room(x, bool(pool), shape, torch.uint8),
     ]
@@ -148,7 +160,6 @@ def _forward_results(x: Tensor, *rest: Any) -> list[Tensor]:
 @torch.library.custom_op("stepgraph::batch_norm_backward", mutates_args=())
 def _backward(
     x: Tensor,
-    weight: Tensor,
     bias: Tensor,
     saved: Tensor,
     alive: Tensor,
@@ -161,12 +172,12 @@ def _backward(
     gate: bool,
 ) -> list[Tensor]:
     dx, gated, dweight, dbias = results = _backward_results(x, pool, needs_x, gate)
-    x, weight, bias, dy, *others = map(dense, (x, weight, bias, *cotangents))
+    x, bias, dy, *others = map(dense, (x, bias, *cotangents))
     dy2 = others[0] if others else None
     kept = {"saved": saved, "alive": alive, "picked": picked, "position": position}
     scratch = _scratch(x)
     extension().batch_norm_backward(
-        *_launch_arguments(x, pool, silu, weight=weight, bias=bias, **kept),
+        *_launch_arguments(x, pool, silu, bias=bias, **kept),
         *map(address, (dy, dy2, gated, dx, dweight, dbias, scratch)),
         stream(x.device),
     )
