@@ -62,9 +62,10 @@ def _job(name: str, contestant: str, layers: int | None, profile: bool) -> Job:
 
 
 def _rank(name: str, contestant: str) -> int:
-    """A whole model under torch.compile takes longest, so it begins first."""
+    """A whole model under torch.compile takes longest, so it begins first. A decoder's two sides
+    set up at the same time, and so under the same load."""
     slow = contestant == "peer" and not WORKLOADS[name].decoder
-    return 0 if slow else {"stepgraph": 1, "liger": 3, "no_hopper": 4}.get(contestant, 2)
+    return 0 if slow else {"stepgraph": 1, "peer": 1, "no_hopper": 3, "liger": 4}.get(contestant, 2)
 
 
 def _applies(name: str, contestant: str) -> bool:

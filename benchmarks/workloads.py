@@ -253,12 +253,15 @@ WORKLOADS = STANDARD | {
     ),
     "bert-large": _with_lamb(_BERT_LARGE, masked_tokens, 24, (3, 14)),
     "llama": _with_lamb(_SMALL_LLAMA, _8_BY_1024, 12, (3, 7), decoder=True),
-    "resnet50": _with_lamb(partial(_vision, "resnet50"), images, 1, (6, 6), classifier_loss),
+    "resnet50": _with_lamb(partial(_vision, "resnet50"), images, 1, (5, 5), classifier_loss),
     "efficientnet": Workload(
-        partial(_vision, "efficientnet_b0"), images, 1, (8, 8), classifier_loss
+        partial(_vision, "efficientnet_b0"), images, 1, (4, 4), classifier_loss
     ),
-    "swin": Workload(partial(_vision, "swin_t"), images, 1, (9, 9), classifier_loss),
+    "mobilenet": Workload(
+        partial(_vision, "mobilenet_v3_large"), images, 1, (4, 4), classifier_loss
+    ),
+    "swin": Workload(partial(_vision, "swin_t"), images, 1, (6, 6), classifier_loss),
     "whisper": Workload(_whisper, transcripts, 6, (4, 8)),
-    "unet": Workload(_unet, latents, 2, (4, 6), denoising_loss),
-    "vit": _with_lamb(_VIT, images, 12, (2, 9), image_loss),
+    "unet": Workload(_unet, latents, 2, (2, 3), denoising_loss),
+    "vit": _with_lamb(_VIT, images, 12, (2, 7), image_loss),
 }
