@@ -11,6 +11,7 @@ import stepgraph as sg
 from stepgraph import passes as P
 from stepgraph._ir.op import Op
 from stepgraph._lowering.passes.rematerialize import saved_values
+from tests.support.fusions import Net, assert_equals_eager
 from tests.support.lowering import assert_runs_as_the_reference, notes
 
 aten = torch.ops.aten
@@ -190,3 +191,58 @@ def test_a_residual_is_kept_and_not_added_up_again_from_all_layers():
     forward = sg.export(layers, {"x": torch.randn(64, 8)}, fn=deep, check=False)
     graph = sg.lower(forward.apply(P.Backward(), P.Sgd(0.1)), device="cpu")._graph
     assert aten.mm.default not in {value.target for value in saved_values(graph)}
+
+
+def around(layer, dims):
+    convolution = getattr(nn, f"Conv{dims}d")
+    layers = nn.Sequential(convolution(3, 4, 1, bias=False), *layer, convolution(4, 2, 1))
+    return Net(lambda m, x: m.layers(x), layers=layers), {"x": torch.randn(2, 3, *[6] * dims)}
+
+
+def kept_of_shape(model, feed, shape):
+    program = sg.export(model, feed).apply(*P.training(P.Sgd(0.1), precision="fp32"))
+    kept = saved_values(sg.lower(program, device="cpu")._graph)
+    return sum(node.meta["type"].numel() == torch.Size(shape).numel() for node in kept)
+
+
+BACKENDS = ["lowered", pytest.param("compiled", marks=pytest.mark.slow)]
+SHAPE_ONLY = [
+    (nn.AvgPool2d(3, 2, 1), 2),
+    (nn.MaxPool2d(3, 2), 2),
+    (nn.AdaptiveAvgPool2d(4), 2),
+    (nn.AdaptiveMaxPool2d(4), 2),
+    (nn.MaxPool3d(2), 3),
+    (nn.AvgPool3d(2), 3),
+    (nn.ReflectionPad2d(1), 2),
+    (nn.ReplicationPad1d(2), 1),
+]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("layer", "dims"), SHAPE_ONLY, ids=lambda x: type(x).__name__)
+def test_a_pool_or_a_pad_does_not_keep_its_input(layer, dims, backend, device):
+    model, feed = around([layer], dims)
+    assert not kept_of_shape(model, feed, (2, 4, *[6] * dims))
+    others = [{"x": torch.randn(rows, 3, *[6] * dims)} for rows in (3, 5)]
+    options = {"device": device, "backend": backend, "other_feeds": others}
+    assert_equals_eager(model, feed, P.ChannelsLast(), **options)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("norm", [nn.InstanceNorm3d, nn.BatchNorm3d])
+def test_an_unfused_batch_norm_does_not_keep_its_result(norm, backend, device):
+    model, feed = around([norm(4, affine=True), nn.LeakyReLU()], 3)
+    assert kept_of_shape(model, feed, (2, 4, 6, 6, 6)) == 2  # the norm's input, and the last's
+    others = [{"x": torch.randn(rows, 3, 6, 6, 6)} for rows in (3, 5)]
+    assert_equals_eager(model, feed, device=device, backend=backend, other_feeds=others)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_its_backward_reads_a_mean_that_is_not_rounded(backend, device):
+    """In bf16, a mean of 100 could be off by a quarter of this deviation."""
+    norm, x = nn.BatchNorm1d(4), (torch.randn(64, 4) + 100.25).bfloat16()
+    forward = sg.export(norm, {"x": x}, fn=lambda m, x: m(x).float().exp().mean())
+    exe = sg.Executor(forward.apply(P.Backward()), device=device, backend=backend)
+    norm(x.float()).exp().mean().backward()
+    found = exe.run({"x": x}, ["weight@GRAD"])["weight@GRAD"]
+    torch.testing.assert_close(found.cpu(), norm.weight.grad, rtol=0.02, atol=0)

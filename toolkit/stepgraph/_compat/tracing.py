@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch.nn import attention
 from torch.utils import deterministic
 
 from .fakes import fake_dispatch
+from .faults.batch_norm import TRAINING_NORMS, with_wide_statistics
 
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "cudnn", "math")
 
@@ -74,6 +76,8 @@ def record(
         raise _Finished
 
     decompositions: Any = get_decompositions(list(split))
+    for norm in decompositions.keys() & TRAINING_NORMS:
+        decompositions[norm] = partial(with_wide_statistics, decompositions[norm])
     with suppress(_Finished), fake_dispatch(mode):
         make_fx(run, decompositions)(*sizes)
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
+from stepgraph._compat.faults.batch_norm import TRAINING_NORMS
 from stepgraph._compat.faults.interpolation import interpolate_as_in_eager, is_interpolation
 from stepgraph._compat.tracing import Recording, record
 from stepgraph._ir.builtin import grad
@@ -47,7 +48,9 @@ _IDENTITIES = (aten.detach.default, aten.alias.default)  # autograd's, wherever 
 # A kernel may give other strides than its fake has, which a strict view would not fit.
 _STRICT_VIEWS = (aten.view.default, aten._unsafe_view.default)
 # Split into their reductions and the elementwise rest, so that only the former need be saved.
-_SPLIT = (aten._softmax, aten._log_softmax, aten.native_layer_norm, aten.native_group_norm)
+_SPLIT: list[Any] = [aten._softmax, aten._log_softmax]
+_SPLIT += [aten.native_layer_norm, aten.native_group_norm, *TRAINING_NORMS]
+_SPLIT += [aten.native_batch_norm_backward]  # whose CPU kernel would not take their fp32 statistics
 _ASSIGNMENT, _GATHER = Origin("assign"), Origin("gather")
 
 

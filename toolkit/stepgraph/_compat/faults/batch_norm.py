@@ -3,13 +3,20 @@
 A size of 1 can hide a channels-last layout from it, so that it reads the input or the cotangent in
 the wrong order. And where their layouts are not its usual ones, it computes in the input's dtype,
 which in half precision biases each channel. Passes choose layouts, so neither may reach it.
+Its decomposition also rounds the saved mean and deviation to the input's dtype there.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
+
+TRAINING_NORMS = (
+    torch.ops.aten._native_batch_norm_legit.no_stats,
+    torch.ops.aten._native_batch_norm_legit_functional.default,
+)
 
 
 def _layout_matters(x: Tensor) -> bool:
@@ -23,6 +30,11 @@ def normalize_in_standard_layout(norm: Any, /, *args: Any, **kwargs: Any) -> Any
         return norm(*args, **kwargs)
     results = norm(*map(_laid_out, args), **kwargs)
     return _laid_out(results) if isinstance(results, Tensor) else tuple(map(_laid_out, results))
+
+
+def with_wide_statistics(decomposition: Any, x: Tensor, /, *args: Any) -> Any:
+    y, *statistics = decomposition(x.float() if x.element_size() == 2 else x, *args)
+    return y.to(x.dtype), *statistics
 
 
 def _laid_out(x: Any) -> Any:

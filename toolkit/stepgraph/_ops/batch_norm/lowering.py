@@ -10,13 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from stepgraph._compat.inductor import is_generated
 from stepgraph._ir.nodes import items
 from stepgraph._ir.op import arguments, set_argument
 from stepgraph._lowering.float64 import meaning
 from stepgraph._lowering.graph import LoweredGraph
-from stepgraph._lowering.registry import LoweredPass, lowered_pass
-from stepgraph._lowering.values import readers, strided_type
+from stepgraph._lowering.passes.inlining import spells_out
+from stepgraph._lowering.values import strided_type
 from stepgraph._ops.dropout import pack_mask
 
 from . import cuda as cuda  # it defines the kernel's op
@@ -26,29 +25,11 @@ APPLY = torch.ops.stepgraph.batch_norm_apply.default
 _Y, _ALIVE = 0, 1  # among its results
 
 
-@lowered_pass
-class NormalizeInReaders(LoweredPass):
-    """Where only generated code reads a batch norm's result, let that code compute it.
-
-    Before a squeeze-and-excitation gate or a hard swish, it is then neither written nor kept.
-    """
-
-    def rewrite(self, graph: LoweredGraph) -> str:
-        calls = [call for call in graph.calls(APPLY) if _is_for_generated_code(call)]
-        for call in calls:
-            _spell_out(graph, call)
-        return f"{len(calls)} batch norms are applied by their readers" if calls else ""
-
-
-def _is_for_generated_code(call: Node) -> bool:
-    given, y = arguments(call), items(call).get(_Y)
-    if not y or given["residual"] or given["pool"]:
-        return False  # the backward would need more than x to compute y again
-    return all(is_generated(reader.target) for reader in readers(y))
-
-
-def _spell_out(graph: LoweredGraph, call: Node) -> None:
+@spells_out(APPLY)
+def _spell_out(graph: LoweredGraph, call: Node) -> bool:
     emit, given, results = functools.partial(graph.emit, call), arguments(call), items(call)
+    if given["residual"] or given["pool"]:
+        return False  # the backward would need more than x to compute y again
     mean, scale = (emit(aten.select.int, given["saved"], 0, row) for row in (0, 2))
     y = emit(aten.mul.Tensor, emit(aten.sub.Tensor, given["x"], mean), scale)
     y = emit(aten.add.Tensor, y, given["bias"])
@@ -64,6 +45,7 @@ def _spell_out(graph: LoweredGraph, call: Node) -> None:
         else:
             made = emit(aten.new_empty.default, given["x"], [0], dtype=dtype)
         result.replace_all_uses_with(made)
+    return True
 
 
 def _apply_relus_slope(graph: LoweredGraph, backward: Node, y: Node) -> None:
@@ -89,7 +71,7 @@ def _apply(
     picked, position = x.new_empty(0), x.new_empty(0, dtype=torch.uint8)
     if pool:
         size, stride, padding = pool
-        found = F.max_pool2d_with_indices(y.permute(0, 3, 1, 2), size, stride, padding)
+        found = aten.max_pool2d_with_indices(y.permute(0, 3, 1, 2), size, stride, padding)
         y, pixels = (each.permute(0, 2, 3, 1).contiguous() for each in found)
         picked = x.flatten(1, 2).gather(1, pixels.flatten(1, 2)).view(y.shape)
         top, left = (torch.arange(n, device=x.device) * stride - padding for n in y.shape[1:3])

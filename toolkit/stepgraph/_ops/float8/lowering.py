@@ -17,6 +17,7 @@ from stepgraph._lowering.graph import LoweredGraph
 from stepgraph._lowering.registry import LoweredPass, lowered_pass
 from stepgraph._lowering.values import readers, strided_type, with_aliases
 from stepgraph._ops.linear import ACTIVATIONS
+from stepgraph._ops.linear.lowering import ACTIVATION
 from stepgraph._ops.mlp.gate import gated_activation
 from stepgraph._ops.norm.cuda import keeps_normal
 from stepgraph._ops.norm.lowering import NORM
@@ -26,7 +27,7 @@ from .cuda import Source
 
 aten, ours = torch.ops.aten, torch.ops.stepgraph
 CAST = ours.float8_cast.default
-GATE, ACTIVATION = ours.gate.default, ours.bias_activation_forward.default
+GATE = ours.gate.default
 _HALF, _NORMAL = 2, 5  # among a norm's results
 
 
@@ -83,11 +84,6 @@ def _matrix(source: Source) -> Tensor:
         return ACTIVATIONS[activation](y) if activation else y
     hidden, backward = torch.func.vjp(lambda z: gated_activation(z, activation, gate), x)[:2]
     return hidden if cotangent is None else backward(cotangent)[0]
-
-
-@meaning(ACTIVATION)
-def _activated(x: Tensor, bias: Tensor, activation: str) -> Tensor:
-    return _matrix(Source(x, None, bias, activation)).contiguous()
 
 
 @meaning(GATE)

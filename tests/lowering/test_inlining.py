@@ -1,4 +1,4 @@
-"""A batch norm's result that only generated code reads is neither written nor kept."""
+"""A result of an elementwise kernel that only generated code reads is neither written nor kept."""
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ from stepgraph import passes as P
 from stepgraph._ops.batch_norm import fused_batch_norm
 from stepgraph._ops.batch_norm import lowering as batch_norm_passes
 from stepgraph._ops.dropout import unpack_mask
+from stepgraph._ops.linear import ACTIVATIONS, bias_activation
 from tests.support.fusions import Net, assert_equals_eager
 from tests.support.lowering import kernels_on_the_cpu, notes
 
@@ -55,7 +56,7 @@ def lowered(between, **options):
 
 @pytest.mark.parametrize("name", GENERATED)
 def test_the_backward_keeps_one_image_less(name):
-    with_it, without = (lowered(GENERATED[name], skip=s) for s in ([], ["NormalizeInReaders"]))
+    with_it, without = (lowered(GENERATED[name], skip=s) for s in ([], ["ComputeInReaders"]))
     assert without.op_counts()["batch_norm_apply"] == 1
     assert not with_it.op_counts()["batch_norm_apply"]
     assert without.saved_bytes - with_it.saved_bytes >= 4 * 8 * 6 * 5 * 4
@@ -64,7 +65,7 @@ def test_the_backward_keeps_one_image_less(name):
 @pytest.mark.parametrize("name", LEFT_ALONE)
 def test_the_kernel_stays_where_its_results_are_needed(name):
     found = lowered(LEFT_ALONE[name])
-    assert found.op_counts()["batch_norm_apply"] == 1 and "NormalizeInReaders" not in notes(found)
+    assert found.op_counts()["batch_norm_apply"] == 1 and "ComputeInReaders" not in notes(found)
 
 
 def statistics(x, weight, mean, variance, momentum, eps):
@@ -96,9 +97,44 @@ def test_compiled_gradients_are_eagers(name):
     options = {"device": "cuda", "backend": "compiled", "other_feeds": [other]}
     assert_equals_eager(model, feed, *FUSIONS, **options)
     program = sg.export(model, feed).apply(*P.training(P.Sgd(0.1), precision="bf16"))
-    assert "NormalizeInReaders" in notes(sg.lower(program))
+    assert "ComputeInReaders" in notes(sg.lower(program))
     report = sg.compare(program, backend="compiled")
     assert report.ok and "lowering  gradient" in str(report), report
+
+
+def activated(activation, reader):
+    model = Net(lambda m, x: reader(m, activation(m.fc(x))), fc=nn.Linear(8, 16))
+    return model, {"x": torch.randn(4, 5, 8)}
+
+
+def response_norm(m, y):
+    return y * y.norm(dim=1, keepdim=True)
+
+
+@pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "relu", "silu"])
+def test_an_activation_is_computed_by_its_readers(name):
+    model, feed = activated(ACTIVATIONS[name], response_norm)
+    program = sg.export(model, feed).apply(P.FuseLinears())
+    assert program.op_counts()["bias_activation"] == 1
+    with kernels_on_the_cpu(bias_activation):  # which could not run there
+        found = sg.Executor(program, device="cpu", backend="lowered").run(feed, ["y"])
+    torch.testing.assert_close(found["y"], model(**feed)["y"])
+
+
+@pytest.mark.parametrize(
+    ("reader", "kernels"), [(response_norm, 0), (lambda m, y: y @ y.mT, 1), (lambda m, y: y, 1)]
+)
+def test_an_activation_that_is_multiplied_or_fetched_keeps_its_kernel(reader, kernels):
+    program = sg.export(*activated(F.gelu, reader)).apply(P.FuseLinears())
+    with kernels_on_the_cpu(bias_activation):
+        counts = sg.lower(program, device="cpu", fetch=["y"]).op_counts()
+    assert counts["bias_activation_forward"] == kernels
+
+
+@pytest.mark.gpu
+def test_a_compiled_activation_has_eagers_gradients():
+    options = {"device": "cuda", "backend": "compiled"}
+    assert_equals_eager(*activated(F.gelu, response_norm), P.FuseLinears(), **options)
 
 
 TAILS = [(True, False, ()), (False, True, ()), (False, True, (3, 2, 1)), (False, False, (2, 3, 0))]
