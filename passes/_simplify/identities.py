@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +42,7 @@ _MOVES = (
     enter_region,
 )
 _NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
+_AUTOGRADS = re.compile("_backward|native_.*_norm")
 _STRIDE_READERS = ("as_strided", "as_strided_scatter", "view", "view_as_complex")
 
 _X = Pattern.any("x")
@@ -235,9 +237,11 @@ def _only_moves(node: Node) -> bool:
 
 
 def _is_read_raw(node: Node) -> bool:
-    """Whether its layout reaches another library's op."""
+    """Whether its layout reaches another library's op, or a kernel that only autograd would call,
+    and that trusts the layout which it is given there."""
     passing_on = (u for u in node.users if u.target is cast or is_view(u) or is_item(u))
-    return any(is_foreign(user.target) for user in node.users) or any(map(_is_read_raw, passing_on))
+    trusting = (is_foreign(u.target) or _AUTOGRADS.search(op_name(u.target)) for u in node.users)
+    return any(trusting) or any(map(_is_read_raw, passing_on))
 
 
 def _widens(node: Node) -> bool:

@@ -187,3 +187,42 @@ def test_amp_keeps_the_dtype_that_a_backward_op_is_told():
     dtypes = dict(re.findall(r"(\S+): (\w+)\[", text))
     calls = re.findall(r"= _softmax_backward_data\((\S+), \S+, \S+, (\w+)\)", text)
     assert calls and all(dtypes[gradient] == told for gradient, told in calls)
+
+
+@pytest.mark.parametrize("backend", ["reference", "lowered"])
+def test_a_batched_jacobian_through_a_norm_survives_simplify(backend):
+    """The CPU's kernel for the norm's backward takes its statistics to be contiguous."""
+
+    def fn(m, x):
+        return torch.func.vmap(torch.func.jacrev(m))(x).square().mean()
+
+    model = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 8))
+    batch = {"x": torch.randn(6, 8)}
+    program = sg.export(model, batch, fn=fn).apply(P.Simplify())
+    found = sg.Executor(program, device="cpu", backend=backend).run(batch)["loss"]
+    torch.testing.assert_close(found, fn(model, **batch))
+
+
+def written_out(h):
+    return (h - h.mean(-1, keepdim=True)) / (h.var(-1, keepdim=True, correction=0) + 1e-5).sqrt()
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda h: F.layer_norm(h, [4]),
+        lambda h: F.batch_norm(h, None, None, training=True),
+        lambda h: F.instance_norm(h[:, None])[:, 0],
+    ],
+    ids=["layer", "batch", "instance"],
+)
+def test_a_second_derivative_through_torchs_norm_is_refused_with_a_remedy(norm):
+    def curvature(m, x):
+        x.requires_grad = True
+        return slope(slope(m.b(norm(m.a(x)).tanh()), x)[:, 0], x)
+
+    with pytest.raises(sg.StepgraphError, match="write that norm with mean and var"):
+        check(curvature)
+    norm, model, fn = written_out, Toy().double(), scored(curvature)
+    batch = {"x": torch.randn(3, 4).double()}
+    assert_runs_like_eager(sg.export(model, batch, fn=fn), model, [batch], fn)

@@ -115,3 +115,20 @@ def test_the_compiled_step_is_not_compiled_again(exported, caplog):
     found = {name: found[name].float().cpu() for name in expected}
     torch.testing.assert_close(found, expected, atol=0.03, rtol=0)
     assert "again" not in caplog.text
+
+
+def test_a_module_on_a_selection_gives_the_chosen_rows():
+    def fn(m, x, y):
+        logits = m.head(m.body(x)[y >= 0])
+        return F.cross_entropy(logits, y[y >= 0]) + m.flat(logits).sum()
+
+    model = nn.ModuleDict({"body": nn.Linear(4, 4), "head": nn.Linear(4, 3), "flat": nn.Flatten(0)})
+    forward = sg.export(model, {"x": torch.randn(4, 4), "y": torch.tensor([0, -1, 1, 2])}, fn=fn)
+    exe = sg.Executor(forward.apply(*P.training(P.Sgd(0.0), precision="fp32")), device="cpu")
+    x, y = torch.randn(5, 4), torch.tensor([-1, 2, -1, 0, -1])
+    logits = model.head(model.body(x)[y >= 0])
+    (gradient,) = torch.autograd.grad(F.cross_entropy(logits, y[y >= 0]) + logits.sum(), logits)
+    expected = {"head": logits, "head@GRAD": gradient}
+    torch.testing.assert_close(exe.run({"x": x, "y": y}, list(expected)), expected)
+    with pytest.raises(sg.StepgraphError, match="number of rows in a selection"):
+        exe.run({"x": x, "y": y}, ["flat"])

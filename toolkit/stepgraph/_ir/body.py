@@ -112,6 +112,7 @@ class Body:
     checked: str = ""  # a sentence on how export held it against the model
     extra_state: dict[str, str] = field(default_factory=dict)  # state_dict key -> JSON
     # The site of what each module returns, or "" if nothing needs it. `act#2` is a second call.
+    # `head[0]` is that of its first size, if data decides it.
     modules: dict[str, str] = field(default_factory=dict)
 
     def copy(self, order: Iterable[Node] | None = None) -> Body:

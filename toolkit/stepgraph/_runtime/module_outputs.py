@@ -7,6 +7,7 @@ forward computes them apart, under autograd, and the step itself is the same as 
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -71,7 +72,16 @@ def fetch_modules(
         if loss:
             scale = state[LOSS_SCALE] if LOSS_SCALE in baseline.variables else 1.0
             found |= _gradients(values[outputs[loss]], {n: found[n] for n in differentiated}, scale)
+    for name, module in modules.items():
+        for dim, count in _counts(baseline, module).items():
+            found[name] = found[name].narrow(dim, 0, int(values[outputs[_output(count)]]))
     return {name: value.detach().clone() for name, value in found.items()}
+
+
+def _counts(body: Body, module: str) -> dict[int, str]:
+    """Along these dimensions the program fills a selection up with copies of its first row."""
+    found = (re.fullmatch(rf"{re.escape(module)}\[(\d+)]", name) for name in body.modules)
+    return {int(match[1]): match[0] for match in found if match}
 
 
 def _output(module: str) -> str:
@@ -104,6 +114,14 @@ def _forward(baseline: Body, modules: Sequence[str], loss: str | None) -> Body:
                 "return it from the exported function",
             )
         outputs[_output(module)] = sites[baseline.modules[module]]
+        for dim, count in _counts(baseline, module).items():
+            if not baseline.modules[count] or baseline.modules[count] not in sites:
+                raise StepgraphError(
+                    f"Dimension {dim} of what {module!r} returns is computed from the number of "
+                    "rows in a selection, and the program does not hold its size.",
+                    "fetch a module before the selection, or return a sum or a mean of this one",
+                )
+            outputs[_output(count)] = sites[baseline.modules[count]]
     for table in Table:
         draft.table(table).clear()
     draft.outputs.update(outputs)

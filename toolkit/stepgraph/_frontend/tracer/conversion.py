@@ -77,13 +77,16 @@ def convert(trace: Trace, state: Sequence[Held], dimensions: Dimensions) -> Conv
         draft.check(nodes[flag], message)
     boundaries: dict[str, list[Boundary]] = {}
     calls = Counter[tuple[str, str]]()
-    totals = Counter((path, side) for path, side, _ in trace.boundaries)
-    for path, side, at in trace.boundaries:
+    totals = Counter((path, side) for path, side, *_ in trace.boundaries)
+    for path, side, at, counts in trace.boundaries:
         calls[path, side] += 1
         if path and side == "returned":
             about = info(nodes[at]) if at in nodes else Info()
             call = f"{path}#{calls[path, side]}" if totals[path, side] > 1 else path
             draft.body.modules[call] = about.site or about.name
+            for dim, count in counts.items():
+                site = info(nodes[count]).site if count in nodes else ""
+                draft.body.modules[f"{call}[{dim}]"] = site
         if at in nodes and nodes[at].op != "placeholder":
             boundaries.setdefault(info(nodes[at]).site, []).append((path, side, calls[path, side]))
     body = verified(draft.body, in_place=True)

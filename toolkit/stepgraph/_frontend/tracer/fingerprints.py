@@ -147,10 +147,15 @@ class Fingerprints:
         name, inputs = op_name(node.target), node.all_input_nodes
         if name == "cat":  # as when a cache starts empty
             inputs = [part for part in inputs if self._shape(part) != [0]]
+        if name == "mul" and len(inputs) == 1 and self._is_one(node.args[1]):  # as count * batch
+            return inputs[0] if result_of(node).dtype == result_of(inputs[0]).dtype else None
         if not (name in _RESHAPES or (name == "cat" and len(inputs) == 1)):
             return None
         is_whole = math.prod(self._shape(node)) == math.prod(self._shape(inputs[0]))
         return inputs[0] if is_whole else None
+
+    def _is_one(self, factor: Any) -> bool:
+        return isinstance(factor, int | torch.SymInt) and self._number(factor) == 1
 
     def _shape(self, node: Node) -> list[Any]:
         is_tensor = isinstance(facts(node).result, Result)

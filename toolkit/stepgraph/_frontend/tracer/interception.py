@@ -37,7 +37,7 @@ from stepgraph._ir.types import at_least_fp32
 
 from .constants import contents, depends_on_data
 from .fakes import CPU, as_number, is_number, same_shape, tensors_in
-from .ops import derivatives, functions, indexing, scalars, sequences
+from .ops import derivatives, functions, indexing, numbers, scalars, sequences
 from .ops.functions import HOOK_FIX
 from .ops.idle_experts import is_count
 from .python import clocks
@@ -65,10 +65,11 @@ _DRAWS_ENTROPY = (
 )
 _MOST_VISITS = 256  # to one question about the clock; a loop may be waiting for another answer
 _IN_PLACE = (
-    {f"{name}_": name for name in ("add", "sub", "mul", "div", "pow", "remainder")}
-    | {f"__i{name}__": f"__{name}__" for name in ("add", "sub", "mul", "pow", "mod", "floordiv")}
+    {f"{name}_": name for name in ("add", "sub", "mul", "div", "remainder")}
+    | {f"__i{name}__": f"__{name}__" for name in ("add", "sub", "mul", "mod", "floordiv")}
     | {"__idiv__": "div"}
 )
+_POWERS = ("pow", "pow_", "__pow__", "__ipow__", "__rpow__")
 _ENVIRON_METHODS = ("os", "collections.abc")  # the modules of `getenv`, and of `get`
 SEED_FIX = "seed outside the model, or keep fixed random numbers in a buffer"
 SETS_SEED = "sets the state of torch's random generator, which a program only draws from"
@@ -127,9 +128,11 @@ class _Patches(TorchPatches):
         self._recorder, self._recording = recorder, recorder.recording
 
     def builtins(self, namespace: dict[str, Any]) -> None:
-        """In the code that has these globals, sizes are to pass for ints."""
+        """In the code that has these globals, sizes and items are to pass for numbers."""
         self.shadow(namespace, "len", _length)
         self.shadow(namespace, "isinstance", self._is_instance)
+        self.shadow(namespace, "round", numbers.rounded)
+        self.shadow(namespace, "divmod", numbers.quotient_and_remainder)
 
     def _is_instance(self, value: Any, kinds: Any) -> bool:
         """A dynamic size is the int that it stands for, and a fake may pass for a real tensor."""
@@ -188,7 +191,7 @@ class _Patches(TorchPatches):
             _refuse(self._recorder, f"has a backward hook on {path}", HOOK_FIX)
 
     def regions(self) -> None:
-        recorder, numbers = self._recorder, itertools.count()
+        recorder, regions = self._recorder, itertools.count()
 
         def autocast(casts: bool) -> Any:
             if casts:
@@ -201,7 +204,7 @@ class _Patches(TorchPatches):
 
         def checkpoint() -> Any:
             outer = self._recording.where.checkpoint
-            return self._recording.within(checkpoint=next(numbers) if outer is None else outer)
+            return self._recording.within(checkpoint=next(regions) if outer is None else outer)
 
         def apply(function: Function, *args: Any, **kwargs: Any) -> Any:
             if function.cls is not CheckpointFunction:
@@ -346,6 +349,8 @@ class _Methods(TorchFunctionMode):
             return torch.scalar_tensor(args[0], dtype=kwargs.get("dtype") or torch.int64)
         if func is Tensor.detach_:
             return torch.ops.aten.detach_(args[0])
+        if name in _POWERS and len(args) == 2 and all(map(is_number, tensors_in(args))):
+            return numbers.power(recorder, *(args[::-1] if name == "__rpow__" else args))
         if not (self._has_numbers and getattr(Tensor, name, None) is func and is_number(args[0])):
             return func(*args, **kwargs)
         # A number's `+=` makes a new one, and what comes of numbers alone is a number.

@@ -40,6 +40,8 @@ from .state import Held, check_dense
 
 aten = torch.ops.aten
 _PLACEMENT = ("device", "pin_memory", "layout", "non_blocking")
+# A module, "given" or "returned", the value, and the counts of those of its sizes that are data.
+Crossing = tuple[str, str, Node | None, dict[int, Node | None]]
 
 
 class Recorder(TorchDispatchMode):
@@ -54,7 +56,7 @@ class Recorder(TorchDispatchMode):
         self.assigned_at: dict[str, str] = {}  # the latest line to set each attribute
         self.asked_at: dict[Held, str] = {}  # the first line to read each into Python
         # What each module was given and what it returned, in order.
-        self.boundaries: list[tuple[str, str, Node | None]] = []
+        self.boundaries: list[Crossing] = []
         self.checks: dict[CheckKey, tuple[Node, str]] = {}  # flags that must hold, and what to say
         self.draws: dict[CheckKey, Drawn] = {}  # the questions that only chance answers
         self.flipped: Collection[CheckKey] = ()  # those that get their less likely answer
@@ -210,7 +212,8 @@ class Recorder(TorchDispatchMode):
     def note_boundary(self, path: str, side: str, tensor: Tensor | None) -> None:
         value = self._values.get(id(tensor))
         is_current = value and value.writes == value.base.writes
-        self.boundaries.append((path, side, value.node if value and is_current else None))
+        counts = self.selections.counts_along(tensor.shape) if tensor is not None else {}
+        self.boundaries.append((path, side, value.node if value and is_current else None, counts))
 
     def _read_in_its_layout(self, tensor: Tensor) -> Node:
         """Passes change layouts, but another library's kernel may count on the one it got."""

@@ -37,7 +37,7 @@ from .python.places import DRAW_FIX
 from .python.questions import Answers, CheckKey
 from .python.source import line_of, line_that_causes, refusal
 from .random_branches import joined
-from .recorder import Recorder
+from .recorder import Crossing, Recorder
 from .recording import facts, gradient_targets, has_gradients
 from .state import Held, held_by
 
@@ -52,7 +52,7 @@ class Trace:
     writes: dict[Held, Node] = field(default_factory=dict)
     checks: dict[CheckKey, tuple[Node, str]] = field(default_factory=dict)
     bounds: dict[Any, Any] = field(default_factory=dict)  # of the sizes that depend on data
-    boundaries: list[tuple[str, str, Node | None]] = field(default_factory=list)
+    boundaries: list[Crossing] = field(default_factory=list)
     named_devices: set[torch.device] = field(default_factory=set)
     nodes: list[Node] = field(default_factory=list)
     draws: dict[CheckKey, Drawn] = field(default_factory=dict)

@@ -25,7 +25,7 @@ from stepgraph._frontend.tracer.recording import facts, gradient_targets, result
 from stepgraph._ir.context import Context
 from stepgraph._ir.evaluation import call_op
 from stepgraph._ir.nodes import is_item, item_index, operand, reads_only_type
-from stepgraph._ir.op import is_random, op_name
+from stepgraph._ir.op import arguments, is_random, op_name
 from stepgraph._ir.ordering import reachable
 from stepgraph._ops.custom_gradient import custom_gradient
 
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from .selections import Selections
 
 aten = torch.ops.aten
+_NORMS_BACKWARDS = aten.native_layer_norm_backward.default, aten.native_batch_norm_backward.default
 Cotangents = dict[int, Tensor]  # by the position of the result
 
 
@@ -180,6 +181,12 @@ def _pulled_back(
             f"takes a derivative through {op_name(node.target)}, which draws inside",
             "write that part in plain torch ops, with any dropout outside it",
         )
+    if _statistics(node) & set(wrt):
+        raise refusal(
+            "takes a second derivative through a norm inside the loss, whose gradient torch "
+            "gets wrong, since it holds the norm's mean and deviation constant",
+            "write that norm with mean and var",
+        )
     # The tensor of the model's that each fake stands for.
     fakes, known = recorder.fakes, dict[int, Tensor]()
 
@@ -214,6 +221,12 @@ def _pulled_back(
             known.update(zip(map(id, tensors_in(results)), tensors_in(made), strict=True))
         pairs = [(n, known[id(x)]) for n, x in zip(wrt, found, strict=True) if x is not None]
         return [(n, _zero_if_empty(rows, x, next(iter(cotangents.values())))) for n, x in pairs]
+
+
+def _statistics(node: Node) -> set[Node]:
+    """Those that it reads, if it is the backward of a layer, batch or instance norm."""
+    given = arguments(node) if node.target in _NORMS_BACKWARDS else {}
+    return {given[name] for name in ("mean", "rstd", "save_mean", "save_invstd") if name in given}
 
 
 def _zero_if_empty(rows: Selections, gradient: Tensor, cotangent: Tensor) -> Tensor:

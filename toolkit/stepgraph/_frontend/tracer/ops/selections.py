@@ -136,6 +136,12 @@ class Selections:
     def dims(self, shape: Any) -> list[int]:
         return [dim for dim, size in enumerate(shape) if self.involves(size)]
 
+    def counts_along(self, shape: Any) -> dict[int, Node | None]:
+        """For each size that depends on data: its node, if it is simply a selection's count."""
+        made = {dim: self._made.get(expression_of(shape[dim])) for dim in self.dims(shape)}
+        with self._recorder.working():
+            return {dim: each and self._recorder.read(each.count) for dim, each in made.items()}
+
     def real(self, size: Any) -> Any:
         """A size as it is in this run: a tensor, if it depends on data."""
         if not self.involves(size):
