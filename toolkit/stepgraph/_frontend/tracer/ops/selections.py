@@ -140,7 +140,7 @@ class Selections:
         """For each size that depends on data: its node, if it is simply a selection's count."""
         made = {dim: self._made.get(expression_of(shape[dim])) for dim in self.dims(shape)}
         with self._recorder.working():
-            return {dim: each and self._recorder.read(each.count) for dim, each in made.items()}
+            return {dim: self._recorder.read(x.count) if x else None for dim, x in made.items()}
 
     def real(self, size: Any) -> Any:
         """A size as it is in this run: a tensor, if it depends on data."""
