@@ -15,6 +15,8 @@ from stepgraph.ir import (
     arguments,
     evaluate,
     info,
+    op_name,
+    operand,
     set_argument,
     tensor_type,
     uncast,
@@ -51,6 +53,7 @@ class ChannelsLast(Pass):
         draft.apply_rule(aten.conv1d.default, _as_image)
         if count := count + draft.apply_rule(_CONVOLUTIONS, _lay_out).rewritten:
             draft.apply_rule(aten.upsample_nearest2d.vec, _repeat_pixels)
+            draft.apply_rule(None, _undo_for_one_volume)
             draft.note(f"{count} convolutions")
 
 
@@ -116,6 +119,14 @@ def _repeat_pixels(draft: Draft, node: Node) -> Node | None:
     x = emit(aten.expand.default, x, [batch, height, down, width, across, channels])
     x = emit(aten.reshape.default, x, [batch, *tensor_type(node).shape[2:], channels])
     return emit(aten.permute.default, x, [0, 3, 1, 2])
+
+
+def _undo_for_one_volume(draft: Draft, node: Node) -> bool:
+    """A 3-D pool takes a batch of images for one volume, and then fails on channels last."""
+    if "pool3d" not in op_name(node.target) or len(tensor_type(operand(node)).shape) != 4:
+        return False
+    node.update_arg(0, draft.emit(aten.contiguous.default, operand(node)))
+    return True
 
 
 def _lay_out(draft: Draft, node: Node) -> bool:

@@ -42,7 +42,8 @@ _MOVES = (
     enter_region,
 )
 _NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
-_AUTOGRADS = re.compile("_backward|native_.*_norm")
+# Autograd's kernels trust the layout that they get there, and a 3-D pool fails on channels last.
+_MIND_LAYOUTS = re.compile("_backward|native_.*_norm|pool3d")
 _STRIDE_READERS = ("as_strided", "as_strided_scatter", "view", "view_as_complex")
 
 _X = Pattern.any("x")
@@ -237,10 +238,9 @@ def _only_moves(node: Node) -> bool:
 
 
 def _is_read_raw(node: Node) -> bool:
-    """Whether its layout reaches another library's op, or a kernel that only autograd would call,
-    and that trusts the layout which it is given there."""
+    """Whether its layout reaches another library's op, or a kernel of torch's that minds it."""
     passing_on = (u for u in node.users if u.target is cast or is_view(u) or is_item(u))
-    trusting = (is_foreign(u.target) or _AUTOGRADS.search(op_name(u.target)) for u in node.users)
+    trusting = (is_foreign(u.target) or _MIND_LAYOUTS.search(op_name(u.target)) for u in node.users)
     return any(trusting) or any(map(_is_read_raw, passing_on))
 
 

@@ -221,8 +221,19 @@ def test_a_second_derivative_through_torchs_norm_is_refused_with_a_remedy(norm):
         x.requires_grad = True
         return slope(slope(m.b(norm(m.a(x)).tanh()), x)[:, 0], x)
 
+    def tangent(m, x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(norm(m.a(forward_ad.make_dual(x, x.cos())))).tangent
+
     with pytest.raises(sg.StepgraphError, match="write that norm with mean and var"):
         check(curvature)
+    with pytest.raises(sg.StepgraphError, match="write that norm with mean and var"):
+        check(tangent)
+    check(lambda m, x: m.a(x) * tangent(m, x).detach(), sizes=(3,))
     norm, model, fn = written_out, Toy().double(), scored(curvature)
     batch = {"x": torch.randn(3, 4).double()}
     assert_runs_like_eager(sg.export(model, batch, fn=fn), model, [batch], fn)
+
+
+def test_a_transform_of_a_layer_on_sequences_leaves_the_batch_dynamic():
+    check(lambda m, x: torch.func.grad(lambda h: m.a(h).sin().sum())(x[:, None] * x[..., None]))

@@ -152,3 +152,17 @@ def test_norms_have_the_right_gradient_where_a_size_of_1_leaves_the_layout_open(
     feed, passes = {"x": torch.randn(shape)}, (*fusion, P.ChannelsLast())
     for backend in ("reference", "lowered"):
         assert_equals_eager(model, feed, *passes, device=device, backend=backend)
+
+
+def test_a_3d_pool_over_the_channels_of_images(device):
+    model = Net(lambda m, x: F.max_pool3d(m.conv(x), (2, 1, 1)), conv=nn.Conv2d(3, 8, 3))
+    passes = P.ChannelsLast(), P.Simplify()
+    assert_equals_eager(model, {"x": torch.randn(4, 3, 6, 6)}, *passes, device=device)
+
+
+def test_a_dynamic_image_may_shrink_to_one_pixel_at_any_batch():
+    layers = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU(), nn.Conv2d(8, 2, 3, 2, 1))
+    model, sizes = Net(lambda m, x: m.layers(x), layers=layers), {"x": ["n", None, "h", "w"]}
+    others = [{"x": torch.randn(3, 3, side, side)} for side in (4, 2, 1)]
+    feed = {"x": torch.randn(4, 3, 16, 16)}
+    assert_equals_eager(model, feed, P.ChannelsLast(), dynamic=sizes, other_feeds=others)

@@ -33,10 +33,9 @@ from stepgraph._compat.recording import (
     whole_ops,
 )
 from stepgraph._ir.op import call_whole
-from stepgraph._ir.types import at_least_fp32
 
 from .constants import contents, depends_on_data
-from .fakes import CPU, as_number, is_number, same_shape, tensors_in
+from .fakes import CPU, is_number, same_shape
 from .ops import derivatives, functions, indexing, numbers, scalars, sequences
 from .ops.functions import HOOK_FIX
 from .ops.idle_experts import is_count
@@ -55,7 +54,6 @@ from .python.source import (
     refusal,
 )
 from .recorder import Recorder
-from .recording import has_gradients
 
 _SAVING_FIX = "take them out, and save memory with torch.utils.checkpoint or Recompute"
 _LOOP_FIX = "write a Python loop of a fixed length, and keep what is finished with torch.where"
@@ -64,12 +62,6 @@ _DRAWS_ENTROPY = (
     "would repeat that one draw for ever"
 )
 _MOST_VISITS = 256  # to one question about the clock; a loop may be waiting for another answer
-_IN_PLACE = (
-    {f"{name}_": name for name in ("add", "sub", "mul", "div", "remainder")}
-    | {f"__i{name}__": f"__{name}__" for name in ("add", "sub", "mul", "mod", "floordiv")}
-    | {"__idiv__": "div"}
-)
-_POWERS = ("pow", "pow_", "__pow__", "__ipow__", "__rpow__")
 _ENVIRON_METHODS = ("os", "collections.abc")  # the modules of `getenv`, and of `get`
 SEED_FIX = "seed outside the model, or keep fixed random numbers in a buffer"
 SETS_SEED = "sets the state of torch's random generator, which a program only draws from"
@@ -235,6 +227,13 @@ class _Patches(TorchPatches):
                 _refuse(self._recorder, _DRAWS_ENTROPY, DRAW_FIX)
             return original(count)
 
+        def hashed(original: Any, x: Tensor) -> Any:
+            if is_number(x) and is_users(file_of(sys._getframe(2))):
+                with self._recorder.working():
+                    numbers.refuse_as_key()
+            return original(x)
+
+        self.wrap(Tensor, "__hash__", hashed)
         self.saved_tensor_hooks(on_hooks)
         self.seeding(lambda *args, **kwargs: _refuse(self._recorder, SETS_SEED, SEED_FIX))
         self.wrap(os, "urandom", entropy)
@@ -318,8 +317,19 @@ class _Methods(TorchFunctionMode):
                 )
         is_single = name == "item" or (name == "__format__" and not args[0].dim())
         is_numeric = is_single and is_fake(args[0]) and args[0].dtype != torch.bool
-        if is_numeric and depends_on_data(recorder, args[0]):
-            return self._number(args[0]) if name == "item" else "?"
+        is_numeric = is_numeric and depends_on_data(recorder, args[0])
+        if is_numeric and name == "item":
+            self._has_numbers = True
+            return numbers.of_item(args[0])
+        if is_numeric or (name in ("__format__", "__repr__") and is_number(args[0])):
+            return numbers.text_in(sys._getframe(1))
+        result = numbers.operate(recorder, name, args, kwargs) if self._has_numbers else None
+        if result is not None:
+            return result
+        if (built := scalars.built(func, args, kwargs)) is not None:
+            return built
+        if self._has_numbers and name not in ("__get__", "__bool__", "detach"):
+            args, kwargs = numbers.beside_tensors(args, kwargs)
         if name == "register_hook":
             with self:
                 return functions.register_hook(recorder, *args, **kwargs)
@@ -343,26 +353,14 @@ class _Methods(TorchFunctionMode):
             return None if part is None else recorder.selections.as_view_of(args[0], part)
         if func in (Tensor.__getitem__, Tensor.__setitem__) and not in_a_transform():
             return (indexing.put if args[2:] else indexing.get)(recorder, *args)
-        if (built := scalars.built(func, args, kwargs)) is not None:
-            return built
         if func in (torch.tensor, torch.as_tensor) and _is_one_integer(args, kwargs):
             return torch.scalar_tensor(args[0], dtype=kwargs.get("dtype") or torch.int64)
+        if func is nn.functional.linear and in_a_transform() and args[2:] and args[0].dim() > 2:
+            product = func(*args[:2])  # with a bias, torch's would fix the leading sizes
+            return product if args[2] is None else product + args[2]
         if func is Tensor.detach_:
             return torch.ops.aten.detach_(args[0])
-        if name in _POWERS and len(args) == 2 and all(map(is_number, tensors_in(args))):
-            return numbers.power(recorder, *(args[::-1] if name == "__rpow__" else args))
-        if not (self._has_numbers and getattr(Tensor, name, None) is func and is_number(args[0])):
-            return func(*args, **kwargs)
-        # A number's `+=` makes a new one, and what comes of numbers alone is a number.
-        result = getattr(Tensor, _IN_PLACE.get(name, name))(*args, **kwargs)
-        is_plain = is_fake(result) and all(map(is_number, tensors_in(args)))
-        return as_number(result) if is_plain else result
-
-    def _number(self, x: Tensor) -> Tensor:
-        """What `item` gives: a scalar tensor serves in arithmetic, and can be tested."""
-        self._has_numbers = True
-        wide = at_least_fp32(x.dtype) if has_gradients(x.dtype) else torch.int64
-        return as_number(x.detach().reshape(()).to(wide, copy=True))
+        return func(*args, **kwargs)
 
     def _data(self, tensor: Tensor) -> Tensor:
         return self._recorder.alias(tensor, tracked=False, unchecked=True)

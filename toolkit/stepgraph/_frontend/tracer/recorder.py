@@ -57,6 +57,7 @@ class Recorder(TorchDispatchMode):
         self.asked_at: dict[Held, str] = {}  # the first line to read each into Python
         # What each module was given and what it returned, in order.
         self.boundaries: list[Crossing] = []
+        self.no_gradient: dict[Node, StepgraphError] = {}  # if one reaches these, that is raised
         self.checks: dict[CheckKey, tuple[Node, str]] = {}  # flags that must hold, and what to say
         self.draws: dict[CheckKey, Drawn] = {}  # the questions that only chance answers
         self.flipped: Collection[CheckKey] = ()  # those that get their less likely answer
@@ -86,7 +87,7 @@ class Recorder(TorchDispatchMode):
             raise
 
     def start_call(self) -> None:
-        self.boundaries, self.checks, self.draws = [], {}, {}
+        self.boundaries, self.checks, self.draws, self.no_gradient = [], {}, {}, {}
         self.first = len(self.recording.nodes)
         self._visits.clear()
         self.selections.forget()

@@ -73,6 +73,13 @@ def conditions_down_to_one(
             else:
                 needed.update(broken)
         admitted[name] += [1] if admit({name: 1}) else []
+    for condition in exempt:  # one about a product, such as a map's pixels, needs all to be small
+        if condition in of_layouts and len(condition.names) > 1:
+            smaller = range(_LARGEST_SMALL, 0, -1)
+            points = ({n: min(size, dims[n]) for n in sorted(condition.names)} for size in smaller)
+            point = next((p for p in points if condition in broken_at(p)), None)
+            if point and not is_settled(condition):
+                admit(point)
     found = [Size(f"{name} >= 2") for name in dims if 1 not in admitted[name]]
     ones = [name for name in dims if 1 in admitted[name]]
     if len(ones) > 1 and not admit(dict.fromkeys(ones, 1)):

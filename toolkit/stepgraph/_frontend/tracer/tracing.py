@@ -157,6 +157,8 @@ class Tracer:
                     raise recorder.selections.refusal(f"returns {name!r}, whose size", "")
                 trace.outputs[name] = recorder.recording.outside_no_grad(recorder.read(tensor))
             trace.writes = self._writes(recorder)
+        if (errors := recorder.no_gradient) and (found := errors.keys() & trace.differentiated()):
+            raise errors[min(found, key=lambda node: facts(node).position)]
         trace.state, trace.draws = dict(recorder.inputs), recorder.draws
         trace.nodes = recorder.recording.nodes[recorder.first :]
         selections = recorder.selections

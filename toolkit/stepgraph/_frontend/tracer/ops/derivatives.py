@@ -81,7 +81,8 @@ def grad(
             if node in path:
                 add(node, 0, outside_copies(torch.ones_like(y) if seed is None else seed))
         for node in sorted(path, key=lambda node: -facts(node).position):
-            wrt = [n for n in _differentiated_inputs(node) if n in path]
+            constants = _statistics(node)
+            wrt = [n for n in _differentiated_inputs(node) if n in path and n not in constants]
             if wrt and cotangents[node] and is_item(node):
                 add(operand(node), item_index(node), cotangents[node][0])
             elif wrt and cotangents[node]:
@@ -89,6 +90,8 @@ def grad(
                     pulled = [(n, outside_copies(x)) for n, x in custom(cotangents[node])]
                 else:
                     pulled = _pulled_back(recorder, node, wrt, cotangents[node])
+                if constants:
+                    _refuse_gradients_of([found for _, found in pulled], recorder)
                 for source, found in pulled:
                     if source in path:
                         add(source, 0, found)
@@ -181,12 +184,6 @@ def _pulled_back(
             f"takes a derivative through {op_name(node.target)}, which draws inside",
             "write that part in plain torch ops, with any dropout outside it",
         )
-    if _statistics(node) & set(wrt):
-        raise refusal(
-            "takes a second derivative through a norm inside the loss, whose gradient torch "
-            "gets wrong, since it holds the norm's mean and deviation constant",
-            "write that norm with mean and var",
-        )
     # The tensor of the model's that each fake stands for.
     fakes, known = recorder.fakes, dict[int, Tensor]()
 
@@ -227,6 +224,16 @@ def _statistics(node: Node) -> set[Node]:
     """Those that it reads, if it is the backward of a layer, batch or instance norm."""
     given = arguments(node) if node.target in _NORMS_BACKWARDS else {}
     return {given[name] for name in ("mean", "rstd", "save_mean", "save_invstd") if name in given}
+
+
+def _refuse_gradients_of(derivatives: Sequence[Tensor], recorder: Recorder) -> None:
+    error = refusal(
+        "trains on a second or forward-mode derivative through a norm, whose gradient torch gets "
+        "wrong, since it holds the norm's mean and deviation constant",
+        "write that norm with mean and var",
+    )
+    with recorder.working():
+        recorder.no_gradient |= dict.fromkeys(map(recorder.read, derivatives), error)
 
 
 def _zero_if_empty(rows: Selections, gradient: Tensor, cotangent: Tensor) -> Tensor:
