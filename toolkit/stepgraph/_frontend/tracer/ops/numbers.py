@@ -46,15 +46,17 @@ def of_item(x: Tensor) -> Tensor:
 
 
 def operate(recorder: Recorder, method: str, args: Any, kwargs: Any) -> Tensor | None:
-    """The result of one of Python's operators on numbers alone; None for any other call."""
+    """The result of one of Python's operators on a number; None for any other call."""
     if method == "round" and is_number(x := args[0]):
         result = _nearest(x.double(), kwargs.get("decimals", 0))
         return as_number(result.to(x.dtype if kwargs else torch.int64))
     name, is_reflected = _OPERATORS.get(method, ("", False))
     plain = (is_number(x) or isinstance(x, (int, float, *SYMBOLIC)) for x in args)
-    if not (name and len(args) == 2 - (name in _UNARY) and is_number(args[0]) and all(plain)):
+    if not (name and len(args) == 2 - (name in _UNARY) and is_number(args[0])):
         return None
-    given = args[::-1] if is_reflected else args
+    given, function = args[::-1] if is_reflected else args, getattr(operator, f"__{name}__")
+    if not all(plain):  # a number's `*=` makes a new value, which may be a whole tensor
+        return function(*beside_tensors(given, {})[0]) if isinstance(args[1], Tensor) else None
     operands = list(map(_as_tensor, given))
     dtype = functools.reduce(torch.promote_types, (x.dtype for x in operands))
     if name == "truediv" or (name == "pow" and _is_negative(recorder, given[1])):
@@ -66,7 +68,9 @@ def operate(recorder: Recorder, method: str, args: Any, kwargs: Any) -> Tensor |
         return as_number(_divided(*operands)[name == "mod"])
     if name in ("mul", "pow", "lshift") and dtype == torch.int64:
         _require_an_integer(recorder, name, *operands)
-    return as_number(getattr(operator, f"__{name}__")(*operands))
+    # A loop over experts is recognized by its literals, as in `count == 0`.
+    pairs, are_ints = zip(given, operands, strict=True), dtype == torch.int64
+    return as_number(function(*(x if are_ints and type(x) is int else y for x, y in pairs)))
 
 
 def beside_tensors(args: Any, kwargs: Any) -> Any:
