@@ -118,3 +118,13 @@ def test_a_pass_is_replayed_with_the_options_that_it_had():
     program = sg.export(Toy(), rows(3)).apply(given, *TRAINING)
     given.function = torch.tanh
     assert culprit(program) == "Replace"
+
+
+@pytest.mark.parametrize("rtol", [None, 1e-3])
+def test_a_running_mean_that_should_be_zero_is_no_difference(rtol):
+    """As in MobileNet's bottlenecks, whose inputs have a mean of zero until the biases move."""
+    layers = nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 16, 1, bias=False)
+    model, feed = nn.Sequential(*layers, nn.BatchNorm2d(16)), {"x": torch.randn(4, 8, 9, 9) + 3}
+    program = sg.export(model, feed, fn=scored(lambda m, x: m(x).sin()))
+    report = sg.compare(program.apply(P.ChannelsLast(), P.Backward(), P.Sgd(0.0)), rtol=rtol)
+    assert report.ok, report

@@ -43,7 +43,7 @@ def examine(job: Job) -> Outcome:
     if job.rtol is None:
         wide = [variants.in_float64(candidate), variants.in_float64(baseline)]
         wide[0].values |= unrounded_constants(candidate, baseline, wide[1])
-        Trial(job, Logic(), wide, device, "reference", {}).run(outcome)
+        Trial(job, Logic(baseline.table(Table.WRITES)), wide, device, "reference", {}).run(outcome)
         if outcome.diverged or outcome.gaps or job.logic_only:
             return outcome
         if lowers(job.backend, device):
@@ -60,7 +60,7 @@ def examine(job: Job) -> Outcome:
         bodies = [candidate, baseline, variants.in_float64(baseline) if paired.sites else wide[1]]
         Trial(job, Rounding(baseline, device), bodies, device, job.backend, draws).run(outcome)
     else:
-        test = Closeness(job.rtol, baseline.parameters())
+        test = Closeness(job.rtol, baseline.parameters(), baseline.table(Table.WRITES))
         Trial(job, test, [candidate, baseline], device, job.backend, draws).run(outcome)
     return outcome
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepgraph._ir.body import Body, Budget
+from stepgraph._ir.body import Body, Budget, Table
 from stepgraph._ir.state.variables import LOSS_SCALE
 from stepgraph._lowering.float64 import Float64Interpreter
 from stepgraph._lowering.graph import LoweredGraph
@@ -52,7 +52,8 @@ def examine_lowering(job: Job, device: torch.device, outcome: Outcome) -> None:
     outcomes: dict[int, Outcome] = {}
 
     def diverges(count: int) -> bool:
-        trial = _LoweringTrial(job, Lowering(), bodies, device, "lowered", {})
+        test = Lowering(job.candidate.table(Table.WRITES))
+        trial = _LoweringTrial(job, test, bodies, device, "lowered", {})
         outcomes[count] = trial.run_with(passes[:count])
         return outcomes[count].diverged
 

@@ -83,18 +83,8 @@ class Test:
         return 1e-3 * typical
 
     def _sizes(self, samples: Sequence[Sample]) -> list[float]:
-        squares: dict[int, float] = defaultdict(float)
-        counts: dict[int, int] = defaultdict(int)
-        for sample in samples:
-            if sample.stage is Stage.GRADIENT:
-                squares[sample.run] += sample.size**2
-                counts[sample.run] += sample.count
-        return [
-            s.size + self._floor(s.size, math.sqrt(squares[s.run] * s.count / counts[s.run]))
-            if s.stage is Stage.GRADIENT and s.count
-            else s.size
-            for s in samples
-        ]
+        typical = _typical_sizes([s for s in samples if s.stage is Stage.GRADIENT])
+        return [s.size + (self._floor(s.size, typical[s]) if s in typical else 0) for s in samples]
 
     def _finding(self, sample: Sample, allowed: float, size: float) -> Finding:
         unit = size or 1
@@ -102,16 +92,19 @@ class Test:
         return Finding(self.name, *place, sample.error / unit, allowed / unit)
 
 
+@dataclass(frozen=True)
 class Logic(Test):
     """Both ran in float64. State is judged by how much the run changed it, not by its size."""
 
-    name = "logic"
+    statistics: Collection[str]  # the state that the forward writes
+
+    name: ClassVar[str] = "logic"
 
     def judge(self, samples: Sequence[Sample]) -> list[Finding]:
-        findings = []
+        findings, typical = [], _typical_statistics(samples, self.statistics)
         for sample, size in zip(samples, self._sizes(samples), strict=True):
             if sample.stage.is_state:
-                size = sample.change + 1e-6 * size + 1e-12
+                size = sample.change + 1e-6 * max(size, typical.get(sample, 0)) + 1e-12
             else:
                 size += 1e-7  # for a difference of equal things
             findings.append(self._finding(sample, _LOGIC_TOLERANCE * size, size))
@@ -127,12 +120,14 @@ class Closeness(Test):
 
     rtol: float
     parameters: Collection[str]
+    statistics: Collection[str]
 
     name: ClassVar[str] = "closeness"
 
     def judge(self, samples: Sequence[Sample]) -> list[Finding]:
-        findings = []
+        findings, typical = [], _typical_statistics(samples, self.statistics)
         for sample, size in zip(samples, self._sizes(samples), strict=True):
+            size = max(size, 1e-2 * typical.get(sample, 0))
             allowed = self.rtol * size
             if sample.stage.is_state and sample.change and sample.name in self.parameters:
                 allowed = min(
@@ -166,14 +161,16 @@ class Rounding(Test):
         halves = (n for n in forward if is_float(n) and tensor_type(n).dtype in HALF_DTYPES)
         rounded = descendants([*weights, *halves]).intersection(forward)
         jumps = [node for node in rounded if _jumps(node)]
+        self._statistics = set(baseline.table(Table.WRITES))
         self._branches = bool(jumps) or any(map(_has_kinks, rounded))
         self._from_forward = _results_of(baseline, descendants(rounded))
         self._from_jumps = _results_of(baseline, descendants(jumps))
 
     def judge(self, samples: Sequence[Sample]) -> list[Finding]:
         # In a single run, a small tensor of the baseline's is often almost exact by luck.
-        histories = defaultdict(list)
+        histories, typical = defaultdict(list), _typical_statistics(samples, self._statistics)
         for sample, size in zip(samples, self._sizes(samples), strict=True):
+            size = 1e-2 * typical[sample] if size < 1e-9 * typical.get(sample, 0) else size
             kind = Stage.STATE if sample.stage.is_state else sample.stage
             histories[kind, sample.name].append((sample, size))
         findings: list[Finding] = []
@@ -200,6 +197,21 @@ class Rounding(Test):
         # A bias before a batch norm has no gradient in float64. What the two sides hold instead is
         # the rounding of the terms that cancelled.
         return typical if size < 1e-5 * typical else 1e-3 * typical
+
+
+def _typical_sizes(samples: Sequence[Sample]) -> dict[Sample, float]:
+    """For each, the size of as many elements of all those of its run, on average."""
+    squares: dict[int, float] = defaultdict(float)
+    counts: dict[int, int] = defaultdict(int)
+    for sample in samples:
+        squares[sample.run] += sample.size**2
+        counts[sample.run] += sample.count
+    return {s: math.sqrt(squares[s.run] * s.count / counts[s.run]) for s in samples if s.count}
+
+
+def _typical_statistics(samples: Sequence[Sample], names: Collection[str]) -> dict[Sample, float]:
+    """A running mean is all noise behind another batch norm and a convolution without a bias."""
+    return _typical_sizes([s for s in samples if s.stage.is_state and s.name in names])
 
 
 def _forgiving_flips(history: list[Finding]) -> list[Finding]:
