@@ -91,8 +91,8 @@ def test_it_is_refused_as_a_key_that_the_example_misses(fn):
 def test_it_may_be_printed_and_compared_in_one_function(capsys):
     def fn(m, x):
         n = x.argmax().item()
-        logs = {"best": f"at {n}"}
-        print(f"{n:3d}", str(n), n in (40, 60), logs.get("best"))
+        logs, key = {"best": f"at {n}"}, "best"
+        print(f"{n:3d}", str(n), n in (40, 60), logs.get(f"{key}"))
         return m.a(x) * (n == 40)
 
     check(fn)

@@ -155,7 +155,7 @@ def refuse_as_key() -> NoReturn:
 
 def text_in(frame: FrameType) -> str:
     """What a number prints as. It is known only in a run, so nothing may depend on it."""
-    asker, line = next(((f, n) for f, n in walk_stack(frame) if is_users(file_of(f))), (frame, 0))
-    if is_tested(asker.f_code, line):
+    asker = next((each for each, _ in walk_stack(frame) if is_users(file_of(each))), frame)
+    if is_tested(asker.f_code, asker.f_lasti):
         refuse_as_key()
     return "?"
