@@ -69,8 +69,9 @@ def operate(recorder: Recorder, method: str, args: Any, kwargs: Any) -> Tensor |
     if name in ("mul", "pow", "lshift") and dtype == torch.int64:
         _require_an_integer(recorder, name, *operands)
     # A loop over experts is recognized by its literals, as in `count == 0`.
-    pairs, are_ints = zip(given, operands, strict=True), dtype == torch.int64
-    return as_number(function(*(x if are_ints and type(x) is int else y for x, y in pairs)))
+    pairs = zip(given, operands, strict=True)
+    literals = (int, torch.SymInt) if dtype == torch.int64 else ()
+    return as_number(function(*(x if type(x) in literals else y for x, y in pairs)))
 
 
 def beside_tensors(args: Any, kwargs: Any) -> Any:
